@@ -1,0 +1,46 @@
+"""Darknet for Python, and far faster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dusknet.errors import DusknetError
+
+if TYPE_CHECKING:
+    from dusknet.api.detections import Detection, Detections
+    from dusknet.api.model import Model, load
+    from dusknet.api.training import train
+    from dusknet.network import Network
+    from dusknet.training.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Detection",
+    "Detections",
+    "DusknetError",
+    "Model",
+    "Network",
+    "Trainer",
+    "load",
+    "train",
+]
+
+# Importing torch takes seconds, so these load on first use.
+_HOMES = {
+    "Detection": "dusknet.api.detections",
+    "Detections": "dusknet.api.detections",
+    "Model": "dusknet.api.model",
+    "Network": "dusknet.network",
+    "Trainer": "dusknet.training.trainer",
+    "load": "dusknet.api.model",
+    "train": "dusknet.api.training",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dusknet' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

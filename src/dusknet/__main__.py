@@ -1,0 +1,5 @@
+import sys
+
+from dusknet.cli.main import main
+
+sys.exit(main())

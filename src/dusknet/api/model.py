@@ -1,0 +1,131 @@
+"""Loading a model and running it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from os import PathLike
+from typing import overload
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor
+
+from dusknet.api.detections import Detections
+from dusknet.compiler.engine import Engine
+from dusknet.devices import DeviceLike, choose_device, choose_dtype
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.images import Pixels, from_pillow, read_image
+from dusknet.formats.lists import read_names
+from dusknet.network import Network
+from dusknet.tasks.detector.finding import Detector, Search
+
+ImageLike = StrPath | Pixels | Image.Image
+
+
+def load(
+    cfg: StrPath,
+    weights: StrPath | None = None,
+    names: StrPath | Sequence[str] | None = None,
+    *,
+    device: DeviceLike = None,
+    precision: str | None = None,
+    dialect: str | None = None,
+) -> "Model":
+    """Load a Darknet model for inference.
+
+    Args:
+        weights: Random weights if left out.
+        names: A names file, or the names themselves. Classes are numbered without it.
+        device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
+        precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
+        dialect: "alexeyab" (the default) or "pjreddie".
+    """
+    chosen = choose_device(device)
+    dtype = choose_dtype(precision, chosen)
+    net = Network.from_cfg(cfg, dialect)
+    if weights is not None:
+        net.load_weights(weights)
+    return Model(Engine(net, chosen, dtype), _class_names(net, names))
+
+
+class Model:
+    """A network ready for inference. `dusknet.load` makes one."""
+
+    names: list[str]
+
+    def __init__(self, engine: Engine, names: list[str]) -> None:
+        self._engine, self.names = engine, names
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def __call__(self, x: Tensor | ArrayLike) -> list[Tensor]:
+        """Each head's output, or else the last layer's, for (N, C, H, W) floats from 0 to 1."""
+        return self._engine(torch.as_tensor(x))
+
+    @overload
+    def detect(
+        self, image: ImageLike, thresh: float = ..., nms: float = ..., *, letter_box: bool = ...
+    ) -> Detections: ...
+    @overload
+    def detect(
+        self,
+        image: list[ImageLike] | tuple[ImageLike, ...],
+        thresh: float = ...,
+        nms: float = ...,
+        *,
+        letter_box: bool = ...,
+    ) -> list[Detections]: ...
+    def detect(
+        self,
+        image: ImageLike | list[ImageLike] | tuple[ImageLike, ...],
+        thresh: float = 0.25,
+        nms: float = 0.45,
+        *,
+        letter_box: bool = False,
+    ) -> Detections | list[Detections]:
+        """Find objects in a file, an 8-bit RGB array or a PIL image. A list gives a list.
+
+        `letter_box` keeps the aspect ratio even if the cfg does not ask for that.
+        """
+        if not isinstance(image, list | tuple):
+            return self.detect([image], thresh, nms, letter_box=letter_box)[0]
+        detector, results = self._detector, []
+        for start in range(0, len(image), detector.batch):
+            batch = [_as_pixels(one) for one in image[start : start + detector.batch]]
+            finds = detector.find(batch, Search(thresh, nms, letter_box))
+            results += [Detections(*pair, self.names) for pair in zip(batch, finds, strict=True)]
+        return results
+
+    @cached_property
+    def _detector(self) -> Detector:
+        return Detector(self._engine)
+
+
+def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[str]:
+    last_shape = net.shapes[len(net.layers) - 1]
+    classes = list(net.heads.values())[-1].options.classes if net.heads else last_shape.channels
+    if names is None:
+        return [str(number) for number in range(classes)]
+    if isinstance(names, str | PathLike):
+        return read_names(names, classes)
+    if len(names) != classes:
+        raise DusknetError(f"{len(names)} names were given, but the network has {classes} classes")
+    return list(names)
+
+
+def _as_pixels(image: ImageLike) -> Pixels:
+    if isinstance(image, str | PathLike):
+        return read_image(image)
+    if isinstance(image, Image.Image):
+        return from_pillow(image)
+    pixels = np.asarray(image)
+    shaped = pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,), (3,), (4,))
+    if pixels.dtype != np.uint8 or not shaped or not pixels.size:
+        given = f"{pixels.dtype} of shape {pixels.shape}"
+        raise DusknetError(f"an image array is uint8 of shape (height, width, 3), not {given}")
+    colours = np.atleast_3d(pixels)[..., :3]
+    # A copy, so that the result still plots right after the caller has reused its buffer.
+    return np.broadcast_to(colours, (*pixels.shape[:2], 3)).copy()

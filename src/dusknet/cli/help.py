@@ -1,0 +1,25 @@
+"""The text of --help."""
+
+from dusknet.cli.commands import COMMANDS
+from dusknet.cli.flags import FLAGS
+
+
+def overview() -> str:
+    rows = {name: command.summary for name, command in COMMANDS.items()}
+    return (
+        "dusknet: Darknet for Python, and far faster\n\n"
+        f"usage: dusknet COMMAND ARGUMENTS [flags]\n\n{_table(rows)}\n\n"
+        "`dusknet COMMAND --help` lists a command's arguments and flags."
+    )
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    rows = {f"-{flag} {FLAGS[flag].value_name}": FLAGS[flag].help for flag in command.flags}
+    usage = f"usage: dusknet {name} {command.arguments} [flags]"
+    return f"{usage}\n\n{command.summary}\n\n{_table(rows)}"
+
+
+def _table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"  {key:{width}}  {text}" for key, text in rows.items())

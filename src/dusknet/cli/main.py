@@ -1,0 +1,55 @@
+"""The entry point."""
+
+import io
+import logging
+import os
+import sys
+from importlib import import_module
+
+from dusknet import __version__
+from dusknet.cli.help import command_help, overview
+from dusknet.cli.parsing import find_command, parse
+from dusknet.errors import DusknetError
+from dusknet.notices import log
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, because a progress bar swaps it.
+        print(f"dusknet: warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main(argv: list[str] | None = None) -> int:
+    printer = _WarningPrinter(logging.WARNING)
+    log.addHandler(printer)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a class name must not end a run
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except DusknetError as error:
+        print(f"dusknet: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("dusknet: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # `| head`; Python would complain once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    finally:
+        log.removeHandler(printer)
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    if argv in (["--version"], ["-version"]):
+        print(f"dusknet {__version__}")
+    elif not argv or argv[0] == "help" or argv[-1] == "-h" or {"--help", "-help"} & set(argv):
+        name = find_command([word for word in argv if word != "help" and word[:1] != "-"])
+        print(command_help(name) if name else overview())
+    else:
+        call = parse(argv)
+        module, function = call.command.function.split(".")
+        getattr(import_module(f"dusknet.cli.{module}"), function)(*call.arguments, **call.flags)

@@ -1,0 +1,46 @@
+"""`detector map`, `valid` and `recall`."""
+
+from typing import Unpack
+
+from dusknet.cli.project import ModelFlags, open_project
+from dusknet.console.lines import map_lines, recall_line
+from dusknet.metrics.average_precision import MapOptions
+from dusknet.tasks.detector.finding import Search
+from dusknet.tasks.detector.scoring import ValidationSet, write_submission
+
+
+def mean_average_precision(
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    *,
+    thresh: float = MapOptions.thresh,
+    iou_thresh: float = MapOptions.iou_thresh,
+    points: int = MapOptions.points,
+    **model: Unpack[ModelFlags],
+) -> None:
+    project = open_project(data, cfg, weights, **model)
+    validation = ValidationSet(project.data, project.names)
+    options = MapOptions(thresh, iou_thresh, points)
+    print(*map_lines(validation.mean_average_precision(project.detector, options)), sep="\n")
+
+
+def valid(
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    *,
+    out: str | None = None,
+    letter_box: bool = False,
+    **model: Unpack[ModelFlags],
+) -> None:
+    project = open_project(data, cfg, weights, **model)
+    search = Search(project.dialect.valid_thresh, project.dialect.valid_nms, letter_box)
+    first, *others = write_submission(project.detector, project.data, project.names, search, out)
+    print(f"Wrote {first}" + (f" and {len(others)} more" if others else ""))
+
+
+def recall(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
+    project = open_project(data, cfg, weights, **model)
+    for so_far in ValidationSet(project.data, project.names).running_recall(project.detector):
+        print(recall_line(so_far))

@@ -1,0 +1,1 @@
+"""Turning a network into the fastest thing that gives the same outputs."""

@@ -1,0 +1,92 @@
+"""The progress of training: a bar for a person, Darknet's log for a pipe."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from dusknet.console.lines import map_lines
+from dusknet.devices import describe
+from dusknet.metrics.average_precision import MapReport
+from dusknet.training.checkpoints import base_name
+from dusknet.training.history import Iteration
+from dusknet.training.loop import Score, Watcher
+from dusknet.training.trainer import Trainer
+
+
+def choose_watcher() -> Watcher:
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    return BarWatcher(console) if sys.stdout.isatty() or console.is_jupyter else LogWatcher()
+
+
+class _Announcer(Watcher):
+    def started(self, trainer: Trainer, images: int) -> None:
+        net = trainer.net
+        self._batch, self._end = net.settings.batch, net.settings.max_batches
+        operations = sum(layer.operations(net.shapes[i]) for i, layer in enumerate(net.layers))
+        print(
+            f"Training {base_name(net)} ({len(net.layers)} layers, {operations / 1e9:.3f} BFLOPs) "
+            f"on {images} images with {describe(trainer.device, trainer.dtype)}",
+            flush=True,
+        )
+
+    def _seconds_left(self, iteration: Iteration) -> float:
+        return (self._end - iteration.number) * iteration.recent_seconds
+
+
+class LogWatcher(_Announcer):
+    def iterated(self, iteration: Iteration) -> None:
+        i = iteration
+        print(
+            f" {i.number}: {i.loss:f}, {i.average_loss:f} avg loss, {i.rate:f} rate, "
+            f"{i.seconds:f} seconds, {i.number * self._batch} images, "
+            f"{self._seconds_left(i) / 3600:f} hours left",
+            flush=True,
+        )
+
+    def scored(self, name: str, score: Score, best: bool) -> None:
+        if isinstance(score, MapReport):
+            print(*map_lines(score), sep="\n")
+            print(f" mean_average_precision ({name}) = {score.value:f} ")
+        if best:
+            print("New best mAP!")
+
+    def saved(self, path: Path) -> None:
+        print(f"Saving weights to {path}", flush=True)
+
+
+class BarWatcher(_Announcer):
+    def __init__(self, console: Console) -> None:
+        figures = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(
+            BarColumn(None), MofNCompleteColumn(), figures, console=console, refresh_per_second=4
+        )
+        self._number = 0
+        self._latest_file: Path | None = None
+
+    def started(self, trainer: Trainer, images: int) -> None:
+        super().started(trainer, images)
+        self._task = self._bar.add_task("starting", total=self._end, completed=trainer.iteration)
+        self._bar.start()
+
+    def iterated(self, iteration: Iteration) -> None:
+        self._number = iteration.number
+        figures = (
+            f"loss {iteration.average_loss:.3f}  rate {iteration.rate:.2g}  "
+            f"{self._batch / iteration.recent_seconds:,.0f} images/s  "
+            f"{timedelta(seconds=round(self._seconds_left(iteration)))} left"
+        )
+        self._bar.update(self._task, completed=iteration.number, description=figures)
+
+    def scored(self, name: str, score: Score, best: bool) -> None:
+        self._bar.print(f"{self._number:>8}: {name} = {score.value:.2%}{'  best' * best}")
+
+    def saved(self, path: Path) -> None:
+        self._latest_file = path
+
+    def close(self) -> None:
+        self._bar.stop()
+        if self._latest_file:
+            print(f"Latest weights: {self._latest_file}")

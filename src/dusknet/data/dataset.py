@@ -1,0 +1,42 @@
+"""A list of images with their boxes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dusknet.errors import DusknetError, located
+from dusknet.formats.labels import Truth, label_path, read_labels
+from dusknet.formats.lists import read_image_list
+from dusknet.notices import Tally
+
+NO_BOXES: Truth = np.empty((0, 5), np.float32)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    images: list[Path]
+    labels: list[Truth]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+def read_labelled_images(listing: Path, classes: int | None) -> LabelledImages:
+    """Read every label file now, so that all their problems show before any work starts."""
+    images = read_image_list(listing)
+    with Tally() as tally:
+        labels = [read_image_labels(image, classes, tally) for image in images]
+    if not any(map(len, labels)):
+        cause = f"none of its images has a label file with a box, such as {label_path(images[0])}"
+        raise DusknetError(cause, listing)
+    return LabelledImages(images, labels)
+
+
+def read_image_labels(image: Path, classes: int | None, tally: Tally) -> Truth:
+    path = label_path(image)
+    if path.exists():
+        return read_labels(path, classes, tally)
+    cause = f"has no label file {path}, so it counts as background"
+    tally.warn("images without a label file", located(cause, image))
+    return NO_BOXES

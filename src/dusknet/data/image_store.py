@@ -1,0 +1,90 @@
+"""A data set's decoded images: kept while they fit a budget, decoded anew once they don't."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import psutil
+
+from dusknet.data.dataset import NO_BOXES, LabelledImages
+from dusknet.data.workers import usable_cores
+from dusknet.errors import DusknetError
+from dusknet.formats.images import Pixels, read_image, with_channels
+from dusknet.formats.labels import Truth
+from dusknet.notices import Tally
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
+
+
+class Source(NamedTuple):
+    pixels: Pixels
+    mean_colour: tuple[float, ...]
+    truth: Truth
+
+
+def default_cache_bytes() -> int:
+    """Half of the memory that is free, or that a container allows."""
+    memory = psutil.virtual_memory().available
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(limit).read_text()))
+    return memory // 2
+
+
+class ImageStore:
+    """Nothing is ever evicted: under random sampling, no policy beats keeping the first."""
+
+    def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
+        """`shape` is the channels, height and width of the largest input to be trained on."""
+        self._data, self._shape = data, shape
+        self._room = cache_bytes
+        self._kept: dict[int, Source] = {}
+        self._lock = Lock()
+        self._tally = Tally()
+        self._unreadable: set[Path] = set()
+        self._decoders = ThreadPoolExecutor(usable_cores(), "dusknet-decoder")
+
+    def fetch(self, indices: list[int]) -> list[Source]:
+        missing = list({index for index in indices if index not in self._kept})
+        decoded = dict(zip(missing, self._decoders.map(self._load, missing), strict=True))
+        return [decoded.get(index) or self._kept[index] for index in indices]
+
+    def close(self) -> None:
+        self._decoders.shutdown(cancel_futures=True)
+        self._tally.summarize()
+
+    def _load(self, index: int) -> Source:
+        path = self._data.images[index]
+        try:
+            pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
+        except DusknetError as error:
+            return self._stand_in(path, error)
+        mean_colour = cv2.mean(pixels[::8])[:3]
+        source = Source(pixels, mean_colour, self._data.labels[index])
+        with self._lock:
+            if pixels.nbytes <= self._room and index not in self._kept:
+                self._room -= pixels.nbytes
+                self._kept[index] = source
+        return source
+
+    def _shrink(self, pixels: Pixels) -> Pixels:
+        (_, height, width), (rows, columns, _) = self._shape, pixels.shape
+        scale = _DETAIL * max(height / rows, width / columns)
+        if scale >= 1:
+            return pixels
+        return np.asarray(cv2.resize(pixels, (round(columns * scale), round(rows * scale))))
+
+    def _stand_in(self, path: Path, error: DusknetError) -> Source:
+        """One bad file must not end a long run. Most of them being bad must."""
+        with self._lock:
+            if path not in self._unreadable:
+                self._unreadable.add(path)
+                self._tally.warn("unreadable images", f"{error}; a blank image stands in for it")
+            if 2 * len(self._unreadable) > len(self._data):
+                raise DusknetError(f"{error}, and neither can most other training images be read")
+        return Source(np.full((1, 1, self._shape[0]), 128, np.uint8), (128.0,) * 3, NO_BOXES)

@@ -1,0 +1,69 @@
+"""Choosing the device and the precision to compute in."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from dusknet.errors import DusknetError
+
+DeviceLike = str | int | torch.device | None
+
+PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_device(wanted: DeviceLike) -> torch.device:
+    """The named device, checked, or else the best one present. A number means that GPU."""
+    if wanted is None:
+        gpu = "cuda" if torch.cuda.is_available() else "mps"
+        wanted = gpu if torch.get_device_module(gpu).is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{wanted}" if str(wanted).isdigit() else wanted)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise DusknetError(f"unknown device {wanted!r}; use cpu, cuda, cuda:N or mps")
+    if device.type == "cpu":
+        return device
+    present = torch.get_device_module(device.type).device_count()
+    if (device.index or 0) >= present:
+        raise DusknetError(f"there is no device {device}: PyTorch finds {present} of that kind")
+    return torch.empty(0, device=device).device  # fills in the index
+
+
+def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
+    if precision is None:
+        return torch.float32 if device.type == "cpu" else torch.float16
+    if precision not in PRECISIONS:
+        raise DusknetError(f"the precision must be fp32, fp16 or bf16, not {precision!r}")
+    return PRECISIONS[precision]
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    precision = next(key for key, value in PRECISIONS.items() if value == dtype)
+    return f"{name}, {precision}"
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` this thread's current one: kernels launch there, whatever their tensors say."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """`on_device`, with cuDNN kept from rounding fp32 to TF32's ten bits."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn = torch.backends.cudnn
+    exact = cudnn.flags(
+        enabled=True, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False
+    )
+    with on_device(device), exact:
+        yield
+
+
+def full_precision(x: torch.Tensor) -> torch.Tensor:
+    """At least fp32."""
+    return x.float() if x.element_size() < 4 else x

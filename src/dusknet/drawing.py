@@ -1,0 +1,38 @@
+"""Detections drawn on their image."""
+
+from colorsys import hsv_to_rgb
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dusknet.formats.found import Found
+from dusknet.formats.images import Pixels
+
+_GOLDEN_TURN = 0.618034  # keeps any number of hues apart
+
+
+def draw_detections(pixels: Pixels, found: Found, names: list[str]) -> Image.Image:
+    picture = Image.fromarray(pixels)
+    canvas = ImageDraw.Draw(picture)
+    font_size = max(11, max(picture.size) // 50)
+    font = ImageFont.load_default(font_size)
+
+    boxes = found.best_class_of_each_box()
+    corners = np.clip(boxes.corners(), 0, np.tile(picture.size, 2) - 1)
+    for row in reversed(range(len(boxes))):  # the surest is drawn last, on top
+        left, top, right, bottom = corners[row].tolist()
+        colour = _class_colour(int(boxes.classes[row]))
+        canvas.rectangle((left, top, right, bottom), outline=colour, width=max(1, font_size // 6))
+
+        carried = found.take(found.box_ids == boxes.box_ids[row])
+        scored = zip(carried.classes, carried.scores, strict=True)
+        label = ", ".join(f"{names[kind]} {score:.0%}" for kind, score in scored)
+        width, height = font.getlength(label) + 4, font_size + 3
+        x, y = max(0, min(left, picture.width - width)), max(0, top - height)
+        canvas.rectangle((x, y, x + width, y + height), fill=colour)
+        canvas.text((x + 2, y), label, fill="black", font=font)
+    return picture
+
+
+def _class_colour(kind: int) -> tuple[int, ...]:
+    return tuple(round(255 * level) for level in hsv_to_rgb(kind * _GOLDEN_TURN % 1, 0.6, 1))

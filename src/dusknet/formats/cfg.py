@@ -1,0 +1,93 @@
+"""Files of `key=value` options: a cfg's [sections], and the single section of a .data file."""
+
+from collections.abc import Collection
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from dusknet.errors import DusknetError, StrPath, did_you_mean, located
+from dusknet.formats.files import find_path
+from dusknet.formats.options import parse_option
+from dusknet.formats.text import Line, excerpt, read_statements, split_assignment
+from dusknet.notices import log
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Options = TypeVar("Options", bound="DataclassInstance")
+
+
+@dataclass
+class Section:
+    """Options as they were written, each with its line, so that any complaint can point at it."""
+
+    path: Path
+    name: str = ""
+    line: int | None = None
+    values: dict[str, Line] = field(default_factory=dict)
+    _known: set[str] = field(default_factory=set)
+
+    def add(self, line: Line) -> None:
+        key, value = split_assignment(line, self.path)
+        first = self.values.setdefault(key, Line(line.number, value))
+        if first.text != value:
+            cause = f"{key} was set on line {first.number} already; as in Darknet, the first counts"
+            log.warning(located(cause, self.path, line.number))
+
+    def read(self, schema: type[Options]) -> Options:
+        """Fill a dataclass whose fields are the options. The field `from_` is the key `from`."""
+        parsed = {}
+        for option in fields(schema):
+            key = option.name.removesuffix("_")
+            self._known.add(key)
+            text = self.values[key].text if key in self.values else None
+            if text:
+                try:
+                    parsed[option.name] = parse_option(text, option.type)
+                except ValueError as error:
+                    raise self.error(f"{key}={text} {error}", key) from None
+            elif text is not None:
+                raise self.error(f"{key}= has no value", key)
+            elif option.default is MISSING:
+                raise self.error(f"[{self.name}] needs {key}={self._misspelling_of(key)}")
+        return schema(**parsed)
+
+    def file(self, written: str) -> Path:
+        """The file that an option's value names."""
+        return find_path(written, beside=self.path)
+
+    def warn_of_unread(self, ignored: Collection[str] = ()) -> None:
+        for key in self.values:
+            if key not in self._known and key not in ignored:
+                hint = did_you_mean(key, self._known)
+                self.warn(f"the option {key} is not supported and has no effect{hint}", key)
+
+    def error(self, cause: str, key: str | None = None) -> DusknetError:
+        return DusknetError(cause, self.path, self._line_of(key))
+
+    def warn(self, cause: str, key: str | None = None) -> None:
+        log.warning(located(cause, self.path, self._line_of(key)))
+
+    def _line_of(self, key: str | None) -> int | None:
+        return self.values[key].number if key in self.values else self.line
+
+    def _misspelling_of(self, key: str) -> str:
+        for written, line in self.values.items():
+            if written not in self._known and did_you_mean(written, [key]):
+                return f", but line {line.number} has {written}="
+        return ""
+
+
+def read_cfg(path: StrPath) -> list[Section]:
+    sections: list[Section] = []
+    for number, statement in read_statements(path):
+        text = statement.partition("#")[0].strip()
+        if text.startswith("[") and text.endswith("]"):
+            sections.append(Section(Path(path), text[1:-1].strip(), number))
+        elif sections:
+            sections[-1].add(Line(number, text))
+        else:
+            raise DusknetError(f"a cfg begins with [net], not {excerpt(text)}", path, number)
+    if len(sections) < 2:
+        raise DusknetError("a cfg needs a [net] section and at least one layer", path)
+    return sections

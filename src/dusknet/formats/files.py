@@ -1,0 +1,80 @@
+"""Whole files in and out, with the operating system's errors put in plain words."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import BinaryIO
+
+from dusknet.errors import DusknetError, StrPath
+
+
+def read_bytes(path: StrPath) -> bytes:
+    """The file's contents, unless they are what a failed download leaves in its place."""
+    try:
+        data = Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise DusknetError(f"cannot be read: {_reason(error)}", path) from error
+    start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"<!doctype html", b"<html")):
+        raise DusknetError("is an HTML web page; download the raw file instead", path)
+    if start.startswith(b"version https://git-lfs"):
+        raise DusknetError("is a Git LFS pointer; fetch the real file with `git lfs pull`", path)
+    return data
+
+
+@contextmanager
+def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    target = Path(os.path.realpath(path))  # writes through a link
+    try:
+        if target.exists() and not target.is_file():  # /dev/null, say, must not be replaced
+            with target.open("wb") as file:
+                yield file
+            return
+        draft = target.with_name(f".{token_hex(8)}.part")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+    except OSError as error:
+        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with write_atomically(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
+
+
+def make_folder(path: Path) -> None:
+    """Create the folder if need be, and prove that it takes files."""
+    probe = path / f".{token_hex(8)}.part"
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise DusknetError(f"cannot be used as a folder: {_reason(error)}", path) from error
+
+
+def find_path(written: str, beside: Path) -> Path:
+    """The file that a path in the file `beside` means.
+
+    Darknet looks in the working directory. Failing that, this looks next to `beside`, and reads
+    backslashes as Windows' separators. A path found nowhere is returned for its reader to refuse.
+    """
+    for spelling in (written, written.replace("\\", "/")):
+        for path in (Path(spelling), beside.parent / spelling):
+            if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
+                return path
+    return Path(written.replace("\\", "/"))
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()

@@ -1,0 +1,41 @@
+"""What a detector found in one image, in the form that every report and score starts from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Found:
+    """One row for each class that a box carries, best first."""
+
+    boxes: NDArray[np.float32]
+    """Centre x, centre y, width and height, as fractions of the image. They may stick out."""
+    scores: NDArray[np.float32]
+    classes: NDArray[np.int64]
+    box_ids: NDArray[np.int64]
+    """Equal in rows that are the same box under different classes."""
+    image_size: tuple[int, int]
+    """Width and height."""
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def take(self, rows: NDArray[np.intp] | NDArray[np.bool_]) -> "Found":
+        columns = self.boxes, self.scores, self.classes, self.box_ids
+        boxes, scores, classes, box_ids = (column[rows] for column in columns)
+        return Found(boxes, scores, classes, box_ids, self.image_size)  # type: ignore[arg-type]
+
+    def corners(self) -> NDArray[np.float64]:
+        """Left, top, right and bottom, in pixels."""
+        centre, half = self.boxes[:, :2], self.boxes[:, 2:] / 2
+        return np.hstack([centre - half, centre + half]) * np.tile(self.image_size, 2)
+
+    def best_class_of_each_box(self) -> "Found":
+        return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))
+
+    def shown(self, names: list[str]) -> "Found":
+        """Without the classes that a name starting with `dont_show` hides."""
+        hidden = np.array([name.startswith("dont_show") for name in names])
+        return self.take(~hidden[self.classes])

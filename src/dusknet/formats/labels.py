@@ -1,0 +1,68 @@
+"""Label files: one `class x y w h` line a box, centre and size as fractions of the image."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.errors import located
+from dusknet.formats.files import write_text
+from dusknet.formats.text import excerpt, parse_number, read_statements
+from dusknet.notices import Tally
+
+Truth = NDArray[np.float32]
+"""Rows of x, y, w, h, class."""
+
+_IMAGE_FOLDERS = ("images", "JPEGImages")
+_OVERHANG = 1.05  # annotation tools let a box stick out a little
+
+
+def label_path(image: Path) -> Path:
+    """The image's label file: beside it, or else in a `labels` folder that mirrors its own."""
+    beside = image.with_suffix(".txt")
+    if beside.exists():
+        return beside
+    parts = beside.parts
+    mirrors = [
+        Path(*parts[:depth], "labels", *parts[depth + 1 :])
+        for depth in reversed(range(len(parts) - 1))
+        if parts[depth] in _IMAGE_FOLDERS
+    ]
+    existing = (path for path in mirrors if path.exists())
+    planned = (path for path in mirrors if path.parent.is_dir())
+    return next(existing, None) or next(planned, beside)
+
+
+def read_labels(path: Path, classes: int | None, tally: Tally) -> Truth:
+    """The boxes of a label file. A line that cannot be used is skipped with a warning."""
+    rows = []
+    for number, text in read_statements(path):
+        try:
+            rows.append(_parse_box(text, classes))
+        except ValueError as error:
+            tally.warn("unusable label lines", located(f"{error}; box skipped", path, number))
+    return np.array(rows, np.float32).reshape(-1, 5)
+
+
+def write_labels(path: Path, truth: Truth) -> None:
+    lines = (f"{kind:.0f} {x:.4f} {y:.4f} {w:.4f} {h:.4f}\n" for x, y, w, h, kind in truth)
+    write_text(path, "".join(lines))
+
+
+def _parse_box(text: str, classes: int | None) -> tuple[float, ...]:
+    words = text.split()
+    if len(words) != 5:
+        raise ValueError(f"expected the 5 numbers `class x y w h`, found {excerpt(text)}")
+    try:
+        kind, x, y, w, h = map(parse_number, words)
+    except ValueError:
+        hint = " with decimal points, not commas" if "," in text else ""
+        raise ValueError(f"expected 5 numbers{hint}, found {excerpt(text)}") from None
+    if kind < 0 or not kind.is_integer() or kind >= (classes or 2**20):
+        limit = f"from 0 to {classes - 1}" if classes else "a whole number from 0"
+        raise ValueError(f"the class is {words[0]}, but must be {limit}")
+    if not (0 <= x <= 1 and 0 <= y <= 1 and w <= _OVERHANG and h <= _OVERHANG):
+        raise ValueError(f"{excerpt(text)} is not in fractions of the image, from 0 to 1")
+    if min(w, h) <= 0:
+        raise ValueError(f"{excerpt(text)} has no width or no height")
+    return x, y, w, h, kind

@@ -1,0 +1,50 @@
+"""Files with one entry a line: class names and image paths."""
+
+from pathlib import Path
+
+from dusknet.errors import DusknetError, StrPath, located
+from dusknet.formats.files import find_path
+from dusknet.formats.text import read_lines, unquote
+from dusknet.notices import Tally, log
+
+_NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
+
+
+def read_names(path: StrPath, classes: int) -> list[str]:
+    names = [line.text for line in read_lines(path)]
+    mismatch = f"has {len(names)} names, but the network has classes={classes}"
+    if len(names) < classes:
+        raise DusknetError(mismatch, path)
+    if len(names) > classes:
+        log.warning(located(f"{mismatch}; the first {classes} are used", path))
+    return names[:classes]
+
+
+def read_image_list(path: Path) -> list[Path]:
+    """The listed images that exist. Every other entry is warned of."""
+    lines = read_lines(path)
+    if not lines:
+        raise DusknetError("lists no images", path)
+    images, problems = [], []
+    for number, text in lines:
+        image = find_path(unquote(text), beside=path)
+        if image.suffix.lower() in _NOT_IMAGES or image.name.startswith(("._", ".DS_Store")):
+            problems.append(("entries that are not images", f"{text} is not an image", number))
+        elif not _is_file(image):
+            problems.append(("missing images", f"{text} does not exist", number))
+        else:
+            images.append(image)
+    if not images:
+        _, cause, number = problems[0]
+        raise DusknetError(f"{cause}, and no other line names an image that does", path, number)
+    with Tally() as tally:
+        for kind, cause, number in problems:
+            tally.warn(kind, located(f"{cause}; skipped", path, number))
+    return images
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # an overlong name, say
+        return False

@@ -1,0 +1,58 @@
+"""Turning an option's text into the type that a dataclass field declares."""
+
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from dusknet.errors import did_you_mean
+from dusknet.formats.text import parse_number
+
+
+@dataclass(frozen=True)
+class Minimum:
+    bound: int
+    inclusive: bool = True
+
+
+Positive = Annotated[int, Minimum(1)]
+NonNegative = Annotated[int, Minimum(0)]
+PositiveFloat = Annotated[float, Minimum(0, inclusive=False)]
+NonNegativeFloat = Annotated[float, Minimum(0)]
+
+_LARGEST_INT = 2**31 - 1
+
+
+def parse_option(text: str, kind: Any) -> Any:
+    """Raises ValueError with the words that complete "key=text ..."."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        (present,) = (argument for argument in arguments if argument is not NoneType)
+        return parse_option(text, present)
+    if origin is Annotated:
+        return _check_minimum(parse_option(text, arguments[0]), arguments[1])
+    if origin is tuple:
+        return tuple(parse_option(item, arguments[0]) for item in text.replace(",", " ").split())
+    if origin is Literal:
+        if text not in arguments:
+            hint = did_you_mean(text, arguments) or f"; use one of {', '.join(arguments)}"
+            raise ValueError(f"is not known{hint}")
+        return text
+    return text if kind is str else _parse_scalar(text, kind)
+
+
+def _parse_scalar(text: str, kind: type[int | float | bool]) -> int | float | bool:
+    try:
+        number = parse_number(text)
+    except ValueError:
+        raise ValueError("must be a number") from None
+    if kind is not float and not number.is_integer():
+        raise ValueError("must be a whole number")
+    if kind is int and abs(number) > _LARGEST_INT:
+        raise ValueError("is too large")
+    return kind(number)
+
+
+def _check_minimum(value: float, minimum: Minimum) -> float:
+    if value < minimum.bound or (value == minimum.bound and not minimum.inclusive):
+        raise ValueError(f"must be {'at least' if minimum.inclusive else 'above'} {minimum.bound}")
+    return value

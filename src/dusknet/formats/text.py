@@ -1,0 +1,75 @@
+"""The one text reader under cfg, .data, names, list and label files."""
+
+import codecs
+import math
+import re
+from typing import NamedTuple
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.files import read_bytes
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LINE_END = re.compile(r"\r*\n|\r")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_COMMENT = re.compile(r"^[#;].*|\s[#;].*")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+def read_lines(path: StrPath) -> list[Line]:
+    """The lines that hold anything, stripped, whatever the encoding and the line ending."""
+    text = _decode(read_bytes(path), path).translate(_INVISIBLE)
+    stripped = (line.strip() for line in _LINE_END.split(text))
+    return [Line(number, line) for number, line in enumerate(stripped, 1) if line]
+
+
+def read_statements(path: StrPath) -> list[Line]:
+    """`read_lines` without comments: `#` or `;` at the start of a line or after a space."""
+    lines = (Line(number, _COMMENT.sub("", text).strip()) for number, text in read_lines(path))
+    return [line for line in lines if line.text]
+
+
+def split_assignment(line: Line, path: StrPath) -> tuple[str, str]:
+    key, equals, value = line.text.partition("=")
+    if not equals or not key:
+        raise DusknetError(f"expected key=value, found {excerpt(line.text)}", path, line.number)
+    return key.strip(), unquote(value.strip())
+
+
+def unquote(text: str) -> str:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if quoted else text
+
+
+def parse_number(text: str) -> float:
+    """A finite number. Raises ValueError for anything else."""
+    number = float(text.replace("\N{MINUS SIGN}", "-"))
+    if not math.isfinite(number):
+        raise ValueError(text)
+    return number
+
+
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def _decode(data: bytes, path: StrPath) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise DusknetError("is not a text file; are the arguments in the right order?", path)
+    return text

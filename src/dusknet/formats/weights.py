@@ -1,0 +1,49 @@
+"""The .weights file: a short header, then bare floats whose meaning only the cfg knows."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.files import read_bytes, write_atomically
+
+_VERSION = struct.Struct("<3i")
+_SEEN_32, _SEEN_64 = struct.Struct("<I"), struct.Struct("<Q")
+_WRITTEN_VERSION = (0, 2, 5)
+
+
+@dataclass(frozen=True)
+class Weights:
+    values: NDArray[np.float32]
+    seen: int
+    """How many images training has seen."""
+    header_bytes: int = _VERSION.size + _SEEN_64.size
+    transposed: bool = False
+    """Files from before versioning store [connected] weights the other way round."""
+
+    def file_bytes(self, floats: int) -> int:
+        """The size of a file like this one that holds so many floats."""
+        return self.header_bytes + 4 * floats
+
+
+def read_weights(path: StrPath) -> tuple[Weights, int]:
+    """The file's contents, and its size in bytes."""
+    data = read_bytes(path)
+    try:
+        major, minor, _ = _VERSION.unpack_from(data)
+        unversioned = major > 1000 or minor > 1000
+        counter = _SEEN_64 if major * 10 + minor >= 2 and not unversioned else _SEEN_32
+        (seen,) = counter.unpack_from(data, _VERSION.size)
+    except struct.error:
+        raise DusknetError(f"has only {len(data)} bytes, too few for weights", path) from None
+    start = _VERSION.size + counter.size
+    values = np.frombuffer(data, "<f4", (len(data) - start) // 4, start)
+    return Weights(values, seen, start, unversioned), len(data)
+
+
+def write_weights(path: StrPath, weights: Weights) -> None:
+    with write_atomically(path) as file:
+        file.write(_VERSION.pack(*_WRITTEN_VERSION) + _SEEN_64.pack(weights.seen))
+        file.write(weights.values.astype("<f4", copy=False).data)

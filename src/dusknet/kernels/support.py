@@ -1,0 +1,42 @@
+"""Whether the Triton kernels can run."""
+
+import os
+from functools import cache
+
+import torch
+
+from dusknet.errors import DusknetError
+from dusknet.notices import warn_once
+
+
+def use_triton(device: torch.device) -> bool:
+    """True on a GPU where Triton works, unless DUSKNET_KERNELS says `plain` or `triton`."""
+    forced = os.environ.get("DUSKNET_KERNELS")
+    if not forced:
+        return device.type != "cpu" and _triton_works(device)
+    if forced not in ("plain", "triton"):
+        raise DusknetError(f"DUSKNET_KERNELS must be plain or triton, not {forced!r}")
+    return forced == "triton"
+
+
+@cache
+def _triton_works(device: torch.device) -> bool:
+    reason = _obstacle(device)
+    if reason:
+        warn_once(f"using plain PyTorch, which is slower than dusknet's kernels: {reason}")
+    return not reason
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"Triton does not run on {device.type}"
+    try:
+        from dusknet.kernels.triton.probe import probe
+
+        probe(device)
+    except ImportError:
+        return "Triton is not installed"
+    except Exception as error:  # no C compiler, an old card, a broken cache: each raises its own
+        first_line = str(error).strip().partition("\n")[0]
+        return f"Triton cannot build kernels here ({first_line or type(error).__name__})"
+    return None

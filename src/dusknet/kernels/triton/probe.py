@@ -1,0 +1,14 @@
+"""The smallest kernel: if it builds and runs, so will the others."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _write_one(flag: tl.tensor) -> None:
+    tl.store(flag, 1)
+
+
+def probe(device: torch.device) -> None:
+    _write_one[(1,)](torch.zeros(1, dtype=torch.int32, device=device))

@@ -1,0 +1,129 @@
+"""Augmentation in one pass: crop, resize, flip, recolour and paste, from 8-bit source images."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dusknet.kernels.triton.rows import empty_channels_last
+
+_PIXELS = 512
+
+
+@triton.jit
+def _taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The pixel before `position`, and the weights of it and the next: zero off the image."""
+    floor = tl.floor(position)
+    before, fraction = floor.to(tl.int32), position - floor
+    near = tl.where((before >= 0) & (before < size), 1 - fraction, 0.0)
+    far = tl.where((before >= -1) & (before < size - 1), fraction, 0.0)
+    return before, near, far
+
+
+@triton.jit
+def _sample(
+    corner: tl.tensor, right: int, down: tl.tensor, weights: tl.tuple, fill: tl.tensor
+) -> tl.tensor:
+    """One channel, bilinear, from 0 to 1. The taps that miss the image take `fill`."""
+    level = fill
+    for tap in tl.static_range(4):
+        at = corner + tap % 2 * right + tap // 2 * down
+        level += weights[tap] * (tl.load(at, weights[tap] > 0, other=0).to(tl.float32) - fill)
+    return level * (1 / 255)
+
+
+@triton.jit
+def _hue_share(sector: tl.tensor) -> tl.tensor:
+    """How much of the chroma a channel lacks, at this many sixths of the colour wheel."""
+    sector -= 6 * tl.floor(sector * (1 / 6))
+    return tl.minimum(tl.maximum(tl.minimum(sector, 4 - sector), 0.0), 1.0)
+
+
+@triton.jit
+def _recolour(
+    r: tl.tensor, g: tl.tensor, b: tl.tensor, hue: float, saturation: float, exposure: float
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    value = tl.maximum(r, tl.maximum(g, b))
+    chroma = value - tl.minimum(r, tl.minimum(g, b))
+    lean = tl.where(value == r, g - b, tl.where(value == g, b - r, r - g))
+    primary = tl.where(value == r, 0.0, tl.where(value == g, 2.0, 4.0))
+    sector = primary + lean / tl.maximum(chroma, 1e-7) + 6 * hue
+    purity = tl.minimum(saturation * chroma / tl.maximum(value, 1e-7), 1.0)
+    value = tl.minimum(value * exposure, 1.0)
+    return (
+        value * (1 - purity * _hue_share(sector + 5)),
+        value * (1 - purity * _hue_share(sector + 3)),
+        value * (1 - purity * _hue_share(sector + 1)),
+    )
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def _render(
+    pixels: tl.tensor,
+    sources: tl.tensor,
+    patches: tl.tensor,
+    first_patch: tl.tensor,
+    out: tl.tensor,
+    height: int,
+    width: int,
+    FIELDS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    image = tl.program_id(1)
+    pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
+    x, y = (pixel % width).to(tl.float32), (pixel // width).to(tl.float32)
+    red = tl.zeros((PIXELS,), tl.float32)
+    green = tl.zeros((PIXELS,), tl.float32)
+    blue = tl.zeros((PIXELS,), tl.float32)
+
+    index, end = tl.load(first_patch + image), tl.load(first_patch + image + 1)
+    while index < end:
+        patch, source = patches + index * FIELDS, sources + index * 3  # see ops.render.PATCH
+        rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
+        shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))
+        shown &= (x < tl.load(patch + 6)) & (y < tl.load(patch + 7))
+        j, left, right = _taps(x * tl.load(patch) + tl.load(patch + 2), columns)
+        i, top, bottom = _taps(y * tl.load(patch + 1) + tl.load(patch + 3), rows)
+        top, bottom = tl.where(shown, top, 0.0), tl.where(shown, bottom, 0.0)
+        weights = (top * left, top * right, bottom * left, bottom * right)
+        corner = pixels + tl.load(source) + (i * columns + j) * CHANNELS
+        down = columns * CHANNELS
+
+        share, exposure = tl.where(shown, tl.load(patch + 14), 0.0), tl.load(patch + 13)
+        r = _sample(corner, CHANNELS, down, weights, tl.load(patch + 8))
+        if CHANNELS == 3:
+            g = _sample(corner + 1, CHANNELS, down, weights, tl.load(patch + 9))
+            b = _sample(corner + 2, CHANNELS, down, weights, tl.load(patch + 10))
+            r, g, b = _recolour(r, g, b, tl.load(patch + 11), tl.load(patch + 12), exposure)
+            green += share * g
+            blue += share * b
+        else:
+            r = tl.minimum(r * exposure, 1.0)
+        red += share * r
+        index += 1
+
+    at = out + (image.to(tl.int64) * height * width + pixel) * CHANNELS
+    inside = pixel < height * width
+    tl.store(at, red, inside)
+    if CHANNELS == 3:
+        tl.store(at + 1, green, inside)
+        tl.store(at + 2, blue, inside)
+
+
+def render(
+    pixels: Tensor,
+    sources: Tensor,
+    patches: Tensor,
+    first_patch: Tensor,
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`sources` holds each patch's offset in `pixels`, height and width."""
+    count, channels, height, width = shape
+    out = empty_channels_last(shape, dtype, pixels.device)
+    _render[(triton.cdiv(height * width, _PIXELS), count)](
+        pixels, sources, patches, first_patch, out, height, width,
+        patches.shape[1], channels, _PIXELS,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,101 @@
+"""What every layer has in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from dusknet.dialect import Dialect
+from dusknet.formats.cfg import Section
+from dusknet.formats.options import NonNegative, NonNegativeFloat
+
+INPUT = -1
+"""The index of the network's input, among those of the layers' outputs."""
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int = 1
+    width: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.width} x {self.height} x {self.channels}"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a new layer stands: its section, and all that comes before it."""
+
+    section: Section
+    dialect: Dialect
+    earlier: Sequence["Layer"]
+    shapes: dict[int, Shape]
+
+    @property
+    def previous(self) -> int:
+        return len(self.earlier) - 1
+
+    @property
+    def input(self) -> Shape:
+        return self.shapes[self.previous]
+
+    def resolve(self, key: str, reference: int) -> int:
+        """The index of an earlier layer. A negative reference counts back from this one."""
+        index = reference + len(self.earlier) if reference < 0 else reference
+        if not 0 <= index < len(self.earlier):
+            cause = f"{key}={reference} is not an earlier layer; this is layer {len(self.earlier)}"
+            raise self.section.error(cause, key)
+        return index
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions:
+    learning_rate: NonNegativeFloat = 1.0
+    """This layer's multiple of the network's rate."""
+    stopbackward: NonNegative = 0
+    """1 freezes the layers up to here. A larger number holds them until that iteration."""
+
+
+class Layer(nn.Module):
+    """One cfg section. `forward` takes the outputs of `sources`, and alone decides the shape."""
+
+    ignored_options: ClassVar[tuple[str, ...]] = ()
+    """Darknet options that change no result."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.section = site.section
+        self.common = site.section.read(CommonOptions)
+        self.sources: tuple[int, ...] = (site.previous,)
+
+    def stored(self, legacy: bool = False) -> list[Tensor]:
+        """Views of this layer's tensors, in the order and layout of a weights file."""
+        return []
+
+    def decayed(self) -> list[Tensor]:
+        """The parameters that SGD's weight decay applies to."""
+        return []
+
+    def fold(self) -> None:
+        """Bake all that inference can precompute into the weights. Training ends for good."""
+
+    def operations(self, output: Shape) -> int:
+        """Floating-point operations for one image."""
+        return 0
+
+
+class Progress(NamedTuple):
+    """What a loss may need to know besides its input and the truth."""
+
+    input_size: tuple[int, int]
+    """The height and width of the network's input."""
+    seen: Tensor
+
+
+class LossLayer(Layer):
+    """A layer that compares its input with the truth."""
+
+    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        """The negative gradient at `x`, summed over the images, and the cost to report."""
+        raise NotImplementedError

@@ -1,0 +1,28 @@
+"""[connected]"""
+
+import math
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.formats.options import Positive
+from dusknet.layers.base import Site
+from dusknet.layers.weighted import WeightedLayer, WeightedOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectedOptions(WeightedOptions):
+    output: Positive = 1
+
+
+class Connected(WeightedLayer):
+    def __init__(self, site: Site) -> None:
+        options = site.section.read(ConnectedOptions)
+        super().__init__(site, options, (options.output, math.prod(site.input)))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x.flatten(1), weight, bias)[:, :, None, None]
+
+    def stored(self, legacy: bool = False) -> list[Tensor]:
+        return [self.bias, self.weight.T if legacy else self.weight, *self.statistics()]

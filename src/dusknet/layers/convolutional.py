@@ -1,0 +1,82 @@
+"""[convolutional]"""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, Positive
+from dusknet.layers.base import Site
+from dusknet.layers.strided import StridedOptions
+from dusknet.layers.weighted import WeightedLayer, WeightedOptions
+from dusknet.ops.binarize import binarize_inputs, binarize_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionalOptions(WeightedOptions, StridedOptions):
+    filters: Positive = 1
+    size: Positive = 1
+    groups: Positive = 1
+    dilation: Positive = 1
+    pad: bool = False
+    """Pad by half the size. Overrides `padding`."""
+    padding: NonNegative = 0
+    binary: bool = False
+    xnor: bool = False
+    flipped: bool = False
+    """The weights file has the filters as its last axis."""
+    share_index: int | None = None
+    """Use that layer's weights and store none."""
+
+
+class Convolutional(WeightedLayer):
+    ignored_options = ("bin_output", "stream", "wait_stream")
+
+    def __init__(self, site: Site) -> None:
+        o = site.section.read(ConvolutionalOptions)
+        channels = site.input.channels
+        if channels % o.groups or o.filters % o.groups:
+            cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
+            raise site.section.error(cause, "groups")
+        super().__init__(site, o, (o.filters, channels // o.groups, o.size, o.size))
+        self.options = o
+        self.binary_weights = o.binary or o.xnor
+        if o.share_index is not None:
+            self._share_with(site.earlier[site.resolve("share_index", o.share_index)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.options.blurred(super().forward(binarize_inputs(x) if self.options.xnor else x))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        o = self.options
+        dilation = o.dilation if o.size > 1 else 1
+        padding = dilation * (o.size // 2 if o.pad else o.padding)
+        return F.conv2d(x, weight, bias, o.own_stride, padding, dilation, o.groups)
+
+    def effective_weight(self) -> Tensor:
+        return binarize_weights(self.weight) if self.binary_weights else self.weight
+
+    def stored(self, legacy: bool = False) -> list[Tensor]:
+        if self.options.share_index is not None:
+            return []
+        weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight
+        return [self.bias, *self.statistics(), weight]
+
+    def fold(self) -> None:
+        super().fold()
+        self.binary_weights = False
+
+    def extra_repr(self) -> str:
+        o = self.options
+        groups = f"/{o.groups}" if o.groups > 1 else ""
+        return f"{o.filters}{groups} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
+
+    def _share_with(self, owner: object) -> None:
+        if not (
+            isinstance(owner, Convolutional)
+            and owner.weight.shape == self.weight.shape
+            and (owner.norm is None) == (self.norm is None)
+        ):
+            cause = "share_index must name a convolution with the same filters, size and batch norm"
+            raise self.section.error(cause, "share_index")
+        self.weight, self.bias, self.norm = owner.weight, owner.bias, owner.norm

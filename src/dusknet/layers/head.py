@@ -1,0 +1,75 @@
+"""What the detection layers have in common."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat
+from dusknet.layers.base import LossLayer, Site
+from dusknet.layers.convolutional import Convolutional
+
+_GREEDY_BETA = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions:
+    classes: Positive = 20
+    num: Positive = 1
+    anchors: tuple[PositiveFloat, ...] = ()
+    nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = "default"
+    beta_nms: float = 0.6
+    # Training takes these three from the network's last head.
+    jitter: NonNegativeFloat = 0.2
+    resize: PositiveFloat = 1.0
+    random: NonNegativeFloat = 0.0
+
+    @property
+    def nms_beta(self) -> float | None:
+        """The power of the distance penalty in NMS, if it has one."""
+        return {"greedynms": _GREEDY_BETA, "diounms": self.beta_nms}.get(self.nms_kind)
+
+
+class Predictions(NamedTuple):
+    """Each (N, boxes, ...)."""
+
+    boxes: Tensor
+    objectness: Tensor
+    class_probabilities: Tensor
+
+
+class Head(LossLayer):
+    """A layer whose output is boxes."""
+
+    options: HeadOptions
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        """Decode this layer's output, for a network input of that height and width."""
+        raise NotImplementedError
+
+    def check_input(self, site: Site, anchors: int) -> None:
+        classes = self.options.classes
+        needed = anchors * (classes + 5)
+        if site.input.channels == needed:
+            return
+        rule = f"(classes={classes} + 5) x {anchors} anchors"
+        feeder = site.earlier[-1] if site.earlier else None
+        if isinstance(feeder, Convolutional):
+            cause = (
+                f"filters={site.input.channels} must be {needed} for the "
+                f"[{self.section.name}] on line {self.section.line}: {rule}"
+            )
+            raise feeder.section.error(cause, "filters")
+        raise self.section.error(f"needs {needed} channels, {rule}, but gets {site.input}")
+
+    def anchor_sizes(self) -> list[tuple[float, float]]:
+        values, num = self.options.anchors or (0.5,) * 2 * self.options.num, self.options.num
+        if len(values) != 2 * num:
+            cause = f"num={num} needs {2 * num} numbers in anchors, but there are {len(values)}"
+            if len(values) < 2 * num:
+                raise self.section.error(cause, "anchors")
+            self.section.warn(f"{cause}; training assigns boxes to the first {num}", "anchors")
+        return list(zip(values[::2], values[1::2], strict=False))
+
+    def extra_repr(self) -> str:
+        return f"{self.options.classes} classes"

@@ -1,0 +1,72 @@
+"""[region]: the head of YOLOv2."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dusknet.devices import full_precision
+from dusknet.layers.base import Progress, Site
+from dusknet.layers.class_tree import ClassTree
+from dusknet.layers.head import Head, HeadOptions, Predictions
+from dusknet.ops.claims import one_hot
+from dusknet.ops.grid import Grid, per_side
+from dusknet.ops.region_delta import RegionRules, region_delta
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionOptions(HeadOptions, RegionRules):
+    coords: int = 4
+    softmax: bool = False
+    tree: str | None = None
+
+
+class Region(Head):
+    ignored_options = ("max", "absolute", "log", "sqrt", "mask_scale")
+
+    options: RegionOptions
+    anchors: Tensor
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        o = self.options = site.section.read(RegionOptions)
+        if o.coords != 4:
+            raise site.section.error("only coords=4 is supported", "coords")
+        self.check_input(site, o.num)
+        self.register_buffer(
+            "anchors", torch.tensor(self.anchor_sizes()[: o.num]), persistent=False
+        )
+        self.tree = ClassTree(site.section, o.tree, o.classes) if o.tree else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = self._grid(x)
+        return grid.from_slots(self._activate(grid.to_slots(x)))
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        grid = self._grid(output)
+        slots = grid.to_slots(output)
+        probabilities = slots[..., 5:]
+        if self.tree is not None:
+            chosen = self.tree.most_specific(probabilities)
+            probabilities = one_hot(chosen, self.options.classes).float()
+        return Predictions(grid.decode(slots), slots[..., 4], probabilities)
+
+    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        if self.tree is not None:
+            raise self.section.error("training with a class tree is not supported", "tree")
+        grid = self._grid(x)
+        outputs = self._activate(grid.to_slots(x))
+        delta = region_delta(outputs, truth, grid, progress.seen, self.options)
+        return grid.from_slots(delta), delta.square().sum()
+
+    def _grid(self, x: Tensor) -> Grid:
+        rows, columns = x.shape[2:]
+        return Grid(rows, columns, per_side(self.anchors, (rows, columns)))  # they are in cells
+
+    def _activate(self, slots: Tensor) -> Tensor:
+        centre, size, objectness, classes = full_precision(slots).tensor_split((2, 4, 5), -1)
+        if self.tree is not None:
+            classes = self.tree.softmax(classes)
+        else:
+            classes = classes.softmax(-1) if self.options.softmax else classes.sigmoid()
+        return torch.cat([centre.sigmoid(), size, objectness.sigmoid(), classes], -1)

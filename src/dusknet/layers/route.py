@@ -1,0 +1,45 @@
+"""[route]: earlier outputs, or one group of the channels of each, joined along the channels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, Positive
+from dusknet.layers.base import Layer, Site
+from dusknet.ops.channel_slice import channel_slice
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteOptions:
+    layers: tuple[int, ...]
+    groups: Positive = 1
+    group_id: NonNegative = 0
+
+
+class Route(Layer):
+    ignored_options = ("stream", "wait_stream")
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        o = self.options = site.section.read(RouteOptions)
+        self.sources = tuple(site.resolve("layers", reference) for reference in o.layers)
+        shapes = [site.shapes[source] for source in self.sources]
+        if len({shape[1:] for shape in shapes}) != 1:
+            sizes = " and ".join(map(str, shapes))
+            cause = f"cannot join {sizes}; are the network's width and height multiples of 32?"
+            raise site.section.error(cause, "layers")
+        if o.group_id >= o.groups or any(shape.channels % o.groups for shape in shapes):
+            cause = f"groups={o.groups} must divide the channels and be above group_id"
+            raise site.section.error(cause, "groups")
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        parts = [self._own_group(x) for x in inputs]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def extra_repr(self) -> str:
+        return " ".join(map(str, self.sources))
+
+    def _own_group(self, x: Tensor) -> Tensor:
+        size = x.shape[1] // self.options.groups
+        return channel_slice(x, self.options.group_id * size, (self.options.group_id + 1) * size)

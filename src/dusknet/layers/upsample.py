@@ -1,0 +1,33 @@
+"""[upsample]: each pixel repeated, or with a negative stride, blocks of pixels summed."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.layers.base import Layer, Site
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpsampleOptions:
+    stride: int = 2
+    scale: float = 1.0
+
+
+class Upsample(Layer):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.options = site.section.read(UpsampleOptions)
+        if self.options.stride == 0:
+            raise site.section.error("stride must not be 0", "stride")
+
+    def forward(self, x: Tensor) -> Tensor:
+        stride, scale = self.options.stride, self.options.scale
+        if stride > 0:
+            y = F.interpolate(x, (x.shape[2] * stride, x.shape[3] * stride))
+        else:
+            y = F.avg_pool2d(x, -stride, divisor_override=1)
+        return y if scale == 1 else y * scale
+
+    def extra_repr(self) -> str:
+        return f"{self.options.stride}x"

@@ -1,0 +1,74 @@
+"""The part that convolutional and connected layers share: weights, bias and batch norm."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dusknet.layers.base import Layer, Shape, Site
+from dusknet.ops.activations import Activation, activate
+from dusknet.ops.batch_norm import EPSILON, batch_norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedOptions:
+    activation: Activation = "logistic"
+    batch_normalize: bool = False
+
+
+class Normalization(nn.Module):
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
+
+
+class WeightedLayer(Layer):
+    """A linear map, then a bias or batch norm, then an activation.
+
+    It computes in its input's precision, whatever the weights are kept in.
+    """
+
+    def __init__(self, site: Site, options: WeightedOptions, shape: tuple[int, ...]) -> None:
+        super().__init__(site)
+        self.activation: Activation = options.activation
+        limit = math.sqrt(2 / math.prod(shape[1:]))
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+        self.bias = nn.Parameter(torch.zeros(shape[0]))
+        self.norm = Normalization(shape[0]) if options.batch_normalize else None
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def effective_weight(self) -> Tensor:
+        return self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.effective_weight().to(x.dtype)
+        if self.norm is None:
+            return activate(self.linear(x, weight, self.bias.to(x.dtype)), self.activation)
+        rolling = self.norm.mean, self.norm.variance
+        y = self.linear(x, weight, None)
+        return batch_norm(y, self.norm.scale, self.bias, rolling, self.activation, self.training)
+
+    def statistics(self) -> list[Tensor]:
+        return [self.norm.scale, self.norm.mean, self.norm.variance] if self.norm else []
+
+    def decayed(self) -> list[Tensor]:
+        return [self.weight]
+
+    def fold(self) -> None:
+        weight, bias = self.effective_weight().detach(), self.bias.detach()
+        if self.norm is not None:
+            gain = self.norm.scale.detach() * (self.norm.variance + EPSILON).rsqrt()
+            weight = weight * gain.view(-1, *[1] * (weight.dim() - 1))
+            bias = bias - self.norm.mean * gain
+        self.weight, self.bias, self.norm = nn.Parameter(weight), nn.Parameter(bias), None
+
+    def operations(self, output: Shape) -> int:
+        return 2 * self.weight.numel() * output.height * output.width

@@ -1,0 +1,101 @@
+"""Darknet's mean average precision. It is Pascal VOC's metric, not COCO's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.formats.found import Found
+from dusknet.formats.labels import Truth
+from dusknet.metrics.overlaps import overlaps
+
+
+@dataclass(frozen=True)
+class MapOptions:
+    thresh: float = 0.25
+    """Moves the counts and the mean IoU, never the average precision."""
+    iou_thresh: float = 0.5
+    points: int = 0
+    """How many recalls to sample the precision at. 0 takes the area under the curve."""
+
+
+@dataclass(frozen=True)
+class MapReport:
+    options: MapOptions
+    names: list[str]
+    average_precisions: list[float]
+    true_positives: list[int]
+    false_positives: list[int]
+    detections: int
+    truths: int
+    mean_iou: float
+
+    @property
+    def value(self) -> float:
+        """The mean over all classes, even those that no image holds."""
+        return sum(self.average_precisions) / len(self.average_precisions)
+
+
+class MapTally:
+    def __init__(self, names: list[str], options: MapOptions) -> None:
+        self._names, self._options = names, options
+        self._truths = np.zeros(len(names), np.int64)
+        # For each detection: its class, its score, and its IoU if it is true or else 0.
+        self._rows = [np.empty((0, 3), np.float32)]
+
+    def add(self, found: Found, truth: Truth, difficult: Truth) -> None:
+        """Each detection takes its best truth, and is false if a better detection has taken it.
+
+        One that matches no truth but a `difficult` box counts for nothing.
+        """
+        fit, taken = self._best_matches(found, truth)
+        matched = np.flatnonzero(fit)
+        first = matched[np.unique(taken[matched], return_index=True)[1]]
+        true_fit = np.zeros_like(fit)
+        true_fit[first] = fit[first]
+        counts = (fit > 0) | (self._best_matches(found, difficult)[0] == 0)
+        rows = np.column_stack([found.classes, found.scores, true_fit])
+        self._rows.append(rows[counts].astype(np.float32))
+        self._truths += np.bincount(truth[:, 4].astype(np.int64), minlength=len(self._names))
+
+    def report(self) -> MapReport:
+        rows = np.concatenate(self._rows)
+        kinds, scores, fits = rows[np.lexsort((-rows[:, 1], rows[:, 0]))].T
+        kinds, true, confident = kinds.astype(np.int64), fits > 0, scores > self._options.thresh
+        classes = len(self._names)
+        by_class = np.split(true, np.searchsorted(kinds, range(1, classes)))
+        return MapReport(
+            self._options,
+            self._names,
+            [
+                _average_precision(hits, truths, self._options.points)
+                for hits, truths in zip(by_class, self._truths.tolist(), strict=True)
+            ],
+            true_positives=np.bincount(kinds[confident & true], minlength=classes).tolist(),
+            false_positives=np.bincount(kinds[confident & ~true], minlength=classes).tolist(),
+            detections=len(rows),
+            truths=int(self._truths.sum()),
+            mean_iou=float(fits[confident].sum() / max(1, confident.sum())),
+        )
+
+    def _best_matches(
+        self, found: Found, truth: Truth
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """Each detection's best IoU with a truth of its class, 0 if too low; and that truth."""
+        fits = overlaps(found, truth)
+        fits *= (fits > self._options.iou_thresh) & (found.classes[:, None] == truth[:, 4])
+        fits = np.pad(fits, ((0, 0), (0, 1)))  # an image may have no truths
+        return fits.max(1), fits.argmax(1)
+
+
+def _average_precision(hits: NDArray[np.bool_], truths: int, points: int) -> float:
+    """`hits` tells which of a class's detections are true, best first."""
+    if not hits.any():
+        return 0.0
+    found = hits.cumsum()
+    precision = found / np.arange(1, len(hits) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if not points:
+        return float(envelope[hits].sum() / truths)
+    reached = np.searchsorted(found / truths, np.arange(points) / max(1, points - 1))
+    return float(np.append(envelope, 0)[reached].mean())

@@ -1,0 +1,28 @@
+"""How many truths some proposal covers, whatever its class."""
+
+from dataclasses import dataclass
+
+from dusknet.formats.found import Found
+from dusknet.formats.labels import Truth
+from dusknet.metrics.overlaps import overlaps
+
+_COVERED_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class Recall:
+    images: int = 0
+    proposals: int = 0
+    truths: int = 0
+    covered: int = 0
+    iou_sum: float = 0.0
+
+    def plus(self, proposals: Found, truth: Truth) -> "Recall":
+        best = overlaps(proposals, truth).max(0, initial=0)
+        return Recall(
+            self.images + 1,
+            self.proposals + len(proposals),
+            self.truths + len(truth),
+            self.covered + int((best > _COVERED_IOU).sum()),
+            self.iou_sum + float(best.sum()),
+        )

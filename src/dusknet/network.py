@@ -1,0 +1,191 @@
+"""A cfg's layers, wired together."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dusknet.dialect import Dialect, choose_dialect
+from dusknet.errors import DusknetError, StrPath, did_you_mean
+from dusknet.formats.cfg import Section, read_cfg
+from dusknet.formats.weights import Weights, read_weights, write_weights
+from dusknet.layers import LAYERS
+from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site
+from dusknet.layers.head import Head
+from dusknet.ops.straight_through import inject_delta, straight_through
+from dusknet.settings import read_settings
+
+
+class Network(nn.Module):
+    """A Darknet network as an ordinary PyTorch module. Build one with `from_cfg`."""
+
+    seen: int
+    """How many images it has been trained on. Weights files carry this."""
+
+    def __init__(self, sections: Sequence[Section], dialect: Dialect) -> None:
+        super().__init__()
+        self.net_section, *layer_sections = sections
+        self.settings = s = read_settings(self.net_section)
+        self.dialect = dialect
+        self.seen = 0
+        self.shapes = {INPUT: Shape(s.channels, s.height, s.width)}
+        self.layers: list[Layer] = []
+        samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
+        for index, section in enumerate(layer_sections):
+            layer, samples[index] = _build(
+                Site(section, dialect, self.layers, self.shapes), samples
+            )
+            self.shapes[index] = Shape(*samples[index].shape[1:])
+            self.layers.append(layer)
+            self.add_module(str(index), layer)
+
+        self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
+        self._last_reader = {
+            source: index for index, layer in enumerate(self.layers) for source in layer.sources
+        }
+        marked = (i for i, layer in enumerate(self.layers) if layer.common.stopbackward == 1)
+        self.frozen = self.layers[: max(marked, default=0)]
+        self.train()
+
+    @classmethod
+    def from_cfg(cls, cfg: StrPath, dialect: str | None = None) -> Self:
+        """The network that the cfg file describes, with random weights."""
+        return cls(read_cfg(cfg), choose_dialect(dialect))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """The output of each detection head, or of the last layer if there is none."""
+        return self._run(x, keep=list(self.heads) or [len(self.layers) - 1])
+
+    def layer_outputs(self, x: Tensor) -> list[Tensor]:
+        """The output of every layer, in the cfg's order."""
+        return self._run(x, keep=range(len(self.layers)))
+
+    def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
+        """Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
+
+        `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
+        """
+        self.check_input(x)
+        if seen is None:
+            seen = torch.full((), self.seen, device=x.device)
+        progress = Progress((x.shape[2], x.shape[3]), seen)
+        held = self.layers_without_gradient()
+        costs = []
+
+        def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+            if not isinstance(layer, LossLayer):
+                with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
+                    return layer(*inputs)
+            (logits,) = inputs
+            costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, progress)))
+            if index not in self._last_reader:
+                return logits
+            # Later layers' deltas pass through a loss layer as they are.
+            output = layer(logits.detach())
+            return straight_through(output, logits.reshape(output.shape))
+
+        self._run(x, keep=(), visit=visit)
+        if not costs:
+            raise DusknetError("has no layer with a loss to train on", self.net_section.path)
+        total = torch.stack(costs).sum()
+        return straight_through(total / len(costs), total)  # the costs average, the deltas add
+
+    def check_input(self, x: Tensor) -> None:
+        if x.dim() != 4 or x.shape[1] != self.settings.channels:
+            expected = f"(N, {self.settings.channels}, H, W)"
+            raise DusknetError(f"the network takes {expected} images, not {tuple(x.shape)}")
+
+    def layers_without_gradient(self) -> int:
+        """How many of the first layers `stopbackward` shields at the current iteration."""
+        iteration = self.seen // self.settings.batch
+        stops = (layer.common.stopbackward for layer in self.layers)
+        return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.frozen:
+            layer.eval()
+        return self
+
+    def load_weights(self, path: StrPath, *, partial: bool = False) -> int:
+        """Load a weights file, and return how many layers it covers.
+
+        With `partial` it may hold only the first ones; the rest stay as they are.
+        """
+        weights, size = read_weights(path)
+        by_layer = [layer.stored(weights.transposed) for layer in self.layers]
+        ends = list(accumulate(sum(t.numel() for t in tensors) for tensors in by_layer))
+        sizes = [weights.file_bytes(end) for end in ends]
+        if size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
+            raise DusknetError(self._explain_size(size, sizes), path)
+        if not (finite := np.isfinite(weights.values)).all():
+            layer = np.searchsorted(ends, finite.argmin(), side="right")
+            cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
+            raise DusknetError(cause, path)
+
+        values = torch.from_numpy(weights.values.astype(np.float32))
+        with torch.no_grad():
+            for tensor in (tensor for tensors in by_layer for tensor in tensors):
+                if len(values):
+                    tensor.copy_(values[: tensor.numel()].view(tensor.shape))
+                    values = values[tensor.numel() :]
+        self.seen = weights.seen
+        return bisect_right(sizes, size)
+
+    def save_weights(self, path: StrPath) -> None:
+        write_weights(path, self.snapshot())
+
+    def snapshot(self, layers: int | None = None) -> Weights:
+        """A copy, on the host, of what a weights file holds of the first so many layers."""
+        stored = [t.detach().flatten() for layer in self.layers[:layers] for t in layer.stored()]
+        values = torch.cat(stored).float().cpu() if stored else torch.empty(0)
+        return Weights(values.numpy(), self.seen)
+
+    def _run(
+        self,
+        x: Tensor,
+        keep: Sequence[int],
+        visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
+    ) -> list[Tensor]:
+        """Visit the layers in order, letting go of each output after its last use."""
+        self.check_input(x)
+        outputs = {INPUT: x}
+        for index, layer in enumerate(self.layers):
+            outputs[index] = visit(index, layer, [outputs[source] for source in layer.sources])
+            for source in set(layer.sources):
+                if self._last_reader[source] == index and source not in keep:
+                    del outputs[source]
+        return [outputs[index] for index in keep]
+
+    def _explain_size(self, size: int, sizes: list[int]) -> str:
+        mismatch = f"has {size} bytes, but {self.net_section.path} needs {sizes[-1]}"
+        if size in sizes:
+            return f"{mismatch}: it holds only the first layers, which is a start for training"
+        cut_short = "the file is cut short, or " if size < sizes[-1] else ""
+        return (
+            f"{mismatch}: {cut_short}it belongs to another cfg or another number of classes "
+            "(`dusknet partial` keeps a model's first layers to train from)"
+        )
+
+
+def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
+    """The section's layer, and its output for a batch of no images: a shape at no cost."""
+    section = site.section
+    if section.name not in LAYERS:
+        hint = did_you_mean(section.name, LAYERS)
+        raise section.error(f"the layer [{section.name}] is not supported{hint}")
+    try:
+        layer = LAYERS[section.name](site).eval()
+        with torch.no_grad():
+            output = layer(*(samples[source] for source in layer.sources))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise section.error(
+            f"[{section.name}] does not fit its {site.input} input: {reason}"
+        ) from None
+    section.warn_of_unread(layer.ignored_options)
+    return layer, output

@@ -1,0 +1,1 @@
+"""Primitives, one a file: the plain PyTorch reference, the backward pass, the choice of kernel."""

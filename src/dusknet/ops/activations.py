@@ -1,0 +1,74 @@
+"""Darknet's activation functions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation = Literal[
+    "linear", "leaky", "relu", "logistic", "swish", "mish", "hard_mish", "gelu", "elu", "selu",
+    "relu6", "relie", "revleaky", "ramp", "tanh", "loggy", "hardtan", "lhtan", "plse", "stair",
+    "normalize_channels", "normalize_channels_softmax", "normalize_channels_softmax_maxval",
+]  # fmt: skip
+
+_SUM_EPSILON = 1e-4
+
+
+def activate(x: Tensor, name: Activation) -> Tensor:
+    return _FUNCTIONS[name](x)
+
+
+def normalize_positive(x: Tensor, dim: int = 1) -> Tensor:
+    positive = x.relu()
+    return positive / (positive.sum(dim, keepdim=True) + _SUM_EPSILON)
+
+
+def normalize_exponential(x: Tensor, dim: int = 1) -> Tensor:
+    """A softmax with an epsilon in its sum, taken after the largest value is subtracted."""
+    return normalize_positive((x - x.amax(dim, keepdim=True)).exp(), dim)
+
+
+def _normalize_raw_exponential(x: Tensor) -> Tensor:
+    """The epsilon counts before any subtraction: it is one more logit."""
+    epsilon = torch.full_like(x[:, :1], _SUM_EPSILON).log()
+    return torch.cat([x, epsilon], 1).softmax(1)[:, :-1]
+
+
+def _bent(x: Tensor, low: float, high: float, inner_slope: float, outer_slope: float) -> Tensor:
+    inner = x.clamp(low, high)
+    return inner_slope * inner + outer_slope * (x - inner)
+
+
+def _stair(x: Tensor) -> Tensor:
+    step = (x / 2).floor()
+    return step + (x - 2 * step - 1).relu()
+
+
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "linear": lambda x: x,
+    "leaky": partial(F.leaky_relu, negative_slope=0.1),
+    "relu": F.relu,
+    "logistic": torch.sigmoid,
+    "swish": F.silu,
+    "mish": F.mish,
+    "hard_mish": lambda x: x * (x / 2 + 1).clamp(0, 1),
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "elu": F.elu,
+    "selu": lambda x: 1.0507 * F.elu(x, 1.6732),
+    "relu6": F.relu6,
+    "relie": partial(F.leaky_relu, negative_slope=0.01),
+    "revleaky": partial(F.leaky_relu, negative_slope=0.1),
+    "ramp": lambda x: x.relu() + 0.1 * x,
+    "tanh": torch.tanh,
+    "loggy": lambda x: torch.tanh(x / 2),
+    "hardtan": F.hardtanh,
+    "lhtan": lambda x: _bent(x, 0, 1, 1, 0.001),
+    "plse": lambda x: _bent(x, -4, 4, 0.125, 0.01) + 0.5,
+    "stair": _stair,
+    "normalize_channels": normalize_positive,
+    "normalize_channels_softmax": _normalize_raw_exponential,
+    "normalize_channels_softmax_maxval": normalize_exponential,
+}

@@ -1,0 +1,30 @@
+"""A range of channels that stays channels-last in both directions.
+
+Plain slicing would hand back a channels-first gradient, which every layer before it then converts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def channel_slice(x: Tensor, start: int, stop: int) -> Tensor:
+    if stop - start == x.shape[1]:
+        return x
+    return _ChannelSlice.apply(x, start, stop) if x.requires_grad else x[:, start:stop]
+
+
+class _ChannelSlice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, start: int, stop: int) -> Tensor:
+        ctx.shape, ctx.channels = x.shape, slice(start, stop)
+        return x[:, start:stop].clone(memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = torch.empty(
+            ctx.shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last
+        )
+        dx.zero_()[:, ctx.channels] = dy
+        return dx, None, None

@@ -1,0 +1,37 @@
+"""Values whose gradient is declared, not derived."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def straight_through(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `source` unchanged."""
+    return _StraightThrough.apply(value.detach(), source)
+
+
+def inject_delta(x: Tensor, delta: Tensor, cost: Tensor) -> Tensor:
+    """`cost`, whose gradient at `x` is minus `delta`. Darknet's deltas are no cost's derivative."""
+    return _InjectDelta.apply(x, delta, cost)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+class _InjectDelta(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, delta: Tensor, cost: Tensor) -> Tensor:
+        ctx.save_for_backward(delta)
+        return cost.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * -gradient, None, None

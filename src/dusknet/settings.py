@@ -1,0 +1,78 @@
+"""The [net] section: the input's shape and the training recipe."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dusknet.formats.cfg import Section
+from dusknet.formats.options import NonNegative, NonNegativeFloat, Positive, PositiveFloat
+
+Policy = Literal["constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr"]
+
+# These tune Darknet's C code, or apply to classifiers alone.
+_IGNORED = (
+    *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "loss_scale"),
+    *("dynamic_minibatch", "try_fix_nan", "angle", "aspect", "min_crop", "max_crop"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    width: Positive
+    height: Positive
+    channels: Positive
+    letter_box: bool = False
+
+    batch: Positive = 1
+    subdivisions: Positive = 1
+    max_batches: NonNegative = 0
+    max_chart_loss: PositiveFloat = 20.0
+
+    learning_rate: NonNegativeFloat = 0.001
+    momentum: NonNegativeFloat = 0.9
+    decay: NonNegativeFloat = 0.0001
+    adam: bool = False
+    B1: NonNegativeFloat = 0.9
+    B2: NonNegativeFloat = 0.999
+    eps: PositiveFloat = 1e-6
+
+    policy: Policy = "constant"
+    burn_in: NonNegative = 0
+    power: NonNegativeFloat = 4.0
+    steps: tuple[int, ...] = ()
+    scales: tuple[float, ...] = ()
+    step: Positive = 1
+    scale: float = 1.0
+    gamma: float = 1.0
+    sgdr_cycle: Positive | None = None
+    sgdr_mult: Positive = 2
+    learning_rate_min: NonNegativeFloat = 1e-5
+
+    saturation: PositiveFloat = 1.0
+    exposure: PositiveFloat = 1.0
+    hue: float = 0.0
+    flip: bool = True
+    mosaic: bool = False
+    mosaic_bound: bool = False
+    mixup: bool = False
+    blur: NonNegative = 0
+    gaussian_noise: NonNegative = 0
+    resize_step: Positive = 32
+
+
+def read_settings(section: Section) -> Settings:
+    if section.name not in ("net", "network"):
+        raise section.error(f"the first section must be [net], not [{section.name}]")
+    settings = section.read(Settings)
+    section.warn_of_unread(ignored=_IGNORED)
+    if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
+        raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")
+
+    # Every pass holds the same number of images, and at least one.
+    batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions
+    if batch != settings.batch:
+        section.warn(
+            f"subdivisions={settings.subdivisions} does not divide batch={settings.batch}, "
+            f"so a training batch is {batch} images",
+            "subdivisions",
+        )
+    return replace(settings, batch=batch)

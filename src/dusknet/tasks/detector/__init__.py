@@ -1,0 +1,1 @@
+"""Finding boxes, scoring them, and learning to."""

@@ -1,0 +1,125 @@
+"""From images to boxes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.compiler.engine import Engine
+from dusknet.data.fitting import Fit, boxes_in_images
+from dusknet.data.workers import map_ahead
+from dusknet.errors import DusknetError
+from dusknet.formats.found import Found
+from dusknet.formats.images import Pixels, read_image, with_channels
+from dusknet.layers.head import HeadOptions, Predictions
+from dusknet.network import Network
+from dusknet.notices import Tally
+from dusknet.ops.nms import nms
+
+_BATCH_PIXELS = {"cpu": 4 * 416**2, "gpu": 32 * 416**2}
+
+
+@dataclass(frozen=True)
+class Search:
+    thresh: float
+    nms: float
+    letter_box: bool = False
+    """Keep the aspect ratio even if neither the cfg nor the dialect asks for it."""
+    proposals: bool = False
+    """Ignore the classes, and score each box by its objectness."""
+
+
+def last_head(net: Network) -> HeadOptions:
+    """The options that speak for the whole detector. Raises if the network is none."""
+    if not net.heads:
+        raise DusknetError("is not a detector: it has no [yolo] or [region]", net.net_section.path)
+    *others, last = net.heads.values()
+    for head in others:
+        if head.options.classes != last.options.classes:
+            cause = (
+                f"classes={head.options.classes} differs from classes={last.options.classes} "
+                f"in the [{last.section.name}] on line {last.section.line}"
+            )
+            raise head.section.error(cause, "classes")
+    if net.settings.channels not in (1, 3):
+        raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
+    return last.options
+
+
+class Detector:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._net = engine, engine.net
+        self._head = last_head(engine.net)
+        self._size = engine.net.settings.width, engine.net.settings.height
+        budget = _BATCH_PIXELS["cpu" if engine.device.type == "cpu" else "gpu"]
+        self.batch = min(64, max(1, budget // (self._size[0] * self._size[1])))
+
+    def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
+        """What is in these RGB images, run as one batch."""
+        letter_box = (
+            search.letter_box or self._net.settings.letter_box or self._net.dialect.letter_box
+        )
+        sizes = [(image.shape[1], image.shape[0]) for image in images]
+        fits = [Fit.of(size, self._size, letter_box) for size in sizes]
+        inputs = [fit.apply(self._upload(image)) for fit, image in zip(fits, images, strict=True)]
+        return self.select(self._engine(torch.cat(inputs)), fits, sizes, search)
+
+    def scan(self, paths: Sequence[Path], search: Search) -> Iterator[tuple[int, Found]]:
+        """Each file's index and boxes, decoding ahead. An unreadable file is warned of."""
+        with Tally() as tally, closing(map_ahead(_try_reading, paths, 2 * self.batch)) as results:
+            numbered, readable = enumerate(results), 0
+            while chunk := list(islice(numbered, self.batch)):
+                images = {i: image for i, image in chunk if isinstance(image, np.ndarray)}
+                for error in (error for i, error in chunk if i not in images):
+                    tally.warn("unreadable images", f"{error}; skipped")
+                if images:
+                    yield from zip(images, self.find(list(images.values()), search), strict=True)
+                    readable += len(images)
+        if not readable:
+            raise DusknetError(f"none of the {len(paths)} images can be read")
+
+    def select(
+        self, outputs: list[Tensor], fits: list[Fit], sizes: list[tuple[int, int]], search: Search
+    ) -> list[Found]:
+        """Decode the heads' outputs, and keep what passes the threshold and NMS."""
+        boxes, objectness, probabilities = self._decode(outputs)
+        boxes = boxes_in_images(boxes, fits)
+        scores = (
+            objectness[..., None] if search.proposals else objectness[..., None] * probabilities
+        )
+        passes = (scores > search.thresh) & boxes.isfinite().all(-1, keepdim=True)
+        image, box_id, kind = passes.nonzero(as_tuple=True)
+        columns = image, boxes[image, box_id], scores[image, box_id, kind], kind, box_id
+
+        if search.nms > 0:
+            beta = None if search.proposals else self._head.nms_beta
+            kept = nms(columns[1], columns[2], image * scores.shape[2] + kind, search.nms, beta)
+            columns = tuple(column[kept] for column in columns)  # type: ignore[assignment]
+        owner, *fields = (column.cpu().numpy() for column in columns)
+        order = np.lexsort((-fields[1], owner))
+        by_image = np.split(order, np.searchsorted(owner[order], range(1, len(sizes))))
+        return [
+            Found(fields[0][rows], fields[1][rows], fields[2][rows], fields[3][rows], size)
+            for rows, size in zip(by_image, sizes, strict=True)
+        ]
+
+    def _upload(self, image: Pixels) -> Tensor:
+        pixels = torch.from_numpy(with_channels(image, self._net.settings.channels))
+        return pixels.to(self._engine.device)[None].permute(0, 3, 1, 2) / 255
+
+    def _decode(self, outputs: list[Tensor]) -> Predictions:
+        heads = zip(self._net.heads.values(), outputs, strict=True)
+        by_head = [head.predictions(output, self._size[::-1]) for head, output in heads]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
+
+
+def _try_reading(path: Path) -> Pixels | DusknetError:
+    try:
+        return read_image(path)
+    except DusknetError as error:
+        return error

@@ -1,0 +1,72 @@
+"""Scoring a detector on a project's validation images."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from dusknet.data.dataset import NO_BOXES, read_image_labels, read_labelled_images
+from dusknet.errors import DusknetError
+from dusknet.formats.datafile import DataFile
+from dusknet.formats.files import make_folder
+from dusknet.formats.labels import Truth
+from dusknet.formats.lists import read_image_list
+from dusknet.formats.results import write_coco, write_voc
+from dusknet.formats.text import read_lines
+from dusknet.metrics.average_precision import MapOptions, MapReport, MapTally
+from dusknet.metrics.recall import Recall
+from dusknet.notices import Tally
+from dusknet.tasks.detector.finding import Detector, Search
+
+_MAP_SEARCH = Search(thresh=0.005, nms=0.45)
+_RECALL_SEARCH = Search(thresh=0.001, nms=0.4, proposals=True)
+
+
+def validation_list(data: DataFile) -> Path:
+    return data.file("train" if data.options.train and not data.options.valid else "valid")
+
+
+class ValidationSet:
+    def __init__(self, data: DataFile, names: list[str]) -> None:
+        self._names = names
+        self._data = read_labelled_images(validation_list(data), len(names))
+        self._difficult = [NO_BOXES] * len(self._data)
+        if data.options.difficult:
+            self._difficult = self._read_difficult(data)
+
+    def mean_average_precision(self, detector: Detector, options: MapOptions) -> MapReport:
+        tally = MapTally(self._names, options)
+        for index, found in detector.scan(self._data.images, _MAP_SEARCH):
+            tally.add(found, self._data.labels[index], self._difficult[index])
+        return tally.report()
+
+    def running_recall(self, detector: Detector) -> Iterator[Recall]:
+        recall = Recall()
+        for index, proposals in detector.scan(self._data.images, _RECALL_SEARCH):
+            recall = recall.plus(proposals, self._data.labels[index])
+            yield recall
+
+    def _read_difficult(self, data: DataFile) -> list[Truth]:
+        """A list parallel to `valid`, of which only the label files need exist."""
+        listing = data.file("difficult")
+        images = [data.section.file(line.text) for line in read_lines(listing)]
+        if len(images) != len(self._data):
+            cause = f"has {len(images)} lines, but must match the {len(self._data)} of `valid`"
+            raise DusknetError(cause, listing)
+        with Tally() as tally:
+            return [read_image_labels(image, len(self._names), tally) for image in images]
+
+
+def write_submission(
+    detector: Detector, data: DataFile, names: list[str], search: Search, stem: str | None
+) -> list[Path]:
+    """Save the detections on `valid` for outside scoring, in the format that `eval` names."""
+    kind = data.options.eval
+    if kind not in ("voc", "coco"):
+        raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
+    images, folder = read_image_list(validation_list(data)), data.folder("results")
+    make_folder(folder)
+    results = ((images[index], found) for index, found in detector.scan(images, search))
+    if kind == "voc":
+        return write_voc(results, names, folder, stem or "comp4_det_test_")
+    path = folder / f"{stem or 'coco_results'}.json"
+    write_coco(results, len(names), path)
+    return [path]

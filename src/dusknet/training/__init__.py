@@ -1,0 +1,1 @@
+"""One step, and the one loop around it that every task uses."""

@@ -1,0 +1,42 @@
+"""Running a function as a CUDA graph."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+
+class Replayer:
+    """Calls a function that works by side effect, as one graph for each shape of its inputs.
+
+    The very first call runs eagerly, so that whatever the libraries set up once exists before any
+    capture. The graphs never run together and return nothing, so they share one memory pool.
+    """
+
+    def __init__(self, function: Callable[..., None], device: torch.device) -> None:
+        self._function = function
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
+        self._warm = False
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+
+    def __call__(self, *inputs: Tensor, variant: Hashable = None) -> None:
+        """`variant` must tell apart all else that changes what the function does."""
+        if self._stream is None or not self._warm:
+            self._function(*inputs)
+            self._warm = True
+            return
+        key = variant, *(tensor.shape for tensor in inputs)
+        if key not in self.graphs:
+            self.graphs[key] = self._capture(inputs)
+        graph, placeholders = self.graphs[key]
+        for placeholder, tensor in zip(placeholders, inputs, strict=True):
+            placeholder.copy_(tensor)
+        graph.replay()
+
+    def _capture(self, inputs: tuple[Tensor, ...]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        graph, placeholders = torch.cuda.CUDAGraph(), [torch.empty_like(x) for x in inputs]
+        # The loader's threads go on pinning memory meanwhile, which a global capture would forbid.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            self._function(*placeholders)
+        return graph, placeholders

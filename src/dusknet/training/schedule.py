@@ -1,0 +1,39 @@
+"""The learning rate of each iteration."""
+
+import math
+import random
+
+from dusknet.settings import Settings
+
+
+def learning_rate(s: Settings, iteration: int) -> float:
+    """The first update is iteration 1."""
+    if iteration < s.burn_in:
+        return s.learning_rate * (iteration / s.burn_in) ** s.power
+    match s.policy:
+        case "constant":
+            factor = 1.0
+        case "step":
+            factor = s.scale ** (iteration // s.step)
+        case "steps":
+            ahead = (i for i, step in enumerate(s.steps) if step > iteration)
+            factor = math.prod(s.scales[: next(ahead, len(s.steps))])
+        case "exp":
+            factor = s.gamma**iteration
+        case "poly":
+            factor = max(0, 1 - iteration / max(1, s.max_batches)) ** s.power
+        case "random":  # seeded by the iteration, so that a run repeats
+            factor = random.Random(iteration).random() ** s.power
+        case "sigmoid":
+            factor = 1 / (1 + math.exp(min(700, s.gamma * (iteration - s.step))))
+        case "sgdr":
+            return _warm_restarts(s, iteration)
+    return s.learning_rate * factor
+
+
+def _warm_restarts(s: Settings, iteration: int) -> float:
+    cycle = s.sgdr_cycle or max(1, s.max_batches)
+    while iteration > cycle:
+        iteration, cycle = iteration - cycle, cycle * s.sgdr_mult
+    share = (1 + math.cos(math.pi * iteration / cycle)) / 2
+    return s.learning_rate_min + share * (s.learning_rate - s.learning_rate_min)

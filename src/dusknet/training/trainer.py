@@ -1,0 +1,97 @@
+"""One iteration of training."""
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dusknet.devices import choose_dtype, computing_on
+from dusknet.errors import DusknetError
+from dusknet.network import Network
+from dusknet.training.guard import GradientGuard
+from dusknet.training.optimizer import Optimizer
+from dusknet.training.replay import Replayer
+from dusknet.training.schedule import learning_rate
+
+
+class Trainer:
+    """Trains a network by its cfg's recipe, on the device that the network is on.
+
+    Weights, batch-norm statistics and losses are fp32. `precision` is that of the activations:
+    "fp16" by default on a GPU and "fp32" on a CPU.
+    """
+
+    def __init__(self, net: Network, *, precision: str | None = None) -> None:
+        self.net = net
+        self._optimizer = Optimizer(net)
+        self.device = device = self._optimizer.weights.device
+        self.dtype = choose_dtype(precision, device)
+        self._guard = GradientGuard(device, scales_loss=self.dtype == torch.float16)
+        self._cost = torch.zeros((), device=device)
+        self._seen = torch.zeros((), dtype=torch.long, device=device)
+        self._accumulate = Replayer(self._forward_and_backward, device)
+        self._update = Replayer(self._apply_gradients, device)
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations are done, going by the images that the network has seen."""
+        return self.net.seen // self.net.settings.batch
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the latest iteration."""
+        return learning_rate(self.net.settings, self.iteration)
+
+    def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
+        """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
+
+        `images` is (N, C, H, W) from 0 to 1. A detector's `truth` is (N, boxes, 5): centre x,
+        centre y, width and height as fractions of the image, and class; a row whose x is 0 ends
+        an image's list. Other networks' truth has the shape of their output.
+
+        Returns the cost per image, on the device. Nothing waits for it until it is read.
+        """
+        net, settings = self.net, self.net.settings
+        images, truth = self._accept(torch.as_tensor(images), torch.as_tensor(truth))
+        self._optimizer.reclaim_parameters()
+        if not net.training:
+            net.train()
+
+        with computing_on(self.device), torch.enable_grad():
+            self._cost.zero_()
+            held = net.layers_without_gradient()
+            size = settings.batch // settings.subdivisions
+            for part in zip(images.split(size), truth.split(size), strict=True):
+                self._seen.fill_(net.seen + size)
+                self._accumulate(*part, variant=held)
+                net.seen += size
+            self._optimizer.rate.fill_(self.rate)
+            self._update()
+            return self._cost / settings.batch
+
+    @property
+    def skipped_in_a_row(self) -> Tensor:
+        """How many of the latest steps were skipped because their gradient was not finite."""
+        return self._guard.skipped_in_a_row
+
+    def _accept(self, images: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+        self.net.check_input(images)
+        batch = self.net.settings.batch
+        if not images.is_floating_point():
+            raise DusknetError(f"images must be floats from 0 to 1, not {images.dtype}")
+        if len(images) != batch or truth.shape[:1] != (batch,):
+            given = f"{len(images)} images and truth of shape {tuple(truth.shape)}"
+            raise DusknetError(f"a step takes the cfg's batch of {batch}, but got {given}")
+        if self.net.heads and (truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5):
+            raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
+        images = images.to(self.device, self.dtype, memory_format=torch.channels_last)
+        return images, truth.to(self.device, torch.float32)
+
+    def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
+        cost = self.net.loss(images, truth, self._seen)
+        if cost.requires_grad:  # stopbackward may hold every layer
+            cost.backward(self._guard.loss_scale)
+        self._cost += cost.detach()
+
+    def _apply_gradients(self) -> None:
+        scale = self._guard.gradient_scale(self._optimizer.gradients)
+        self._optimizer.step(scale / self.net.settings.batch)
