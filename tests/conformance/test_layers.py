@@ -1,0 +1,50 @@
+import pytest
+import torch
+from support.recordings import Case, case_names, error
+
+import dusknet
+from dusknet.devices import computing_on
+from dusknet.formats.weights import read_weights
+
+every_case = pytest.mark.parametrize("name", case_names("layers"))
+
+
+def test_no_case_drops_out_unnoticed():
+    counts = [len(case_names(kind)) for kind in ("layers", "training", "postprocess")]
+    assert counts == [108, 59, 5]
+
+
+@every_case
+def test_every_layers_output(recordings, name, device):
+    case = Case(recordings / "layers" / name)
+    with computing_on(device):
+        outputs = case.network().eval().to(device).layer_outputs(case.arrays["input"].to(device))
+    wanted = {key: array for key, array in case.arrays.items() if key.startswith("output_")}
+    errors = {key: error(outputs[int(key[7:])], array) for key, array in wanted.items()}
+    assert errors and all(value <= case.tolerance for value in errors.values()), errors
+
+
+@every_case
+def test_folding_changes_no_output(recordings, name, device):
+    case = Case(recordings / "layers" / name)
+    files = case.folder / "net.cfg", case.folder / "net.weights"
+    model = dusknet.load(*files, device=device, precision="fp32")
+    x = case.arrays["input"]
+    for got, want in zip(model(x), case.network().eval()(x), strict=True):
+        assert error(got, want) <= case.tolerance
+
+
+@every_case
+def test_saving_keeps_every_float(recordings, name, tmp_path):
+    case = Case(recordings / "layers" / name)
+    net = case.network()
+    net.save_weights(tmp_path / "saved.weights")
+    (original, _), (saved, _) = map(
+        read_weights, (case.folder / "net.weights", tmp_path / "saved.weights")
+    )
+    assert saved.seen == original.seen
+    if original.transposed:  # saved in today's layout
+        again = case.network(tmp_path / "saved.weights")
+        assert all(map(torch.equal, again.parameters(), net.parameters()))
+    else:
+        assert saved.values.tobytes() == original.values.tobytes()

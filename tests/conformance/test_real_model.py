@@ -1,0 +1,82 @@
+"""Yolo-Fastest on real photos, against what Darknet printed."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+MODEL = "coco/coco.data models/yolo-fastest-1.1.cfg models/yolo-fastest-1.1.weights"
+THRESH = 0.25
+
+
+@pytest.fixture
+def expected(reference_data, tmp_path, monkeypatch):
+    for folder in "coco", "models", "photos":
+        (tmp_path / folder).symlink_to(reference_data / "data" / folder)
+    monkeypatch.chdir(tmp_path)
+    return reference_data / "data/expected/yolo-fastest-1.1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "recording"),
+    [
+        ("", "points0"),
+        ("-points 11", "points11"),
+        ("-points 101", "points101"),
+        ("-iou_thresh 0.75", "iou75"),
+    ],
+)
+def test_map(expected, run, device, flags, recording):
+    text = (expected / f"map-{recording}.stdout.txt").read_text()
+    want = float(re.search(r"\) = ([\d.]+), or", text)[1])
+    assert run(f"detector map {MODEL} {flags} -device {device}").map == pytest.approx(
+        want, abs=5e-3
+    )
+
+
+def test_map_obeys_the_cfgs_letter_box(expected, run, device):
+    _, cfg, _ = MODEL.split()
+    Path("boxed.cfg").write_text(Path(cfg).read_text().replace("[net]", "[net]\nletter_box=1"))
+    result = run(f"detector map {MODEL.replace(cfg, 'boxed.cfg')} -device {device}")
+    assert result.map == pytest.approx(0.207085, abs=5e-3)
+
+
+def unmatched(objects, others, score_limit, box_limit):
+    """The objects, clear of the threshold, that have no twin among `others`."""
+
+    def twins(a, b):
+        boxes = zip(*(x["relative_coordinates"].values() for x in (a, b)), strict=True)
+        return (
+            a["name"] == b["name"]
+            and abs(a["confidence"] - b["confidence"]) <= score_limit
+            and all(abs(p - q) <= box_limit for p, q in boxes)
+        )
+
+    clear = (a for a in objects if a["confidence"] > THRESH + score_limit)
+    return [a for a in clear if not any(twins(a, b) for b in others)]
+
+
+@pytest.mark.parametrize(("flag", "recording"), [("", "test"), ("-letter_box", "test-letterbox")])
+def test_detections(expected, run, device, monkeypatch, flag, recording):
+    paths = Path("photos/list.txt").read_text() + Path("coco/valid.txt").read_text()
+    monkeypatch.setattr("sys.stdin", io.StringIO(paths))
+    result = run(f"detector test {MODEL} {flag} -out out.json -device {device} -precision fp32")
+    assert result.code == 0, result.err
+    got = json.loads(Path("out.json").read_text())
+    want = json.loads((expected / f"{recording}.json").read_text())
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours["frame_id"], ours["filename"]) == (theirs["frame_id"], theirs["filename"])
+        # JPEG decoders differ by a few levels.
+        limits = (1e-4, 1e-4) if ours["filename"].endswith(".png") else (0.03, 0.005)
+        assert not unmatched(theirs["objects"], ours["objects"], *limits), ours["filename"]
+        assert not unmatched(ours["objects"], theirs["objects"], *limits), ours["filename"]
+
+
+def test_printed_boxes_are_darknets(expected, run):
+    image = "photos/dog-320x240.png"
+    pattern = rf"{image}: Predicted in [\d.]+ milli-seconds.\n(.*?)(?:Enter|$)"
+    want = re.search(pattern, (expected / "test.stdout.txt").read_text(), re.S)[1]
+    result = run(f"detector test {MODEL} -dont_show {image} -ext_output -nogpu")
+    assert re.search(pattern, result.out, re.S)[1].splitlines() == want.splitlines() != []

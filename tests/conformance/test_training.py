@@ -1,0 +1,90 @@
+import json
+
+import pytest
+import torch
+from support.recordings import Case, case_names, error
+
+from dusknet import Trainer
+from dusknet.devices import computing_on
+from dusknet.formats.cfg import read_cfg
+from dusknet.layers.base import LossLayer, Progress
+from dusknet.settings import read_settings
+from dusknet.training.schedule import learning_rate
+
+every_case = pytest.mark.parametrize("name", case_names("training"))
+
+
+def stored(net):
+    return [tensor.detach().cpu().double() for layer in net.layers for tensor in layer.stored()]
+
+
+def train(case, device, precision):
+    """The trained network, and the worst error of the three costs."""
+    net = case.network().to(device)
+    trainer = Trainer(net, precision=precision)
+    errors = []
+    for step in range(3):
+        cost = trainer.step(case.arrays[f"input_{step}"].numpy(), case.arrays[f"truth_{step}"])
+        errors.append(error(cost, case.arrays[f"cost_{step}"]))
+        assert trainer.rate == pytest.approx(float(case.arrays[f"rate_{step}"]), rel=1e-4)
+    return net, max(errors)
+
+
+@every_case
+def test_three_steps(recordings, name, any_path):
+    case = Case(recordings / "training" / name)
+    net, cost_error = train(case, any_path, "fp32")
+    after = case.network("after.weights")
+    assert cost_error <= case.tolerance
+    assert net.seen == after.seen
+    for got, want, before in zip(stored(net), stored(after), stored(case.network()), strict=True):
+        assert (got - want).abs().max() <= case.tolerance * (want - before).abs().max() + 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "cost_tolerance", "tolerance"), [("fp16", 0.01, 0.05)])
+@every_case
+def test_half_precision_tracks(recordings, name, precision, cost_tolerance, tolerance):
+    case = Case(recordings / "training" / name)
+    net, cost_error = train(case, "cuda", precision)
+    got, want, before = (
+        torch.cat([tensor.flatten() for tensor in stored(one)])
+        for one in (net, case.network("after.weights"), case.network())
+    )
+    assert cost_error <= cost_tolerance
+    assert (got - want).norm() <= tolerance * (want - before).norm()
+
+
+@every_case
+def test_first_delta(recordings, name, any_path):
+    case = Case(recordings / "training" / name)
+    net = case.network().to(any_path)
+    size = net.settings.batch // net.settings.subdivisions
+    losses = [i for i, layer in enumerate(net.layers) if isinstance(layer, LossLayer)]
+    deltas = {index: [] for index in losses}
+    parts = (case.arrays[key].to(any_path).split(size) for key in ("input_0", "truth_0"))
+    for images, truth in zip(*parts, strict=True):
+        net.seen += size
+        progress = Progress(images.shape[2:], torch.tensor(net.seen, device=any_path))
+        with torch.no_grad(), computing_on(any_path):
+            outputs = net.layer_outputs(images)
+            for i in losses:
+                deltas[i].append(net.layers[i].delta(outputs[i - 1], truth, progress)[0])
+
+    last = net.layers[losses[-1]]
+    scale = last.options.scale if last.section.name == "cost" else 1  # recorded before scaling
+    assert error(torch.cat(deltas[losses[-1]]) / scale, case.arrays["delta"]) <= case.tolerance
+    for i in net.heads:
+        if f"delta_{i}" in case.arrays:
+            assert error(torch.cat(deltas[i]), case.arrays[f"delta_{i}"]) <= case.tolerance
+
+
+def test_schedules(recordings, tmp_path):
+    schedules = json.loads((recordings / "training/schedules.json").read_text())
+    assert len(schedules) == 13
+    for schedule in schedules:
+        options = "\n".join(f"{key}={value}" for key, value in schedule["net"].items())
+        (tmp_path / "a.cfg").write_text(f"[net]\nwidth=1\nheight=1\nchannels=1\n{options}\n[avg]")
+        settings = read_settings(read_cfg(tmp_path / "a.cfg")[0])
+        rates = [learning_rate(settings, iteration) for iteration in schedule["iterations"]]
+        assert rates == pytest.approx(schedule["rates"], rel=1e-4, abs=1e-12), schedule["name"]

@@ -1,0 +1,66 @@
+"""Darknet's public cfg files."""
+
+import json
+import math
+import os
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.recordings import error, is_supported
+
+import dusknet
+
+
+def entries(having=None):
+    if not os.environ.get("DUSKNET_TEST_DATA"):
+        return [pytest.param(None, None, id="zoo")]  # skipped by the fixture, with its reason
+    zoo = Path(os.environ["DUSKNET_TEST_DATA"], "conformance/zoo")
+    return [
+        pytest.param(name, entry, id=name)
+        for name, entry in json.loads((zoo / "index.json").read_text()).items()
+        if is_supported((zoo / name).read_text()) and (having is None or having in entry)
+    ]
+
+
+@pytest.fixture
+def zoo(reference_data, monkeypatch):
+    monkeypatch.chdir(reference_data / "conformance/zoo")  # where tree= paths start
+    return Path.cwd()
+
+
+@pytest.mark.parametrize(("name", "entry"), entries())
+def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, *_: self)  # gigabytes, unused
+    net = dusknet.Network.from_cfg(name)
+    for index, (kind, *want) in enumerate(entry["layers"]):
+        shape = net.shapes[index]
+        assert (list(shape) if len(want) == 3 else [math.prod(shape)]) == want, (index, kind)
+    floats = sum(tensor.numel() for layer in net.layers for tensor in layer.stored())
+    assert 20 + 4 * floats == entry["weights_bytes"]
+
+
+@pytest.mark.parametrize(("name", "entry"), entries(having="forward"))
+def test_recorded_outputs(zoo, name, entry, tmp_path, device):
+    forward, maker = entry["forward"], runpy.run_path(str(zoo / "make_weights.py"))
+    if "sign_margin" in forward and device.type != "cpu":
+        pytest.skip("one flipped sign changes the whole output, so only the CPU can match")
+    cfg, weights = tmp_path / "net.cfg", tmp_path / "net.weights"
+    cfg.write_text(maker["resized_cfg"](name, forward))
+    assert maker["write_weights"](forward, weights) == forward["crc32"]
+    x = torch.from_numpy(maker["make_input"](forward))
+    with np.load(forward["outputs"]) as arrays:
+        wanted = {int(key[7:]): arrays[key] for key in arrays if key.startswith("output_")}
+
+    net = dusknet.Network.from_cfg(cfg).eval()
+    if device.type == "cpu":
+        net.load_weights(weights)
+        with torch.no_grad():
+            outputs = net.layer_outputs(x)
+        assert max(error(outputs[i], want) for i, want in wanted.items()) <= forward["tolerance"]
+    tuned = dusknet.load(cfg, weights, device=device, precision="fp32")(x)
+    weights.unlink()
+    for got, index in zip(tuned, net.heads or [max(wanted)], strict=True):
+        assert error(got, wanted[index]) <= forward["tolerance"]

@@ -1,0 +1,93 @@
+import os
+import tarfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from dusknet.notices import warn_once
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
+    monkeypatch.delenv("DUSKNET_KERNELS", raising=False)
+    warn_once.cache_clear()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Where the Triton kernels run: on the GPU, or else in their interpreter."""
+    if not find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    monkeypatch.setenv("DUSKNET_KERNELS", "triton")
+    return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["cpu", "triton", pytest.param("plain-gpu", marks=pytest.mark.gpu)])
+def any_path(request, monkeypatch):
+    """The device of each way to train, with that way switched on."""
+    if request.param == "triton":
+        return request.getfixturevalue("triton_device")
+    monkeypatch.setenv("DUSKNET_KERNELS", "plain")
+    return torch.device("cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    from support.recordings import ARCHIVE
+
+    folder = tmp_path_factory.mktemp("recordings")
+    with tarfile.open(ARCHIVE) as archive:
+        for member in archive:
+            if member.isfile():
+                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Other people's models, photos and cfg files, which are not part of the project."""
+    if not os.environ.get("DUSKNET_TEST_DATA"):
+        pytest.skip("DUSKNET_TEST_DATA is not set")
+    return Path(os.environ["DUSKNET_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A tiny Darknet project, which is also the working directory."""
+    from support.projects import write_tiny_project
+
+    monkeypatch.chdir(tmp_path)
+    write_tiny_project(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command line in this process."""
+    from support.commands import Result
+
+    from dusknet.cli.main import main
+
+    def run(line, *more):
+        code = main([*line.split(), *map(str, more)])
+        return Result(code, *capsys.readouterr())
+
+    return run

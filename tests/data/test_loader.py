@@ -1,0 +1,132 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from support.launches import launching
+
+from dusknet import DusknetError
+from dusknet.data.dataset import read_labelled_images
+from dusknet.data.loader import detection_batches
+from dusknet.layers.head import HeadOptions
+from dusknet.ops.degrade import inside_boxes
+from dusknet.settings import Settings
+
+BASE = Settings(width=96, height=64, channels=3, batch=16, max_batches=1000)
+CPU = torch.device("cpu")
+LAYOUTS = [{}, {"letter_box": True}, {"mixup": True}, {"mosaic": True, "mosaic_bound": True}]
+
+
+def batches(count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, **settings):
+    data = read_labelled_images(Path("list.txt"), 2)
+    made = detection_batches(
+        data,
+        replace(BASE, **settings),
+        head or HeadOptions(jitter=0.3, resize=1.5),
+        range(1, count + 1),
+        device=device,
+        dtype=torch.float32,
+        seed=seed,
+        cache_bytes=cache_bytes,
+    )
+    return [(images.cpu(), truth.cpu()) for images, truth in made]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_boxes_move_with_their_pixels(project, layout):
+    for images, truth in batches(4, **layout):
+        assert truth[..., 0].count_nonzero() >= len(truth) // 2
+        for kind in 0, 1:  # class 0 is painted in channel 0, and class 1 in channel 1
+            boxes = truth * (truth[..., 4:] == kind)
+            fringe = torch.tensor([0, 0, 8 / 96, 8 / 64, 0]) * (boxes[..., :1] > 0)
+            core, hull = (inside_boxes(boxes + sign * fringe, 64, 96)[:, 0] for sign in (-1, 1))
+            painted = images[:, kind] > 0.3
+            assert painted[core].float().mean() > 0.995
+            assert hull[painted].float().mean() > 0.995
+
+
+def test_without_augmentation_an_image_is_only_resized(project):
+    Path("list.txt").write_text("images/0.png")
+    ((images, truth),) = batches(head=HeadOptions(jitter=0), flip=False, width=80, height=60)
+    kind, *box = map(float, Path("images/0.txt").read_text().split())
+    torch.testing.assert_close(truth[3, 0], torch.tensor([*box, kind]))
+    torch.testing.assert_close(images[:, :1], inside_boxes(truth, 60, 80).float())
+
+
+def test_letter_box_keeps_the_aspect_ratio(project):
+    ((_, truth),) = batches(head=HeadOptions(jitter=0), letter_box=True, width=200)
+    torch.testing.assert_close(
+        truth[:, 0, 2] * 200 / (truth[:, 0, 3] * 64), torch.full((16,), 28 / 24)
+    )
+
+
+def test_half_of_the_images_are_flipped(project):
+    Path("list.txt").write_text("images/0.png")
+    ((_, truth),) = batches(head=HeadOptions(jitter=0), batch=200)
+    positions, counts = truth[:, 0, 0].unique(return_counts=True)
+    assert positions.sum() == pytest.approx(1) and counts.min() > 70
+
+
+def test_no_box_is_dropped_however_many(project):
+    Path("images/0.txt").write_text("0 0.5 0.5 0.2 0.2\n" * 300)
+    Path("list.txt").write_text("images/0.png")
+    ((_, truth),) = batches(head=HeadOptions(jitter=0), mixup=True)
+    assert set(truth[..., 0].count_nonzero(1).tolist()) == {300, 600}
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS[1:], {"channels": 1}])
+def test_kernel_draws_what_opencv_does(project, triton_device, monkeypatch, layout):
+    from PIL import Image
+
+    from dusknet.kernels.triton import render as kernels
+
+    for number in range(6):
+        colours = Image.fromarray(torch.randint(256, (4, 5, 3), dtype=torch.uint8).numpy())
+        colours.resize((50 + 9 * number, 41), Image.Resampling.BICUBIC).save(f"images/{number}.png")
+    options = {"batch": 4, "width": 37, "height": 29, "hue": 0.4, "saturation": 2, "exposure": 2}
+    with launching(kernels._render):
+        ((got, got_truth),) = batches(device=triton_device, **options, **layout)
+    monkeypatch.setenv("DUSKNET_KERNELS", "plain")
+    ((want, want_truth),) = batches(**options, **layout)
+    assert torch.equal(got_truth, want_truth)
+    # OpenCV rounds colours to 8 bits, and positions to 1/32 of a pixel.
+    assert (got - want).abs().mean() < 0.004 and (got - want).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("option", [{"blur": 1}, {"blur": 9}, {"gaussian_noise": 20}])
+def test_degrading_changes_some_images_and_no_box(project, device, option):
+    ((plain, truth),), ((degraded, same_truth),) = (
+        batches(device=device),
+        batches(device=device, **option),
+    )
+    changed = (plain - degraded).abs().amax((1, 2, 3)) > 0.01
+    assert changed.any() and not changed.all() and torch.equal(truth, same_truth)
+
+
+def test_batches_depend_on_the_seed_and_not_on_the_cache(project):
+    def pixels(**options):
+        return torch.cat([images for images, _ in batches(8, **options)])
+
+    assert torch.equal(pixels(), pixels(cache_bytes=0))
+    assert not torch.equal(pixels(), pixels(seed=1))
+
+
+def test_random_changes_the_size_every_ten_iterations(project):
+    made = batches(200, head=HeadOptions(random=1), batch=1, max_batches=200, resize_step=8)
+    sizes = [tuple(images.shape[2:]) for images, _ in made]
+    assert sizes[0] == sizes[-1] == sizes[-90] == max(sizes) == (96, 144)
+    assert len(set(sizes)) > 3 and min(sizes) < (64, 96)
+    assert all(size == sizes[i // 10 * 10] and size[0] % 8 == 0 for i, size in enumerate(sizes))
+
+
+def test_one_unreadable_image_is_named_once_and_survived(project, caplog):
+    Path("images/2.png").write_bytes(b"rubbish")
+    assert len(batches(5)) == 5
+    assert [m for m in caplog.messages if "2.png" in m] == caplog.messages[:1] != []
+
+
+def test_mostly_unreadable_images_end_the_run(project):
+    for image in Path("images").glob("*.png"):
+        image.write_bytes(b"rubbish")
+    with pytest.raises(DusknetError, match="most other training images"):
+        batches(5)

@@ -1,0 +1,49 @@
+"""Compile, for a GPU that need not be there, every kernel that training launches.
+
+The interpreter runs Python that the compiler refuses, so passing it is not enough.
+usage: compile_kernels.py CAPABILITY   (in a tiny project, with DUSKNET_KERNELS=triton)
+"""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from projects import TINY_CFG, network_from
+from triton.backends.compiler import GPUTarget
+
+from dusknet import Trainer
+from dusknet.data.dataset import read_labelled_images
+from dusknet.data.loader import detection_batches
+
+VARIANTS = [
+    ("", ""),
+    ("adam=1", "iou_loss=ciou iou_thresh=0.2"),
+    ("", "iou_loss=giou new_coords=1 objectness_smooth=1 focal_loss=1"),
+]
+
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+)
+launch = triton.JITFunction.run
+
+
+def compile_only(kernel, *arguments, **options):
+    assert launch(kernel, *arguments, **options | {"warmup": True}).asm["cubin"]
+    print(kernel.__name__)
+
+
+triton.JITFunction.run = compile_only
+for net_options, yolo_options in VARIANTS:
+    cfg = TINY_CFG.replace("[net]", f"[net]\n{net_options}") + "\n".join(yolo_options.split())
+    net = network_from(Path(), cfg)
+    data = read_labelled_images(Path("list.txt"), 2)
+    where = {"device": torch.device("cpu"), "dtype": torch.float16, "seed": 0}
+    for batch in detection_batches(data, net.settings, net.layers[-1].options, range(1), **where):
+        Trainer(net, precision="fp16").step(*batch)

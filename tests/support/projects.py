@@ -1,0 +1,76 @@
+"""Small networks and data sets for tests."""
+
+import numpy as np
+from PIL import Image
+
+from dusknet import Network
+
+TINY_CFG = """\
+[net]
+batch=4
+subdivisions=2
+width=64
+height=32
+channels=3
+learning_rate=0.001
+max_batches=6
+
+[convolutional]
+batch_normalize=1
+filters=8
+size=3
+stride=2
+pad=1
+activation=leaky
+
+[maxpool]
+size=2
+stride=2
+
+[convolutional]
+batch_normalize=1
+filters=8
+size=3
+stride=2
+pad=1
+activation=mish
+
+[convolutional]
+filters=14
+size=1
+activation=linear
+
+[yolo]
+anchors=10,10, 24,16
+num=2
+classes=2
+"""
+
+
+def write_tiny_project(folder, images=6):
+    """Each image is black but for one box: red for class 0 and green for class 1."""
+    (folder / "images").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(images):
+        pixels = np.zeros((60, 80, 3), np.uint8)
+        left, top, kind = rng.integers(5, 45), rng.integers(5, 30), number % 2
+        pixels[top : top + 24, left : left + 28, kind] = 255
+        Image.fromarray(pixels).save(folder / f"images/{number}.png")
+        box = f"{kind} {(left + 14) / 80} {(top + 12) / 60} {28 / 80} {24 / 60}\n"
+        (folder / f"images/{number}.txt").write_text(box)
+    (folder / "list.txt").write_text("".join(f"images/{n}.png\n" for n in range(images)))
+    (folder / "obj.names").write_text("red\ngreen\n")
+    (folder / "obj.data").write_text("classes=2\ntrain=list.txt\nvalid=list.txt\nnames=obj.names\n")
+    (folder / "net.cfg").write_text(TINY_CFG)
+    Network.from_cfg(folder / "net.cfg").save_weights(folder / "net.weights")
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new, 1))
+
+
+def network_from(folder, text, **options):
+    (folder / "made.cfg").write_text(text)
+    return Network.from_cfg(folder / "made.cfg", **options)
