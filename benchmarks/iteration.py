@@ -1,0 +1,98 @@
+"""Time whole training iterations on a GPU: loading, augmentation, loss and update."""
+
+from argparse import ArgumentParser
+from collections import Counter
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+from statistics import mean, median
+from tempfile import TemporaryDirectory
+
+import torch
+
+from dusknet.tasks.detector.training import TrainOptions, train_detector
+from dusknet.training.history import Iteration
+from dusknet.training.loop import Watcher
+
+_WARM_UP = 30
+_PROFILED = 10
+_GIB = 2**30
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--iterations", type=int, default=300)
+    parser.add_argument("--cache-mb", type=int)
+    parser.add_argument("--precision")
+    parser.add_argument("--profile", action="store_true", help="list the kernels by time")
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Callback(Watcher):
+    def __init__(self, call: Callable[[Iteration], None]) -> None:
+        self._call = call
+
+    def iterated(self, iteration: Iteration) -> None:
+        self._call(iteration)
+
+
+def measure(
+    data: Path,
+    cfg: Path,
+    iterations: int,
+    cache_mb: int | None,
+    precision: str | None,
+    profile: bool,
+) -> None:
+    """Runs the real training loop, checkpoints included, and stops it early."""
+    milliseconds: list[float] = []
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    timed_until = _WARM_UP + iterations
+
+    def note(iteration: Iteration) -> None:
+        if _WARM_UP < iteration.number <= timed_until:
+            milliseconds.append(1000 * iteration.seconds)
+        if iteration.number == timed_until:
+            _report(milliseconds)
+            if not profile:
+                raise _Enough
+            torch.cuda.synchronize()
+            profiler.start()
+        if iteration.number == timed_until + _PROFILED:
+            torch.cuda.synchronize()
+            profiler.stop()
+            raise _Enough
+
+    options = TrainOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
+    data, cfg = data.resolve(), cfg.resolve()
+    with TemporaryDirectory() as folder, chdir(folder):
+        try:
+            train_detector(data, cfg, None, options, _Callback(note))
+        except _Enough:
+            pass
+        else:
+            raise SystemExit("the cfg's max_batches is too few for so many --iterations")
+    if profile:
+        _list_kernels(profiler)
+
+
+def _report(milliseconds: list[float]) -> None:
+    print(f"iteration: mean {mean(milliseconds):.2f} ms, median {median(milliseconds):.2f} ms")
+    free, total = torch.cuda.mem_get_info()
+    context, peak = total - free - torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
+    print(f"peak GPU memory: {(peak + context) / _GIB:.2f} GiB, {context / _GIB:.2f} of it CUDA's")
+
+
+def _list_kernels(profiler: torch.profiler.profile) -> None:
+    microseconds: Counter[str] = Counter()
+    launches: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        if event.device_type.name == "CUDA":
+            microseconds[event.key] += event.device_time_total
+            launches[event.key] += event.count
+    print(f"{microseconds.total() / _PROFILED:8.0f} us {launches.total() // _PROFILED:5}x in all")
+    for name, total in microseconds.most_common(45):
+        short = name.replace("at::native::", "").replace("(anonymous namespace)::", "")[:130]
+        print(f"{total / _PROFILED:8.0f} us {launches[name] // _PROFILED:5}x {short}")
