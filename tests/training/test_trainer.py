@@ -49,14 +49,29 @@ def test_stopbackward_lets_go_at_its_iteration(tmp_path, device):
     assert moved == [False, False, False, True, True]
 
 
-def test_survives_zero_grad_and_a_second_trainer(tmp_path, device):
+def test_survives_what_else_is_done_to_the_network(tmp_path, device):
     net = network_from(tmp_path, TINY_CFG).to(device)
     trainer = Trainer(net)
-    for disturb in net.zero_grad, lambda: Trainer(net).step(*batch()), net.eval:
+    for disturb in net.zero_grad, lambda: Trainer(net).step(*batch()), net.eval, net.cpu:
         disturb()
-        before = net.layers[0].bias.clone()
+        # The clone keeps an autograd graph alive, as a user's might.
+        bias, mean = net.layers[0].bias.clone().cpu(), net.layers[0].norm.mean.clone().cpu()
         trainer.step(*batch())
-        assert not torch.equal(net.layers[0].bias, before)
+        assert not torch.equal(net.layers[0].bias.cpu(), bias)
+        assert not torch.equal(net.layers[0].norm.mean.cpu(), mean)
+
+
+def test_shared_weights_stay_shared(tmp_path, device):
+    block = "[convolutional]\nbatch_normalize=1\nfilters=8\nactivation=leaky\n"
+    cfg = TINY_CFG.replace("[maxpool]", f"{block}{block}share_index=-1\n[maxpool]")
+    net = network_from(tmp_path, cfg).to(device)
+    trainer, (_, first, second, *_) = Trainer(net), net.layers
+    for _ in range(2):
+        trainer.step(*batch())
+    assert first.bias.any() and all(
+        map(torch.Tensor.is_set_to, first.parameters(), second.parameters())
+    )
+    assert all(isinstance(parameter, torch.nn.Parameter) for parameter in net.parameters())
 
 
 def test_a_non_finite_step_changes_no_parameter(tmp_path, device):

@@ -11,7 +11,11 @@ from dusknet.ops.update import BLOCK, Step, adam, sgd
 
 
 class Optimizer:
-    """Makes the network's parameters, and their gradients, views of its buffers."""
+    """Makes the network's parameters views of its buffer.
+
+    Gradients are taken for `leaves`, private aliases of the parameters. Autograd ties a tensor to
+    the stream it was last used on, so any graph that a user holds would break a capture otherwise.
+    """
 
     def __init__(self, net: Network) -> None:
         self._settings = net.settings
@@ -21,7 +25,6 @@ class Optimizer:
         self._parameters = list(rules)
         device = self._parameters[0].device
         blocks = [-(-parameter.numel() // BLOCK) for parameter in rules]
-        self._starts = [BLOCK * start for start in accumulate(blocks[:-1], initial=0)]
         self._rules = torch.tensor(list(rules.values())).repeat_interleave(torch.tensor(blocks), 0)
         self._rules = self._rules.to(device)
 
@@ -30,13 +33,20 @@ class Optimizer:
         self.moments = self.weights.new_zeros((2 if net.settings.adam else 1, *self.weights.shape))
         self.steps_taken = self.weights.new_zeros(())
         self.rate = self.weights.new_zeros(())
-        self._adopt_parameters()
 
-    def reclaim_parameters(self) -> None:
-        """Take the parameters back if `zero_grad`, `to` or another optimiser has moved them."""
-        first = self._parameters[0]
-        if first.data_ptr() != self.weights.data_ptr() or first.grad is None:
-            self._adopt_parameters()
+        self.leaves: dict[nn.Parameter, Tensor] = {}
+        for parameter, start in zip(rules, accumulate(blocks, initial=0), strict=False):
+            leaf = self.leaves[parameter] = _view(self.weights, start, parameter.shape).detach()
+            leaf.requires_grad_().grad = _view(self.gradients, start, parameter.shape)
+        self.adopt_parameters()
+
+    def holds_parameters(self) -> bool:
+        """False once `to`, or another optimiser, has moved them elsewhere."""
+        return self._parameters[0].data_ptr() == self.weights.data_ptr()
+
+    def adopt_parameters(self) -> None:
+        for parameter, leaf in self.leaves.items():
+            parameter.data = leaf.detach().copy_(parameter.detach())
 
     def step(self, gradient_scale: Tensor) -> None:
         """`gradient_scale` turns the accumulated gradients into their mean over the batch."""
@@ -46,11 +56,6 @@ class Optimizer:
             adam(step, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:
             sgd(step, self.moments[0], s.momentum)
-
-    def _adopt_parameters(self) -> None:
-        for parameter, start in zip(self._parameters, self._starts, strict=True):
-            parameter.data = _view(self.weights, start, parameter.shape).copy_(parameter.detach())
-            parameter.grad = _view(self.gradients, start, parameter.shape)
 
 
 def _update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float]]:
@@ -65,8 +70,8 @@ def _update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float]]:
     return rules
 
 
-def _view(buffer: Tensor, start: int, shape: torch.Size) -> Tensor:
-    values = buffer.view(-1)[start : start + shape.numel()]
+def _view(buffer: Tensor, first_block: int, shape: torch.Size) -> Tensor:
+    values = buffer[first_block:].view(-1)[: shape.numel()]
     if len(shape) != 4:
         return values.view(shape)
     filters, channels, height, width = shape

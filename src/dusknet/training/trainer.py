@@ -1,8 +1,11 @@
 """One iteration of training."""
 
+from collections.abc import Callable
+
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
 from dusknet.devices import choose_dtype, computing_on
 from dusknet.errors import DusknetError
@@ -25,6 +28,7 @@ class Trainer:
         self._optimizer = Optimizer(net)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
+        self._loss = _Loss(net).using(self._optimizer.leaves)
         self._guard = GradientGuard(device, scales_loss=self.dtype == torch.float16)
         self._cost = torch.zeros((), device=device)
         self._seen = torch.zeros((), dtype=torch.long, device=device)
@@ -52,7 +56,10 @@ class Trainer:
         """
         net, settings = self.net, self.net.settings
         images, truth = self._accept(torch.as_tensor(images), torch.as_tensor(truth))
-        self._optimizer.reclaim_parameters()
+        if not self._optimizer.holds_parameters():  # nor, then, may the graphs hold the statistics
+            net.to(self.device)
+            self._optimizer.adopt_parameters()
+            self._accumulate = Replayer(self._forward_and_backward, self.device)
         if not net.training:
             net.train()
 
@@ -87,7 +94,7 @@ class Trainer:
         return images, truth.to(self.device, torch.float32)
 
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
-        cost = self.net.loss(images, truth, self._seen)
+        cost = self._loss(images, truth, self._seen)
         if cost.requires_grad:  # stopbackward may hold every layer
             cost.backward(self._guard.loss_scale)
         self._cost += cost.detach()
@@ -95,3 +102,24 @@ class Trainer:
     def _apply_gradients(self) -> None:
         scale = self._guard.gradient_scale(self._optimizer.gradients)
         self._optimizer.step(scale / self.net.settings.batch)
+
+
+class _Loss(nn.Module):
+    """`Network.loss` as a `forward`, which is all that `functional_call` can call."""
+
+    def __init__(self, net: Network) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+        return self.net.loss(images, truth, seen)
+
+    def using(self, stand_ins: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
+        # Each module once: functional_call would not restore a shared one that it met twice.
+        by_name = {
+            name: stand_ins[parameter]
+            for prefix, module in self.named_modules()
+            for name, parameter in module.named_parameters(prefix, recurse=False)
+            if parameter in stand_ins
+        }
+        return lambda *inputs: functional_call(self, by_name, inputs, tie_weights=False)

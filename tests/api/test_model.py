@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.recordings import error
+
+import dusknet
+
+IMAGE = "images/0.png"
+
+
+@pytest.fixture
+def model(project, device):
+    return dusknet.load("net.cfg", "net.weights", names="obj.names", device=device)
+
+
+def test_a_path_an_array_and_a_pil_image_agree(model):
+    picture = Image.open(IMAGE)
+    forms = [IMAGE, Path(IMAGE), np.asarray(picture), picture, np.asarray(picture.convert("RGBA"))]
+    first, *others = model.detect(forms)
+    assert len(first) > 0 and all(list(other) == list(first) for other in others)
+    assert [d.confidence for d in first] == sorted((d.confidence for d in first), reverse=True)
+    assert {(d.class_id, d.name) for d in first} <= {(0, "red"), (1, "green")}
+    assert min(d.confidence for d in first) > 0.25 and not model.detect(IMAGE, thresh=0.99)
+    assert model.detect([]) == []
+
+
+def test_boxes_are_in_the_images_pixels(model):
+    small, large = (model.detect(np.zeros((60 * k, 80 * k, 3), np.uint8), 0.2) for k in (1, 3))
+    assert large[0].box == pytest.approx([3 * edge for edge in small[0].box])
+
+
+def test_results_plot_save_and_serialise(model):
+    found = model.detect(IMAGE)
+    found.save("out.png")
+    assert np.array_equal(Image.open("out.png"), found.plot())
+    assert not np.array_equal(found.plot(), Image.open(IMAGE))
+    assert found._repr_png_().startswith(b"\x89PNG")
+    first = json.loads(found.to_json())[0]
+    assert dusknet.Detection(**first | {"box": tuple(first["box"])}) == found[0]
+
+
+def test_calling_gives_the_heads_outputs_at_any_size(model):
+    net = dusknet.Network.from_cfg("net.cfg").eval()
+    net.load_weights("net.weights")
+    x = torch.rand(2, 3, 48, 40)
+    (output,) = model(x.numpy())
+    assert output.dtype == torch.float32 and error(output, net(x)[0]) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: dusknet.load("net.cfg", device="tpu"), "unknown device"),
+        (lambda: dusknet.load("net.cfg", device="cuda:99"), "no device cuda:99"),
+        (lambda: dusknet.load("net.cfg", precision="int8"), "precision"),
+        (lambda: dusknet.load("net.cfg", dialect="hank"), "dialect"),
+        (lambda: dusknet.load("net.cfg", names=["one"]), "2 classes"),
+        (lambda: dusknet.load("net.cfg").detect(np.zeros((9, 9, 3))), "uint8"),
+        (lambda: dusknet.load("net.cfg").detect(IMAGE).save("out.xyz"), "image format"),
+    ],
+)
+def test_bad_arguments(project, call, cause):
+    with pytest.raises(dusknet.DusknetError, match=cause):
+        call()
+
+
+def test_train_returns_the_final_weights(project, capsys):
+    path = dusknet.train("obj.data", "net.cfg", quiet=True)
+    assert path == Path("backup/net_final.weights") and dusknet.load("net.cfg", path).names == [
+        "0",
+        "1",
+    ]
+    assert capsys.readouterr().out == ""
+
+
+def test_help_and_import_need_no_torch():
+    code = "import sys, dusknet.cli.main as m; m.main(['--help']); sys.exit('torch' in sys.modules)"
+    assert b"detector train" in subprocess.check_output([sys.executable, "-c", code])
