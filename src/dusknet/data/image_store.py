@@ -64,8 +64,7 @@ class ImageStore:
             pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
             return self._stand_in(path, error)
-        mean_colour = cv2.mean(pixels[::8])[:3]
-        source = Source(pixels, mean_colour, self._data.labels[index])
+        source = Source(pixels, _mean_colour(pixels), self._data.labels[index])
         with self._lock:
             if pixels.nbytes <= self._room and index not in self._kept:
                 self._room -= pixels.nbytes
@@ -88,3 +87,9 @@ class ImageStore:
             if 2 * len(self._unreadable) > len(self._data):
                 raise DusknetError(f"{error}, and neither can most other training images be read")
         return Source(np.full((1, 1, self._shape[0]), 128, np.uint8), (128.0,) * 3, NO_BOXES)
+
+
+def _mean_colour(pixels: Pixels) -> tuple[float, ...]:
+    """From a sample so small that NumPy keeps the GIL, instead of queueing for it again."""
+    sample = pixels[:: len(pixels) // 12 + 1, :: pixels.shape[1] // 12 + 1]
+    return tuple(np.resize(sample.mean((0, 1)), 3))

@@ -13,7 +13,7 @@ from dusknet.errors import DusknetError, StrPath
 def read_bytes(path: StrPath) -> bytes:
     """The file's contents, unless they are what a failed download leaves in its place."""
     try:
-        data = Path(path).read_bytes()
+        data = _read_whole(path)
     except (OSError, ValueError) as error:
         raise DusknetError(f"cannot be read: {_reason(error)}", path) from error
     start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -74,6 +74,20 @@ def find_path(written: str, beside: Path) -> Path:
             if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
                 return path
     return Path(written.replace("\\", "/"))
+
+
+def _read_whole(path: StrPath) -> bytes:
+    """In half the system calls of `open`. Each is a turn at the GIL, which decoders queue for."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = os.fstat(descriptor).st_size
+        data = os.read(descriptor, size)
+        if 0 < size == len(data):
+            return data
+        with open(descriptor, "rb", closefd=False) as rest:  # a pipe, or a short read
+            return data + rest.read()
+    finally:
+        os.close(descriptor)
 
 
 def _reason(error: Exception) -> str:

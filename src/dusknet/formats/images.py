@@ -22,9 +22,9 @@ def read_image(path: StrPath) -> Pixels:
     data = read_bytes(path)
     # OpenCV decodes wholly outside the GIL, but would pass a JPEG that is cut short in silence.
     if data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
         if pixels is not None:
-            return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels))
+            return cast(Pixels, pixels)
     try:
         return from_pillow(Image.open(BytesIO(data)))
     except UnidentifiedImageError:
