@@ -28,7 +28,7 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     scores: list[list[float]] = []
     command = [sys.executable, "-m", "dusknet", "detector", "train", str(data), str(cfg)]
     with TemporaryDirectory() as folder:
-        caches = "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR"
+        caches = "DUSKNET_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR"
         env = os.environ | {name: str(Path(folder, name)) for name in caches}
         for seed in seeds:
             flags = ["-seed", str(seed), *["-map"] * map]
@@ -36,7 +36,7 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
             log = subprocess.check_output(command + flags, cwd=folder, env=env, text=True)
             seconds = perf_counter() - start
             warmth = "warm" if scores else "cold"
-            weights = Path(folder, re.findall("Saving weights to (.*)", log)[-1])
+            weights = Path(folder, re.findall("Saving weights to (.*_final.weights)", log)[-1])
             scores.append(_score(data, cfg, weights))
             print(f"seed {seed}, {warmth}: {seconds:.1f} s, {_describe(scores[-1])}", flush=True)
     print(f"mean: {_describe([mean(column) for column in zip(*scores, strict=True)])}")

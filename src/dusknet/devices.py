@@ -1,13 +1,15 @@
 """Choosing the device and the precision to compute in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 
 from dusknet.errors import DusknetError
 
 DeviceLike = str | int | torch.device | None
+Result = TypeVar("Result")
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -62,6 +64,14 @@ def computing_on(device: torch.device) -> Iterator[None]:
     )
     with on_device(device), exact:
         yield
+
+
+def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Record work that has run before, without running it. Replays refill the result's tensors."""
+    graph = torch.cuda.CUDAGraph()
+    # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        return graph, work()
 
 
 def full_precision(x: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,18 @@
 """A cfg's layers, wired together."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dusknet import weights_io
 from dusknet.dialect import Dialect, choose_dialect
 from dusknet.errors import DusknetError, StrPath, did_you_mean
 from dusknet.formats.cfg import Section, read_cfg
-from dusknet.formats.weights import Weights, read_weights, write_weights
-from dusknet.layers import LAYERS
+from dusknet.formats.weights import Weights, write_weights
+from dusknet.layers import DARKNETS_OTHER_LAYERS, LAYERS
 from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site
 from dusknet.layers.head import Head
 from dusknet.ops.straight_through import inject_delta, straight_through
@@ -44,6 +43,7 @@ class Network(nn.Module):
             self.add_module(str(index), layer)
 
         self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
+        self.output_layers = list(self.heads) or [len(self.layers) - 1]
         self._last_reader = {
             source: index for index, layer in enumerate(self.layers) for source in layer.sources
         }
@@ -58,15 +58,16 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """The output of each detection head, or of the last layer if there is none."""
-        return self._run(x, keep=list(self.heads) or [len(self.layers) - 1])
+        return self.walk(x, keep=self.output_layers)
 
     def layer_outputs(self, x: Tensor) -> list[Tensor]:
         """The output of every layer, in the cfg's order."""
-        return self._run(x, keep=range(len(self.layers)))
+        return self.walk(x, keep=range(len(self.layers)))
 
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
         """Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
 
+        `stopbackward=N` and [region] go by `self.seen`, which is the caller's to advance.
         `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
         """
         self.check_input(x)
@@ -88,7 +89,7 @@ class Network(nn.Module):
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
-        self._run(x, keep=(), visit=visit)
+        self.walk(x, keep=(), visit=visit)
         if not costs:
             raise DusknetError("has no layer with a loss to train on", self.net_section.path)
         total = torch.stack(costs).sum()
@@ -98,6 +99,8 @@ class Network(nn.Module):
         if x.dim() != 4 or x.shape[1] != self.settings.channels:
             expected = f"(N, {self.settings.channels}, H, W)"
             raise DusknetError(f"the network takes {expected} images, not {tuple(x.shape)}")
+        if not x.is_floating_point():
+            raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
 
     def layers_without_gradient(self) -> int:
         """How many of the first layers `stopbackward` shields at the current iteration."""
@@ -116,36 +119,20 @@ class Network(nn.Module):
 
         With `partial` it may hold only the first ones; the rest stay as they are.
         """
-        weights, size = read_weights(path)
-        by_layer = [layer.stored(weights.transposed) for layer in self.layers]
-        ends = list(accumulate(sum(t.numel() for t in tensors) for tensors in by_layer))
-        sizes = [weights.file_bytes(end) for end in ends]
-        if size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
-            raise DusknetError(self._explain_size(size, sizes), path)
-        if not (finite := np.isfinite(weights.values)).all():
-            layer = np.searchsorted(ends, finite.argmin(), side="right")
-            cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
-            raise DusknetError(cause, path)
-
-        values = torch.from_numpy(weights.values.astype(np.float32))
-        with torch.no_grad():
-            for tensor in (tensor for tensors in by_layer for tensor in tensors):
-                if len(values):
-                    tensor.copy_(values[: tensor.numel()].view(tensor.shape))
-                    values = values[tensor.numel() :]
-        self.seen = weights.seen
-        return bisect_right(sizes, size)
+        covered, self.seen = weights_io.load(self.layers, path, self.net_section.path, partial)
+        return covered
 
     def save_weights(self, path: StrPath) -> None:
-        write_weights(path, self.snapshot())
+        weights = self.snapshot()
+        if not np.isfinite(weights.values).all():
+            raise DusknetError("is not written, because the weights hold NaN or infinity", path)
+        write_weights(path, weights)
 
-    def snapshot(self, layers: int | None = None) -> Weights:
-        """A copy, on the host, of what a weights file holds of the first so many layers."""
-        stored = [t.detach().flatten() for layer in self.layers[:layers] for t in layer.stored()]
-        values = torch.cat(stored).float().cpu() if stored else torch.empty(0)
-        return Weights(values.numpy(), self.seen)
+    def snapshot(self) -> Weights:
+        """A copy, on the host, of what a weights file holds."""
+        return Weights(weights_io.flat_values(self.layers).numpy(), self.seen)
 
-    def _run(
+    def walk(
         self,
         x: Tensor,
         keep: Sequence[int],
@@ -161,22 +148,12 @@ class Network(nn.Module):
                     del outputs[source]
         return [outputs[index] for index in keep]
 
-    def _explain_size(self, size: int, sizes: list[int]) -> str:
-        mismatch = f"has {size} bytes, but {self.net_section.path} needs {sizes[-1]}"
-        if size in sizes:
-            return f"{mismatch}: it holds only the first layers, which is a start for training"
-        cut_short = "the file is cut short, or " if size < sizes[-1] else ""
-        return (
-            f"{mismatch}: {cut_short}it belongs to another cfg or another number of classes "
-            "(`dusknet partial` keeps a model's first layers to train from)"
-        )
-
 
 def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
     """The section's layer, and its output for a batch of no images: a shape at no cost."""
     section = site.section
     if section.name not in LAYERS:
-        hint = did_you_mean(section.name, LAYERS)
+        hint = "" if section.name in DARKNETS_OTHER_LAYERS else did_you_mean(section.name, LAYERS)
         raise section.error(f"the layer [{section.name}] is not supported{hint}")
     try:
         layer = LAYERS[section.name](site).eval()

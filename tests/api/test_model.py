@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.projects import edit
 from support.recordings import error
 
 import dusknet
@@ -63,6 +64,9 @@ def test_calling_gives_the_heads_outputs_at_any_size(model):
         (lambda: dusknet.load("net.cfg", names=["one"]), "2 classes"),
         (lambda: dusknet.load("net.cfg").detect(np.zeros((9, 9, 3))), "uint8"),
         (lambda: dusknet.load("net.cfg").detect(IMAGE).save("out.xyz"), "image format"),
+        (lambda: dusknet.load("net.cfg").detect(IMAGE, thresh=25), "from 0 to 1"),
+        (lambda: dusknet.load("net.cfg")(np.zeros((1, 3, 32, 64), np.uint8)), "must be floats"),
+        (lambda: dusknet.load("net.cfg", xnor_padding=1), "0 or -1"),
     ],
 )
 def test_bad_arguments(project, call, cause):
@@ -82,3 +86,21 @@ def test_train_returns_the_final_weights(project, capsys):
 def test_help_and_import_need_no_torch():
     code = "import sys, dusknet.cli.main as m; m.main(['--help']); sys.exit('torch' in sys.modules)"
     assert b"detector train" in subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_an_unseeded_run_follows_pytorchs_seed(project):
+    def weights(seed):
+        torch.manual_seed(seed)
+        return dusknet.train("obj.data", "net.cfg", device="cpu", quiet=True).read_bytes()
+
+    assert weights(1) == weights(1) != weights(2)
+
+
+def test_an_input_that_a_route_cannot_join_names_the_line(project):
+    edit(
+        project / "net.cfg",
+        "[maxpool]",
+        "[maxpool]\nstride=2\n[upsample]\n[route]\nlayers=-1,0\n[maxpool]",
+    )
+    with pytest.raises(dusknet.DusknetError, match=r"net.cfg:\d+: cannot join"):
+        dusknet.load("net.cfg")(torch.rand(1, 3, 34, 34))

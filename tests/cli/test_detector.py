@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -108,4 +109,28 @@ def test_partial_starts_a_training_run(project, run):
     assert part == whole[:12] + bytes(8) + whole[20 : 20 + 4 * (4 * 8 + 8 * 27)]
     assert " 1: " in run("detector train obj.data net.cfg net.conv.2").out
     assert "only the first 2" in run("partial net.cfg net.conv.2 more 3").err
-    assert "would lose" in run("partial net.cfg net.weights net.weights 2").err
+    assert "would be lost" in run("partial net.cfg net.weights net.weights 2").err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig", "cp1252"])
+def test_standard_input_in_any_encoding(project, run, monkeypatch, encoding):
+    name = "images/caf\xe9.png"
+    Path("images/0.png").rename(os.fsdecode(name.encode(encoding)) if "cp" in encoding else name)
+    Path("paths.txt").write_bytes(f"{name}\r\nimages/1.png\r\n".encode(encoding))
+    with Path("paths.txt").open() as paths:
+        monkeypatch.setattr("sys.stdin", paths)
+        result = run(f"detector test {MODEL}")
+    assert result.code == 0 and result.out.count("Predicted") == 2
+
+
+def test_a_list_may_name_files_by_bytes_that_are_not_utf_8(project, run):
+    for suffix in "png", "txt":
+        Path(f"images/0.{suffix}").rename(os.fsdecode(b"images/caf\xe9." + suffix.encode()))
+    Path("list.txt").write_bytes(b"images/caf\xe9.png\n")
+    result = run(f"detector map {MODEL}")
+    assert (result.code, result.err) == (0, "")
+
+
+def test_map_says_when_it_scores_the_training_images(project, run):
+    edit(project / "obj.data", "valid=list.txt", "")
+    assert "the training images are scored" in run(f"detector map {MODEL}").err

@@ -26,6 +26,8 @@ def test_what_tutorials_carry_only_warns(caplog):
     ("line", "cause"),
     [
         ("detector trian a b", "did you mean detector train"),
+        ("detector demo a b", "`detector demo` is not supported"),
+        ("detector test a b -thresh 25", "must be at most 1"),
         ("dance", "no command `dance`"),
         ("detector test a", "CFG is missing"),
         ("detector test a b -tresh 0.1", "did you mean -thresh"),

@@ -38,7 +38,9 @@ def test_log_checkpoints_and_chart(project, run, device):
 
 def test_map_waits_for_burn_in_then_comes_every_hundred(project, run):
     edit(project / "net.cfg", "max_batches=6", "max_batches=225\nburn_in=110")
-    scored = re.findall(r"(?m)^ (\d+): .*\n detections_count", run(f"{TRAIN} -map").out)
+    scored = re.findall(
+        r"(?m)^ (\d+): .*\n(?:Saving.*\n)* detections_count", run(f"{TRAIN} -map").out
+    )
     assert scored == ["110", "210", "225"]
 
 
@@ -118,3 +120,11 @@ def test_quickstart(tmp_path, monkeypatch, run):
     )
     assert abs(drawn - plain).max() > 100 and Path("chart.png").exists()
     assert run("detector map shapes.data shapes.cfg backup/shapes_best.weights").map >= 0.8
+
+
+def test_a_failure_in_scoring_loses_no_weights(project, run):
+    Path("valid.txt").write_text("broken.png\n")
+    Path("broken.png").write_text("no picture")
+    Path("broken.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    edit(project / "obj.data", "valid=list.txt", "valid=valid.txt")
+    assert run(f"{TRAIN} -map").code == 1 and saved() == {"net_final": 24}

@@ -3,6 +3,8 @@ import torch
 from support.recordings import Case, case_names, error
 
 import dusknet
+from dusknet.compiler.engine import Engine
+from dusknet.compiler.pipeline import Target
 from dusknet.devices import computing_on
 from dusknet.formats.weights import read_weights
 
@@ -31,6 +33,17 @@ def test_folding_changes_no_output(recordings, name, device):
     model = dusknet.load(*files, device=device, precision="fp32")
     x = case.arrays["input"]
     for got, want in zip(model(x), case.network().eval()(x), strict=True):
+        assert error(got, want) <= case.tolerance
+
+
+@pytest.mark.parametrize("name", ["c32", "c32_stride2", "c5", "stack"])
+@pytest.mark.parametrize("kernels", ["", "plain"])
+def test_darknets_packed_padding(recordings, name, device, kernels, monkeypatch):
+    monkeypatch.setenv("DUSKNET_KERNELS", kernels)
+    case = Case(recordings / "layers" / f"conv_xnor_{name}")
+    wanted = {int(key[14:]): a for key, a in case.arrays.items() if key.startswith("packed_")}
+    engine = Engine(case.network(), Target.chosen(device, "fp32", xnor_padding=-1), list(wanted))
+    for got, want in zip(engine(case.arrays["input"]), wanted.values(), strict=True):
         assert error(got, want) <= case.tolerance
 
 

@@ -1,4 +1,4 @@
-"""Yolo-Fastest on real photos, against what Darknet printed."""
+"""Trained models on real photos, against what Darknet printed."""
 
 import io
 import json
@@ -80,3 +80,11 @@ def test_printed_boxes_are_darknets(expected, run):
     want = re.search(pattern, (expected / "test.stdout.txt").read_text(), re.S)[1]
     result = run(f"detector test {MODEL} -dont_show {image} -ext_output -nogpu")
     assert re.search(pattern, result.out, re.S)[1].splitlines() == want.splitlines() != []
+
+
+@pytest.mark.parametrize("padding", [0, -1])
+def test_a_binary_detector_that_darknet_trained(reference_data, monkeypatch, run, device, padding):
+    monkeypatch.chdir(reference_data / "data")
+    model = "bccd/obj.data ../recipes/bccd-slim-xnor.cfg models/bccd-slim-xnor.weights"
+    result = run(f"detector map {model} -xnor_padding {padding} -device {device}")
+    assert 0.55 <= result.map <= 0.62 and "slower" not in result.err

@@ -56,14 +56,21 @@ def test_a_mean_far_from_zero_does_not_cancel_the_variance(triton_device):
     check(x + 1000, dy, "linear", 2e-4)
 
 
-def test_an_overflow_leaves_the_rolling_statistics_alone(triton_device):
-    x = torch.randn(2, 2, 3, 3, device=triton_device)
-    x[1, 0, 1, 1] = torch.inf
-    *_, mean, variance = results(x, x, "leaky")
-    assert mean[0] == -1 and mean[1] != 1.5 and variance.isfinite().all()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_a_real_layers_size(dtype, tolerance):
     check(*torch.randn(2, 8, 128, 52, 52, device="cuda", dtype=dtype), "mish", tolerance)
+
+
+def test_an_overflow_leaves_the_rolling_statistics_alone(any_path):
+    x = torch.randn(2, 2, 3, 3, device=any_path)
+    x[0, 0, 0, 0] = torch.inf
+    *_, mean, variance = results(x, torch.ones_like(x), "leaky")
+    assert mean[0] == -1 and mean[1] != 1.5 and variance.isfinite().all()
+
+
+def test_one_value_a_channel_gives_the_bias(any_path):
+    x = torch.randn(1, 2, 1, 1, device=any_path)
+    y, dx, _, dbias, *rolling = results(x, torch.ones_like(x), "linear")
+    assert y.flatten().tolist() == pytest.approx([1.5, -1], abs=1e-4)
+    assert dbias.tolist() == [1, 1] and not dx.any() and torch.stack(rolling).isfinite().all()

@@ -7,6 +7,7 @@ from support.recordings import error
 
 from dusknet import DusknetError, Trainer
 from dusknet.training.guard import GradientGuard
+from dusknet.weights_io import flat_values
 
 
 def batch(height=32, width=64):
@@ -15,7 +16,7 @@ def batch(height=32, width=64):
 
 
 def weights(net, layers=None):
-    return torch.from_numpy(net.snapshot(layers).values)
+    return flat_values(net.layers[:layers])
 
 
 def test_loss_trains_the_same_in_anyones_loop(tmp_path):
@@ -91,6 +92,7 @@ def test_a_non_finite_step_changes_no_parameter(tmp_path, device):
         (lambda x, t: (x.byte(), t), "floats from 0 to 1"),
         (lambda x, t: (x.permute(0, 2, 3, 1), t), r"\(N, 3, H, W\)"),
         (lambda x, t: (x, t[..., :4]), r"\(N, boxes, 5\)"),
+        (lambda x, t: (x, t + torch.tensor([0, 0, 0, 0, 2])), "the network's are 0 to 1"),
     ],
 )
 def test_refuses_a_wrong_batch(tmp_path, change, message):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
-from typing import overload
+from typing import Literal, overload
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from dusknet.api.detections import Detections
 from dusknet.compiler.engine import Engine
-from dusknet.devices import DeviceLike, choose_device, choose_dtype
+from dusknet.compiler.pipeline import Target
+from dusknet.compiler.report import explain
+from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import read_names
@@ -31,22 +33,24 @@ def load(
     device: DeviceLike = None,
     precision: str | None = None,
     dialect: str | None = None,
+    xnor_padding: Literal[0, -1] = 0,
 ) -> "Model":
     """Load a Darknet model for inference.
 
     Args:
-        weights: Random weights if left out.
+        weights: A .weights file, or one from `dusknet pack`. Random weights if left out.
         names: A names file, or the names themselves. Classes are numbered without it.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
         dialect: "alexeyab" (the default) or "pjreddie".
+        xnor_padding: What xnor layers see past the image's edge: 0, as in training, or -1, as in
+            Darknet's packed inference.
     """
-    chosen = choose_device(device)
-    dtype = choose_dtype(precision, chosen)
+    target = Target.chosen(device, precision, xnor_padding)
     net = Network.from_cfg(cfg, dialect)
     if weights is not None:
         net.load_weights(weights)
-    return Model(Engine(net, chosen, dtype), _class_names(net, names))
+    return Model(Engine(net, target), _class_names(net, names))
 
 
 class Model:
@@ -98,6 +102,10 @@ class Model:
             finds = detector.find(batch, Search(thresh, nms, letter_box))
             results += [Detections(*pair, self.names) for pair in zip(batch, finds, strict=True)]
         return results
+
+    def explain(self) -> str:
+        """Each step for one image of the cfg's size, its kernel, and why any is a fallback."""
+        return explain(self._engine, batch=1)
 
     @cached_property
     def _detector(self) -> Detector:

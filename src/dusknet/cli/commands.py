@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from dusknet.cli.flags import DEVICE_FLAGS
 
-_MODEL = (*DEVICE_FLAGS, "precision", "dialect")
+_NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
+_MODEL = (*_NETWORK, "xnor_padding")
 _DETECTING = ("thresh", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
 
 
@@ -37,7 +38,7 @@ COMMANDS = {
             "clear",
             "seed",
             "cache_mb",
-            *_MODEL,
+            *_NETWORK,
         ),
     ),
     "detector test": Command(
@@ -79,4 +80,25 @@ COMMANDS = {
         "weight_tools.partial",
         ("dialect",),
     ),
+    "pack": Command(
+        "CFG WEIGHTS OUT", "store binary layers at one bit a weight", "weight_tools.pack"
+    ),
+    "explain": Command(
+        "CFG [WEIGHTS]",
+        "show each step of inference, its kernel, and why any is a fallback",
+        "inspecting.explain",
+        ("batch", *_MODEL),
+    ),
+    "speed": Command(
+        "CFG [N]",
+        "time each step, and N whole forward passes (as many as fit in two seconds)",
+        "inspecting.speed",
+        ("batch", *_MODEL),
+    ),
+}
+
+DARKNETS_OTHER_COMMANDS = {
+    *("detector demo", "detector draw", "detector valid2", "classifier", "classify"),
+    *("lsd", "rnn", "yolo", "nightmare", "super", "go", "coco", "cifar", "tag", "segmenter"),
+    *("average", "denormalize", "normalize", "reset", "rescale", "rgbgr", "ops", "visualize"),
 }

@@ -3,6 +3,8 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from io import BufferedReader, TextIOWrapper, UnsupportedOperation
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Unpack
@@ -19,11 +21,12 @@ from dusknet.formats.found import Found
 from dusknet.formats.images import read_image, write_image
 from dusknet.formats.labels import label_path, write_labels
 from dusknet.formats.results import json_objects
-from dusknet.formats.text import unquote
+from dusknet.formats.text import unquote, wide_encoding
 from dusknet.notices import log
 from dusknet.tasks.detector.finding import Search
 
 _NMS = 0.45
+_PROMPT = "Enter Image Path: "
 
 
 def test(
@@ -86,14 +89,16 @@ def detect(cfg: str, weights: str, image: str | None = None, **flags: Any) -> No
 
 
 def _asked_for_paths() -> Iterator[str]:
-    while True:
-        print("Enter Image Path: ", end="", flush=True)
-        line = sys.stdin.readline()
-        if not line:
-            print()
-            return
+    print(_PROMPT, end="", flush=True)
+    if isinstance(sys.stdin, TextIOWrapper) and isinstance(sys.stdin.buffer, BufferedReader):
+        with suppress(UnsupportedOperation):  # it has been read from
+            encoding = wide_encoding(sys.stdin.buffer.peek())
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
+    for line in sys.stdin:
         if name := unquote(line.strip().removeprefix("\ufeff")):
             yield name
+        print(_PROMPT, end="", flush=True)
+    print()
 
 
 def _save_labels(path: Path, found: Found) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dusknet.formats.options import NonNegative, NonNegativeFloat, Positive
+from dusknet.formats.options import Fraction, NonNegative, Positive
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ FLAGS = {
         "fp32, fp16 or bf16 (fp16 on a GPU, fp32 on a CPU)", Literal["fp32", "fp16", "bf16"], "NAME"
     ),
     "dialect": Flag("alexeyab (the default) or pjreddie", Literal["alexeyab", "pjreddie"], "NAME"),
+    "xnor_padding": Flag("0 as in training (the default), or -1 as in Darknet", int, "N"),
+    "batch": Flag("images in one forward pass (1)", Positive, "N"),
     "seed": Flag("make the random choices repeatable", NonNegative, "N"),
     "map": Flag("score the valid images as training goes, and keep the best weights"),
     "mAP_epochs": Flag("epochs between scores (4)", Positive, "N"),
@@ -30,8 +32,8 @@ FLAGS = {
     "cache_mb": Flag(
         "memory for decoded images; 0 for none (half of what is free)", NonNegative, "N"
     ),
-    "thresh": Flag("the lowest score that counts as a detection (0.25)", NonNegativeFloat, "X"),
-    "iou_thresh": Flag("the IoU above which a detection is true (0.5)", NonNegativeFloat, "X"),
+    "thresh": Flag("the lowest score that counts as a detection (0.25)", Fraction, "X"),
+    "iou_thresh": Flag("the IoU above which a detection is true (0.5)", Fraction, "X"),
     "points": Flag("recalls to sample: 11 for VOC 2007, 101 for COCO (0: area)", NonNegative, "N"),
     "ext_output": Flag("print each box in pixels"),
     "letter_box": Flag("keep the image's aspect ratio"),

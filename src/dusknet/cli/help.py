@@ -17,9 +17,9 @@ def command_help(name: str) -> str:
     command = COMMANDS[name]
     rows = {f"-{flag} {FLAGS[flag].value_name}": FLAGS[flag].help for flag in command.flags}
     usage = f"usage: dusknet {name} {command.arguments} [flags]"
-    return f"{usage}\n\n{command.summary}\n\n{_table(rows)}"
+    return f"{usage}\n\n{command.summary}\n\n{_table(rows)}".rstrip()
 
 
 def _table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     return "\n".join(f"  {key:{width}}  {text}" for key, text in rows.items())

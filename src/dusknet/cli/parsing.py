@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dusknet.cli.commands import COMMANDS, Command
+from dusknet.cli.commands import COMMANDS, DARKNETS_OTHER_COMMANDS, Command
 from dusknet.cli.flags import FLAGS, IGNORED_FLAGS, UNSUPPORTED_FLAGS
 from dusknet.errors import DusknetError, did_you_mean
 from dusknet.formats.options import parse_option
@@ -90,5 +90,7 @@ def _with_one_device_flag(flags: dict[str, Any]) -> dict[str, Any]:
 def _unknown_command(words: list[str]) -> DusknetError:
     grouped = any(name.startswith(f"{words[0]} ") for name in COMMANDS) if words else False
     typed = " ".join(words[:2] if grouped else words[:1])
+    if typed in DARKNETS_OTHER_COMMANDS:
+        return DusknetError(f"Darknet's `{typed}` is not supported; see `dusknet --help`")
     hint = did_you_mean(typed, COMMANDS) or did_you_mean(" ".join(words[:2]), COMMANDS)
     return DusknetError(f"there is no command `{typed}`{hint or '; see `dusknet --help`'}")

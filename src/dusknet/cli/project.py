@@ -3,10 +3,11 @@
 from typing import NamedTuple, TypedDict, Unpack
 
 from dusknet.compiler.engine import Engine
-from dusknet.devices import choose_device, choose_dtype
+from dusknet.compiler.pipeline import Target
 from dusknet.dialect import Dialect
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
+from dusknet.kernels.filters import Border
 from dusknet.network import Network
 from dusknet.notices import log
 from dusknet.tasks.detector.finding import Detector, last_head
@@ -16,6 +17,7 @@ class ModelFlags(TypedDict, total=False):
     device: str
     precision: str
     dialect: str
+    xnor_padding: Border
 
 
 class Project(NamedTuple):
@@ -26,12 +28,17 @@ class Project(NamedTuple):
 
 
 def open_project(data: str, cfg: str, weights: str | None, **flags: Unpack[ModelFlags]) -> Project:
-    data_file, device = DataFile(data), choose_device(flags.get("device"))
-    net = Network.from_cfg(cfg, flags.get("dialect"))
+    data_file, net = DataFile(data), Network.from_cfg(cfg, flags.get("dialect"))
     names = read_names(data_file.file("names"), last_head(net).classes)
     if weights is None:
         log.warning("no weights were given, so the network's are random")
-    else:
+    return Project(data_file, names, Detector(open_engine(net, weights, flags)), net.dialect)
+
+
+def open_engine(net: Network, weights: str | None, flags: ModelFlags) -> Engine:
+    target = Target.chosen(
+        flags.get("device"), flags.get("precision"), flags.get("xnor_padding", 0)
+    )
+    if weights is not None:
         net.load_weights(weights)
-    engine = Engine(net, device, choose_dtype(flags.get("precision"), device))
-    return Project(data_file, names, Detector(engine), net.dialect)
+    return Engine(net, target)

@@ -1,29 +1,49 @@
 """A network prepared for inference."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from functools import lru_cache, partial
+from threading import Lock
 
 import torch
 from torch import Tensor
 
-from dusknet.devices import computing_on, full_precision
+from dusknet.compiler.pipeline import Target, compile_network
+from dusknet.compiler.plan import Plan
+from dusknet.devices import computing_on
 from dusknet.network import Network
+
+_SIZES_KEPT, _PLANS_KEPT = 4, 8
 
 
 class Engine:
-    """A private copy of a network with batch norm folded, channels-last, in one precision."""
+    """Compiles a private copy of a network for each shape of input that it is given."""
 
-    def __init__(self, net: Network, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self.net = deepcopy(net).eval().to(device)
-        for layer in self.net.layers:
-            layer.fold()
-        # Parameters only: anchors and the like keep their precision.
-        for parameter in self.net.requires_grad_(False).parameters():
-            layout = torch.channels_last if parameter.dim() == 4 else torch.preserve_format
-            parameter.data = parameter.to(dtype, memory_format=layout)
+    def __init__(self, net: Network, target: Target, outputs: Sequence[int] = ()) -> None:
+        self.device, self.dtype = target.device, target.dtype
+        self.net = deepcopy(net).eval().requires_grad_(False).to(target.device)
+        compile_for = partial(compile_network, self.net, target, outputs or net.output_layers)
+        program = lru_cache(_SIZES_KEPT)(compile_for)
+        self._plan = lru_cache(_PLANS_KEPT)(lambda shape: Plan(program(shape[2:]), shape[0]))
+        self._lock = Lock()
+        self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         self.net.check_input(x)
-        x = x.to(self.device, self.dtype, memory_format=torch.channels_last)
-        with torch.no_grad(), computing_on(self.device):
-            return [full_precision(output) for output in self.net(x)]
+        if not len(x):
+            return [output[:0] for output in self(x.new_zeros(1, *x.shape[1:]))]
+        with self.plan(x.shape) as plan:
+            return plan(x)
+
+    @contextmanager
+    def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
+        """The plan for inputs of this shape. It has one set of maps, so callers take turns."""
+        # Maps made in inference mode could not be written outside it.
+        with self._lock, torch.inference_mode(False), torch.no_grad(), computing_on(self.device):
+            if self.device.type == "cuda":
+                earlier, self._stream = self._stream, torch.cuda.current_stream()
+                if earlier is not None and earlier != self._stream:
+                    self._stream.wait_stream(earlier)
+            with torch.autocast(self.device.type, enabled=False):
+                yield self._plan(tuple(shape))

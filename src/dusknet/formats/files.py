@@ -69,11 +69,18 @@ def find_path(written: str, beside: Path) -> Path:
     Darknet looks in the working directory. Failing that, this looks next to `beside`, and reads
     backslashes as Windows' separators. A path found nowhere is returned for its reader to refuse.
     """
-    for spelling in (written, written.replace("\\", "/")):
+    forward = written.replace("\\", "/")
+    for spelling in (written, forward, *_as_windows_1252(forward)):
         for path in (Path(spelling), beside.parent / spelling):
             if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
                 return path
-    return Path(written.replace("\\", "/"))
+    return Path(forward)
+
+
+def _as_windows_1252(written: str) -> Iterator[str]:
+    """A file on disk may be named by the very bytes of a list that was not UTF-8."""
+    with suppress(UnicodeError):
+        yield os.fsdecode(written.encode("cp1252"))
 
 
 def _read_whole(path: StrPath) -> bytes:

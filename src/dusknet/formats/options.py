@@ -1,5 +1,6 @@
 """Turning an option's text into the type that a dataclass field declares."""
 
+import math
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -9,15 +10,17 @@ from dusknet.formats.text import parse_number
 
 
 @dataclass(frozen=True)
-class Minimum:
-    bound: int
+class Range:
+    least: int
     inclusive: bool = True
+    most: float = math.inf
 
 
-Positive = Annotated[int, Minimum(1)]
-NonNegative = Annotated[int, Minimum(0)]
-PositiveFloat = Annotated[float, Minimum(0, inclusive=False)]
-NonNegativeFloat = Annotated[float, Minimum(0)]
+Positive = Annotated[int, Range(1)]
+NonNegative = Annotated[int, Range(0)]
+PositiveFloat = Annotated[float, Range(0, inclusive=False)]
+NonNegativeFloat = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, most=1)]
 
 _LARGEST_INT = 2**31 - 1
 
@@ -29,7 +32,7 @@ def parse_option(text: str, kind: Any) -> Any:
         (present,) = (argument for argument in arguments if argument is not NoneType)
         return parse_option(text, present)
     if origin is Annotated:
-        return _check_minimum(parse_option(text, arguments[0]), arguments[1])
+        return _check_range(parse_option(text, arguments[0]), arguments[1])
     if origin is tuple:
         return tuple(parse_option(item, arguments[0]) for item in text.replace(",", " ").split())
     if origin is Literal:
@@ -52,7 +55,9 @@ def _parse_scalar(text: str, kind: type[int | float | bool]) -> int | float | bo
     return kind(number)
 
 
-def _check_minimum(value: float, minimum: Minimum) -> float:
-    if value < minimum.bound or (value == minimum.bound and not minimum.inclusive):
-        raise ValueError(f"must be {'at least' if minimum.inclusive else 'above'} {minimum.bound}")
+def _check_range(value: float, allowed: Range) -> float:
+    if value < allowed.least or (value == allowed.least and not allowed.inclusive):
+        raise ValueError(f"must be {'at least' if allowed.inclusive else 'above'} {allowed.least}")
+    if value > allowed.most:
+        raise ValueError(f"must be at most {allowed.most}")
     return value

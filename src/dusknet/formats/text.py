@@ -62,12 +62,17 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
+def wide_encoding(start: bytes) -> str | None:
+    """The UTF-16 or UTF-32 that a text's first four bytes give away."""
+    marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+    if marked is None and b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return marked
+
+
 def _decode(data: bytes, path: StrPath) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(wide_encoding(data) or "utf-8")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes, write_atomically
+from dusknet.formats.packed import MAGIC, Record, parse_packed
 
 _VERSION = struct.Struct("<3i")
 _SEEN_32, _SEEN_64 = struct.Struct("<I"), struct.Struct("<Q")
@@ -22,6 +23,8 @@ class Weights:
     header_bytes: int = _VERSION.size + _SEEN_64.size
     transposed: bool = False
     """Files from before versioning store [connected] weights the other way round."""
+    records: list[Record] | None = None
+    """What the values were expanded from, if the file is a packed one."""
 
     def file_bytes(self, floats: int) -> int:
         """The size of a file like this one that holds so many floats."""
@@ -31,6 +34,10 @@ class Weights:
 def read_weights(path: StrPath) -> tuple[Weights, int]:
     """The file's contents, and its size in bytes."""
     data = read_bytes(path)
+    if data.startswith(MAGIC):
+        records, seen = parse_packed(data, path)
+        parts = [np.empty(0, np.float32), *(record.values.ravel() for record in records)]
+        return Weights(np.concatenate(parts), seen, records=records), len(data)
     try:
         major, minor, _ = _VERSION.unpack_from(data)
         unversioned = major > 1000 or minor > 1000

@@ -11,12 +11,20 @@ from dusknet.notices import warn_once
 
 def use_triton(device: torch.device) -> bool:
     """True on a GPU where Triton works, unless DUSKNET_KERNELS says `plain` or `triton`."""
+    if forced := forced_kernels():
+        return forced == "triton"
+    return device.type != "cpu" and _triton_works(device)
+
+
+def forced_kernels() -> str | None:
     forced = os.environ.get("DUSKNET_KERNELS")
-    if not forced:
-        return device.type != "cpu" and _triton_works(device)
-    if forced not in ("plain", "triton"):
+    if forced and forced not in ("plain", "triton"):
         raise DusknetError(f"DUSKNET_KERNELS must be plain or triton, not {forced!r}")
-    return forced == "triton"
+    return forced
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @cache
@@ -37,6 +45,5 @@ def _obstacle(device: torch.device) -> str | None:
     except ImportError:
         return "Triton is not installed"
     except Exception as error:  # no C compiler, an old card, a broken cache: each raises its own
-        first_line = str(error).strip().partition("\n")[0]
-        return f"Triton cannot build kernels here ({first_line or type(error).__name__})"
+        return f"Triton cannot build kernels here ({first_line(error)})"
     return None

@@ -39,3 +39,11 @@ LAYERS: dict[str, type[Layer]] = {
     "upsample": Upsample,
     "yolo": Yolo,
 }
+
+# A name like these is no typing mistake, and a look-alike would compute something else.
+DARKNETS_OTHER_LAYERS = (
+    "activation", "batchnorm", "contrastive", "conv_lstm", "crnn", "crop", "deconv",
+    "deconvolutional", "detection", "empty", "Gaussian_yolo", "gru", "history", "implicit",
+    "implicit_add", "implicit_mul", "iseg", "l2norm", "local", "local_avg", "local_avgpool",
+    "logistic", "lrn", "lstm", "normalization", "reorg3d", "rnn", "silence",
+)  # fmt: skip

@@ -77,9 +77,6 @@ class Layer(nn.Module):
         """The parameters that SGD's weight decay applies to."""
         return []
 
-    def fold(self) -> None:
-        """Bake all that inference can precompute into the weights. Training ends for good."""
-
     def operations(self, output: Shape) -> int:
         """Floating-point operations for one image."""
         return 0

@@ -22,7 +22,8 @@ class Connected(WeightedLayer):
         super().__init__(site, options, (options.output, math.prod(site.input)))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x.flatten(1), weight, bias)[:, :, None, None]
+        bias = None if bias is None else bias.to(x.dtype)
+        return F.linear(x.flatten(1), weight.to(x.dtype), bias)[:, :, None, None]
 
     def stored(self, legacy: bool = False) -> list[Tensor]:
         return [self.bias, self.weight.T if legacy else self.weight, *self.statistics()]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
@@ -10,6 +9,7 @@ from dusknet.layers.base import Site
 from dusknet.layers.strided import StridedOptions
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
 from dusknet.ops.binarize import binarize_inputs, binarize_weights
+from dusknet.ops.convolve import Geometry, convolve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Convolutional(WeightedLayer):
         o = self.options
         dilation = o.dilation if o.size > 1 else 1
         padding = dilation * (o.size // 2 if o.pad else o.padding)
-        return F.conv2d(x, weight, bias, o.own_stride, padding, dilation, o.groups)
+        return convolve(x, weight, bias, Geometry(o.own_stride, padding, dilation, o.groups))
 
     def effective_weight(self) -> Tensor:
         return binarize_weights(self.weight) if self.binary_weights else self.weight
@@ -62,14 +62,11 @@ class Convolutional(WeightedLayer):
         weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight
         return [self.bias, *self.statistics(), weight]
 
-    def fold(self) -> None:
-        super().fold()
-        self.binary_weights = False
-
     def extra_repr(self) -> str:
         o = self.options
         groups = f"/{o.groups}" if o.groups > 1 else ""
-        return f"{o.filters}{groups} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
+        binary = " xnor" if o.xnor else " binary" if o.binary else ""
+        return f"{o.filters}{groups}{binary} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
 
     def _share_with(self, owner: object) -> None:
         if not (

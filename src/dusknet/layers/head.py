@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from dusknet.errors import DusknetError
 from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat
 from dusknet.layers.base import LossLayer, Site
 from dusknet.layers.convolutional import Convolutional
@@ -61,6 +62,15 @@ class Head(LossLayer):
             )
             raise feeder.section.error(cause, "filters")
         raise self.section.error(f"needs {needed} channels, {rule}, but gets {site.input}")
+
+    def check_truth(self, truth: Tensor) -> None:
+        if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:
+            raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
+        if not truth.is_cpu:  # reading it would stall the device
+            return
+        classes, last = truth[..., 4][truth[..., 0] != 0], self.options.classes - 1
+        if len(wrong := classes[(classes < 0) | (classes > last)]):
+            raise DusknetError(f"the truth has class {wrong[0]:g}; the network's are 0 to {last}")
 
     def anchor_sizes(self) -> list[tuple[float, float]]:
         values, num = self.options.anchors or (0.5,) * 2 * self.options.num, self.options.num

@@ -30,11 +30,11 @@ class Reorg(Layer):
         if self.options.extra:
             return F.pad(x.flatten(1), (0, self.options.extra))
         s = self.options.stride
-        n, c, h, w = x.shape
+        _, c, h, w = x.shape
         if c % (s * s) or (not self.options.reverse and (h % s or w % s)):
             raise self.section.error(f"stride={s} does not divide {w} x {h} x {c}", "stride")
         if self.options.reverse:
-            blocks = x.reshape(n, s, s, c // s**2, h, w).permute(0, 3, 4, 1, 5, 2)
-            return blocks.reshape(n, c // s**2, h * s, w * s)
-        blocks = x.reshape(n, c // s**2, h, s, w, s).permute(0, 3, 5, 1, 2, 4)
-        return blocks.reshape(n, c * s**2, h // s, w // s)
+            blocks = x.reshape(-1, s, s, c // s**2, h, w).permute(0, 3, 4, 1, 5, 2)
+            return blocks.reshape(-1, c // s**2, h * s, w * s)
+        blocks = x.reshape(-1, c // s**2, h, s, w, s).permute(0, 3, 5, 1, 2, 4)
+        return blocks.reshape(-1, c * s**2, h // s, w // s)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import Layer, Shape, Site
 from dusknet.ops.channel_slice import channel_slice
 
 
@@ -24,16 +24,16 @@ class Route(Layer):
         super().__init__(site)
         o = self.options = site.section.read(RouteOptions)
         self.sources = tuple(site.resolve("layers", reference) for reference in o.layers)
-        shapes = [site.shapes[source] for source in self.sources]
-        if len({shape[1:] for shape in shapes}) != 1:
-            sizes = " and ".join(map(str, shapes))
-            cause = f"cannot join {sizes}; are the network's width and height multiples of 32?"
-            raise site.section.error(cause, "layers")
-        if o.group_id >= o.groups or any(shape.channels % o.groups for shape in shapes):
+        channels = [site.shapes[source].channels for source in self.sources]
+        if o.group_id >= o.groups or any(count % o.groups for count in channels):
             cause = f"groups={o.groups} must divide the channels and be above group_id"
             raise site.section.error(cause, "groups")
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        if len({x.shape[2:] for x in inputs}) != 1:
+            sizes = " and ".join(str(Shape(*x.shape[1:])) for x in inputs)
+            cause = f"cannot join {sizes}; are the input's width and height multiples of 32?"
+            raise self.section.error(cause, "layers")
         parts = [self._own_group(x) for x in inputs]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dusknet.layers.base import Layer, Site
 from dusknet.ops.activations import Activation, activate, normalize_exponential, normalize_positive
+from dusknet.ops.primitive import primitive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +65,14 @@ class Shortcut(Layer):
 
 
 def _add(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
+    if x.shape != other.shape:
+        return _add_overlap(x, other, alpha, beta)
+    return torch.add(x if alpha == 1 else alpha * x, other, alpha=beta)
+
+
+@primitive
+def _add_overlap(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
     """Add the channels that both have, striding over whichever map is the larger."""
-    if x.shape == other.shape:
-        return torch.add(x if alpha == 1 else alpha * x, other, alpha=beta)
     channels, height, width = map(min, x.shape[1:], other.shape[1:])
 
     def common(whole: Tensor) -> Tensor:

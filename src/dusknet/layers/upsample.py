@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.layers.base import Layer, Site
+from dusknet.ops.upsample import upsample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +24,7 @@ class Upsample(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         stride, scale = self.options.stride, self.options.scale
-        if stride > 0:
-            y = F.interpolate(x, (x.shape[2] * stride, x.shape[3] * stride))
-        else:
-            y = F.avg_pool2d(x, -stride, divisor_override=1)
+        y = upsample(x, stride) if stride > 0 else F.avg_pool2d(x, -stride, divisor_override=1)
         return y if scale == 1 else y * scale
 
     def extra_repr(self) -> str:

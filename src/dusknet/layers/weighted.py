@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dusknet.layers.base import Layer, Shape, Site
 from dusknet.ops.activations import Activation, activate
-from dusknet.ops.batch_norm import EPSILON, batch_norm
+from dusknet.ops.batch_norm import batch_norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +49,9 @@ class WeightedLayer(Layer):
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.effective_weight().to(x.dtype)
+        weight = self.effective_weight()
         if self.norm is None:
-            return activate(self.linear(x, weight, self.bias.to(x.dtype)), self.activation)
+            return activate(self.linear(x, weight, self.bias), self.activation)
         rolling = self.norm.mean, self.norm.variance
         y = self.linear(x, weight, None)
         return batch_norm(y, self.norm.scale, self.bias, rolling, self.activation, self.training)
@@ -61,14 +61,6 @@ class WeightedLayer(Layer):
 
     def decayed(self) -> list[Tensor]:
         return [self.weight]
-
-    def fold(self) -> None:
-        weight, bias = self.effective_weight().detach(), self.bias.detach()
-        if self.norm is not None:
-            gain = self.norm.scale.detach() * (self.norm.variance + EPSILON).rsqrt()
-            weight = weight * gain.view(-1, *[1] * (weight.dim() - 1))
-            bias = bias - self.norm.mean * gain
-        self.weight, self.bias, self.norm = nn.Parameter(weight), nn.Parameter(bias), None
 
     def operations(self, output: Shape) -> int:
         return 2 * self.weight.numel() * output.height * output.width

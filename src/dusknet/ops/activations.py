@@ -8,15 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dusknet.ops.primitive import primitive
+
 Activation = Literal[
     "linear", "leaky", "relu", "logistic", "swish", "mish", "hard_mish", "gelu", "elu", "selu",
     "relu6", "relie", "revleaky", "ramp", "tanh", "loggy", "hardtan", "lhtan", "plse", "stair",
     "normalize_channels", "normalize_channels_softmax", "normalize_channels_softmax_maxval",
 ]  # fmt: skip
 
+SLOPES: dict[Activation, float] = {
+    "linear": 1.0, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0.0,
+}  # fmt: skip
+"""The activations that are max(x, slope * x)."""
+
+SIGN_KEEPING: tuple[Activation, ...] = (
+    "linear", "leaky", "revleaky", "relie", "ramp", "swish", "mish", "elu", "selu", "tanh", "loggy",
+    "hardtan", "lhtan",
+)  # fmt: skip
+"""The activations that are negative exactly where their input is."""
+
 _SUM_EPSILON = 1e-4
 
 
+@primitive
 def activate(x: Tensor, name: Activation) -> Tensor:
     return _FUNCTIONS[name](x)
 

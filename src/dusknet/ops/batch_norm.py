@@ -9,11 +9,13 @@ from torch.autograd.function import once_differentiable
 
 from dusknet.kernels.support import use_triton
 from dusknet.ops.activations import Activation, activate
+from dusknet.ops.primitive import primitive
 
 EPSILON = 1e-5
 ROLLING_RATE = 0.01
 
 
+@primitive
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -23,9 +25,10 @@ def batch_norm(
     training: bool,
 ) -> Tensor:
     """In training, normalise by the batch and move the `rolling` mean and variance toward it."""
-    if not (training and x.dtype != torch.float64 and use_triton(x.device)):
-        normal = F.batch_norm(x, *rolling, scale, bias, training, ROLLING_RATE, EPSILON)
-        return activate(normal, activation)
+    if not training:
+        return activate(F.batch_norm(x, *rolling, scale, bias, eps=EPSILON), activation)
+    if x.dtype == torch.float64 or not use_triton(x.device):
+        return activate(_by_the_batch(x, scale, bias, rolling), activation)
 
     from dusknet.kernels.triton.activations import FUSED_ACTIVATIONS
 
@@ -33,6 +36,17 @@ def batch_norm(
     if activation in FUSED_ACTIVATIONS:
         return _FusedBatchNorm.apply(x, scale, bias, rolling, activation)
     return activate(_FusedBatchNorm.apply(x, scale, bias, rolling, "linear"), activation)
+
+
+def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor]) -> Tensor:
+    if x.numel() == len(scale):  # one value a channel, which PyTorch refuses
+        return _by_the_batch(torch.cat([x, x]), scale, bias, rolling)[:1]
+    mean, variance = (each.clone() for each in rolling)
+    normal = F.batch_norm(x, mean, variance, scale, bias, True, ROLLING_RATE, EPSILON)
+    finite = (mean + variance).isfinite()  # one overflow would spoil them for good
+    for kept, moved in zip(rolling, (mean, variance), strict=True):
+        kept.copy_(moved.where(finite, kept))
+    return normal
 
 
 class _FusedBatchNorm(torch.autograd.Function):

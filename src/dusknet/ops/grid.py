@@ -22,12 +22,10 @@ class Grid:
         return self.rows * self.columns * len(self.anchors)
 
     def to_slots(self, x: Tensor) -> Tensor:
-        entries = x.shape[1] // len(self.anchors)
-        return x.permute(0, 2, 3, 1).reshape(len(x), self.slots, entries)
+        return x.permute(0, 2, 3, 1).unflatten(3, (len(self.anchors), -1)).flatten(1, 3)
 
     def from_slots(self, slots: Tensor) -> Tensor:
-        channels = len(self.anchors) * slots.shape[2]
-        return slots.reshape(len(slots), self.rows, self.columns, channels).permute(0, 3, 1, 2)
+        return slots.unflatten(1, (self.rows, self.columns, -1)).flatten(3).permute(0, 3, 1, 2)
 
     def decode(self, outputs: Tensor, squared: bool = False) -> Tensor:
         """Every slot's box, from its activated outputs. `squared` is `new_coords=1`."""

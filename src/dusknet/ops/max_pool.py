@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dusknet.kernels.support import use_triton
+from dusknet.ops.primitive import primitive
 
 
+@primitive
 def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Tensor:
     if x.requires_grad and x.dtype != torch.float64 and use_triton(x.device):
         from dusknet.kernels.triton.max_pool import LARGEST_WINDOW

@@ -62,12 +62,13 @@ def run_training(
         for path in checkpoints.save(tags):
             watcher.saved(path)
 
+    final = False
     with closing(checkpoints):
         for images, truth in batches:
             history.record(_step(trainer, images, truth))
             now = trainer.iteration
-            tags = checkpoints.due(now)
             final = now == settings.max_batches
+            tags = checkpoints.due(now) + ["final"] * final
             score_due, chart_due = now >= next_score or final, chart.due(now)
 
             for latest in history.read(all_of_it=bool(tags) or score_due or chart_due):
@@ -84,17 +85,19 @@ def run_training(
                         raise diverged(net, "the loss is not finite")
                     tags, score_due = [], False
 
+            if tags:  # before scoring, which may fail
+                save(tags)
             if scoring and score_due:
                 score = scoring.measure()
                 best = score.value >= max(history.scores.values(), default=0)
                 history.scores[now], next_score = score.value, now + scoring.every
                 watcher.scored(scoring.name, score, best)
-                tags += ["best"] * best
-            if tags:
-                save(tags)
+                if best:
+                    save(["best"])
             if chart_due:
                 chart.save()
-        save(["final"])
+        if not final:  # the weights had no iterations left
+            save(["final"])
     return checkpoints.path("final")
 
 

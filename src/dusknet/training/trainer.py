@@ -83,13 +83,11 @@ class Trainer:
     def _accept(self, images: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         self.net.check_input(images)
         batch = self.net.settings.batch
-        if not images.is_floating_point():
-            raise DusknetError(f"images must be floats from 0 to 1, not {images.dtype}")
         if len(images) != batch or truth.shape[:1] != (batch,):
             given = f"{len(images)} images and truth of shape {tuple(truth.shape)}"
             raise DusknetError(f"a step takes the cfg's batch of {batch}, but got {given}")
-        if self.net.heads and (truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5):
-            raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
+        for head in self.net.heads.values():
+            head.check_truth(truth)
         images = images.to(self.device, self.dtype, memory_format=torch.channels_last)
         return images, truth.to(self.device, torch.float32)
 

@@ -33,6 +33,11 @@ class Search:
     proposals: bool = False
     """Ignore the classes, and score each box by its objectness."""
 
+    def __post_init__(self) -> None:
+        for name, value in ("thresh", self.thresh), ("nms", self.nms):
+            if not 0 <= value <= 1:
+                raise DusknetError(f"{name} must be from 0 to 1, not {value}")
+
 
 def last_head(net: Network) -> HeadOptions:
     """The options that speak for the whole detector. Raises if the network is none."""

@@ -21,7 +21,10 @@ _RECALL_SEARCH = Search(thresh=0.001, nms=0.4, proposals=True)
 
 
 def validation_list(data: DataFile) -> Path:
-    return data.file("train" if data.options.train and not data.options.valid else "valid")
+    if data.options.train and not data.options.valid:
+        data.section.warn("has no `valid =` line, so the training images are scored", "valid")
+        return data.file("train")
+    return data.file("valid")
 
 
 class ValidationSet:

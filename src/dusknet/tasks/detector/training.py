@@ -1,13 +1,14 @@
 """Training a detector from a project's files."""
 
+import gc
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from secrets import randbits
 
 import torch
 
 from dusknet.compiler.engine import Engine
+from dusknet.compiler.pipeline import Target
 from dusknet.data.dataset import read_labelled_images
 from dusknet.data.loader import detection_batches
 from dusknet.devices import DeviceLike, choose_device
@@ -47,7 +48,7 @@ def train_detector(
     watcher: Watcher,
 ) -> Path:
     """Every input is read and checked before the first step."""
-    seed = randbits(32) if options.seed is None else options.seed
+    seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
     if not 0 <= seed < 2**63:
         raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     torch.manual_seed(seed)
@@ -102,7 +103,8 @@ def _scoring(trainer: Trainer, data: DataFile, images: int, options: TrainOption
     validation = ValidationSet(data, read_names(data.file("names"), last_head(net).classes))
 
     def measure() -> MapReport:
-        detector = Detector(Engine(net, trainer.device, trainer.dtype))
+        gc.collect()  # the last engine's graphs are cyclic, and hold a copy of the weights
+        detector = Detector(Engine(net, Target(trainer.device, trainer.dtype)))
         return validation.mean_average_precision(detector, options.map_options)
 
     epochs = options.map_epochs * images // net.settings.batch

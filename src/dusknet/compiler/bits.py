@@ -1,0 +1,129 @@
+"""The passes that keep signs packed from one XNOR convolution to the next."""
+
+from collections.abc import Callable
+from dataclasses import replace as changed
+from operator import getitem
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
+from dusknet.kernels.filters import Border, Filters
+from dusknet.kernels.maps import WORD, words_for
+from dusknet.ops.activations import SIGN_KEEPING, SLOPES, activate
+from dusknet.ops.binarize import binarize_inputs
+from dusknet.ops.convolve import Geometry, convolve
+from dusknet.ops.max_pool import max_pool
+from dusknet.ops.signs import fused_convolve, join_signs, pack_signs, pool_signs, upsample_signs
+from dusknet.ops.upsample import upsample
+
+FLOATS, SIGNS = 0, 1  # the results of `fused_convolve`
+_MOST_IMAGE_CHANNELS = 4
+_ON_SIGNS: dict[object, Callable[..., Tensor]] = {max_pool: pool_signs, upsample: upsample_signs}
+
+
+def xnor_convolutions(graph: Graph) -> list[Node]:
+    return [node for node in calls(graph, convolve) if arguments(node)[0].target is binarize_inputs]
+
+
+def pack_convolutions(graph: Graph, border: Border) -> None:
+    for node in xnor_convolutions(graph):
+        signs, weight, bias, geometry = arguments(node)
+        magnitudes = weight.abs().flatten(1)
+        gain = magnitudes.amax(1)
+        if obstacle := _obstacle(geometry, (magnitudes == gain[:, None]).all()):
+            node.meta["fallback"] = obstacle
+            continue
+        (x,) = arguments(signs)
+        packed = add_after(signs, pack_signs, x, shape=_packed_shape(x))
+        _fuse(node, packed, changed(_filters(weight > 0, gain, bias, geometry), border=border))
+
+
+def fuse_first_layer(graph: Graph) -> None:
+    """The first layer has the largest output of all. Where signs are wanted of it, write those."""
+    for node in calls(graph, convolve):
+        x, weight, bias, geometry = arguments(node)
+        shallow = x.op == "placeholder" and weight.shape[1] <= _MOST_IMAGE_CHANNELS
+        if shallow and not _obstacle(geometry, True) and _leads_to_signs(node):
+            _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    """Give each fused convolution the activation after it, and then the shortcut after that."""
+    for node in calls(graph, fused_convolve):
+        x, filters, _ = arguments(node)
+        (floats,) = node.users
+        if (activation := only_user(floats, activate)) and activation.args[1] in SLOPES:
+            filters = changed(filters, slope=SLOPES[arguments(activation)[1]])
+            node.args = x, filters, None
+            replace(activation, floats)
+        total = only_user(floats, torch.add)
+        if total and total.kwargs == {"alpha": 1} and len(total.all_input_nodes) == 2:
+            (residual,) = (term for term in total.all_input_nodes if term is not floats)
+            total.prepend(node)  # by when the residual exists
+            total.prepend(floats)
+            node.args = x, filters, residual
+            node.meta["layers"] = node.meta["layers"] | total.meta["layers"]
+            replace(total, floats)
+
+
+def hoist_signs(graph: Graph) -> None:
+    """Take each sign as early as it is known. Floats that nothing else reads are then dead."""
+    known: dict[Node, Node] = {}
+
+    def signs_of(floats: Node) -> Node:
+        if floats not in known:
+            known[floats] = derive(floats)
+        return known[floats]
+
+    def derive(floats: Node) -> Node:
+        source, *rest = arguments(floats) or (None,)
+        shape = _packed_shape(floats)
+        if floats.target is getitem and source.target is fused_convolve:
+            return add_after(floats, getitem, source, SIGNS, shape=shape)
+        if floats.target is activate and rest[0] in SIGN_KEEPING:
+            return signs_of(source)
+        if floats.target in _ON_SIGNS:
+            return add_after(floats, _ON_SIGNS[floats.target], signs_of(source), *rest, shape=shape)
+        if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
+            return add_after(floats, join_signs, [*map(signs_of, source)], shape=shape)
+        return add_after(floats, pack_signs, floats, shape=shape)
+
+    for node in calls(graph, pack_signs):
+        replace(node, signs_of(arguments(node)[0]))
+
+
+def _obstacle(geometry: Geometry, signs_times_scale: bool | Tensor) -> str | None:
+    if geometry.groups > 1:
+        return "the binary kernels take no groups"
+    if geometry.dilation > 1:
+        return "the binary kernels take no dilation"
+    return None if signs_times_scale else "the weights are not finite"
+
+
+def _filters(weight: Tensor, gain: Tensor, bias: Tensor, geometry: Geometry) -> Filters:
+    taps_last = weight.permute(0, 2, 3, 1).contiguous()
+    arrays = taps_last.numpy(force=True), gain.numpy(force=True), bias.numpy(force=True)
+    return Filters(*arrays, geometry.stride, geometry.padding)
+
+
+def _fuse(node: Node, x: Node, filters: Filters) -> None:
+    fused = add_after(node, fused_convolve, x, filters, None)
+    replace(node, add_after(fused, getitem, fused, FLOATS))
+
+
+def _leads_to_signs(node: Node) -> bool:
+    return any(
+        user.target is pack_signs or (user.target in (activate, max_pool) and _leads_to_signs(user))
+        for user in node.users
+    )
+
+
+def _packed_shape(floats: Node) -> tuple[int, ...]:
+    channels, *size = floats.meta["shape"]
+    return words_for(channels), *size
+
+
+def _fill_words(parts: list[Node]) -> bool:
+    return all(part.meta["shape"][0] % WORD == 0 for part in parts)

@@ -1,0 +1,85 @@
+"""A plan in words."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import getitem
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from dusknet.compiler.bits import FLOATS
+from dusknet.compiler.editing import arguments
+from dusknet.compiler.lowering import Step
+from dusknet.layers.base import Layer
+from dusknet.ops import signs
+from dusknet.ops.activations import activate
+from dusknet.ops.convolve import convolve
+
+_OF_SIGNS = signs.pack_signs, signs.pool_signs, signs.upsample_signs, signs.join_signs
+
+
+class Row(NamedTuple):
+    layers: str
+    work: str
+    output: str
+    kernel: str
+    nodes: list[Node]
+
+
+def rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
+    """One for each kernel, and one for each layer's run of PyTorch calls."""
+
+    def owner(step: Step) -> object:
+        own_row = step.kernel != "PyTorch" or step.node.target in _OF_SIGNS
+        return step.node if own_row else step.node.meta["layers"]
+
+    shown = (step for step in steps if step.node.target is not getitem)
+    for _, group in groupby(shown, owner):
+        first, *others = group
+        nodes = [step.node for step in (first, *others)]
+        numbers = sorted(first.node.meta["layers"])
+        reasons = [f" ({node.meta['fallback']})" for node in nodes if "fallback" in node.meta]
+        yield Row(
+            ", ".join(map(str, numbers)),
+            _work(nodes, layers[numbers[0]]),
+            f"{' x '.join(map(str, reversed(nodes[-1].meta['shape'])))} {_kind(nodes[-1])}",
+            first.kernel + "".join(reasons),
+            nodes,
+        )
+
+
+def table(shown: Iterable[Row], seconds: Mapping[Node, float] | None = None) -> str:
+    lines = [["layers", "work", "output", *["ms"] * bool(seconds), "kernel"]]
+    for row in shown:
+        time = [f"{1000 * sum(seconds[node] for node in row.nodes):.3f}"] if seconds else []
+        lines.append([row.layers, row.work, row.output, *time, row.kernel])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _work(nodes: list[Node], layer: Layer) -> str:
+    first = nodes[0]
+    if first.target is signs.fused_convolve:
+        _, filters, residual = arguments(first)
+        return f"{'xnor' if filters.binary else 'convolve'} {filters}{' + add' * bool(residual)}"
+    if first.target in _OF_SIGNS:
+        return _call_name(first)
+    if not any(node.target in (convolve, activate) for node in nodes):
+        return layer.section.name
+    return " + ".join(map(_call_name, nodes))
+
+
+def _call_name(node: Node) -> str:
+    if node.target is convolve:
+        _, weight, _, geometry = arguments(node)
+        return f"convolve {weight.shape[2]}x{weight.shape[3]}/{geometry.stride[1]}"
+    if node.target is activate:
+        return arguments(node)[1]
+    return node.target.__name__.strip("_").replace("_", " ")  # type: ignore[union-attr]
+
+
+def _kind(node: Node) -> str:
+    if node.target is signs.fused_convolve:
+        kinds = ("floats" if user.args[1] == FLOATS else "signs" for user in node.users)
+        return " and ".join(sorted(kinds))
+    return "words of signs" if node.target in _OF_SIGNS else "floats"

@@ -1,0 +1,45 @@
+"""The passes over float convolutions."""
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph
+
+from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
+from dusknet.kernels.filters import Border
+from dusknet.ops.activations import activate
+from dusknet.ops.batch_norm import EPSILON, batch_norm
+from dusknet.ops.binarize import binarize_inputs
+from dusknet.ops.convolve import convolve
+
+
+def fold_batch_norm(graph: Graph) -> None:
+    for node in calls(graph, convolve):
+        if (norm := only_user(node, batch_norm)) is None:
+            continue
+        x, weight, bias, geometry = arguments(node)
+        _, scale, shift, (mean, variance), activation, _ = arguments(norm)
+        gain = scale * (variance + EPSILON).rsqrt()
+        bias = shift + gain * (-mean if bias is None else bias - mean)
+        node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
+        replace(
+            norm, node if activation == "linear" else add_after(node, activate, node, activation)
+        )
+
+
+def pad_signs(graph: Graph, border: Border) -> None:
+    """Give the XNOR convolutions that stay in floats the border that the packed ones have."""
+    for node in calls(graph, convolve):
+        x, weight, bias, geometry = arguments(node)
+        if border and geometry.padding and x.target is binarize_inputs:
+            channels, *size = x.meta["shape"]
+            shape = channels, *(side + 2 * geometry.padding for side in size)
+            padded = add_after(x, F.pad, x, [geometry.padding] * 4, "constant", border, shape=shape)
+            node.args = padded, weight, bias, geometry._replace(padding=0)
+
+
+def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
+    """Last, so that the other passes see the weights unrounded."""
+    for node in calls(graph, convolve):
+        x, weight, bias, geometry = arguments(node)
+        weight = weight.to(dtype, memory_format=torch.channels_last)
+        node.args = x, weight, None if bias is None else bias.to(dtype), geometry

@@ -1,0 +1,75 @@
+"""The passes, in order. They edit the graph in place: a copy would keep old weights alive."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch.fx import Graph
+
+from dusknet.compiler import bits, floats
+from dusknet.compiler.trace import trace
+from dusknet.devices import DeviceLike, choose_device, choose_dtype
+from dusknet.errors import DusknetError
+from dusknet.kernels.binary import BinaryKernels, Unavailable, binary_kernels
+from dusknet.kernels.filters import Border
+from dusknet.network import Network
+from dusknet.notices import warn_once
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    dtype: torch.dtype
+    xnor_padding: Border = 0
+
+    @classmethod
+    def chosen(
+        cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: Border = 0
+    ) -> Self:
+        """From what a user wrote, checked."""
+        if xnor_padding not in (0, -1):
+            raise DusknetError(f"xnor_padding must be 0 or -1, not {xnor_padding!r}")
+        found = choose_device(device)
+        return cls(found, choose_dtype(precision, found), xnor_padding)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A network for one image size and any batch."""
+
+    graph: Graph
+    target: Target
+    kernels: BinaryKernels | None
+
+
+def compile_network(
+    net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]
+) -> Program:
+    nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
+    graph = trace(net, nothing, outputs)
+    floats.fold_batch_norm(graph)
+    kernels = _kernels_for(graph, target)
+    if kernels:
+        bits.pack_convolutions(graph, target.xnor_padding)
+        graph.eliminate_dead_code()
+        if kernels.float_type == target.dtype:
+            bits.fuse_first_layer(graph)
+        bits.fuse_epilogues(graph)
+        bits.hoist_signs(graph)
+    floats.pad_signs(graph, target.xnor_padding)
+    graph.eliminate_dead_code()
+    floats.cast_weights(graph, target.dtype)
+    return Program(graph, target, kernels)
+
+
+def _kernels_for(graph: Graph, target: Target) -> BinaryKernels | None:
+    if not (needy := bits.xnor_convolutions(graph)):
+        return None
+    try:
+        return binary_kernels(target.device, target.dtype)
+    except Unavailable as reason:
+        warn_once(f"xnor layers compute in floats, which is slower: {reason}")
+        for node in needy:
+            node.meta["fallback"] = str(reason)
+        return None

@@ -1,0 +1,38 @@
+"""What an engine does for the cfg's input size, and how long it takes."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from dusknet.compiler.engine import Engine
+from dusknet.compiler.explain import rows, table
+from dusknet.compiler.lowering import Step, Values
+from dusknet.layers.base import INPUT
+from dusknet.timing import device_seconds
+
+_RUNS_OF_A_STEP = 7
+
+
+def random_images(engine: Engine, batch: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(batch, *engine.net.shapes[INPUT], generator=generator).to(engine.device)
+
+
+def explain(engine: Engine, batch: int, timed: bool = False) -> str:
+    """A table of the steps. If `timed`, each is run alone, on what the steps before it made."""
+    seconds: dict[Node, float] = {}
+
+    def time(step: Step, values: Values) -> object:
+        seconds[step.node] = device_seconds(
+            partial(step.run, values), engine.device, _RUNS_OF_A_STEP
+        )
+        return step.run(values)
+
+    x = random_images(engine, batch)
+    with engine.plan(x.shape) as plan:
+        plan(x)
+        if timed:
+            plan.walk(time)
+        return table(rows(plan.steps.values(), engine.net.layers), seconds)

@@ -1,0 +1,1 @@
+"""Kernels in Numba, for whatever vector instructions the CPU has."""

@@ -1,0 +1,93 @@
+"""Making and pooling maps of signs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit, prange
+from torch import Tensor
+
+from dusknet.kernels.cpu.jobs import Map, place, threaded
+from dusknet.kernels.cpu.vectors import at_least, load, pointer, splat
+from dusknet.kernels.maps import WORD, Launch
+
+
+class _Packing(NamedTuple):
+    floats: Map
+    signs: Map
+    images: int
+    channels: int
+    height: int
+    width: int
+
+
+class _Pooling(NamedTuple):
+    input: Map
+    output: Map
+    images: int
+    words: int
+    height: int
+    width: int
+    input_height: int
+    input_width: int
+    side: int
+    row_stride: int
+    column_stride: int
+    before: int
+
+
+def pack_signs(x: Tensor, signs: Tensor) -> Launch:
+    """`x` may have any strides."""
+    return Launch("Numba", threaded(_pack, _Packing(Map.of(x), Map.of(signs), *x.shape)))
+
+
+def pool_signs(
+    x: Tensor, pooled: Tensor, size: int, stride: tuple[int, int], padding: int
+) -> Launch:
+    """`padding` is the total of both sides."""
+    numbers = *pooled.shape, *x.shape[2:], size, *stride, padding // 2
+    return Launch("Numba", threaded(_pool, _Pooling(Map.of(x), Map.of(pooled), *numbers)))
+
+
+@njit(parallel=True, nogil=True, cache=True)
+def _pack(jobs: Sequence[_Packing], _: int) -> None:
+    for line in prange(jobs[0].images * jobs[0].height):
+        _pack_line(jobs[0], np.intp(line))
+
+
+@njit(error_model="numpy")
+def _pack_line(job: _Packing, line: int) -> None:
+    image, row = divmod(line, job.height)
+    floats, words = pointer(job.floats.origin, np.float32), pointer(job.signs.origin, np.int32)
+    for column in range(job.width):
+        source, target = place(job.floats, image, row, column), place(job.signs, image, row, column)
+        for first in range(0, job.channels, WORD):
+            if job.floats.channel == 1 and first + WORD <= job.channels:
+                word = at_least(load(floats, source + first), splat(np.float32(0)))
+            else:
+                word = 0
+                for bit in range(min(WORD, job.channels - first)):
+                    word |= (floats[source + (first + bit) * job.floats.channel] >= 0) << bit
+            words[target + first // WORD] = word
+
+
+@njit(parallel=True, nogil=True, cache=True)
+def _pool(jobs: Sequence[_Pooling], _: int) -> None:
+    for line in prange(jobs[0].images * jobs[0].height):
+        _pool_line(jobs[0], np.intp(line))
+
+
+@njit(error_model="numpy")
+def _pool_line(job: _Pooling, line: int) -> None:
+    """The largest of some values is not negative if any of them is not."""
+    image, row = divmod(line, job.height)
+    source, target = pointer(job.input.origin, np.int32), pointer(job.output.origin, np.int32)
+    top = row * job.row_stride - job.before
+    for column in range(job.width):
+        left = column * job.column_stride - job.before
+        for word in range(job.words):
+            union = 0
+            for i in range(max(top, 0), min(top + job.side, job.input_height)):
+                for j in range(max(left, 0), min(left + job.side, job.input_width)):
+                    union |= source[place(job.input, image, i, j) + word]
+            target[place(job.output, image, row, column) + word] = union

@@ -1,0 +1,191 @@
+"""Vectors of 32 lanes and raw pointers, for Numba.
+
+LLVM splits a vector over as many registers as it takes: two with AVX-512, four with AVX2, eight
+with NEON. A pointer to vectors is indexed like any other, and needs only its lanes' alignment.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 32
+FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
+HAS_AVX512 = "+avx512f" in FEATURES
+
+Emit = Callable[..., Any]
+Lowering = tuple[Any, Emit]
+
+
+class Vector(types.Type):
+    def __init__(self, lane: types.Number) -> None:
+        self.lane = lane
+        super().__init__(f"Vector({lane})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager[kind.lane].get_value_type(), LANES))
+
+
+_INTS, _FLOATS = Vector(types.int32), Vector(types.float32)
+
+
+def _plainly(emit: Emit) -> Emit:
+    """Code generation that needs only the builder and the arguments."""
+    return lambda _context, builder, _signature, arguments: emit(builder, *arguments)
+
+
+def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _select(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+    kind = ir.VectorType(ir.IntType(32), len(lanes))
+    return builder.shuffle_vector(first, second, ir.Constant(kind, lanes))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
+    kind = types.CPointer(dtype.dtype)
+    return kind(address, dtype), lambda context, builder, _, arguments: builder.inttoptr(
+        arguments[0], context.get_value_type(kind)
+    )
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any, like: Any) -> Lowering:
+    """Room for a constant number of such values. Indexed by constants, they live in registers."""
+    return types.CPointer(like)(count, like), _plainly(
+        lambda builder, _, value: builder.bitcast(
+            cgutils.alloca_once(builder, ir.ArrayType(value.type, count.literal_value)),
+            value.type.as_pointer(),
+        )
+    )
+
+
+@intrinsic
+def load(_: Any, lanes: Any, index: Any) -> Lowering:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        kind = context.get_value_type(signature.return_type).as_pointer()
+        return builder.load(
+            builder.bitcast(builder.gep(arguments[0], arguments[1:]), kind), align=4
+        )
+
+    return Vector(lanes.dtype)(lanes, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, lanes: Any, index: Any, vector: Any) -> Lowering:
+    def emit(builder: ir.IRBuilder, start: ir.Value, index: ir.Value, value: ir.Value) -> None:
+        builder.store(
+            value, builder.bitcast(builder.gep(start, [index]), value.type.as_pointer()), 4
+        )
+
+    return types.void(lanes, types.intp, vector), _plainly(emit)
+
+
+@intrinsic
+def prefetch(_: Any, lanes: Any, index: Any) -> Lowering:
+    def emit(builder: ir.IRBuilder, start: ir.Value, index: ir.Value) -> None:
+        address = builder.bitcast(builder.gep(start, [index]), cgutils.voidptr_t)
+        read, keep, data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, read, keep, data])
+
+    return types.void(lanes, types.intp), _plainly(emit)
+
+
+@intrinsic
+def splat(_: Any, lane: Any) -> Lowering:
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        blank = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+        first = builder.insert_element(blank, value, cgutils.int32_t(0))
+        return _select(builder, first, blank, [0] * LANES)
+
+    return Vector(lane)(lane), _plainly(emit)
+
+
+@intrinsic
+def to_floats(_: Any, ints: Any) -> Lowering:
+    kind = ir.VectorType(ir.FloatType(), LANES)
+    return _FLOATS(_INTS), _plainly(lambda builder, value: builder.sitofp(value, kind))
+
+
+@intrinsic
+def maximum(_: Any, first: Any, second: Any) -> Lowering:
+    return _FLOATS(_FLOATS, _FLOATS), _plainly(
+        lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    )
+
+
+@intrinsic
+def at_least(_: Any, first: Any, second: Any) -> Lowering:
+    """A word whose bit i is set where lane i of the first vector is not below the second's."""
+
+    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        compare = builder.fcmp_ordered if first == _FLOATS else builder.icmp_signed
+        return builder.bitcast(compare(">=", a, b), ir.IntType(LANES))
+
+    return types.int32(first, first), _plainly(emit)
+
+
+@intrinsic
+def count_bits(_: Any, ints: Any) -> Lowering:
+    name = f"llvm.ctpop.v{LANES}i32"
+    return _INTS(_INTS), _plainly(lambda builder, value: _call(builder, name, value))
+
+
+def _three_way(logic: Callable[..., Any]) -> Any:
+    """A bitwise function of three vectors. AVX-512 has any such as one instruction.
+
+    LLVM would find that instruction for one function alone, but rearranges a chain of them.
+    """
+    table = logic(0xF0, 0xCC, 0xAA, operator.xor, operator.and_)
+
+    def emit(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+        if not HAS_AVX512:
+            return logic(*vectors, builder.xor, builder.and_)
+        low, high = (
+            _call(
+                builder,
+                "llvm.x86.avx512.pternlog.d.512",
+                *(_select(builder, each, each, [*range(start, start + 16)]) for each in vectors),
+                cgutils.int32_t(table),
+            )
+            for start in (0, 16)
+        )
+        return _select(builder, low, high, [*range(LANES)])
+
+    @intrinsic
+    def function(_: Any, a: Any, b: Any, c: Any) -> Lowering:
+        return _INTS(_INTS, _INTS, _INTS), _plainly(emit)
+
+    return function
+
+
+parity = _three_way(lambda a, b, c, xor, _: xor(xor(a, b), c))
+fell = _three_way(lambda a, b, c, xor, and_: xor(and_(a, xor(a, b)), and_(b, xor(b, c))))
+"""Where a bit went from 1 to 0, between the first and the second or the second and the third."""
+
+
+def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Lowering:
+        name, flags = (for_floats, ["contract"]) if a == _FLOATS else (for_ints, [])
+        return a(a, a), _plainly(lambda builder, x, y: getattr(builder, name)(x, y, flags=flags))
+
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.sub, "sub", "fsub")
+_define(operator.mul, "mul", "fmul")

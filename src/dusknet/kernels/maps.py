@@ -1,0 +1,65 @@
+"""The tensors that the binary kernels read and write.
+
+A map is an (N, C, H, W) view of channels-last memory. In a map of signs, C counts int32 words, bit
+b of word w is set where channel 32w + b is not negative, and spare bits are clear. A map that is
+convolved lies inside a margin of zeros, so that no kernel tests for the image's edge.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+WORD = 32
+
+
+class Launch(NamedTuple):
+    """A kernel bound to its maps. It knows only their addresses, so they must outlive it."""
+
+    kernel: str
+    call: Callable[[], object]
+    constants: Sequence[Tensor] = ()
+    """Whatever else it knows the address of."""
+
+    def run(self) -> None:
+        """Unlike `call` alone, this keeps the constants alive."""
+        self.call()
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def words_for(channels: int) -> int:
+    return -(-channels // WORD)
+
+
+def pack_words(signs: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """Pack the last axis."""
+    octets = np.packbits(signs, axis=-1, bitorder="little")
+    spare = [(0, 0)] * (signs.ndim - 1) + [(0, -octets.shape[-1] % 4)]
+    return np.ascontiguousarray(np.pad(octets, spare)).view("<i4")
+
+
+def new_map(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    margin: int = 0,
+    channel_multiple: int = 1,
+) -> Tensor:
+    images, channels, height, width = shape
+    outer = images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
+    whole = torch.zeros(outer, dtype=dtype, device=device).permute(0, 3, 1, 2)
+    return whole[:, :channels, margin : margin + height, margin : margin + width]
+
+
+def with_margin(x: Tensor, margin: int) -> Tensor:
+    """The map and so much of its margin. Raises if that would reach outside its memory."""
+    images, channels, height, width = x.shape
+    start = int(x.storage_offset()) - margin * (x.stride(2) + x.stride(3))
+    shape = images, channels, height + 2 * margin, width + 2 * margin
+    return x.as_strided(shape, x.stride(), start)

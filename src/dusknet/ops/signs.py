@@ -1,0 +1,55 @@
+"""Operations on packed signs, in plain PyTorch.
+
+The compiler puts these in its graphs and runs a kernel for each. They are the kernels' references.
+kernels/maps.py describes the packing.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.kernels.filters import Filters
+from dusknet.kernels.maps import WORD
+from dusknet.ops.max_pool import max_pool
+
+
+def pack_signs(x: Tensor) -> Tensor:
+    bits = F.pad((x >= 0).long(), (0, 0, 0, 0, 0, -x.shape[1] % WORD)).unflatten(1, (-1, WORD))
+    return (bits << _places(x)).sum(2).int()
+
+
+def unpack_signs(signs: Tensor) -> Tensor:
+    """As floats, 1 and -1, spare bits included."""
+    return (signs[:, :, None] >> _places(signs) & 1).flatten(1, 2).float() * 2 - 1
+
+
+def pool_signs(signs: Tensor, size: int, stride: tuple[int, int], padding: int) -> Tensor:
+    return pack_signs(max_pool(unpack_signs(signs), size, stride, padding))
+
+
+def upsample_signs(signs: Tensor, factor: int) -> Tensor:
+    return signs.repeat_interleave(factor, 2).repeat_interleave(factor, 3)
+
+
+def join_signs(parts: list[Tensor]) -> Tensor:
+    """Only the last part may have spare bits."""
+    return torch.cat(parts, 1)
+
+
+def fused_convolve(x: Tensor, filters: Filters, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result in doubles, and its signs."""
+    weight, gain, bias = (
+        torch.from_numpy(array).to(x.device, torch.float64)
+        for array in (filters.weight, filters.gain, filters.bias)
+    )
+    if filters.binary:
+        x, weight = unpack_signs(x)[:, : weight.shape[-1]], 2 * weight - 1
+    padded = F.pad(x.double(), [filters.padding] * 4, value=filters.border)
+    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), stride=filters.stride)
+    z = gain[:, None, None] * sums + bias[:, None, None]
+    y = z.maximum(filters.slope * z) + (0 if residual is None else residual)
+    return y, pack_signs(y)
+
+
+def _places(like: Tensor) -> Tensor:
+    return torch.arange(WORD, device=like.device)[:, None, None]

@@ -1,0 +1,103 @@
+"""Moving a network's tensors to and from the flat floats of a weights file."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.packed import Kind, Record
+from dusknet.formats.weights import Weights, read_weights
+from dusknet.layers.base import Layer
+from dusknet.layers.convolutional import Convolutional
+from dusknet.ops.binarize import binarize_weights
+
+NOT_FOR_TRAINING = "is packed, and has lost the real weights that training needs"
+
+
+def load(layers: Sequence[Layer], path: StrPath, cfg: Path, partial: bool) -> tuple[int, int]:
+    """Returns how many layers the file covers, and how many images they have seen."""
+    weights, size = read_weights(path)
+    sizes = [weights.file_bytes(end) for end in layer_ends(layers)]
+    if weights.records is not None:
+        _check_packed(weights.records, layers, path, cfg, partial)
+        size = sizes[-1]
+    elif size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
+        raise DusknetError(_explain_size(size, sizes, cfg), path)
+    covered = bisect_right(sizes, size)
+    fill(layers[:covered], weights, path)
+    return covered, weights.seen
+
+
+def fill(layers: Sequence[Layer], weights: Weights, path: StrPath) -> None:
+    """Give these layers the file's first floats."""
+    ends = [0, *layer_ends(layers)]
+    if len(weights.values) < ends[-1]:
+        held = bisect_right(ends, len(weights.values)) - 1
+        raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
+    if not (finite := np.isfinite(weights.values[: ends[-1]])).all():
+        layer = bisect_right(ends, int(finite.argmin())) - 1
+        cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
+        raise DusknetError(cause, path)
+    values = torch.from_numpy(weights.values[: ends[-1]].astype(np.float32))
+    tensors = [tensor for layer in layers for tensor in layer.stored(weights.transposed)]
+    with torch.no_grad():
+        for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def layer_ends(layers: Sequence[Layer]) -> list[int]:
+    """How many floats there are up to the end of each layer."""
+    return list(accumulate(sum(t.numel() for t in layer.stored()) for layer in layers))
+
+
+def flat_values(layers: Sequence[Layer]) -> Tensor:
+    stored = [tensor.detach().flatten() for layer in layers for tensor in layer.stored()]
+    return torch.cat(stored).float().cpu() if stored else torch.empty(0)
+
+
+def packed_records(layers: Sequence[Layer]) -> list[Record]:
+    records = []
+    for kind, tensor in _packing(layers):
+        rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
+        values = rows.detach().cpu().numpy()
+        records.append(Record(kind, values.T if kind == Kind.SIGNS_BY_COLUMN else values))
+    return records
+
+
+def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
+    """How each stored tensor is packed. Binary weights that a float layer shares stay whole."""
+    convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
+    needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
+    for layer in layers:
+        stored = layer.stored()
+        if not stored or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
+            yield from ((Kind.FLOATS, tensor) for tensor in stored)
+            continue
+        yield from ((Kind.FLOATS, tensor) for tensor in stored[:-1])
+        yield Kind.SIGNS_BY_COLUMN if layer.options.flipped else Kind.SIGNS_BY_ROW, layer.weight
+
+
+def _check_packed(
+    records: Sequence[Record], layers: Sequence[Layer], path: StrPath, cfg: Path, partial: bool
+) -> None:
+    if partial:
+        raise DusknetError(NOT_FOR_TRAINING, path)
+    needed = [(kind, tensor.numel()) for kind, tensor in _packing(layers)]
+    if [(record.kind, record.values.size) for record in records] != needed:
+        raise DusknetError(f"was packed from another cfg than {cfg}", path)
+
+
+def _explain_size(size: int, sizes: list[int], cfg: Path) -> str:
+    mismatch = f"has {size} bytes, but {cfg} needs {sizes[-1]}"
+    if size in sizes:
+        return f"{mismatch}: it holds only the first layers, which is a start for training"
+    cut_short = "the file is cut short, or " if size < sizes[-1] else ""
+    return (
+        f"{mismatch}: {cut_short}it belongs to another cfg or another number of classes "
+        "(`dusknet partial` keeps a model's first layers to train from)"
+    )

@@ -1,0 +1,86 @@
+"""The CPU's and the GPU's binary kernels against the plain references."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.convolutions import (
+    as_map,
+    check_sums,
+    check_thresholds,
+    convolved,
+    random_case,
+    with_epilogue,
+)
+from support.recordings import error
+
+from dusknet.kernels.maps import new_map
+from dusknet.ops import signs
+
+CASES = 36 if torch.cuda.is_available() else 18  # each is compiled anew
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_sums_are_exact(binary_path, seed):
+    check_sums(binary_path, seed)
+
+
+@pytest.mark.parametrize("seed", range(CASES, CASES * 3 // 2))
+def test_integer_thresholds_give_the_floats_signs(binary_path, seed):
+    check_thresholds(binary_path, seed)
+
+
+@pytest.mark.parametrize("writes_floats", [False, True])
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_floats):
+    filters, x = random_case(seed)
+    filters = with_epilogue(filters)
+    residual = torch.randint(-9, 9, signs.fused_convolve(x, filters, None)[0].shape) / 4
+    want, want_bits = signs.fused_convolve(x, filters, residual)
+    floats = torch.float32 if writes_floats else None
+    got, bits = convolved(binary_path, filters, x, floats, True, residual)
+    assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_short_floats_are_rounded_once(cuda_path, dtype):
+    filters, x = random_case(3)
+    filters = with_epilogue(filters)
+    residual = torch.randint(-9, 9, signs.fused_convolve(x, filters, None)[0].shape).to(dtype)
+    got, _ = convolved(cuda_path, filters, x, dtype, residual=residual)
+    assert torch.equal(got, signs.fused_convolve(x, filters, residual)[0].to(dtype))
+
+
+@pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 16), (1, 5, 70)])
+def test_a_first_layer_in_floats(binary_path, channels, size, count):
+    dtype = binary_path[0].float_type
+    weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
+    ones = np.ones(count, np.float32)
+    filters = replace(random_case(0)[0], weight=weight.astype(np.float32), gain=ones, bias=-ones)
+    filters = replace(filters, stride=(1, 2), padding=size // 2, border=0, slope=0.125)
+    x = (torch.randint(16, (2, channels, 9, 13)) / 16).to(dtype)
+    want, want_bits = signs.fused_convolve(x, filters, None)
+    got, bits = convolved(binary_path, filters, x, dtype, packed=True)
+    assert error(got, want) < 1e-3 and torch.equal(bits, want_bits)
+
+
+@pytest.mark.parametrize("channels", [1, 33, 96])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
+    kernels, device = binary_path
+    x = torch.randn(2, channels, 5, 7).round().contiguous(memory_format=layout)
+    want = signs.pack_signs(x)
+    x, got = x.to(device), new_map(want.shape, torch.int32, device, margin=1)
+    kernels.pack_signs(x, got).run()
+    assert torch.equal(got.cpu(), want)
+
+
+@pytest.mark.parametrize("window", [(2, (2, 2), 1), (2, (1, 1), 1), (5, (1, 3), 4), (3, (2, 2), 0)])
+def test_pooling(binary_path, window):
+    kernels, device = binary_path
+    x = signs.pack_signs(torch.randn(2, 70, 7, 9) - 1.5)
+    want = signs.pool_signs(x, *window)
+    x, got = as_map(x, device), new_map(want.shape, torch.int32, device, margin=1)
+    kernels.pool_signs(x, got, *window).run()
+    assert torch.equal(got.cpu(), want)

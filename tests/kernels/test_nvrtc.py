@@ -1,0 +1,57 @@
+"""Compiling needs no GPU."""
+
+import numpy as np
+import pytest
+import torch
+from support.convolutions import convolved, random_case
+
+from dusknet.kernels.binary import kernels_of
+from dusknet.kernels.filters import Filters
+
+nvrtc = pytest.importorskip("dusknet.kernels.cuda.nvrtc")
+driver = pytest.importorskip("dusknet.kernels.cuda.driver")
+
+SIGNS = "signs.cu", {"Float": "Half"}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
+def test_every_kernel_compiles(monkeypatch, cache, capability):
+    def compile_only(kernel, definitions, *_):
+        assert nvrtc.cubin(kernel.split(":")[0], definitions, capability).startswith(b"\x7fELF")
+        return lambda: None
+
+    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability, multiprocessors=1))
+    monkeypatch.setattr(driver, "bind", compile_only)
+    path = kernels_of("cuda"), torch.device("cpu")
+    filters, x = random_case(7)
+    convolved(path, filters, x, packed=True)
+    convolved(path, filters, x, torch.float16, packed=True)
+    first = Filters(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
+    convolved(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
+    path[0].pool_signs(x, x, 1, (1, 1), 0)
+    assert len(list(cache.iterdir())) == 4
+
+
+def test_cached_code_is_not_compiled_again(monkeypatch):
+    code = nvrtc.cubin(*SIGNS, 90)
+    monkeypatch.delattr(nvrtc, "_compile")
+    assert nvrtc.cubin(*SIGNS, 90) == code
+
+
+def test_a_damaged_cache_is_mended(cache):
+    code = nvrtc.cubin(*SIGNS, 90)
+    (path,) = cache.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    assert nvrtc.cubin(*SIGNS, 90) == code and path.read_bytes() == whole
+
+
+def test_a_cache_that_takes_no_files_is_done_without(cache):
+    cache.write_text("not a folder")
+    assert nvrtc.cubin(*SIGNS, 90).startswith(b"\x7fELF")

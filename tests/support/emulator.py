@@ -1,0 +1,41 @@
+"""Runs the CUDA kernels on the CPU: g++ builds them against emulated_ptx.cuh."""
+
+import ctypes
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dusknet.kernels.cuda.nvrtc import SOURCES
+
+ENTRY = """
+#include "{source}"
+template <class Job> Job job_of(void (*)(Job));
+extern "C" void run(unsigned blocks, unsigned threads, decltype(job_of({name}))* job) {{
+  launch(blocks, threads, [=] {{ {name}(*job); }});
+}}
+"""
+COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
+# A GPU faults on a misaligned load, which x86 would let pass.
+CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
+
+
+def bind(kernel, definitions, device, blocks, threads, job):
+    library = build(kernel, tuple(definitions.items()))
+    return lambda: library.run(blocks, threads, ctypes.byref(job))
+
+
+@cache
+def build(kernel, definitions):
+    source, name = kernel.split(":")
+    with TemporaryDirectory() as folder:
+        for path in SOURCES.glob("*.cu*"):
+            shutil.copy(path, folder)
+        shutil.copy(Path(__file__).with_name("emulated_ptx.cuh"), f"{folder}/ptx.cuh")
+        # A name of its own, or the loader would hand back an earlier library.
+        library = f"{folder}/{Path(folder).name}.so"
+        flags = [f"-D{key}={value}" for key, value in definitions]
+        command = [*COMPILER.split(), *CHECKS.split(), *flags, f"-I{folder}", "-", "-o", library]
+        subprocess.run(command, input=ENTRY.format(source=source, name=name), text=True, check=True)
+        return ctypes.CDLL(library)
