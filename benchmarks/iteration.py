@@ -20,6 +20,8 @@ _GIB = 2**30
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cfg", type=Path)
     parser.add_argument("--iterations", type=int, default=300)
     parser.add_argument("--cache-mb", type=int)
     parser.add_argument("--precision")

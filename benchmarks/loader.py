@@ -20,6 +20,8 @@ _WARM_UP = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cfg", type=Path)
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--longer", type=int, default=10, help="times as many image files")
 

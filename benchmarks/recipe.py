@@ -10,14 +10,22 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+from torch import Tensor
+
+from dusknet import Network
 from dusknet.cli.project import open_project
+from dusknet.compiler.engine import Engine
+from dusknet.compiler.pipeline import Target
 from dusknet.metrics.average_precision import MapOptions
+from dusknet.tasks.detector.finding import Detector
 from dusknet.tasks.detector.scoring import ValidationSet
 
 _IOUS = 0.5, 0.75
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cfg", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--map", action="store_true", help="train with -map")
 
@@ -42,12 +50,24 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     print(f"mean: {_describe([mean(column) for column in zip(*scores, strict=True)])}")
 
 
+class _AsInTraining(Engine):
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return [output.float() for output in self.net(x.to(self.dtype))]
+
+
 def _score(data: Path, cfg: Path, weights: Path) -> list[float]:
     project = open_project(str(data), str(cfg), str(weights))
     images = ValidationSet(project.data, project.names)
+    if "xnor" in cfg.read_text():
+        net = Network.from_cfg(cfg)
+        net.load_weights(weights)
+        unpacked = images.mean_average_precision(
+            Detector(_AsInTraining(net, Target.chosen())), MapOptions()
+        )
+        print(f"by the training-time forward: {_describe([unpacked.value])}")
     options = (MapOptions(iou_thresh=iou) for iou in _IOUS)
     return [images.mean_average_precision(project.detector, each).value for each in options]
 
 
 def _describe(scores: list[float]) -> str:
-    return ", ".join(f"mAP@{iou} {score:.2%}" for iou, score in zip(_IOUS, scores, strict=True))
+    return ", ".join(f"mAP@{iou} {score:.2%}" for iou, score in zip(_IOUS, scores, strict=False))

@@ -30,7 +30,7 @@ class Route(Layer):
             raise site.section.error(cause, "groups")
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        if len({x.shape[2:] for x in inputs}) != 1:
+        if any(x.shape[2:] != inputs[0].shape[2:] for x in inputs):
             sizes = " and ".join(str(Shape(*x.shape[1:])) for x in inputs)
             cause = f"cannot join {sizes}; are the input's width and height multiples of 32?"
             raise self.section.error(cause, "layers")
