@@ -1,5 +1,6 @@
 """Timing work on a device."""
 
+import warnings
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
@@ -34,7 +35,8 @@ def device_seconds(work: Callable[[], object], device: torch.device, runs: int) 
             work()
 
     work()
-    graph, _ = capture(repeat)
+    with warnings.catch_warnings(action="ignore"):  # of an empty graph, where the work is a view
+        graph, _ = capture(repeat)
     seconds = []
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(runs):

@@ -27,7 +27,7 @@ def cuda_path(monkeypatch):
     from dusknet.kernels.cuda import driver
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
-    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=89, multiprocessors=2))
+    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
     return kernels_of("cuda"), torch.device("cpu")
 
 

@@ -15,6 +15,7 @@ from support.convolutions import (
 )
 from support.recordings import error
 
+from dusknet.kernels.filters import Filters
 from dusknet.kernels.maps import new_map
 from dusknet.ops import signs
 
@@ -40,6 +41,28 @@ def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_float
     want, want_bits = signs.fused_convolve(x, filters, residual)
     floats = torch.float32 if writes_floats else None
     got, bits = convolved(binary_path, filters, x, floats, True, residual)
+    assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
+
+
+# Channels, filters and sides that reach each kind of tile on a chip of one multiprocessor.
+@pytest.mark.parametrize(
+    ("channels", "count", "side"),
+    [(33, 20, 15), (33, 20, 27), (64, 128, 14), (256, 128, 14), (512, 256, 11), (300, 72, 19)],
+)
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_the_tiles_of_a_busy_chip(cuda_path, monkeypatch, channels, count, side, shortcut):
+    from dusknet.kernels.cuda import driver
+
+    chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
+    monkeypatch.setattr(driver, "chip", lambda _: chip)
+    weight = np.random.default_rng(0).random((count, 3, 3, channels)) < 0.5
+    filters = with_epilogue(Filters(weight, None, None, stride=(1, 1), padding=1))
+    x = signs.pack_signs(torch.randn(1, channels, side, side))
+    residual = torch.randint(-9, 9, (1, count, side, side)) / 4 if shortcut else None
+    want, want_bits = signs.fused_convolve(x, filters, residual)
+    got, bits = convolved(
+        cuda_path, filters, x, torch.float32 if shortcut else None, True, residual
+    )
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 

@@ -22,7 +22,10 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
 def test_every_kernel_compiles(monkeypatch, cache, capability):
+    kernels = set()
+
     def compile_only(kernel, definitions, *_):
+        kernels.add(kernel)
         assert nvrtc.cubin(kernel.split(":")[0], definitions, capability).startswith(b"\x7fELF")
         return lambda: None
 
@@ -34,8 +37,11 @@ def test_every_kernel_compiles(monkeypatch, cache, capability):
     convolved(path, filters, x, torch.float16, packed=True)
     first = Filters(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
     convolved(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
+    wide = Filters(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
+    convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
     path[0].pool_signs(x, x, 1, (1, 1), 0)
-    assert len(list(cache.iterdir())) == 4
+    assert len(list(cache.iterdir())) == 5
+    assert ("wgmma.cu:convolve" in kernels) == (capability == 90)
 
 
 def test_cached_code_is_not_compiled_again(monkeypatch):

@@ -50,6 +50,8 @@ def convolved(path, filters, x, floats=None, packed=False, residual=None):
     words = len(x), words_for(filters.count), *size
     bits = new_map(words, torch.int32, device, margin=1) if packed else None
     added = None if residual is None else as_map(residual, device, 0, multiple)
+    if added is not None and y is not None:  # in place, as a plan does it
+        y = added
     kernels.convolve(filters, x, added, y, bits).run()
     if packed:
         assert bits._base.count_nonzero() == bits.count_nonzero(), "the margin was written"

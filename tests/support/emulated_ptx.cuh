@@ -1,16 +1,17 @@
-// Stands in for ptx.cuh and for CUDA itself. A warp's lanes are fibers that take turns.
+// Stands in for ptx.cuh and for CUDA itself. A block's threads are fibers that take turns.
 #pragma once
 #include <ucontext.h>
 
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <vector>
 
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
 
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 template <class To, class From> To same_bits(From from) {
   To to;
@@ -29,44 +30,54 @@ inline unsigned to_halves(float low, float high) {
   return same_bits<unsigned short>((_Float16)low) | same_bits<unsigned short>((_Float16)high) << 16;
 }
 
-static ucontext_t scheduler, lanes[32];
+struct alignas(16) uint4 { unsigned words[4]; };
+inline uint4 __ldg(const uint4* address) { return *address; }
+inline void prefetch(const void*) {}
+
+constexpr int MOST_THREADS = 512;
+static ucontext_t scheduler, fibers[MOST_THREADS];
+static bool finished[MOST_THREADS];
 static std::function<void()> kernel;
-static int finished;
+static std::vector<uint4> shared;
 
-inline void wait_for_the_warp() { swapcontext(&lanes[threadIdx.x % 32], &scheduler); }
+// Every other thread of the block takes a turn before this returns.
+inline void wait() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+inline void share_with_tensor_cores() { wait(); }
+inline uint4* shared_memory() { return shared.data(); }
 
-inline void launch(unsigned blocks, unsigned threads, std::function<void()> call) {
-  static char stacks[32][1 << 16];
-  kernel = call, blockDim.x = threads;
-  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-    for (unsigned first = 0; first < threads; first += 32) {
-      for (int lane = 0; lane < 32; lane++) {
-        getcontext(&lanes[lane]);
-        lanes[lane].uc_stack = {.ss_sp = stacks[lane], .ss_size = sizeof stacks[lane]};
-        lanes[lane].uc_link = &scheduler;
-        makecontext(&lanes[lane], [] { kernel(), finished++; }, 0);
-      }
-      for (finished = 0; !finished;)
-        for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++)
-          swapcontext(&scheduler, &lanes[threadIdx.x % 32]);
-      if (finished != 32) __builtin_trap();  // the others wait for a lane that has left
+inline void launch(unsigned blocks, unsigned threads, unsigned bytes, std::function<void()> call) {
+  static char stacks[MOST_THREADS][1 << 14];
+  kernel = call, gridDim.x = blocks, blockDim.x = threads;
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    shared.assign(bytes / 16, {});
+    for (int thread = 0; thread < threads; thread++) {
+      getcontext(&fibers[thread]);
+      fibers[thread].uc_stack = {.ss_sp = stacks[thread], .ss_size = sizeof stacks[thread]};
+      fibers[thread].uc_link = &scheduler;
+      makecontext(&fibers[thread], [] { kernel(), finished[threadIdx.x] = true; }, 0);
+      finished[thread] = false;
     }
+    while (memchr(finished, false, threads))
+      for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
+        if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+  }
 }
 
 template <class Sum, class Dot>
 void product(Sum (&sums)[4], const unsigned* upper, const unsigned* lower, const unsigned* column,
              Dot dot) {
-  static unsigned rows[16][8], columns[8][8];
+  static struct { unsigned rows[16][8], columns[8][8]; } of_each_warp[MOST_THREADS / 32];
+  auto& [rows, columns] = of_each_warp[threadIdx.x / 32];
   const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int word = 0; word < 2; word++) {
     rows[g][2 * t + word] = upper[word], rows[g + 8][2 * t + word] = lower[word];
     columns[g][2 * t + word] = column[word];
   }
-  wait_for_the_warp();
+  wait();
   for (int i = 0; i < 4; i++)
     for (int word = 0; word < 8; word++)
       sums[i] += dot(rows[g + i / 2 * 8][word], columns[2 * t + i % 2][word]);
-  wait_for_the_warp();
+  wait();
 }
 
 template <class... Operands> void count_both(Operands&&... operands) {
@@ -79,4 +90,15 @@ template <class... Operands> void multiply_halves(Operands&&... operands) {
   product(operands..., [](unsigned a, unsigned b) {
     return from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
   });
+}
+
+template <int TILES, int STEPS>
+void count_both_as_warpgroup(int (&sums)[TILES][4], unsigned (&rows)[STEPS][4], const uint4* tiles) {
+  const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (auto& step : rows)
+    for (int tile = 0; tile < TILES; tile++, tiles += 16) {
+      const unsigned upper[] = {step[0], step[2]}, lower[] = {step[1], step[3]};
+      const unsigned column[] = {tiles[g].words[t], tiles[8 + g].words[t]};
+      count_both(sums[tile], upper, lower, column);
+    }
 }

@@ -11,9 +11,10 @@ from dusknet.kernels.cuda.nvrtc import SOURCES
 
 ENTRY = """
 #include "{source}"
-template <class Job> Job job_of(void (*)(Job));
-extern "C" void run(unsigned blocks, unsigned threads, decltype(job_of({name}))* job) {{
-  launch(blocks, threads, [=] {{ {name}(*job); }});
+template <class T> T job_of(void (*)(T));
+using Job = decltype(job_of({name}));
+extern "C" void run(unsigned blocks, unsigned threads, unsigned bytes, Job* job) {{
+  launch(blocks, threads, bytes, [=] {{ {name}(*job); }});
 }}
 """
 COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
@@ -21,9 +22,9 @@ COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
 CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
-def bind(kernel, definitions, device, blocks, threads, job):
+def bind(kernel, definitions, device, blocks, threads, job, shared_bytes=0):
     library = build(kernel, tuple(definitions.items()))
-    return lambda: library.run(blocks, threads, ctypes.byref(job))
+    return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(job))
 
 
 @cache

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from dusknet.compiler.pipeline import Target, compile_network
-from dusknet.compiler.plan import Plan
-from dusknet.devices import computing_on
+from dusknet.compiler.plan import Plan, undisturbed
 from dusknet.network import Network
 
 _SIZES_KEPT, _PLANS_KEPT = 4, 8
@@ -25,7 +24,13 @@ class Engine:
         self.net = deepcopy(net).eval().requires_grad_(False).to(target.device)
         compile_for = partial(compile_network, self.net, target, outputs or net.output_layers)
         program = lru_cache(_SIZES_KEPT)(compile_for)
-        self._plan = lru_cache(_PLANS_KEPT)(lambda shape: Plan(program(shape[2:]), shape[0]))
+
+        @lru_cache(_PLANS_KEPT)
+        def plan(shape: tuple[int, ...]) -> Plan:
+            with undisturbed(target.device):
+                return Plan(program(shape[2:]), shape[0])
+
+        self._plan = plan
         self._lock = Lock()
         self._stream: torch.cuda.Stream | None = None
 
@@ -34,16 +39,14 @@ class Engine:
         if not len(x):
             return [output[:0] for output in self(x.new_zeros(1, *x.shape[1:]))]
         with self.plan(x.shape) as plan:
-            return plan(x)
+            return plan(x.detach())
 
     @contextmanager
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
         """The plan for inputs of this shape. It has one set of maps, so callers take turns."""
-        # Maps made in inference mode could not be written outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad(), computing_on(self.device):
+        with self._lock:
             if self.device.type == "cuda":
-                earlier, self._stream = self._stream, torch.cuda.current_stream()
+                earlier, self._stream = self._stream, torch.cuda.current_stream(self.device)
                 if earlier is not None and earlier != self._stream:
                     self._stream.wait_stream(earlier)
-            with torch.autocast(self.device.type, enabled=False):
-                yield self._plan(tuple(shape))
+            yield self._plan(tuple(shape))

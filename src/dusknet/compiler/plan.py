@@ -1,6 +1,7 @@
 """A program laid out for one batch size: its maps, its steps, and on a GPU their CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,9 +10,17 @@ from torch.fx import Node
 from dusknet.compiler.editing import arguments
 from dusknet.compiler.lowering import Lowering, Step, Values
 from dusknet.compiler.pipeline import Program
-from dusknet.devices import capture
+from dusknet.devices import capture, computing_on, on_device
 
 Visit = Callable[[Step, Values], object]
+
+
+@contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Without the caller's modes. Maps made in inference mode could not be written outside it."""
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, computing_on(device):
+        yield
 
 
 class Plan:
@@ -33,8 +42,10 @@ class Plan:
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Outputs in fp32 that are the caller's to keep."""
         self._input.copy_(x)
-        if self._input.is_cuda and self.steps and len(self.steps) == len(self._nodes):
-            self._captured = self._captured or capture(self.walk)
+        if not self._captured and self._input.is_cuda and 0 < len(self.steps) == len(self._nodes):
+            with on_device(self._input.device):
+                self._captured = capture(self.walk)
+        if self._captured:
             graph, outputs = self._captured
             graph.replay()
         else:
@@ -43,10 +54,11 @@ class Plan:
 
     def walk(self, visit: Visit = lambda step, values: step.run(values)) -> list[Tensor]:
         values: Values = {self._placeholder: self._input}
-        for node in self._nodes:
-            if node not in self.steps:
-                self.steps[node] = self._lowering.step(node, values, self._dying[node])
-            values[node] = visit(self.steps[node], values)
-            for dead in self._dying[node]:
-                del values[dead]
+        with undisturbed(self._input.device):
+            for node in self._nodes:
+                if node not in self.steps:
+                    self.steps[node] = self._lowering.step(node, values, self._dying[node])
+                values[node] = visit(self.steps[node], values)
+                for dead in self._dying[node]:
+                    del values[dead]
         return [values[node] for node in self._outputs]

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from dusknet.formats.labels import Truth
 from dusknet.notices import Tally
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_CHUNK = 8  # images to a task: each task is more turns at the GIL
 _DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
 
 
@@ -51,7 +53,9 @@ class ImageStore:
 
     def fetch(self, indices: list[int]) -> list[Source]:
         missing = list({index for index in indices if index not in self._kept})
-        decoded = dict(zip(missing, self._decoders.map(self._load, missing), strict=True))
+        chunks = (missing[start : start + _CHUNK] for start in range(0, len(missing), _CHUNK))
+        loaded = self._decoders.map(lambda chunk: [*map(self._load, chunk)], chunks)
+        decoded = dict(zip(missing, chain.from_iterable(loaded), strict=True))
         return [decoded.get(index) or self._kept[index] for index in indices]
 
     def close(self) -> None:

@@ -47,10 +47,14 @@ class YoloRules:
 
 def yolo_outputs(logits: Tensor, scale_x_y: float, new_coords: bool) -> Tensor:
     """Activate slots. Under `new_coords` the convolution before has applied the sigmoid."""
-    logits = full_precision(logits)
-    squashed = logits if new_coords else logits.sigmoid()
-    centre = (squashed[..., :2] - 0.5) * scale_x_y + 0.5
-    return torch.cat([centre, logits[..., 2:4], squashed[..., 4:]], -1)
+    outputs = full_precision(logits)
+    pair = torch.arange(logits.shape[-1], device=logits.device) // 2  # 0: the centre; 1: the size
+    if not new_coords:
+        outputs = outputs.where(pair == 1, outputs.sigmoid())
+    if scale_x_y == 1:
+        return outputs
+    stretch = (pair == 0).to(outputs.dtype) * (scale_x_y - 1)
+    return torch.addcmul(-stretch / 2, outputs, 1 + stretch)
 
 
 def yolo_delta(

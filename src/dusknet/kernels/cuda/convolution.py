@@ -1,4 +1,4 @@
-"""The launcher of convolve.cu."""
+"""The launcher of mma.cu and wgmma.cu."""
 
 from ctypes import Structure, c_float, c_uint, c_void_p
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Map, Pixels, countable
-from dusknet.kernels.cuda.tiles import Tile, choose_tile
-from dusknet.kernels.filters import Filters, Ints, bases, most_misses, widened
+from dusknet.kernels.cuda.tiles import Problem, Tile, choose_tile
+from dusknet.kernels.filters import Filters, Floats, Ints, bases, most_misses, widened
 from dusknet.kernels.maps import Launch, with_margin
 
 FLOAT_TYPE = torch.float16
@@ -42,46 +42,54 @@ def convolve(
     image, _, row, words = (stride * x.element_size() // 4 for stride in x.stride())
     corner = with_margin(x, filters.padding).data_ptr()
     windows = Map(corner, countable(image), 1, row * filters.stride[0], words * filters.stride[1])
-    tile = choose_tile(pixels.count, filters.count, words, filters.size, chip.multiprocessors)
-
     signs_only = filters.binary and floats is None and residual is None
-    kinds, table = (most_misses if signs_only else bases)(filters, *x.shape[2:])
-    if product == "AND":
-        set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
-        table = table - (set_bits if signs_only else 2 * set_bits).astype(np.int32)
-    table, gain, bias = (
-        widened(each, tile.filters) for each in (table, filters.gain, filters.bias)
-    )
-    constants = [
-        torch.from_numpy(array).to(x.device)
-        for array in (_dealt(filters, tile), kinds * table.shape[1], table, gain, bias)
-    ]
+    adds = residual is not None
+    problem = Problem(product, pixels.count, filters.count, filters.size, words, signs_only, adds)
+    tile = choose_tile(problem, chip)
 
-    floating = floats if residual is None else residual
-    definitions: dict[str, int | str] = {
-        "PRODUCT": product,
-        "SIZE": filters.size,
-        "WORDS": words,
-        "FILTERS": filters.count,
-        **{name.upper(): value for name, value in tile._asdict().items()},
-        "Float": "float" if floating is None else FLOAT_TYPES[floating.dtype],
-        "WRITES_FLOATS": int(floats is not None),
-        "ADDS_RESIDUAL": int(residual is not None),
-        "WRITES_SIGNS": int(signs is not None),
-    }
+    arrays = _dealt(filters, tile), *_tables(filters, problem, tile, *x.shape[2:])
+    constants = [torch.from_numpy(array).to(x.device) for array in arrays]
     job = _Convolution(
         windows,
         *map(Map.of, (residual, floats, signs)),
         *(constant.data_ptr() for constant in constants),
         *(pixels, row, filters.slope),
     )
-    shape = tile.blocks(pixels.count, filters.count), 32 * tile.down * tile.across
-    run = driver.bind("convolve.cu:convolve", definitions, x.device, *shape, job)
-    return Launch(f"CUDA mma {product.lower()}, {tile.pixels}x{tile.filters} tiles", run, constants)
+    floating = floats if residual is None else residual
+    definitions: dict[str, int | str] = {
+        "PRODUCT": product,
+        "SIZE": filters.size,
+        "WORDS": words,
+        "FILTERS": filters.count,
+        **{name.upper(): int(value) for name, value in tile._asdict().items()},
+        "Float": "float" if floating is None else FLOAT_TYPES[floating.dtype],
+        "WRITES_FLOATS": int(floats is not None),
+        "ADDS_RESIDUAL": int(adds),
+        "WRITES_SIGNS": int(signs is not None),
+    }
+    instruction, shared_bytes = ("wgmma", arrays[0][0].nbytes) if tile.wgmma else ("mma", 0)
+    grid = tile.blocks(pixels.count, filters.count, chip), 32 * tile.warps
+    call = driver.bind(
+        f"{instruction}.cu:convolve", definitions, x.device, *grid, job, shared_bytes
+    )
+    name = f"CUDA {instruction} {product.lower()}, {tile.pixels}x{tile.filters} tiles"
+    return Launch(name, call, constants)
+
+
+def _tables(
+    filters: Filters, problem: Problem, tile: Tile, height: int, width: int
+) -> tuple[Ints, Ints, Floats, Floats]:
+    """The kinds as offsets into the table, the table, the gains and the biases."""
+    kinds, table = (most_misses if problem.signs_only else bases)(filters, height, width)
+    if problem.product == "AND":
+        set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
+        table = table - (set_bits if problem.signs_only else 2 * set_bits).astype(np.int32)
+    table, gain, bias = (widened(x, tile.filters) for x in (table, filters.gain, filters.bias))
+    return kinds * table.shape[1], table, gain, bias
 
 
 def _dealt(filters: Filters, tile: Tile) -> Ints:
-    """The weights as [group][stage][column tile][lane][word of the run]."""
+    """The weights in the order that the tile's kernel describes."""
     if filters.binary:
         words = filters.words()
     else:
@@ -91,6 +99,9 @@ def _dealt(filters: Filters, tile: Tile) -> Ints:
     words = np.pad(
         widened(words.T, tile.filters).T, [(0, 0), (0, -words.shape[1] % (4 * tile.run))]
     )
-    # Filter 8a + 2b + c of a group is column 2a + c of its tile b, whose result lane 4g + a holds.
-    by_filter = words.reshape(-1, 4, 4, 2, words.shape[1] // (4 * tile.run), 4 * tile.run)
-    return np.ascontiguousarray(by_filter.transpose(0, 4, 2, 1, 3, 5))
+    # Filter 8a + 2b + c of block k's group g is column 2a + c of that group's tile b.
+    # Word 2u + h of the run that lane t loads in stage s is word t of half h of step u.
+    stages, steps = words.shape[1] // (4 * tile.run), tile.run // 2
+    named = words.reshape(-1, tile.groups, 4, 4, 2, stages, 4, steps, 2)
+    order = "ksugbhact" if tile.wgmma else "kgsbactuh"
+    return np.ascontiguousarray(np.einsum(f"kgabcstuh->{order}", named))

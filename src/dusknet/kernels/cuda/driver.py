@@ -28,17 +28,20 @@ def bind(
     blocks: int,
     threads: int,
     job: Structure,
+    shared_bytes: int = 0,
 ) -> Callable[[], None]:
     """A call of `kernel`, named as `file.cu:function`, whose one argument is `job`."""
     source, name = kernel.split(":")
     module = _load(source, tuple(definitions.items()), device)
     function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
 
     def launch() -> None:
         arguments = c_void_p(addressof(job))
         stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        shape = blocks, 1, 1, threads, 1, 1
-        _checked(*driver.cuLaunchKernel(function, *shape, 0, stream, addressof(arguments), 0))
+        shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+        _checked(*driver.cuLaunchKernel(function, *shape, stream, addressof(arguments), 0))
 
     return launch
 

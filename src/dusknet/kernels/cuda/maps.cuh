@@ -26,6 +26,13 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
   __device__ const T& operator[](int i) const { return values[i]; }
 };
 
+// Eight values that nothing writes, so that the load may move ahead of any store.
+template <class T>
+__device__ inline Run<T, 8> constants(const T* first) {
+  const uint4 quads[] = {__ldg((const uint4*)first), __ldg((const uint4*)first + 1)};
+  return *(const Run<T, 8>*)quads;
+}
+
 // Eight floats as they are stored. Short ones stay in pairs, which the hardware converts at once.
 template <class Short>
 struct Eight {

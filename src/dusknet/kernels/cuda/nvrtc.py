@@ -14,14 +14,19 @@ from dusknet.formats.files import make_folder, write_atomically
 
 Definitions = Mapping[str, int | str]
 
+HOPPER = 90
 SOURCES = Path(__file__).parent
-_HEADERS = "maps.cuh", "ptx.cuh"
+_HEADERS = "maps.cuh", "ptx.cuh", "tile.cuh"
 _DIGEST_BYTES = 32
 
 
 def cubin(source: str, definitions: Definitions, capability: int) -> bytes:
     """The machine code of a file in this folder. A damaged or read-only cache only costs time."""
-    options = [f"-arch=sm_{capability}", "-std=c++17"]
+    options = [
+        f"-arch=sm_{capability}{'a' * (capability == HOPPER)}",
+        "-std=c++17",
+        "-default-device",
+    ]
     options += [f"-D{name}={value}" for name, value in definitions.items()]
     recipe = [*map(_text, (source, *_HEADERS)), *options, nvrtc.nvrtcVersion()]
     path = _cache_folder() / f"{sha256(repr(recipe).encode()).hexdigest()}.cubin"
