@@ -75,17 +75,18 @@ def test_short_floats_are_rounded_once(cuda_path, dtype):
     assert torch.equal(got, signs.fused_convolve(x, filters, residual)[0].to(dtype))
 
 
-@pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 16), (1, 5, 70)])
-def test_a_first_layer_in_floats(binary_path, channels, size, count):
+@pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])
+@pytest.mark.parametrize(("stride", "writes_floats"), [((1, 2), True), ((2, 1), False)])
+def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, writes_floats):
     dtype = binary_path[0].float_type
     weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
     ones = np.ones(count, np.float32)
     filters = replace(random_case(0)[0], weight=weight.astype(np.float32), gain=ones, bias=-ones)
-    filters = replace(filters, stride=(1, 2), padding=size // 2, border=0, slope=0.125)
-    x = (torch.randint(16, (2, channels, 9, 13)) / 16).to(dtype)
+    filters = replace(filters, stride=stride, padding=size // 2, border=0, slope=0.125)
+    x = (torch.randint(16, (2, channels, 5, 41)) / 16).to(dtype)
     want, want_bits = signs.fused_convolve(x, filters, None)
-    got, bits = convolved(binary_path, filters, x, dtype, packed=True)
-    assert error(got, want) < 1e-3 and torch.equal(bits, want_bits)
+    got, bits = convolved(binary_path, filters, x, dtype if writes_floats else None, packed=True)
+    assert torch.equal(bits, want_bits) and (got is None or error(got, want) < 1e-3)
 
 
 @pytest.mark.parametrize("channels", [1, 33, 96])

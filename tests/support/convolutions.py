@@ -45,7 +45,10 @@ def convolved(path, filters, x, floats=None, packed=False, residual=None):
     """The kernel's floats, of that type, and its signs."""
     kernels, device = path
     size, multiple = filters.output_size(*x.shape[2:]), kernels.output_channel_multiple
-    x = as_map(x, device, filters.padding, 1 if filters.binary else kernels.input_channel_multiple)
+    if filters.binary:
+        x = as_map(x, device, filters.padding)
+    else:
+        x = kernels.image_map(x.shape, device, filters.padding).copy_(x)
     y = floats and new_map((len(x), filters.count, *size), floats, device, 0, multiple)
     words = len(x), words_for(filters.count), *size
     bits = new_map(words, torch.int32, device, margin=1) if packed else None

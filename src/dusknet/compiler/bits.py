@@ -27,6 +27,10 @@ def xnor_convolutions(graph: Graph) -> list[Node]:
     return [node for node in calls(graph, convolve) if arguments(node)[0].target is binarize_inputs]
 
 
+def is_kernel_output(node: Node) -> bool:
+    return node.target is getitem and arguments(node)[0].target is fused_convolve
+
+
 def pack_convolutions(graph: Graph, border: Border) -> None:
     for node in xnor_convolutions(graph):
         signs, weight, bias, geometry = arguments(node)
@@ -49,23 +53,12 @@ def fuse_first_layer(graph: Graph) -> None:
             _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
 
 
-def fuse_epilogues(graph: Graph) -> None:
-    """Give each fused convolution the activation after it, and then the shortcut after that."""
-    for node in calls(graph, fused_convolve):
-        x, filters, _ = arguments(node)
-        (floats,) = node.users
-        if (activation := only_user(floats, activate)) and activation.args[1] in SLOPES:
-            filters = changed(filters, slope=SLOPES[arguments(activation)[1]])
-            node.args = x, filters, None
-            replace(activation, floats)
-        total = only_user(floats, torch.add)
-        if total and total.kwargs == {"alpha": 1} and len(total.all_input_nodes) == 2:
-            (residual,) = (term for term in total.all_input_nodes if term is not floats)
-            total.prepend(node)  # by when the residual exists
-            total.prepend(floats)
-            node.args = x, filters, residual
-            node.meta["layers"] = node.meta["layers"] | total.meta["layers"]
-            replace(total, floats)
+def fuse_float_successors(graph: Graph) -> None:
+    """Float convolutions of a kernel's output need no copy and no change of thread pool."""
+    for node in calls(graph, convolve):
+        x, weight, bias, geometry = arguments(node)
+        if is_kernel_output(x) and not _obstacle(geometry, True):
+            _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
 
 
 def hoist_signs(graph: Graph) -> None:
@@ -80,7 +73,7 @@ def hoist_signs(graph: Graph) -> None:
     def derive(floats: Node) -> Node:
         source, *rest = arguments(floats) or (None,)
         shape = _packed_shape(floats)
-        if floats.target is getitem and source.target is fused_convolve:
+        if is_kernel_output(floats):
             return add_after(floats, getitem, source, SIGNS, shape=shape)
         if floats.target is activate and rest[0] in SIGN_KEEPING:
             return signs_of(source)
@@ -109,8 +102,20 @@ def _filters(weight: Tensor, gain: Tensor, bias: Tensor, geometry: Geometry) -> 
 
 
 def _fuse(node: Node, x: Node, filters: Filters) -> None:
+    """One kernel for the convolution, the activation after it, and the shortcut after that."""
     fused = add_after(node, fused_convolve, x, filters, None)
-    replace(node, add_after(fused, getitem, fused, FLOATS))
+    replace(node, floats := add_after(fused, getitem, fused, FLOATS))
+    if (activation := only_user(floats, activate)) and activation.args[1] in SLOPES:
+        fused.update_arg(1, changed(filters, slope=SLOPES[arguments(activation)[1]]))  # type: ignore[arg-type]
+        replace(activation, floats)
+    total = only_user(floats, torch.add)
+    if total and total.kwargs == {"alpha": 1} and len(total.all_input_nodes) == 2:
+        (residual,) = (term for term in total.all_input_nodes if term is not floats)
+        total.prepend(fused)  # by when the residual exists
+        total.prepend(floats)
+        fused.update_arg(2, residual)
+        fused.meta["layers"] = fused.meta["layers"] | total.meta["layers"]
+        replace(total, floats)
 
 
 def _leads_to_signs(node: Node) -> bool:

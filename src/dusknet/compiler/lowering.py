@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dusknet.compiler.arena import Arena
-from dusknet.compiler.bits import FLOATS, SIGNS
+from dusknet.compiler.bits import FLOATS, SIGNS, is_kernel_output
 from dusknet.compiler.editing import arguments
 from dusknet.compiler.pipeline import Program
 from dusknet.kernels.binary import BinaryKernels
 from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import Launch
+from dusknet.kernels.maps import Launch, new_map
 from dusknet.ops import signs
 
 Values = dict[Node, Any]
@@ -37,11 +36,10 @@ class Lowering:
         self.arena = Arena(program.target.device)
 
     def input_map(self, node: Node) -> Tensor:
-        fused = any(user.target is signs.fused_convolve for user in node.users)
-        multiple = self._kernels.input_channel_multiple if fused else 1
-        # From an arena of its own, as a kernel's output would soil its spare channels.
-        arena, dtype = Arena(self._program.target.device), self._program.target.dtype
-        return arena.take(self._shape(node), dtype, _margin(node), multiple, ())
+        shape, target = self._shape(node), self._program.target
+        if any(_is_fused(user) and user.args[0] is node for user in node.users):
+            return self._kernels.image_map(shape, target.device, _margin(node))
+        return new_map(shape, target.dtype, target.device)
 
     def step(self, node: Node, values: Values, dying: list[Node]) -> Step:
         """`values` are those that are live before the node, and `dying` is read last by it."""
@@ -78,11 +76,11 @@ class Lowering:
         x, filters, residual = arguments(node)
         wanted = {user.args[1]: user for user in node.users}
         packed = self._signs(wanted[SIGNS], values) if SIGNS in wanted else None
-        from_kernel = residual and residual.target is getitem and _is_fused(residual.args[0])
+        from_kernel = residual and is_kernel_output(residual)
         # Each lane reads its residuals before it writes, so a last use may be written over.
-        spent = residual if from_kernel and residual in dying else None
+        spent = residual if from_kernel and residual in dying and residual is not x else None
         live = [value for owner, value in values.items() if owner is not spent]
-        floats = self._floats(node, live) if FLOATS in wanted else None
+        floats = self._floats(wanted[FLOATS], live) if FLOATS in wanted else None
 
         added = values[residual] if from_kernel else None
         if residual and not from_kernel:
@@ -98,7 +96,7 @@ class Lowering:
 
     def _floats(self, node: Node, live: list[object]) -> Tensor:
         dtype, multiple = self._program.target.dtype, self._kernels.output_channel_multiple
-        return self.arena.take(self._shape(node), dtype, 0, multiple, live)
+        return self.arena.take(self._shape(node), dtype, _margin(node), multiple, live)
 
     def _signs(self, node: Node, values: Values) -> Tensor:
         return self.arena.take(self._shape(node), torch.int32, _margin(node), 1, values.values())

@@ -55,7 +55,8 @@ def compile_network(
         graph.eliminate_dead_code()
         if kernels.float_type == target.dtype:
             bits.fuse_first_layer(graph)
-        bits.fuse_epilogues(graph)
+        if target.device.type == "cpu":
+            bits.fuse_float_successors(graph)
         bits.hoist_signs(graph)
     floats.pad_signs(graph, target.xnor_padding)
     graph.eliminate_dead_code()

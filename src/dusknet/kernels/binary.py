@@ -27,7 +27,8 @@ class BinaryKernels(NamedTuple):
     pool_signs: Callable[[Tensor, Tensor, int, tuple[int, int], int], Launch]
     float_type: torch.dtype
     """What `convolve` needs its input to be, if that is not signs."""
-    input_channel_multiple: int
+    image_map: Callable[[tuple[int, ...], torch.device, int], Tensor]
+    """A map of that type, with a margin, laid out as suits a first layer."""
     output_channel_multiple: int
 
 
@@ -55,7 +56,7 @@ def kernels_of(kind: str) -> BinaryKernels:
         signs.pack_signs,
         signs.pool_signs,
         convolution.FLOAT_TYPE,
-        convolution.INPUT_CHANNEL_MULTIPLE,
+        convolution.image_map,
         convolution.OUTPUT_CHANNEL_MULTIPLE,
     )
 

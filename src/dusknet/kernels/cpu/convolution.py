@@ -1,17 +1,17 @@
-"""The launcher of convolve.py."""
+"""The launcher of convolve.py and first_layer.py."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dusknet.kernels.cpu import convolve as kernel
+from dusknet.kernels.cpu import first_layer
 from dusknet.kernels.cpu.jobs import Map, threaded
 from dusknet.kernels.cpu.vectors import FEATURES, LANES
 from dusknet.kernels.filters import Filters, bases, most_misses, widened
 from dusknet.kernels.maps import Launch, with_margin
 
 FLOAT_TYPE = torch.float32
-INPUT_CHANNEL_MULTIPLE = 1
 OUTPUT_CHANNEL_MULTIPLE = LANES
 _NAMES = {
     "+avx512vpopcntdq": "AVX-512 VPOPCNTDQ",
@@ -20,6 +20,14 @@ _NAMES = {
     "+neon": "NEON",
 }
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
+
+
+def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
+    """Channels first, so that a vector is neighbouring pixels."""
+    images, channels, height, width = shape
+    outer = images, channels, height + 2 * margin, width + 2 * margin
+    whole = torch.zeros(outer, dtype=FLOAT_TYPE, device=device)
+    return whole[..., margin : margin + height, margin : margin + width]
 
 
 def convolve(
@@ -57,4 +65,5 @@ def convolve(
         float(filters.slope),
         *(constant.data_ptr() for constant in constants),
     )
-    return Launch(f"Numba {INSTRUCTIONS}", threaded(kernel.convolve, job), constants)
+    function = first_layer.convolve if first_layer.takes(job) else kernel.convolve
+    return Launch(f"Numba {INSTRUCTIONS}", threaded(function, job), constants)

@@ -12,15 +12,14 @@ from numba import njit, prange
 
 from dusknet.kernels.cpu.jobs import Map, place
 from dusknet.kernels.cpu.vectors import (
+    COUNTS_BITS,
     HAS_AVX512,
     LANES,
     at_least,
     count_bits,
-    fell,
     load,
     maximum,
     on_stack,
-    parity,
     pointer,
     prefetch,
     splat,
@@ -31,7 +30,7 @@ from dusknet.kernels.cpu.vectors import (
 Pointer = Any
 
 TILE = 6 if HAS_AVX512 else 2
-"""Pixels. On AVX-512 their two vectors each take 24 of the 32 registers."""
+"""Pixels. Their sums take 12 of AVX-512's 32 registers, or 8 of AVX2's 16."""
 _STRIP = 96
 """The most pixels that pass one group of filters, which stays in L1, before the next group."""
 
@@ -127,39 +126,40 @@ def _locate(job: Job, strip: _Strip, first: int, count: int) -> None:
 
 @njit(error_model="numpy")
 def _convolve_signs(job: Job, strip: _Strip, count: int, group: int) -> None:
-    """Counts misses in carry-save form: five instructions to two taps, where six would be plain.
-
-    Each bit of `odd` flips at every miss. Two taps can make it fall only once, and each fall
-    stands for two misses.
-    """
     offsets, zeros = pointer(job.offsets, np.intp), splat(np.int32(0))
     weights = pointer(job.weights + 4 * LANES * job.taps * group, np.int32)
     table = pointer(job.table + 4 * LANES * group, np.int32)
-    odd, falls, misses = on_stack(TILE, zeros), on_stack(TILE, zeros), on_stack(TILE, zeros)
-    unpaired = job.taps % 2
+    ones, twos, misses = on_stack(TILE, zeros), on_stack(TILE, zeros), on_stack(TILE, zeros)
+    counts = on_stack(TILE, zeros)
+    # Where counting bits takes several instructions, a carry-save adder halves the counts.
+    pairs = 0 if COUNTS_BITS else job.taps // 2
+
+    def differences(pixel: int, tap: int) -> Any:
+        word = pointer(strip.windows[pixel], np.int32)[offsets[tap]]
+        return splat(word) ^ load(weights, LANES * tap)
+
     for start in range(0, count, TILE):
-        for pixel in range(TILE):
-            odd[pixel] = falls[pixel] = zeros
         if job.residual.origin:
             for pixel in range(start, min(start + TILE, count)):
                 at = strip.residual[pixel] + LANES * group
                 prefetch(pointer(job.residual.origin, np.float32), at)
                 prefetch(pointer(job.residual.origin, np.float32), at + LANES // 2)
-        if unpaired:
-            for pixel in range(TILE):
-                window = pointer(strip.windows[start + pixel], np.int32)
-                odd[pixel] = parity(splat(window[0]), zeros, load(weights, 0))
-        for pair in range(job.taps // 2):
-            tap = unpaired + 2 * pair
-            first, second = load(weights, LANES * tap), load(weights, LANES * (tap + 1))
-            for pixel in range(TILE):
-                window = pointer(strip.windows[start + pixel], np.int32)
-                between = parity(splat(window[offsets[tap]]), odd[pixel], first)
-                after = parity(splat(window[offsets[tap + 1]]), between, second)
-                falls[pixel] = falls[pixel] + count_bits(fell(odd[pixel], between, after))
-                odd[pixel] = after
         for pixel in range(TILE):
-            misses[pixel] = falls[pixel] + falls[pixel] + count_bits(odd[pixel])
+            ones[pixel] = twos[pixel] = zeros
+        for pair in range(pairs):
+            for pixel in range(TILE):
+                first = differences(start + pixel, 2 * pair)
+                second = differences(start + pixel, 2 * pair + 1)
+                either = ones[pixel] ^ first
+                twos[pixel] = twos[pixel] + count_bits(ones[pixel] & first | either & second)
+                ones[pixel] = either ^ second
+        for pixel in range(TILE):
+            counts[pixel] = twos[pixel] + twos[pixel] + count_bits(ones[pixel])
+        for tap in range(2 * pairs, job.taps):
+            for pixel in range(TILE):
+                counts[pixel] = counts[pixel] + count_bits(differences(start + pixel, tap))
+        for pixel in range(TILE):  # `counts` would leave its registers if a variable indexed it
+            misses[pixel] = counts[pixel]
 
         for pixel in range(start, min(start + TILE, count)):
             entries, missed = load(table, strip.table[pixel]), misses[pixel - start]
@@ -182,7 +182,7 @@ def _convolve_floats(job: Job, strip: _Strip, count: int, group: int) -> None:
             for pixel in range(TILE):
                 window = pointer(strip.windows[start + pixel], np.float32)
                 sums[pixel] = sums[pixel] + splat(window[offsets[tap]]) * weight
-        for pixel in range(TILE):  # `sums` would leave its registers if a variable indexed it
+        for pixel in range(TILE):
             totals[pixel] = sums[pixel]
         for pixel in range(start, min(start + TILE, count)):
             _finish(job, strip, pixel, group, totals[pixel - start])

@@ -81,13 +81,19 @@ def _pool(jobs: Sequence[_Pooling], _: int) -> None:
 def _pool_line(job: _Pooling, line: int) -> None:
     """The largest of some values is not negative if any of them is not."""
     image, row = divmod(line, job.height)
-    source, target = pointer(job.input.origin, np.int32), pointer(job.output.origin, np.int32)
     top = row * job.row_stride - job.before
-    for column in range(job.width):
-        left = column * job.column_stride - job.before
-        for word in range(job.words):
-            union = 0
-            for i in range(max(top, 0), min(top + job.side, job.input_height)):
-                for j in range(max(left, 0), min(left + job.side, job.input_width)):
-                    union |= source[place(job.input, image, i, j) + word]
-            target[place(job.output, image, row, column) + word] = union
+    # Columns are innermost, because the widest maps have one word to a pixel.
+    for word in range(job.words):
+        source = pointer(job.input.origin + 4 * word, np.int32)
+        target = pointer(
+            job.output.origin + 4 * (place(job.output, image, row, 0) + word), np.int32
+        )
+        for column in range(job.width):
+            target[column * job.words] = 0
+        for i in range(max(top, 0), min(top + job.side, job.input_height)):
+            for shift in range(-job.before, job.side - job.before):
+                start = max(-(shift // job.column_stride), 0)
+                stop = min(-((shift - job.input_width) // job.column_stride), job.width)
+                for column in range(start, stop):
+                    j = column * job.column_stride + shift
+                    target[column * job.words] |= source[place(job.input, image, i, j)]

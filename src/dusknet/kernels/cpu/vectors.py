@@ -17,6 +17,8 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 32
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
+COUNTS_BITS = "+avx512vpopcntdq" in FEATURES
+"""In each lane, with one instruction."""
 
 Emit = Callable[..., Any]
 Lowering = tuple[Any, Emit]
@@ -40,16 +42,6 @@ _INTS, _FLOATS = Vector(types.int32), Vector(types.float32)
 def _plainly(emit: Emit) -> Emit:
     """Code generation that needs only the builder and the arguments."""
     return lambda _context, builder, _signature, arguments: emit(builder, *arguments)
-
-
-def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def _select(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
-    kind = ir.VectorType(ir.IntType(32), len(lanes))
-    return builder.shuffle_vector(first, second, ir.Constant(kind, lanes))
 
 
 @intrinsic
@@ -109,7 +101,7 @@ def splat(_: Any, lane: Any) -> Lowering:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         blank = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
         first = builder.insert_element(blank, value, cgutils.int32_t(0))
-        return _select(builder, first, blank, [0] * LANES)
+        return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, LANES)(None))
 
     return Vector(lane)(lane), _plainly(emit)
 
@@ -139,45 +131,25 @@ def at_least(_: Any, first: Any, second: Any) -> Lowering:
 
 
 @intrinsic
-def count_bits(_: Any, ints: Any) -> Lowering:
-    name = f"llvm.ctpop.v{LANES}i32"
-    return _INTS(_INTS), _plainly(lambda builder, value: _call(builder, name, value))
-
-
-def _three_way(logic: Callable[..., Any]) -> Any:
-    """A bitwise function of three vectors. AVX-512 has any such as one instruction.
-
-    LLVM would find that instruction for one function alone, but rearranges a chain of them.
-    """
-    table = logic(0xF0, 0xCC, 0xAA, operator.xor, operator.and_)
-
-    def emit(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
-        if not HAS_AVX512:
-            return logic(*vectors, builder.xor, builder.and_)
-        low, high = (
-            _call(
-                builder,
-                "llvm.x86.avx512.pternlog.d.512",
-                *(_select(builder, each, each, [*range(start, start + 16)]) for each in vectors),
-                cgutils.int32_t(table),
-            )
-            for start in (0, 16)
+def unless_negative(_: Any, floats: Any, ints: Any) -> Lowering:
+    """The ints, with 0 where the floats are negative."""
+    return _INTS(_FLOATS, _INTS), _plainly(
+        lambda builder, x, y: builder.select(
+            builder.fcmp_ordered(">=", x, x.type(None)), y, y.type(None)
         )
-        return _select(builder, low, high, [*range(LANES)])
-
-    @intrinsic
-    def function(_: Any, a: Any, b: Any, c: Any) -> Lowering:
-        return _INTS(_INTS, _INTS, _INTS), _plainly(emit)
-
-    return function
+    )
 
 
-parity = _three_way(lambda a, b, c, xor, _: xor(xor(a, b), c))
-fell = _three_way(lambda a, b, c, xor, and_: xor(and_(a, xor(a, b)), and_(b, xor(b, c))))
-"""Where a bit went from 1 to 0, between the first and the second or the second and the third."""
+@intrinsic
+def count_bits(_: Any, ints: Any) -> Lowering:
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        kind, name = ir.FunctionType(value.type, [value.type]), f"llvm.ctpop.v{LANES}i32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
+
+    return _INTS(_INTS), _plainly(emit)
 
 
-def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str) -> None:
+def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str = "") -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Lowering:
         name, flags = (for_floats, ["contract"]) if a == _FLOATS else (for_ints, [])
@@ -189,3 +161,6 @@ def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str) -> None:
 _define(operator.add, "add", "fadd")
 _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.xor, "xor")

@@ -10,11 +10,11 @@ from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Map, Pixels, countable
 from dusknet.kernels.cuda.tiles import Problem, Tile, choose_tile
 from dusknet.kernels.filters import Filters, Floats, Ints, bases, most_misses, widened
-from dusknet.kernels.maps import Launch, with_margin
+from dusknet.kernels.maps import Launch, new_map, with_margin
 
 FLOAT_TYPE = torch.float16
-INPUT_CHANNEL_MULTIPLE = 4  # halves to a load
 OUTPUT_CHANNEL_MULTIPLE = 8  # filters to a lane
+_HALVES_TO_A_LOAD = 4
 _FIRST_WITH_AND = 80  # Turing has only XOR, which later chips emulate slowly
 
 
@@ -24,6 +24,10 @@ class _Convolution(Structure):
         *((name, c_void_p) for name in ("weights", "kinds", "table", "gain", "bias")),
         *(("pixels", Pixels), ("input_row", c_uint), ("slope", c_float), ("zero", c_uint)),
     )
+
+
+def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
+    return new_map(shape, FLOAT_TYPE, device, margin, _HALVES_TO_A_LOAD)
 
 
 def convolve(
@@ -93,7 +97,7 @@ def _dealt(filters: Filters, tile: Tile) -> Ints:
     if filters.binary:
         words = filters.words()
     else:
-        spare = -filters.weight.shape[-1] % INPUT_CHANNEL_MULTIPLE
+        spare = -filters.weight.shape[-1] % _HALVES_TO_A_LOAD
         halves = np.pad(filters.weight, [(0, 0)] * 3 + [(0, spare)]).astype(np.float16, order="C")
         words = halves.reshape(filters.count, -1).view(np.int32)
     words = np.pad(
