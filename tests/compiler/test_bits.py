@@ -47,7 +47,7 @@ ODD_NETWORKS = {
         "[route] layers=1,3",
     ],
     "float successors": [FLOAT(8), XNOR(32), FLOAT(32), "[shortcut] from=-2", FLOAT(9), LAST],
-    "two xnor branches": [
+    "three branches": [
         XNOR(9),
         "[route] layers=0",
         XNOR(9),
