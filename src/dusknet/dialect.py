@@ -3,9 +3,11 @@
 Every other disagreement has one answer for both, listed in docs/coming-from-darknet.md.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from dusknet.errors import DusknetError
+from dusknet.formats.cfg import Section
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Dialect:
     """The default score threshold of `detector test`."""
     valid_thresh: float
     valid_nms: float
+    assumed: bool = False
+    """Neither the user nor the cfg has told which fork is meant."""
 
 
 ALEXEYAB = Dialect(
@@ -46,9 +50,26 @@ PJREDDIE = Dialect(
     valid_nms=0.45,
 )
 
+# The sections and options that only one fork reads.
+_ONLY_PJREDDIE = {
+    *("deconv", "deconvolutional", "l2norm", "logistic"),
+    *("gru tanh", "crnn hidden_filters", "crnn output_filters"),
+}
+_ONLY_ALEXEYAB = {
+    *("contrastive", "conv_lstm", "Gaussian_yolo", "implicit", "local_avg", "local_avgpool"),
+    *("reorg3d", "sam", "scale_channels", "crnn hidden", "crnn output", "route groups"),
+    *("yolo iou_loss", "yolo iou_normalizer", "yolo scale_x_y"),
+}
 
-def choose_dialect(name: str | None) -> Dialect:
+
+def choose_dialect(name: str | None, sections: Iterable[Section]) -> Dialect:
+    """The named dialect, or else the one that the cfg gives away, or else AlexeyAB's."""
+    if name is None:
+        used = {f"{s.name} {key}".strip() for s in sections for key in ("", *s.values)}
+        if used & _ONLY_ALEXEYAB:
+            return ALEXEYAB
+        return PJREDDIE if used & _ONLY_PJREDDIE else replace(ALEXEYAB, assumed=True)
     for dialect in (ALEXEYAB, PJREDDIE):
-        if name in (None, dialect.name):
+        if name == dialect.name:
             return dialect
     raise DusknetError(f"the dialect must be alexeyab or pjreddie, not {name!r}")

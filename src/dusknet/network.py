@@ -12,9 +12,10 @@ from dusknet.dialect import Dialect, choose_dialect
 from dusknet.errors import DusknetError, StrPath, did_you_mean
 from dusknet.formats.cfg import Section, read_cfg
 from dusknet.formats.weights import Weights, write_weights
-from dusknet.layers import DARKNETS_OTHER_LAYERS, LAYERS
+from dusknet.layers import LAYERS, OTHER_FORKS_LAYERS
 from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site
 from dusknet.layers.head import Head
+from dusknet.layers.recurrent.base import Recurrent
 from dusknet.ops.straight_through import inject_delta, straight_through
 from dusknet.settings import read_settings
 
@@ -35,14 +36,14 @@ class Network(nn.Module):
         self.layers: list[Layer] = []
         samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
         for index, section in enumerate(layer_sections):
-            layer, samples[index] = _build(
-                Site(section, dialect, self.layers, self.shapes), samples
-            )
+            site = Site(section, dialect, self.layers, self.shapes, s.time_steps)
+            layer, samples[index] = _build(site, samples)
             self.shapes[index] = Shape(*samples[index].shape[1:])
             self.layers.append(layer)
             self.add_module(str(index), layer)
 
         self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
+        self.recurrent = [layer for layer in self.layers if isinstance(layer, Recurrent)]
         self.output_layers = list(self.heads) or [len(self.layers) - 1]
         self._last_reader = {
             source: index for index, layer in enumerate(self.layers) for source in layer.sources
@@ -54,7 +55,8 @@ class Network(nn.Module):
     @classmethod
     def from_cfg(cls, cfg: StrPath, dialect: str | None = None) -> Self:
         """The network that the cfg file describes, with random weights."""
-        return cls(read_cfg(cfg), choose_dialect(dialect))
+        sections = read_cfg(cfg)
+        return cls(sections, choose_dialect(dialect, sections))
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """The output of each detection head, or of the last layer if there is none."""
@@ -70,6 +72,15 @@ class Network(nn.Module):
         `stopbackward=N` and [region] go by `self.seen`, which is the caller's to advance.
         `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
         """
+        cost, _ = self.loss_and_output(x, truth, seen, len(self.layers) - 1)
+        if cost is None:
+            raise DusknetError("has no layer with a loss to train on", self.net_section.path)
+        return cost
+
+    def loss_and_output(
+        self, x: Tensor, truth: Tensor, seen: Tensor | None, wanted: int
+    ) -> tuple[Tensor | None, Tensor]:
+        """`loss`, if any layer has one, and the output of layer `wanted` on the way."""
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
@@ -89,11 +100,11 @@ class Network(nn.Module):
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
-        self.walk(x, keep=(), visit=visit)
+        output, _ = self.walk(x, (wanted, len(self.layers) - 1), visit)
         if not costs:
-            raise DusknetError("has no layer with a loss to train on", self.net_section.path)
+            return None, output
         total = torch.stack(costs).sum()
-        return straight_through(total / len(costs), total)  # the costs average, the deltas add
+        return straight_through(total / len(costs), total), output  # costs average, deltas add
 
     def check_input(self, x: Tensor) -> None:
         if x.dim() != 4 or x.shape[1] != self.settings.channels:
@@ -108,6 +119,11 @@ class Network(nn.Module):
         stops = (layer.common.stopbackward for layer in self.layers)
         return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
 
+    def set_time_steps(self, steps: int, *, remembering: bool = False) -> None:
+        """How many steps a batch holds, and whether the state lasts from one batch to the next."""
+        for layer in self.recurrent:
+            layer.steps, layer.remembers = steps, remembering
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for layer in self.frozen:
@@ -119,7 +135,8 @@ class Network(nn.Module):
 
         With `partial` it may hold only the first ones; the rest stay as they are.
         """
-        covered, self.seen = weights_io.load(self.layers, path, self.net_section.path, partial)
+        cfg = self.net_section.path
+        covered, self.seen = weights_io.load(self.layers, path, cfg, self.dialect, partial)
         return covered
 
     def save_weights(self, path: StrPath) -> None:
@@ -130,7 +147,7 @@ class Network(nn.Module):
 
     def snapshot(self) -> Weights:
         """A copy, on the host, of what a weights file holds."""
-        return Weights(weights_io.flat_values(self.layers).numpy(), self.seen)
+        return weights_io.snapshot(self.layers, self.dialect, self.seen)
 
     def walk(
         self,
@@ -138,10 +155,10 @@ class Network(nn.Module):
         keep: Sequence[int],
         visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
     ) -> list[Tensor]:
-        """Visit the layers in order, letting go of each output after its last use."""
+        """Visit the layers up to the last one kept, letting go of each output after its last use."""
         self.check_input(x)
         outputs = {INPUT: x}
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.layers[: max(keep) + 1]):
             outputs[index] = visit(index, layer, [outputs[source] for source in layer.sources])
             for source in set(layer.sources):
                 if self._last_reader[source] == index and source not in keep:
@@ -153,7 +170,7 @@ def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
     """The section's layer, and its output for a batch of no images: a shape at no cost."""
     section = site.section
     if section.name not in LAYERS:
-        hint = "" if section.name in DARKNETS_OTHER_LAYERS else did_you_mean(section.name, LAYERS)
+        hint = "" if section.name in OTHER_FORKS_LAYERS else did_you_mean(section.name, LAYERS)
         raise section.error(f"the layer [{section.name}] is not supported{hint}")
     try:
         layer = LAYERS[section.name](site).eval()

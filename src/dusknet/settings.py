@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dusknet.formats.cfg import Section
-from dusknet.formats.options import NonNegative, NonNegativeFloat, Positive, PositiveFloat
+from dusknet.formats.options import Fraction, NonNegative, NonNegativeFloat, Positive, PositiveFloat
 
 Policy = Literal["constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr"]
 
-# These tune Darknet's C code, or apply to classifiers alone.
+# These tune Darknet's C code, or are read by no fork.
 _IGNORED = (
     *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "loss_scale"),
-    *("dynamic_minibatch", "try_fix_nan", "angle", "aspect", "min_crop", "max_crop"),
+    *("dynamic_minibatch", "try_fix_nan", "max_epochs", "seen"),
 )
 
 
@@ -21,8 +21,10 @@ class Settings:
     height: Positive
     channels: Positive
     letter_box: bool = False
+    time_steps: Positive = 1
 
     batch: Positive = 1
+    """The inputs of one iteration: the cfg's `batch` times its `time_steps`."""
     subdivisions: Positive = 1
     max_batches: NonNegative = 0
     max_chart_loss: PositiveFloat = 20.0
@@ -58,11 +60,29 @@ class Settings:
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
 
+    # For classifiers and adversarial networks alone.
+    min_crop: Positive | None = None
+    max_crop: Positive | None = None
+    angle: NonNegativeFloat = 0.0
+    aspect: PositiveFloat = 1.0
+    center: bool = False
+    cutmix: bool = False
+    label_smooth_eps: Fraction = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FlatInput:
+    inputs: Positive | None = None
+
 
 def read_settings(section: Section) -> Settings:
     if section.name not in ("net", "network"):
         raise section.error(f"the first section must be [net], not [{section.name}]")
-    settings = section.read(Settings)
+    inputs = section.read(_FlatInput).inputs
+    flat = inputs and "width" not in section.values
+    settings = section.read(
+        Settings, **{"width": 1, "height": 1, "channels": inputs} if flat else {}
+    )
     section.warn_of_unread(ignored=_IGNORED)
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")
@@ -75,4 +95,4 @@ def read_settings(section: Section) -> Settings:
             f"so a training batch is {batch} images",
             "subdivisions",
         )
-    return replace(settings, batch=batch)
+    return replace(settings, batch=batch * settings.time_steps)

@@ -9,33 +9,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.errors import DusknetError, StrPath
+from dusknet.dialect import PJREDDIE, Dialect
+from dusknet.errors import DusknetError, StrPath, located
 from dusknet.formats.packed import Kind, Record
 from dusknet.formats.weights import Weights, read_weights
-from dusknet.layers.base import Layer
+from dusknet.layers.base import Layer, Layout
+from dusknet.layers.batchnorm import BatchNorm
 from dusknet.layers.convolutional import Convolutional
+from dusknet.notices import warn_once
 from dusknet.ops.binarize import binarize_weights
 
 NOT_FOR_TRAINING = "is packed, and has lost the real weights that training needs"
 
 
-def load(layers: Sequence[Layer], path: StrPath, cfg: Path, partial: bool) -> tuple[int, int]:
+def load(
+    layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
+) -> tuple[int, int]:
     """Returns how many layers the file covers, and how many images they have seen."""
     weights, size = read_weights(path)
-    sizes = [weights.file_bytes(end) for end in layer_ends(layers)]
+    layout = layout_of(weights, layers, dialect, path)
+    sizes = [weights.file_bytes(end) for end in layer_ends(layers, layout)]
     if weights.records is not None:
         _check_packed(weights.records, layers, path, cfg, partial)
         size = sizes[-1]
     elif size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
         raise DusknetError(_explain_size(size, sizes, cfg), path)
     covered = bisect_right(sizes, size)
-    fill(layers[:covered], weights, path)
+    fill(layers[:covered], weights, layout, path)
     return covered, weights.seen
 
 
-def fill(layers: Sequence[Layer], weights: Weights, path: StrPath) -> None:
+def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath) -> Layout:
+    """The header and the size tell what they can, and the dialect the rest."""
+    layout = Layout(weights.transposed)
+    if weights.surely_alexeyabs:
+        return layout
+    if dialect.assumed and _gate_order_matters(layers):
+        cause = (
+            "does not tell which Darknet wrote it, and they store gates in different orders: it is "
+            "read as AlexeyAB's. For pjreddie's, add -dialect pjreddie"
+        )
+        warn_once(located(cause, path))
+    lean = layout._replace(batchnorm_bias=False)
+    if layer_ends(layers, lean)[-1] == len(weights.values):
+        layout = lean
+    return layout._replace(pjreddies_gates=dialect is PJREDDIE)
+
+
+def fill(layers: Sequence[Layer], weights: Weights, layout: Layout, path: StrPath) -> None:
     """Give these layers the file's first floats."""
-    ends = [0, *layer_ends(layers)]
+    ends = [0, *layer_ends(layers, layout)]
     if len(weights.values) < ends[-1]:
         held = bisect_right(ends, len(weights.values)) - 1
         raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
@@ -44,20 +67,30 @@ def fill(layers: Sequence[Layer], weights: Weights, path: StrPath) -> None:
         cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
         raise DusknetError(cause, path)
     values = torch.from_numpy(weights.values[: ends[-1]].astype(np.float32))
-    tensors = [tensor for layer in layers for tensor in layer.stored(weights.transposed)]
     with torch.no_grad():
+        if not layout.batchnorm_bias:
+            for bias in (each.bias for each in layers if isinstance(each, BatchNorm)):
+                bias.zero_()
+        tensors = [tensor for layer in layers for tensor in layer.stored(layout)]
         for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
-def layer_ends(layers: Sequence[Layer]) -> list[int]:
+def layer_ends(layers: Sequence[Layer], layout: Layout) -> list[int]:
     """How many floats there are up to the end of each layer."""
-    return list(accumulate(sum(t.numel() for t in layer.stored()) for layer in layers))
+    return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
 
 
-def flat_values(layers: Sequence[Layer]) -> Tensor:
-    stored = [tensor.detach().flatten() for layer in layers for tensor in layer.stored()]
-    return torch.cat(stored).float().cpu() if stored else torch.empty(0)
+def snapshot(layers: Sequence[Layer], dialect: Dialect, seen: int) -> Weights:
+    """A copy, on the host, of what that dialect's weights file holds."""
+    layout = Layout(pjreddies_gates=dialect is PJREDDIE and _gate_order_matters(layers))
+    stored = [tensor.detach().flatten() for layer in layers for tensor in layer.stored(layout)]
+    values = torch.cat(stored).float().cpu() if stored else torch.empty(0)
+    return Weights(values.numpy(), seen, surely_alexeyabs=not layout.pjreddies_gates)
+
+
+def _gate_order_matters(layers: Sequence[Layer]) -> bool:
+    return any(layer.forks_order_gates_differently for layer in layers)
 
 
 def packed_records(layers: Sequence[Layer]) -> list[Record]:
@@ -74,7 +107,7 @@ def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:
-        stored = layer.stored()
+        stored = layer.stored(Layout())
         if not stored or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
             yield from ((Kind.FLOATS, tensor) for tensor in stored)
             continue

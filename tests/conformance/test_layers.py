@@ -13,7 +13,7 @@ every_case = pytest.mark.parametrize("name", case_names("layers"))
 
 def test_no_case_drops_out_unnoticed():
     counts = [len(case_names(kind)) for kind in ("layers", "training", "postprocess")]
-    assert counts == [108, 59, 5]
+    assert counts == [141, 68, 6]
 
 
 @every_case
@@ -30,7 +30,7 @@ def test_every_layers_output(recordings, name, device):
 def test_folding_changes_no_output(recordings, name, device):
     case = Case(recordings / "layers" / name)
     files = case.folder / "net.cfg", case.folder / "net.weights"
-    model = dusknet.load(*files, device=device, precision="fp32")
+    model = dusknet.load(*files, device=device, precision="fp32", dialect=case.notes.get("dialect"))
     x = case.arrays["input"]
     for got, want in zip(model(x), case.network().eval()(x), strict=True):
         assert error(got, want) <= case.tolerance

@@ -7,7 +7,7 @@ from support.recordings import Case, case_names, error
 from dusknet import Trainer
 from dusknet.devices import computing_on
 from dusknet.formats.cfg import read_cfg
-from dusknet.layers.base import LossLayer, Progress
+from dusknet.layers.base import Layout, LossLayer, Progress
 from dusknet.settings import read_settings
 from dusknet.training.schedule import learning_rate
 
@@ -15,7 +15,7 @@ every_case = pytest.mark.parametrize("name", case_names("training"))
 
 
 def stored(net):
-    return [tensor.detach().cpu().double() for layer in net.layers for tensor in layer.stored()]
+    return [t.detach().cpu().double() for layer in net.layers for t in layer.stored(Layout())]
 
 
 def train(case, device, precision):

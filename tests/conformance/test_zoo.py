@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.recordings import error, is_supported
+from support.recordings import error
 
 import dusknet
+from dusknet.layers.base import Layout
+from dusknet.weights_io import layer_ends
 
 
 def entries(having=None):
@@ -21,7 +23,7 @@ def entries(having=None):
     return [
         pytest.param(name, entry, id=name)
         for name, entry in json.loads((zoo / "index.json").read_text()).items()
-        if is_supported((zoo / name).read_text()) and (having is None or having in entry)
+        if having is None or having in entry
     ]
 
 
@@ -38,8 +40,7 @@ def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
     for index, (kind, *want) in enumerate(entry["layers"]):
         shape = net.shapes[index]
         assert (list(shape) if len(want) == 3 else [math.prod(shape)]) == want, (index, kind)
-    floats = sum(tensor.numel() for layer in net.layers for tensor in layer.stored())
-    assert 20 + 4 * floats == entry["weights_bytes"]
+    assert 20 + 4 * layer_ends(net.layers, Layout())[-1] == entry["weights_bytes"]
 
 
 @pytest.mark.parametrize(("name", "entry"), entries(having="forward"))

@@ -10,24 +10,17 @@ import numpy as np
 import torch
 
 from dusknet import Network
-from dusknet.layers import LAYERS
 
 ARCHIVE = Path(__file__).parents[1] / "conformance" / "recordings.tar.xz"
 
 
-def is_supported(cfg_text):
-    return set(re.findall(r"(?m)^\[(\w+)\]", cfg_text)) <= {"net", "network", *LAYERS}
-
-
 @cache
 def case_names(kind):
-    """The cases made only of layers that dusknet has."""
     with tarfile.open(ARCHIVE) as archive:
         return [
             Path(member.name).parent.name
             for member in archive
             if re.fullmatch(f"{kind}/.*/net.cfg", member.name)
-            and is_supported(archive.extractfile(member).read().decode())
         ]
 
 

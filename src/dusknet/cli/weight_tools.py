@@ -5,7 +5,7 @@ from pathlib import Path
 from dusknet import weights_io
 from dusknet.errors import DusknetError
 from dusknet.formats.packed import Kind, write_packed
-from dusknet.formats.weights import Weights, read_weights, write_weights
+from dusknet.formats.weights import read_weights, write_weights
 from dusknet.network import Network
 from dusknet.notices import log
 
@@ -18,11 +18,12 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
     kept, (source, _) = net.layers[: int(count)], read_weights(weights)
     if source.records is not None:
         raise DusknetError(weights_io.NOT_FOR_TRAINING, weights)
-    weights_io.fill(kept, source, weights)
-    if len(source.values) not in weights_io.layer_ends(net.layers):
+    layout = weights_io.layout_of(source, net.layers, net.dialect, weights)
+    weights_io.fill(kept, source, layout, weights)
+    if len(source.values) not in weights_io.layer_ends(net.layers, layout):
         log.warning(f"{weights} is not of {cfg}; their first {count} layers must be alike")
     _refuse_to_replace(out, cfg, weights)
-    write_weights(out, Weights(weights_io.flat_values(kept).numpy(), seen=0))
+    write_weights(out, weights_io.snapshot(kept, net.dialect, seen=0))
     print(f"Saving weights to {out}")
 
 

@@ -34,9 +34,9 @@ class Section:
             cause = f"{key} was set on line {first.number} already; as in Darknet, the first counts"
             log.warning(located(cause, self.path, line.number))
 
-    def read(self, schema: type[Options]) -> Options:
+    def read(self, schema: type[Options], **defaults: object) -> Options:
         """Fill a dataclass whose fields are the options. The field `from_` is the key `from`."""
-        parsed = {}
+        parsed = defaults
         for option in fields(schema):
             key = option.name.removesuffix("_")
             self._known.add(key)
@@ -48,7 +48,7 @@ class Section:
                     raise self.error(f"{key}={text} {error}", key) from None
             elif text is not None:
                 raise self.error(f"{key}= has no value", key)
-            elif option.default is MISSING:
+            elif option.default is MISSING and option.name not in defaults:
                 raise self.error(f"[{self.name}] needs {key}={self._misspelling_of(key)}")
         return schema(**parsed)
 

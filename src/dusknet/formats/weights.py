@@ -12,7 +12,7 @@ from dusknet.formats.packed import MAGIC, Record, parse_packed
 
 _VERSION = struct.Struct("<3i")
 _SEEN_32, _SEEN_64 = struct.Struct("<I"), struct.Struct("<Q")
-_WRITTEN_VERSION = (0, 2, 5)
+_MAJOR, _MINOR, _ALEXEYABS_REVISION = 0, 2, 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Weights:
     """Files from before versioning store [connected] weights the other way round."""
     records: list[Record] | None = None
     """What the values were expanded from, if the file is a packed one."""
+    surely_alexeyabs: bool = True
+    """The header has the revision that only his fork writes."""
 
     def file_bytes(self, floats: int) -> int:
         """The size of a file like this one that holds so many floats."""
@@ -39,7 +41,7 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
         parts = [np.empty(0, np.float32), *(record.values.ravel() for record in records)]
         return Weights(np.concatenate(parts), seen, records=records), len(data)
     try:
-        major, minor, _ = _VERSION.unpack_from(data)
+        major, minor, revision = _VERSION.unpack_from(data)
         unversioned = major > 1000 or minor > 1000
         counter = _SEEN_64 if major * 10 + minor >= 2 and not unversioned else _SEEN_32
         (seen,) = counter.unpack_from(data, _VERSION.size)
@@ -47,10 +49,12 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
         raise DusknetError(f"has only {len(data)} bytes, too few for weights", path) from None
     start = _VERSION.size + counter.size
     values = np.frombuffer(data, "<f4", (len(data) - start) // 4, start)
-    return Weights(values, seen, start, unversioned), len(data)
+    his = revision == _ALEXEYABS_REVISION and not unversioned
+    return Weights(values, seen, start, unversioned, surely_alexeyabs=his), len(data)
 
 
 def write_weights(path: StrPath, weights: Weights) -> None:
+    revision = _ALEXEYABS_REVISION if weights.surely_alexeyabs else 0
     with write_atomically(path) as file:
-        file.write(_VERSION.pack(*_WRITTEN_VERSION) + _SEEN_64.pack(weights.seen))
+        file.write(_VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen))
         file.write(weights.values.astype("<f4", copy=False).data)

@@ -1,8 +1,8 @@
 """What every layer has in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -12,6 +12,8 @@ from dusknet.formats.options import NonNegative, NonNegativeFloat
 
 INPUT = -1
 """The index of the network's input, among those of the layers' outputs."""
+MASKED = -1234
+"""A truth value that [softmax] and a masked [cost] leave out."""
 
 
 class Shape(NamedTuple):
@@ -23,6 +25,15 @@ class Shape(NamedTuple):
         return f"{self.width} x {self.height} x {self.channels}"
 
 
+class Layout(NamedTuple):
+    """The ways in which weights files for one cfg differ."""
+
+    transposed: bool = False
+    """[connected] weights are stored input by input, as before files had versions."""
+    pjreddies_gates: bool = False
+    batchnorm_bias: bool = True
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a new layer stands: its section, and all that comes before it."""
@@ -31,6 +42,7 @@ class Site:
     dialect: Dialect
     earlier: Sequence["Layer"]
     shapes: dict[int, Shape]
+    time_steps: int
 
     @property
     def previous(self) -> int:
@@ -39,6 +51,10 @@ class Site:
     @property
     def input(self) -> Shape:
         return self.shapes[self.previous]
+
+    def fed(self, shape: Shape) -> Self:
+        """The same place with another input, for a layer inside this one."""
+        return replace(self, shapes=self.shapes | {self.previous: shape})
 
     def resolve(self, key: str, reference: int) -> int:
         """The index of an earlier layer. A negative reference counts back from this one."""
@@ -62,6 +78,7 @@ class Layer(nn.Module):
 
     ignored_options: ClassVar[tuple[str, ...]] = ()
     """Darknet options that change no result."""
+    forks_order_gates_differently: ClassVar[bool] = False
 
     def __init__(self, site: Site) -> None:
         super().__init__()
@@ -69,7 +86,7 @@ class Layer(nn.Module):
         self.common = site.section.read(CommonOptions)
         self.sources: tuple[int, ...] = (site.previous,)
 
-    def stored(self, legacy: bool = False) -> list[Tensor]:
+    def stored(self, layout: Layout) -> list[Tensor]:
         """Views of this layer's tensors, in the order and layout of a weights file."""
         return []
 
@@ -96,3 +113,11 @@ class LossLayer(Layer):
     def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
         """The negative gradient at `x`, summed over the images, and the cost to report."""
         raise NotImplementedError
+
+    def shaped_like(self, x: Tensor, truth: Tensor) -> Tensor:
+        if truth.numel() != x.numel():
+            cause = (
+                f"gets {x[0].numel()} values for each input, but the truth has {truth[0].numel()}"
+            )
+            raise self.section.error(f"[{self.section.name}] {cause}")
+        return truth.reshape(x.shape)

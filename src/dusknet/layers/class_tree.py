@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dusknet.formats.cfg import Section
 from dusknet.formats.tree import read_tree
+from dusknet.layers.base import MASKED
 
 
 class ClassTree(nn.Module):
@@ -38,7 +39,19 @@ class ClassTree(nn.Module):
 
     def most_specific(self, conditional: Tensor, confidence: float = 0.5) -> Tensor:
         """The deepest class that is more likely than `confidence`, or else the likeliest root."""
+        absolute = self.absolute(conditional)
+        return (absolute + (absolute > confidence) * self.depth).argmax(-1)
+
+    def absolute(self, conditional: Tensor) -> Tensor:
         absolute = conditional
         for _ in range(self.levels):
             absolute = conditional * torch.where(self.parent < 0, 1, absolute[..., self.parent])
-        return (absolute + (absolute > confidence) * self.depth).argmax(-1)
+        return absolute
+
+    def conditional_truth(self, truth: Tensor) -> Tensor:
+        """A class implies its ancestors, and says nothing of the families off that path."""
+        implied, parent = truth, self.parent.clamp(min=0)
+        for _ in range(self.levels):
+            implied = truth.index_add(-1, parent, implied * (self.parent >= 0))
+        totals = torch.zeros_like(truth).index_add(-1, self.family, implied)[..., self.family]
+        return torch.where(totals > 0, implied / totals, MASKED)

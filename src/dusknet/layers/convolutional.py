@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Site
+from dusknet.layers.base import Layout, Site
 from dusknet.layers.strided import StridedOptions
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
 from dusknet.ops.binarize import binarize_inputs, binarize_weights
@@ -32,8 +32,8 @@ class ConvolutionalOptions(WeightedOptions, StridedOptions):
 class Convolutional(WeightedLayer):
     ignored_options = ("bin_output", "stream", "wait_stream")
 
-    def __init__(self, site: Site) -> None:
-        o = site.section.read(ConvolutionalOptions)
+    def __init__(self, site: Site, options: ConvolutionalOptions | None = None) -> None:
+        o = options or site.section.read(ConvolutionalOptions)
         channels = site.input.channels
         if channels % o.groups or o.filters % o.groups:
             cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
@@ -56,7 +56,7 @@ class Convolutional(WeightedLayer):
     def effective_weight(self) -> Tensor:
         return binarize_weights(self.weight) if self.binary_weights else self.weight
 
-    def stored(self, legacy: bool = False) -> list[Tensor]:
+    def stored(self, layout: Layout) -> list[Tensor]:
         if self.options.share_index is not None:
             return []
         weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight

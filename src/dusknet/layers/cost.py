@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from dusknet.devices import full_precision
-from dusknet.layers.base import LossLayer, Progress, Site
-
-_MASKED = -1234  # the truth value that `type=masked` leaves out
+from dusknet.layers.base import MASKED, LossLayer, Progress, Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +17,8 @@ class CostOptions:
     """Multiplies the gradient but not the cost."""
     smooth: float = 0.0
     """Label smoothing."""
+    thresh: float = 0.0
+    """A delta below this, over the number of inputs, is dropped."""
 
 
 class Cost(LossLayer):
@@ -33,10 +33,10 @@ class Cost(LossLayer):
 
     def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
         o = self.options
-        truth = truth.reshape(x.shape)
+        truth = self.shaped_like(x, truth)
         error = truth * (1 - o.smooth) + o.smooth / x[0].numel() - full_precision(x)
         if o.type == "masked":
-            error = torch.where(truth == _MASKED, 0, error)
+            error = torch.where(truth == MASKED, 0, error)
         if o.type == "L1":
             delta, cost = torch.where(error > 0, 1.0, -1.0), error.abs()
         elif o.type == "smooth":
@@ -44,4 +44,6 @@ class Cost(LossLayer):
             cost = delta * (2 * error - delta)
         else:
             delta, cost = error, error.square()
+        if o.thresh:
+            delta = delta.where(delta.abs() >= abs(o.thresh) / x[0].numel(), 0)
         return o.scale * delta, cost.sum()

@@ -1,7 +1,7 @@
 """What the detection layers have in common."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -43,17 +43,18 @@ class Head(LossLayer):
     """A layer whose output is boxes."""
 
     options: HeadOptions
+    box_entries: ClassVar[int] = 4
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         """Decode this layer's output, for a network input of that height and width."""
         raise NotImplementedError
 
     def check_input(self, site: Site, anchors: int) -> None:
-        classes = self.options.classes
-        needed = anchors * (classes + 5)
+        classes, others = self.options.classes, self.box_entries + 1
+        needed = anchors * (classes + others)
         if site.input.channels == needed:
             return
-        rule = f"(classes={classes} + 5) x {anchors} anchors"
+        rule = f"(classes={classes} + {others}) x {anchors} anchors"
         feeder = site.earlier[-1] if site.earlier else None
         if isinstance(feeder, Convolutional):
             cause = (

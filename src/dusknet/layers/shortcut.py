@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import Layer, Layout, Site
 from dusknet.ops.activations import Activation, activate, normalize_exponential, normalize_positive
 from dusknet.ops.primitive import primitive
 
@@ -45,7 +45,7 @@ class Shortcut(Layer):
             x = _add(x, other, o.alpha, o.beta)
         return activate(x, o.activation)
 
-    def stored(self, legacy: bool = False) -> list[Tensor]:
+    def stored(self, layout: Layout) -> list[Tensor]:
         return self.decayed()
 
     def decayed(self) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dusknet.devices import full_precision
 from dusknet.formats.options import Positive, PositiveFloat
-from dusknet.layers.base import LossLayer, Progress, Site
+from dusknet.layers.base import MASKED, LossLayer, Progress, Site
 from dusknet.layers.class_tree import ClassTree
 
 
@@ -39,6 +39,6 @@ class Softmax(LossLayer):
     def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
         if self.options.noloss:
             return torch.zeros_like(x), truth.new_zeros(())
-        probabilities, truth = self.forward(x), truth.flatten(1)
-        cost = torch.where(truth != 0, -probabilities.clamp(min=1e-38).log(), 0).sum()
-        return (truth - probabilities).view(x.shape), cost
+        probabilities, truth = self.forward(x), self.shaped_like(x, truth).flatten(1)
+        cost = torch.where(truth > 0, -probabilities.clamp(min=1e-38).log(), 0).sum()
+        return torch.where(truth == MASKED, 0, truth - probabilities).view(x.shape), cost

@@ -27,6 +27,18 @@ class Normalization(nn.Module):
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
 
+    def forward(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        rolling = self.mean, self.variance
+        return batch_norm(x, self.scale, bias, rolling, activation, self.training)
+
+    def stored(self) -> list[Tensor]:
+        return [self.scale, self.mean, self.variance]
+
+
+def initial_weights(shape: tuple[int, ...], inputs_to_each: int) -> nn.Parameter:
+    limit = math.sqrt(2 / inputs_to_each)
+    return nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+
 
 class WeightedLayer(Layer):
     """A linear map, then a bias or batch norm, then an activation.
@@ -37,8 +49,7 @@ class WeightedLayer(Layer):
     def __init__(self, site: Site, options: WeightedOptions, shape: tuple[int, ...]) -> None:
         super().__init__(site)
         self.activation: Activation = options.activation
-        limit = math.sqrt(2 / math.prod(shape[1:]))
-        self.weight = nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+        self.weight = initial_weights(shape, math.prod(shape[1:]))
         self.bias = nn.Parameter(torch.zeros(shape[0]))
         self.norm = Normalization(shape[0]) if options.batch_normalize else None
 
@@ -52,12 +63,10 @@ class WeightedLayer(Layer):
         weight = self.effective_weight()
         if self.norm is None:
             return activate(self.linear(x, weight, self.bias), self.activation)
-        rolling = self.norm.mean, self.norm.variance
-        y = self.linear(x, weight, None)
-        return batch_norm(y, self.norm.scale, self.bias, rolling, self.activation, self.training)
+        return self.norm(self.linear(x, weight, None), self.bias, self.activation)
 
     def statistics(self) -> list[Tensor]:
-        return [self.norm.scale, self.norm.mean, self.norm.variance] if self.norm else []
+        return self.norm.stored() if self.norm else []
 
     def decayed(self) -> list[Tensor]:
         return [self.weight]

@@ -76,27 +76,31 @@ class Yolo(Head):
         self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
 
     def forward(self, x: Tensor) -> Tensor:
-        entries = x.unflatten(1, (len(self.mask), self.options.classes + 5)).movedim(2, -1)
-        outputs = yolo_outputs(entries, self.options.scale_x_y, self.options.new_coords)
+        outputs = yolo_outputs(self._by_entry(x), self.options.scale_x_y, self.options.new_coords)
         return outputs.movedim(-1, 2).flatten(1, 2)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        grid = Grid(output.shape[2], output.shape[3], per_side(self.anchors, input_size)[self.mask])
+        grid = self._grid(output, input_size)
         slots = grid.to_slots(output)
         boxes = grid.decode(slots, self.options.new_coords)
         return Predictions(boxes, slots[..., 4], slots[..., 5:])
 
     def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
-        anchors = per_side(self.anchors, progress.input_size)
-        grid = Grid(x.shape[2], x.shape[3], anchors[self.mask])
-        matches = self._matches(anchors, truth)
+        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
         delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
         o = self.options
         return delta if o.delta_normalizer == 1 else delta * o.delta_normalizer, self._cost(sums)
 
-    def _matches(self, anchors: Tensor, truth: Tensor) -> Tensor:
+    def _by_entry(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
+
+    def _grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
+        return Grid(x.shape[2], x.shape[3], per_side(self.anchors, input_size)[self.mask])
+
+    def _matches(self, truth: Tensor, progress: Progress) -> Tensor:
         """Which of this layer's anchors each truth trains. All heads' anchors compete for it."""
         o, size = self.options, truth[:, :, None, 2:4]
+        anchors = per_side(self.anchors, progress.input_size)
         matches = shape_similarity(anchors[: o.num], size).argmax(-1, keepdim=True) == self.mask
         if o.iou_thresh < 1:
             matches |= shape_similarity(anchors[self.mask], size, o.iou_thresh_kind) > o.iou_thresh

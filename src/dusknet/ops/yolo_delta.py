@@ -1,6 +1,8 @@
 """The delta of a [yolo] layer."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -91,6 +93,27 @@ def _plain_delta(
 ) -> tuple[Tensor, Tensor]:
     outputs = yolo_outputs(grid.to_slots(logits), rules.scale_x_y, rules.new_coords)
     boxes = grid.decode(outputs, rules.new_coords)
+    box_delta = partial(_box_deltas, outputs, boxes, grid, class_weights, rules)
+    box, rest, claims = slot_deltas(
+        outputs, boxes, truth, matches, grid, class_weights, rules, box_delta
+    )
+    fit = (giou if rules.iou_loss == "giou" else iou)(pick(boxes, claims.slot), claims.truth)
+    misfit = torch.where(claims.valid, 1 - fit, 0)
+    sums = box.square().sum(), rest.square().sum(), misfit.sum(), claims.valid.float().sum()
+    return grid.from_slots(torch.cat([box, rest], -1)), torch.stack(sums)
+
+
+def slot_deltas(
+    outputs: Tensor,
+    boxes: Tensor,
+    truth: Tensor,
+    matches: Tensor,
+    grid: Grid,
+    class_weights: Tensor,
+    rules: YoloRules,
+    box_delta: Callable[[Claims], Tensor],
+) -> tuple[Tensor, Tensor, Claims]:
+    """The deltas of each slot's box, those of its other entries, and the claims made by shape."""
     real = real_truths(truth, len(class_weights))
     best_iou, best_truth = best_overlaps(boxes, truth, real)
 
@@ -104,7 +127,7 @@ def _plain_delta(
     # ... and before those, any prediction that already overlaps it by more than truth_thresh.
     close = best_iou > rules.truth_thresh
     if rules.truth_thresh < 1:
-        every_slot = torch.arange(grid.slots, device=logits.device).expand_as(close)
+        every_slot = torch.arange(grid.slots, device=outputs.device).expand_as(close)
         claims = Claims(every_slot, best_truth, close, grid.slots).then(by_shape)
 
     classes = _class_deltas(outputs[..., 5:], claims, class_weights, rules)
@@ -113,25 +136,20 @@ def _plain_delta(
         own &= _claimed_classes(by_shape, by_shape.valid, len(class_weights)).logical_not()
         smooth = class_weights * (best_iou.square()[..., None] - outputs[..., 5:])
         classes = torch.where(own, smooth, classes)
-    box = _box_deltas(outputs, boxes, claims, grid, class_weights, rules)
+    box = box_delta(claims)
     if rules.average_boxes:
         box /= (classes > 0).sum(-1, keepdim=True).clamp(min=1)
     objectness = _objectness_deltas(outputs, best_iou, close, by_shape, class_weights, rules)
-
-    rest = torch.cat([objectness[..., None], classes], -1)
-    fit = (giou if rules.iou_loss == "giou" else iou)(pick(boxes, by_shape.slot), by_shape.truth)
-    misfit = torch.where(by_shape.valid, 1 - fit, 0)
-    sums = box.square().sum(), rest.square().sum(), misfit.sum(), by_shape.valid.float().sum()
-    return grid.from_slots(torch.cat([box, rest], -1)), torch.stack(sums)
+    return box, torch.cat([objectness[..., None], classes], -1), by_shape
 
 
 def _box_deltas(
     outputs: Tensor,
     boxes: Tensor,
-    claims: Claims,
     grid: Grid,
     class_weights: Tensor,
     rules: YoloRules,
+    claims: Claims,
 ) -> Tensor:
     output = pick(outputs[..., :4], claims.slot)
     gain = rules.iou_normalizer * class_weights[claims.kind][..., None]

@@ -1,0 +1,60 @@
+"""[detection]: the head of YOLOv1."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dusknet.devices import full_precision
+from dusknet.layers.base import Progress, Site
+from dusknet.layers.head import Head, HeadOptions, Predictions
+from dusknet.ops.detection_delta import Cells, DetectionRules, detection_delta
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionOptions(DetectionRules, HeadOptions):
+    coords: int = 4
+    softmax: bool = False
+
+
+class Detection(Head):
+    ignored_options = ("max", "reorg")
+
+    options: DetectionOptions
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        o = site.section.read(DetectionOptions)
+        if o.coords != 4:
+            raise site.section.error("only coords=4 is supported", "coords")
+        if o.forced and o.num < 2:
+            raise site.section.error("forced=1 needs num=2", "forced")
+        if o.random:
+            site.section.warn("the option random is not supported and has no effect", "random")
+        self.options = replace(o, random=0)
+        if (needed := o.side**2 * (o.classes + 5 * o.num)) != math.prod(site.input):
+            rule = f"side={o.side} squared x (classes={o.classes} + 5 x num={o.num})"
+            raise site.section.error(f"needs {needed} inputs, {rule}, but gets {site.input}")
+
+    def forward(self, x: Tensor) -> Tensor:
+        cells = self._cells(full_precision(x))
+        if self.options.softmax:
+            cells = cells._replace(classes=cells.classes.softmax(-1))
+        return cells.flattened()
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        o, cells = self.options, self._cells(output)
+        cell = torch.arange(o.side**2, device=output.device)[:, None]
+        corner = torch.stack([cell % o.side, cell // o.side], -1)
+        centre, size = cells.boxes.split(2, -1)
+        boxes = torch.cat([(corner + centre) / o.side, size.square() if o.sqrt else size], -1)
+        probabilities = cells.classes.repeat_interleave(o.num, 1)
+        return Predictions(boxes.flatten(1, 2), cells.objectness.flatten(1), probabilities)
+
+    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        delta = detection_delta(self._cells(self.forward(x)), truth, self.options).flattened()
+        return delta.view(x.shape), delta.square().sum()
+
+    def _cells(self, x: Tensor) -> Cells:
+        return Cells.of(x.flatten(1), self.options.side**2, self.options.num)

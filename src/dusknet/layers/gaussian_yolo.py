@@ -1,0 +1,55 @@
+"""[Gaussian_yolo]: [yolo], with an uncertainty after each of a box's four values."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor
+
+from dusknet.layers.base import Progress, Site
+from dusknet.layers.head import Predictions
+from dusknet.layers.yolo import Yolo
+from dusknet.ops.gaussian_delta import gaussian_delta, gaussian_outputs, part_deviations
+
+_NOT_SUPPORTED = "new_coords", "focal_loss", "objectness_smooth"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianOptions:
+    uc_normalizer: float = 1.0
+    """The weight of the uncertainties' deltas."""
+    yolo_point: Literal["center"] = "center"
+
+
+class GaussianYolo(Yolo):
+    box_entries = 8
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.uc_normalizer = site.section.read(GaussianOptions).uc_normalizer
+        for key in _NOT_SUPPORTED:
+            if getattr(self.options, key):
+                site.section.warn(f"the option {key} is not supported and has no effect", key)
+        self.rules = replace(
+            self.rules,
+            new_coords=False,
+            focal_loss=False,
+            objectness_smooth=False,
+            average_boxes=True,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = gaussian_outputs(self._by_entry(x), self.rules.scale_x_y)
+        return outputs.movedim(-1, 2).flatten(1, 2)
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        grid = self._grid(output, input_size)
+        slots, deviations = part_deviations(grid.to_slots(output))
+        certainty = 1 - deviations.mean(-1, keepdim=True)
+        return Predictions(grid.decode(slots), slots[..., 4], slots[..., 5:] * certainty)
+
+    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
+        delta = gaussian_delta(
+            x, truth, matches, grid, self.class_weights, self.rules, self.uc_normalizer
+        )
+        return delta * self.options.delta_normalizer, delta.square().sum()

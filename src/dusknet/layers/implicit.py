@@ -1,0 +1,41 @@
+"""[implicit]: a learned constant, whatever the input."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dusknet.formats.options import NonNegativeFloat, Positive
+from dusknet.layers.base import Layer, Layout, Site
+from dusknet.ops.primitive import primitive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImplicitOptions:
+    filters: Positive = 128
+    atoms: Positive = 1
+    mean: float = 0.0
+    std: NonNegativeFloat = 0.2
+    """Despite its name, how far from the mean an initial value may be."""
+
+
+class Implicit(Layer):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        o = site.section.read(ImplicitOptions)
+        values = torch.empty(o.filters, o.atoms, 1).uniform_(o.mean - o.std, o.mean + o.std)
+        self.weight = nn.Parameter(values)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _for_each_image(x, self.weight)
+
+    def stored(self, layout: Layout) -> list[Tensor]:
+        return [self.weight]
+
+    def decayed(self) -> list[Tensor]:
+        return [self.weight]
+
+
+@primitive
+def _for_each_image(x: Tensor, values: Tensor) -> Tensor:
+    return values.to(x.dtype).expand(len(x), *values.shape)

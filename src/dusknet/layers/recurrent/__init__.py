@@ -1,0 +1,1 @@
+"""The layers that carry a state from one time step to the next."""

@@ -1,0 +1,106 @@
+"""[lstm] and [conv_lstm]."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, Positive
+from dusknet.layers.base import Layout, Shape, Site
+from dusknet.layers.recurrent.base import Recurrent, State
+from dusknet.layers.recurrent.parts import (
+    ConvolutionalParts,
+    DenseParts,
+    split_gates,
+    stored_gates,
+)
+from dusknet.ops.activations import Activation, activate
+
+_GATES = _FORGET, _INPUT, _CANDIDATE, _OUTPUT = range(4)
+_PJREDDIES_ORDER = _INPUT, _FORGET, _OUTPUT, _CANDIDATE
+_LIMIT_FOR_EACH_STEP = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class LstmOptions:
+    output: Positive = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvLstmOptions(LstmOptions):
+    activation: Activation = "linear"
+    """Of each part, before the gates sum them."""
+    lstm_activation: Activation = "tanh"
+    peephole: bool = False
+    state_constrain: NonNegative | None = None
+    """The cell's largest magnitude, or 0 for any."""
+    bottleneck: bool = False
+
+
+class Lstm(Recurrent):
+    states = 2
+    forks_order_gates_differently = True
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        size, parts = site.section.read(LstmOptions).output, site.section.read(DenseParts)
+        self.from_state = parts.make(site.fed(Shape(size)), 4 * size, "linear")
+        self.from_input = parts.make(site, 4 * size, "linear")
+
+    def blank(self, driven: Tensor) -> Tensor:
+        return torch.zeros_like(split_gates(driven, 4)[0])
+
+    def step(self, driven: Tensor, state: State) -> State:
+        hidden, cell = state
+        keep, admit, candidate, show = split_gates(driven + self.from_state(hidden), 4)
+        cell = torch.addcmul(keep.sigmoid() * cell, admit.sigmoid(), candidate.tanh())
+        return show.sigmoid() * cell.tanh(), cell
+
+    def stored(self, layout: Layout) -> list[Tensor]:
+        order = _PJREDDIES_ORDER if layout.pjreddies_gates else _GATES
+        return [t for part in self.parts() for t in stored_gates(part, layout, order, 4)]
+
+
+class ConvLstm(Recurrent):
+    states = 2
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        o = self.options = site.section.read(ConvLstmOptions)
+        parts, on_state = site.section.read(ConvolutionalParts), site.fed(Shape(o.output))
+        if o.bottleneck:
+            raise site.section.error("bottleneck=1 is not supported", "bottleneck")
+        if o.output % parts.groups:
+            raise site.section.error(f"groups must divide output={o.output}", "groups")
+        self._groups, self._limit = parts.groups, o.state_constrain
+        if self._limit is None:
+            self._limit = _LIMIT_FOR_EACH_STEP * site.time_steps
+        if o.peephole:
+            self.from_last_cell = parts.make(on_state, 2 * o.output, o.activation)
+            self.from_cell = parts.make(on_state, o.output, o.activation)
+        self.from_state = parts.make(on_state, 4 * o.output, o.activation)
+        self.from_input = parts.make(site, 4 * o.output, o.activation)
+
+    def blank(self, driven: Tensor) -> Tensor:
+        return torch.zeros_like(split_gates(driven, 4)[0])
+
+    def step(self, driven: Tensor, state: State) -> State:
+        o, (hidden, cell) = self.options, state
+        keep, admit, candidate, show = split_gates(
+            driven + self.from_state(hidden), 4, self._groups
+        )
+        if o.peephole:
+            more_keep, more_admit = split_gates(self.from_last_cell(cell), 2, self._groups)
+            keep, admit = keep + more_keep, admit + more_admit
+        cell = keep.sigmoid() * cell + admit.sigmoid() * activate(candidate, o.lstm_activation)
+        if o.peephole:
+            show = show + self.from_cell(cell)
+        hidden = show.sigmoid() * activate(cell, o.lstm_activation)
+        return hidden, cell.clamp(-self._limit, self._limit) if self._limit else cell
+
+    def stored(self, layout: Layout) -> list[Tensor]:
+        tensors = []
+        for part in self.parts():
+            gates = len(part.bias) // self.options.output
+            tensors += stored_gates(part, layout, range(gates), gates, self._groups)
+        return tensors
