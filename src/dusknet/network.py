@@ -155,7 +155,7 @@ class Network(nn.Module):
         keep: Sequence[int],
         visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
     ) -> list[Tensor]:
-        """Visit the layers up to the last one kept, letting go of each output after its last use."""
+        """Visit the layers up to the last one kept, dropping each output after its last use."""
         self.check_input(x)
         outputs = {INPUT: x}
         for index, layer in enumerate(self.layers[: max(keep) + 1]):
@@ -176,7 +176,7 @@ def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
         layer = LAYERS[section.name](site).eval()
         with torch.no_grad():
             output = layer(*(samples[source] for source in layer.sources))
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, IndexError) as error:  # the last two: a flat input
         reason = str(error).partition("\n")[0]
         raise section.error(
             f"[{section.name}] does not fit its {site.input} input: {reason}"

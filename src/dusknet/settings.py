@@ -80,9 +80,8 @@ def read_settings(section: Section) -> Settings:
         raise section.error(f"the first section must be [net], not [{section.name}]")
     inputs = section.read(_FlatInput).inputs
     flat = inputs and "width" not in section.values
-    settings = section.read(
-        Settings, **{"width": 1, "height": 1, "channels": inputs} if flat else {}
-    )
+    shape = {"width": 1, "height": 1, "channels": inputs} if flat else {}
+    settings = section.read(Settings, **shape)
     section.warn_of_unread(ignored=_IGNORED)
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")

@@ -94,6 +94,17 @@ def test_explain_gives_the_reason_for_a_fallback(tmp_path, device, option):
     assert f"the binary kernels take no {option[:-2]}" in explain(engine, 1)
 
 
+def test_explain_says_why_floats_are_packed_late(tmp_path):
+    engine = compare(binary_network(tmp_path, *ODD_NETWORKS["logistic"]), "cpu")
+    assert "logistic does not keep its input's sign" in explain(engine, 1)
+
+
+def test_weights_in_doubles(tmp_path):
+    net, x = binary_network(tmp_path, *NETWORKS["residual"][0]), torch.rand(1, 3, 12, 20)
+    (want,) = net(x)
+    assert error(Engine(net.double(), Target.chosen("cpu"))(x)[0], want) < 1e-5
+
+
 def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
     engine = compare(binary_network(tmp_path, *NETWORKS["residual"][0]), "cpu")

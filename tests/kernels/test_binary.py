@@ -44,6 +44,14 @@ def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_float
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 
+def test_two_minus_zeros_add_up_to_a_positive(binary_path):
+    filters, x = random_case(2)
+    filters = replace(with_epilogue(filters), slope=0.0)
+    residual = torch.full(signs.fused_convolve(x, filters, None)[0].shape, -0.0)
+    _, bits = convolved(binary_path, filters, x, None, True, residual)
+    assert torch.equal(bits, signs.pack_signs(torch.ones_like(residual)))
+
+
 # Channels, filters and sides that reach each kind of tile on a chip of one multiprocessor.
 @pytest.mark.parametrize(
     ("channels", "count", "side"),

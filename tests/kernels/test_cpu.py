@@ -47,3 +47,28 @@ def test_obeys_pytorchs_number_of_threads():
             assert torch.get_num_threads() == min(wanted, 2 * os.cpu_count())
     finally:
         torch.set_num_threads(before)
+
+
+POOLING = """
+import os, torch
+from dusknet.kernels.cpu.signs import pool_signs
+
+def pool():
+    x, pooled = torch.ones(1, 1, 8, 8).int(), torch.zeros(1, 1, 4, 4).int()
+    pool_signs(x, pooled, 2, (2, 2), 0).run()
+    return int(not pooled.all())
+
+assert pool() == 0
+if (child := os.fork()) == 0:
+    os._exit(pool())
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_survives_a_fork_and_a_damaged_cache(tmp_path):
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
+    (cached,) = tmp_path.rglob("*.nbc")
+    cached.write_bytes(cached.read_bytes()[:100])
+    subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)

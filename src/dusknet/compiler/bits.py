@@ -57,7 +57,8 @@ def fuse_float_successors(graph: Graph) -> None:
     """Float convolutions of a kernel's output need no copy and no change of thread pool."""
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
-        if is_kernel_output(x) and not _obstacle(geometry, True):
+        fills_a_vector = len(weight) >= WORD
+        if is_kernel_output(x) and fills_a_vector and not _obstacle(geometry, True):
             _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
 
 
@@ -81,10 +82,18 @@ def hoist_signs(graph: Graph) -> None:
             return add_after(floats, _ON_SIGNS[floats.target], signs_of(source), *rest, shape=shape)
         if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
             return add_after(floats, join_signs, [*map(signs_of, source)], shape=shape)
-        return add_after(floats, pack_signs, floats, shape=shape)
+        return add_after(floats, pack_signs, floats, shape=shape, fallback=_why_floats(floats))
 
     for node in calls(graph, pack_signs):
         replace(node, signs_of(arguments(node)[0]))
+
+
+def _why_floats(node: Node) -> str:
+    if node.target is activate:
+        return f"{arguments(node)[1]} does not keep its input's sign"
+    if node.target is torch.cat:
+        return f"signs are joined only in whole words of {WORD} channels"
+    return "the step before makes floats"
 
 
 def _obstacle(geometry: Geometry, signs_times_scale: bool | Tensor) -> str | None:
@@ -97,8 +106,11 @@ def _obstacle(geometry: Geometry, signs_times_scale: bool | Tensor) -> str | Non
 
 def _filters(weight: Tensor, gain: Tensor, bias: Tensor, geometry: Geometry) -> Filters:
     taps_last = weight.permute(0, 2, 3, 1).contiguous()
-    arrays = taps_last.numpy(force=True), gain.numpy(force=True), bias.numpy(force=True)
-    return Filters(*arrays, geometry.stride, geometry.padding)
+    taps, gains, biases = (
+        (each.float() if each.is_floating_point() else each).numpy(force=True)
+        for each in (taps_last, gain, bias)
+    )
+    return Filters(taps, gains, biases, geometry.stride, geometry.padding)
 
 
 def _fuse(node: Node, x: Node, filters: Filters) -> None:

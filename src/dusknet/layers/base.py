@@ -116,8 +116,6 @@ class LossLayer(Layer):
 
     def shaped_like(self, x: Tensor, truth: Tensor) -> Tensor:
         if truth.numel() != x.numel():
-            cause = (
-                f"gets {x[0].numel()} values for each input, but the truth has {truth[0].numel()}"
-            )
+            cause = f"gets {x[0].numel()} values an input, but the truth has {truth[0].numel()}"
             raise self.section.error(f"[{self.section.name}] {cause}")
         return truth.reshape(x.shape)

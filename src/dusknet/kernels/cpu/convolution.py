@@ -51,7 +51,7 @@ def convolve(
     table, gain, bias = (widened(each, LANES) for each in (table, filters.gain, filters.bias))
     # Copies in PyTorch's memory, which unlike NumPy's starts on a cache line.
     constants = [
-        torch.tensor(np.ascontiguousarray(array))
+        torch.tensor(np.ascontiguousarray(array), device=x.device)
         for array in (offsets, weights, kinds * table.shape[1], table, gain, bias)
     ]
     job = kernel.Job(

@@ -74,8 +74,11 @@ class _Strip(NamedTuple):
 
 @njit(parallel=True, nogil=True, cache=True)
 def convolve(jobs: Sequence[Job], threads: int) -> None:
-    for thread in prange(threads):
-        _convolve_share(jobs[0], np.intp(thread), threads)
+    if threads == 1:
+        _convolve_share(jobs[0], np.intp(0), threads)
+    else:
+        for thread in prange(threads):
+            _convolve_share(jobs[0], np.intp(thread), threads)
 
 
 @njit(error_model="numpy")

@@ -33,9 +33,14 @@ def takes(job: Job) -> bool:
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def convolve(jobs: Sequence[Job], _: int) -> None:
-    for line in prange(jobs[0].images * jobs[0].height):
-        _convolve_line(jobs[0], np.intp(line))
+def convolve(jobs: Sequence[Job], threads: int) -> None:
+    lines = jobs[0].images * jobs[0].height
+    if threads == 1:
+        for line in range(lines):
+            _convolve_line(jobs[0], line)
+    else:
+        for line in prange(lines):
+            _convolve_line(jobs[0], np.intp(line))
 
 
 @njit(error_model="numpy")

@@ -1,5 +1,6 @@
 """Describing maps to Numba's kernels, and running those on PyTorch's number of threads."""
 
+import os
 from collections.abc import Callable
 from threading import Lock
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_one_at_a_time = Lock()  # Numba's fallback thread pool aborts the process if it is entered twice
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+
+class _Pool:
+    """Numba's threads. Its fallback pool aborts if it is entered twice, and OpenMP after a fork."""
+
+    turn, size = Lock(), numba.config.NUMBA_NUM_THREADS
+
+    @classmethod
+    def abandon(cls) -> None:
+        cls.turn, cls.size = Lock(), 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Pool.abandon)
 
 
 class Map(NamedTuple):
@@ -31,20 +47,34 @@ def place(where: Map, image: int, row: int, column: int) -> int:
     return image * where.image + row * where.row + column * where.column
 
 
-def threaded(kernel: Callable[[Any, int], None], job: NamedTuple) -> Callable[[], None]:
-    """A call of `kernel([job], threads)`, with the job as a record: `prange` takes no tuple."""
+def threaded(kernel: Any, job: NamedTuple) -> Callable[[], None]:
+    """A call of `kernel([job], threads)`, which must keep out of `prange` if that is 1.
+
+    The job is passed as a record, because `prange` takes no tuple.
+    """
     jobs = np.array([job], _record_type(job))
 
     def run() -> None:
         wanted = torch.get_num_threads()
-        threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
-        with _one_at_a_time:
+        threads = min(wanted, _Pool.size)
+        with _Pool.turn:
+            if not kernel.overloads:
+                _compile(kernel, jobs)
             numba.set_num_threads(threads)
             kernel(jobs, threads)
         if torch.get_num_threads() != wanted:  # the two may share one OpenMP runtime
             torch.set_num_threads(wanted)
 
     return run
+
+
+def _compile(kernel: Any, jobs: object) -> None:
+    signature = numba.typeof(jobs), numba.int64
+    try:
+        kernel.compile(signature)
+    except Exception:  # unpickling a damaged cache may raise anything; this discards it
+        kernel.recompile()
+        kernel.compile(signature)
 
 
 def _record_type(value: Any) -> np.dtype[Any]:

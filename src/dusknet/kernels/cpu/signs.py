@@ -50,9 +50,14 @@ def pool_signs(
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def _pack(jobs: Sequence[_Packing], _: int) -> None:
-    for line in prange(jobs[0].images * jobs[0].height):
-        _pack_line(jobs[0], np.intp(line))
+def _pack(jobs: Sequence[_Packing], threads: int) -> None:
+    lines = jobs[0].images * jobs[0].height
+    if threads == 1:
+        for line in range(lines):
+            _pack_line(jobs[0], line)
+    else:
+        for line in prange(lines):
+            _pack_line(jobs[0], np.intp(line))
 
 
 @njit(error_model="numpy")
@@ -72,9 +77,14 @@ def _pack_line(job: _Packing, line: int) -> None:
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def _pool(jobs: Sequence[_Pooling], _: int) -> None:
-    for line in prange(jobs[0].images * jobs[0].height):
-        _pool_line(jobs[0], np.intp(line))
+def _pool(jobs: Sequence[_Pooling], threads: int) -> None:
+    lines = jobs[0].images * jobs[0].height
+    if threads == 1:
+        for line in range(lines):
+            _pool_line(jobs[0], line)
+    else:
+        for line in prange(lines):
+            _pool_line(jobs[0], np.intp(line))
 
 
 @njit(error_model="numpy")

@@ -139,8 +139,8 @@ struct Tile {
     for (int i = 7; i >= 0; i--) {
       const Sum own = score(row, group, i);
       const float z = gain[i] * (PRODUCT == HALVES ? own : 2 * own + entries[i]) + bias[i];
-      // Adding 0 turns -0, which counts as positive, into 0.
-      y[i] = fmaxf(z, job.slope * z) + (ADDS_RESIDUAL ? residual[i] : 0);
+      y[i] = fmaxf(z, job.slope * z) + 0.0f;  // which turns -0, a positive, into 0
+      if (ADDS_RESIDUAL) y[i] += residual[i];
       const unsigned top = COMPARES_INTEGERS ? (int)own + entries[i] : __float_as_uint(y[i]);
       negatives = __funnelshift_l(top, negatives, 1);
     }
