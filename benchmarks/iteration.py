@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from dusknet.tasks.detector.training import TrainOptions, train_detector
+from dusknet.api.training import train_watched
+from dusknet.tasks.starting import RunOptions
 from dusknet.training.history import Iteration
 from dusknet.training.loop import Watcher
 
@@ -67,11 +68,11 @@ def measure(
             profiler.stop()
             raise _Enough
 
-    options = TrainOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
+    options = RunOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
     data, cfg = data.resolve(), cfg.resolve()
     with TemporaryDirectory() as folder, chdir(folder):
         try:
-            train_detector(data, cfg, None, options, _Callback(note))
+            train_watched(data, cfg, None, options, False, _Callback(note))
         except _Enough:
             pass
         else:

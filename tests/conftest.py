@@ -80,6 +80,15 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def classifier_project(tmp_path, monkeypatch):
+    from support.projects import write_classifier_project
+
+    monkeypatch.chdir(tmp_path)
+    write_classifier_project(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
 def run(capsys):
     """Run a command line in this process."""
     from support.commands import Result

@@ -7,13 +7,14 @@ from dusknet.errors import DusknetError
 
 if TYPE_CHECKING:
     from dusknet.api.detections import Detection, Detections
-    from dusknet.api.model import Model, load
+    from dusknet.api.model import Classification, Model, load
     from dusknet.api.training import train
     from dusknet.network import Network
     from dusknet.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "Classification",
     "Detection",
     "Detections",
     "DusknetError",
@@ -26,6 +27,7 @@ __all__ = [
 
 # Importing torch takes seconds, so these load on first use.
 _HOMES = {
+    "Classification": "dusknet.api.model",
     "Detection": "dusknet.api.detections",
     "Detections": "dusknet.api.detections",
     "Model": "dusknet.api.model",

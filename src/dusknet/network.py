@@ -1,6 +1,7 @@
 """A cfg's layers, wired together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -78,9 +79,9 @@ class Network(nn.Module):
         return cost
 
     def loss_and_output(
-        self, x: Tensor, truth: Tensor, seen: Tensor | None, wanted: int
+        self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
     ) -> tuple[Tensor | None, Tensor]:
-        """`loss`, if any layer has one, and the output of layer `wanted` on the way."""
+        """`loss`, if there is truth and a layer for it, and the output of layer `wanted`."""
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
@@ -89,7 +90,7 @@ class Network(nn.Module):
         costs = []
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
-            if not isinstance(layer, LossLayer):
+            if truth is None or not isinstance(layer, LossLayer):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
                     return layer(*inputs)
             (logits,) = inputs
@@ -112,6 +113,22 @@ class Network(nn.Module):
             raise DusknetError(f"the network takes {expected} images, not {tuple(x.shape)}")
         if not x.is_floating_point():
             raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
+
+    def shape_at(self, index: int, given: Shape) -> Shape:
+        """That layer's shape for another input. Raises if a layer cannot take that."""
+
+        def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+            with _fitting(layer.section, Shape(*inputs[0].shape[1:])):
+                return layer(*inputs)
+
+        if given == self.shapes[INPUT]:
+            return self.shapes[index]
+        like = next(self.parameters(), torch.empty(0))
+        return Shape(*self.walk(like.new_empty(0, *given), [index], visit)[0].shape[1:])
+
+    def operations(self) -> int:
+        """Floating-point operations for one input."""
+        return sum(layer.operations(self.shapes[i]) for i, layer in enumerate(self.layers))
 
     def layers_without_gradient(self) -> int:
         """How many of the first layers `stopbackward` shields at the current iteration."""
@@ -172,14 +189,18 @@ def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
     if section.name not in LAYERS:
         hint = "" if section.name in OTHER_FORKS_LAYERS else did_you_mean(section.name, LAYERS)
         raise section.error(f"the layer [{section.name}] is not supported{hint}")
-    try:
+    with _fitting(section, site.input):
         layer = LAYERS[section.name](site).eval()
-        with torch.no_grad():
-            output = layer(*(samples[source] for source in layer.sources))
-    except (RuntimeError, ValueError, IndexError) as error:  # the last two: a flat input
-        reason = str(error).partition("\n")[0]
-        raise section.error(
-            f"[{section.name}] does not fit its {site.input} input: {reason}"
-        ) from None
+        output = layer(*(samples[source] for source in layer.sources))
     section.warn_of_unread(layer.ignored_options)
     return layer, output
+
+
+@contextmanager
+def _fitting(section: Section, given: Shape) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except (RuntimeError, ValueError, IndexError) as error:  # the last two: a flat input
+        reason = str(error).partition("\n")[0]
+        raise section.error(f"[{section.name}] does not fit its {given} input: {reason}") from None

@@ -69,6 +69,12 @@ class Settings:
     cutmix: bool = False
     label_smooth_eps: Fraction = 0.0
 
+    @property
+    def crop_range(self) -> tuple[int, int]:
+        """The least and the most that an image's short side is scaled to, before it is cropped."""
+        least, most = sorted((self.min_crop or self.width, self.max_crop or 2 * self.width))
+        return least, most
+
 
 @dataclass(frozen=True, kw_only=True)
 class _FlatInput:

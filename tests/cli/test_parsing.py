@@ -26,7 +26,11 @@ def test_what_tutorials_carry_only_warns(caplog):
     ("line", "cause"),
     [
         ("detector trian a b", "did you mean detector train"),
-        ("detector demo a b", "`detector demo` is not supported"),
+        ("detector draw a b", "`detector draw` is not offered"),
+        ("segmenter train a b", "`segmenter` is not offered"),
+        ("lsd train2 a.cfg b.cfg", "-file is missing"),
+        ("lsd train3 a.cfg - b.cfg -file x -style y", "expected 3 cfg files"),
+        ("average a.cfg out", "WEIGHTS is missing"),
         ("detector test a b -thresh 25", "must be at most 1"),
         ("dance", "no command `dance`"),
         ("detector test a", "CFG is missing"),

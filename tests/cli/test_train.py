@@ -10,7 +10,7 @@ from support.projects import edit
 
 from dusknet.console.watchers import BarWatcher
 from dusknet.formats.weights import read_weights
-from dusknet.tasks.detector.training import TrainOptions, train_detector
+from dusknet.tasks.detector.training import DetectorOptions, train_detector
 
 TRAIN = "detector train obj.data net.cfg"
 LOG_LINE = (
@@ -103,7 +103,7 @@ def test_inputs_are_checked_before_the_first_step(project, run, file, old, new, 
 def test_the_bar_shows_loss_rate_pace_and_time_left(project):
     screen = io.StringIO()
     watcher = BarWatcher(Console(file=screen, force_terminal=True, width=100, color_system=None))
-    train_detector("obj.data", "net.cfg", None, TrainOptions(map=True), watcher)
+    train_detector("obj.data", "net.cfg", None, DetectorOptions(map=True), watcher)
     assert re.search(
         r"6/6 loss [\d.]+  rate 0.001  [\d,]+ images/s  0:00:00 left", screen.getvalue()
     )

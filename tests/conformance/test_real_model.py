@@ -82,6 +82,23 @@ def test_printed_boxes_are_darknets(expected, run):
     assert re.search(pattern, result.out, re.S)[1].splitlines() == want.splitlines() != []
 
 
+def test_a_classifiers_predictions(expected, run, device, monkeypatch):
+    def guesses(text):
+        blocks = re.findall(r"(\S+): Predicted.*\n((?:.*: [\d.]+\n)+)", text)
+        return {path: re.findall(r"(.*): ([\d.]+)", lines) for path, lines in blocks}
+
+    want = guesses((expected.parent / "tiny/predict.stdout.txt").read_text())
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(want)))
+    model = "models/imagenet1k.data models/tiny.cfg models/tiny.weights"
+    got = guesses(run(f"classifier predict {model} -t 20 -device {device} -precision fp32").out)
+    assert len(want) == 44 and got.keys() == want.keys()
+    for path, theirs in want.items():
+        ours = dict(reversed(got[path]))  # two classes share a name
+        limit = 1e-4 if path.endswith(".png") else 0.03  # JPEG decoders differ
+        assert got[path][0][0] == theirs[0][0], path
+        assert all(abs(float(ours[n]) - float(p)) <= limit for n, p in dict(theirs[::-1]).items())
+
+
 @pytest.mark.parametrize("padding", [0, -1])
 def test_a_binary_detector_that_darknet_trained(reference_data, monkeypatch, run, device, padding):
     monkeypatch.chdir(reference_data / "data")

@@ -79,6 +79,13 @@ def test_first_delta(recordings, name, any_path):
             assert error(torch.cat(deltas[i]), case.arrays[f"delta_{i}"]) <= case.tolerance
 
 
+def test_the_delta_that_a_discriminator_passes_back(recordings):
+    case = Case(recordings / "training/logistic_discriminator")
+    x = case.arrays["input_0"].requires_grad_()
+    case.network().loss(x, case.arrays["truth_0"]).backward()
+    assert error(-x.grad, case.arrays["input_delta"]) <= case.tolerance
+
+
 def test_schedules(recordings, tmp_path):
     schedules = json.loads((recordings / "training/schedules.json").read_text())
     assert len(schedules) == 13

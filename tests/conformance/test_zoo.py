@@ -33,6 +33,10 @@ def zoo(reference_data, monkeypatch):
     return Path.cwd()
 
 
+def test_no_entry_drops_out_unnoticed(zoo):
+    assert (len(entries()), len(entries(having="forward"))) == (140, 21)
+
+
 @pytest.mark.parametrize(("name", "entry"), entries())
 def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, *_: self)  # gigabytes, unused

@@ -7,7 +7,7 @@ from support.launches import launching
 
 from dusknet import DusknetError
 from dusknet.data.dataset import read_labelled_images
-from dusknet.data.loader import detection_batches
+from dusknet.data.loader import Feed, detection_batches
 from dusknet.layers.head import HeadOptions
 from dusknet.ops.degrade import inside_boxes
 from dusknet.settings import Settings
@@ -23,11 +23,7 @@ def batches(count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, **setti
         data,
         replace(BASE, **settings),
         head or HeadOptions(jitter=0.3, resize=1.5),
-        range(1, count + 1),
-        device=device,
-        dtype=torch.float32,
-        seed=seed,
-        cache_bytes=cache_bytes,
+        Feed(range(1, count + 1), device, torch.float32, seed, cache_bytes),
     )
     return [(images.cpu(), truth.cpu()) for images, truth in made]
 

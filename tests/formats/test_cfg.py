@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from support.projects import TINY_CFG, network_from
 
 from dusknet import DusknetError
+from dusknet.layers import LAYERS as KNOWN_LAYERS
 
 
 def line_of(text, cfg):
@@ -57,16 +58,16 @@ def test_the_first_of_two_equal_keys_wins(tmp_path, caplog):
 
 
 KEYS = "size stride stride_x padding groups layers from filters out_channels mask num reverse"
-SECTIONS = "conv max avg route shortcut upsample reorg sam scale_channels dropout yolo region conn"
+KEYS += " output hidden pad peephole crop_width side classes atoms"
 VALUES = st.one_of(st.integers(-3, 9).map(str), st.text("-,.12e ", max_size=3))
 LAYERS = st.tuples(
-    st.sampled_from(SECTIONS.split()),
+    st.sampled_from(sorted(KNOWN_LAYERS)),
     st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=3),
 )
 
 
 @settings(
-    max_examples=400, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    max_examples=1000, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 @given(st.lists(LAYERS, min_size=1, max_size=4))
 def test_any_cfg_gives_a_network_or_a_clear_error(tmp_path, layers):

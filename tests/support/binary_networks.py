@@ -1,6 +1,6 @@
 """Small binary networks, with negative and zero scales among their weights."""
 
-from support.projects import network_from
+from support.projects import cfg_text, network_from
 
 NET = "[net] width=20 height=12 channels=3 batch=2 max_batches=4"
 FLOAT = "[convolutional] batch_normalize=1 size=3 pad=1 activation=leaky filters={}".format
@@ -10,12 +10,7 @@ LAST = "[convolutional] size=1 filters=5 activation=linear"
 
 
 def binary_network(folder, *sections):
-    """Of a section's two equal keys the last counts, so that a constant can be amended."""
-    text = ""
-    for name, *pairs in map(str.split, (NET, *sections)):
-        options = dict(pair.split("=") for pair in pairs)
-        text += name + "\n" + "".join(f"{key}={value}\n" for key, value in options.items())
-    net = network_from(folder, text).eval().requires_grad_(False)
+    net = network_from(folder, cfg_text(NET, *sections)).eval().requires_grad_(False)
     for layer in net.layers:
         if norm := getattr(layer, "norm", None):
             norm.scale.normal_()[::7] = 0

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from dusknet import Trainer
 from dusknet.data.dataset import read_labelled_images
-from dusknet.data.loader import detection_batches
+from dusknet.data.loader import Feed, detection_batches
 
 VARIANTS = [
     ("", ""),
@@ -44,6 +44,6 @@ for net_options, yolo_options in VARIANTS:
     cfg = TINY_CFG.replace("[net]", f"[net]\n{net_options}") + "\n".join(yolo_options.split())
     net = network_from(Path(), cfg)
     data = read_labelled_images(Path("list.txt"), 2)
-    where = {"device": torch.device("cpu"), "dtype": torch.float16, "seed": 0}
-    for batch in detection_batches(data, net.settings, net.layers[-1].options, range(1), **where):
+    feed = Feed(range(1), torch.device("cpu"), torch.float16, seed=0)
+    for batch in detection_batches(data, net.settings, net.layers[-1].options, feed):
         Trainer(net, precision="fp16").step(*batch)

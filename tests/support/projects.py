@@ -5,6 +5,7 @@ from PIL import Image
 
 from dusknet import Network
 
+COLOURS = "red", "green", "blue"
 TINY_CFG = """\
 [net]
 batch=4
@@ -63,6 +64,40 @@ def write_tiny_project(folder, images=6):
     (folder / "obj.data").write_text("classes=2\ntrain=list.txt\nvalid=list.txt\nnames=obj.names\n")
     (folder / "net.cfg").write_text(TINY_CFG)
     Network.from_cfg(folder / "net.cfg").save_weights(folder / "net.weights")
+
+
+def cfg_text(*sections):
+    """From one line a section. Of two equal keys the last counts, so a constant can be amended."""
+    text = ""
+    for name, *pairs in map(str.split, sections):
+        options = dict(pair.split("=") for pair in pairs)
+        text += name + "\n" + "".join(f"{key}={value}\n" for key, value in options.items())
+    return text
+
+
+def write_classifier_project(folder):
+    """Noisy images of three colours, each in a folder named for it."""
+    rng, paths = np.random.default_rng(0), []
+    for number in range(12):
+        paths.append(f"classification/{COLOURS[number % 3]}/{number}.png")
+        pixels = rng.integers(60, size=(20, 24 + number, 3), dtype=np.uint8)
+        pixels[..., number % 3] += 180
+        (folder / paths[-1]).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / paths[-1])
+    (folder / "list.txt").write_text("\n".join(paths))
+    (folder / "labels.txt").write_text("\n".join(COLOURS))
+    (folder / "c.data").write_text(
+        "train=list.txt\nvalid=list.txt\ntest=list.txt\nlabels=labels.txt"
+    )
+    (folder / "c.cfg").write_text(
+        cfg_text(
+            "[net] batch=8 width=14 height=14 channels=3 max_batches=60 learning_rate=0.03",
+            "[convolutional] filters=8 size=3 activation=leaky",
+            "[convolutional] batch_normalize=1 filters=3 activation=linear",
+            "[avgpool]",
+            "[softmax]",
+        )
+    )
 
 
 def edit(path, old, new):

@@ -7,7 +7,7 @@ from support.recordings import error
 
 from dusknet import DusknetError, Trainer
 from dusknet.training.guard import GradientGuard
-from dusknet.weights_io import flat_values
+from dusknet.weights_io import snapshot
 
 
 def batch(height=32, width=64):
@@ -16,7 +16,7 @@ def batch(height=32, width=64):
 
 
 def weights(net, layers=None):
-    return flat_values(net.layers[:layers])
+    return torch.from_numpy(snapshot(net.layers[:layers], net.dialect, 0).values)
 
 
 def test_loss_trains_the_same_in_anyones_loop(tmp_path):

@@ -8,7 +8,7 @@ from typing import overload
 
 from PIL import Image
 
-from dusknet.drawing import draw_detections
+from dusknet.drawing.boxes import draw_detections
 from dusknet.errors import StrPath
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image

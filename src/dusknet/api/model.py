@@ -1,6 +1,8 @@
 """Loading a model and running it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from typing import Literal, overload
@@ -20,9 +22,17 @@ from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import read_names
 from dusknet.network import Network
+from dusknet.tasks.classifier.guessing import Classifier, best
 from dusknet.tasks.detector.finding import Detector, Search
 
 ImageLike = StrPath | Pixels | Image.Image
+
+
+@dataclass(frozen=True)
+class Classification:
+    name: str
+    class_id: int
+    confidence: float
 
 
 def load(
@@ -42,7 +52,7 @@ def load(
         names: A names file, or the names themselves. Classes are numbered without it.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
-        dialect: "alexeyab" (the default) or "pjreddie".
+        dialect: "alexeyab" or "pjreddie"; by default what the files tell, or else the first.
         xnor_padding: What xnor layers see past the image's edge: 0, as in training, or -1, as in
             Darknet's packed inference.
     """
@@ -97,11 +107,31 @@ class Model:
         if not isinstance(image, list | tuple):
             return self.detect([image], thresh, nms, letter_box=letter_box)[0]
         detector, results = self._detector, []
-        for start in range(0, len(image), detector.batch):
-            batch = [_as_pixels(one) for one in image[start : start + detector.batch]]
+        for batch in _in_batches(image, detector.batch):
             finds = detector.find(batch, Search(thresh, nms, letter_box))
             results += [Detections(*pair, self.names) for pair in zip(batch, finds, strict=True)]
         return results
+
+    @overload
+    def classify(self, image: ImageLike, top: int = ...) -> list[Classification]: ...
+    @overload
+    def classify(
+        self, image: list[ImageLike] | tuple[ImageLike, ...], top: int = ...
+    ) -> list[list[Classification]]: ...
+    def classify(
+        self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...], top: int = 5
+    ) -> list[Classification] | list[list[Classification]]:
+        """The `top` likeliest classes of an image, best first. A list gives a list."""
+        if not isinstance(image, list | tuple):
+            return self.classify([image], top)[0]
+        if top < 1:
+            raise DusknetError(f"top must be at least 1, not {top}")
+        classifier = self._classifier
+        return [
+            [Classification(self.names[kind], kind, p) for kind, p in best(probabilities, top)]
+            for batch in _in_batches(image, classifier.batch)
+            for probabilities in classifier.probabilities(batch, classifier.usual_views)
+        ]
 
     def explain(self) -> str:
         """Each step for one image of the cfg's size, its kernel, and why any is a fallback."""
@@ -111,10 +141,14 @@ class Model:
     def _detector(self) -> Detector:
         return Detector(self._engine)
 
+    @cached_property
+    def _classifier(self) -> Classifier:
+        return Classifier(self._engine)
+
 
 def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[str]:
-    last_shape = net.shapes[len(net.layers) - 1]
-    classes = list(net.heads.values())[-1].options.classes if net.heads else last_shape.channels
+    outputs = math.prod(net.shapes[len(net.layers) - 1])
+    classes = list(net.heads.values())[-1].options.classes if net.heads else outputs
     if names is None:
         return [str(number) for number in range(classes)]
     if isinstance(names, str | PathLike):
@@ -122,6 +156,11 @@ def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[st
     if len(names) != classes:
         raise DusknetError(f"{len(names)} names were given, but the network has {classes} classes")
     return list(names)
+
+
+def _in_batches(images: Sequence[ImageLike], size: int) -> Iterator[list[Pixels]]:
+    for start in range(0, len(images), size):
+        yield [_as_pixels(image) for image in images[start : start + size]]
 
 
 def _as_pixels(image: ImageLike) -> Pixels:

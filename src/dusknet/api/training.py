@@ -5,7 +5,12 @@ from pathlib import Path
 from dusknet.console.watchers import choose_watcher
 from dusknet.devices import DeviceLike
 from dusknet.errors import StrPath
-from dusknet.tasks.detector.training import TrainOptions, train_detector
+from dusknet.formats.cfg import read_cfg
+from dusknet.layers import LAYERS
+from dusknet.layers.head import Head
+from dusknet.tasks.classifier.training import ClassifierOptions, train_classifier
+from dusknet.tasks.detector.training import DetectorOptions, train_detector
+from dusknet.tasks.starting import RunOptions
 from dusknet.training.loop import Watcher
 
 
@@ -23,7 +28,7 @@ def train(
     dialect: str | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Do what `dusknet detector train` does, and return the path of the final weights.
+    """Do what `detector train` or `classifier train` does, and return the final weights' path.
 
     Args:
         weights: Where to start from. They may cover only the first layers.
@@ -33,8 +38,7 @@ def train(
         cache_mb: Memory for decoded images; half of what is free by default.
         quiet: Print no progress. Warnings still go to the `dusknet` logger.
     """
-    options = TrainOptions(
-        map=map,
+    options = RunOptions(
         clear=clear,
         seed=seed,
         cache_mb=cache_mb,
@@ -42,4 +46,19 @@ def train(
         precision=precision,
         dialect=dialect,
     )
-    return train_detector(data, cfg, weights, options, Watcher() if quiet else choose_watcher())
+    return train_watched(data, cfg, weights, options, map, Watcher() if quiet else choose_watcher())
+
+
+def train_watched(
+    data: StrPath,
+    cfg: StrPath,
+    weights: StrPath | None,
+    run: RunOptions,
+    scored: bool,
+    watcher: Watcher,
+) -> Path:
+    if any(issubclass(LAYERS.get(section.name, object), Head) for section in read_cfg(cfg)):
+        return train_detector(data, cfg, weights, DetectorOptions(map=scored, **vars(run)), watcher)
+    return train_classifier(
+        data, cfg, weights, ClassifierOptions(topk=scored, **vars(run)), watcher
+    )

@@ -1,12 +1,24 @@
 """Every command, declared once. Their code is imported only when it runs: --help needs no torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from dusknet.cli.flags import DEVICE_FLAGS
+from dusknet.cli.flags import (
+    DEVICE_FLAGS,
+    FLAGS,
+    NIGHTMARE_FLAGS,
+    PICTURE_FLAGS,
+    TEXT_FLAGS,
+    YOLO_FLAGS,
+    Flag,
+)
 
 _NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
 _MODEL = (*_NETWORK, "xnor_padding")
 _DETECTING = ("thresh", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
+_TRAINING = ("clear", "seed", "cache_mb", *_NETWORK)
+_ADVERSARIAL = ("file", "backup", "b", "adversarial_weight", *_TRAINING)
+_PLAIN = (*DEVICE_FLAGS, "dialect")
 
 
 @dataclass(frozen=True)
@@ -16,7 +28,30 @@ class Command:
     function: str
     """`module.function` within this package. It takes the arguments, then the flags by name."""
     flags: tuple[str, ...] = ()
+    meanings: Mapping[str, Flag] = field(default_factory=dict)
+    """The flags that mean something else here."""
+    needs: tuple[str, ...] = ()
 
+    def flag(self, name: str) -> Flag:
+        return self.meanings.get(name) or FLAGS[name]
+
+
+def _on_a_list(summary: str, function: str, *flags: str) -> Command:
+    return Command("DATA CFG [WEIGHTS]", summary, f"classifier_lists.{function}", (*flags, *_MODEL))
+
+
+def _on_a_video(summary: str, function: str) -> Command:
+    flags = "t", "c", "out_filename", *_MODEL
+    return Command("DATA CFG [WEIGHTS] [VIDEO]", summary, f"classifier_video.{function}", flags)
+
+
+def _weight_tool(summary: str, function: str) -> Command:
+    return Command("CFG WEIGHTS OUT", summary, f"weight_tools.{function}", ("dialect",))
+
+
+_TRAIN_CLASSIFIER = Command(
+    "DATA CFG [WEIGHTS]", "train a classifier", "training.classifier", ("topk", *_TRAINING)
+)
 
 COMMANDS = {
     "quickstart": Command(
@@ -28,18 +63,8 @@ COMMANDS = {
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
         "train a detector, from scratch or from whole or partial weights",
-        "training.train",
-        (
-            "map",
-            "mAP_epochs",
-            "thresh",
-            "iou_thresh",
-            "points",
-            "clear",
-            "seed",
-            "cache_mb",
-            *_NETWORK,
-        ),
+        "training.detector",
+        ("map", "mAP_epochs", "thresh", "iou_thresh", "points", *_TRAINING),
     ),
     "detector test": Command(
         "DATA CFG [WEIGHTS] [IMAGE]",
@@ -74,15 +99,147 @@ COMMANDS = {
     "detect": Command(
         "CFG WEIGHTS [IMAGE]", "`detector test` with cfg/coco.data", "detecting.detect", _DETECTING
     ),
+    "yolo test": Command(
+        "CFG [WEIGHTS] [IMAGE]",
+        "detect with YOLOv1",
+        "detecting.yolo_test",
+        ("thresh", "names", "ext_output", *DEVICE_FLAGS, "precision", "xnor_padding"),
+        YOLO_FLAGS,
+    ),
+    "classifier train": _TRAIN_CLASSIFIER,
+    "classifier trainm": replace(_TRAIN_CLASSIFIER, summary="its name in 2016"),
+    "classifier predict": Command(
+        "DATA CFG [WEIGHTS] [IMAGE]",
+        "the best classes of an image, or of the paths on standard input",
+        "classifying.predict",
+        ("t", *_MODEL),
+    ),
+    "classifier valid": _on_a_list("accuracy on the centres of the valid images", "valid", "t"),
+    "classifier validcrop": _on_a_list("the same on the images, stretched", "valid_stretched", "t"),
+    "classifier valid10": _on_a_list("the same on ten crops", "valid_ten_crops", "t"),
+    "classifier validfull": _on_a_list("the same on the whole images", "valid_whole", "t"),
+    "classifier validmulti": _on_a_list("the same at five scales", "valid_many_scales", "t"),
+    "classifier test": _on_a_list("every output for each test image", "test"),
+    "classifier label": _on_a_list("the best class of each test image", "label"),
+    "classifier try": Command(
+        "DATA CFG WEIGHTS IMAGE LAYER",
+        "one layer's batch-norm statistics and outputs",
+        "classifying.try_layer",
+        ("t", *_MODEL),
+    ),
+    "classifier demo": _on_a_video("the best classes of each frame of a video or camera", "demo"),
+    "classifier threat": _on_a_video("the same, with a smoothed gauge of three classes", "threat"),
+    "classify": Command(
+        "CFG WEIGHTS [IMAGE]",
+        "`classifier predict` with cfg/imagenet1k.data and five classes",
+        "classifying.classify",
+        ("t", *_MODEL),
+    ),
+    "lsd train2": Command(
+        "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
+        "train an image-to-image generator against a discriminator",
+        "training.image_to_image",
+        _ADVERSARIAL,
+        needs=("file",),
+    ),
+    "lsd train3": Command(
+        "FCFG [FWEIGHTS] GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
+        "train style transfer, with a frozen feature network",
+        "training.style",
+        ("style", "feature_weight", *_ADVERSARIAL),
+        needs=("file", "style"),
+    ),
+    "lsd traingan": Command(
+        "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
+        "train a generator that starts from noise",
+        "training.from_noise",
+        _ADVERSARIAL,
+        needs=("file",),
+    ),
+    "lsd test": Command(
+        "CFG [WEIGHTS] [IMAGE]",
+        "apply a generator to an image",
+        "generating.test",
+        ("out", *_MODEL),
+        PICTURE_FLAGS,
+    ),
+    "lsd gan": Command(
+        "CFG [WEIGHTS]",
+        "make an image from noise",
+        "generating.gan",
+        ("count", "out", "seed", *_MODEL),
+        PICTURE_FLAGS,
+    ),
+    "lsd inter": Command(
+        "CFG [WEIGHTS]",
+        "the frames of a round trip through the noise",
+        "generating.inter",
+        ("out", "seed", *_MODEL),
+        PICTURE_FLAGS,
+    ),
+    "super test": Command(
+        "CFG [WEIGHTS] [IMAGE]",
+        "enlarge an image",
+        "generating.enlarge",
+        ("out", *_MODEL),
+        PICTURE_FLAGS,
+    ),
+    "nightmare": Command(
+        "CFG WEIGHTS IMAGE LAYER",
+        "amplify what a layer sees in an image",
+        "nightmare.nightmare",
+        (
+            *("rounds", "iters", "rate", "range", "octaves", "thresh", "norm", "zoom", "rotate"),
+            *("prefix", "reconstruct", "momentum", "lambda", "smooth", "seed", *_PLAIN),
+        ),
+        NIGHTMARE_FLAGS,
+    ),
+    "rnn train": Command(
+        "CFG [WEIGHTS]",
+        "train a recurrent network on a text",
+        "training.text",
+        ("file", "tokenized", "backup", "b", "clear", "srand", *_NETWORK),
+        TEXT_FLAGS,
+    ),
+    "rnn generate": Command(
+        "CFG [WEIGHTS]",
+        "write text",
+        "writing.generate",
+        ("len", "temp", "seed", "srand", "tokens", *_PLAIN),
+        TEXT_FLAGS,
+    ),
+    "rnn valid": Command(
+        "CFG [WEIGHTS]",
+        "bits a symbol and perplexity on a text",
+        "writing.valid",
+        ("file", "tokenized", "seed", *_PLAIN),
+        TEXT_FLAGS,
+    ),
+    "cfg": Command(
+        "[NAME...]",
+        "list the cfg files that come with dusknet, or copy some here",
+        "shipped.copy_cfg",
+    ),
     "partial": Command(
         "CFG WEIGHTS OUT N",
         "keep the weights of the first N layers, to train from",
         "weight_tools.partial",
         ("dialect",),
     ),
-    "pack": Command(
-        "CFG WEIGHTS OUT", "store binary layers at one bit a weight", "weight_tools.pack"
+    "pack": _weight_tool("store binary layers at one bit a weight", "pack"),
+    "average": Command(
+        "CFG OUT WEIGHTS...",
+        "the mean of several weights files",
+        "weight_tools.average",
+        ("dialect",),
     ),
+    "denormalize": _weight_tool("fold batch norm into the weights", "denormalize"),
+    "reset": _weight_tool("the same, but for the unchanged cfg", "reset"),
+    "normalize": _weight_tool("add batch norm to the layers that lack it", "normalize"),
+    "rescale": _weight_tool("from inputs of -1 to 1 to inputs of 0 to 1", "rescale"),
+    "rgbgr": _weight_tool("swap the input's red and blue", "rgbgr"),
+    "ops": Command("CFG", "count floating-point operations", "inspecting.ops"),
+    "visualize": Command("CFG [WEIGHTS]", "draw the filters", "inspecting.visualize", ("dialect",)),
     "explain": Command(
         "CFG [WEIGHTS]",
         "show each step of inference, its kernel, and why any is a fallback",
@@ -98,7 +255,12 @@ COMMANDS = {
 }
 
 DARKNETS_OTHER_COMMANDS = {
-    *("detector demo", "detector draw", "detector valid2", "classifier", "classify"),
-    *("lsd", "rnn", "yolo", "nightmare", "super", "go", "coco", "cifar", "tag", "segmenter"),
-    *("average", "denormalize", "normalize", "reset", "rescale", "rgbgr", "ops", "visualize"),
+    *("detector demo", "detector draw", "detector valid2"),
+    *("classifier gun", "classifier csv", "classifier fout"),
+    *("lsd trainprog", "lsd traincolor", "lsd color", "super train"),
+    *("rnn vec", "rnn validtactic", "rnn generatetactic"),
+    *("yolo train", "yolo valid", "yolo recall", "yolo demo", "coco"),
+    *("segmenter", "isegmenter", "regressor", "cifar", "go", "tag", "art", "vid", "voxel"),
+    *("compare", "dice", "writing", "captcha"),
+    *("statistics", "oneoff", "oneoff2", "3d", "test", "imtest", "print", "mkimg"),
 }

@@ -1,32 +1,31 @@
-"""`detector test` and `detect`."""
+"""`detector test`, `detect` and `yolo test`."""
 
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from io import BufferedReader, TextIOWrapper, UnsupportedOperation
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Unpack
 
 import numpy as np
 
-from dusknet.cli.project import ModelFlags, open_project
+from dusknet.cli.project import ModelFlags, open_engine, open_network, open_project
+from dusknet.cli.prompting import given_images, reporting_time
 from dusknet.console.lines import detection_lines
 from dusknet.dialect import PJREDDIE
-from dusknet.drawing import draw_detections
-from dusknet.errors import DusknetError
-from dusknet.formats.files import find_path, read_bytes, write_atomically, write_text
+from dusknet.drawing.boxes import draw_detections
+from dusknet.formats.files import read_bytes, write_atomically, write_text
 from dusknet.formats.found import Found
-from dusknet.formats.images import read_image, write_image
+from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.labels import label_path, write_labels
+from dusknet.formats.lists import read_names
 from dusknet.formats.results import json_objects
-from dusknet.formats.text import unquote, wide_encoding
-from dusknet.notices import log
-from dusknet.tasks.detector.finding import Search
+from dusknet.tasks.detector.finding import Detector, Search, last_head
 
-_NMS = 0.45
-_PROMPT = "Enter Image Path: "
+_NMS, _YOLOV1_NMS = 0.45, 0.4
+_PICTURE = "predictions.jpg"
+_VOC_NAMES = (
+    "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
+    "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train",
+    "tvmonitor",
+)  # fmt: skip
 
 
 def test(
@@ -46,30 +45,16 @@ def test(
     search = Search(
         project.dialect.detection_thresh if thresh is None else thresh, _NMS, letter_box
     )
-    picture, json_file = "predictions.jpg", out
+    picture, json_file = _PICTURE, out
     if project.dialect is PJREDDIE and out:  # there, -out names the picture
         picture, json_file = f"{out}.jpg", None
 
     frames: list[dict[str, object]] = []
-    unreadable = 0
     try:
-        for name in [image] if image else _asked_for_paths():
-            path = find_path(name, beside=Path())
-            try:
-                pixels = read_image(path)
-            except DusknetError as error:
-                if image:
-                    raise
-                log.warning(f"{error}; skipped")
-                unreadable += 1
-                continue
-            start = perf_counter()
-            (found,) = project.detector.find([pixels], search)
-            print(f"{name}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
-            shown = found.shown(project.names)
-            for line in detection_lines(shown, project.names, ext_output):
-                print(line)
-            write_image(picture, draw_detections(pixels, shown, project.names))
+        for name, path, pixels in given_images(image):
+            with reporting_time(name):
+                (found,) = project.detector.find([pixels], search)
+            shown = _show(pixels, found, project.names, ext_output, picture)
             if json_file:
                 objects = json_objects(shown, project.names)
                 frames.append({"frame_id": len(frames) + 1, "filename": name, "objects": objects})
@@ -78,8 +63,6 @@ def test(
     finally:  # what was found before a Ctrl-C is kept
         if json_file and frames:
             write_text(json_file, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
-    if unreadable:
-        raise DusknetError(f"{unreadable} of the images could not be read")
 
 
 def detect(cfg: str, weights: str, image: str | None = None, **flags: Any) -> None:
@@ -88,17 +71,33 @@ def detect(cfg: str, weights: str, image: str | None = None, **flags: Any) -> No
     test("cfg/coco.data", cfg, weights, image, **flags)
 
 
-def _asked_for_paths() -> Iterator[str]:
-    print(_PROMPT, end="", flush=True)
-    if isinstance(sys.stdin, TextIOWrapper) and isinstance(sys.stdin.buffer, BufferedReader):
-        with suppress(UnsupportedOperation):  # it has been read from
-            encoding = wide_encoding(sys.stdin.buffer.peek())
-            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
-    for line in sys.stdin:
-        if name := unquote(line.strip().removeprefix("\ufeff")):
-            yield name
-        print(_PROMPT, end="", flush=True)
-    print()
+def yolo_test(
+    cfg: str,
+    weights: str | None = None,
+    image: str | None = None,
+    *,
+    thresh: float = 0.2,
+    names: str | None = None,
+    ext_output: bool = False,
+    **model: Unpack[ModelFlags],
+) -> None:
+    net = open_network(cfg, weights, model.get("dialect"))
+    classes = last_head(net).classes
+    known = list(_VOC_NAMES) if classes == len(_VOC_NAMES) else [*map(str, range(classes))]
+    known = read_names(names, classes) if names else known
+    detector = Detector(open_engine(net, model))
+    for name, _, pixels in given_images(image):
+        with reporting_time(name):
+            (found,) = detector.find([pixels], Search(thresh, _YOLOV1_NMS))
+        _show(pixels, found, known, ext_output, _PICTURE)
+
+
+def _show(pixels: Pixels, found: Found, names: list[str], with_boxes: bool, picture: str) -> Found:
+    shown = found.shown(names)
+    for line in detection_lines(shown, names, with_boxes):
+        print(line)
+    write_image(picture, draw_detections(pixels, shown, names))
+    return shown
 
 
 def _save_labels(path: Path, found: Found) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dusknet.formats.options import Fraction, NonNegative, Positive
+from dusknet.formats.options import Fraction, NonNegative, NonNegativeFloat, Positive, PositiveFloat
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Flag:
     kind: Any = None
     """The type of its value, as `parse_option` reads it. A switch has none."""
     value_name: str = ""
+    keyword: str = ""
+    """What the command's function calls it, if not by its name."""
 
 
 FLAGS = {
@@ -42,13 +44,54 @@ FLAGS = {
     "num_of_clusters": Flag("how many anchors (5)", Positive, "N"),
     "width": Flag("the network's width", Positive, "N"),
     "height": Flag("the network's height", Positive, "N"),
+    "names": Flag("the class names (Pascal VOC's, if there are 20)", str, "FILE"),
+    "topk": Flag("score the valid images as training goes, and keep the best weights"),
+    "t": Flag("how many of the best classes count (the .data file's top)", Positive, "N"),
+    "c": Flag("the camera, if there is no video (0)", NonNegative, "N"),
+    "out_filename": Flag("write the video with the answers on it", str, "FILE"),
+    "file": Flag("the training images: a list or a folder", str, "PATH"),
+    "style": Flag("the style images: a list or a folder", str, "PATH"),
+    "backup": Flag("the folder for checkpoints (backup)", str, "FOLDER"),
+    "b": Flag("iterations, in place of the cfg's max_batches", Positive, "N", "iterations"),
+    "adversarial_weight": Flag(
+        "of the discriminator's gradient (1; train3: 100)", NonNegativeFloat, "X"
+    ),
+    "feature_weight": Flag("of the feature error's gradient (1e-5)", NonNegativeFloat, "X"),
+    "count": Flag("how many images to make, on one sheet (1)", Positive, "N"),
+    "srand": Flag("make the random choices repeatable", NonNegative, "N", "seed"),
+    "len": Flag("how many symbols to write (1000)", NonNegative, "N", "length"),
+    "temp": Flag("the softmax's temperature (0.7)", PositiveFloat, "X"),
+    "tokenized": Flag("the text is the numbers of its symbols"),
+    "tokens": Flag("the symbols' names, one a line", str, "FILE"),
+    "rounds": Flag("pictures to write (1)", Positive, "N"),
+    "iters": Flag("steps to a round (10)", Positive, "N"),
+    "rate": Flag("the size of a step (0.04)", float, "X"),
+    "range": Flag("how many layers around LAYER take turns (1)", Positive, "N"),
+    "octaves": Flag("how many sizes take turns, each 3/4 of the last (4)", Positive, "N"),
+    "norm": Flag("0 leaves the gradient unnormalised (1)", bool, "N"),
+    "zoom": Flag("the share of the picture that the next round keeps (1)", PositiveFloat, "X"),
+    "rotate": Flag("radians to turn between rounds (0)", float, "X"),
+    "prefix": Flag("the folder to write to", str, "FOLDER"),
+    "reconstruct": Flag("turn noise into an image with IMAGE's output at LAYER"),
+    "momentum": Flag("for -reconstruct (0.9)", Fraction, "X"),
+    "lambda": Flag("how hard -reconstruct smooths (0.01)", NonNegativeFloat, "X", "lambda_"),
+    "smooth": Flag("how far -reconstruct smooths, in pixels (1)", NonNegative, "N"),
 }
+
+# What some of those mean to one family of commands.
+TEXT_FLAGS = {
+    "file": Flag("the text (train: data/shakespeare.txt; valid: standard input)", str, "FILE"),
+    "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "opening"),
+}
+PICTURE_FLAGS = {"out": Flag("the picture's name, less .jpg (out)", str, "NAME")}
+NIGHTMARE_FLAGS = {"thresh": Flag("deviations above the mean that stand out (1)", float, "X")}
+YOLO_FLAGS = {"thresh": Flag("the lowest score that counts as a detection (0.2)", Fraction, "X")}
 
 DEVICE_FLAGS = "device", "i", "gpus", "nogpu"
 
 # dusknet opens no windows and has no C code to debug, so these need no word.
 IGNORED_FLAGS = {
-    **dict.fromkeys(("dont_show", "show", "fullscreen", "dontuse_opencv"), Flag()),
+    **dict.fromkeys(("dont_show", "show", "fullscreen", "dontuse_opencv", "display"), Flag()),
     **dict.fromkeys(("benchmark", "benchmark_layers", "cuda_debug_sync"), Flag()),
     **dict.fromkeys(("avgframes", "avg", "w", "h", "fps"), Flag(kind=str)),
 }

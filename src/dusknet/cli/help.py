@@ -1,7 +1,6 @@
 """The text of --help."""
 
 from dusknet.cli.commands import COMMANDS
-from dusknet.cli.flags import FLAGS
 
 
 def overview() -> str:
@@ -15,7 +14,8 @@ def overview() -> str:
 
 def command_help(name: str) -> str:
     command = COMMANDS[name]
-    rows = {f"-{flag} {FLAGS[flag].value_name}": FLAGS[flag].help for flag in command.flags}
+    flags = {each: command.flag(each) for each in command.flags}
+    rows = {f"-{each} {flag.value_name}": flag.help for each, flag in flags.items()}
     usage = f"usage: dusknet {name} {command.arguments} [flags]"
     return f"{usage}\n\n{command.summary}\n\n{_table(rows)}".rstrip()
 

@@ -1,15 +1,19 @@
-"""`explain` and `speed`."""
+"""Looking at a network: `explain`, `speed`, `ops` and `visualize`."""
 
 from functools import partial
 from typing import Unpack
 
-from dusknet.cli.project import ModelFlags, open_engine
+from dusknet.cli.project import ModelFlags, open_engine, open_network
 from dusknet.compiler import report
 from dusknet.compiler.engine import Engine
 from dusknet.devices import describe
+from dusknet.drawing.sheets import filter_sheet
 from dusknet.errors import DusknetError
+from dusknet.formats.images import write_image
+from dusknet.layers.weighted import WeightedLayer
 from dusknet.network import Network
 from dusknet.timing import median_seconds
+from dusknet.training.checkpoints import base_name
 
 _SECONDS_TO_TIME = 2
 
@@ -35,7 +39,29 @@ def speed(
     print(f"\nMedian of {passes} passes: {1000 * seconds:.3f} ms, {batch / seconds:,.1f} images/s")
 
 
+def ops(cfg: str) -> None:
+    operations = Network.from_cfg(cfg).operations()
+    print(f"Floating Point Operations: {operations}")
+    print(f"Floating Point Operations: {operations / 1e9:.2f} Bn")
+
+
+def visualize(cfg: str, weights: str | None = None, *, dialect: str | None = None) -> None:
+    net = open_network(cfg, weights, dialect)
+    shown = {
+        index: layer.effective_weight()
+        for index, layer in enumerate(net.layers)
+        if isinstance(layer, WeightedLayer) and layer.weight.shape[2:].numel() > 1
+    }
+    if not shown:
+        raise DusknetError("has no filters larger than 1x1 to show", cfg)
+    write_image(path := f"filters_{base_name(net)}.png", filter_sheet([*shown.values()]))
+    print(f"Wrote {path}, with a row for each of the layers {', '.join(map(str, shown))}")
+
+
 def _announced_engine(cfg: str, weights: str | None, batch: int, flags: ModelFlags) -> Engine:
-    engine = open_engine(Network.from_cfg(cfg, flags.get("dialect")), weights, flags)
+    net = Network.from_cfg(cfg, flags.get("dialect"))
+    if weights is not None:
+        net.load_weights(weights)
+    engine = open_engine(net, flags)
     print(f"{cfg}: batch {batch} on {describe(engine.device, engine.dtype)}\n", flush=True)
     return engine

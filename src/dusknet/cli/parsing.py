@@ -10,12 +10,13 @@ from dusknet.formats.options import parse_option
 from dusknet.notices import log
 
 _KNOWN_FLAGS = FLAGS | IGNORED_FLAGS | UNSUPPORTED_FLAGS
+_LEFT_OUT = "-"
 
 
 @dataclass(frozen=True)
 class Call:
     command: Command
-    arguments: list[str]
+    arguments: list[str | None]
     flags: dict[str, Any]
 
 
@@ -26,29 +27,47 @@ def parse(argv: list[str]) -> Call:
         raise _unknown_command(words)
     command, arguments = COMMANDS[name], words[len(name.split()) :]
 
-    expected = command.arguments.split()
-    if len(arguments) < sum(not word.startswith("[") for word in expected):
-        missing = expected[len(arguments)]
-        raise DusknetError(f"{missing} is missing; usage: dusknet {name} {command.arguments}")
+    usage, expected = f"usage: dusknet {name} {command.arguments}", command.arguments.split()
+    needed = [word for word in expected if not word.startswith("[")]
+    if len(arguments) < len(needed):
+        raise DusknetError(f"{needed[len(arguments)].strip('.')} is missing; {usage}")
+    if "..." in expected[-1]:
+        expected += expected[-1:] * len(arguments)
     if spare := arguments[len(expected) :]:
         log.warning(f"spare words are ignored: {' '.join(spare)}")
-    for flag in given:
-        if flag not in command.flags and flag not in IGNORED_FLAGS:
-            log.warning(f"-{flag} has no effect on `dusknet {name}`")
-    flags = {flag.lower(): value for flag, value in given.items() if flag in command.flags}
-    return Call(command, arguments[: len(expected)], _with_one_device_flag(flags))
+    kept = [
+        None if word == _LEFT_OUT and place.endswith("WEIGHTS]") else word
+        for word, place in zip(arguments, expected, strict=False)
+    ]
+    return Call(command, kept, _with_one_device_flag(_flags(name, given)))
+
+
+def _flags(name: str, given: dict[str, str]) -> dict[str, Any]:
+    command, flags = COMMANDS[name], {}
+    for each in command.needs:
+        if each not in given:
+            raise DusknetError(f"-{each} is missing: {command.flag(each).help}")
+    for each, text in given.items():
+        if each in command.flags:
+            flag = command.flag(each)
+            flags[flag.keyword or each.lower()] = (
+                _value(each, text, flag.kind) if flag.kind else True
+            )
+        elif each not in IGNORED_FLAGS:
+            log.warning(f"-{each} has no effect on `dusknet {name}`")
+    return flags
 
 
 def find_command(words: list[str]) -> str | None:
     return next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
 
 
-def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
+def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     words: list[str] = []
-    flags: dict[str, Any] = {}
+    flags: dict[str, str] = {}
     rest = iter(argv)
     for word in rest:
-        if not word.startswith("-") or word[1:].isdigit():
+        if not word.startswith("-") or word == _LEFT_OUT or word[1:].isdigit():
             words.append(word)
             continue
         name, _, attached = word.lstrip("-").partition("=")
@@ -56,19 +75,17 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
         if name not in _KNOWN_FLAGS:
             hint = did_you_mean(f"-{name}", (f"-{known}" for known in _KNOWN_FLAGS))
             raise DusknetError(f"unknown flag {word}{hint}")
-        kind = _KNOWN_FLAGS[name].kind
-        if kind is None:
-            if attached:
-                raise DusknetError(f"-{name} takes no value")
-            flags[name] = True
-        else:
-            flags[name] = _value(name, attached or next(rest, ""), kind)
+        takes_value = _KNOWN_FLAGS[name].kind is not None
+        if attached and not takes_value:
+            raise DusknetError(f"-{name} takes no value")
+        flags[name] = text = attached or (next(rest, "") if takes_value else "")
+        is_flag = text.removeprefix("-") in _KNOWN_FLAGS.keys() - {text}
+        if takes_value and (is_flag or not text.strip(", ")):
+            raise DusknetError(f"-{name} needs a value")
     return words, flags
 
 
 def _value(name: str, text: str, kind: Any) -> Any:
-    if not text.strip(", ") or text.removeprefix("-") in _KNOWN_FLAGS.keys() - {text}:
-        raise DusknetError(f"-{name} needs a value")
     try:
         return parse_option(text, kind)
     except ValueError as error:
@@ -91,6 +108,6 @@ def _unknown_command(words: list[str]) -> DusknetError:
     grouped = any(name.startswith(f"{words[0]} ") for name in COMMANDS) if words else False
     typed = " ".join(words[:2] if grouped else words[:1])
     if typed in DARKNETS_OTHER_COMMANDS:
-        return DusknetError(f"Darknet's `{typed}` is not supported; see `dusknet --help`")
+        return DusknetError(f"Darknet's `{typed}` is not offered; see `dusknet --help`")
     hint = did_you_mean(typed, COMMANDS) or did_you_mean(" ".join(words[:2]), COMMANDS)
     return DusknetError(f"there is no command `{typed}`{hint or '; see `dusknet --help`'}")

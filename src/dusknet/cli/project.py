@@ -1,10 +1,13 @@
 """The model that a command's arguments name."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.dialect import Dialect
+from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
 from dusknet.kernels.filters import Border
@@ -28,17 +31,34 @@ class Project(NamedTuple):
 
 
 def open_project(data: str, cfg: str, weights: str | None, **flags: Unpack[ModelFlags]) -> Project:
-    data_file, net = DataFile(data), Network.from_cfg(cfg, flags.get("dialect"))
+    data_file, net = DataFile(data), open_network(cfg, weights, flags.get("dialect"))
     names = read_names(data_file.file("names"), last_head(net).classes)
+    return Project(data_file, names, Detector(open_engine(net, flags)), net.dialect)
+
+
+def open_network(cfg: str, weights: str | None, dialect: str | None) -> Network:
+    net = Network.from_cfg(cfg, dialect)
     if weights is None:
         log.warning("no weights were given, so the network's are random")
-    return Project(data_file, names, Detector(open_engine(net, weights, flags)), net.dialect)
-
-
-def open_engine(net: Network, weights: str | None, flags: ModelFlags) -> Engine:
-    target = Target.chosen(
-        flags.get("device"), flags.get("precision"), flags.get("xnor_padding", 0)
-    )
-    if weights is not None:
+    else:
         net.load_weights(weights)
-    return Engine(net, target)
+    return net
+
+
+def open_engine(net: Network, flags: ModelFlags, outputs: Sequence[int] = ()) -> Engine:
+    chosen = flags.get("device"), flags.get("precision"), flags.get("xnor_padding", 0)
+    return Engine(net, Target.chosen(*chosen), outputs)
+
+
+def layer_number(written: str, net: Network) -> int:
+    if not written.isdecimal() or int(written) >= len(net.layers):
+        cause = f"has the layers 0 to {len(net.layers) - 1}, so LAYER cannot be {written}"
+        raise DusknetError(cause, net.net_section.path)
+    return int(written)
+
+
+def refuse_to_replace(out: str, *inputs: str) -> None:
+    if Path(out).exists() and any(
+        Path(each).exists() and Path(out).samefile(each) for each in inputs
+    ):
+        raise DusknetError("is an input too, and would be lost", out)

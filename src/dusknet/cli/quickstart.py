@@ -4,10 +4,10 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Unpack
 
+from dusknet.cli import training
 from dusknet.cli.detecting import test
 from dusknet.cli.project import ModelFlags
 from dusknet.cli.scoring import mean_average_precision
-from dusknet.cli.training import train
 from dusknet.devices import choose_device
 from dusknet.tasks.quickstart.project import CFG, DATA, unused_folder, write_project
 
@@ -21,7 +21,7 @@ def quickstart(folder: str | None = None, *, seed: int = 0, **model: Unpack[Mode
     write_project(project, seed)
     with chdir(project):
         _announce(f"train {DATA} {CFG} -map")
-        train(DATA, CFG, map=True, seed=seed, **model)
+        training.detector(DATA, CFG, map=True, seed=seed, **model)
         _announce(f"test {DATA} {CFG} {_WEIGHTS} {_SAMPLE}")
         test(DATA, CFG, _WEIGHTS, _SAMPLE, **model)
         _announce(f"map {DATA} {CFG} {_WEIGHTS}")

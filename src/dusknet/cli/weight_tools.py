@@ -1,13 +1,20 @@
 """Commands that turn one weights file into another."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from dusknet import weights_io
+from dusknet.cli.project import refuse_to_replace
 from dusknet.errors import DusknetError
-from dusknet.formats.packed import Kind, write_packed
+from dusknet.formats.files import read_bytes
+from dusknet.formats.packed import MAGIC, Kind, write_packed
 from dusknet.formats.weights import read_weights, write_weights
 from dusknet.network import Network
 from dusknet.notices import log
+from dusknet.tasks import surgery
 
 
 def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None = None) -> None:
@@ -22,22 +29,57 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
     weights_io.fill(kept, source, layout, weights)
     if len(source.values) not in weights_io.layer_ends(net.layers, layout):
         log.warning(f"{weights} is not of {cfg}; their first {count} layers must be alike")
-    _refuse_to_replace(out, cfg, weights)
+    refuse_to_replace(out, cfg, weights)
     write_weights(out, weights_io.snapshot(kept, net.dialect, seen=0))
     print(f"Saving weights to {out}")
 
 
-def pack(cfg: str, weights: str, out: str) -> None:
-    net = Network.from_cfg(cfg)
+def pack(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> None:
+    net = Network.from_cfg(cfg, dialect)
     net.load_weights(weights)
     records = weights_io.packed_records(net.layers)
     if all(record.kind == Kind.FLOATS for record in records):
         raise DusknetError("has no layer with binary=1 or xnor=1, so there is nothing to pack", cfg)
-    _refuse_to_replace(out, cfg, weights)
+    refuse_to_replace(out, cfg, weights)
     write_packed(out, records, net.seen)
     print(f"Saving packed weights to {out}: {Path(out).stat().st_size:,} bytes")
 
 
-def _refuse_to_replace(out: str, *inputs: str) -> None:
-    if Path(out).exists() and any(map(Path(out).samefile, inputs)):
-        raise DusknetError("is an input too, and would be lost", out)
+def average(cfg: str, out: str, *files: str, dialect: str | None = None) -> None:
+    """The result has the first file's image count."""
+    net, total, seen = Network.from_cfg(cfg, dialect), np.zeros(()), []
+    for weights in files:
+        _load_real_weights(net, weights)
+        total = total + net.snapshot().values.astype(np.float64)
+        seen.append(net.seen)
+    refuse_to_replace(out, cfg, *files)
+    mean = (total / len(files)).astype(np.float32)
+    write_weights(out, replace(net.snapshot(), values=mean, seen=seen[0]))
+    print(f"Saving weights to {out}")
+
+
+def _editing(edit: Callable[[Network], None], then: str = "") -> Callable[..., None]:
+    def command(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> None:
+        _load_real_weights(net := Network.from_cfg(cfg, dialect), weights)
+        edit(net)
+        refuse_to_replace(out, cfg, weights)
+        net.save_weights(out)
+        print(f"Saving weights to {out}{then}")
+
+    return command
+
+
+denormalize = _editing(surgery.remove_batch_norm, "; use them with no batch_normalize in the cfg")
+normalize = _editing(
+    surgery.add_batch_norm,
+    "; use them with batch_normalize=1 in every [convolutional] and [connected]",
+)
+reset = _editing(surgery.reset_batch_norm)
+rescale = _editing(surgery.rescale_input)
+rgbgr = _editing(surgery.swap_red_and_blue)
+
+
+def _load_real_weights(net: Network, path: str) -> None:
+    if read_bytes(path).startswith(MAGIC):
+        raise DusknetError("is packed; give the .weights file that it was made from", path)
+    net.load_weights(path)

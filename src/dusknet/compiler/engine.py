@@ -21,6 +21,7 @@ class Engine:
 
     def __init__(self, net: Network, target: Target, outputs: Sequence[int] = ()) -> None:
         self.device, self.dtype = target.device, target.dtype
+        self._target, self._outputs = target, outputs
         self.net = deepcopy(net).eval().requires_grad_(False).to(target.device)
         compile_for = partial(compile_network, self.net, target, outputs or net.output_layers)
         program = lru_cache(_SIZES_KEPT)(compile_for)
@@ -40,6 +41,14 @@ class Engine:
             return [output[:0] for output in self(x.new_zeros(1, *x.shape[1:]))]
         with self.plan(x.shape) as plan:
             return plan(x.detach())
+
+    def for_still_images(self) -> "Engine":
+        """One that takes a batch as so many images, and not as the steps of a sequence."""
+        if all(layer.steps == 1 for layer in self.net.recurrent):
+            return self
+        engine = Engine(self.net, self._target, self._outputs)
+        engine.net.set_time_steps(1)
+        return engine
 
     @contextmanager
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:

@@ -13,6 +13,7 @@ from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.kernels.binary import BinaryKernels, Unavailable, binary_kernels
 from dusknet.kernels.filters import Border
+from dusknet.layers.base import Shape
 from dusknet.network import Network
 from dusknet.notices import warn_once
 
@@ -46,6 +47,7 @@ class Program:
 def compile_network(
     net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]
 ) -> Program:
+    net.shape_at(max(outputs), Shape(net.settings.channels, *size))
     nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
     graph = trace(net, nothing, outputs)
     floats.fold_batch_norm(graph)

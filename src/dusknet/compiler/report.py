@@ -16,7 +16,8 @@ _RUNS_OF_A_STEP = 7
 
 
 def random_images(engine: Engine, batch: int) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
+    """For a recurrent network, so many sequences."""
+    generator, batch = torch.Generator().manual_seed(0), batch * engine.net.settings.time_steps
     return torch.rand(batch, *engine.net.shapes[INPUT], generator=generator).to(engine.device)
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from dusknet.console.lines import map_lines
+from dusknet.console.lines import iteration_line, map_lines
 from dusknet.devices import describe
 from dusknet.metrics.average_precision import MapReport
 from dusknet.training.checkpoints import base_name
 from dusknet.training.history import Iteration
-from dusknet.training.loop import Score, Watcher
+from dusknet.training.loop import Run, Score, Watcher
 from dusknet.training.trainer import Trainer
 
 
@@ -22,13 +22,14 @@ def choose_watcher() -> Watcher:
 
 
 class _Announcer(Watcher):
-    def started(self, trainer: Trainer, images: int) -> None:
+    def started(self, trainer: Trainer, run: Run) -> None:
         net = trainer.net
         self._batch, self._end = net.settings.batch, net.settings.max_batches
-        operations = sum(layer.operations(net.shapes[i]) for i, layer in enumerate(net.layers))
+        self._run, self._unit = run, "symbols" if run.task == "text" else "images"
+        size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
         print(
-            f"Training {base_name(net)} ({len(net.layers)} layers, {operations / 1e9:.3f} BFLOPs) "
-            f"on {images} images with {describe(trainer.device, trainer.dtype)}",
+            f"Training {base_name(net)} ({size}) "
+            f"on {run.examples} {self._unit} with {describe(trainer.device, trainer.dtype)}",
             flush=True,
         )
 
@@ -38,18 +39,14 @@ class _Announcer(Watcher):
 
 class LogWatcher(_Announcer):
     def iterated(self, iteration: Iteration) -> None:
-        i = iteration
-        print(
-            f" {i.number}: {i.loss:f}, {i.average_loss:f} avg loss, {i.rate:f} rate, "
-            f"{i.seconds:f} seconds, {i.number * self._batch} images, "
-            f"{self._seconds_left(i) / 3600:f} hours left",
-            flush=True,
-        )
+        hours = self._seconds_left(iteration) / 3600
+        print(iteration_line(iteration, self._run, self._batch, hours), flush=True)
 
     def scored(self, name: str, score: Score, best: bool) -> None:
-        if isinstance(score, MapReport):
-            print(*map_lines(score), sep="\n")
-            print(f" mean_average_precision ({name}) = {score.value:f} ")
+        if not isinstance(score, MapReport):
+            print(f" accuracy {name} = {score.value:f} ")
+            return
+        print(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ", sep="\n")
         if best:
             print("New best mAP!")
 
@@ -66,16 +63,17 @@ class BarWatcher(_Announcer):
         self._number = 0
         self._latest_file: Path | None = None
 
-    def started(self, trainer: Trainer, images: int) -> None:
-        super().started(trainer, images)
+    def started(self, trainer: Trainer, run: Run) -> None:
+        super().started(trainer, run)
         self._task = self._bar.add_task("starting", total=self._end, completed=trainer.iteration)
         self._bar.start()
 
     def iterated(self, iteration: Iteration) -> None:
         self._number = iteration.number
+        others = "".join(f"{name} {loss:.3f}  " for name, loss in iteration.other_losses.items())
         figures = (
-            f"loss {iteration.average_loss:.3f}  rate {iteration.rate:.2g}  "
-            f"{self._batch / iteration.recent_seconds:,.0f} images/s  "
+            f"loss {iteration.average_loss:.3f}  {others}rate {iteration.rate:.2g}  "
+            f"{self._batch / iteration.recent_seconds:,.0f} {self._unit}/s  "
             f"{timedelta(seconds=round(self._seconds_left(iteration)))} left"
         )
         self._bar.update(self._task, completed=iteration.number, description=figures)

@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dusknet.formats.images import Pixels, with_channels
+from dusknet.network import Network
+
 _LETTERBOX_GREY = 0.5
 
 
@@ -26,14 +29,38 @@ class Fit:
             return cls(network, (outer_width, max(1, height * outer_width // width)))
         return cls(network, (max(1, width * outer_height // height), outer_height))
 
+    @classmethod
+    def covering(cls, image: tuple[int, int], network: tuple[int, int]) -> Self:
+        """The image fills the input, and what sticks out is cut."""
+        (width, height), (outer_width, outer_height) = image, network
+        if outer_width * height > outer_height * width:
+            return cls(network, (outer_width, height * outer_width // width))
+        return cls(network, (width * outer_height // height, outer_height))
+
     def apply(self, image: Tensor) -> Tensor:
         """Resize a float (1, C, H, W) image: bilinear, corners aligned, no antialiasing."""
         resized = F.interpolate(image, self.inner[::-1], mode="bilinear", align_corners=True)
         if self.inner == self.outer:
             return resized
         across, down = self.outer[0] - self.inner[0], self.outer[1] - self.inner[1]
-        padding = across // 2, across - across // 2, down // 2, down - down // 2
-        return F.pad(resized, padding, value=_LETTERBOX_GREY)
+        left, top = int(across / 2), int(down / 2)
+        return F.pad(resized, (left, across - left, top, down - top), value=_LETTERBOX_GREY)
+
+
+def check_takes_images(net: Network) -> None:
+    if net.settings.channels not in (1, 3):
+        raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
+
+
+def as_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
+    """(1, channels, H, W) from 0 to 1. The bytes travel, and become floats on the device."""
+    return (
+        torch.from_numpy(with_channels(image, channels)).to(device)[None].permute(0, 3, 1, 2) / 255
+    )
+
+
+def size_of(image: Tensor) -> tuple[int, int]:
+    return image.shape[-1], image.shape[-2]
 
 
 def boxes_in_images(boxes: Tensor, fits: list[Fit]) -> Tensor:

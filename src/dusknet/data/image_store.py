@@ -20,10 +20,11 @@ from dusknet.notices import Tally
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _CHUNK = 8  # images to a task: each task is more turns at the GIL
-_DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
+DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
 
 
 class Source(NamedTuple):
+    number: int
     pixels: Pixels
     mean_colour: tuple[float, ...]
     truth: Truth
@@ -67,8 +68,8 @@ class ImageStore:
         try:
             pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
-            return self._stand_in(path, error)
-        source = Source(pixels, _mean_colour(pixels), self._data.labels[index])
+            return self._stand_in(index, error)
+        source = Source(index, pixels, _mean_colour(pixels), self._data.labels[index])
         with self._lock:
             if pixels.nbytes <= self._room and index not in self._kept:
                 self._room -= pixels.nbytes
@@ -77,20 +78,22 @@ class ImageStore:
 
     def _shrink(self, pixels: Pixels) -> Pixels:
         (_, height, width), (rows, columns, _) = self._shape, pixels.shape
-        scale = _DETAIL * max(height / rows, width / columns)
+        scale = DETAIL * max(height / rows, width / columns)
         if scale >= 1:
             return pixels
         return np.asarray(cv2.resize(pixels, (round(columns * scale), round(rows * scale))))
 
-    def _stand_in(self, path: Path, error: DusknetError) -> Source:
+    def _stand_in(self, index: int, error: DusknetError) -> Source:
         """One bad file must not end a long run. Most of them being bad must."""
+        path = self._data.images[index]
         with self._lock:
             if path not in self._unreadable:
                 self._unreadable.add(path)
                 self._tally.warn("unreadable images", f"{error}; a blank image stands in for it")
             if 2 * len(self._unreadable) > len(self._data):
                 raise DusknetError(f"{error}, and neither can most other training images be read")
-        return Source(np.full((1, 1, self._shape[0]), 128, np.uint8), (128.0,) * 3, NO_BOXES)
+        grey = np.full((1, 1, self._shape[0]), 128, np.uint8)
+        return Source(index, grey, (128.0,) * 3, NO_BOXES)
 
 
 def _mean_colour(pixels: Pixels) -> tuple[float, ...]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dusknet.data.augmentation import random_scale
+from dusknet.data.plan import random_scale
 from dusknet.settings import Settings
 
 _ITERATIONS_A_SIZE = 10

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.augmentation import Plan
+from dusknet.data.plan import Plan
 from dusknet.kernels.support import use_triton
 from dusknet.ops.render import render_plain
 
@@ -55,7 +55,8 @@ class DeviceRenderer(_Staging):
     def prepare(self, plan: Plan) -> list[Tensor]:
         images = [source.pixels for source in plan.sources]
         offsets = np.cumsum([0, *(image.size for image in images)])
-        room = -(-int(offsets[-1]) // _STAGING_STEP) * _STAGING_STEP
+        step = min(_STAGING_STEP, 1 << int(offsets[-1]).bit_length())
+        room = -(-int(offsets[-1]) // step) * step
         pixels = torch.empty(room, dtype=torch.uint8, pin_memory=self._pinned)
         np.concatenate([image.reshape(-1) for image in images], out=pixels.numpy()[: offsets[-1]])
         sources = np.column_stack([offsets[:-1], [image.shape[:2] for image in images]])

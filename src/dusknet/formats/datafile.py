@@ -8,11 +8,12 @@ from dusknet.formats.cfg import Section
 from dusknet.formats.options import Positive
 from dusknet.formats.text import read_statements
 
-_OTHER_TASKS = ("labels", "top", "test")
 _DARKNET_DEFAULTS = {
     "train": "data/train.txt",
     "valid": "data/train.txt",
+    "test": "data/test.list",
     "names": "data/names.list",
+    "labels": "data/labels.list",
 }
 
 
@@ -22,7 +23,11 @@ class DataOptions:
     train: str | None = None
     valid: str | None = None
     difficult: str | None = None
+    test: str | None = None
     names: str | None = None
+    labels: str | None = None
+    """What a classifier's image paths hold."""
+    top: Positive | None = None
     backup: str = "backup"
     results: str = "results"
     eval: str = "voc"
@@ -39,16 +44,23 @@ class DataFile:
                 raise DusknetError(cause, path, line.number)
             self.section.add(line)
         self.options = self.section.read(DataOptions)
-        self.section.warn_of_unread(ignored=_OTHER_TASKS)
+        self.section.warn_of_unread()
 
-    def file(self, key: str) -> Path:
-        """The existing file that `key` names."""
+    def file(self, key: str, stand_in: str | None = None) -> Path:
+        """The existing file that `key` names, or without that line, `stand_in`."""
+        if stand_in and not getattr(self.options, key) and getattr(self.options, stand_in):
+            key = stand_in
         written = getattr(self.options, key)
         path = self.section.file(written or _DARKNET_DEFAULTS[key])
         if not path.exists():
             missing = f"{key} = {written}: no such file" if written else f"has no `{key} =` line"
             raise self.section.error(missing, key)
         return path
+
+    def validation_list(self) -> Path:
+        if self.options.train and not self.options.valid:
+            self.section.warn("has no `valid =` line, so the training images are scored", "valid")
+        return self.file("valid", "train")
 
     def folder(self, key: str) -> Path:
         """The folder to write to, which may not exist yet."""

@@ -10,13 +10,13 @@ from typing import BinaryIO
 from dusknet.errors import DusknetError, StrPath
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, any_content: bool = False) -> bytes:
     """The file's contents, unless they are what a failed download leaves in its place."""
     try:
         data = _read_whole(path)
     except (OSError, ValueError) as error:
         raise DusknetError(f"cannot be read: {_reason(error)}", path) from error
-    start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    start = b"" if any_content else data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if start.startswith((b"<!doctype html", b"<html")):
         raise DusknetError("is an HTML web page; download the raw file instead", path)
     if start.startswith(b"version https://git-lfs"):

@@ -1,6 +1,9 @@
 """Files with one entry a line: class names and image paths."""
 
 from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
 
 from dusknet.errors import DusknetError, StrPath, located
 from dusknet.formats.files import find_path
@@ -20,7 +23,29 @@ def read_names(path: StrPath, classes: int) -> list[str]:
     return names[:classes]
 
 
+class Entry(NamedTuple):
+    line: int
+    written: str
+    image: Path
+
+
+def read_images_in(source: StrPath) -> list[Path]:
+    """The images of a list, or those in a folder and below it."""
+    path = Path(source)
+    if not path.is_dir():
+        return read_image_list(path)
+    suffixes = Image.registered_extensions()
+    shown = (each for each in path.rglob("*") if not each.name.startswith("."))
+    if images := sorted(each for each in shown if each.suffix.lower() in suffixes):
+        return images
+    raise DusknetError("holds no images", path)
+
+
 def read_image_list(path: Path) -> list[Path]:
+    return [entry.image for entry in read_image_entries(path)]
+
+
+def read_image_entries(path: Path) -> list[Entry]:
     """The listed images that exist. Every other entry is warned of."""
     lines = read_lines(path)
     if not lines:
@@ -33,7 +58,7 @@ def read_image_list(path: Path) -> list[Path]:
         elif not _is_file(image):
             problems.append(("missing images", f"{text} does not exist", number))
         else:
-            images.append(image)
+            images.append(Entry(number, unquote(text), image))
     if not images:
         _, cause, number = problems[0]
         raise DusknetError(f"{cause}, and no other line names an image that does", path, number)

@@ -1,7 +1,7 @@
 """Drawing a batch of augmented images from 8-bit sources.
 
-An image is a sum of patches, each a recoloured, resampled source seen through a window. One patch
-makes an ordinary image, two at half weight a mixup, and four windows a mosaic.
+An image is a stack of patches, each a recoloured, resampled source seen through a window. One patch
+makes an ordinary image, a half-opaque second one a mixup, and four windows a mosaic.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from dusknet.formats.images import Pixels
 
 PATCH = np.dtype(
     [
-        # The output's pixel (x, y) shows the source at step * (x, y) + origin. A flip steps back.
+        # The output's pixel (x, y) shows the source at step * (x, y) + shear * (y, x) + origin.
         ("step", "f4", 2),
         ("origin", "f4", 2),
         ("window", "f4", 4),  # left, top, right, bottom in the output
@@ -23,7 +23,8 @@ PATCH = np.dtype(
         ("hue", "f4"),  # added, in turns of the colour wheel
         ("saturation", "f4"),  # multiplied
         ("exposure", "f4"),  # multiplied
-        ("weight", "f4"),
+        ("opacity", "f4"),
+        ("shear", "f4", 2),
     ]
 )
 Patches = NDArray[Any]
@@ -32,22 +33,23 @@ _HUE_STEPS = 180  # in OpenCV's 8-bit HSV
 
 
 def render_plain(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
-    """Add one image's patches to `out`, which is (height, width, channels)."""
+    """Lay one image's patches on `out`, which is (height, width, channels)."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])
-        (step_x, step_y), (x, y) = patch["step"], patch["origin"] + patch["step"] * (left, top)
+        (step_x, step_y), (shear_x, shear_y) = step, shear = patch["step"], patch["shear"]
+        x, y = patch["origin"] + step * (left, top) + shear * (top, left)
         if right <= left or bottom <= top:
             continue
         view = cv2.warpAffine(
             source,
-            np.array([[step_x, 0, x], [0, step_y, y]]),
+            np.array([[step_x, shear_x, x], [shear_y, step_y, y]]),
             (right - left, bottom - top),
             flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
             borderValue=patch["fill"].tolist(),
         )
         view = _recolour(view, float(patch["hue"]), patch["saturation"], patch["exposure"])
-        window = out[top:bottom, left:right]
-        window[:] = np.atleast_3d(cv2.addWeighted(window, 1, view, float(patch["weight"]), 0))
+        window, opacity = out[top:bottom, left:right], float(patch["opacity"])
+        window[:] = np.atleast_3d(cv2.addWeighted(window, 1 - opacity, view, opacity, 0))
 
 
 def _recolour(view: NDArray[Any], hue: float, saturation: float, exposure: float) -> NDArray[Any]:

@@ -46,8 +46,8 @@ class Chart:
         axes.plot(list(losses), list(losses.values()), color=_LOSS_COLOUR, linewidth=1)
         # The first losses dwarf the rest, so the axis is cut; but never below the latest.
         latest = next(reversed(losses.values()), 0)
-        top = max(self._settings.max_chart_loss, 1.5 * latest)
-        axes.set(xlim=(0, self._settings.max_batches), ylim=(0, top), xlabel="iteration")
+        top = max(min(self._settings.max_chart_loss, max(losses.values(), default=1)), 1.5 * latest)
+        axes.set(xlim=(0, self._settings.max_batches), ylim=(0, top or 1), xlabel="iteration")
         axes.set_ylabel("average loss", color=_LOSS_COLOUR)
         axes.grid(alpha=0.3)
         title = f"{self._title}: loss {latest:.3f}"

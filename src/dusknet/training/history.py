@@ -25,6 +25,7 @@ class Iteration:
     seconds: float
     recent_seconds: float
     """The mean over the latest iterations."""
+    other_losses: dict[str, float]
 
 
 class History:
@@ -39,7 +40,7 @@ class History:
     def record(self, cost: Tensor) -> None:
         """Start copying the latest step's results to the host."""
         trainer, arrived = self._trainer, None
-        figures = torch.stack([cost, trainer.skipped_in_a_row])
+        figures = torch.stack([cost, trainer.skipped_in_a_row, *trainer.other_costs.values()])
         if figures.is_cuda:
             figures, arrived = figures.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
             arrived.record(torch.cuda.current_stream(trainer.device))
@@ -52,11 +53,12 @@ class History:
             number, rate, figures, arrived = self._unread.popleft()
             if arrived is not None:
                 arrived.synchronize()
-            loss, skipped = figures.tolist()
+            loss, skipped, *others = figures.tolist()
             if math.isfinite(loss):
                 previous = loss if math.isnan(self._average) else self._average
                 self.losses[number] = self._average = previous + _LOSS_SMOOTHING * (loss - previous)
             now = perf_counter()
             seconds, recent = now - self._clock[-1], (now - self._clock[0]) / len(self._clock)
             self._clock.append(now)
-            yield Iteration(number, loss, self._average, rate, int(skipped), seconds, recent)
+            named = dict(zip(self._trainer.other_costs, others, strict=True))
+            yield Iteration(number, loss, self._average, rate, int(skipped), seconds, recent, named)

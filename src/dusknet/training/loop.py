@@ -1,15 +1,16 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from dusknet.data.loader import Batches
 from dusknet.training.chart import Chart
 from dusknet.training.checkpoints import Checkpoints
 from dusknet.training.divergence import diverged
@@ -17,6 +18,7 @@ from dusknet.training.history import History, Iteration
 from dusknet.training.trainer import Trainer
 
 _HOPELESS_SKIPS = 30  # well past what halving the loss scale can need
+_FEWEST_ITERATIONS_BETWEEN_SCORES = 100
 
 
 class Score(Protocol):
@@ -31,10 +33,19 @@ class Scoring:
     measure: Callable[[], Score]
 
 
+@dataclass(frozen=True)
+class Run:
+    task: Literal["detector", "classifier", "adversarial", "text"]
+    examples: int
+    """The images or symbols in an epoch."""
+    checkpoints: Checkpoints
+    scoring: Scoring | None = None
+
+
 class Watcher:
     """Hears how a run goes. This one stays silent."""
 
-    def started(self, trainer: Trainer, images: int) -> None: ...
+    def started(self, trainer: Trainer, run: Run) -> None: ...
 
     def iterated(self, iteration: Iteration) -> None: ...
 
@@ -45,25 +56,22 @@ class Watcher:
     def close(self) -> None: ...
 
 
-def run_training(
-    trainer: Trainer,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    checkpoints: Checkpoints,
-    scoring: Scoring | None,
-    watcher: Watcher,
-) -> Path:
+def run_training(trainer: Trainer, batches: Batches, run: Run, watcher: Watcher) -> Path:
     """Train on every batch, and return the path of the final weights."""
     net, settings = trainer.net, trainer.net.settings
+    checkpoints, scoring = run.checkpoints, run.scoring
     history = History(trainer)
     chart = Chart(net, history, scoring.name if scoring else None)
-    next_score = max(trainer.iteration + scoring.every, settings.burn_in) if scoring else math.inf
+    score_every = max(scoring.every, _FEWEST_ITERATIONS_BETWEEN_SCORES) if scoring else math.inf
+    next_score = max(trainer.iteration + score_every, settings.burn_in)
 
     def save(tags: list[str]) -> None:
         for path in checkpoints.save(tags):
             watcher.saved(path)
 
     final = False
-    with closing(checkpoints):
+    with closing(watcher), closing(batches), closing(checkpoints):
+        watcher.started(trainer, run)
         for images, truth in batches:
             history.record(_step(trainer, images, truth))
             now = trainer.iteration
@@ -90,7 +98,7 @@ def run_training(
             if scoring and score_due:
                 score = scoring.measure()
                 best = score.value >= max(history.scores.values(), default=0)
-                history.scores[now], next_score = score.value, now + scoring.every
+                history.scores[now], next_score = score.value, now + score_every
                 watcher.scored(scoring.name, score, best)
                 if best:
                     save(["best"])

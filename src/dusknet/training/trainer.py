@@ -28,12 +28,13 @@ class Trainer:
         self._optimizer = Optimizer(net)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
-        self._loss = _Loss(net).using(self._optimizer.leaves)
+        self._loss = _Loss(net, self._objective).using(self._optimizer.leaves)
         self._guard = GradientGuard(device, scales_loss=self.dtype == torch.float16)
         self._cost = torch.zeros((), device=device)
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._accumulate = Replayer(self._forward_and_backward, device)
         self._update = Replayer(self._apply_gradients, device)
+        self.other_costs: dict[str, Tensor] = {}
 
     @property
     def iteration(self) -> int:
@@ -91,6 +92,9 @@ class Trainer:
         images = images.to(self.device, self.dtype, memory_format=torch.channels_last)
         return images, truth.to(self.device, torch.float32)
 
+    def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+        return self.net.loss(images, truth, seen)
+
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
         cost = self._loss(images, truth, self._seen)
         if cost.requires_grad:  # stopbackward may hold every layer
@@ -103,14 +107,11 @@ class Trainer:
 
 
 class _Loss(nn.Module):
-    """`Network.loss` as a `forward`, which is all that `functional_call` can call."""
+    """A function of the network as a `forward`, which is all that `functional_call` can call."""
 
-    def __init__(self, net: Network) -> None:
+    def __init__(self, net: Network, objective: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.net = net
-
-    def forward(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
-        return self.net.loss(images, truth, seen)
+        self.net, self.forward = net, objective
 
     def using(self, stand_ins: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
         # Each module once: functional_call would not restore a shared one that it met twice.

@@ -1,4 +1,4 @@
-"""Augmentation in one pass: crop, resize, flip, recolour and paste, from 8-bit source images."""
+"""Augmentation in one pass: crop, resize, turn, recolour and paste, from 8-bit source images."""
 
 import torch
 import triton
@@ -83,8 +83,10 @@ def _render(
         rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
         shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))
         shown &= (x < tl.load(patch + 6)) & (y < tl.load(patch + 7))
-        j, left, right = _taps(x * tl.load(patch) + tl.load(patch + 2), columns)
-        i, top, bottom = _taps(y * tl.load(patch + 1) + tl.load(patch + 3), rows)
+        across = x * tl.load(patch) + y * tl.load(patch + 15) + tl.load(patch + 2)
+        along = y * tl.load(patch + 1) + x * tl.load(patch + 16) + tl.load(patch + 3)
+        j, left, right = _taps(across, columns)
+        i, top, bottom = _taps(along, rows)
         top, bottom = tl.where(shown, top, 0.0), tl.where(shown, bottom, 0.0)
         weights = (top * left, top * right, bottom * left, bottom * right)
         corner = pixels + tl.load(source) + (i * columns + j) * CHANNELS
@@ -96,11 +98,11 @@ def _render(
             g = _sample(corner + 1, CHANNELS, down, weights, tl.load(patch + 9))
             b = _sample(corner + 2, CHANNELS, down, weights, tl.load(patch + 10))
             r, g, b = _recolour(r, g, b, tl.load(patch + 11), tl.load(patch + 12), exposure)
-            green += share * g
-            blue += share * b
+            green += share * (g - green)
+            blue += share * (b - blue)
         else:
             r = tl.minimum(r * exposure, 1.0)
-        red += share * r
+        red += share * (r - red)
         index += 1
 
     at = out + (image.to(tl.int64) * height * width + pixel) * CHANNELS

@@ -1,9 +1,7 @@
 """From images to boxes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +9,14 @@ import torch
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
-from dusknet.data.fitting import Fit, boxes_in_images
-from dusknet.data.workers import map_ahead
+from dusknet.data.fitting import Fit, as_input, boxes_in_images, check_takes_images
+from dusknet.data.scanning import batch_size, readable_batches
 from dusknet.errors import DusknetError
 from dusknet.formats.found import Found
-from dusknet.formats.images import Pixels, read_image, with_channels
+from dusknet.formats.images import Pixels
 from dusknet.layers.head import HeadOptions, Predictions
 from dusknet.network import Network
-from dusknet.notices import Tally
 from dusknet.ops.nms import nms
-
-_BATCH_PIXELS = {"cpu": 4 * 416**2, "gpu": 32 * 416**2}
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Search:
 def last_head(net: Network) -> HeadOptions:
     """The options that speak for the whole detector. Raises if the network is none."""
     if not net.heads:
-        raise DusknetError("is not a detector: it has no [yolo] or [region]", net.net_section.path)
+        raise DusknetError("is not a detector: it has no [yolo] or the like", net.net_section.path)
     *others, last = net.heads.values()
     for head in others:
         if head.options.classes != last.options.classes:
@@ -51,18 +46,16 @@ def last_head(net: Network) -> HeadOptions:
                 f"in the [{last.section.name}] on line {last.section.line}"
             )
             raise head.section.error(cause, "classes")
-    if net.settings.channels not in (1, 3):
-        raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
+    check_takes_images(net)
     return last.options
 
 
 class Detector:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._net = engine, engine.net
+        self._engine, self._net = engine.for_still_images(), engine.net
         self._head = last_head(engine.net)
         self._size = engine.net.settings.width, engine.net.settings.height
-        budget = _BATCH_PIXELS["cpu" if engine.device.type == "cpu" else "gpu"]
-        self.batch = min(64, max(1, budget // (self._size[0] * self._size[1])))
+        self.batch = batch_size(engine.net.settings, engine.device)
 
     def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
         """What is in these RGB images, run as one batch."""
@@ -75,18 +68,9 @@ class Detector:
         return self.select(self._engine(torch.cat(inputs)), fits, sizes, search)
 
     def scan(self, paths: Sequence[Path], search: Search) -> Iterator[tuple[int, Found]]:
-        """Each file's index and boxes, decoding ahead. An unreadable file is warned of."""
-        with Tally() as tally, closing(map_ahead(_try_reading, paths, 2 * self.batch)) as results:
-            numbered, readable = enumerate(results), 0
-            while chunk := list(islice(numbered, self.batch)):
-                images = {i: image for i, image in chunk if isinstance(image, np.ndarray)}
-                for error in (error for i, error in chunk if i not in images):
-                    tally.warn("unreadable images", f"{error}; skipped")
-                if images:
-                    yield from zip(images, self.find(list(images.values()), search), strict=True)
-                    readable += len(images)
-        if not readable:
-            raise DusknetError(f"none of the {len(paths)} images can be read")
+        """Each readable file's index and boxes."""
+        for images in readable_batches(paths, self.batch):
+            yield from zip(images, self.find(list(images.values()), search), strict=True)
 
     def select(
         self, outputs: list[Tensor], fits: list[Fit], sizes: list[tuple[int, int]], search: Search
@@ -114,17 +98,9 @@ class Detector:
         ]
 
     def _upload(self, image: Pixels) -> Tensor:
-        pixels = torch.from_numpy(with_channels(image, self._net.settings.channels))
-        return pixels.to(self._engine.device)[None].permute(0, 3, 1, 2) / 255
+        return as_input(image, self._net.settings.channels, self._engine.device)
 
     def _decode(self, outputs: list[Tensor]) -> Predictions:
         heads = zip(self._net.heads.values(), outputs, strict=True)
         by_head = [head.predictions(output, self._size[::-1]) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
-
-
-def _try_reading(path: Path) -> Pixels | DusknetError:
-    try:
-        return read_image(path)
-    except DusknetError as error:
-        return error

@@ -20,17 +20,10 @@ _MAP_SEARCH = Search(thresh=0.005, nms=0.45)
 _RECALL_SEARCH = Search(thresh=0.001, nms=0.4, proposals=True)
 
 
-def validation_list(data: DataFile) -> Path:
-    if data.options.train and not data.options.valid:
-        data.section.warn("has no `valid =` line, so the training images are scored", "valid")
-        return data.file("train")
-    return data.file("valid")
-
-
 class ValidationSet:
     def __init__(self, data: DataFile, names: list[str]) -> None:
         self._names = names
-        self._data = read_labelled_images(validation_list(data), len(names))
+        self._data = read_labelled_images(data.validation_list(), len(names))
         self._difficult = [NO_BOXES] * len(self._data)
         if data.options.difficult:
             self._difficult = self._read_difficult(data)
@@ -65,7 +58,7 @@ def write_submission(
     kind = data.options.eval
     if kind not in ("voc", "coco"):
         raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
-    images, folder = read_image_list(validation_list(data)), data.folder("results")
+    images, folder = read_image_list(data.validation_list()), data.folder("results")
     make_folder(folder)
     results = ((images[index], found) for index, found in detector.scan(images, search))
     if kind == "voc":

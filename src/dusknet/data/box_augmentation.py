@@ -3,7 +3,7 @@
 Positions are fractions of an image, in arrays whose last axis is x, y. No pixel is touched here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,31 +11,14 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from dusknet.data.image_store import Source
+from dusknet.data.plan import SMALLEST_QUADRANT, Draw, Floats, Ints, Plan, recoloured_patches
 from dusknet.layers.head import HeadOptions
-from dusknet.ops.render import PATCH, Patches
+from dusknet.ops.render import Patches
 from dusknet.settings import Settings
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-
 _MOSAIC, _MIXUP = 4, 2  # patches to an image
-_SMALLEST_QUADRANT = 0.2
 _SMALLEST_CROP = 0.05
 BACKGROUND_BLUR = 17
-
-
-@dataclass(frozen=True)
-class Plan:
-    size: tuple[int, int]
-    """Width and height."""
-    sources: Sequence[Source]
-    patches: Patches
-    first_patch: Ints
-    """Image i is made of the patches from `first_patch[i]` up to `first_patch[i + 1]`."""
-    truth: NDArray[np.float32]
-    blur_sizes: Ints
-    blur_spares_boxes: NDArray[np.bool_]
-    noise: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -51,16 +34,13 @@ class _Views:
     """(patches, 2, 2): the top left and bottom right of the part of the output that it fills."""
 
 
-class Augmentation:
+class BoxAugmentation:
     def __init__(self, settings: Settings, head: HeadOptions, most_boxes: int) -> None:
         self._settings, self._head = settings, head
         self._most_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
         self._capacity = most_boxes * self._most_patches
 
-    def plan(
-        self, rng: Generator, size: tuple[int, int], draw: Callable[[int], Sequence[Source]]
-    ) -> Plan:
-        """Plan one batch. `draw(n)` gives n random source images."""
+    def plan(self, rng: Generator, size: tuple[int, int], draw: Draw) -> Plan:
         count = self._settings.batch
         parts = np.where(rng.random(count) < 0.5, self._most_patches, 1)
         first_patch = np.concatenate([[0], parts.cumsum()])
@@ -68,7 +48,7 @@ class Augmentation:
         sources = draw(len(owner))
         source_sizes = np.array([source.pixels.shape[1::-1] for source in sources])
 
-        low, high = _SMALLEST_QUADRANT, 1 - _SMALLEST_QUADRANT
+        low, high = SMALLEST_QUADRANT, 1 - SMALLEST_QUADRANT
         cut = (np.round(rng.uniform(low, high, (count, 2)) * size) / size)[owner]
         quadrant = np.arange(len(owner)) - first_patch[owner]
         before, after = self._margins(rng, source_sizes / size)
@@ -76,7 +56,7 @@ class Augmentation:
 
         patches = self._patches(rng, views, source_sizes, size)
         patches["fill"] = [source.mean_colour for source in sources]
-        patches["weight"] = np.where(parts[owner] == _MIXUP, 0.5, 1)
+        patches["opacity"] = np.where((parts[owner] == _MIXUP) & (quadrant == 1), 0.5, 1)
         truth = self._truth(rng, views, sources, owner, size)
         noisy = rng.random(count) < 0.5
         noise = (noisy * min(self._settings.gaussian_noise, 127) / 255).astype(np.float32)
@@ -122,18 +102,15 @@ class Augmentation:
     def _patches(
         self, rng: Generator, views: _Views, source_sizes: Ints, size: tuple[int, int]
     ) -> Patches:
-        s, count = self._settings, len(source_sizes)
+        count = len(source_sizes)
         corner = views.start + views.shift * views.extent
         step = np.where(views.flipped, -views.extent, views.extent) * source_sizes / size
-        patches = np.zeros(count, PATCH)
+        patches = recoloured_patches(rng, self._settings, count)
         patches["step"] = step
         # Pixels are sampled at their centres.
         corner = np.where(views.flipped, 1 - corner, corner) * source_sizes
         patches["origin"] = corner + step / 2 - 0.5
         patches["window"] = np.round(views.window * size).reshape(count, 4)
-        patches["hue"] = rng.uniform(-1, 1, count) * s.hue
-        patches["saturation"] = random_scale(rng, s.saturation, count)
-        patches["exposure"] = random_scale(rng, s.exposure, count)
         return patches
 
     def _truth(
@@ -171,8 +148,3 @@ class Augmentation:
         whole = np.minimum(self._settings.blur, smallest / 8).astype(np.int64)
         strength = np.where(choice == 2, whole, choice)
         return np.where(strength == 1, BACKGROUND_BLUR, strength // 2 * 2 + 1), strength == 1
-
-
-def random_scale(rng: Generator, limit: float, count: int) -> Floats:
-    """Factors from 1 to `limit`, half of them inverted."""
-    return (1 + (limit - 1) * rng.random(count)) ** rng.choice([-1, 1], count)

@@ -1,0 +1,51 @@
+"""A classifier on a video: `classifier demo` and `threat`."""
+
+from contextlib import closing
+from functools import partial
+from typing import Unpack
+
+from dusknet.cli.classifying import open_classifier
+from dusknet.cli.project import ModelFlags, refuse_to_replace
+from dusknet.drawing.captions import captioned
+from dusknet.errors import DusknetError
+from dusknet.formats.video import VideoReader, VideoWriter
+
+_THREATS = 0.0, 0.6, 1.0  # of the three classes
+_SMOOTHING = 0.2
+
+
+def _watch(
+    gauged: bool,
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    video: str | None = None,
+    *,
+    t: int | None = None,
+    c: int = 0,
+    out_filename: str | None = None,
+    **model: Unpack[ModelFlags],
+) -> None:
+    project = open_classifier(data, cfg, weights, t, model)
+    names, classifier, threat = project.names(), project.classifier, 0.0
+    if gauged and classifier.classes != len(_THREATS):
+        raise DusknetError(f"has {classifier.classes} classes, but the gauge needs three", cfg)
+    if video and out_filename:
+        refuse_to_replace(out_filename, video)
+    with (
+        closing(VideoReader(video or c)) as frames,
+        VideoWriter(out_filename or "", frames.frames_a_second) as writer,
+    ):
+        for number, frame in enumerate(frames, 1):
+            (probabilities,) = classifier.probabilities([frame], classifier.usual_views)
+            lines = project.lines(probabilities, names)
+            if gauged:
+                now = float(probabilities @ probabilities.new_tensor(_THREATS))
+                threat += _SMOOTHING * (now - threat)
+                lines.append(f"threat: {threat:f}")
+            print(f"Frame {number}:", *lines, sep="\n", flush=True)
+            if out_filename:
+                writer.write(captioned(frame, lines, threat if gauged else None))
+
+
+demo, threat = partial(_watch, False), partial(_watch, True)

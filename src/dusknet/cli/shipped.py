@@ -1,0 +1,25 @@
+"""`cfg`: the networks that come with dusknet."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from dusknet.errors import DusknetError, did_you_mean
+from dusknet.formats.files import write_text
+
+
+def copy_cfg(*names: str) -> None:
+    texts = {
+        each.name.removesuffix(".cfg"): each.read_text()
+        for each in (files("dusknet") / "cfg").iterdir()
+    }
+    if not names:
+        for name, text in sorted(texts.items()):
+            print(f"{name:14}{text.splitlines()[0].removeprefix('#')}")
+    for name in (each.removesuffix(".cfg") for each in names):
+        if name not in texts:
+            hint = did_you_mean(name, texts) or "; `dusknet cfg` lists them"
+            raise DusknetError(f"no cfg is called {name}{hint}")
+        if (path := Path(f"{name}.cfg")).exists():
+            raise DusknetError("exists already, and is left as it is", path)
+        write_text(path, texts[name])
+        print(f"Wrote {path}")

@@ -1,0 +1,100 @@
+"""A list of images whose paths name their classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.errors import DusknetError, located
+from dusknet.formats.lists import read_image_entries
+from dusknet.notices import Tally
+
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_PLURALS = "", "s", "es"
+
+
+@dataclass(frozen=True)
+class ClassifiedImages:
+    images: list[Path]
+    classes: NDArray[np.int64]
+
+
+def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
+    """An image whose path names no class, or several alike, is warned of and left out."""
+    finder, images, classes, notes = ClassFinder(labels), [], [], []
+    for number, written, image in read_image_entries(listing):
+        found, doubt = finder.find(written)
+        if doubt:
+            notes.append((number, f"{written} {doubt}", found is None))
+        if found is not None:
+            images.append(image)
+            classes.append(found)
+    if not images:
+        number, cause, _ = notes[0]
+        raise DusknetError(f"{cause}, and no other line names one class", listing, number)
+    with Tally() as tally:
+        for number, cause, skipped in notes:
+            kind = "images without one class" if skipped else "classes found inside a word"
+            tally.warn(kind, located(cause + "; skipped" * skipped, listing, number))
+    return ClassifiedImages(images, np.array(classes))
+
+
+class ClassFinder:
+    """Of the labels in a path, whole words beat parts of words, and inner names beat outer ones."""
+
+    def __init__(self, labels: list[str]) -> None:
+        self._labels = labels
+        self._by_words: dict[tuple[str, ...], set[int]] = defaultdict(set)
+        for number, label in enumerate(labels):
+            self._by_words[tuple(_WORD.findall(label))].add(number)
+        self._most_words = max(map(len, self._by_words))
+        self._in_folder = lru_cache(4096)(self._as_words)
+
+    def find(self, written: str) -> tuple[int | None, str | None]:
+        """The class, if there is just one, and any words of doubt."""
+        path = PurePosixPath(written.replace("\\", "/"))
+        names, text = [path.name, *reversed(path.parts[:-1])], str(path)
+        by_name = [self._as_words(path.stem), *map(self._in_folder, names[1:])]
+        whole = [self._longest(found, text) for found in by_name]
+        candidates = self._narrowed(set(), iter(whole))
+        own_folder = {n for n in self._in_folder(path.parent.name) if self._labels[n] in names[1:2]}
+        if candidates and own_folder and not candidates & own_folder:
+            return None, self._several(candidates | own_folder)
+        everything = set(range(len(self._labels))) if len(candidates) != 1 else set()
+        found = self._narrowed(candidates, (self._longest(everything, t) for t in (*names, text)))
+        if len(found) != 1:
+            return None, self._several(found) if found else "names no class"
+        (number,) = found
+        return number, None if candidates else f"has {self._labels[number]} only inside a word"
+
+    def _as_words(self, name: str) -> set[int]:
+        words, found = _WORD.findall(name), set()
+        for end, last in enumerate(words):
+            for start in range(max(0, end + 1 - self._most_words), end + 1):
+                for ending in _PLURALS:
+                    phrase = (*words[start:end], last.removesuffix(ending))
+                    found |= self._by_words.get(phrase, set())
+        return found
+
+    def _longest(self, numbers: set[int], text: str) -> set[int]:
+        """Those whose label the text holds, unless only as a part of another's."""
+        held = {number: self._labels[number] for number in numbers if self._labels[number] in text}
+        return {
+            number
+            for number, label in held.items()
+            if not any(label in other and label != other for other in held.values())
+        }
+
+    @staticmethod
+    def _narrowed(found: set[int], evidence: Iterator[set[int]]) -> set[int]:
+        while len(found) != 1 and (more := next(evidence, None)) is not None:
+            found = found & more or found or more
+        return found
+
+    def _several(self, numbers: set[int]) -> str:
+        return f"names several classes: {', '.join(self._labels[n] for n in sorted(numbers))}"

@@ -1,0 +1,63 @@
+"""Video files and cameras, frame by frame in RGB."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from secrets import token_hex
+from typing import Self, cast
+
+import cv2
+
+from dusknet.errors import DusknetError
+from dusknet.formats.images import Pixels
+
+_USUAL_RATE = 25
+
+
+class VideoReader:
+    def __init__(self, source: str | int) -> None:
+        """`source` is a file, or the number of a camera."""
+        self._name = f"camera {source}" if isinstance(source, int) else source
+        if isinstance(source, str) and "://" not in source and not os.path.exists(source):  # noqa: PTH110
+            raise DusknetError("cannot be read: no such file or directory", source)
+        self._capture = cv2.VideoCapture(source)
+        if not self._capture.isOpened():
+            raise DusknetError("cannot be opened as a video", self._name)
+        self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _USUAL_RATE
+
+    def __iter__(self) -> Iterator[Pixels]:
+        any_read = False
+        while (frame := self._capture.read())[0]:
+            any_read = True
+            yield cast(Pixels, cv2.cvtColor(frame[1], cv2.COLOR_BGR2RGB))
+        if not any_read:
+            raise DusknetError("has no frame that can be decoded", self._name)
+
+    def close(self) -> None:
+        self._capture.release()
+
+
+class VideoWriter:
+    """MPEG-4, in the container that the name asks for. It takes that name when it is closed."""
+
+    def __init__(self, path: str, frames_a_second: float) -> None:
+        self._path, self._rate = Path(path), frames_a_second
+        self._draft = self._path.parent / f".{token_hex(8)}{self._path.suffix}"
+        self._writer: cv2.VideoWriter | None = None
+
+    def write(self, frame: Pixels) -> None:
+        if self._writer is None:
+            codec, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
+            self._writer = cv2.VideoWriter(str(self._draft), codec, self._rate, size)
+        if not self._writer.isOpened():
+            cause = "cannot be written as a video; use an existing folder, and .avi or .mp4"
+            raise DusknetError(cause, self._path)
+        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._writer is not None and self._writer.isOpened():
+            self._writer.release()
+            self._draft.replace(self._path)

@@ -1,0 +1,1 @@
+"""Training generators against discriminators, and running them."""

@@ -1,0 +1,180 @@
+"""The three adversarial trainers: what each feeds its generator, and by which rule it learns."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor
+
+from dusknet.data.class_labels import ClassifiedImages
+from dusknet.data.fitting import check_takes_images
+from dusknet.data.loader import Batches, Feed, class_batches
+from dusknet.devices import computing_on
+from dusknet.drawing.sheets import as_picture, tiled
+from dusknet.errors import DusknetError
+from dusknet.formats.lists import read_images_in
+from dusknet.layers.base import INPUT, LossLayer, Shape
+from dusknet.network import Network
+from dusknet.settings import Settings
+from dusknet.tasks.adversarial.generating import unit_noise
+from dusknet.tasks.starting import RunOptions, Start
+from dusknet.training.adversarial import AdversarialTrainer, Rule, image_layer
+from dusknet.training.checkpoints import Checkpoints
+from dusknet.training.loop import Run, Watcher, run_training
+
+_LUMA = 0.299, 0.587, 0.114
+_COLUMNS, _ROWS_OF_NOISE = 8, 4
+
+
+class Files(NamedTuple):
+    cfg: str
+    weights: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdversarialOptions(RunOptions):
+    file: str
+    """A list or a folder of training images."""
+    backup: str = "backup"
+    iterations: int | None = None
+    """In place of the generator's `max_batches`."""
+    adversarial_weight: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StyleOptions(AdversarialOptions):
+    style: str
+    adversarial_weight: float = 100.0
+    feature_weight: float = 1e-5
+
+
+def train_image_to_image(
+    generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
+) -> Path:
+    """The generator gets each real image at its own size, and in grey if it takes one channel."""
+    pair = _Pair(Start(options), generator, discriminator, options)
+    check_takes_images(pair.generator)
+    rule = Rule(own_loss=True, adversarial_weight=options.adversarial_weight)
+    shape, luma = pair.generator.shapes[INPUT], torch.tensor(_LUMA, device=pair.device)
+
+    def reduced(real: Tensor) -> Tensor:
+        if shape.channels == 1:
+            real = (real * luma.to(real.dtype).view(3, 1, 1)).sum(1, keepdim=True)
+        return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
+
+    return pair.train(rule, lambda feed: pair.from_real(reduced, pair.generator, feed), watcher)
+
+
+def train_from_noise(
+    generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
+) -> Path:
+    pair = _Pair(Start(options), generator, discriminator, options)
+    rule = Rule(shuffles=False, adversarial_weight=options.adversarial_weight)
+
+    def noise(real: Tensor) -> Tensor:
+        return unit_noise(len(real), pair.generator.shapes[INPUT], pair.device)
+
+    return pair.train(rule, lambda feed: pair.from_real(noise, pair.discriminator, feed), watcher)
+
+
+def train_style(
+    features: Files, generator: Files, discriminator: Files, options: StyleOptions, watcher: Watcher
+) -> Path:
+    pair = _Pair(Start(options), generator, discriminator, options)
+    if (shape := pair.generator.shapes[INPUT]) != pair.image:
+        cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
+        raise pair.generator.net_section.error(cause, "width")
+    styles = read_images_in(options.style)
+    rule = Rule(
+        real=0.99,
+        fake=0.01,
+        adversarial_weight=options.adversarial_weight,
+        features=_feature_network(features, shape, options.dialect).to(pair.device),
+        feature_weight=options.feature_weight,
+    )
+
+    def batches(feed: Feed) -> Batches:
+        contents = pair.crops(pair.images, pair.generator.settings, feed)
+        examples = pair.crops(styles, pair.generator.settings, feed._replace(seed=feed.seed + 1))
+        with closing(contents), closing(examples):
+            yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
+
+    return pair.train(rule, batches, watcher)
+
+
+class _Pair:
+    def __init__(
+        self, start: Start, generator: Files, discriminator: Files, options: AdversarialOptions
+    ) -> None:
+        self._start, self._weights, self._options = start, generator.weights, options
+        self.device = start.device
+        self.generator = start.network(*generator, options.iterations)
+        self.discriminator = start.network(*discriminator)
+        self._layer = image_layer(self.generator)
+        self.image = self.generator.shapes[self._layer]
+        if not any(list(each.parameters()) for each in self.generator.layers[: self._layer + 1]):
+            cause = "this first layer with three channels is the image, but no weights lead to it"
+            raise self.generator.layers[self._layer].section.error(cause)
+        self.images = read_images_in(options.file)
+        self._shown: tuple[Tensor, Tensor] | None = None
+
+    def crops(self, images: list[Path], recipe: Settings, feed: Feed) -> Batches:
+        """Augmented as a classifier's are, at the size of the generated image."""
+        channels, height, width = self.image
+        batch = self.generator.settings.batch
+        settings = replace(recipe, channels=channels, height=height, width=width, batch=batch)
+        return class_batches(
+            ClassifiedImages(images, np.zeros(len(images), int)), settings, 1, feed
+        )
+
+    def from_real(self, inputs: Callable[[Tensor], Tensor], recipe: Network, feed: Feed) -> Batches:
+        with closing(self.crops(self.images, recipe.settings, feed)) as crops:
+            yield from ((inputs(real), real) for real, _ in crops)
+
+    def train(self, rule: Rule, batches: Callable[[Feed], Batches], watcher: Watcher) -> Path:
+        later = self.generator.layers[self._layer + 1 :]
+        if not rule.own_loss and any(not isinstance(each, LossLayer) for each in later):
+            later[0].section.warn(
+                "the image is taken before this layer, so the rest is not trained"
+            )
+        nets = self.generator, self.discriminator
+        trainer = AdversarialTrainer(*nets, rule, self._options.precision)
+        feed = self._start.feed(trainer, self._weights)
+        samples = self._samples if feed.iterations else None
+        checkpoints = Checkpoints(nets, Path(self._options.backup), samples=samples)
+        run = Run("adversarial", len(self.images), checkpoints)
+        return run_training(trainer, self._keeping_the_first(batches(feed)), run, watcher)
+
+    def _keeping_the_first(self, batches: Batches) -> Batches:
+        with closing(batches):
+            for batch in batches:
+                self._shown = self._shown or batch
+                yield batch
+
+    def _samples(self) -> Image:
+        """Always of the same inputs: those, what is made of them, and real images."""
+        assert self._shown is not None
+        inputs, real = self._shown
+        from_noise = min(inputs.shape[2:]) == 1 or inputs.shape[1] not in (1, 3)
+        inputs = inputs[: _COLUMNS * (_ROWS_OF_NOISE if from_noise else 1)].float()
+        with torch.no_grad(), computing_on(self.device):
+            (made,) = self.generator.eval().walk(inputs, [self._layer])
+        rows = [made] if from_noise else [F.interpolate(inputs, made.shape[2:]), made]
+        images = [image for row in (*rows, real[:_COLUMNS]) for image in row]
+        return tiled([*map(as_picture, images)], min(_COLUMNS, len(real)))
+
+
+def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network:
+    net = Network.from_cfg(files.cfg, dialect)
+    if len(net.layers) < 2:
+        raise DusknetError("needs two layers: its features are the last but one's", files.cfg)
+    if files.weights is not None:
+        net.load_weights(files.weights)
+    net.eval().shape_at(len(net.layers) - 2, image)
+    return net

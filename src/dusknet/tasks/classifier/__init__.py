@@ -1,0 +1,1 @@
+"""Classifying images, scoring a classifier, and training one."""

@@ -1,0 +1,75 @@
+"""From images to class probabilities."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dusknet.compiler.engine import Engine
+from dusknet.data.fitting import as_input, check_takes_images
+from dusknet.data.scanning import batch_size, readable_batches
+from dusknet.errors import DusknetError
+from dusknet.formats.images import Pixels
+from dusknet.layers.class_tree import ClassTree
+from dusknet.layers.softmax import Softmax
+from dusknet.network import Network
+from dusknet.tasks.classifier.views import Views, centre, letter_boxed
+
+
+def class_count(net: Network) -> int:
+    """Raises if the network is no classifier."""
+    if net.heads:
+        raise DusknetError("is a detector, not a classifier", net.net_section.path)
+    check_takes_images(net)
+    return math.prod(net.shapes[len(net.layers) - 1])
+
+
+def class_tree(net: Network) -> ClassTree | None:
+    return next((each.tree for each in reversed(net.layers) if isinstance(each, Softmax)), None)
+
+
+class Classifier:
+    def __init__(self, engine: Engine) -> None:
+        self.classes = class_count(engine.net)
+        self._engine, self._net = engine.for_still_images(), engine.net
+        self.batch = batch_size(engine.net.settings, engine.device)
+        boxed = engine.net.dialect.letter_box
+        self.usual_views: Views = letter_boxed if boxed else centre
+
+    def probabilities(self, images: Sequence[Pixels], views: Views) -> Tensor:
+        """(images, classes), on the host. Views of one size run together."""
+        s, device = self._net.settings, self._engine.device
+        by_size: dict[torch.Size, list[tuple[int, Tensor]]] = defaultdict(list)
+        for number, image in enumerate(images):
+            for view in views(as_input(image, s.channels, device), (s.width, s.height)):
+                by_size[view.shape].append((number, view))
+
+        totals, counts = torch.zeros(len(images), self.classes), torch.zeros(len(images), 1)
+        for group in by_size.values():
+            for start in range(0, len(group), self.batch):
+                numbers, inputs = zip(*group[start : start + self.batch], strict=True)
+                owners = torch.tensor(numbers)
+                totals.index_add_(0, owners, self._answers(torch.cat(inputs)))
+                counts.index_add_(0, owners, torch.ones(len(owners), 1))
+        return totals / counts
+
+    def scan(self, paths: Sequence[Path], views: Views) -> Iterator[tuple[int, Tensor]]:
+        """Each readable file's index and probabilities."""
+        for images in readable_batches(paths, self.batch):
+            yield from zip(images, self.probabilities([*images.values()], views), strict=True)
+
+    def _answers(self, inputs: Tensor) -> Tensor:
+        output, tree = self._engine(inputs)[0].flatten(1), class_tree(self._net)
+        if output.shape[1] != self.classes:
+            cause = "has more outputs for a larger image, so it takes only its own size"
+            raise DusknetError(cause, self._net.net_section.path)
+        return (output if tree is None else tree.absolute(output)).cpu()
+
+
+def best(probabilities: Tensor, top: int) -> list[tuple[int, float]]:
+    """The likeliest classes, in order, with their probabilities."""
+    values, classes = probabilities.topk(min(top, len(probabilities)))
+    return list(zip(classes.tolist(), values.tolist(), strict=True))

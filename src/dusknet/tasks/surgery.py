@@ -1,0 +1,85 @@
+"""Edits to a network's weights."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dusknet.errors import DusknetError
+from dusknet.layers.connected import Connected
+from dusknet.layers.convolutional import Convolutional
+from dusknet.layers.weighted import Normalization, WeightedLayer
+from dusknet.network import Network
+from dusknet.ops.batch_norm import EPSILON
+
+
+@torch.no_grad()
+def reset_batch_norm(net: Network) -> None:
+    """Fold it into the weights, and leave one that changes nothing."""
+    for layer, norm in _normalized(net):
+        gain = norm.scale * (norm.variance + EPSILON).rsqrt()
+        layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.dim() - 1)))
+        layer.bias.sub_(gain * norm.mean)
+        _make_neutral(norm)
+
+
+def remove_batch_norm(net: Network) -> None:
+    reset_batch_norm(net)
+    for layer, _ in list(_normalized(net)):
+        layer.norm = None
+
+
+@torch.no_grad()
+def add_batch_norm(net: Network) -> None:
+    for layer in net.layers:
+        if isinstance(layer, Convolutional | Connected) and layer.norm is None:
+            layer.norm = Normalization(len(layer.bias))
+            _make_neutral(layer.norm)
+
+
+@torch.no_grad()
+def swap_red_and_blue(net: Network) -> None:
+    weight = _first_convolution(net).weight
+    weight.copy_(weight.flip(1))
+
+
+@torch.no_grad()
+def rescale_input(net: Network) -> None:
+    """A network for inputs x from -1 to 1 becomes one for (x + 1) / 2."""
+    layer = _first_convolution(net)
+    if layer.options.xnor:
+        raise layer.section.error("takes only its input's signs, so it cannot be rescaled", "xnor")
+    surplus = layer.effective_weight().sum((1, 2, 3))
+    layer.weight.mul_(2)
+    if layer.norm is None:
+        layer.bias.sub_(surplus)
+    else:
+        layer.norm.mean.add_(surplus)
+
+
+def _normalized(net: Network) -> Iterator[tuple[WeightedLayer, Normalization]]:
+    for layer in net.modules():
+        if isinstance(layer, WeightedLayer) and layer.norm is not None:
+            yield layer, layer.norm
+
+
+def _make_neutral(norm: Normalization) -> None:
+    norm.scale.fill_(1)
+    norm.mean.zero_()
+    norm.variance.fill_(1 - EPSILON)
+
+
+def _first_convolution(net: Network) -> Convolutional:
+    first = next((layer for layer in net.layers if layer.decayed()), None)
+    if first is None:
+        raise DusknetError("has no convolution", net.net_section.path)
+    if not isinstance(first, Convolutional) or (first.weight.shape[1], first.options.groups) != (
+        3,
+        1,
+    ):
+        raise first.section.error("the first layer with weights must convolve three channels")
+    if (
+        sum(each.weight is first.weight for each in net.layers if isinstance(each, Convolutional))
+        > 1
+    ):
+        raise first.section.error("a later layer shares these weights, and would change too")
+    return first

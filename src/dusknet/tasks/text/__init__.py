@@ -1,0 +1,1 @@
+"""Recurrent networks that predict the next symbol of a text."""

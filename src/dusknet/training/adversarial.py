@@ -1,0 +1,115 @@
+"""One iteration of a generator and of the discriminator that judges it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dusknet.devices import full_precision
+from dusknet.errors import DusknetError
+from dusknet.layers.base import INPUT, LossLayer, Shape
+from dusknet.network import Network
+from dusknet.ops.straight_through import straight_through
+from dusknet.training.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What pulls at the generated image, and how the discriminator learns."""
+
+    real: float = 1.0
+    fake: float = 0.0
+    adversarial_weight: float = 1.0
+    own_loss: bool = False
+    """The generator's loss layers compare with the real images."""
+    features: Network | None = None
+    """The image is held to its input's features in this network's last layer but one."""
+    feature_weight: float = 1.0
+    shuffles: bool = True
+    """Otherwise the discriminator sees the real images, and then the generated ones."""
+
+
+def image_layer(generator: Network) -> int:
+    for index in range(len(generator.layers)):
+        if generator.shapes[index].channels == 3:
+            return index
+    cause = "is not a generator: none of its layers has three output channels"
+    raise DusknetError(cause, generator.net_section.path)
+
+
+class AdversarialTrainer(Trainer):
+    """`step` takes the generator's inputs and as many real images."""
+
+    def __init__(
+        self, generator: Network, discriminator: Network, rule: Rule, precision: str | None
+    ) -> None:
+        self._rule, self._image_layer = rule, image_layer(generator)
+        _check_pair(generator, discriminator, generator.shapes[self._image_layer])
+        super().__init__(generator, precision=precision)
+        self._judge = Trainer(discriminator, precision=precision)
+        # Its trainer has aliases of its own, so the generator's pass leaves it no gradient.
+        discriminator.requires_grad_(False).train()
+        if rule.features is not None:
+            rule.features.requires_grad_(False).eval()
+        self._verdicts = math.prod(discriminator.shapes[len(discriminator.layers) - 1])
+        shape = generator.settings.batch, *generator.shapes[self._image_layer]
+        self._generated = torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def step(self, images: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]
+        cost = super().step(images, truth)
+        both = torch.cat([truth.to(self._generated), self._generated])
+        choose = torch.randperm if self._rule.shuffles else torch.arange
+        costs = []
+        for rows in choose(len(both), device=self.device).split(self._judge.net.settings.batch):
+            labels = torch.where(rows < len(truth), self._rule.real, self._rule.fake)
+            costs.append(self._judge.step(both[rows], labels[:, None].expand(-1, self._verdicts)))
+        self.other_costs = {"discriminator": torch.stack(costs).mean()}
+        return cost
+
+    @property
+    def skipped_in_a_row(self) -> Tensor:
+        return super().skipped_in_a_row.maximum(self._judge.skipped_in_a_row)
+
+    def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+        rule = self._rule
+        cost, image = self.net.loss_and_output(
+            images, truth if rule.own_loss else None, seen, self._image_layer
+        )
+        # A queue, so that every subdivision can replay the same graph.
+        self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
+        if rule.features is not None:
+            cost = _feature_error(rule.features, images, _weighted(image, rule.feature_weight))
+        wished = truth.new_full((len(image), self._verdicts), rule.real)
+        unreal = self._judge.net.loss(_weighted(image, rule.adversarial_weight), wished, seen)
+        return unreal if cost is None else straight_through(cost, cost + unreal)
+
+
+def _feature_error(features: Network, original: Tensor, image: Tensor) -> Tensor:
+    """The squared error, with the gradient that Darknet's [cost] gives it: half the true one."""
+    (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in (original, image))
+    error = (full_precision(got) - full_precision(wanted)).square().sum()
+    return straight_through(error, error / 2)
+
+
+def _weighted(image: Tensor, weight: float) -> Tensor:
+    """The image, with its gradient multiplied. Any earlier, a small weight would underflow fp16."""
+    return straight_through(image, weight * image)
+
+
+def _check_pair(generator: Network, discriminator: Network, image: Shape) -> None:
+    section, batch = discriminator.net_section, discriminator.settings.batch
+    if discriminator.shapes[INPUT] != image:
+        cause = (
+            f"takes {discriminator.shapes[INPUT]}, but {generator.net_section.path} makes {image}"
+        )
+        raise section.error(cause, "width")
+    if (both := 2 * generator.settings.batch) % batch:
+        cause = f"batch={batch} must divide an iteration's {both} real and generated images"
+        raise section.error(cause, "batch")
+    if not isinstance(last := discriminator.layers[-1], LossLayer):
+        raise last.section.error("a discriminator must end in a loss, such as [logistic]")
+    for layer in discriminator.layers:
+        if layer.common.stopbackward:
+            cause = "stopbackward would keep the discriminator's gradient from the generator"
+            raise layer.section.error(cause, "stopbackward")

@@ -1,0 +1,47 @@
+"""Telling the forks apart by their files."""
+
+import numpy as np
+import pytest
+import torch
+from support.projects import cfg_text, network_from
+from support.recordings import Case, error
+
+from dusknet import Network
+from dusknet.formats.weights import Weights, write_weights
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"),
+    [("gru_pjreddie_tanh_bn", None), ("lstm_alexeyab", None), ("gru_alexeyab", "pjreddie")],
+)
+def test_the_cfg_or_the_header_tells_the_gates_order(recordings, caplog, name, dialect):
+    case = Case(recordings / "layers" / name)
+    net = Network.from_cfg(case.folder / "net.cfg", dialect).eval()
+    net.load_weights(case.folder / "net.weights")
+    want = case.arrays[f"output_{len(net.layers) - 1}"]
+    assert error(net(case.arrays["input"])[0], want) <= case.tolerance and not caplog.messages
+
+
+def test_where_nothing_tells_the_default_is_announced_once(recordings, caplog):
+    folder = recordings / "layers/lstm_pjreddie"
+    for _ in range(2):
+        Network.from_cfg(folder / "net.cfg").load_weights(folder / "net.weights")
+    (message,) = caplog.messages
+    assert "net.weights" in message and "-dialect pjreddie" in message
+
+
+@pytest.mark.parametrize("dialect", [None, "pjreddie"])
+def test_what_either_dialect_saves_it_loads(tmp_path, caplog, dialect):
+    cfg = cfg_text("[net] inputs=3", "[lstm] output=2", "[gru] output=2")
+    saved, loaded = (network_from(tmp_path, cfg, dialect=dialect) for _ in range(2))
+    saved.save_weights(tmp_path / "a.weights")
+    loaded.load_weights(tmp_path / "a.weights")
+    assert all(map(torch.equal, saved.parameters(), loaded.parameters())) and not caplog.messages
+
+
+def test_the_size_tells_a_batchnorm_without_bias(tmp_path):
+    net = network_from(tmp_path, cfg_text("[net] inputs=1", "[batchnorm]")).eval()
+    scale_mean_variance = np.array([6, 1, 4], np.float32)
+    write_weights(tmp_path / "a", Weights(scale_mean_variance, 0, surely_alexeyabs=False))
+    net.load_weights(tmp_path / "a")
+    assert net(torch.full((1, 1, 1, 1), 2.0))[0].item() == pytest.approx(3, abs=1e-4)
