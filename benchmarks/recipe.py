@@ -1,4 +1,4 @@
-"""Time the whole `detector train` command from random weights, and score what it learns."""
+"""Time the whole training command from random weights, and score what it learns."""
 
 import os
 import re
@@ -13,10 +13,14 @@ from time import perf_counter
 from torch import Tensor
 
 from dusknet import Network
+from dusknet.cli.classifying import open_classifier
 from dusknet.cli.project import open_project
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
+from dusknet.data.class_labels import read_classified_images
 from dusknet.metrics.average_precision import MapOptions
+from dusknet.tasks.classifier.scoring import running_accuracy
+from dusknet.tasks.classifier.views import centre
 from dusknet.tasks.detector.finding import Detector
 from dusknet.tasks.detector.scoring import ValidationSet
 
@@ -27,27 +31,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("cfg", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--map", action="store_true", help="train with -map")
+    parser.add_argument("--map", action="store_true", help="train with -map or -topk")
 
 
 def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     """The first seed starts with empty kernel caches, and the others find them warm."""
     data, cfg = data.resolve(), cfg.resolve()
-    scores: list[list[float]] = []
-    command = [sys.executable, "-m", "dusknet", "detector", "train", str(data), str(cfg)]
+    scores: list[dict[str, float]] = []
+    detects = bool(Network.from_cfg(cfg).heads)
+    task, score = ("detector", _detector_scores) if detects else ("classifier", _classifier_scores)
+    command = [sys.executable, "-m", "dusknet", task, "train", str(data), str(cfg)]
     with TemporaryDirectory() as folder:
         caches = "DUSKNET_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR"
         env = os.environ | {name: str(Path(folder, name)) for name in caches}
         for seed in seeds:
-            flags = ["-seed", str(seed), *["-map"] * map]
+            flags = ["-seed", str(seed), *["-map" if detects else "-topk"] * map]
             start = perf_counter()
             log = subprocess.check_output(command + flags, cwd=folder, env=env, text=True)
             seconds = perf_counter() - start
             warmth = "warm" if scores else "cold"
             weights = Path(folder, re.findall("Saving weights to (.*_final.weights)", log)[-1])
-            scores.append(_score(data, cfg, weights))
+            scores.append(score(data, cfg, weights))
             print(f"seed {seed}, {warmth}: {seconds:.1f} s, {_describe(scores[-1])}", flush=True)
-    print(f"mean: {_describe([mean(column) for column in zip(*scores, strict=True)])}")
+    print(f"mean: {_describe({key: mean(each[key] for each in scores) for key in scores[0]})}")
 
 
 class _AsInTraining(Engine):
@@ -55,19 +61,26 @@ class _AsInTraining(Engine):
         return [output.float() for output in self.net(x.to(self.dtype))]
 
 
-def _score(data: Path, cfg: Path, weights: Path) -> list[float]:
+def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     project = open_project(str(data), str(cfg), str(weights))
-    images = ValidationSet(project.data, project.names)
+    score = ValidationSet(project.data, project.names).mean_average_precision
+    scores = {
+        f"mAP@{iou}": score(project.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
+    }
     if "xnor" in cfg.read_text():
         net = Network.from_cfg(cfg)
         net.load_weights(weights)
-        unpacked = images.mean_average_precision(
-            Detector(_AsInTraining(net, Target.chosen())), MapOptions()
-        )
-        print(f"by the training-time forward: {_describe([unpacked.value])}")
-    options = (MapOptions(iou_thresh=iou) for iou in _IOUS)
-    return [images.mean_average_precision(project.detector, each).value for each in options]
+        unpacked = Detector(_AsInTraining(net, Target.chosen()))
+        scores["mAP@0.5 by the training-time forward"] = score(unpacked, MapOptions()).value
+    return scores
 
 
-def _describe(scores: list[float]) -> str:
-    return ", ".join(f"mAP@{iou} {score:.2%}" for iou, score in zip(_IOUS, scores, strict=False))
+def _classifier_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
+    project = open_classifier(str(data), str(cfg), str(weights), 1, {})
+    images = read_classified_images(project.data.validation_list(), project.names())
+    *_, accuracy = running_accuracy(project.classifier, images, 1, centre)
+    return {"top-1": accuracy.value}
+
+
+def _describe(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name} {score:.2%}" for name, score in scores.items())

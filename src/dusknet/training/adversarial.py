@@ -79,22 +79,23 @@ class AdversarialTrainer(Trainer):
         # A queue, so that every subdivision can replay the same graph.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
         if rule.features is not None:
-            cost = _feature_error(rule.features, images, _weighted(image, rule.feature_weight))
+            cost = _feature_error(rule.features, images, image, rule.feature_weight)
         wished = truth.new_full((len(image), self._verdicts), rule.real)
         unreal = self._judge.net.loss(_weighted(image, rule.adversarial_weight), wished, seen)
         return unreal if cost is None else straight_through(cost, cost + unreal)
 
 
-def _feature_error(features: Network, original: Tensor, image: Tensor) -> Tensor:
-    """The squared error, with the gradient that Darknet's [cost] gives it: half the true one."""
-    (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in (original, image))
-    error = (full_precision(got) - full_precision(wanted)).square().sum()
-    return straight_through(error, error / 2)
+def _feature_error(features: Network, original: Tensor, image: Tensor, weight: float) -> Tensor:
+    """The squared error. Its gradient is that of Darknet's [cost], half the true one, weighted."""
+    root = math.sqrt(weight)  # one at each end keeps the gradient between them in fp16's range
+    inputs = original, _weighted(image, root)
+    (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in inputs)
+    return _weighted((full_precision(got) - full_precision(wanted)).square().sum(), root / 2)
 
 
-def _weighted(image: Tensor, weight: float) -> Tensor:
-    """The image, with its gradient multiplied. Any earlier, a small weight would underflow fp16."""
-    return straight_through(image, weight * image)
+def _weighted(x: Tensor, weight: float) -> Tensor:
+    """`x`, with its gradient multiplied."""
+    return straight_through(x, weight * x)
 
 
 def _check_pair(generator: Network, discriminator: Network, image: Shape) -> None:

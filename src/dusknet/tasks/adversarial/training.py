@@ -28,7 +28,6 @@ from dusknet.training.adversarial import AdversarialTrainer, Rule, image_layer
 from dusknet.training.checkpoints import Checkpoints
 from dusknet.training.loop import Run, Watcher, run_training
 
-_LUMA = 0.299, 0.587, 0.114
 _COLUMNS, _ROWS_OF_NOISE = 8, 4
 
 
@@ -61,11 +60,11 @@ def train_image_to_image(
     pair = _Pair(Start(options), generator, discriminator, options)
     check_takes_images(pair.generator)
     rule = Rule(own_loss=True, adversarial_weight=options.adversarial_weight)
-    shape, luma = pair.generator.shapes[INPUT], torch.tensor(_LUMA, device=pair.device)
+    shape = pair.generator.shapes[INPUT]
 
     def reduced(real: Tensor) -> Tensor:
         if shape.channels == 1:
-            real = (real * luma.to(real.dtype).view(3, 1, 1)).sum(1, keepdim=True)
+            real = in_grey(real)
         return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
 
     return pair.train(rule, lambda feed: pair.from_real(reduced, pair.generator, feed), watcher)
@@ -106,6 +105,11 @@ def train_style(
             yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
 
     return pair.train(rule, batches, watcher)
+
+
+def in_grey(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, 1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 class _Pair:

@@ -1,0 +1,102 @@
+"""Train the shipped generators, and measure how far their colours are from the real images'."""
+
+from argparse import ArgumentParser
+from contextlib import chdir
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import dusknet
+from dusknet.cli.shipped import copy_cfg
+from dusknet.data.class_labels import ClassifiedImages
+from dusknet.data.loader import Feed, class_batches
+from dusknet.formats.lists import read_images_in
+from dusknet.layers.base import INPUT
+from dusknet.settings import Settings
+from dusknet.tasks.adversarial import training
+from dusknet.tasks.adversarial.generating import unit_noise
+from dusknet.tasks.adversarial.training import AdversarialOptions, Files, StyleOptions
+from dusknet.training.history import Iteration
+from dusknet.training.loop import Watcher
+
+_SAMPLES, _CPU = 256, torch.device("cpu")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("photos", type=Path, help="to colour and to restyle")
+    parser.add_argument("style", type=Path)
+    parser.add_argument("small", type=Path, help="32 x 32 images for the GAN")
+    parser.add_argument("out", type=Path, help="a new folder, for the weights and sample sheets")
+    parser.add_argument("--iterations", type=int, help="in place of the cfgs' own")
+
+
+class _Losses(Watcher):
+    def __init__(self) -> None:
+        self.averages: list[float] = []
+
+    def iterated(self, iteration: Iteration) -> None:
+        self.averages.append(iteration.average_loss)
+
+
+def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int | None) -> None:
+    photos, style, small = photos.resolve(), style.resolve(), small.resolve()
+    out.mkdir()
+    names = "colorizer", "stylizer", "gan", "critic", "gan-critic", "features"
+    colorizer, stylizer, gan, critic, gan_critic, features = (
+        Files(f"{n}.cfg", None) for n in names
+    )
+    on_photos = AdversarialOptions(file=str(photos), iterations=iterations, seed=0)
+    on_small = AdversarialOptions(file=str(small), iterations=iterations, seed=0)
+    styled = StyleOptions(file=str(photos), style=str(style), iterations=iterations, seed=0)
+    crops = _crops(photos, 64, 160)
+    runs = {
+        colorizer: (training.train_image_to_image, (colorizer, critic, on_photos), crops),
+        stylizer: (
+            training.train_style,
+            (features, stylizer, critic, styled),
+            _crops(style, 64, 160),
+        ),
+        gan: (training.train_from_noise, (gan, gan_critic, on_small), _crops(small, 32, 32)),
+    }
+    with chdir(out):
+        copy_cfg(*names)
+        for (cfg, _), (train, arguments, real) in runs.items():
+            losses, start = _Losses(), perf_counter()
+            weights = train(*arguments, losses)  # type: ignore[operator]
+            seconds, (first, *_, last) = perf_counter() - start, losses.averages
+            before, after = (_colour_distance(_made(cfg, w, crops), real) for w in (None, weights))
+            print(
+                f"{cfg}: {len(losses.averages)} iterations in {seconds:.1f} s, loss {first:.4g} to "
+                f"{last:.4g}, colour distance {before:.3f} to {after:.3f}",
+                flush=True,
+            )
+
+
+def _crops(source: Path, side: int, most: int) -> Tensor:
+    paths = read_images_in(source)
+    settings = Settings(width=side, height=side, channels=3, batch=_SAMPLES, max_crop=most)
+    data, feed = (
+        ClassifiedImages(paths, np.zeros(len(paths), int)),
+        Feed(range(1), _CPU, torch.float32, 1),
+    )
+    ((images, _),) = class_batches(data, settings, 1, feed)
+    return images
+
+
+def _made(cfg: str, weights: Path | None, photos: Tensor) -> Tensor:
+    shape = dusknet.Network.from_cfg(cfg).shapes[INPUT]
+    inputs = {1: training.in_grey(photos), 3: photos}.get(shape.channels)
+    return dusknet.load(cfg, weights)(
+        unit_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs
+    )[0]
+
+
+def _colour_distance(a: Tensor, b: Tensor) -> float:
+    """The Fréchet distance between normal distributions fitted to the pixels' colours."""
+    x, y = (images.cpu().double().transpose(0, 1).flatten(1) for images in (a, b))
+    shared = torch.linalg.eigvals(x.cov() @ y.cov()).real.clamp(min=0).sqrt().sum()
+    apart = (x.mean(1) - y.mean(1)).square().sum() + (x.cov() + y.cov()).trace() - 2 * shared
+    return float(apart.clamp(min=0).sqrt())
