@@ -24,7 +24,9 @@ FLAGS = {
     "precision": Flag(
         "fp32, fp16 or bf16 (fp16 on a GPU, fp32 on a CPU)", Literal["fp32", "fp16", "bf16"], "NAME"
     ),
-    "dialect": Flag("alexeyab (the default) or pjreddie", Literal["alexeyab", "pjreddie"], "NAME"),
+    "dialect": Flag(
+        "alexeyab or pjreddie (what the files tell)", Literal["alexeyab", "pjreddie"], "NAME"
+    ),
     "xnor_padding": Flag("0 as in training (the default), or -1 as in Darknet", int, "N"),
     "batch": Flag("images in one forward pass (1)", Positive, "N"),
     "seed": Flag("make the random choices repeatable", NonNegative, "N"),

@@ -15,13 +15,13 @@ from dusknet.formats.files import read_bytes, write_atomically
 Pixels = NDArray[np.uint8]
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
 
 
 def read_image(path: StrPath) -> Pixels:
     """The image in RGB. Safe and quick to call from many threads."""
     data = read_bytes(path)
-    # OpenCV decodes wholly outside the GIL, but would pass a JPEG that is cut short in silence.
-    if data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
+    if _suits_opencv(data):
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
         if pixels is not None:
             return cast(Pixels, pixels)
@@ -31,6 +31,13 @@ def read_image(path: StrPath) -> Pixels:
         raise DusknetError("is not an image in any known format", path) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DusknetError(f"cannot be decoded: {error}", path) from error
+
+
+def _suits_opencv(data: bytes) -> bool:
+    """It decodes wholly outside the GIL, but passes a file that is cut short in silence."""
+    if data.startswith(_PNG_START):  # libpng prints its complaints about colour profiles
+        return data.endswith(_PNG_END) and not any(c in data[:4096] for c in (b"iCCP", b"eXIf"))
+    return data.startswith(_JPEG_START) and data.endswith(_JPEG_END)
 
 
 def from_pillow(image: Image.Image) -> Pixels:
