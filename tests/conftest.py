@@ -1,4 +1,6 @@
+import json
 import os
+import runpy
 import tarfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,6 +69,28 @@ def reference_data():
     if not os.environ.get("DUSKNET_TEST_DATA"):
         pytest.skip("DUSKNET_TEST_DATA is not set")
     return Path(os.environ["DUSKNET_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def zoo(reference_data, monkeypatch):
+    monkeypatch.chdir(reference_data / "conformance/zoo")  # where tree= paths start
+    return Path.cwd()
+
+
+@pytest.fixture
+def zoo_model(zoo, tmp_path):
+    """Rebuilds a public network's cfg, weights and input as they were recorded."""
+    cfg, weights = tmp_path / "net.cfg", tmp_path / "net.weights"
+
+    def rebuild(name):
+        forward = json.loads((zoo / "index.json").read_text())[name]["forward"]
+        maker = runpy.run_path(str(zoo / "make_weights.py"))
+        cfg.write_text(maker["resized_cfg"](name, forward))
+        assert maker["write_weights"](forward, weights) == forward["crc32"]
+        return cfg, weights, torch.from_numpy(maker["make_input"](forward))
+
+    yield rebuild
+    weights.unlink(missing_ok=True)  # hundreds of megabytes
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A cfg's layers, wired together."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -8,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dusknet import weights_io
+from dusknet import limits, weights_io
 from dusknet.dialect import Dialect, choose_dialect
 from dusknet.errors import DusknetError, StrPath, did_you_mean
 from dusknet.formats.cfg import Section, read_cfg
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.layers import LAYERS, OTHER_FORKS_LAYERS
-from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site
-from dusknet.layers.head import Head
+from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site, WeightBudget
+from dusknet.layers.class_tree import ClassTree
+from dusknet.layers.head import Head, Predictions
 from dusknet.layers.recurrent.base import Recurrent
+from dusknet.layers.softmax import Softmax
 from dusknet.ops.straight_through import inject_delta, straight_through
 from dusknet.settings import read_settings
 
@@ -32,14 +35,15 @@ class Network(nn.Module):
         self.net_section, *layer_sections = sections
         self.settings = s = read_settings(self.net_section)
         self.dialect = dialect
-        self.seen = 0
-        self.shapes = {INPUT: Shape(s.channels, s.height, s.width)}
+        self.seen, self._gates_guessed = 0, False
+        self.shapes = {INPUT: _within_limits(Shape(s.channels, s.height, s.width), sections[0])}
         self.layers: list[Layer] = []
+        budget = WeightBudget()
         samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
         for index, section in enumerate(layer_sections):
-            site = Site(section, dialect, self.layers, self.shapes, s.time_steps)
+            site = Site(section, dialect, self.layers, self.shapes, s.time_steps, budget)
             layer, samples[index] = _build(site, samples)
-            self.shapes[index] = Shape(*samples[index].shape[1:])
+            self.shapes[index] = _within_limits(Shape(*samples[index].shape[1:]), section)
             self.layers.append(layer)
             self.add_module(str(index), layer)
 
@@ -66,6 +70,20 @@ class Network(nn.Module):
     def layer_outputs(self, x: Tensor) -> list[Tensor]:
         """The output of every layer, in the cfg's order."""
         return self.walk(x, keep=range(len(self.layers)))
+
+    def predictions(self, outputs: list[Tensor]) -> Predictions:
+        """All heads' boxes, from their outputs for an input of the cfg's size."""
+        size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
+        by_head = [head.predictions(output, size) for head, output in heads]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
+
+    def class_probabilities(self, output: Tensor) -> Tensor:
+        tree = self.class_tree
+        return output.flatten(1) if tree is None else tree.absolute(output.flatten(1))
+
+    @property
+    def class_tree(self) -> ClassTree | None:
+        return next((each.tree for each in self.layers[::-1] if isinstance(each, Softmax)), None)
 
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
         """Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
@@ -153,7 +171,8 @@ class Network(nn.Module):
         With `partial` it may hold only the first ones; the rest stay as they are.
         """
         cfg = self.net_section.path
-        covered, self.seen = weights_io.load(self.layers, path, cfg, self.dialect, partial)
+        loaded = weights_io.load(self.layers, path, cfg, self.dialect, partial)
+        covered, self.seen, self._gates_guessed = loaded
         return covered
 
     def save_weights(self, path: StrPath) -> None:
@@ -164,7 +183,7 @@ class Network(nn.Module):
 
     def snapshot(self) -> Weights:
         """A copy, on the host, of what a weights file holds."""
-        return weights_io.snapshot(self.layers, self.dialect, self.seen)
+        return weights_io.snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
     def walk(
         self,
@@ -194,6 +213,13 @@ def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
         output = layer(*(samples[source] for source in layer.sources))
     section.warn_of_unread(layer.ignored_options)
     return layer, output
+
+
+def _within_limits(shape: Shape, section: Section) -> Shape:
+    if not 0 < math.prod(shape) <= limits.LAYER_OUTPUTS or shape.channels > limits.CHANNELS:
+        bounds = f"1 to {limits.LAYER_OUTPUTS:,} values in at most {limits.CHANNELS:,} channels"
+        raise section.error(f"[{section.name}] makes {shape}, but the limit is {bounds}")
+    return shape
 
 
 @contextmanager

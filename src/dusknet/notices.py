@@ -1,11 +1,31 @@
 """Warnings. They all go through the `dusknet` logger, which a program may redirect or silence."""
 
 import logging
+import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Self
 
 log = logging.getLogger("dusknet")
+
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Without the characters that a terminal would obey."""
+    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 @cache
@@ -24,13 +44,13 @@ class Tally:
     def warn(self, kind: str, message: str) -> None:
         """`kind` is a plural that reads well after a number, such as "missing images"."""
         self._counts[kind] += 1
-        if self._counts[kind] <= self.SHOWN:
-            log.warning(message)
+        log.log(logging.WARNING if self._counts[kind] <= self.SHOWN else logging.DEBUG, message)
 
     def summarize(self) -> None:
         for kind, count in self._counts.items():
             if count > self.SHOWN:
-                log.warning(f"{count} {kind} in all; the first {self.SHOWN} are named above")
+                message = f"{count} {kind} in all; the first {self.SHOWN} are named above"
+                log.warning(message, extra={"summary": True})
 
     def __enter__(self) -> Self:
         return self

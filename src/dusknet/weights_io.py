@@ -24,8 +24,8 @@ NOT_FOR_TRAINING = "is packed, and has lost the real weights that training needs
 
 def load(
     layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
-) -> tuple[int, int]:
-    """Returns how many layers the file covers, and how many images they have seen."""
+) -> tuple[int, int, bool]:
+    """Returns the layers that the file covers, the images seen, and `is_guess`."""
     weights, size = read_weights(path)
     layout = layout_of(weights, layers, dialect, path)
     sizes = [weights.file_bytes(end) for end in layer_ends(layers, layout)]
@@ -36,15 +36,17 @@ def load(
         raise DusknetError(_explain_size(size, sizes, cfg), path)
     covered = bisect_right(sizes, size)
     fill(layers[:covered], weights, layout, path)
-    return covered, weights.seen
+    return covered, weights.seen, is_guess(weights, layers, dialect)
 
 
 def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath) -> Layout:
     """The header and the size tell what they can, and the dialect the rest."""
     layout = Layout(weights.transposed)
     if weights.surely_alexeyabs:
+        if dialect is PJREDDIE and _gate_order_matters(layers) and weights.records is None:
+            warn_once(located("has AlexeyAB's header, so its gates are read in his order", path))
         return layout
-    if dialect.assumed and _gate_order_matters(layers):
+    if is_guess(weights, layers, dialect):
         cause = (
             "does not tell which Darknet wrote it, and they store gates in different orders: it is "
             "read as AlexeyAB's. For pjreddie's, add -dialect pjreddie"
@@ -54,6 +56,11 @@ def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path:
     if layer_ends(layers, lean)[-1] == len(weights.values):
         layout = lean
     return layout._replace(pjreddies_gates=dialect is PJREDDIE)
+
+
+def is_guess(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
+    """Whether nothing tells the order of the file's gates."""
+    return dialect.assumed and not weights.surely_alexeyabs and _gate_order_matters(layers)
 
 
 def fill(layers: Sequence[Layer], weights: Weights, layout: Layout, path: StrPath) -> None:
@@ -81,12 +88,14 @@ def layer_ends(layers: Sequence[Layer], layout: Layout) -> list[int]:
     return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
 
 
-def snapshot(layers: Sequence[Layer], dialect: Dialect, seen: int) -> Weights:
-    """A copy, on the host, of what that dialect's weights file holds."""
+def snapshot(
+    layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
+) -> Weights:
+    """A copy, on the host, of that dialect's weights file. Its header vouches for no guess."""
     layout = Layout(pjreddies_gates=dialect is PJREDDIE and _gate_order_matters(layers))
     stored = [tensor.detach().flatten() for layer in layers for tensor in layer.stored(layout)]
     values = torch.cat(stored).float().cpu() if stored else torch.empty(0)
-    return Weights(values.numpy(), seen, surely_alexeyabs=not layout.pjreddies_gates)
+    return Weights(values.numpy(), seen, surely_alexeyabs=not (layout.pjreddies_gates or guessed))
 
 
 def _gate_order_matters(layers: Sequence[Layer]) -> bool:

@@ -40,7 +40,7 @@ def test_training_saves_both_networks_and_samples(
     shipped, run, device, line, generator, critic, batch
 ):
     result = run(f"lsd {line} -b 3 -backup runs -device {device}")
-    assert (result.code, result.err) == (0, "")
+    assert result.code == 0 and result.err.count("\n") == result.err.count("random filters")
     assert re.findall(r"(?m)^(\d): gen: [\d.]+, [\d.]+ avg, adv: [\d.]+, ", result.out) == [*"123"]
     seen = [read_weights(f"runs/{name}_final.weights")[0].seen for name in (generator, critic)]
     assert seen == [3 * batch, 6 * batch]
@@ -60,6 +60,7 @@ def test_a_shipped_cfg_replaces_no_file(shipped, run):
 def test_making_images(shipped, run):
     assert run(f"lsd test colorizer.cfg - {IMAGE}").code == 0
     assert Image.open("out.jpg").size == (64, 64)
+    assert "would be lost" in run("lsd test colorizer.cfg - out.jpg").err
     run("lsd gan gan.cfg -seed 1 -out one")
     run("lsd gan gan.cfg -count 4 -out four")
     assert [Image.open(f"{name}.jpg").size for name in ("one", "four")] == [(32, 32), (70, 70)]

@@ -82,13 +82,15 @@ def test_average(run):
     mean, *each = (read_weights(f"{name}.weights")[0] for name in ("mean", 0, 1, 2))
     assert mean.values == pytest.approx(sum(one.values for one in each) / 3, abs=1e-6)
     assert mean.seen == 7
-    assert "would be lost" in run("average made.cfg 0.weights 0.weights 1.weights").err
+    assert "would be lost" in run("average made.cfg 0.weights 1.weights 2.weights").err
 
 
 @pytest.mark.parametrize(
     ("line", "layers", "cause"),
     [
         ("rgbgr made.cfg in out", [DENSE], "must convolve three channels"),
+        ("rgbgr made.cfg in out", ["[batchnorm]", FLOAT(3)], "must convolve three channels"),
+        ("rgbgr made.cfg in out", ["[empty]", FLOAT(3), "[shortcut] from=0"], "would change"),
         ("rescale made.cfg in out", [XNOR(4)], "cannot be rescaled"),
         ("reset made.cfg in in", [DENSE], "would be lost"),
     ],

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +26,6 @@ def entries(having=None):
     ]
 
 
-@pytest.fixture
-def zoo(reference_data, monkeypatch):
-    monkeypatch.chdir(reference_data / "conformance/zoo")  # where tree= paths start
-    return Path.cwd()
-
-
 def test_no_entry_drops_out_unnoticed(zoo):
     assert (len(entries()), len(entries(having="forward"))) == (140, 21)
 
@@ -48,14 +41,11 @@ def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "entry"), entries(having="forward"))
-def test_recorded_outputs(zoo, name, entry, tmp_path, device):
-    forward, maker = entry["forward"], runpy.run_path(str(zoo / "make_weights.py"))
+def test_recorded_outputs(zoo_model, name, entry, device):
+    forward = entry["forward"]
     if "sign_margin" in forward and device.type != "cpu":
         pytest.skip("one flipped sign changes the whole output, so only the CPU can match")
-    cfg, weights = tmp_path / "net.cfg", tmp_path / "net.weights"
-    cfg.write_text(maker["resized_cfg"](name, forward))
-    assert maker["write_weights"](forward, weights) == forward["crc32"]
-    x = torch.from_numpy(maker["make_input"](forward))
+    cfg, weights, x = zoo_model(name)
     with np.load(forward["outputs"]) as arrays:
         wanted = {int(key[7:]): arrays[key] for key in arrays if key.startswith("output_")}
 
@@ -66,6 +56,5 @@ def test_recorded_outputs(zoo, name, entry, tmp_path, device):
             outputs = net.layer_outputs(x)
         assert max(error(outputs[i], want) for i, want in wanted.items()) <= forward["tolerance"]
     tuned = dusknet.load(cfg, weights, device=device, precision="fp32")(x)
-    weights.unlink()
     for got, index in zip(tuned, net.heads or [max(wanted)], strict=True):
         assert error(got, wanted[index]) <= forward["tolerance"]

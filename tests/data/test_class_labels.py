@@ -34,6 +34,9 @@ def test_whole_words_win(path, label):
         ("signs/+/1.jpg", "+", "has + only inside a word"),
         ("cat_and_dog.jpg", None, "names several classes: cat, dog"),
         ("dog/cat.jpg", None, "names several classes: cat, dog"),
+        ("dogs/cat.jpg", None, "names several classes: cat, dog"),
+        ("classification/bird.jpg", None, "names no class"),
+        ("catalog/Dog/1.jpg", None, "names no class"),
         ("birds/1.jpg", None, "names no class"),
     ],
 )

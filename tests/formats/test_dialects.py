@@ -19,7 +19,8 @@ def test_the_cfg_or_the_header_tells_the_gates_order(recordings, caplog, name, d
     net = Network.from_cfg(case.folder / "net.cfg", dialect).eval()
     net.load_weights(case.folder / "net.weights")
     want = case.arrays[f"output_{len(net.layers) - 1}"]
-    assert error(net(case.arrays["input"])[0], want) <= case.tolerance and not caplog.messages
+    assert error(net(case.arrays["input"])[0], want) <= case.tolerance
+    assert len(caplog.messages) == bool(dialect)
 
 
 def test_where_nothing_tells_the_default_is_announced_once(recordings, caplog):
@@ -37,6 +38,14 @@ def test_what_either_dialect_saves_it_loads(tmp_path, caplog, dialect):
     saved.save_weights(tmp_path / "a.weights")
     loaded.load_weights(tmp_path / "a.weights")
     assert all(map(torch.equal, saved.parameters(), loaded.parameters())) and not caplog.messages
+
+
+def test_a_guess_is_not_written_down_as_certain(recordings, run, tmp_path):
+    cfg, weights = (
+        recordings / "layers/lstm_pjreddie" / f"net.{end}" for end in ("cfg", "weights")
+    )
+    assert run("average", cfg, tmp_path / "mean", weights, weights).code == 0
+    assert (tmp_path / "mean").read_bytes() == weights.read_bytes()
 
 
 def test_the_size_tells_a_batchnorm_without_bias(tmp_path):

@@ -78,6 +78,18 @@ def test_steps_equal_plain_autograd(tmp_path, any_path, name):
         assert (net.layers[0].weight - start.layers[0].weight).abs().max() > 0.01
 
 
+def test_the_discriminators_schedule_follows_the_generator(tmp_path):
+    both = (
+        (f"{GENERATOR[0]} max_batches=4", *GENERATOR[1:]),
+        (f"{NET} policy=poly power=1", *CRITIC[1:]),
+    )
+    trainer = AdversarialTrainer(
+        *(network_from(tmp_path, cfg_text(*n)) for n in both), Rule(), None
+    )
+    trainer.step(*torch.rand(2, BATCH, 3, 6, 6))
+    assert trainer._judge.rate == pytest.approx(0.75 * RATE)
+
+
 def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
     nets = [network_from(tmp_path, cfg_text(*n)) for n in (GENERATOR, CRITIC)]
     trainer, seen = AdversarialTrainer(*nets, Rule(), None), []
@@ -94,6 +106,7 @@ def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
         ((f"{NET} width=8", *CRITIC[1:]), "takes 8 x 6 x 3, but .* makes 6 x 6 x 3"),
         ((f"{NET} batch=3", *CRITIC[1:]), "batch=3 must divide"),
         (CRITIC[:-1], "must end in a loss"),
+        ((*CRITIC[:-1], "[softmax]"), "get one label"),
     ],
 )
 def test_a_pair_that_does_not_fit(tmp_path, critic, cause):

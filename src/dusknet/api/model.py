@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -17,6 +18,7 @@ from dusknet.api.detections import Detections
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.compiler.report import explain
+from dusknet.data.workers import in_groups
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import Pixels, from_pillow, read_image
@@ -133,6 +135,14 @@ class Model:
             for probabilities in classifier.probabilities(batch, classifier.usual_views)
         ]
 
+    def export(self, path: StrPath, *, raw: bool = False) -> None:
+        """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
+        from dusknet.compiler.onnx_export import export_onnx
+
+        net = deepcopy(self._engine.net).cpu()
+        net.set_time_steps(1)
+        export_onnx(net, self.names, path, raw, self._engine.target.xnor_padding)
+
     def explain(self) -> str:
         """Each step for one image of the cfg's size, its kernel, and why any is a fallback."""
         return explain(self._engine, batch=1)
@@ -159,8 +169,7 @@ def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[st
 
 
 def _in_batches(images: Sequence[ImageLike], size: int) -> Iterator[list[Pixels]]:
-    for start in range(0, len(images), size):
-        yield [_as_pixels(image) for image in images[start : start + size]]
+    return in_groups(map(_as_pixels, images), size)
 
 
 def _as_pixels(image: ImageLike) -> Pixels:

@@ -72,7 +72,7 @@ def try_layer(
     net, classifier, names = project.net, project.classifier, project.names()
     index, s = layer_number(layer, net), net.settings
     engine = open_engine(net, model, [index]).for_still_images()
-    ((name, _, pixels),) = given_images(image)
+    name, _, pixels = next(given_images(image))
     for norm in net.layers[index].modules():
         if isinstance(norm, Normalization):
             for row in zip(norm.mean, norm.variance, norm.scale.detach(), strict=True):

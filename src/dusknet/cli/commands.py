@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from dusknet.cli.flags import (
+    DEMO_FLAGS,
     DEVICE_FLAGS,
+    EXPORT_FLAGS,
     FLAGS,
     NIGHTMARE_FLAGS,
     PICTURE_FLAGS,
@@ -60,6 +62,18 @@ COMMANDS = {
         "quickstart.quickstart",
         ("seed", *DEVICE_FLAGS, "precision"),
     ),
+    "new": Command(
+        "FOLDER",
+        "make a project of a folder of labelled images",
+        "creating.new",
+        ("from", "weights", "names", "name", "seed"),
+    ),
+    "check": Command(
+        "DATA CFG [WEIGHTS]",
+        "report all that is wrong with a project",
+        "checking.check",
+        ("decode",),
+    ),
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
         "train a detector, from scratch or from whole or partial weights",
@@ -68,15 +82,25 @@ COMMANDS = {
     ),
     "detector test": Command(
         "DATA CFG [WEIGHTS] [IMAGE]",
-        "detect in an image, or in the paths on standard input",
+        "detect in an image, a folder, or the paths on standard input",
         "detecting.test",
         _DETECTING,
+    ),
+    "detector demo": Command(
+        "DATA CFG [WEIGHTS] [VIDEO]",
+        "detect in a video, or with a camera",
+        "detector_video.demo",
+        (
+            *("thresh", "ext_output", "letter_box", "c", "s", "time_limit_sec", "out_filename"),
+            *("json_file_output", "prefix", "dontdraw_bbox", *_MODEL),
+        ),
+        DEMO_FLAGS,
     ),
     "detector map": Command(
         "DATA CFG [WEIGHTS]",
         "mean average precision on the valid images",
         "scoring.mean_average_precision",
-        ("thresh", "iou_thresh", "points", *_MODEL),
+        ("thresh", "iou_thresh", "points", "coco", "plots", *_MODEL),
     ),
     "detector valid": Command(
         "DATA CFG [WEIGHTS]",
@@ -220,6 +244,13 @@ COMMANDS = {
         "list the cfg files that come with dusknet, or copy some here",
         "shipped.copy_cfg",
     ),
+    "export": Command(
+        "CFG WEIGHTS OUT",
+        "write an ONNX file",
+        "exporting.export",
+        ("raw", "names", "dialect", "xnor_padding"),
+        EXPORT_FLAGS,
+    ),
     "partial": Command(
         "CFG WEIGHTS OUT N",
         "keep the weights of the first N layers, to train from",
@@ -255,7 +286,7 @@ COMMANDS = {
 }
 
 DARKNETS_OTHER_COMMANDS = {
-    *("detector demo", "detector draw", "detector valid2"),
+    *("detector draw", "detector valid2"),
     *("classifier gun", "classifier csv", "classifier fout"),
     *("lsd trainprog", "lsd traincolor", "lsd color", "super train"),
     *("rnn vec", "rnn validtactic", "rnn generatetactic"),

@@ -1,25 +1,30 @@
 """`detector test`, `detect` and `yolo test`."""
 
-import json
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from dusknet.cli.project import ModelFlags, open_engine, open_network, open_project
-from dusknet.cli.prompting import given_images, reporting_time
+from dusknet.cli.project import (
+    ModelFlags,
+    open_engine,
+    open_network,
+    open_project,
+    refuse_to_replace,
+)
+from dusknet.cli.prompting import given_images, is_folder, reporting_time
 from dusknet.console.lines import detection_lines
 from dusknet.dialect import PJREDDIE
 from dusknet.drawing.boxes import draw_detections
-from dusknet.formats.files import read_bytes, write_atomically, write_text
+from dusknet.formats.files import make_folder, read_bytes, write_atomically
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.labels import label_path, write_labels
 from dusknet.formats.lists import read_names
-from dusknet.formats.results import json_objects
-from dusknet.tasks.detector.finding import Detector, Search, last_head
+from dusknet.formats.results import JsonFrames
+from dusknet.tasks.detector.finding import USUAL_NMS, Detector, Search, last_head
 
-_NMS, _YOLOV1_NMS = 0.45, 0.4
+_YOLOV1_NMS = 0.4
 _PICTURE = "predictions.jpg"
 _VOC_NAMES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -43,26 +48,22 @@ def test(
 ) -> None:
     project = open_project(data, cfg, weights, **model)
     search = Search(
-        project.dialect.detection_thresh if thresh is None else thresh, _NMS, letter_box
+        project.dialect.detection_thresh if thresh is None else thresh, USUAL_NMS, letter_box
     )
     picture, json_file = _PICTURE, out
     if project.dialect is PJREDDIE and out:  # there, -out names the picture
         picture, json_file = f"{out}.jpg", None
 
-    frames: list[dict[str, object]] = []
-    try:
-        for name, path, pixels in given_images(image):
+    with JsonFrames(json_file, project.names) as frames:
+        for number, (name, path, pixels) in enumerate(given_images(image), 1):
             with reporting_time(name):
                 (found,) = project.detector.find([pixels], search)
-            shown = _show(pixels, found, project.names, ext_output, picture)
-            if json_file:
-                objects = json_objects(shown, project.names)
-                frames.append({"frame_id": len(frames) + 1, "filename": name, "objects": objects})
+            shown = _show(
+                pixels, found, project.names, ext_output, _picture(path, image) or picture
+            )
+            frames.add(number, shown, name)
             if save_labels:
                 _save_labels(label_path(path), found)
-    finally:  # what was found before a Ctrl-C is kept
-        if json_file and frames:
-            write_text(json_file, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
 
 
 def detect(cfg: str, weights: str, image: str | None = None, **flags: Any) -> None:
@@ -86,10 +87,20 @@ def yolo_test(
     known = list(_VOC_NAMES) if classes == len(_VOC_NAMES) else [*map(str, range(classes))]
     known = read_names(names, classes) if names else known
     detector = Detector(open_engine(net, model))
-    for name, _, pixels in given_images(image):
+    for name, path, pixels in given_images(image):
         with reporting_time(name):
             (found,) = detector.find([pixels], Search(thresh, _YOLOV1_NMS))
-        _show(pixels, found, known, ext_output, _PICTURE)
+        _show(pixels, found, known, ext_output, _picture(path, image) or _PICTURE)
+
+
+def _picture(path: Path, argument: str | None) -> str | None:
+    """Each image of a folder gets a picture of its own."""
+    if not (argument and is_folder(argument)):
+        return None
+    picture = "predictions" / path.relative_to(argument).with_suffix(".jpg")
+    refuse_to_replace(str(picture), str(path))
+    make_folder(picture.parent)
+    return str(picture)
 
 
 def _show(pixels: Pixels, found: Found, names: list[str], with_boxes: bool, picture: str) -> Found:

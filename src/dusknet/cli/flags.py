@@ -1,9 +1,16 @@
 """Every flag, declared once."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from dusknet.formats.options import Fraction, NonNegative, NonNegativeFloat, Positive, PositiveFloat
+from dusknet.formats.options import (
+    Fraction,
+    NonNegative,
+    NonNegativeFloat,
+    Positive,
+    PositiveFloat,
+    Range,
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,20 @@ FLAGS = {
     "num_of_clusters": Flag("how many anchors (5)", Positive, "N"),
     "width": Flag("the network's width", Positive, "N"),
     "height": Flag("the network's height", Positive, "N"),
-    "names": Flag("the class names (Pascal VOC's, if there are 20)", str, "FILE"),
+    "names": Flag("the class names, one a line", str, "FILE"),
+    "coco": Flag("add COCO's AP@[.5:.95] and its other figures"),
+    "plots": Flag("draw precision-recall curves and a confusion matrix"),
+    "s": Flag("frames to skip after each one (0)", NonNegative, "N"),
+    "time_limit_sec": Flag("stop after so many seconds", NonNegativeFloat, "X"),
+    "json_file_output": Flag("write the detections as JSON", str, "FILE"),
+    "dontdraw_bbox": Flag("write the frames without their boxes"),
+    "from": Flag(
+        "a cfg, or a preset: tiny (the default), binary or classifier", str, "CFG", "template"
+    ),
+    "weights": Flag("start from these weights for that cfg, in the layers that fit", str, "FILE"),
+    "name": Flag("the stem of the project's files (the folder's name)", str, "NAME"),
+    "decode": Flag("decode every image, and not only those that look damaged"),
+    "raw": Flag("give the layers' outputs, and not boxes and scores"),
     "topk": Flag("score the valid images as training goes, and keep the best weights"),
     "t": Flag("how many of the best classes count (the .data file's top)", Positive, "N"),
     "c": Flag("the camera, if there is no video (0)", NonNegative, "N"),
@@ -69,7 +89,11 @@ FLAGS = {
     "iters": Flag("steps to a round (10)", Positive, "N"),
     "rate": Flag("the size of a step (0.04)", float, "X"),
     "range": Flag("how many layers around LAYER take turns (1)", Positive, "N"),
-    "octaves": Flag("how many sizes take turns, each 3/4 of the last (4)", Positive, "N"),
+    "octaves": Flag(
+        "how many sizes take turns, each 3/4 of the last (4)",
+        Annotated[int, Range(1, most=50)],
+        "N",
+    ),
     "norm": Flag("0 leaves the gradient unnormalised (1)", bool, "N"),
     "zoom": Flag("the share of the picture that the next round keeps (1)", PositiveFloat, "X"),
     "rotate": Flag("radians to turn between rounds (0)", float, "X"),
@@ -85,6 +109,8 @@ TEXT_FLAGS = {
     "file": Flag("the text (train: data/shakespeare.txt; valid: standard input)", str, "FILE"),
     "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "opening"),
 }
+DEMO_FLAGS = {"prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P")}
+EXPORT_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}
 PICTURE_FLAGS = {"out": Flag("the picture's name, less .jpg (out)", str, "NAME")}
 NIGHTMARE_FLAGS = {"thresh": Flag("deviations above the mean that stand out (1)", float, "X")}
 YOLO_FLAGS = {"thresh": Flag("the lowest score that counts as a detection (0.2)", Fraction, "X")}

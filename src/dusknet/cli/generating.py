@@ -6,11 +6,12 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from dusknet.cli.project import ModelFlags, open_engine, open_network
+from dusknet.cli.project import ModelFlags, open_engine, open_network, refuse_to_replace
 from dusknet.cli.prompting import given_images, reporting_time
 from dusknet.compiler.engine import Engine
 from dusknet.data.fitting import as_input, check_takes_images
-from dusknet.drawing.sheets import as_picture, tiled
+from dusknet.drawing.sheets import tiled
+from dusknet.drawing.tensors import as_picture
 from dusknet.formats.images import write_image
 from dusknet.layers.base import INPUT
 from dusknet.tasks.adversarial.generating import round_trip, unit_noise
@@ -31,7 +32,8 @@ def test(
     engine = _generator(cfg, weights, model)
     check_takes_images(engine.net)
     s = engine.net.settings
-    for name, _, pixels in given_images(image):
+    for name, path, pixels in given_images(image):
+        refuse_to_replace(f"{out}.jpg", str(path))
         with reporting_time(name):
             (x,) = centre(as_input(pixels, s.channels, engine.device), (s.width, s.height))
             picture = as_picture(engine(x)[0][0])
@@ -81,7 +83,8 @@ def enlarge(
     if (last := net.shapes[len(net.layers) - 1]).channels not in (1, 3):
         raise net.layers[-1].section.error(f"the last layer makes {last}, which is no image")
     engine = open_engine(net, model).for_still_images()
-    for name, _, pixels in given_images(image):
+    for name, path, pixels in given_images(image):
+        refuse_to_replace(f"{out}.jpg", str(path))
         with reporting_time(name):
             picture = as_picture(
                 engine(as_input(pixels, net.settings.channels, engine.device))[0][0]

@@ -7,7 +7,7 @@ from dusknet.cli.project import ModelFlags, open_engine, open_network
 from dusknet.compiler import report
 from dusknet.compiler.engine import Engine
 from dusknet.devices import describe
-from dusknet.drawing.sheets import filter_sheet
+from dusknet.drawing.tensors import filter_sheet
 from dusknet.errors import DusknetError
 from dusknet.formats.images import write_image
 from dusknet.layers.weighted import WeightedLayer

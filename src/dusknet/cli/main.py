@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 from importlib import import_module
 
@@ -10,15 +11,16 @@ from dusknet import __version__
 from dusknet.cli.help import command_help, overview
 from dusknet.cli.parsing import find_command, parse
 from dusknet.errors import DusknetError
-from dusknet.notices import log
+from dusknet.notices import log, printable
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_OUT_OF_MEMORY = "out of memory|can't allocate memory|size calculation overflowed"  # PyTorch's
 
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a progress bar swaps it.
-        print(f"dusknet: warning: {record.getMessage()}", file=sys.stderr)
+        print(f"dusknet: warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -30,7 +32,12 @@ def main(argv: list[str] | None = None) -> int:
         _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except DusknetError as error:
-        print(f"dusknet: error: {error}", file=sys.stderr)
+        print(f"dusknet: error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error))):
+            raise
+        print("dusknet: error: out of memory; use a smaller batch or input", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("dusknet: interrupted", file=sys.stderr)

@@ -11,7 +11,7 @@ from dusknet.cli.project import layer_number, open_network
 from dusknet.cli.prompting import given_images
 from dusknet.data.fitting import as_input, check_takes_images
 from dusknet.devices import choose_device
-from dusknet.drawing.sheets import as_picture
+from dusknet.drawing.tensors import as_picture
 from dusknet.formats.files import make_folder
 from dusknet.formats.images import write_image
 from dusknet.tasks.dreaming import Dream, exciting, matching
@@ -36,7 +36,7 @@ def nightmare(
     check_takes_images(net)
     net.eval().requires_grad_(False).to(where).set_time_steps(1)
     dream = Dream(layer=layer_number(layer, net), **recipe)
-    ((_, path, pixels),) = given_images(image)
+    _, path, pixels = next(given_images(image))
     make_folder(Path(prefix))
     random.seed(seed)
     torch.manual_seed(seed)

@@ -80,12 +80,14 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
             raise DusknetError(f"-{name} takes no value")
         flags[name] = text = attached or (next(rest, "") if takes_value else "")
         is_flag = text.removeprefix("-") in _KNOWN_FLAGS.keys() - {text}
-        if takes_value and (is_flag or not text.strip(", ")):
+        if takes_value and (is_flag or not text):
             raise DusknetError(f"-{name} needs a value")
     return words, flags
 
 
 def _value(name: str, text: str, kind: Any) -> Any:
+    if kind is not str and not text.strip(", "):
+        raise DusknetError(f"-{name} needs a value")
     try:
         return parse_option(text, kind)
     except ValueError as error:

@@ -1,5 +1,6 @@
-"""The image that a command names, or else those whose paths come on standard input."""
+"""The image or folder that a command names, or else those whose paths come on standard input."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +11,9 @@ from time import perf_counter
 from dusknet.errors import DusknetError
 from dusknet.formats.files import find_path
 from dusknet.formats.images import Pixels, read_image
+from dusknet.formats.lists import read_images_in
 from dusknet.formats.text import unquote, wide_encoding
-from dusknet.notices import log
+from dusknet.notices import log, printable
 
 _PROMPT = "Enter Image Path: "
 
@@ -19,12 +21,13 @@ _PROMPT = "Enter Image Path: "
 def given_images(image: str | None) -> Iterator[tuple[str, Path, Pixels]]:
     """Each one's path as written and as found. Unreadable ones are an error only at the end."""
     unreadable = 0
-    for name in [image] if image else _asked_for_paths():
+    in_folder = [*map(str, read_images_in(image))] if image and is_folder(image) else []
+    for name in in_folder or ([image] if image else _asked_for_paths()):
         path = find_path(name, beside=Path())
         try:
             pixels = read_image(path)
         except DusknetError as error:
-            if image:
+            if image and not in_folder:
                 raise
             log.warning(f"{error}; skipped")
             unreadable += 1
@@ -34,11 +37,15 @@ def given_images(image: str | None) -> Iterator[tuple[str, Path, Pixels]]:
         raise DusknetError(f"{unreadable} of the images could not be read")
 
 
+def is_folder(name: str) -> bool:
+    return os.path.isdir(name)  # noqa: PTH112  (Path.is_dir raises on an overlong name)
+
+
 @contextmanager
 def reporting_time(name: str) -> Iterator[None]:
     start = perf_counter()
     yield
-    print(f"{name}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
+    print(f"{printable(name)}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
 
 
 def _asked_for_paths() -> Iterator[str]:

@@ -5,8 +5,12 @@ from typing import Unpack
 from dusknet.cli.project import ModelFlags, open_project
 from dusknet.console.lines import map_lines, recall_line
 from dusknet.metrics.average_precision import MapOptions
+from dusknet.metrics.coco import CocoTally
+from dusknet.metrics.confusion import Confusion
 from dusknet.tasks.detector.finding import Search
 from dusknet.tasks.detector.scoring import ValidationSet, write_submission
+
+_CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
 
 
 def mean_average_precision(
@@ -17,12 +21,27 @@ def mean_average_precision(
     thresh: float = MapOptions.thresh,
     iou_thresh: float = MapOptions.iou_thresh,
     points: int = MapOptions.points,
+    coco: bool = False,
+    plots: bool = False,
     **model: Unpack[ModelFlags],
 ) -> None:
     project = open_project(data, cfg, weights, **model)
     validation = ValidationSet(project.data, project.names)
     options = MapOptions(thresh, iou_thresh, points)
-    print(*map_lines(validation.mean_average_precision(project.detector, options)), sep="\n")
+    names = project.names
+    by_coco = CocoTally(len(names)) if coco else None
+    confusion = Confusion(len(names), options) if plots else None
+    listeners = (each.add for each in (by_coco, confusion) if each)
+    report = validation.mean_average_precision(project.detector, options, *listeners)
+    print(*map_lines(report), sep="\n")
+    if by_coco:
+        print(f"\n{by_coco.summary()}")
+    if confusion:
+        from dusknet.drawing.plots import plot_confusion, plot_precision_recall
+
+        plot_precision_recall(_CURVES, report.curves, names, report.average_precisions)
+        plot_confusion(_CONFUSION, confusion.counts, names)
+        print(f"\nWrote {_CURVES} and {_CONFUSION}")
 
 
 def valid(

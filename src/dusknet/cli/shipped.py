@@ -1,17 +1,15 @@
 """`cfg`: the networks that come with dusknet."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from dusknet.errors import DusknetError, did_you_mean
 from dusknet.formats.files import write_text
 
+SHIPPED = Path(__file__).parents[1] / "cfg"
+
 
 def copy_cfg(*names: str) -> None:
-    texts = {
-        each.name.removesuffix(".cfg"): each.read_text()
-        for each in (files("dusknet") / "cfg").iterdir()
-    }
+    texts = {each.stem: each.read_text() for each in SHIPPED.glob("*.cfg")}
     if not names:
         for name, text in sorted(texts.items()):
             print(f"{name:14}{text.splitlines()[0].removeprefix('#')}")

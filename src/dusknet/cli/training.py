@@ -53,7 +53,7 @@ def _networks(words: tuple[str | None, ...], count: int) -> list[Files]:
     networks, rest = [], list(words)
     while rest and (cfg := rest.pop(0)):
         has_weights = rest and not (rest[0] or "").lower().endswith(".cfg")
-        networks.append(Files(cfg, rest.pop(0) if has_weights else None))
+        networks.append(Files(cfg, _unless_spare(rest.pop(0)) if has_weights else None))
     if rest or len(networks) != count:
         raise DusknetError(f"expected {count} cfg files, each followed by its weights or by -")
     return networks

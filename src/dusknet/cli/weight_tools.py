@@ -30,7 +30,8 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
     if len(source.values) not in weights_io.layer_ends(net.layers, layout):
         log.warning(f"{weights} is not of {cfg}; their first {count} layers must be alike")
     refuse_to_replace(out, cfg, weights)
-    write_weights(out, weights_io.snapshot(kept, net.dialect, seen=0))
+    guessed = weights_io.is_guess(source, kept, net.dialect)
+    write_weights(out, weights_io.snapshot(kept, net.dialect, 0, guessed))
     print(f"Saving weights to {out}")
 
 
@@ -47,12 +48,13 @@ def pack(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> Non
 
 def average(cfg: str, out: str, *files: str, dialect: str | None = None) -> None:
     """The result has the first file's image count."""
+    if Path(out).exists():  # in the other tools, this argument is an input
+        raise DusknetError("exists already, and would be lost: OUT comes before the weights", out)
     net, total, seen = Network.from_cfg(cfg, dialect), np.zeros(()), []
     for weights in files:
         _load_real_weights(net, weights)
         total = total + net.snapshot().values.astype(np.float64)
         seen.append(net.seen)
-    refuse_to_replace(out, cfg, *files)
     mean = (total / len(files)).astype(np.float32)
     write_weights(out, replace(net.snapshot(), values=mean, seen=seen[0]))
     print(f"Saving weights to {out}")

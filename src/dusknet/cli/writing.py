@@ -13,6 +13,7 @@ from dusknet.devices import choose_device
 from dusknet.errors import DusknetError
 from dusknet.formats.lists import read_names
 from dusknet.formats.tokens import bytes_as_symbols
+from dusknet.notices import log
 from dusknet.tasks.text.model import TextModel
 from dusknet.tasks.text.training import read_symbols
 
@@ -69,7 +70,9 @@ def valid(
         raise DusknetError("has no text to score", file or "the input")
     if not tokenized:
         model.read(_as_symbols(opening, model))
-    words = 1 + np.cumsum(np.isin(text[1:], list(b" \t\n")) | tokenized)
+    elif opening != _OPENING:
+        log.warning("-seed has no effect with -tokenized")
+    words = np.arange(1, len(text)) if tokenized else 1 + np.isin(text[1:], [*b" \t\n"]).cumsum()
     for symbols, bits in model.running_surprise(text):
         per_symbol, per_word = torch.tensor([bits / symbols, bits / words[symbols - 1]]).exp2()
         print(

@@ -21,7 +21,7 @@ class Engine:
 
     def __init__(self, net: Network, target: Target, outputs: Sequence[int] = ()) -> None:
         self.device, self.dtype = target.device, target.dtype
-        self._target, self._outputs = target, outputs
+        self.target, self._outputs = target, outputs
         self.net = deepcopy(net).eval().requires_grad_(False).to(target.device)
         compile_for = partial(compile_network, self.net, target, outputs or net.output_layers)
         program = lru_cache(_SIZES_KEPT)(compile_for)
@@ -46,7 +46,7 @@ class Engine:
         """One that takes a batch as so many images, and not as the steps of a sequence."""
         if all(layer.steps == 1 for layer in self.net.recurrent):
             return self
-        engine = Engine(self.net, self._target, self._outputs)
+        engine = Engine(self.net, self.target, self._outputs)
         engine.net.set_time_steps(1)
         return engine
 

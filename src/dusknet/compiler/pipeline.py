@@ -13,7 +13,7 @@ from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.kernels.binary import BinaryKernels, Unavailable, binary_kernels
 from dusknet.kernels.filters import Border
-from dusknet.layers.base import Shape
+from dusknet.layers.base import INPUT, Shape
 from dusknet.network import Network
 from dusknet.notices import warn_once
 
@@ -47,10 +47,7 @@ class Program:
 def compile_network(
     net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]
 ) -> Program:
-    net.shape_at(max(outputs), Shape(net.settings.channels, *size))
-    nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
-    graph = trace(net, nothing, outputs)
-    floats.fold_batch_norm(graph)
+    graph = _folded(net, target, outputs, size)
     kernels = _kernels_for(graph, target)
     if kernels:
         bits.pack_convolutions(graph, target.xnor_padding)
@@ -64,6 +61,22 @@ def compile_network(
     graph.eliminate_dead_code()
     floats.cast_weights(graph, target.dtype)
     return Program(graph, target, kernels)
+
+
+def float_graph(net: Network, target: Target) -> Graph:
+    """For the cfg's input size, with none of our kernels."""
+    graph = _folded(net, target, net.output_layers, net.shapes[INPUT][1:])
+    floats.pad_signs(graph, target.xnor_padding)
+    graph.eliminate_dead_code()
+    return graph
+
+
+def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]) -> Graph:
+    net.shape_at(max(outputs), Shape(net.settings.channels, *size))  # for its clear errors
+    nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
+    graph = trace(net, nothing, outputs)
+    floats.fold_batch_norm(graph)
+    return graph
 
 
 def _kernels_for(graph: Graph, target: Target) -> BinaryKernels | None:

@@ -15,6 +15,7 @@ from dusknet.formats.lists import read_image_entries
 from dusknet.notices import Tally
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
+_AT_AN_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # no letter before it, or none after
 _PLURALS = "", "s", "es"
 
 
@@ -62,11 +63,11 @@ class ClassFinder:
         by_name = [self._as_words(path.stem), *map(self._in_folder, names[1:])]
         whole = [self._longest(found, text) for found in by_name]
         candidates = self._narrowed(set(), iter(whole))
-        own_folder = {n for n in self._in_folder(path.parent.name) if self._labels[n] in names[1:2]}
-        if candidates and own_folder and not candidates & own_folder:
+        own_folder = self._longest(self._in_folder(path.parent.name), text)
+        if len(own_folder) == 1 and not candidates & own_folder:
             return None, self._several(candidates | own_folder)
-        everything = set(range(len(self._labels))) if len(candidates) != 1 else set()
-        found = self._narrowed(candidates, (self._longest(everything, t) for t in (*names, text)))
+        partly = (self._longest(self._at_a_words_edge(name), text) for name in names[:2])
+        found = self._narrowed(candidates, partly)
         if len(found) != 1:
             return None, self._several(found) if found else "names no class"
         (number,) = found
@@ -80,6 +81,13 @@ class ClassFinder:
                     phrase = (*words[start:end], last.removesuffix(ending))
                     found |= self._by_words.get(phrase, set())
         return found
+
+    def _at_a_words_edge(self, name: str) -> set[int]:
+        return {
+            number
+            for number, label in enumerate(self._labels)
+            if label in name and re.search(_AT_AN_EDGE.format(re.escape(label)), name)
+        }
 
     def _longest(self, numbers: set[int], text: str) -> set[int]:
         """Those whose label the text holds, unless only as a part of another's."""

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from dusknet.data.workers import map_ahead
+from dusknet.data.workers import in_groups, map_ahead
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels, read_image
 from dusknet.notices import Tally
@@ -25,8 +24,8 @@ def batch_size(settings: Settings, device: torch.device) -> int:
 def readable_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pixels]]:
     """The images by their index, decoded ahead. An unreadable file is warned of."""
     with Tally() as tally, closing(map_ahead(_try_reading, paths, 2 * batch)) as results:
-        numbered, readable = enumerate(results), 0
-        while chunk := list(islice(numbered, batch)):
+        readable = 0
+        for chunk in in_groups(enumerate(results), batch):
             images = {i: image for i, image in chunk if isinstance(image, np.ndarray)}
             for error in (error for i, error in chunk if i not in images):
                 tally.warn("unreadable images", f"{error}; skipped")

@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from itertools import islice
+from typing import Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,3 +31,39 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while group := list(islice(rest, size)):
+        yield group
+
+
+def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None]:
+    """The groups, each made on another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "dusknet-reader") as thread:
+        coming = thread.submit(lambda: next(groups, None))
+        while (group := coming.result()) is not None:
+            coming = thread.submit(lambda: next(groups, None))
+            yield group
+
+
+class Behind:
+    """Does jobs in order on another thread. It holds the caller up once too many are waiting."""
+
+    def __init__(self, most_waiting: int) -> None:
+        self._thread, self._most = ThreadPoolExecutor(1, "dusknet-behind"), most_waiting
+        self._waiting: deque[Future[None]] = deque()
+
+    def do(self, job: Callable[..., None], *arguments: object) -> None:
+        self._waiting.append(self._thread.submit(job, *arguments))
+        while self._waiting and (self._waiting[0].done() or len(self._waiting) > self._most):
+            self._waiting.popleft().result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+        for job in self._waiting:
+            job.result()

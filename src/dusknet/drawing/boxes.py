@@ -7,11 +7,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels
+from dusknet.formats.labels import Truth
 
 _GOLDEN_TURN = 0.618034  # keeps any number of hues apart
 
 
-def draw_detections(pixels: Pixels, found: Found, names: list[str]) -> Image.Image:
+def draw_detections(
+    pixels: Pixels, found: Found, names: list[str], with_scores: bool = True
+) -> Image.Image:
     picture = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(picture)
     font_size = max(11, max(picture.size) // 50)
@@ -26,12 +29,18 @@ def draw_detections(pixels: Pixels, found: Found, names: list[str]) -> Image.Ima
 
         carried = found.take(found.box_ids == boxes.box_ids[row])
         scored = zip(carried.classes, carried.scores, strict=True)
-        label = ", ".join(f"{names[kind]} {score:.0%}" for kind, score in scored)
+        label = ", ".join(names[kind] + f" {score:.0%}" * with_scores for kind, score in scored)
         width, height = font.getlength(label) + 4, font_size + 3
         x, y = max(0, min(left, picture.width - width)), max(0, top - height)
         canvas.rectangle((x, y, x + width, y + height), fill=colour)
         canvas.text((x + 2, y), label, fill="black", font=font)
     return picture
+
+
+def draw_truth(pixels: Pixels, truth: Truth, names: list[str]) -> Image.Image:
+    sure, size = np.ones(len(truth), np.float32), (pixels.shape[1], pixels.shape[0])
+    found = Found(truth[:, :4], sure, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
+    return draw_detections(pixels, found, names, with_scores=False)
 
 
 def _class_colour(kind: int) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from dusknet import limits
 from dusknet.errors import DusknetError, StrPath, did_you_mean, located
 from dusknet.formats.files import find_path
 from dusknet.formats.options import parse_option
@@ -80,7 +81,7 @@ class Section:
 
 def read_cfg(path: StrPath) -> list[Section]:
     sections: list[Section] = []
-    for number, statement in read_statements(path):
+    for number, statement in read_statements(path, limits.CFG_BYTES):
         text = statement.partition("#")[0].strip()
         if text.startswith("[") and text.endswith("]"):
             sections.append(Section(Path(path), text[1:-1].strip(), number))
@@ -90,4 +91,6 @@ def read_cfg(path: StrPath) -> list[Section]:
             raise DusknetError(f"a cfg begins with [net], not {excerpt(text)}", path, number)
     if len(sections) < 2:
         raise DusknetError("a cfg needs a [net] section and at least one layer", path)
+    if len(sections) - 1 > limits.LAYERS:
+        raise sections[limits.LAYERS + 1].error(f"a cfg may have at most {limits.LAYERS} layers")
     return sections

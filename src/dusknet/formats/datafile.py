@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import Section
 from dusknet.formats.options import Positive
@@ -38,7 +39,7 @@ class DataOptions:
 class DataFile:
     def __init__(self, path: StrPath) -> None:
         self.section = Section(Path(path))
-        for line in read_statements(path):
+        for line in read_statements(path, limits.CFG_BYTES):
             if line.text.startswith("["):
                 cause = "this is a cfg, where a .data file was expected"
                 raise DusknetError(cause, path, line.number)

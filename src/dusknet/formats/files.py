@@ -10,10 +10,10 @@ from typing import BinaryIO
 from dusknet.errors import DusknetError, StrPath
 
 
-def read_bytes(path: StrPath, any_content: bool = False) -> bytes:
+def read_bytes(path: StrPath, any_content: bool = False, most: int | None = None) -> bytes:
     """The file's contents, unless they are what a failed download leaves in its place."""
     try:
-        data = _read_whole(path)
+        data = _read_whole(path, most)
     except (OSError, ValueError) as error:
         raise DusknetError(f"cannot be read: {_reason(error)}", path) from error
     start = b"" if any_content else data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -83,11 +83,13 @@ def _as_windows_1252(written: str) -> Iterator[str]:
         yield os.fsdecode(written.encode("cp1252"))
 
 
-def _read_whole(path: StrPath) -> bytes:
+def _read_whole(path: StrPath, most: int | None) -> bytes:
     """In half the system calls of `open`. Each is a turn at the GIL, which decoders queue for."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = os.fstat(descriptor).st_size
+        if most is not None and size > most:
+            raise ValueError(f"it has {size} bytes, and the limit for such a file is {most}")
         data = os.read(descriptor, size)
         if 0 < size == len(data):
             return data

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dusknet.errors import located
+from dusknet import limits
+from dusknet.errors import DusknetError, located
 from dusknet.formats.files import write_text
 from dusknet.formats.text import excerpt, parse_number, read_statements
 from dusknet.notices import Tally
@@ -15,6 +16,7 @@ Truth = NDArray[np.float32]
 
 _IMAGE_FOLDERS = ("images", "JPEGImages")
 _OVERHANG = 1.05  # annotation tools let a box stick out a little
+_THINNEST = 1e-12  # so that an area is above 0 in float32
 
 
 def label_path(image: Path) -> Path:
@@ -35,8 +37,11 @@ def label_path(image: Path) -> Path:
 
 def read_labels(path: Path, classes: int | None, tally: Tally) -> Truth:
     """The boxes of a label file. A line that cannot be used is skipped with a warning."""
-    rows = []
-    for number, text in read_statements(path):
+    rows, lines = [], read_statements(path, limits.LABEL_BYTES)
+    if len(lines) > limits.BOXES:
+        cause = f"an image may have at most {limits.BOXES} boxes"
+        raise DusknetError(cause, path, lines[limits.BOXES].number)
+    for number, text in lines:
         try:
             rows.append(_parse_box(text, classes))
         except ValueError as error:
@@ -44,8 +49,8 @@ def read_labels(path: Path, classes: int | None, tally: Tally) -> Truth:
     return np.array(rows, np.float32).reshape(-1, 5)
 
 
-def write_labels(path: Path, truth: Truth) -> None:
-    lines = (f"{kind:.0f} {x:.4f} {y:.4f} {w:.4f} {h:.4f}\n" for x, y, w, h, kind in truth)
+def write_labels(path: Path, truth: Truth, decimals: int = 4) -> None:
+    lines = (f"{kind:.0f}{''.join(f' {n:.{decimals}f}' for n in box)}\n" for *box, kind in truth)
     write_text(path, "".join(lines))
 
 
@@ -63,6 +68,6 @@ def _parse_box(text: str, classes: int | None) -> tuple[float, ...]:
         raise ValueError(f"the class is {words[0]}, but must be {limit}")
     if not (0 <= x <= 1 and 0 <= y <= 1 and w <= _OVERHANG and h <= _OVERHANG):
         raise ValueError(f"{excerpt(text)} is not in fractions of the image, from 0 to 1")
-    if min(w, h) <= 0:
+    if min(w, h) < _THINNEST:
         raise ValueError(f"{excerpt(text)} has no width or no height")
     return x, y, w, h, kind

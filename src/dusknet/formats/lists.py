@@ -1,20 +1,23 @@
 """Files with one entry a line: class names and image paths."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
-
-from PIL import Image
 
 from dusknet.errors import DusknetError, StrPath, located
 from dusknet.formats.files import find_path
 from dusknet.formats.text import read_lines, unquote
-from dusknet.notices import Tally, log
+from dusknet.notices import Tally, log, printable
 
+_IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".gif"),
+}
 _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
 
 
 def read_names(path: StrPath, classes: int) -> list[str]:
-    names = [line.text for line in read_lines(path)]
+    names = [printable(line.text) for line in read_lines(path)]
     mismatch = f"has {len(names)} names, but the network has classes={classes}"
     if len(names) < classes:
         raise DusknetError(mismatch, path)
@@ -29,14 +32,21 @@ class Entry(NamedTuple):
     image: Path
 
 
+def files_in(folder: Path) -> list[Path]:
+    """In the folder and below it, without what is hidden or an archiver's leftovers."""
+    files = []
+    for home, folders, names in os.walk(folder):
+        folders[:] = (name for name in folders if not name.startswith((".", "__MACOSX")))
+        files += [Path(home, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
 def read_images_in(source: StrPath) -> list[Path]:
     """The images of a list, or those in a folder and below it."""
     path = Path(source)
     if not path.is_dir():
         return read_image_list(path)
-    suffixes = Image.registered_extensions()
-    shown = (each for each in path.rglob("*") if not each.name.startswith("."))
-    if images := sorted(each for each in shown if each.suffix.lower() in suffixes):
+    if images := [each for each in files_in(path) if each.suffix.lower() in _IMAGE_SUFFIXES]:
         return images
     raise DusknetError("holds no images", path)
 

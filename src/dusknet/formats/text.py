@@ -25,17 +25,21 @@ class Line(NamedTuple):
     text: str
 
 
+def read_all_lines(path: StrPath, most_bytes: int | None = None) -> list[str]:
+    """Stripped, whatever the encoding and the line ending."""
+    text = _decode(read_bytes(path, most=most_bytes), path).translate(_INVISIBLE)
+    return [line.strip() for line in _LINE_END.split(text)]
+
+
 def read_lines(path: StrPath) -> list[Line]:
-    """The lines that hold anything, stripped, whatever the encoding and the line ending."""
-    text = _decode(read_bytes(path), path).translate(_INVISIBLE)
-    stripped = (line.strip() for line in _LINE_END.split(text))
-    return [Line(number, line) for number, line in enumerate(stripped, 1) if line]
+    """The lines that hold anything."""
+    return [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
 
 
-def read_statements(path: StrPath) -> list[Line]:
+def read_statements(path: StrPath, most_bytes: int | None = None) -> list[Line]:
     """`read_lines` without comments: `#` or `;` at the start of a line or after a space."""
-    lines = (Line(number, _COMMENT.sub("", text).strip()) for number, text in read_lines(path))
-    return [line for line in lines if line.text]
+    lines = (_COMMENT.sub("", text).strip() for text in read_all_lines(path, most_bytes))
+    return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def split_assignment(line: Line, path: StrPath) -> tuple[str, str]:

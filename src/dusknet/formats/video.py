@@ -18,8 +18,9 @@ class VideoReader:
     def __init__(self, source: str | int) -> None:
         """`source` is a file, or the number of a camera."""
         self._name = f"camera {source}" if isinstance(source, int) else source
-        if isinstance(source, str) and "://" not in source and not os.path.exists(source):  # noqa: PTH110
-            raise DusknetError("cannot be read: no such file or directory", source)
+        self.live = isinstance(source, int) or "://" in source
+        if not (self.live or os.path.exists(source)):  # noqa: PTH110
+            raise DusknetError("cannot be read: no such file or directory", self._name)
         self._capture = cv2.VideoCapture(source)
         if not self._capture.isOpened():
             raise DusknetError("cannot be opened as a video", self._name)

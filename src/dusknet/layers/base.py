@@ -1,11 +1,14 @@
 """What every layer has in common."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
+from dusknet import limits
 from dusknet.dialect import Dialect
 from dusknet.formats.cfg import Section
 from dusknet.formats.options import NonNegative, NonNegativeFloat
@@ -34,6 +37,11 @@ class Layout(NamedTuple):
     batchnorm_bias: bool = True
 
 
+@dataclass
+class WeightBudget:
+    left: int = limits.WEIGHTS
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a new layer stands: its section, and all that comes before it."""
@@ -43,6 +51,7 @@ class Site:
     earlier: Sequence["Layer"]
     shapes: dict[int, Shape]
     time_steps: int
+    budget: WeightBudget
 
     @property
     def previous(self) -> int:
@@ -55,6 +64,14 @@ class Site:
     def fed(self, shape: Shape) -> Self:
         """The same place with another input, for a layer inside this one."""
         return replace(self, shapes=self.shapes | {self.previous: shape})
+
+    def new_weights(self, shape: tuple[int, ...], low: float, high: float) -> nn.Parameter:
+        """Uniformly random."""
+        self.budget.left -= math.prod(shape)
+        if self.budget.left < 0:
+            cause = f"its {math.prod(shape):,} weights pass a network's limit of {limits.WEIGHTS:,}"
+            raise self.section.error(f"[{self.section.name}] is too large: {cause}")
+        return nn.Parameter(torch.empty(shape).uniform_(low, high))
 
     def resolve(self, key: str, reference: int) -> int:
         """The index of an earlier layer. A negative reference counts back from this one."""

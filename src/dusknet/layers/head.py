@@ -1,13 +1,14 @@
 """What the detection layers have in common."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
+from dusknet import limits
 from dusknet.errors import DusknetError
-from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat
-from dusknet.layers.base import LossLayer, Site
+from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat, Range
+from dusknet.layers.base import LossLayer, Shape, Site
 from dusknet.layers.convolutional import Convolutional
 
 _GREEDY_BETA = 0.6
@@ -16,7 +17,7 @@ _GREEDY_BETA = 0.6
 @dataclass(frozen=True, kw_only=True)
 class HeadOptions:
     classes: Positive = 20
-    num: Positive = 1
+    num: Annotated[int, Range(1, most=limits.ANCHORS)] = 1
     anchors: tuple[PositiveFloat, ...] = ()
     nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = "default"
     beta_nms: float = 0.6
@@ -81,6 +82,14 @@ class Head(LossLayer):
                 raise self.section.error(cause, "anchors")
             self.section.warn(f"{cause}; training assigns boxes to the first {num}", "anchors")
         return list(zip(values[::2], values[1::2], strict=False))
+
+    def own_anchors(self) -> list[tuple[float, float]]:
+        """Those that this layer predicts from."""
+        return []
+
+    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+        """The whole image's width and height, as the cfg's anchors are measured."""
+        return input_size[::-1]
 
     def extra_repr(self) -> str:
         return f"{self.options.classes} classes"

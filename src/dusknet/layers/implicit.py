@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dusknet.formats.options import NonNegativeFloat, Positive
 from dusknet.layers.base import Layer, Layout, Site
@@ -23,8 +22,7 @@ class Implicit(Layer):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         o = site.section.read(ImplicitOptions)
-        values = torch.empty(o.filters, o.atoms, 1).uniform_(o.mean - o.std, o.mean + o.std)
-        self.weight = nn.Parameter(values)
+        self.weight = site.new_weights((o.filters, o.atoms, 1), o.mean - o.std, o.mean + o.std)
 
     def forward(self, x: Tensor) -> Tensor:
         return _for_each_image(x, self.weight)

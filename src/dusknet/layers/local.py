@@ -30,7 +30,7 @@ class Local(Layer):
         reach = 1 if o.pad else o.size
         self._sides = [max(0, (side - reach) // o.stride + 1) for side in site.input[1:]]
         locations, window = math.prod(self._sides), site.input.channels * o.size**2
-        self.weight = initial_weights((locations, o.filters, window), window)
+        self.weight = initial_weights(site, (locations, o.filters, window), window)
         self.bias = nn.Parameter(torch.zeros(o.filters, locations))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.devices import full_precision
-from dusknet.layers.base import Progress, Site
+from dusknet.layers.base import Progress, Shape, Site
 from dusknet.layers.class_tree import ClassTree
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.claims import one_hot
@@ -58,6 +58,12 @@ class Region(Head):
         outputs = self._activate(grid.to_slots(x))
         delta = region_delta(outputs, truth, grid, progress.seen, self.options)
         return grid.from_slots(delta), delta.square().sum()
+
+    def own_anchors(self) -> list[tuple[float, float]]:
+        return self.anchors.tolist()
+
+    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+        return output.width, output.height
 
     def _grid(self, x: Tensor) -> Grid:
         rows, columns = x.shape[2:]

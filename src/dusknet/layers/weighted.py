@@ -35,9 +35,9 @@ class Normalization(nn.Module):
         return [self.scale, self.mean, self.variance]
 
 
-def initial_weights(shape: tuple[int, ...], inputs_to_each: int) -> nn.Parameter:
+def initial_weights(site: Site, shape: tuple[int, ...], inputs_to_each: int) -> nn.Parameter:
     limit = math.sqrt(2 / inputs_to_each)
-    return nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+    return site.new_weights(shape, -limit, limit)
 
 
 class WeightedLayer(Layer):
@@ -49,7 +49,7 @@ class WeightedLayer(Layer):
     def __init__(self, site: Site, options: WeightedOptions, shape: tuple[int, ...]) -> None:
         super().__init__(site)
         self.activation: Activation = options.activation
-        self.weight = initial_weights(shape, math.prod(shape[1:]))
+        self.weight = initial_weights(site, shape, math.prod(shape[1:]))
         self.bias = nn.Parameter(torch.zeros(shape[0]))
         self.norm = Normalization(shape[0]) if options.batch_normalize else None
 

@@ -91,6 +91,9 @@ class Yolo(Head):
         o = self.options
         return delta if o.delta_normalizer == 1 else delta * o.delta_normalizer, self._cost(sums)
 
+    def own_anchors(self) -> list[tuple[float, float]]:
+        return self.anchors[self.mask].tolist()
+
     def _by_entry(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
 

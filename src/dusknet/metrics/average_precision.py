@@ -9,6 +9,8 @@ from dusknet.formats.found import Found
 from dusknet.formats.labels import Truth
 from dusknet.metrics.overlaps import overlaps
 
+_CURVE_POINTS = 201
+
 
 @dataclass(frozen=True)
 class MapOptions:
@@ -24,6 +26,8 @@ class MapReport:
     options: MapOptions
     names: list[str]
     average_precisions: list[float]
+    curves: list[NDArray[np.float64]]
+    """Each class's precision at evenly spaced recalls."""
     true_positives: list[int]
     false_positives: list[int]
     detections: int
@@ -63,14 +67,13 @@ class MapTally:
         kinds, scores, fits = rows[np.lexsort((-rows[:, 1], rows[:, 0]))].T
         kinds, true, confident = kinds.astype(np.int64), fits > 0, scores > self._options.thresh
         classes = len(self._names)
-        by_class = np.split(true, np.searchsorted(kinds, range(1, classes)))
+        hits = np.split(true, np.searchsorted(kinds, range(1, classes)))
+        by_class = list(zip(hits, self._truths.tolist(), strict=True))
         return MapReport(
             self._options,
             self._names,
-            [
-                _average_precision(hits, truths, self._options.points)
-                for hits, truths in zip(by_class, self._truths.tolist(), strict=True)
-            ],
+            [_average_precision(*each, self._options.points) for each in by_class],
+            [_curve(*each, _CURVE_POINTS) for each in by_class],
             true_positives=np.bincount(kinds[confident & true], minlength=classes).tolist(),
             false_positives=np.bincount(kinds[confident & ~true], minlength=classes).tolist(),
             detections=len(rows),
@@ -90,12 +93,18 @@ class MapTally:
 
 def _average_precision(hits: NDArray[np.bool_], truths: int, points: int) -> float:
     """`hits` tells which of a class's detections are true, best first."""
-    if not hits.any():
-        return 0.0
-    found = hits.cumsum()
-    precision = found / np.arange(1, len(hits) + 1)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    if not points:
-        return float(envelope[hits].sum() / truths)
-    reached = np.searchsorted(found / truths, np.arange(points) / max(1, points - 1))
-    return float(np.append(envelope, 0)[reached].mean())
+    if points:
+        return float(_curve(hits, truths, points).mean())
+    return float(_envelope(hits)[hits].sum() / max(1, truths))
+
+
+def _curve(hits: NDArray[np.bool_], truths: int, points: int) -> NDArray[np.float64]:
+    recalls = hits.cumsum() / max(1, truths)
+    reached = np.searchsorted(recalls, np.arange(points) / max(1, points - 1))
+    return np.append(_envelope(hits), 0)[reached]
+
+
+def _envelope(hits: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """The best precision at each detection or after it."""
+    precision = hits.cumsum() / np.arange(1, len(hits) + 1)
+    return np.maximum.accumulate(precision[::-1])[::-1]

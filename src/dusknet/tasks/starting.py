@@ -40,9 +40,7 @@ class Start:
     ) -> Network:
         net = Network.from_cfg(cfg, self._options.dialect)
         net.settings = replace(net.settings, max_batches=iterations or net.settings.max_batches)
-        if net.settings.batch == 1:
-            cause = "batch=1 is the setting for testing; to train, set batch=64 or so"
-            raise net.net_section.error(cause, "batch")
+        check_batch(net)
         if weights is not None:
             net.load_weights(weights, partial=True)
         if self._options.clear:
@@ -52,18 +50,27 @@ class Start:
     def feed(self, trainer: Trainer, weights: StrPath | None) -> Feed:
         """The iterations that are left, and how their batches are to come."""
         done, end = trainer.iteration, trainer.net.settings.max_batches
-        if end == 0:
-            raise trainer.net.net_section.error(
-                "training needs max_batches, above 0", "max_batches"
-            )
-        if done >= end:
-            cause = (
-                f"has had {done} iterations, so max_batches={end} leaves none to take; add -clear "
-                "to count from 0"
-            )
-            log.warning(located(cause, weights))
+        check_iterations(trainer.net, weights)
         cache_bytes = None if self._options.cache_mb is None else self._options.cache_mb << 20
         return Feed(range(done + 1, end + 1), self.device, trainer.dtype, self._seed, cache_bytes)
+
+
+def check_batch(net: Network) -> None:
+    if net.settings.batch == 1:
+        cause = "batch=1 is the setting for testing; to train, set batch=64 or so"
+        raise net.net_section.error(cause, "batch")
+
+
+def check_iterations(net: Network, weights: StrPath | None) -> None:
+    done, end = net.seen // net.settings.batch, net.settings.max_batches
+    if end == 0:
+        raise net.net_section.error("training needs max_batches, above 0", "max_batches")
+    if done >= end:
+        cause = (
+            f"has had {done} iterations, so max_batches={end} leaves none to take; add -clear "
+            "to count from 0"
+        )
+        log.warning(located(cause, weights))
 
 
 def train_on_still_images(net: Network) -> None:

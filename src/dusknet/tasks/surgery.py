@@ -69,7 +69,7 @@ def _make_neutral(norm: Normalization) -> None:
 
 
 def _first_convolution(net: Network) -> Convolutional:
-    first = next((layer for layer in net.layers if layer.decayed()), None)
+    first = next((layer for layer in net.layers if list(layer.parameters())), None)
     if first is None:
         raise DusknetError("has no convolution", net.net_section.path)
     if not isinstance(first, Convolutional) or (first.weight.shape[1], first.options.groups) != (
@@ -82,4 +82,10 @@ def _first_convolution(net: Network) -> Convolutional:
         > 1
     ):
         raise first.section.error("a later layer shares these weights, and would change too")
+    index = net.layers.index(first)
+    for layer in net.layers[index + 1 :]:
+        if min(layer.sources) < index:
+            raise layer.section.error(
+                "reads the image past the first convolution, and would change"
+            )
     return first

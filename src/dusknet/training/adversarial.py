@@ -1,7 +1,7 @@
 """One iteration of a generator and of the discriminator that judges it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from dusknet.devices import full_precision
 from dusknet.errors import DusknetError
 from dusknet.layers.base import INPUT, LossLayer, Shape
+from dusknet.layers.softmax import Softmax
 from dusknet.network import Network
 from dusknet.ops.straight_through import straight_through
+from dusknet.training.schedule import learning_rate
 from dusknet.training.trainer import Trainer
 
 
@@ -47,7 +49,7 @@ class AdversarialTrainer(Trainer):
         self._rule, self._image_layer = rule, image_layer(generator)
         _check_pair(generator, discriminator, generator.shapes[self._image_layer])
         super().__init__(generator, precision=precision)
-        self._judge = Trainer(discriminator, precision=precision)
+        self._judge = _Follower(discriminator, generator, precision)
         # Its trainer has aliases of its own, so the generator's pass leaves it no gradient.
         discriminator.requires_grad_(False).train()
         if rule.features is not None:
@@ -85,6 +87,19 @@ class AdversarialTrainer(Trainer):
         return unreal if cost is None else straight_through(cost, cost + unreal)
 
 
+class _Follower(Trainer):
+    """Its schedule runs by the leader's iterations, however many steps it takes in each."""
+
+    def __init__(self, net: Network, leader: Network, precision: str | None) -> None:
+        super().__init__(net, precision=precision)
+        self._leader = leader
+        self._schedule = replace(net.settings, max_batches=leader.settings.max_batches)
+
+    @property
+    def rate(self) -> float:
+        return learning_rate(self._schedule, self._leader.seen // self._leader.settings.batch)
+
+
 def _feature_error(features: Network, original: Tensor, image: Tensor, weight: float) -> Tensor:
     """The squared error. Its gradient is that of Darknet's [cost], half the true one, weighted."""
     root = math.sqrt(weight)  # one at each end keeps the gradient between them in fp16's range
@@ -111,6 +126,10 @@ def _check_pair(generator: Network, discriminator: Network, image: Shape) -> Non
     if not isinstance(last := discriminator.layers[-1], LossLayer):
         raise last.section.error("a discriminator must end in a loss, such as [logistic]")
     for layer in discriminator.layers:
+        if isinstance(layer, Softmax):
+            raise layer.section.error(
+                "all of a discriminator's outputs get one label: use [logistic]"
+            )
         if layer.common.stopbackward:
             cause = "stopbackward would keep the discriminator's gradient from the generator"
             raise layer.section.error(cause, "stopbackward")

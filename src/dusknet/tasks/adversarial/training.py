@@ -16,11 +16,13 @@ from dusknet.data.class_labels import ClassifiedImages
 from dusknet.data.fitting import check_takes_images
 from dusknet.data.loader import Batches, Feed, class_batches
 from dusknet.devices import computing_on
-from dusknet.drawing.sheets import as_picture, tiled
-from dusknet.errors import DusknetError
+from dusknet.drawing.sheets import tiled
+from dusknet.drawing.tensors import as_picture
+from dusknet.errors import DusknetError, located
 from dusknet.formats.lists import read_images_in
 from dusknet.layers.base import INPUT, LossLayer, Shape
 from dusknet.network import Network
+from dusknet.notices import log
 from dusknet.settings import Settings
 from dusknet.tasks.adversarial.generating import unit_noise
 from dusknet.tasks.starting import RunOptions, Start
@@ -178,7 +180,11 @@ def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network
     net = Network.from_cfg(files.cfg, dialect)
     if len(net.layers) < 2:
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)
-    if files.weights is not None:
+    if files.weights is None:
+        log.warning(
+            located("has no weights, so the features are those of random filters", files.cfg)
+        )
+    else:
         net.load_weights(files.weights)
     net.eval().shape_at(len(net.layers) - 2, image)
     return net

@@ -13,8 +13,6 @@ from dusknet.data.fitting import as_input, check_takes_images
 from dusknet.data.scanning import batch_size, readable_batches
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels
-from dusknet.layers.class_tree import ClassTree
-from dusknet.layers.softmax import Softmax
 from dusknet.network import Network
 from dusknet.tasks.classifier.views import Views, centre, letter_boxed
 
@@ -25,10 +23,6 @@ def class_count(net: Network) -> int:
         raise DusknetError("is a detector, not a classifier", net.net_section.path)
     check_takes_images(net)
     return math.prod(net.shapes[len(net.layers) - 1])
-
-
-def class_tree(net: Network) -> ClassTree | None:
-    return next((each.tree for each in reversed(net.layers) if isinstance(each, Softmax)), None)
 
 
 class Classifier:
@@ -62,11 +56,11 @@ class Classifier:
             yield from zip(images, self.probabilities([*images.values()], views), strict=True)
 
     def _answers(self, inputs: Tensor) -> Tensor:
-        output, tree = self._engine(inputs)[0].flatten(1), class_tree(self._net)
+        output = self._net.class_probabilities(self._engine(inputs)[0])
         if output.shape[1] != self.classes:
             cause = "has more outputs for a larger image, so it takes only its own size"
             raise DusknetError(cause, self._net.net_section.path)
-        return (output if tree is None else tree.absolute(output)).cpu()
+        return output.cpu()
 
 
 def best(probabilities: Tensor, top: int) -> list[tuple[int, float]]:

@@ -12,7 +12,7 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
 from dusknet.layers.class_tree import ClassTree
 from dusknet.metrics.accuracy import Accuracy
-from dusknet.tasks.classifier.guessing import Classifier, class_count, class_tree
+from dusknet.tasks.classifier.guessing import Classifier, class_count
 from dusknet.tasks.classifier.scoring import running_accuracy
 from dusknet.tasks.classifier.views import centre
 from dusknet.tasks.starting import RunOptions, Start, engine_so_far, train_on_still_images
@@ -48,7 +48,7 @@ def train_classifier(
 
     trainer = Trainer(net, precision=options.precision)
     batches = class_batches(images, net.settings, classes, start.feed(trainer, weights))
-    if (tree := class_tree(net)) is not None:
+    if (tree := net.class_tree) is not None:
         batches = _with_ancestors(batches, tree)
     count = len(images.images)
     scoring = _scoring(trainer, data, labels, count) if options.topk else None

@@ -14,9 +14,11 @@ from dusknet.data.scanning import batch_size, readable_batches
 from dusknet.errors import DusknetError
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels
-from dusknet.layers.head import HeadOptions, Predictions
+from dusknet.layers.head import HeadOptions
 from dusknet.network import Network
 from dusknet.ops.nms import nms
+
+USUAL_NMS = 0.45
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Detector:
         self, outputs: list[Tensor], fits: list[Fit], sizes: list[tuple[int, int]], search: Search
     ) -> list[Found]:
         """Decode the heads' outputs, and keep what passes the threshold and NMS."""
-        boxes, objectness, probabilities = self._decode(outputs)
+        boxes, objectness, probabilities = self._net.predictions(outputs)
         boxes = boxes_in_images(boxes, fits)
         scores = (
             objectness[..., None] if search.proposals else objectness[..., None] * probabilities
@@ -99,8 +101,3 @@ class Detector:
 
     def _upload(self, image: Pixels) -> Tensor:
         return as_input(image, self._net.settings.channels, self._engine.device)
-
-    def _decode(self, outputs: list[Tensor]) -> Predictions:
-        heads = zip(self._net.heads.values(), outputs, strict=True)
-        by_head = [head.predictions(output, self._size[::-1]) for head, output in heads]
-        return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))

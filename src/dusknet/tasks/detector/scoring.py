@@ -1,12 +1,13 @@
 """Scoring a detector on a project's validation images."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dusknet.data.dataset import NO_BOXES, read_image_labels, read_labelled_images
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import make_folder
+from dusknet.formats.found import Found
 from dusknet.formats.labels import Truth
 from dusknet.formats.lists import read_image_list
 from dusknet.formats.results import write_coco, write_voc
@@ -28,10 +29,15 @@ class ValidationSet:
         if data.options.difficult:
             self._difficult = self._read_difficult(data)
 
-    def mean_average_precision(self, detector: Detector, options: MapOptions) -> MapReport:
+    def mean_average_precision(
+        self, detector: Detector, options: MapOptions, *others: Callable[[Found, Truth], None]
+    ) -> MapReport:
+        """`others` hear of each image's detections and truth too."""
         tally = MapTally(self._names, options)
         for index, found in detector.scan(self._data.images, _MAP_SEARCH):
             tally.add(found, self._data.labels[index], self._difficult[index])
+            for other in others:
+                other(found, self._data.labels[index])
         return tally.report()
 
     def running_recall(self, detector: Detector) -> Iterator[Recall]:

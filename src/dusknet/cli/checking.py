@@ -1,0 +1,60 @@
+"""`check`."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from dusknet.errors import DusknetError
+from dusknet.formats.files import write_text
+from dusknet.formats.images import write_image
+from dusknet.notices import printable
+from dusknet.tasks.checking.project import BoxSizes, Checkup
+
+
+def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = False) -> None:
+    checkup, stem = Checkup(data, cfg, weights, decode), f"check_{Path(cfg).name.partition('.')[0]}"
+    if checkup.splits:
+        print(*_class_table(checkup), "", sep="\n")
+    if checkup.box_sizes:
+        print(*_size_table(checkup.box_sizes), "", sep="\n")
+    if sheet := checkup.sample_sheet():
+        write_image(f"{stem}.jpg", sheet)
+        print(f"Wrote {stem}.jpg, with some of the labelled images")
+
+    found = sorted(checkup.findings.found, key=lambda each: each.level != logging.ERROR)
+    lines = [f"{'error' if level == logging.ERROR else 'warning'}: {text}" for level, text in found]
+    for (level, _), line in zip(found, lines, strict=True):
+        if level > logging.DEBUG:
+            print(printable(line))
+    counts = Counter(level for level, _ in found)
+    if counts[logging.DEBUG]:
+        write_text(f"{stem}.txt", "".join(f"{line}\n" for line in lines))
+        print(f"Wrote {stem}.txt, with all of them")
+    errors, warnings = counts[logging.ERROR], counts[logging.WARNING] + counts[logging.DEBUG]
+    print(f"Errors: {errors}. Warnings: {warnings}.")
+    if errors:
+        raise DusknetError("this project cannot be trained as it is")
+
+
+def _class_table(checkup: Checkup) -> list[str]:
+    splits, classes = checkup.splits, len(checkup.names)
+    counts = [np.bincount(each.classes, minlength=classes) for each in splits.values()]
+    rows = [
+        ("", *splits),
+        ("images", *(len(each.images) for each in splits.values())),
+        *zip((f"{n} {name}" for n, name in enumerate(checkup.names)), *counts, strict=True),
+    ]
+    width = max(len(row[0]) for row in rows)
+    return [name.ljust(width) + "".join(f"{cell:>9}" for cell in cells) for name, *cells in rows]
+
+
+def _size_table(sizes: BoxSizes) -> list[str]:
+    small, median, large = (f"{width:.0f} x {height:.0f}" for width, height in sizes.sides)
+    pairs = zip(sizes.anchors, sizes.best_for, strict=True)
+    return [
+        f"Boxes in the input's pixels: median {median}, and nine in ten from {small} to {large}",
+        f"Mean IoU with the best anchor: {sizes.mean_fit:.1%}",
+        *(f"{w:6.0f} x {h:<4.0f} is best for {count} boxes" for (w, h), count in pairs),
+    ]

@@ -1,0 +1,35 @@
+"""`new`."""
+
+import shlex
+from pathlib import Path
+
+from dusknet.cli.shipped import SHIPPED
+from dusknet.errors import DusknetError, did_you_mean
+from dusknet.tasks.creating.project import Wishes, create_project
+
+_PRESETS = "tiny", "binary", "classifier"
+
+
+def new(
+    folder: str,
+    *,
+    template: str = _PRESETS[0],
+    weights: str | None = None,
+    names: str | None = None,
+    name: str | None = None,
+    seed: int = 0,
+) -> None:
+    cfg = SHIPPED / f"{template}.cfg" if template in _PRESETS else Path(template)
+    if not cfg.exists():
+        hint = did_you_mean(template, _PRESETS) or f"; the presets are {', '.join(_PRESETS)}"
+        raise DusknetError(f"is neither a cfg file nor a preset{hint}", template)
+    wishes = Wishes(
+        template=cfg, weights=weights, names=Path(names) if names else None, name=name, seed=seed
+    )
+    created = create_project(Path(folder), wishes)
+    files, scoring = (
+        shlex.join(map(str, created.files)),
+        "-map" if created.task == "detector" else "-topk",
+    )
+    print(*created.notes, "\nNext:", sep="\n")
+    print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {scoring}")

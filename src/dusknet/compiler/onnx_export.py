@@ -1,0 +1,84 @@
+"""Writing a network as an ONNX file."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Interpreter
+
+from dusknet.compiler.pipeline import Target, float_graph
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.files import write_atomically
+from dusknet.kernels.filters import Border
+from dusknet.layers.base import INPUT
+from dusknet.network import Network
+
+_OPSET = 18
+_MOST_BYTES = 2**31  # of one protocol buffer
+
+
+class _Exported(nn.Module):
+    def __init__(self, net: Network, raw: bool, xnor_padding: Border) -> None:
+        super().__init__()
+        target = Target(torch.device("cpu"), torch.float32, xnor_padding)
+        self.net, self._raw, self._graph = net, raw, float_graph(net, target)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = Interpreter(self, graph=self._graph).run(images)
+        if self._raw:
+            return tuple(outputs)
+        if not self.net.heads:
+            return (self.net.class_probabilities(outputs[0]) if self.classifies else outputs[0],)
+        boxes, objectness, probabilities = self.net.predictions(outputs)
+        return boxes, objectness[..., None] * probabilities
+
+    @property
+    def classifies(self) -> bool:
+        return self.net.shapes[len(self.net.layers) - 1][1:] == (1, 1)
+
+    def output_names(self) -> list[str]:
+        if self._raw:
+            return [f"layer{index}" for index in self.net.output_layers]
+        return (
+            ["boxes", "scores"] if self.net.heads else ["scores" if self.classifies else "output"]
+        )
+
+
+def export_onnx(
+    net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: Border
+) -> None:
+    """`net` is in evaluation mode, on the CPU, and takes one time step."""
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
+    if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MOST_BYTES:
+        raise DusknetError("has too many weights for one ONNX file", net.net_section.path)
+    module = _Exported(net, raw, xnor_padding).eval()
+    logging.disable(logging.WARNING)  # the exporter talks of its own affairs
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                module,
+                (torch.zeros(2, *net.shapes[INPUT]),),
+                input_names=["images"],
+                output_names=module.output_names(),
+                opset_version=_OPSET,
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    finally:
+        logging.disable(logging.NOTSET)
+    assert program is not None
+    model = program.model_proto
+    model.producer_name, model.producer_version = "dusknet", ""
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the user's paths
+    facts: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
+    if net.heads or module.classifies:
+        facts["names"] = names
+    for key, value in facts.items():
+        model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
+    with write_atomically(path) as file:
+        file.write(model.SerializeToString())

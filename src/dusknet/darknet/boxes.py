@@ -1,0 +1,119 @@
+"""Darknet's detections, as records and as tuples."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dusknet.formats.images import Pixels
+from dusknet.ops.nms import nms
+
+Name = TypeVar("Name", str, bytes)
+Box = tuple[float, float, float, float]
+Colour = tuple[int, int, int]
+
+
+class BOX(NamedTuple):
+    """The centre and the size."""
+
+    x: float
+    y: float
+    w: float
+    h: float
+
+
+@dataclass
+class Record:
+    bbox: BOX
+    objectness: float
+    prob: NDArray[np.float32]
+    """Each class's score, or 0 where that is below the threshold or suppressed."""
+
+    @property
+    def best_class_idx(self) -> int:
+        return int(self.prob.argmax()) if self.prob.any() else -1
+
+
+def do_nms_sort(dets: Sequence[Record], total: int, classes: int, thresh: float) -> None:
+    """Within each class."""
+    if records := dets[:total]:
+        scores = torch.from_numpy(np.stack([record.prob[:classes] for record in records]))
+        rows, kinds = scores.nonzero(as_tuple=True)
+        kept = nms(_boxes(records)[rows], scores[rows, kinds], kinds, thresh)
+        for lost in {*range(len(rows))} - {*kept.tolist()}:
+            records[int(rows[lost])].prob[int(kinds[lost])] = 0
+
+
+def do_nms_obj(dets: Sequence[Record], total: int, classes: int, thresh: float) -> None:
+    """By objectness, whatever the class."""
+    if records := dets[:total]:
+        scores = torch.tensor([record.objectness for record in records])
+        kept = nms(_boxes(records), scores, torch.zeros(len(records)), thresh)
+        for lost in {*range(len(records))} - {*kept.tolist()}:
+            records[lost].objectness = records[lost].prob[:] = 0
+
+
+def remove_negatives(
+    detections: Sequence[Record], class_names: Sequence[Name], num: int
+) -> list[tuple[Name, float, Box]]:
+    return [
+        (class_names[kind], float(record.prob[kind]), record.bbox[:])
+        for record in detections[:num]
+        for kind in np.flatnonzero(record.prob[: len(class_names)]).tolist()
+    ]
+
+
+def remove_negatives_faster(
+    detections: Sequence[Record], class_names: Sequence[Name], num: int
+) -> list[tuple[Name, float, Box]]:
+    """Only each box's best class."""
+    return [
+        (class_names[record.best_class_idx], float(record.prob.max()), record.bbox[:])
+        for record in detections[:num]
+        if record.prob.any()
+    ]
+
+
+def decode_detection(detections: Sequence[tuple[Any, float, Box]]) -> list[tuple[str, str, Box]]:
+    """The confidence becomes a string in percent."""
+    return [(str(name), str(round(100 * score, 2)), box) for name, score, box in detections]
+
+
+def bbox2points(bbox: Box) -> tuple[int, ...]:
+    """Left, top, right and bottom."""
+    return tuple(
+        round(bbox[axis] + side * bbox[2 + axis]) for side in (-0.5, 0.5) for axis in (0, 1)
+    )
+
+
+def class_colors(names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(random.randrange(256) for _ in "rgb") for name in names}
+
+
+def draw_boxes(
+    detections: Sequence[tuple[str, str | float, Box]], image: Pixels, colors: Mapping[str, Colour]
+) -> Pixels:
+    for name, confidence, box in detections:
+        corners, caption = bbox2points(box), f"{name} [{float(confidence):.2f}]"
+        cv2.rectangle(image, corners[:2], corners[2:], colors[name])
+        above = corners[0], corners[1] - 5
+        cv2.putText(image, caption, above, cv2.FONT_HERSHEY_SIMPLEX, 0.5, colors[name], 2)
+    return image
+
+
+def print_detections(detections: Sequence[tuple[str, str, Box]], coordinates: bool = False) -> None:
+    """As in Darknet, `left_x` and `top_y` are the centre."""
+    place = (
+        "    (left_x: {:.0f}   top_y:  {:.0f}   width:   {:.0f}   height:  {:.0f})" * coordinates
+    )
+    lines = (f"{name}: {percent}%{place.format(*box)}" for name, percent, box in detections)
+    print("\nObjects:", *lines, sep="\n")
+
+
+def _boxes(records: Sequence[Record]) -> torch.Tensor:
+    return torch.tensor([record.bbox for record in records])

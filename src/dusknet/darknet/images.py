@@ -1,0 +1,58 @@
+"""Darknet's images: planar RGB floats from 0 to 1."""
+
+import ctypes
+import os
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.data.fitting import Fit, as_input
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.images import read_image
+
+_Floats = ctypes.POINTER(ctypes.c_float)
+
+
+class IMAGE(ctypes.Structure):
+    """A C structure, because scripts build their own around a NumPy array's pointer."""
+
+    _fields_ = (*((side, ctypes.c_int) for side in "whc"), ("data", _Floats))
+
+
+def make_image(w: int, h: int, c: int) -> IMAGE:
+    return IMAGE(w, h, c, (ctypes.c_float * (w * h * c))())
+
+
+def copy_image_from_bytes(image: IMAGE, data: bytes | ctypes.c_char_p) -> None:
+    """From interleaved 8-bit pixels."""
+    needed = image.w * image.h * image.c
+    raw = ctypes.string_at(data, needed) if isinstance(data, ctypes.c_char_p) else data
+    if len(pixels := np.frombuffer(raw, np.uint8)) != needed:
+        shape = f"{image.w} x {image.h} x {image.c}"
+        raise DusknetError(f"an image of {shape} takes {needed} bytes, not {len(pixels)}")
+    planes(image)[0] = torch.from_numpy(
+        pixels.reshape(image.h, image.w, -1).transpose(2, 0, 1) / 255
+    )
+
+
+def load_image(path: StrPath | bytes, w: int = 0, h: int = 0) -> IMAGE:
+    x = as_input(read_image(os.fsdecode(path)), 3, torch.device("cpu"))
+    return _holding(Fit((w, h), (w, h)).apply(x) if w and h else x)
+
+
+def letterbox_image(image: IMAGE, w: int, h: int) -> IMAGE:
+    return _holding(Fit.of((image.w, image.h), (w, h), letter_box=True).apply(planes(image)))
+
+
+def planes(image: IMAGE, shape: tuple[int, ...] | None = None) -> Tensor:
+    """A view of its floats: (1, c, h, w), unless it holds a batch of that shape."""
+    return torch.from_numpy(
+        np.ctypeslib.as_array(image.data, shape or (1, image.c, image.h, image.w))
+    )
+
+
+def _holding(x: Tensor) -> IMAGE:
+    image = make_image(*x.shape[:0:-1])
+    planes(image).copy_(x)
+    return image

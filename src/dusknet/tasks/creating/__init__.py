@@ -1,0 +1,1 @@
+"""Making a project from a folder of labelled images."""

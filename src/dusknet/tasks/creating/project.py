@@ -1,0 +1,126 @@
+"""Writing a project into a folder of labelled images. No file that is there is changed."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from dusknet.data.class_labels import ClassFinder
+from dusknet.errors import DusknetError
+from dusknet.formats.cfg_editing import CfgText
+from dusknet.formats.files import make_folder, write_text
+from dusknet.formats.labels import label_path, write_labels
+from dusknet.formats.lists import read_images_in
+from dusknet.formats.text import read_lines
+from dusknet.network import Network
+from dusknet.notices import quietly
+from dusknet.tasks.creating import tailoring
+from dusknet.tasks.creating.importing import import_boxes
+from dusknet.tasks.creating.splitting import split, split_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    template: Path
+    weights: str | None = None
+    """Made for the template."""
+    names: Path | None = None
+    name: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Created:
+    task: str
+    files: list[Path]
+    """The .data file, the cfg, and any weights to start from."""
+    notes: list[str]
+
+
+def create_project(folder: Path, wishes: Wishes) -> Created:
+    if not folder.is_dir():
+        raise DusknetError("is not a folder", folder)
+    base = re.sub(r"[^\w-]+", "_", wishes.name or folder.resolve().name)
+    endings = ".data", ".cfg", ".names", "_train.txt", "_valid.txt", ".start.weights"
+    data, cfg, names_file, train_file, valid_file, start = files = [
+        folder / (base + e) for e in endings
+    ]
+    if taken := next(filter(Path.exists, files), None):
+        raise DusknetError("exists already; give the project another -name", taken)
+    template, text = Network.from_cfg(wishes.template), CfgText(wishes.template)
+    if wishes.weights:
+        template.load_weights(wishes.weights, partial=True)
+    if len(images := read_images_in(folder)) < 2:
+        raise DusknetError("needs at least two images: one to train on and one to score", folder)
+
+    conversions = {}
+    if template.heads:
+        imported = import_boxes(folder, images, wishes.names)
+        names, (train, valid) = imported.names, split(images, folder, wishes.seed)
+        truth = np.concatenate([imported.labels[image] for image in train])
+        if not len(truth):
+            raise DusknetError("has boxes only in images that are kept for scoring", folder)
+        tailoring.fit_detector(text, template, len(names), truth, wishes.seed)
+        conversions = {label_path(image): imported.labels[image] for image in imported.converted}
+    else:
+        names = _classes(folder, images, wishes.names)
+        train, valid = split(images, folder, wishes.seed)
+        tailoring.fit_classifier(text, template, len(names))
+    iterations = tailoring.set_schedule(text, template, len(train), len(names))
+    net = _built(str(text), wishes.template)
+
+    make_folder(folder)
+    for path, boxes in conversions.items():
+        write_labels(path, boxes, decimals=6)
+    for path, listed in (train_file, train), (valid_file, valid):
+        write_text(path, "".join(f"{each.relative_to(folder).as_posix()}\n" for each in listed))
+    write_text(names_file, "".join(f"{name}\n" for name in names))
+    write_text(cfg, str(text))
+    keys = {"classes": len(names), "train": train_file.name, "valid": valid_file.name}
+    keys |= {"names": names_file.name, **({} if net.heads else {"labels": names_file.name})}
+    write_text(
+        data, "".join(f"{key} = {value}\n" for key, value in keys.items()) + "backup = backup\n"
+    )
+
+    notes = [
+        f"{len(names)} classes, {len(train)} images to train on for {iterations} iterations, and "
+        f"{len(valid)} to score"
+    ]
+    if conversions:
+        notes.append(f"Wrote {len(conversions)} label files, such as {next(iter(conversions))}")
+    if wishes.weights:
+        fresh = ", ".join(map(str, tailoring.carry_over(template, net))) or "none"
+        notes.append(f"The layers that do not fit {wishes.weights} start afresh: {fresh}")
+        net.save_weights(start)
+    task = "detector" if net.heads else "classifier"
+    return Created(task, [data, cfg, *[start] * bool(wishes.weights)], notes)
+
+
+def _classes(folder: Path, images: list[Path], listed: Path | None) -> list[str]:
+    """Those of the images' folders, unless they are listed."""
+    if listed:
+        names = [line.text for line in read_lines(listed)]
+    else:
+        homes = {image.parent for image in images} - {folder}
+        names = sorted({home.name for home in homes if not split_of(home / "_", home.parent)})
+    if len(names) < 2:
+        raise DusknetError("needs a folder for each of two classes or more, or else -names", folder)
+    finder = ClassFinder(names)
+    if all(finder.find(image.relative_to(folder).as_posix())[0] is None for image in images):
+        raise DusknetError("has no image whose path names one class", folder)
+    return names
+
+
+def _built(text: str, template: Path) -> Network:
+    """Proves the new cfg before anything is written."""
+    with TemporaryDirectory() as scratch, quietly():
+        write_text(path := Path(scratch, "new.cfg"), text)
+        try:
+            return Network.from_cfg(path)
+        except DusknetError as error:
+            cause = str(error).removeprefix(f"{path}:")
+            raise DusknetError(
+                f"cannot be fitted to these classes; near line {cause}", template
+            ) from None

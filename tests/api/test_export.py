@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from support.recordings import Case, error
+
+import dusknet
+from dusknet import Network
+
+
+def exported(model, path, x, **options):
+    model.export(path, **options)
+    onnx.checker.check_model(proto := onnx.load(path))
+    assert {node.domain for node in proto.graph.node} == {""}
+    return onnxruntime.InferenceSession(path).run(None, {"images": x.numpy()})
+
+
+def decoded(cfg, outputs):
+    boxes, objectness, probabilities = Network.from_cfg(cfg).predictions(outputs)
+    return boxes, objectness[..., None] * probabilities
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["conv_xnor_stack", "detection_softmax", "gaussian_yolo", "deconv_size4_padding1", "local_pad"],
+)
+def test_raw_gives_the_models_outputs(recordings, tmp_path, name):
+    case = Case(recordings / "layers" / name)
+    model = dusknet.load(case.folder / "net.cfg", case.folder / "net.weights", device="cpu")
+    x = case.arrays["input"][[0, -1, 0]]
+    for got, want in zip(exported(model, tmp_path / "a.onnx", x, raw=True), model(x), strict=True):
+        assert got.shape == want.shape and error(got, want) < 1e-4
+
+
+def test_boxes_and_scores_are_those_that_detect_finds(project, run):
+    assert run("export net.cfg net.weights a.onnx -names obj.data").code == 0
+    session = onnxruntime.InferenceSession("a.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == ["red", "green"]
+    assert str(Path(dusknet.__file__).parent).encode() not in Path("a.onnx").read_bytes()
+    pixels = np.random.default_rng(0).integers(256, size=(32, 64, 3), dtype=np.uint8)
+    x = pixels.transpose(2, 0, 1)[None].astype(np.float32) / 255
+    (boxes,), (scores,) = session.run(["boxes", "scores"], {"images": x})
+    best = dusknet.load("net.cfg", "net.weights", device="cpu").detect(pixels, 0.01)[0]
+    row, kind = np.unravel_index(scores.argmax(), scores.shape)
+    assert (kind, scores[row, kind]) == (best.class_id, pytest.approx(best.confidence, abs=1e-5))
+    assert 64 * (boxes[row, 0] - boxes[row, 2] / 2) == pytest.approx(best.box[0], abs=1e-3)
+    assert "would be lost" in run("export net.cfg net.weights net.weights").err
+
+
+@pytest.mark.parametrize(
+    "name", ["yolov4-tiny", "yolov7-tiny", "tiny-yolo-voc", "yolov3-tiny_xnor"]
+)
+def test_public_detectors(zoo_model, tmp_path, name):
+    cfg, weights, x = zoo_model(f"alexeyab/{name}.cfg")
+    model, path = dusknet.load(cfg, weights, device="cpu"), tmp_path / "a.onnx"
+    wanted = decoded(cfg, model(x))
+    for got, want in zip(exported(model, path, x), wanted, strict=True):
+        assert error(got, want) < 1e-3
+    if name == "yolov4-tiny":
+        net = cv2.dnn.readNetFromONNX(str(path))
+        net.setInput(x.numpy())
+        for got, want in zip(net.forward(["boxes", "scores"]), wanted, strict=True):
+            assert error(got, want) < 1e-3
+
+
+@pytest.mark.parametrize(("name", "side"), [("yolo-fastest-1.1", 320), ("tiny", 224)])
+def test_trained_models(reference_data, tmp_path, name, side):
+    cfg, weights = (reference_data / f"data/models/{name}.{end}" for end in ("cfg", "weights"))
+    photo = cv2.resize(cv2.imread(str(reference_data / "data/photos/dog.jpg")), (side, side))
+    model, x = (
+        dusknet.load(cfg, weights, device="cpu"),
+        torch.tensor(photo).permute(2, 0, 1)[None] / 255,
+    )
+    wanted = model(x) if name == "tiny" else decoded(cfg, model(x))
+    for got, want in zip(exported(model, tmp_path / "a.onnx", x), wanted, strict=True):
+        assert error(got, want) < 1e-3
