@@ -24,7 +24,7 @@ class Settings:
     time_steps: Positive = 1
 
     batch: Positive = 1
-    """The inputs of one iteration: the cfg's `batch` times its `time_steps`."""
+    """Is multiplied by `time_steps` as it is read, to give the inputs of one iteration."""
     subdivisions: Positive = 1
     max_batches: NonNegative = 0
     max_chart_loss: PositiveFloat = 20.0
@@ -79,6 +79,7 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class _FlatInput:
     inputs: Positive | None = None
+    """In place of `width`, `height` and `channels`: so many channels of one pixel."""
 
 
 def read_settings(section: Section) -> Settings:

@@ -18,8 +18,8 @@ from dusknet.cli.flags import (
 _NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
 _MODEL = (*_NETWORK, "xnor_padding")
 _DETECTING = ("thresh", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
-_TRAINING = ("clear", "seed", "cache_mb", *_NETWORK)
-_ADVERSARIAL = ("file", "backup", "b", "adversarial_weight", *_TRAINING)
+_TRAINING = ("b", "clear", "seed", "cache_mb", *_NETWORK)
+_ADVERSARIAL = ("file", "backup", "adversarial_weight", *_TRAINING)
 _PLAIN = (*DEVICE_FLAGS, "dialect")
 
 

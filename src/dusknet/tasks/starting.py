@@ -23,6 +23,8 @@ class RunOptions:
     seed: int | None = None
     clear: bool = False
     cache_mb: int | None = None
+    iterations: int | None = None
+    """In place of the cfg's `max_batches`."""
 
 
 class Start:
@@ -35,11 +37,10 @@ class Start:
             raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {self._seed}")
         torch.manual_seed(self._seed)
 
-    def network(
-        self, cfg: StrPath, weights: StrPath | None, iterations: int | None = None
-    ) -> Network:
+    def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
         net = Network.from_cfg(cfg, self._options.dialect)
-        net.settings = replace(net.settings, max_batches=iterations or net.settings.max_batches)
+        if self._options.iterations:
+            net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
         if weights is not None:
             net.load_weights(weights, partial=True)

@@ -43,8 +43,6 @@ class AdversarialOptions(RunOptions):
     file: str
     """A list or a folder of training images."""
     backup: str = "backup"
-    iterations: int | None = None
-    """In place of the generator's `max_batches`."""
     adversarial_weight: float = 1.0
 
 
@@ -120,7 +118,7 @@ class _Pair:
     ) -> None:
         self._start, self._weights, self._options = start, generator.weights, options
         self.device = start.device
-        self.generator = start.network(*generator, options.iterations)
+        self.generator = start.network(*generator)
         self.discriminator = start.network(*discriminator)
         self._layer = image_layer(self.generator)
         self.image = self.generator.shapes[self._layer]

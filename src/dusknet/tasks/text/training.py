@@ -25,7 +25,6 @@ class TextOptions(RunOptions):
     file: str = "data/shakespeare.txt"
     tokenized: bool = False
     backup: str = "backup"
-    iterations: int | None = None
 
 
 def read_symbols(path: StrPath, count: int, tokenized: bool) -> Tensor:
@@ -38,7 +37,7 @@ def train_on_text(
     cfg: StrPath, weights: StrPath | None, options: TextOptions, watcher: Watcher
 ) -> Path:
     start = Start(options)
-    net = start.network(cfg, weights, options.iterations)
+    net = start.network(cfg, weights)
     text = read_symbols(options.file, symbol_count(net), options.tokenized)
     if len(text) < 2:
         raise DusknetError("has no text to train on", options.file)

@@ -1,0 +1,122 @@
+"""Writes cfg.md from the options that the layers read."""
+
+import ast
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import MISSING, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from dusknet.dialect import ALEXEYAB
+from dusknet.formats.cfg import Section
+from dusknet.formats.text import Line
+from dusknet.layers import LAYERS
+from dusknet.layers.base import INPUT, CommonOptions, Shape, Site, WeightBudget
+from dusknet.ops.activations import Activation
+from dusknet.settings import read_settings
+
+PAGE = Path(__file__).with_name("cfg.md")
+_INPUT = Shape(50)
+# What a section needs in order to be built on that input.
+_NEEDED = {
+    "net": "width=1 height=1 channels=1",
+    "detection": "classes=45 side=1",
+    "Gaussian_yolo": "classes=41",
+    "region": "classes=45",
+    "yolo": "classes=45",
+    "route": "layers=-1",
+    **dict.fromkeys(("sam", "scale_channels", "shortcut"), "from=-1"),
+}
+
+
+class _Noting(Section):
+    def __init__(self, name: str) -> None:
+        pairs = (pair.split("=") for pair in _NEEDED.get(name, "").split())
+        super().__init__(PAGE, name, values={key: Line(0, value) for key, value in pairs})
+        self.schemas: list[Any] = []
+
+    def read(self, schema: Any, **defaults: object) -> Any:
+        self.schemas.append(schema)
+        return super().read(schema, **defaults)
+
+
+def page() -> str:
+    lines = [
+        "# cfg reference\n",
+        "`python docs/make_cfg_reference.py` writes this page. A flag is 0 or 1. An option with no",
+        "default is worked out from the others. [Training](training.md) and",
+        "[Classifiers](classifiers.md) explain `[net]`.\n",
+        f"An activation is one of {_code(get_args(Activation))}.\n",
+        "## `[net]`\n",
+    ]
+    read_settings(net := _Noting("net"))
+    lines += [*_table(net.schemas), "## Any layer\n", *_table([CommonOptions])]
+    spellings = defaultdict(list)
+    for name, kind in LAYERS.items():
+        spellings[kind].append(name)
+    first = LAYERS["empty"](_site(_Noting("empty"), []))
+    for kind, names in spellings.items():
+        kind(_site(section := _Noting(names[-1]), [first]))
+        lines.append(f"## {_code([f'[{name}]' for name in reversed(names)])}\n")
+        lines += _table([schema for schema in section.schemas if schema is not CommonOptions])
+        if kind.ignored_options:
+            lines.append(f"Accepted, with no effect: {_code(kind.ignored_options)}.\n")
+    return "\n".join(lines)
+
+
+def _site(section: Section, earlier: list[Any]) -> Site:
+    return Site(section, ALEXEYAB, earlier, {INPUT: _INPUT, 0: _INPUT}, 1, WeightBudget())
+
+
+def _table(schemas: list[Any]) -> list[str]:
+    rows = {}
+    for schema in schemas:
+        notes = dict(_docstrings(schema))
+        for option in fields(schema):
+            cells = _kind(option.type), _default(option.default), notes.get(option.name, "")
+            rows[option.name] = f"| `{option.name.removesuffix('_')}` | {' | '.join(cells)} |"
+    header = "| Option | Value | Default | Notes |\n|---|---|---|---|"
+    return [header, *rows.values(), ""] if rows else ["No options.\n"]
+
+
+def _docstrings(schema: Any) -> Iterator[tuple[str, str]]:
+    for base in reversed(schema.__mro__[:-1]):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        for statement, after in pairwise(getattr(definition, "body", [])):
+            if isinstance(statement, ast.AnnAssign) and isinstance(after, ast.Expr):
+                yield ast.unparse(statement.target), ast.literal_eval(after.value)
+
+
+def _kind(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind == Activation:
+        return "activation"
+    if origin is Literal:
+        return _code(arguments)
+    if origin is tuple:
+        return f"list: {_kind(arguments[0])}"
+    if origin is Annotated:
+        least, inclusive, most = vars(arguments[1]).values()
+        upper = f" to {most}" if most < float("inf") else ""
+        return f"{_kind(arguments[0])} {'from' if inclusive else 'above'} {least}{upper}"
+    return (
+        _kind(arguments[0])
+        if origin
+        else {int: "integer", float: "number", bool: "flag", str: "file"}[kind]
+    )
+
+
+def _default(value: Any) -> str:
+    if value is MISSING:
+        return "required"
+    return "" if value in (None, ()) else value if isinstance(value, str) else f"{value:g}"
+
+
+def _code(words: Any) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

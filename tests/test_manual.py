@@ -1,0 +1,57 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from dusknet.formats.images import read_image
+from dusknet.formats.video import VideoWriter
+
+ROOT = Path(__file__).parents[1]
+SET_UP = "python3 -m venv"
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", (ROOT / page).read_text())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/your-own-detector.md", "docs/onnx.md"])
+def test_examples(project, run, page):
+    """Training stops after one iteration."""
+    shutil.copytree("images", "photos")
+    Image.open("images/0.png").save("dog.jpg")
+    with VideoWriter("clip.avi", 10) as writer:
+        writer.write(read_image("dog.jpg"))
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, {})
+        elif not code.startswith(SET_UP):
+            for line in code.splitlines():
+                result = run(line.removeprefix("dusknet") + " -b 1" * (" train " in line))
+                assert result.code == 0, (line, result.err)
+
+
+def test_ci_runs_the_readmes_test_command():
+    *_, command = (code for _, code in blocks("README.md") if code.startswith(SET_UP))
+    assert "pytest" in command and command in (ROOT / ".ci/run").read_text()
+
+
+def test_the_cfg_reference_is_current():
+    maker = runpy.run_path(str(ROOT / "docs/make_cfg_reference.py"))
+    assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_cfg_reference.py"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        titles = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles),
+        ]
