@@ -20,6 +20,7 @@ from dusknet.layers.class_tree import ClassTree
 from dusknet.layers.head import Head, Predictions
 from dusknet.layers.recurrent.base import Recurrent
 from dusknet.layers.softmax import Softmax
+from dusknet.layers.yolo import Yolo
 from dusknet.ops.straight_through import inject_delta, straight_through
 from dusknet.settings import read_settings
 
@@ -76,6 +77,12 @@ class Network(nn.Module):
         size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
         by_head = [head.predictions(output, size) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
+
+    def idle_anchors(self) -> set[tuple[float, float]]:
+        """Those that boxes are assigned to, although no head's mask holds them."""
+        yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
+        listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
+        return listed - {(w, h) for head in yolos for w, h in head.own_anchors()}
 
     def class_probabilities(self, output: Tensor) -> Tensor:
         tree = self.class_tree

@@ -31,6 +31,7 @@ def test_every_problem_at_once(project, run):
     Path("obj.names").write_text("red")
     Path("images/1.txt").write_text("7 .5 .5 .1 .1\n" * 9)
     Path("images/2.png").write_bytes(Path("images/2.png").read_bytes()[:90])
+    Path("images/4.txt").write_bytes(b"\x89PNG\0\0\0")
     shutil.copy("images/0.png", "copy.png")
     shutil.copy("images/0.txt", "copy.txt")
     Path("valid.txt").write_text("copy.png\ngone.png")
@@ -40,6 +41,7 @@ def test_every_problem_at_once(project, run):
     for problem in (
         "error: net.weights: has 99 bytes",
         "error: net.cfg:1: training needs max_batches",
+        "error: images/4.txt: is not a text file",
         "error: obj.names: has 1 names",
         "warning: net.cfg:8: the option max_batchs",
         "images/1.txt:1: the class is 7",

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.projects import cfg_text
+from PIL import ExifTags, Image, ImageOps
+from support.projects import cfg_text, edit
 
 import dusknet
 from dusknet import Network
@@ -62,7 +63,11 @@ def test_coco(unlabelled, run):
             {"id": n, "file_name": f"C:\\old\\{n}.png", "width": 80, "height": 60} for n in range(6)
         ],
         "annotations": [*boxes, boxes[0] | {"iscrowd": 1, "id": 99}],
-        "categories": [{"id": 9, "name": "green"}, {"id": 7, "name": "red"}],
+        "categories": [
+            {"id": 0, "name": "all"},
+            {"id": 9, "name": "green", "supercategory": "all"},
+            {"id": 7, "name": "red"},
+        ],
     }
     Path("images/all.json").write_text(json.dumps(whole), "utf-8-sig")
     assert "annotation 99 is a crowd" in run("new images").err
@@ -80,7 +85,15 @@ def test_voc(unlabelled, run):
         )
         one = f"<object><name>{NAMES[kind]}</name><bndbox>{box}</bndbox></object>"
         Path(f"images/Annotations/{n}.xml").write_text(f"<annotation>{one}</annotation>")
-    assert run("new images -names obj.names").err == ""
+    for folder in "ImageSets/Main", "SegmentationClass":
+        Path("images", folder).mkdir(parents=True)
+    Path("images/ImageSets/Main/val.txt").write_text("2\n4\n")
+    shutil.copy("images/0.png", "images/SegmentationClass")
+    Path("images/data.yaml").write_text("names:\n  1: green\n  0: red\n")
+    assert run("new images").err == ""
+    assert Path("images/images_valid.txt").read_text().split() == ["2.png", "4.png"]
+    Path("swapped.names").write_text("green\nred")
+    assert "0.txt: has other classes than" in run("new images -name b -names swapped.names").err
     for n in range(6):
         assert labels(f"images/{n}.txt") == pytest.approx(labels(f"{n}.original"), abs=1e-5)
 
@@ -98,6 +111,38 @@ def test_bad_annotations_write_nothing(unlabelled, run, name, text, cause):
     Path("images", name).write_text(text)
     before = contents("images")
     assert cause in run("new images").err and contents("images") == before
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_boxes_drawn_on_an_unturned_photo_turn_with_it(project, run, orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    Image.new("RGB", (80, 60)).save("images/0.png", exif=exif)
+    photo = Image.open("images/0.png")
+    photo.paste("red", (10, 20, 30, 50))
+    Path("images/0.txt").unlink()
+    box = "<bndbox><xmin>10</xmin><ymin>20</ymin><xmax>30</xmax><ymax>50</ymax></bndbox>"
+    size = "<size><width>80</width><height>60</height></size>"
+    Path("images/0.png.xml").write_text(
+        f"<annotation>{size}<object><name>red</name>{box}</object></annotation>"
+    )
+    assert run("new images -names obj.names").err == ""
+    ((x, y, w, h, _),) = labels("images/0.txt") * [60, 80, 60, 80, 1]
+    want = ImageOps.exif_transpose(photo).getbbox()
+    assert (x - w / 2, y - h / 2, x + w / 2, y + h / 2) == pytest.approx(want, abs=1e-3)
+
+
+def test_no_anchor_is_left_out_of_the_masks(project, run):
+    edit(
+        project / "net.cfg",
+        "anchors=10,10, 24,16\nnum=2",
+        "anchors=22,13, 40,9, 9,30\nnum=3\nmask=1,2",
+    )
+    assert (
+        "100% of its boxes fit an anchor best that is in no mask"
+        in run("check obj.data net.cfg").out
+    )
+    run("new images -from net.cfg")
+    assert Network.from_cfg("images/images.cfg").layers[-1].mask.tolist() == [0, 1]
 
 
 def test_folders_that_name_the_splits(project, run):

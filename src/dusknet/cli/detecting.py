@@ -12,7 +12,7 @@ from dusknet.cli.project import (
     open_project,
     refuse_to_replace,
 )
-from dusknet.cli.prompting import given_images, is_folder, reporting_time
+from dusknet.cli.prompting import PICTURES, given_images, is_folder, reporting_time
 from dusknet.console.lines import detection_lines
 from dusknet.dialect import PJREDDIE
 from dusknet.drawing.boxes import draw_detections
@@ -54,6 +54,9 @@ def test(
     if project.dialect is PJREDDIE and out:  # there, -out names the picture
         picture, json_file = f"{out}.jpg", None
 
+    refuse_to_replace(
+        json_file or picture, data, cfg, *filter(None, (weights, json_file and image))
+    )
     with JsonFrames(json_file, project.names) as frames:
         for number, (name, path, pixels) in enumerate(given_images(image), 1):
             with reporting_time(name):
@@ -97,7 +100,8 @@ def _picture(path: Path, argument: str | None) -> str | None:
     """Each image of a folder gets a picture of its own."""
     if not (argument and is_folder(argument)):
         return None
-    picture = "predictions" / path.relative_to(argument).with_suffix(".jpg")
+    name = path.relative_to(argument)
+    picture = PICTURES / (name if name.suffix == ".jpg" else f"{name}.jpg")
     refuse_to_replace(str(picture), str(path))
     make_folder(picture.parent)
     return str(picture)

@@ -18,12 +18,12 @@ def export(
     dialect: str | None = None,
     xnor_padding: Border = 0,
 ) -> None:
-    refuse_to_replace(out, cfg, weights)
     if names is None and (beside := Path(cfg).with_suffix(".names")).exists():
         names = str(beside)
     listing = (
         DataFile(names).file("names", "labels") if names and names.endswith(".data") else names
     )
+    refuse_to_replace(out, cfg, weights, *map(str, filter(None, (names, listing))))
     model = load(cfg, weights, listing, device="cpu", dialect=dialect, xnor_padding=xnor_padding)
     model.export(out, raw=raw)
     print(f"Wrote {out}")

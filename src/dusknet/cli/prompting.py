@@ -15,13 +15,15 @@ from dusknet.formats.lists import read_images_in
 from dusknet.formats.text import unquote, wide_encoding
 from dusknet.notices import log, printable
 
+PICTURES = Path("predictions")
+"""Where the results for a folder go."""
 _PROMPT = "Enter Image Path: "
 
 
 def given_images(image: str | None) -> Iterator[tuple[str, Path, Pixels]]:
     """Each one's path as written and as found. Unreadable ones are an error only at the end."""
     unreadable = 0
-    in_folder = [*map(str, read_images_in(image))] if image and is_folder(image) else []
+    in_folder = _less_our_pictures(Path(image)) if image and is_folder(image) else []
     for name in in_folder or ([image] if image else _asked_for_paths()):
         path = find_path(name, beside=Path())
         try:
@@ -46,6 +48,11 @@ def reporting_time(name: str) -> Iterator[None]:
     start = perf_counter()
     yield
     print(f"{printable(name)}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
+
+
+def _less_our_pictures(folder: Path) -> list[str]:
+    images, ours = read_images_in(folder), PICTURES.absolute()
+    return [*map(str, [each for each in images if ours not in each.absolute().parents] or images)]
 
 
 def _asked_for_paths() -> Iterator[str]:

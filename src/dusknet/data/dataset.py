@@ -8,7 +8,7 @@ import numpy as np
 from dusknet.errors import DusknetError, located
 from dusknet.formats.labels import Truth, label_path, read_labels
 from dusknet.formats.lists import read_image_list
-from dusknet.notices import Tally
+from dusknet.notices import Tally, log
 
 NO_BOXES: Truth = np.empty((0, 5), np.float32)
 
@@ -22,11 +22,20 @@ class LabelledImages:
         return len(self.images)
 
 
-def read_labelled_images(listing: Path, classes: int | None) -> LabelledImages:
+def read_labelled_images(
+    listing: Path, classes: int | None, past_errors: bool = False
+) -> LabelledImages:
     """Read every label file now, so that all their problems show before any work starts."""
-    images = read_image_list(listing)
+    images, labels = read_image_list(listing), []
     with Tally() as tally:
-        labels = [read_image_labels(image, classes, tally) for image in images]
+        for image in images:
+            try:
+                labels.append(read_image_labels(image, classes, tally))
+            except DusknetError as error:
+                if not past_errors:
+                    raise
+                log.error(str(error))
+                labels.append(NO_BOXES)
     if not any(map(len, labels)):
         cause = f"none of its images has a label file with a box, such as {label_path(images[0])}"
         raise DusknetError(cause, listing)

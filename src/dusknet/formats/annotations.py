@@ -65,7 +65,14 @@ def _coco_images(whole: Any, path: Path, tally: Tally) -> tuple[list[Annotated],
     for unlisted in boxes:
         cause = f"image_id {unlisted} is not among the images; its boxes are skipped"
         tally.warn("images that are not listed", located(cause, path))
-    return images, [names[number] for number in sorted(names)]
+    # Some tools list a parent of all the classes as a class.
+    parents = {
+        each.get("supercategory")
+        for each in whole["categories"]
+        if each.get("supercategory") != each["name"]
+    }
+    idle = parents - {box.name for image in images for box in image.boxes}
+    return images, [names[number] for number in sorted(names) if names[number] not in idle]
 
 
 def read_voc(path: Path) -> Annotated | None:
@@ -93,4 +100,5 @@ def read_voc(path: Path) -> Annotated | None:
         for each in root.findall("object")
     ]
     size = number(root, "size/width", "0"), number(root, "size/height", "0")
-    return Annotated(path, path.name, size, boxes)
+    named = root.findtext("filename", "").strip()
+    return Annotated(path, named if Path(named).stem == path.stem else path.name, size, boxes)

@@ -7,7 +7,7 @@ from typing import cast
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
@@ -33,6 +33,15 @@ def read_image(path: StrPath) -> Pixels:
         raise DusknetError("is not an image in any known format", path) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DusknetError(f"cannot be decoded: {error}", path) from error
+
+
+def stored_size(path: Path) -> tuple[tuple[int, int], int]:
+    """The width and height before the image is turned upright, and its EXIF orientation."""
+    try:
+        with Image.open(path) as image:
+            return image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return (0, 0), 1
 
 
 def _check_size(size: tuple[int, int], path: StrPath) -> None:

@@ -14,7 +14,7 @@ from dusknet.notices import Tally
 Truth = NDArray[np.float32]
 """Rows of x, y, w, h, class."""
 
-_IMAGE_FOLDERS = ("images", "JPEGImages")
+_LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 _OVERHANG = 1.05  # annotation tools let a box stick out a little
 _THINNEST = 1e-12  # so that an area is above 0 in float32
 
@@ -26,9 +26,9 @@ def label_path(image: Path) -> Path:
         return beside
     parts = beside.parts
     mirrors = [
-        Path(*parts[:depth], "labels", *parts[depth + 1 :])
+        Path(*parts[:depth], _LABEL_FOLDERS[parts[depth]], *parts[depth + 1 :])
         for depth in reversed(range(len(parts) - 1))
-        if parts[depth] in _IMAGE_FOLDERS
+        if parts[depth] in _LABEL_FOLDERS
     ]
     existing = (path for path in mirrors if path.exists())
     planned = (path for path in mirrors if path.parent.is_dir())

@@ -72,6 +72,10 @@ def read_image_entries(path: Path) -> list[Entry]:
     if not images:
         _, cause, number = problems[0]
         raise DusknetError(f"{cause}, and no other line names an image that does", path, number)
+    line, written, first = images[0]
+    if _is_file(twin := path.parent / written) and not twin.samefile(first):
+        cause = f"{written} is taken from the working directory, although {twin} exists too"
+        log.warning(located(cause, path, line))
     with Tally() as tally:
         for kind, cause, number in problems:
             tally.warn(kind, located(f"{cause}; skipped", path, number))

@@ -8,10 +8,12 @@ from typing import Self, cast
 
 import cv2
 
-from dusknet.errors import DusknetError
+from dusknet.errors import DusknetError, located
 from dusknet.formats.images import Pixels
+from dusknet.notices import log
 
 _USUAL_RATE = 25
+_WHOLE = 0.95  # many containers only estimate their count of frames
 
 
 class VideoReader:
@@ -27,12 +29,14 @@ class VideoReader:
         self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _USUAL_RATE
 
     def __iter__(self) -> Iterator[Pixels]:
-        any_read = False
+        count, promised = 0, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
         while (frame := self._capture.read())[0]:
-            any_read = True
+            count += 1
             yield cast(Pixels, cv2.cvtColor(frame[1], cv2.COLOR_BGR2RGB))
-        if not any_read:
+        if not count:
             raise DusknetError("has no frame that can be decoded", self._name)
+        if count < _WHOLE * promised:
+            log.warning(located(f"ends after {count} of its {promised} frames", self._name))
 
     def close(self) -> None:
         self._capture.release()
@@ -48,6 +52,8 @@ class VideoWriter:
 
     def write(self, frame: Pixels) -> None:
         if self._writer is None:
+            if self._path.is_dir():
+                raise DusknetError("cannot be written: it is a folder", self._path)
             codec, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
             self._writer = cv2.VideoWriter(str(self._draft), codec, self._rate, size)
         if not self._writer.isOpened():

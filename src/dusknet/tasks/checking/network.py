@@ -42,6 +42,7 @@ def _facts(net: Network) -> dict[str, Any]:
         "classes": classes,
         "size": size[::-1],
         "anchors": sorted(anchors),
+        "idle_anchors": sorted(net.idle_anchors()),
     }
 
 

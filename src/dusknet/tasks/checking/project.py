@@ -41,6 +41,8 @@ class NetworkFacts:
     size: tuple[int, int] | None = None
     anchors: list[tuple[float, float]] = field(default_factory=list)
     """As fractions of the image."""
+    idle_anchors: list[tuple[float, float]] = field(default_factory=list)
+    """In pixels."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class Checkup:
 
     def _read_split(self, key: str, listing: Path, classes: int | None, detects: bool) -> None:
         if detects:
-            boxed = read_labelled_images(listing, classes)
+            boxed = read_labelled_images(listing, classes, past_errors=True)
             kinds = np.concatenate(boxed.labels)[:, 4].astype(np.int64)
             self.splits[key] = Split(boxed.images, kinds, boxed.labels)
         elif self.names:
@@ -144,7 +146,10 @@ class Checkup:
         percentiles = np.percentile(sizes, (5, 50, 95), axis=0)
         counts = np.bincount(best, minlength=len(anchors))
         self.box_sizes = BoxSizes(percentiles, anchors, counts, float(fits.mean()))
+        idle = np.reshape(self._net.idle_anchors, (-1, 2))
+        untrained = best_fits(sizes, np.vstack([anchors, idle]))[1] >= len(anchors)
         for share, flaw in (
+            (untrained.mean(), "fit an anchor best that is in no mask=, and may not be trained on"),
             ((fits < _POOR_FIT).mean(), "fit no anchor well; see `dusknet detector calc_anchors`"),
             ((sizes.min(1) < _TINY_PIXELS).mean(), f"are under {_TINY_PIXELS} pixels in the input"),
         ):

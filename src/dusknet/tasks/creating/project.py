@@ -12,13 +12,15 @@ from dusknet.errors import DusknetError
 from dusknet.formats.cfg_editing import CfgText
 from dusknet.formats.files import make_folder, write_text
 from dusknet.formats.labels import label_path, write_labels
-from dusknet.formats.lists import read_images_in
-from dusknet.formats.text import read_lines
+from dusknet.formats.lists import files_in, read_images_in
 from dusknet.network import Network
 from dusknet.notices import quietly
 from dusknet.tasks.creating import tailoring
-from dusknet.tasks.creating.importing import import_boxes
-from dusknet.tasks.creating.splitting import split, split_of
+from dusknet.tasks.creating.importing import Imported, import_boxes
+from dusknet.tasks.creating.naming import names_among, names_in
+from dusknet.tasks.creating.splitting import split, split_named, voc_splits
+
+_MASK_FOLDERS = "SegmentationClass", "SegmentationObject"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,21 +54,28 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     template, text = Network.from_cfg(wishes.template), CfgText(wishes.template)
     if wishes.weights:
         template.load_weights(wishes.weights, partial=True)
-    if len(images := read_images_in(folder)) < 2:
+    images = [each for each in read_images_in(folder) if each.parent.name not in _MASK_FOLDERS]
+    if len(images) < 2:
         raise DusknetError("needs at least two images: one to train on and one to score", folder)
 
-    conversions = {}
+    conversions, names = {}, names_in(wishes.names) if wishes.names else []
     if template.heads:
-        imported = import_boxes(folder, images, wishes.names)
-        names, (train, valid) = imported.names, split(images, folder, wishes.seed)
+        present = files_in(folder)
+        imported = import_boxes(folder, present, images, names or names_among(present))
+        names, named = imported.names, _splits_named(folder, present, imported)
+        train, valid, rule = split(
+            named, lambda image: len(imported.labels[image]) > 0, wishes.seed
+        )
         truth = np.concatenate([imported.labels[image] for image in train])
         if not len(truth):
             raise DusknetError("has boxes only in images that are kept for scoring", folder)
         tailoring.fit_detector(text, template, len(names), truth, wishes.seed)
         conversions = {label_path(image): imported.labels[image] for image in imported.converted}
     else:
-        names = _classes(folder, images, wishes.names)
-        train, valid = split(images, folder, wishes.seed)
+        names = _classes(folder, images, names)
+        outer = {each: each.relative_to(folder).parent.parts for each in images}
+        named = {each: split_named(*(n for n in outer[each] if n not in names)) for each in images}
+        train, valid, rule = split(named, bool, wishes.seed)
         tailoring.fit_classifier(text, template, len(names))
     iterations = tailoring.set_schedule(text, template, len(train), len(names))
     net = _built(str(text), wishes.template)
@@ -86,7 +95,7 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
 
     notes = [
         f"{len(names)} classes, {len(train)} images to train on for {iterations} iterations, and "
-        f"{len(valid)} to score"
+        f"{len(valid)} to score, {rule}"
     ]
     if conversions:
         notes.append(f"Wrote {len(conversions)} label files, such as {next(iter(conversions))}")
@@ -98,13 +107,20 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     return Created(task, [data, cfg, *[start] * bool(wishes.weights)], notes)
 
 
-def _classes(folder: Path, images: list[Path], listed: Path | None) -> list[str]:
-    """Those of the images' folders, unless they are listed."""
-    if listed:
-        names = [line.text for line in read_lines(listed)]
-    else:
-        homes = {image.parent for image in images} - {folder}
-        names = sorted({home.name for home in homes if not split_of(home / "_", home.parent)})
+def _splits_named(folder: Path, files: list[Path], imported: Imported) -> dict[Path, str | None]:
+    by_stem, named = voc_splits(files), {}
+    for image in imported.labels:
+        source = imported.sources.get(image)
+        whole_set = [source.stem] if source and source.suffix.lower() == ".json" else []
+        folders = image.relative_to(folder).parent.parts
+        named[image] = split_named(*folders, *whole_set) or by_stem.get(image.stem)
+    return named
+
+
+def _classes(folder: Path, images: list[Path], names: list[str]) -> list[str]:
+    """Those of the images' folders, unless they are given."""
+    homes = sorted({image.parent.name for image in images if image.parent != folder})
+    names = names or ([] if all(map(split_named, homes)) else homes)
     if len(names) < 2:
         raise DusknetError("needs a folder for each of two classes or more, or else -names", folder)
     finder = ClassFinder(names)

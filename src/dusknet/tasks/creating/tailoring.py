@@ -1,6 +1,7 @@
 """A cfg, and its weights, made over for another set of classes."""
 
 import math
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from dusknet.layers.connected import Connected
 from dusknet.layers.detection import Detection
 from dusknet.layers.softmax import Softmax
 from dusknet.layers.weighted import WeightedLayer
+from dusknet.layers.yolo import Yolo
 from dusknet.metrics.anchors import fit_anchors
 from dusknet.network import Network
 
@@ -35,7 +37,7 @@ def set_schedule(cfg: CfgText, net: Network, images: int, classes: int) -> int:
 
 
 def fit_detector(cfg: CfgText, net: Network, classes: int, truth: Truth, seed: int) -> None:
-    anchors = {}
+    anchors, masks = {}, _covering_masks(net)
     for index, head in net.heads.items():
         o = head.options
         cfg.set(head.section, classes=classes, counters_per_class=None, tree=None, map=None)
@@ -44,12 +46,15 @@ def fit_detector(cfg: CfgText, net: Network, classes: int, truth: Truth, seed: i
         else:
             others = head.box_entries + 1
             outputs = net.shapes[index].channels // (o.classes + others) * (classes + others)
-            if o.num not in anchors:
-                anchors[o.num], _ = fit_anchors(
-                    truth[:, 2:4].astype(float), o.num, np.random.default_rng(seed)
+            num = sum(map(len, masks.values())) or o.num
+            if index in masks:
+                cfg.set(head.section, num=num, mask=",".join(map(str, masks[index])))
+            if num not in anchors:
+                anchors[num], _ = fit_anchors(
+                    truth[:, 2:4].astype(float), num, np.random.default_rng(seed)
                 )
             size = net.settings.height, net.settings.width
-            scaled = anchors[o.num] * head.anchor_units(net.shapes[index], size)
+            scaled = anchors[num] * head.anchor_units(net.shapes[index], size)
             cfg.set(head.section, anchors=", ".join(f"{w:.4g},{h:.4g}" for w, h in scaled))
         _set_outputs(cfg, net, index, outputs)
 
@@ -73,6 +78,16 @@ def carry_over(old: Network, new: Network) -> list[int]:
         else:
             fresh.append(index)
     return fresh
+
+
+def _covering_masks(net: Network) -> dict[int, range]:
+    """New masks, if some anchor is in none: the boxes that fit it best would not be trained on."""
+    if not net.idle_anchors():
+        return {}
+    masks = {i: head.mask.tolist() for i, head in net.heads.items() if isinstance(head, Yolo)}
+    order = sorted(masks, key=masks.__getitem__)
+    ends = accumulate(len(masks[index]) for index in order)
+    return {i: range(end - len(masks[i]), end) for i, end in zip(order, ends, strict=True)}
 
 
 def _set_outputs(cfg: CfgText, net: Network, before: int, count: int) -> None:
