@@ -13,8 +13,8 @@ from benchmarks.peers import Work, keeping
 from benchmarks.rounds import in_turns
 from dusknet import Network
 from dusknet.compiler.pipeline import Target
-from dusknet.kernels.binary import binary_kernels
 from dusknet.kernels.filters import Filters
+from dusknet.kernels.inference import inference_kernels
 from dusknet.kernels.maps import new_map, words_for
 from dusknet.layers.convolutional import Convolutional
 from dusknet.ops.signs import pack_signs
@@ -71,7 +71,7 @@ def _rivals(problem: Problem, batch: int, target: Target) -> tuple[Work, Work, i
     new_signs = partial(new_map, dtype=torch.int32, device=target.device, margin=1)
     signs = new_signs((batch, words_for(channels), height, width)).copy_(pack_signs(x))
     output = new_signs((batch, words_for(count), *filters.output_size(height, width)))
-    launch = binary_kernels(target.device, target.dtype).convolve(
+    launch = inference_kernels(target.device, target.dtype).convolve(
         filters, signs, None, None, output
     )
     return (

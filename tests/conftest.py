@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import runpy
+import shutil
 import tarfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,6 +50,24 @@ def any_path(request, monkeypatch):
         return request.getfixturevalue("triton_device")
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
     return torch.device("cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture
+def cuda_path(monkeypatch):
+    """On the GPU, or else emulated."""
+    from dusknet.kernels.inference import kernels_of
+
+    if HAS_GPU:
+        return kernels_of("cuda"), torch.device("cuda", 0)
+    if not (find_spec("cuda") and shutil.which("g++")):
+        pytest.skip("emulating CUDA takes cuda-bindings and g++")
+    from support import emulator
+
+    from dusknet.kernels.cuda import driver
+
+    monkeypatch.setattr(driver, "bind", emulator.bind)
+    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
+    return kernels_of("cuda"), torch.device("cpu")
 
 
 @pytest.fixture(scope="session")
@@ -121,6 +141,7 @@ def run(capsys):
 
     def run(line, *more):
         code = main([*line.split(), *map(str, more)])
-        return Result(code, *capsys.readouterr())
+        out, err = capsys.readouterr()
+        return Result(code, out, re.sub("dusknet: compiling .*\n", "", err))
 
     return run

@@ -33,6 +33,12 @@ def warn_once(message: str) -> None:
     log.warning(message)
 
 
+@cache
+def note_once(message: str) -> None:
+    """Of something that is no fault, such as a wait."""
+    log.info(message)
+
+
 class Tally:
     """Shows the first few warnings of each kind and counts the rest, so that none is buried."""
 

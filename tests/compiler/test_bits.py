@@ -88,6 +88,14 @@ def test_odd_networks(tmp_path, device, name):
     compare(binary_network(tmp_path, *ODD_NETWORKS[name]), device)
 
 
+@pytest.mark.parametrize("name", ["residual", "joined", "a float shortcut"])
+def test_the_gpus_plan_without_a_gpu(tmp_path, cuda_path, monkeypatch, name):
+    kernels, device = cuda_path
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    sections = ODD_NETWORKS.get(name) or NETWORKS[name][0]
+    assert "Numba" not in explain(compare(binary_network(tmp_path, *sections), device), 1)
+
+
 @pytest.mark.parametrize("option", ["groups=2", "dilation=2"])
 def test_explain_gives_the_reason_for_a_fallback(tmp_path, device, option):
     engine = compare(binary_network(tmp_path, FLOAT(8), f"{XNOR(8)} {option}"), device)

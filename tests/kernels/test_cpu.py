@@ -9,19 +9,23 @@ import pytest
 import torch
 from support.convolutions import check_sums
 
-from dusknet.kernels.binary import kernels_of
+from dusknet.kernels.inference import kernels_of
 
 PATH = kernels_of("cpu"), torch.device("cpu")
 
 FOR_AVX2 = """
 import torch
 from support.convolutions import check_sums, check_thresholds
-from dusknet.kernels.binary import kernels_of
-from dusknet.kernels.cpu.convolve import convolve
+from support.float_layers import CASES, check_convolution
+from dusknet.kernels.inference import kernels_of
+from dusknet.kernels.cpu.xnor import convolve
 
 for seed in range(36):
     for check in check_sums, check_thresholds:
         check((kernels_of("cpu"), torch.device("cpu")), seed)
+for case in CASES:
+    for seed in range(4):
+        check_convolution(case, seed)
 (code,) = convolve.inspect_asm().values()
 assert "%ymm" in code and "%zmm" not in code and "vpopcnt" not in code
 """
@@ -69,6 +73,19 @@ assert os.waitpid(child, 0)[1] == 0
 def test_survives_a_fork_and_a_damaged_cache(tmp_path):
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
-    (cached,) = tmp_path.rglob("*.nbc")
-    cached.write_bytes(cached.read_bytes()[:100])
+    files = list(tmp_path.rglob("*.nbc"))
+    assert files
+    for cached in files:
+        cached.write_bytes(cached.read_bytes()[:100])
     subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
+
+
+def test_compiling_is_announced_and_needs_no_cache(project):
+    (project / "file").touch()
+    nowhere = {
+        "NUMBA_CACHE_DIR": str(project / "file/cache"),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    command = [sys.executable, "-m", "dusknet", "explain", "net.cfg", "-nogpu"]
+    result = subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
+    assert "compiling the CPU kernels" in result.stderr and "Numba" in result.stdout

@@ -5,8 +5,8 @@ import pytest
 import torch
 from support.convolutions import convolved, random_case
 
-from dusknet.kernels.binary import kernels_of
 from dusknet.kernels.filters import Filters
+from dusknet.kernels.inference import kernels_of
 
 nvrtc = pytest.importorskip("dusknet.kernels.cuda.nvrtc")
 driver = pytest.importorskip("dusknet.kernels.cuda.driver")

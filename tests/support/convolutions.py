@@ -44,7 +44,7 @@ def as_map(values, device, margin=0, multiple=1):
 def convolved(path, filters, x, floats=None, packed=False, residual=None):
     """The kernel's floats, of that type, and its signs."""
     kernels, device = path
-    size, multiple = filters.output_size(*x.shape[2:]), kernels.output_channel_multiple
+    size, multiple = filters.output_size(*x.shape[2:]), kernels.channel_multiple(filters.count)
     if filters.binary:
         x = as_map(x, device, filters.padding)
     else:

@@ -20,11 +20,13 @@ _OUT_OF_MEMORY = "out of memory|can't allocate memory|size calculation overflowe
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a progress bar swaps it.
-        print(f"dusknet: warning: {printable(record.getMessage())}", file=sys.stderr)
+        kind = "warning: " * (record.levelno >= logging.WARNING)
+        print(f"dusknet: {kind}{printable(record.getMessage())}", file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:
-    printer = _WarningPrinter(logging.WARNING)
+    printer, level = _WarningPrinter(logging.INFO), log.level
+    log.setLevel(logging.INFO)
     log.addHandler(printer)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a class name must not end a run
@@ -47,6 +49,7 @@ def main(argv: list[str] | None = None) -> int:
         return _PIPE_CLOSED
     finally:
         log.removeHandler(printer)
+        log.setLevel(level)
     return 0
 
 

@@ -8,27 +8,29 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
-from dusknet.kernels.filters import Border, Filters
+from dusknet.compiler.editing import add_after, arguments, calls, replace
+from dusknet.compiler.fusing import (
+    SIGNS,
+    as_filters,
+    float_filters,
+    fuse,
+    is_image,
+    is_kernel_output,
+)
+from dusknet.kernels.filters import Border
 from dusknet.kernels.maps import WORD, words_for
-from dusknet.ops.activations import SIGN_KEEPING, SLOPES, activate
+from dusknet.ops.activations import SIGN_KEEPING, activate
 from dusknet.ops.binarize import binarize_inputs
 from dusknet.ops.convolve import Geometry, convolve
 from dusknet.ops.max_pool import max_pool
-from dusknet.ops.signs import fused_convolve, join_signs, pack_signs, pool_signs, upsample_signs
+from dusknet.ops.signs import join_signs, pack_signs, pool_signs, upsample_signs
 from dusknet.ops.upsample import upsample
 
-FLOATS, SIGNS = 0, 1  # the results of `fused_convolve`
-_MOST_IMAGE_CHANNELS = 4
 _ON_SIGNS: dict[object, Callable[..., Tensor]] = {max_pool: pool_signs, upsample: upsample_signs}
 
 
 def xnor_convolutions(graph: Graph) -> list[Node]:
     return [node for node in calls(graph, convolve) if arguments(node)[0].target is binarize_inputs]
-
-
-def is_kernel_output(node: Node) -> bool:
-    return node.target is getitem and arguments(node)[0].target is fused_convolve
 
 
 def pack_convolutions(graph: Graph, border: Border) -> None:
@@ -41,25 +43,15 @@ def pack_convolutions(graph: Graph, border: Border) -> None:
             continue
         (x,) = arguments(signs)
         packed = add_after(signs, pack_signs, x, shape=_packed_shape(x))
-        _fuse(node, packed, changed(_filters(weight > 0, gain, bias, geometry), border=border))
+        fuse(node, packed, changed(as_filters(weight > 0, gain, bias, geometry), border=border))
 
 
 def fuse_first_layer(graph: Graph) -> None:
     """The first layer has the largest output of all. Where signs are wanted of it, write those."""
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
-        shallow = x.op == "placeholder" and weight.shape[1] <= _MOST_IMAGE_CHANNELS
-        if shallow and not _obstacle(geometry, True) and _leads_to_signs(node):
-            _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
-
-
-def fuse_float_successors(graph: Graph) -> None:
-    """Float convolutions of a kernel's output need no copy and no change of thread pool."""
-    for node in calls(graph, convolve):
-        x, weight, bias, geometry = arguments(node)
-        fills_a_vector = len(weight) >= WORD
-        if is_kernel_output(x) and fills_a_vector and not _obstacle(geometry, True):
-            _fuse(node, x, _filters(weight, torch.ones(len(weight)), bias, geometry))
+        if is_image(x) and not _obstacle(geometry, True) and _leads_to_signs(node):
+            fuse(node, x, float_filters(weight, bias, geometry))
 
 
 def hoist_signs(graph: Graph) -> None:
@@ -102,32 +94,6 @@ def _obstacle(geometry: Geometry, signs_times_scale: bool | Tensor) -> str | Non
     if geometry.dilation > 1:
         return "the binary kernels take no dilation"
     return None if signs_times_scale else "the weights are not finite"
-
-
-def _filters(weight: Tensor, gain: Tensor, bias: Tensor, geometry: Geometry) -> Filters:
-    taps_last = weight.permute(0, 2, 3, 1).contiguous()
-    taps, gains, biases = (
-        (each.float() if each.is_floating_point() else each).numpy(force=True)
-        for each in (taps_last, gain, bias)
-    )
-    return Filters(taps, gains, biases, geometry.stride, geometry.padding)
-
-
-def _fuse(node: Node, x: Node, filters: Filters) -> None:
-    """One kernel for the convolution, the activation after it, and the shortcut after that."""
-    fused = add_after(node, fused_convolve, x, filters, None)
-    replace(node, floats := add_after(fused, getitem, fused, FLOATS))
-    if (activation := only_user(floats, activate)) and activation.args[1] in SLOPES:
-        fused.update_arg(1, changed(filters, slope=SLOPES[arguments(activation)[1]]))  # type: ignore[arg-type]
-        replace(activation, floats)
-    total = only_user(floats, torch.add)
-    if total and total.kwargs == {"alpha": 1} and len(total.all_input_nodes) == 2:
-        (residual,) = (term for term in total.all_input_nodes if term is not floats)
-        total.prepend(fused)  # by when the residual exists
-        total.prepend(floats)
-        fused.update_arg(2, residual)
-        fused.meta["layers"] = fused.meta["layers"] | total.meta["layers"]
-        replace(total, floats)
 
 
 def _leads_to_signs(node: Node) -> bool:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from dusknet.compiler.bits import FLOATS
 from dusknet.compiler.editing import arguments
+from dusknet.compiler.fusing import FLOATS
 from dusknet.compiler.lowering import Step
 from dusknet.layers.base import Layer
-from dusknet.ops import signs
+from dusknet.ops import maps, signs
 from dusknet.ops.activations import activate
 from dusknet.ops.convolve import convolve
 
@@ -30,7 +30,7 @@ def rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
     """One for each kernel, and one for each layer's run of PyTorch calls."""
 
     def owner(step: Step) -> object:
-        own_row = step.kernel != "PyTorch" or step.node.target in _OF_SIGNS
+        own_row = step.kernel != "PyTorch" or step.node.target in (*_OF_SIGNS, maps.as_map)
         return step.node if own_row else step.node.meta["layers"]
 
     shown = (step for step in steps if step.node.target is not getitem)
@@ -62,7 +62,7 @@ def _work(nodes: list[Node], layer: Layer) -> str:
     if first.target is signs.fused_convolve:
         _, filters, residual = arguments(first)
         return f"{'xnor' if filters.binary else 'convolve'} {filters}{' + add' * bool(residual)}"
-    if first.target in _OF_SIGNS:
+    if first.target in (*_OF_SIGNS, maps.as_map):
         return _call_name(first)
     if not any(node.target in (convolve, activate) for node in nodes):
         return layer.section.name

@@ -10,13 +10,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dusknet.compiler.arena import Arena
-from dusknet.compiler.bits import FLOATS, SIGNS, is_kernel_output
 from dusknet.compiler.editing import arguments
+from dusknet.compiler.float_maps import is_map
+from dusknet.compiler.fusing import FLOATS, SIGNS, is_kernel_output
 from dusknet.compiler.pipeline import Program
-from dusknet.kernels.binary import BinaryKernels
 from dusknet.kernels.filters import Filters
+from dusknet.kernels.inference import InferenceKernels
 from dusknet.kernels.maps import Launch, new_map
-from dusknet.ops import signs
+from dusknet.ops import maps, signs
 
 Values = dict[Node, Any]
 
@@ -26,6 +27,14 @@ class Step(NamedTuple):
     kernel: str
     run: Callable[[Values], Any]
     """Takes the values that are live, and returns the node's."""
+    fixed: "Fixed | None" = None
+
+
+class Fixed(NamedTuple):
+    """A step that always does the same, and whose result is always in the same place."""
+
+    launch: Launch | None
+    result: Any
 
 
 class Lowering:
@@ -34,6 +43,7 @@ class Lowering:
     def __init__(self, program: Program, images: int) -> None:
         self._program, self._images = program, images
         self.arena = Arena(program.target.device)
+        self._joined: dict[Node, Tensor] = {}
 
     def input_map(self, node: Node) -> Tensor:
         shape, target = self._shape(node), self._program.target
@@ -65,10 +75,23 @@ class Lowering:
                 places = joined.split([part.shape[1] for part in parts], 1)
                 copies = Launch("PyTorch", lambda: [*map(Tensor.copy_, places, parts)])
                 return _bound(node, copies, joined)
+            case maps.as_map:
+                (x,), home = arguments(node), self._floats(node, list(values.values()))
+                return Step(node, "PyTorch", lambda now: home.copy_(now[x]))
+            case maps.resample:
+                assert self._kernels.resample is not None
+                y = self._floats(node, list(values.values()))
+                return _bound(node, self._kernels.resample(given[0], y, *given[1:]), y)
+            case maps.channels_of:
+                return _in_place(node, maps.channels_of(*given))
+            case maps.join_maps:
+                return _in_place(node, self._joined[node])
+        if is_kernel_output(node):
+            return _in_place(node, _call(node, values))
         return Step(node, "PyTorch", partial(_call, node))
 
     @property
-    def _kernels(self) -> BinaryKernels:
+    def _kernels(self) -> InferenceKernels:
         assert self._program.kernels is not None
         return self._program.kernels
 
@@ -76,9 +99,11 @@ class Lowering:
         x, filters, residual = arguments(node)
         wanted = {user.args[1]: user for user in node.users}
         packed = self._signs(wanted[SIGNS], values) if SIGNS in wanted else None
-        from_kernel = residual and is_kernel_output(residual)
+        from_kernel = residual and is_map(residual)
         # Each lane reads its residuals before it writes, so a last use may be written over.
         spent = residual if from_kernel and residual in dying and residual is not x else None
+        if FLOATS in wanted and "place" in wanted[FLOATS].meta:
+            spent = None  # a part lies elsewhere in its map than the residual does
         live = [value for owner, value in values.items() if owner is not spent]
         floats = self._floats(wanted[FLOATS], live) if FLOATS in wanted else None
 
@@ -87,15 +112,26 @@ class Lowering:
             added = self._floats(node, live) if floats is None else floats
         launch = self._kernels.convolve(filters, values[x], added, floats, packed)
 
+        if added is None or from_kernel:
+            return _bound(node, launch, (floats, packed))
+
         def run(now: Values) -> tuple[Tensor | None, Tensor | None]:
-            if added is not None and not from_kernel:
-                added.copy_(now[residual])
+            added.copy_(now[residual])
             return _launch(launch, (floats, packed))
 
         return Step(node, launch.kernel, run)
 
     def _floats(self, node: Node, live: list[object]) -> Tensor:
-        dtype, multiple = self._program.target.dtype, self._kernels.output_channel_multiple
+        """A part of a join is a view of the whole, which is set aside for its first part."""
+        if "place" in node.meta:
+            whole, start = node.meta["place"]
+            if whole not in self._joined:
+                self._joined[whole] = self._floats(whole, live)
+            return self._joined[whole].narrow(1, start, node.meta["shape"][0])
+        dtype, multiple = (
+            self._program.target.dtype,
+            self._kernels.channel_multiple(node.meta["shape"][0]),
+        )
         return self.arena.take(self._shape(node), dtype, _margin(node), multiple, live)
 
     def _signs(self, node: Node, values: Values) -> Tensor:
@@ -110,12 +146,19 @@ def _is_fused(node: Node) -> bool:
 
 
 def _margin(node: Node) -> int:
+    """What is read of this map's surroundings, through any view of it."""
     readers: list[Filters] = [arguments(user)[1] for user in node.users if _is_fused(user)]
-    return max((filters.padding for filters in readers), default=0)
+    views = [user for user in node.users if user.target is maps.channels_of]
+    views += arguments(node)[0] if node.target is maps.join_maps else []
+    return max([0, *(filters.padding for filters in readers), *map(_margin, views)])
 
 
-def _bound(node: Node, launch: Launch, result: Tensor) -> Step:
-    return Step(node, launch.kernel, lambda _: _launch(launch, result))
+def _bound(node: Node, launch: Launch, result: Any) -> Step:
+    return Step(node, launch.kernel, lambda _: _launch(launch, result), Fixed(launch, result))
+
+
+def _in_place(node: Node, result: Tensor) -> Step:
+    return Step(node, "none: in place", lambda _: result, Fixed(None, result))
 
 
 def _launch(launch: Launch, result: Any) -> Any:

@@ -7,15 +7,17 @@ from typing import Self
 import torch
 from torch.fx import Graph
 
-from dusknet.compiler import bits, floats
+from dusknet.compiler import bits, float_maps, floats
+from dusknet.compiler.editing import calls
 from dusknet.compiler.trace import trace
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
-from dusknet.kernels.binary import BinaryKernels, Unavailable, binary_kernels
 from dusknet.kernels.filters import Border
+from dusknet.kernels.inference import InferenceKernels, Unavailable, inference_kernels
 from dusknet.layers.base import INPUT, Shape
 from dusknet.network import Network
 from dusknet.notices import warn_once
+from dusknet.ops.convolve import convolve
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Program:
 
     graph: Graph
     target: Target
-    kernels: BinaryKernels | None
+    kernels: InferenceKernels | None
 
 
 def compile_network(
@@ -49,16 +51,20 @@ def compile_network(
 ) -> Program:
     graph = _folded(net, target, outputs, size)
     kernels = _kernels_for(graph, target)
+    all_floats_too = kernels is not None and kernels.resample is not None
     if kernels:
         bits.pack_convolutions(graph, target.xnor_padding)
         graph.eliminate_dead_code()
         if kernels.float_type == target.dtype:
             bits.fuse_first_layer(graph)
-        if target.device.type == "cpu":
-            bits.fuse_float_successors(graph)
-        bits.hoist_signs(graph)
     floats.pad_signs(graph, target.xnor_padding)
+    if all_floats_too:
+        float_maps.fuse_convolutions(graph)
+        float_maps.fuse_squashing(graph)
+    bits.hoist_signs(graph)
     graph.eliminate_dead_code()
+    if all_floats_too:
+        float_maps.keep_in_maps(graph)
     floats.cast_weights(graph, target.dtype)
     return Program(graph, target, kernels)
 
@@ -79,13 +85,15 @@ def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[in
     return graph
 
 
-def _kernels_for(graph: Graph, target: Target) -> BinaryKernels | None:
-    if not (needy := bits.xnor_convolutions(graph)):
+def _kernels_for(graph: Graph, target: Target) -> InferenceKernels | None:
+    needy = bits.xnor_convolutions(graph)
+    if not (needy or (target.device.type == "cpu" and calls(graph, convolve))):
         return None
     try:
-        return binary_kernels(target.device, target.dtype)
+        return inference_kernels(target.device, target.dtype)
     except Unavailable as reason:
-        warn_once(f"xnor layers compute in floats, which is slower: {reason}")
-        for node in needy:
+        if needy:
+            warn_once(f"xnor layers compute in floats, which is slower: {reason}")
+        for node in needy or calls(graph, convolve):
             node.meta["fallback"] = str(reason)
         return None

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, reduce
+from itertools import groupby
+from operator import add
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from dusknet.compiler.editing import arguments
-from dusknet.compiler.lowering import Lowering, Step, Values
+from dusknet.compiler.lowering import Fixed, Lowering, Step, Values
 from dusknet.compiler.pipeline import Program
 from dusknet.devices import capture, computing_on, on_device
 
@@ -23,8 +26,15 @@ def undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _run(step: Step, values: Values) -> object:
+    return step.run(values)
+
+
 class Plan:
-    """The first run lowers each node as it comes to it. The second is captured, on a GPU."""
+    """The first run lowers each node as it comes to it. From the second, Python stands aside.
+
+    On a GPU the steps are captured as a graph. On a CPU each run of kernels becomes one call.
+    """
 
     def __init__(self, program: Program, images: int) -> None:
         self._lowering = Lowering(program, images)
@@ -37,28 +47,64 @@ class Plan:
             for node in self._nodes
         }
         self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor]] | None = None
+        self._merged: list[Callable[[Values], None]] = []
         self.steps: dict[Node, Step] = {}
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Outputs in fp32 that are the caller's to keep."""
         self._input.copy_(x)
-        if not self._captured and self._input.is_cuda and 0 < len(self.steps) == len(self._nodes):
-            with on_device(self._input.device):
-                self._captured = capture(self.walk)
-        if self._captured:
+        if not self.steps or len(self.steps) < len(self._nodes):
+            outputs = self.walk()
+        elif self._input.is_cuda:
+            if not self._captured:
+                with on_device(self._input.device):
+                    self._captured = capture(self.walk)
             graph, outputs = self._captured
             graph.replay()
         else:
-            outputs = self.walk()
+            self._merged = self._merged or list(self._merge())
+            values: Values = {self._placeholder: self._input}
+            with undisturbed(self._input.device):
+                for part in self._merged:
+                    part(values)
+            outputs = [values[node] for node in self._outputs]
         return [output.to(torch.float32, copy=True) for output in outputs]
 
-    def walk(self, visit: Visit = lambda step, values: step.run(values)) -> list[Tensor]:
+    def walk(self, visit: Visit = _run) -> list[Tensor]:
         values: Values = {self._placeholder: self._input}
         with undisturbed(self._input.device):
             for node in self._nodes:
                 if node not in self.steps:
                     self.steps[node] = self._lowering.step(node, values, self._dying[node])
-                values[node] = visit(self.steps[node], values)
-                for dead in self._dying[node]:
-                    del values[dead]
+                self._take(self.steps[node], visit, values)
         return [values[node] for node in self._outputs]
+
+    def _take(self, step: Step, visit: Visit, values: Values) -> None:
+        values[step.node] = visit(step, values)
+        for dead in self._dying[step.node]:
+            del values[dead]
+
+    def _merge(self) -> Iterator[Callable[[Values], None]]:
+        for adds_up, steps in groupby(self.steps.values(), _adds_up):
+            if adds_up:
+                yield _as_one({step.node: step.fixed for step in steps if step.fixed})
+            else:
+                yield from (partial(self._take, step, _run) for step in steps)
+
+
+def _adds_up(step: Step) -> bool:
+    """The CPU kernels' calls add up to one call."""
+    launch = step.fixed and step.fixed.launch
+    return step.fixed is not None and (not launch or hasattr(launch.call, "__add__"))
+
+
+def _as_one(steps: dict[Node, Fixed]) -> Callable[[Values], None]:
+    results = {node: each.result for node, each in steps.items()}
+    calls = [each.launch.call for each in steps.values() if each.launch]
+    call = reduce(add, calls) if calls else lambda: None
+
+    def run(values: Values) -> None:
+        call()
+        values.update(results)
+
+    return run

@@ -33,6 +33,12 @@ class Filters:
     slope: float = 1.0
     border: Border = 0
     """What signs are padded with."""
+    curve: str | None = None
+    """An activation in place of the slope, for the CPU alone."""
+    blend: Floats | None = None
+    """Likewise: rows a, b and c, for each filter's a * sigmoid(z) + b * z + c."""
+    depthwise: bool = False
+    """Each filter reads its own channel. For the CPU alone."""
 
     @property
     def binary(self) -> bool:
@@ -56,7 +62,7 @@ class Filters:
 
     def __str__(self) -> str:
         stride = self.stride[0] if self.stride[0] == self.stride[1] else self.stride
-        return f"{self.size}x{self.size}/{stride}"
+        return f"{self.size}x{self.size}/{stride}{' depthwise' * self.depthwise}"
 
 
 class EdgeTable(NamedTuple):

@@ -1,11 +1,14 @@
-"""The tensors that the binary kernels read and write.
+"""The tensors that the inference kernels read and write.
 
 A map is an (N, C, H, W) view of channels-last memory. In a map of signs, C counts int32 words, bit
 b of word w is set where channel 32w + b is not negative, and spare bits are clear. A map that is
 convolved lies inside a margin of zeros, so that no kernel tests for the image's edge.
 """
 
+import math
+import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 WORD = 32
+_HUGE_PAGE = 2 << 20
 
 
 class Launch(NamedTuple):
@@ -44,6 +48,17 @@ def pack_words(signs: NDArray[np.bool_]) -> NDArray[np.int32]:
     return np.ascontiguousarray(np.pad(octets, spare)).view("<i4")
 
 
+def new_memory(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros. On a CPU, a large block gets huge pages where the system offers them."""
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(count, dtype=dtype, device=device)
+    block = mmap.mmap(-1, round_up(size, _HUGE_PAGE), mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(block, dtype=dtype, count=count)
+
+
 def new_map(
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -53,7 +68,9 @@ def new_map(
 ) -> Tensor:
     images, channels, height, width = shape
     outer = images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
-    whole = torch.zeros(outer, dtype=dtype, device=device).permute(0, 3, 1, 2)
+    # A vector's spare lanes may be read from past the last pixel.
+    memory = new_memory(math.prod(outer) + WORD, dtype, device)
+    whole = memory[:-WORD].view(outer).permute(0, 3, 1, 2)
     return whole[:, :channels, margin : margin + height, margin : margin + width]
 
 

@@ -38,8 +38,8 @@ class GaussianYolo(Yolo):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = gaussian_outputs(self._by_entry(x), self.rules.scale_x_y)
-        return outputs.movedim(-1, 2).flatten(1, 2)
+        entries = x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
+        return gaussian_outputs(entries, self.rules.scale_x_y).movedim(-1, 2).flatten(1, 2)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._grid(output, input_size)

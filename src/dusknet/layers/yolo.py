@@ -11,7 +11,8 @@ from dusknet.layers.base import Progress, Site
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.boxes import shape_similarity
 from dusknet.ops.grid import Grid, per_side
-from dusknet.ops.yolo_delta import YoloRules, yolo_delta, yolo_outputs
+from dusknet.ops.squash import squash
+from dusknet.ops.yolo_delta import YoloRules, yolo_delta
 
 IouKind = Literal["iou", "giou", "diou", "ciou"]
 
@@ -49,6 +50,9 @@ class Yolo(Head):
     anchors: Tensor
     mask: Tensor
     class_weights: Tensor
+    squashed: Tensor | None
+    gain: Tensor | None
+    offset: Tensor
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -61,6 +65,13 @@ class Yolo(Head):
         self.register_buffer("anchors", torch.tensor(anchors), persistent=False)
         self.register_buffer("mask", torch.tensor(mask), persistent=False)
         self.register_buffer("class_weights", self._class_weights(), persistent=False)
+
+        # Of each channel: 0 for the centre, 1 for the size, and more for the scores.
+        pair = (torch.arange(site.input.channels // len(mask)) // 2).tile(len(mask))[:, None, None]
+        gain = torch.where(pair == 0, o.scale_x_y, 1.0)
+        self.register_buffer("squashed", None if o.new_coords else pair != 1, persistent=False)
+        self.register_buffer("gain", None if o.scale_x_y == 1 else gain, persistent=False)
+        self.register_buffer("offset", (1 - gain) / 2, persistent=False)
 
         dialect = site.dialect
         derived = {
@@ -76,8 +87,7 @@ class Yolo(Head):
         self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = yolo_outputs(self._by_entry(x), self.options.scale_x_y, self.options.new_coords)
-        return outputs.movedim(-1, 2).flatten(1, 2)
+        return squash(x, self.squashed, self.gain, self.offset)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._grid(output, input_size)
@@ -93,9 +103,6 @@ class Yolo(Head):
 
     def own_anchors(self) -> list[tuple[float, float]]:
         return self.anchors[self.mask].tolist()
-
-    def _by_entry(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
 
     def _grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
         return Grid(x.shape[2], x.shape[3], per_side(self.anchors, input_size)[self.mask])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dusknet.kernels.filters import Filters
 from dusknet.kernels.maps import WORD
+from dusknet.ops.activations import activate
 from dusknet.ops.max_pool import max_pool
 
 
@@ -44,10 +45,15 @@ def fused_convolve(x: Tensor, filters: Filters, residual: Tensor | None) -> tupl
     )
     if filters.binary:
         x, weight = unpack_signs(x)[:, : weight.shape[-1]], 2 * weight - 1
+    groups = filters.count if filters.depthwise else 1
     padded = F.pad(x.double(), [filters.padding] * 4, value=filters.border)
-    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), stride=filters.stride)
+    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, filters.stride, groups=groups)
     z = gain[:, None, None] * sums + bias[:, None, None]
-    y = z.maximum(filters.slope * z) + (0 if residual is None else residual)
+    y = activate(z, filters.curve) if filters.curve else z.maximum(filters.slope * z)  # type: ignore[arg-type]
+    if filters.blend is not None:
+        a, b, c = torch.from_numpy(filters.blend).to(z)[:, :, None, None]
+        y = a * z.sigmoid() + b * z + c
+    y = y if residual is None else y + residual
     return y, pack_signs(y)
 
 

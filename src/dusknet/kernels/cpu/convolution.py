@@ -1,18 +1,24 @@
-"""The launcher of convolve.py and first_layer.py."""
+"""Choosing a convolution's kernel, and laying out its constants."""
+
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.kernels.cpu import convolve as kernel
-from dusknet.kernels.cpu import first_layer
-from dusknet.kernels.cpu.jobs import Map, threaded
-from dusknet.kernels.cpu.vectors import FEATURES, LANES
+from dusknet.kernels.cpu import depthwise, direct, first_layer, winograd, xnor
+from dusknet.kernels.cpu.epilogue import CURVES, Job
+from dusknet.kernels.cpu.jobs import Map
+from dusknet.kernels.cpu.resample import resample
+from dusknet.kernels.cpu.threads import Calls
+from dusknet.kernels.cpu.vectors import FEATURES, HALF, LANES
 from dusknet.kernels.filters import Filters, bases, most_misses, widened
-from dusknet.kernels.maps import Launch, with_margin
+from dusknet.kernels.maps import Launch, new_memory, with_margin, words_for
 
 FLOAT_TYPE = torch.float32
-OUTPUT_CHANNEL_MULTIPLE = LANES
 _NAMES = {
     "+avx512vpopcntdq": "AVX-512 VPOPCNTDQ",
     "+avx512f": "AVX-512",
@@ -20,6 +26,18 @@ _NAMES = {
     "+neon": "NEON",
 }
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
+RESAMPLE = resample if "+avx2" in FEATURES else None  # others are not measured against PyTorch
+_FEWEST_FOR_WINOGRAD = 32  # channels and filters, below which the transforms cost too much
+_MOST_FOR_WINOGRAD = 512**2  # their product: its weights take four times the memory
+_SMALLEST_SIDE_FOR_WINOGRAD = 7
+_laid_out: WeakKeyDictionary[Filters, dict[tuple[bool, int], Tensor]] = (
+    WeakKeyDictionary()
+)  # for all batch sizes
+
+
+def channel_multiple(channels: int) -> int:
+    """Pixels start on cache lines, unless several fit in one."""
+    return HALF if channels > HALF else 4
 
 
 def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
@@ -38,32 +56,93 @@ def convolve(
     signs: Tensor | None,
 ) -> Launch:
     """Write either output, or both."""
+    by_winograd = signs is None and _suits_winograd(filters, x)
+    abreast = 1 if signs is not None else _pixels_abreast(filters, x, residual, floats)
+    if (by_winograd, abreast) not in (known := _laid_out.setdefault(filters, {})):
+        laid = winograd.transformed(filters.weight) if by_winograd else _by_tap(filters, abreast)
+        known[by_winograd, abreast] = laid
+
     image, channel, row, column = x.stride()
     corner = with_margin(x, filters.padding).data_ptr()
     windows = Map(corner, image, channel, row * filters.stride[0], column * filters.stride[1])
-    taps = np.indices((filters.size, filters.size, x.shape[1]), np.intp).reshape(3, -1)
+    taps = np.indices(_window(filters, abreast), np.intp).reshape(3, -1)
     offsets = np.array([row, column, channel], np.intp) @ taps
-
-    weights = filters.words() if filters.binary else filters.weight.reshape(filters.count, -1)
-    weights = widened(weights.T, LANES).reshape(len(offsets), -1, LANES).swapaxes(0, 1)
     signs_only = filters.binary and floats is None and residual is None
     kinds, table = (most_misses if signs_only else bases)(filters, *x.shape[2:])
-    table, gain, bias = (widened(each, LANES) for each in (table, filters.gain, filters.bias))
-    # Copies in PyTorch's memory, which unlike NumPy's starts on a cache line.
-    constants = [
-        torch.tensor(np.ascontiguousarray(array), device=x.device)
-        for array in (offsets, weights, kinds * table.shape[1], table, gain, bias)
-    ]
-    job = kernel.Job(
-        len(x),
-        *filters.output_size(*x.shape[2:]),
-        filters.count,
-        windows,
-        *(Map.of(residual), Map.of(floats), Map.of(signs)),
-        len(offsets),
-        filters.binary,
-        float(filters.slope),
-        *(constant.data_ptr() for constant in constants),
+    curve = filters.curve if filters.blend is None else "blend"
+    by_filter = (
+        table if filters.blend is None else np.tile(filters.blend, abreast),
+        np.tile(filters.gain, abreast),
+        np.tile(filters.bias, abreast),
     )
-    function = first_layer.convolve if first_layer.takes(job) else kernel.convolve
-    return Launch(f"Numba {INSTRUCTIONS}", threaded(function, job), constants)
+    table, gain, bias = (widened(each, LANES) for each in by_filter)
+    tables = map(_aligned, (kinds * table.shape[1], table, gain, bias))
+    constants = [_aligned(offsets), known[by_winograd, abreast], *tables]
+
+    height, width = filters.output_size(*x.shape[2:])
+    places = windows, Map.of(residual), Map.of(floats), Map.of(signs)
+    job = Job._make(
+        (
+            *(len(x), height, width // abreast, filters.count * abreast),
+            *(each._replace(column=each.column * abreast) for each in places),
+            x.shape[1] if by_winograd else len(offsets),
+            *(filters.slope, CURVES.index(curve)),
+            *(constant.data_ptr() for constant in constants),
+        )
+    )
+    module, name = (winograd, "Numba Winograd") if by_winograd else (_kernel(filters, job), "Numba")
+    parts = winograd.block_count(job) if by_winograd else len(x) * height * -(-job.filters // LANES)
+    return Launch(f"{name} {INSTRUCTIONS}", Calls.of(module.convolve, job, parts), constants)
+
+
+def _kernel(filters: Filters, job: Job) -> ModuleType:
+    if filters.binary or filters.depthwise:
+        return xnor if filters.binary else depthwise
+    return first_layer if first_layer.takes(job) else direct
+
+
+def _pixels_abreast(filters: Filters, x: Tensor, *outputs: Tensor | None) -> int:
+    """With few filters, neighbouring pixels share a vector as if they were one with more."""
+    lanes = LANES if filters.depthwise else HALF
+    abreast, (_, width) = lanes // filters.count, filters.output_size(*x.shape[2:])
+    if filters.binary or lanes % filters.count or width % abreast:
+        return 1
+    if filters.depthwise and (filters.stride[1] > 1 or x.stride(3) != filters.count):
+        return 1
+    return abreast if all(y is None or y.stride(3) == filters.count for y in outputs) else 1
+
+
+def _window(filters: Filters, abreast: int) -> tuple[int, int, int]:
+    """Its height, width and depth, in words or floats."""
+    size, channels = filters.size, filters.weight.shape[-1]
+    wider = 0 if filters.depthwise else (abreast - 1) * filters.stride[1]
+    return size, size + wider, words_for(channels) if filters.binary else channels
+
+
+def _suits_winograd(filters: Filters, x: Tensor) -> bool:
+    channels, geometry = filters.weight.shape[-1], (filters.size, filters.stride, filters.padding)
+    return (
+        not filters.binary
+        and geometry == (3, (1, 1), 1)
+        and min(channels, filters.count) >= _FEWEST_FOR_WINOGRAD
+        and channels <= min(winograd.MOST_CHANNELS, _MOST_FOR_WINOGRAD // filters.count)
+        and min(x.shape[2:]) >= _SMALLEST_SIDE_FOR_WINOGRAD
+    )
+
+
+def _by_tap(filters: Filters, abreast: int) -> Tensor:
+    if filters.binary:
+        weights: NDArray[Any] = filters.words()
+    else:
+        weights = np.zeros((abreast, filters.count, *_window(filters, abreast)), np.float32)
+        for pixel, own in enumerate(weights):
+            left = 0 if filters.depthwise else pixel * filters.stride[1]
+            own[:, :, left : left + filters.size] = filters.weight
+        weights = weights.reshape(abreast * filters.count, -1)
+    return _aligned(widened(weights.T, LANES).reshape(weights.shape[1], -1, LANES).swapaxes(0, 1))
+
+
+def _aligned(array: NDArray[Any]) -> Tensor:
+    """A copy that, unlike NumPy's, starts on a cache line."""
+    values = torch.from_numpy(array)
+    return new_memory(array.size, values.dtype, values.device).view(array.shape).copy_(values)

@@ -1,16 +1,16 @@
 """The signs of a few float filters, 32 pixels of a row at a time.
 
-With so few filters and taps, convolve.py would waste lanes and spend most of its time finishing
+With so few filters and taps, direct.py would waste lanes and spend most of its time finishing
 pixels. Here a lane is a pixel, and each filter adds one bit to a vector of words.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import carray
 
-from dusknet.kernels.cpu.convolve import Job
-from dusknet.kernels.cpu.jobs import place
+from dusknet.kernels.cpu.epilogue import JOB, Job
+from dusknet.kernels.cpu.jobs import helper, kernel, place, share_of
 from dusknet.kernels.cpu.vectors import (
     HAS_AVX512,
     LANES,
@@ -27,23 +27,19 @@ _FILTERS = 8 if HAS_AVX512 else 2  # at once
 
 def takes(job: Job) -> bool:
     """Both maps must have their pixels side by side, which means one word to a pixel."""
-    signs_only = not (job.binary or job.floats.origin or job.residual.origin)
+    signs_only = not (job.curve or job.floats.origin or job.residual.origin)
     in_rows = job.windows.column == job.signs.column == 1 and job.width >= LANES
     return signs_only and in_rows and job.slope > 0
 
 
-@njit(parallel=True, nogil=True, cache=True)
-def convolve(jobs: Sequence[Job], threads: int) -> None:
-    lines = jobs[0].images * jobs[0].height
-    if threads == 1:
-        for line in range(lines):
-            _convolve_line(jobs[0], line)
-    else:
-        for line in prange(lines):
-            _convolve_line(jobs[0], np.intp(line))
+@kernel
+def convolve(address: Any, share: int, shares: int, _: int) -> None:
+    job: Job = carray(address, 1, JOB)[0]
+    for line in share_of(job.images * job.height, share, shares):
+        _convolve_line(job, line)
 
 
-@njit(error_model="numpy")
+@helper
 def _convolve_line(job: Job, line: int) -> None:
     image, row = divmod(line, job.height)
     offsets, weights = pointer(job.offsets, np.intp), pointer(job.weights, np.float32)

@@ -1,31 +1,34 @@
-"""Describing maps to Numba's kernels, and running those on PyTorch's number of threads."""
+"""Describing work to Numba's kernels.
 
-import os
+A kernel is `kernel(job, share, shares, scratch)`: it does one thread's share of the job at that
+address, and may use the memory at `scratch`.
+"""
+
 from collections.abc import Callable
-from threading import Lock
-from typing import Any, NamedTuple, Self
+from functools import cache
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import numba
 import numpy as np
-import torch
+from numba.core import event
 from torch import Tensor
+
+from dusknet.notices import note_once
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
+_SIGNATURE = numba.types.voidptr, numba.intp, numba.intp, numba.intp
 
-class _Pool:
-    """Numba's threads. Its fallback pool aborts if it is entered twice, and OpenMP after a fork."""
-
-    turn, size = Lock(), numba.config.NUMBA_NUM_THREADS
-
-    @classmethod
-    def abandon(cls) -> None:
-        cls.turn, cls.size = Lock(), 1
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(inline="always")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Pool.abandon)
+def kernel(function: Callable[..., None], **options: bool) -> Any:
+    try:
+        return numba.njit(function, cache=True, error_model="numpy", **options)
+    except RuntimeError:  # no folder takes the cache
+        return numba.njit(function, error_model="numpy", **options)
 
 
 class Map(NamedTuple):
@@ -42,43 +45,43 @@ class Map(NamedTuple):
         return cls() if x is None else cls(x.data_ptr(), *x.stride())
 
 
-@numba.njit(inline="always")
+@inlined
 def place(where: Map, image: int, row: int, column: int) -> int:
     return image * where.image + row * where.row + column * where.column
 
 
-def threaded(kernel: Any, job: NamedTuple) -> Callable[[], None]:
-    """A call of `kernel([job], threads)`, which must keep out of `prange` if that is 1.
-
-    The job is passed as a record, because `prange` takes no tuple.
-    """
-    jobs = np.array([job], _record_type(job))
-
-    def run() -> None:
-        wanted = torch.get_num_threads()
-        threads = min(wanted, _Pool.size)
-        with _Pool.turn:
-            if not kernel.overloads:
-                _compile(kernel, jobs)
-            numba.set_num_threads(threads)
-            kernel(jobs, threads)
-        if torch.get_num_threads() != wanted:  # the two may share one OpenMP runtime
-            torch.set_num_threads(wanted)
-
-    return run
+@inlined
+def share_of(items: int, share: int, shares: int) -> range:
+    return range(items * share // shares, items * (share + 1) // shares)
 
 
-def _compile(kernel: Any, jobs: object) -> None:
-    signature = numba.typeof(jobs), numba.int64
-    try:
-        kernel.compile(signature)
-    except Exception:  # unpickling a damaged cache may raise anything; this discards it
-        kernel.recompile()
-        kernel.compile(signature)
-
-
-def _record_type(value: Any) -> np.dtype[Any]:
-    if not isinstance(value, tuple):
-        return np.dtype(np.float32 if isinstance(value, float) else np.intp)
-    fields = [(name, _record_type(field)) for name, field in value._asdict().items()]  # type: ignore[attr-defined]
+@cache
+def record_type(kind: type) -> np.dtype[Any]:
+    """How a NamedTuple lies in memory."""
+    if not issubclass(kind, tuple):
+        return np.dtype(np.float32 if kind is float else np.intp)
+    fields = [(name, record_type(each)) for name, each in get_type_hints(kind).items()]
     return np.dtype(fields, align=True)
+
+
+@cache
+def address_of(function: Any) -> int:
+    compile_once(function, _SIGNATURE)
+    return numba.types.CompileResultWAP(function.overloads[_SIGNATURE]).__wrapper_address__()
+
+
+def compile_once(function: Any, signature: tuple[Any, ...]) -> None:
+    with event.install_listener("numba:compile", _Announcer()):
+        try:
+            function.compile(signature)
+        except Exception:  # unpickling a damaged cache may raise anything; this discards it
+            function.recompile()
+            function.compile(signature)
+
+
+class _Announcer(event.Listener):
+    def on_start(self, _: object) -> None:
+        note_once("compiling the CPU kernels, which takes some seconds the first time")
+
+    def on_end(self, _: object) -> None:
+        pass

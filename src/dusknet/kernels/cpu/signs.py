@@ -1,13 +1,13 @@
 """Making and pooling maps of signs."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import carray
 from torch import Tensor
 
-from dusknet.kernels.cpu.jobs import Map, place, threaded
+from dusknet.kernels.cpu.jobs import Map, helper, kernel, place, record_type, share_of
+from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import at_least, load, pointer, splat
 from dusknet.kernels.maps import WORD, Launch
 
@@ -36,9 +36,15 @@ class _Pooling(NamedTuple):
     before: int
 
 
+_PACKING, _POOLING = record_type(_Packing), record_type(_Pooling)
+
+
 def pack_signs(x: Tensor, signs: Tensor) -> Launch:
     """`x` may have any strides."""
-    return Launch("Numba", threaded(_pack, _Packing(Map.of(x), Map.of(signs), *x.shape)))
+    return Launch(
+        "Numba",
+        Calls.of(_pack, _Packing(Map.of(x), Map.of(signs), *x.shape), x[:, 0, :, 0].numel()),
+    )
 
 
 def pool_signs(
@@ -46,21 +52,20 @@ def pool_signs(
 ) -> Launch:
     """`padding` is the total of both sides."""
     numbers = *pooled.shape, *x.shape[2:], size, *stride, padding // 2
-    return Launch("Numba", threaded(_pool, _Pooling(Map.of(x), Map.of(pooled), *numbers)))
+    return Launch(
+        "Numba",
+        Calls.of(_pool, _Pooling(Map.of(x), Map.of(pooled), *numbers), pooled[:, 0, :, 0].numel()),
+    )
 
 
-@njit(parallel=True, nogil=True, cache=True)
-def _pack(jobs: Sequence[_Packing], threads: int) -> None:
-    lines = jobs[0].images * jobs[0].height
-    if threads == 1:
-        for line in range(lines):
-            _pack_line(jobs[0], line)
-    else:
-        for line in prange(lines):
-            _pack_line(jobs[0], np.intp(line))
+@kernel
+def _pack(address: Any, share: int, shares: int, _: int) -> None:
+    job: _Packing = carray(address, 1, _PACKING)[0]
+    for line in share_of(job.images * job.height, share, shares):
+        _pack_line(job, line)
 
 
-@njit(error_model="numpy")
+@helper
 def _pack_line(job: _Packing, line: int) -> None:
     image, row = divmod(line, job.height)
     floats, words = pointer(job.floats.origin, np.float32), pointer(job.signs.origin, np.int32)
@@ -76,18 +81,14 @@ def _pack_line(job: _Packing, line: int) -> None:
             words[target + first // WORD] = word
 
 
-@njit(parallel=True, nogil=True, cache=True)
-def _pool(jobs: Sequence[_Pooling], threads: int) -> None:
-    lines = jobs[0].images * jobs[0].height
-    if threads == 1:
-        for line in range(lines):
-            _pool_line(jobs[0], line)
-    else:
-        for line in prange(lines):
-            _pool_line(jobs[0], np.intp(line))
+@kernel
+def _pool(address: Any, share: int, shares: int, _: int) -> None:
+    job: _Pooling = carray(address, 1, _POOLING)[0]
+    for line in share_of(job.images * job.height, share, shares):
+        _pool_line(job, line)
 
 
-@njit(error_model="numpy")
+@helper
 def _pool_line(job: _Pooling, line: int) -> None:
     """The largest of some values is not negative if any of them is not."""
     image, row = divmod(line, job.height)

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 32
+LANES, HALF = 32, 16
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
 COUNTS_BITS = "+avx512vpopcntdq" in FEATURES
@@ -25,15 +25,17 @@ Lowering = tuple[Any, Emit]
 
 
 class Vector(types.Type):
-    def __init__(self, lane: types.Number) -> None:
-        self.lane = lane
-        super().__init__(f"Vector({lane})")
+    def __init__(self, lane: types.Number, width: int = LANES) -> None:
+        self.lane, self.width = lane, width
+        super().__init__(f"Vector({lane}, {width})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager[kind.lane].get_value_type(), LANES))
+        super().__init__(
+            manager, kind, ir.VectorType(manager[kind.lane].get_value_type(), kind.width)
+        )
 
 
 _INTS, _FLOATS = Vector(types.int32), Vector(types.float32)
@@ -85,6 +87,72 @@ def store(_: Any, lanes: Any, index: Any, vector: Any) -> Lowering:
 
 
 @intrinsic
+def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowering:
+    """Only so many floats, if that is less than all."""
+
+    def emit(builder: ir.IRBuilder, start: Any, index: Any, value: Any, count: Any) -> None:
+        address = builder.bitcast(builder.gep(start, [index]), value.type.as_pointer())
+        with builder.if_else(builder.icmp_signed(">=", count, count.type(vector.width))) as (
+            whole,
+            part,
+        ):
+            with whole:
+                builder.store(value, address, 4)
+            with part:
+                ones = builder.sub(builder.shl(count.type(1), count), count.type(1))
+                mask = builder.trunc(ones, ir.IntType(vector.width))
+                mask = builder.bitcast(mask, ir.VectorType(cgutils.bool_t, vector.width))
+                arguments = [value, address, cgutils.int32_t(4), mask]
+                kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+                name = f"llvm.masked.store.v{vector.width}f32.p0"
+                builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+    return types.void(lanes, types.intp, vector, types.intp), _plainly(emit)
+
+
+@intrinsic
+def invoke(_: Any, function: Any, job: Any, share: Any, shares: Any, scratch: Any) -> Lowering:
+    """Call the kernel at that address."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+        builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+    return types.void(*[types.intp] * 5), _plainly(emit)
+
+
+@intrinsic
+def add_atomically(_: Any, address: Any, amount: Any) -> Lowering:
+    """Returns the count as it was."""
+    return types.intp(types.intp, types.intp), _plainly(
+        lambda builder, at, more: builder.atomic_rmw(
+            "add", builder.inttoptr(at, more.type.as_pointer()), more, "acq_rel"
+        )
+    )
+
+
+@intrinsic
+def read_atomically(_: Any, address: Any) -> Lowering:
+    return types.intp(types.intp), _plainly(
+        lambda builder, at: builder.load_atomic(
+            builder.inttoptr(at, at.type.as_pointer()), "acquire", 8
+        )
+    )
+
+
+@intrinsic
+def power_of_two(_: Any, exponents: Any) -> Lowering:
+    """Of whole numbers from -126 to 127."""
+
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        ints = ir.VectorType(cgutils.int32_t, LANES)
+        biased = builder.add(builder.fptosi(value, ints), ints([127] * LANES))
+        return builder.bitcast(builder.shl(biased, ints([23] * LANES)), value.type)
+
+    return _FLOATS(_FLOATS), _plainly(emit)
+
+
+@intrinsic
 def prefetch(_: Any, lanes: Any, index: Any) -> Lowering:
     def emit(builder: ir.IRBuilder, start: ir.Value, index: ir.Value) -> None:
         address = builder.bitcast(builder.gep(start, [index]), cgutils.voidptr_t)
@@ -106,6 +174,15 @@ def splat(_: Any, lane: Any) -> Lowering:
     return Vector(lane)(lane), _plainly(emit)
 
 
+@intrinsic(prefer_literal=True)
+def first_lanes(_: Any, vector: Any, width: Any) -> Lowering:
+    """A narrower vector, of a constant width."""
+    order = ir.VectorType(cgutils.int32_t, width.literal_value)([*range(width.literal_value)])
+    return Vector(vector.lane, width.literal_value)(vector, width), _plainly(
+        lambda builder, x, _: builder.shuffle_vector(x, x, order)
+    )
+
+
 @intrinsic
 def to_floats(_: Any, ints: Any) -> Lowering:
     kind = ir.VectorType(ir.FloatType(), LANES)
@@ -114,7 +191,7 @@ def to_floats(_: Any, ints: Any) -> Lowering:
 
 @intrinsic
 def maximum(_: Any, first: Any, second: Any) -> Lowering:
-    return _FLOATS(_FLOATS, _FLOATS), _plainly(
+    return first(first, first), _plainly(
         lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
     )
 
@@ -152,7 +229,7 @@ def count_bits(_: Any, ints: Any) -> Lowering:
 def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str = "") -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Lowering:
-        name, flags = (for_floats, ["contract"]) if a == _FLOATS else (for_ints, [])
+        name, flags = (for_floats, ["contract"]) if a.lane == types.float32 else (for_ints, [])
         return a(a, a), _plainly(lambda builder, x, y: getattr(builder, name)(x, y, flags=flags))
 
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)
@@ -161,6 +238,7 @@ def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str = "") -> 
 _define(operator.add, "add", "fadd")
 _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
+_define(operator.truediv, "sdiv", "fdiv")
 _define(operator.and_, "and_")
 _define(operator.or_, "or_")
 _define(operator.xor, "xor")

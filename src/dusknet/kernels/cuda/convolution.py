@@ -13,7 +13,7 @@ from dusknet.kernels.filters import Filters, Floats, Ints, bases, most_misses, w
 from dusknet.kernels.maps import Launch, new_map, with_margin
 
 FLOAT_TYPE = torch.float16
-OUTPUT_CHANNEL_MULTIPLE = 8  # filters to a lane
+RESAMPLE = None
 _HALVES_TO_A_LOAD = 4
 _FIRST_WITH_AND = 80  # Turing has only XOR, which later chips emulate slowly
 
@@ -24,6 +24,10 @@ class _Convolution(Structure):
         *((name, c_void_p) for name in ("weights", "kinds", "table", "gain", "bias")),
         *(("pixels", Pixels), ("input_row", c_uint), ("slope", c_float), ("zero", c_uint)),
     )
+
+
+def channel_multiple(_: int) -> int:
+    return 8  # filters to a lane
 
 
 def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The binary kernels of each device, behind one interface."""
+"""The inference kernels of each device, behind one interface."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +19,7 @@ class Unavailable(Exception):
     """Why there are no binary kernels."""
 
 
-class BinaryKernels(NamedTuple):
+class InferenceKernels(NamedTuple):
     """ops/signs.py says what each computes."""
 
     convolve: Callable[[Filters, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
@@ -29,15 +29,18 @@ class BinaryKernels(NamedTuple):
     """What `convolve` needs its input to be, if that is not signs."""
     image_map: Callable[[tuple[int, ...], torch.device, int], Tensor]
     """A map of that type, with a margin, laid out as suits a first layer."""
-    output_channel_multiple: int
+    channel_multiple: Callable[[int], int]
+    """What a pixel of so many output channels is padded to a multiple of."""
+    resample: Callable[[Tensor, Tensor, int, tuple[int, int], int, int], Launch] | None
+    """Present where `convolve` beats PyTorch on floats too."""
 
 
-def binary_kernels(device: torch.device, dtype: torch.dtype) -> BinaryKernels:
+def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKernels:
     """Raises Unavailable."""
     if forced_kernels() == "plain":
         raise Unavailable("DUSKNET_KERNELS is plain")
     if device.type == "cpu" and dtype != torch.float32:
-        raise Unavailable("the CPU's binary kernels need fp32")
+        raise Unavailable("the CPU's kernels need fp32")
     if device.type not in ("cpu", "cuda"):
         raise Unavailable(f"there are no binary kernels for {device.type}")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _TURING:
@@ -45,24 +48,25 @@ def binary_kernels(device: torch.device, dtype: torch.dtype) -> BinaryKernels:
     try:
         return _tried_kernels(device)
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"the binary kernels cannot be built ({first_line(error)})") from error
+        raise Unavailable(f"the kernels cannot be built ({first_line(error)})") from error
 
 
-def kernels_of(kind: str) -> BinaryKernels:
+def kernels_of(kind: str) -> InferenceKernels:
     convolution = import_module(f"dusknet.kernels.{kind}.convolution")
     signs = import_module(f"dusknet.kernels.{kind}.signs")
-    return BinaryKernels(
+    return InferenceKernels(
         convolution.convolve,
         signs.pack_signs,
         signs.pool_signs,
         convolution.FLOAT_TYPE,
         convolution.image_map,
-        convolution.OUTPUT_CHANNEL_MULTIPLE,
+        convolution.channel_multiple,
+        convolution.RESAMPLE,
     )
 
 
 @cache
-def _tried_kernels(device: torch.device) -> BinaryKernels:
+def _tried_kernels(device: torch.device) -> InferenceKernels:
     """If the smallest kernel builds and runs, so will the others."""
     kernels = kernels_of(device.type)
     x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)

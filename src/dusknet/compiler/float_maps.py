@@ -1,0 +1,107 @@
+"""The passes that put float layers on the CPU's kernels, and keep their maps in place."""
+
+from dataclasses import replace as changed
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
+from dusknet.compiler.fusing import float_filters, fuse, is_image, is_kernel_output
+from dusknet.ops import maps
+from dusknet.ops.convolve import Geometry, convolve
+from dusknet.ops.max_pool import max_pool
+from dusknet.ops.signs import fused_convolve
+from dusknet.ops.squash import as_blend, squash
+from dusknet.ops.upsample import upsample
+
+_MAKERS = maps.as_map, maps.resample, maps.channels_of, maps.join_maps
+_COPY = 1, (1, 1), 0, 1  # as `resample` takes it
+_FEW_FILTERS, _SMALL_WINDOW = 16, 72
+
+
+def is_map(node: Node) -> bool:
+    return is_kernel_output(node) or node.target in _MAKERS
+
+
+def fuse_convolutions(graph: Graph) -> None:
+    for node in calls(graph, convolve):
+        x, weight, bias, geometry = arguments(node)
+        if obstacle := _obstacle(weight, geometry):
+            node.meta.setdefault("fallback", obstacle)
+        else:
+            fuse(node, x, float_filters(weight, bias, geometry), curves=True)
+
+
+def fuse_squashing(graph: Graph) -> None:
+    for node in calls(graph, squash):
+        x, *options = arguments(node)
+        if not (is_kernel_output(x) and only_user(x, squash)):
+            continue
+        (fused, _), blend = arguments(x), as_blend(*options).numpy()
+        _, filters, residual = arguments(fused)
+        if filters.curve == "logistic" and not blend[0].any():  # the sigmoid came before
+            blend, filters = blend[[1, 0, 2]], changed(filters, curve=None)
+        if not (filters.binary or filters.curve or residual) and filters.slope == 1:
+            fused.update_arg(1, changed(filters, blend=blend))
+            fused.meta["layers"] = fused.meta["layers"] | node.meta["layers"]
+            replace(node, x)
+
+
+def keep_in_maps(graph: Graph) -> None:
+    """What lies between kernels joins them, and what PyTorch makes for them is copied in."""
+    copies: dict[Node, Node] = {}
+
+    def mapped(x: Node) -> Node:
+        if not is_map(x) and x not in copies:
+            copies[x] = add_after(x, maps.as_map, x)
+        return copies.get(x, x)
+
+    for node in list(graph.nodes):
+        x, *rest = arguments(node) or (None,)
+        if node.target is fused_convolve:
+            filters, residual = rest
+            direct = filters.binary or (is_image(x) and not filters.depthwise)
+            node.args = x if direct else mapped(x), filters, residual and mapped(residual)
+        elif node.target is torch.cat and rest == [1] and any(map(is_map, x)):
+            _join(node, [*map(mapped, x)])
+        elif isinstance(x, Node) and is_map(x) and (same := _on_a_map(node)):
+            replace(node, add_after(node, *same))
+
+
+def _on_a_map(node: Node) -> tuple[Any, ...] | None:
+    x, *rest = arguments(node)
+    if node.target is max_pool:
+        return maps.resample, x, *rest, 1
+    if node.target is upsample:
+        return maps.resample, x, *_COPY[:-1], *rest
+    match node.target, rest:
+        case Tensor.__getitem__, [(slice(start=None, stop=None), slice(step=None) as channels)]:
+            return maps.channels_of, x, *channels.indices(x.meta["shape"][0])[:2]
+    return None
+
+
+def _join(node: Node, parts: list[Node]) -> None:
+    """A map has one place, so a part that already has its own is copied."""
+    joined, start, placed = add_after(node, maps.join_maps, []), 0, []
+    for part in parts:
+        if part.target is maps.channels_of or "place" in part.meta:
+            part = add_after(joined.prev, maps.resample, part, *_COPY, shape=part.meta["shape"])
+            part.meta["layers"] = node.meta["layers"]
+        part.meta["place"] = joined, start
+        placed.append(part)
+        start += part.meta["shape"][0]
+    joined.args = (placed,)
+    replace(node, joined)
+
+
+def _obstacle(weight: Tensor, geometry: Geometry) -> str | None:
+    filters, window = len(weight), weight[0].numel()
+    if geometry.groups > 1 and geometry.groups != filters * weight.shape[1]:
+        return "our kernels take no groups of several channels"
+    if geometry.dilation > 1:
+        return "our kernels take no dilation"
+    if filters < _FEW_FILTERS and window > _SMALL_WINDOW:
+        return "so few filters would leave our vectors nearly empty"
+    return None

@@ -1,0 +1,42 @@
+"""The CPU's float kernels against the plain references."""
+
+import numpy as np
+import pytest
+import torch
+from support.float_layers import CASES, check_convolution
+from support.recordings import error
+
+from dusknet.kernels.cpu.convolution import convolve
+from dusknet.kernels.cpu.resample import resample
+from dusknet.kernels.filters import Filters
+from dusknet.kernels.maps import new_map
+from dusknet.ops import maps
+from dusknet.ops.activations import activate
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("case", CASES)
+def test_convolution(case, seed):
+    check_convolution(case, seed)
+
+
+@pytest.mark.parametrize("curve", ["logistic", "swish", "mish"])
+def test_curves_hold_over_the_whole_range(curve):
+    x, y = (new_map((1, 1, 1, 4001), torch.float32, torch.device("cpu")) for _ in range(2))
+    x.copy_(torch.linspace(-2, 2, 4001) ** 7)
+    one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
+    filters = Filters(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, curve=curve)
+    convolve(filters, x, None, y, None).run()
+    torch.testing.assert_close(y, activate(x, curve), rtol=1e-5, atol=1e-20)
+
+
+@pytest.mark.parametrize(
+    "geometry", [(2, (2, 2), 1, 1), (2, (1, 1), 1, 1), (5, (1, 2), 4, 1), (1, (1, 1), 0, 3)]
+)
+@pytest.mark.parametrize("channels", [3, 40])
+def test_resampling(channels, geometry):
+    x = new_map((2, channels, 7, 9), torch.float32, torch.device("cpu"), 1).normal_(-3)
+    want = maps.resample(x, *geometry)
+    got = new_map(want.shape, torch.float32, x.device)
+    resample(x, got, *geometry).run()
+    assert error(got, want) == 0
