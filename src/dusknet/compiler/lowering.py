@@ -128,10 +128,8 @@ class Lowering:
             if whole not in self._joined:
                 self._joined[whole] = self._floats(whole, live)
             return self._joined[whole].narrow(1, start, node.meta["shape"][0])
-        dtype, multiple = (
-            self._program.target.dtype,
-            self._kernels.channel_multiple(node.meta["shape"][0]),
-        )
+        dtype = self._program.target.dtype
+        multiple = self._kernels.channel_multiple(node.meta["shape"][0])
         return self.arena.take(self._shape(node), dtype, _margin(node), multiple, live)
 
     def _signs(self, node: Node, values: Values) -> Tensor:

@@ -30,9 +30,8 @@ RESAMPLE = resample if "+avx2" in FEATURES else None  # others are not measured 
 _FEWEST_FOR_WINOGRAD = 32  # channels and filters, below which the transforms cost too much
 _MOST_FOR_WINOGRAD = 512**2  # their product: its weights take four times the memory
 _SMALLEST_SIDE_FOR_WINOGRAD = 7
-_laid_out: WeakKeyDictionary[Filters, dict[tuple[bool, int], Tensor]] = (
-    WeakKeyDictionary()
-)  # for all batch sizes
+# Plans for different batch sizes share their weights.
+_laid_out: WeakKeyDictionary[Filters, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
 
 
 def channel_multiple(channels: int) -> int:

@@ -103,11 +103,8 @@ def _finish_plainly(
     group: int,
 ) -> None:
     """`finish`, straight from the registers."""
-    first, slope, adds = (
-        LANES * group,
-        first_lanes(splat(job.slope), lanes),
-        job.residual.origin != 0,
-    )
+    first, adds = LANES * group, job.residual.origin != 0
+    slope = first_lanes(splat(job.slope), lanes)
     gain = first_lanes(load(pointer(job.gain, np.float32), first), lanes)
     bias = first_lanes(load(pointer(job.bias, np.float32), first), lanes)
     floats, real = pointer(job.floats.origin + 4 * first, np.float32), job.filters - first
