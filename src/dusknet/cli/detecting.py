@@ -54,9 +54,7 @@ def test(
     if project.dialect is PJREDDIE and out:  # there, -out names the picture
         picture, json_file = f"{out}.jpg", None
 
-    refuse_to_replace(
-        json_file or picture, data, cfg, *filter(None, (weights, json_file and image))
-    )
+    refuse_to_replace(json_file or picture, data, cfg, weights, image if json_file else None)
     with JsonFrames(json_file, project.names) as frames:
         for number, (name, path, pixels) in enumerate(given_images(image), 1):
             with reporting_time(name):

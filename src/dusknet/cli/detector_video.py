@@ -42,7 +42,7 @@ def demo(
     thresh = project.dialect.detection_thresh if thresh is None else thresh
     search, names = Search(thresh, USUAL_NMS, letter_box), project.names
     for out in filter(None, (out_filename, json_file_output)):
-        refuse_to_replace(out, data, cfg, *filter(None, (weights, video)))
+        refuse_to_replace(out, data, cfg, weights, video)
 
     def save(number: int, frame: Pixels, found: Found) -> None:
         picture = draw_detections(

@@ -23,7 +23,7 @@ def export(
     listing = (
         DataFile(names).file("names", "labels") if names and names.endswith(".data") else names
     )
-    refuse_to_replace(out, cfg, weights, *map(str, filter(None, (names, listing))))
+    refuse_to_replace(out, cfg, weights, names, listing)
     model = load(cfg, weights, listing, device="cpu", dialect=dialect, xnor_padding=xnor_padding)
     model.export(out, raw=raw)
     print(f"Wrote {out}")

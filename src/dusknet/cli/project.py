@@ -57,8 +57,8 @@ def layer_number(written: str, net: Network) -> int:
     return int(written)
 
 
-def refuse_to_replace(out: str, *inputs: str) -> None:
+def refuse_to_replace(out: str, *inputs: str | Path | None) -> None:
     if Path(out).exists() and any(
-        Path(each).exists() and Path(out).samefile(each) for each in inputs
+        each and Path(each).exists() and Path(out).samefile(each) for each in inputs
     ):
         raise DusknetError("is an input too, and would be lost", out)
