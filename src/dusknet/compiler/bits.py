@@ -38,7 +38,10 @@ def pack_convolutions(graph: Graph, border: Border) -> None:
         signs, weight, bias, geometry = arguments(node)
         magnitudes = weight.abs().flatten(1)
         gain = magnitudes.amax(1)
-        if obstacle := _obstacle(geometry, (magnitudes == gain[:, None]).all()):
+        obstacle = _obstacle(geometry)
+        if not obstacle and not (magnitudes == gain[:, None]).all():
+            obstacle = "the weights are not finite"
+        if obstacle:
             node.meta["fallback"] = obstacle
             continue
         (x,) = arguments(signs)
@@ -50,7 +53,7 @@ def fuse_first_layer(graph: Graph) -> None:
     """The first layer has the largest output of all. Where signs are wanted of it, write those."""
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
-        if is_image(x) and not _obstacle(geometry, True) and _leads_to_signs(node):
+        if is_image(x) and not _obstacle(geometry) and _leads_to_signs(node):
             fuse(node, x, float_filters(weight, bias, geometry))
 
 
@@ -88,12 +91,12 @@ def _why_floats(node: Node) -> str:
     return "the step before makes floats"
 
 
-def _obstacle(geometry: Geometry, signs_times_scale: bool | Tensor) -> str | None:
+def _obstacle(geometry: Geometry) -> str | None:
     if geometry.groups > 1:
         return "the binary kernels take no groups"
     if geometry.dilation > 1:
         return "the binary kernels take no dilation"
-    return None if signs_times_scale else "the weights are not finite"
+    return None
 
 
 def _leads_to_signs(node: Node) -> bool:
