@@ -19,7 +19,10 @@ from dusknet.layers.convolutional import Convolutional
 from dusknet.notices import warn_once
 from dusknet.ops.binarize import binarize_weights
 
-NOT_FOR_TRAINING = "is packed, and has lost the real weights that training needs"
+LOST_BY_PACKING = (
+    "is packed, and has lost the real weights that training and editing need; give the .weights "
+    "file that it was made from"
+)
 
 
 def load(
@@ -92,10 +95,20 @@ def snapshot(
     layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
 ) -> Weights:
     """A copy, on the host, of that dialect's weights file. Its header vouches for no guess."""
-    layout = Layout(pjreddies_gates=dialect is PJREDDIE and _gate_order_matters(layers))
-    stored = [tensor.detach().flatten() for layer in layers for tensor in layer.stored(layout)]
-    values = torch.cat(stored).float().cpu() if stored else torch.empty(0)
-    return Weights(values.numpy(), seen, surely_alexeyabs=not (layout.pjreddies_gates or guessed))
+    parts = [tensor.flatten() for tensor in stored(layers, dialect)]
+    values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
+    doubtful = guessed or _written_layout(layers, dialect).pjreddies_gates
+    return Weights(values.numpy(), seen, surely_alexeyabs=not doubtful)
+
+
+def stored(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
+    """Views of the live tensors, as that dialect's weights file orders them."""
+    layout = _written_layout(layers, dialect)
+    return [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
+
+
+def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> Layout:
+    return Layout(pjreddies_gates=dialect is PJREDDIE and _gate_order_matters(layers))
 
 
 def _gate_order_matters(layers: Sequence[Layer]) -> bool:
@@ -116,11 +129,11 @@ def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:
-        stored = layer.stored(Layout())
-        if not stored or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
-            yield from ((Kind.FLOATS, tensor) for tensor in stored)
+        tensors = layer.stored(Layout())
+        if not tensors or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
+            yield from ((Kind.FLOATS, tensor) for tensor in tensors)
             continue
-        yield from ((Kind.FLOATS, tensor) for tensor in stored[:-1])
+        yield from ((Kind.FLOATS, tensor) for tensor in tensors[:-1])
         yield Kind.SIGNS_BY_COLUMN if layer.options.flipped else Kind.SIGNS_BY_ROW, layer.weight
 
 
@@ -128,7 +141,7 @@ def _check_packed(
     records: Sequence[Record], layers: Sequence[Layer], path: StrPath, cfg: Path, partial: bool
 ) -> None:
     if partial:
-        raise DusknetError(NOT_FOR_TRAINING, path)
+        raise DusknetError(LOST_BY_PACKING, path)
     needed = [(kind, tensor.numel()) for kind, tensor in _packing(layers)]
     if [(record.kind, record.values.size) for record in records] != needed:
         raise DusknetError(f"was packed from another cfg than {cfg}", path)

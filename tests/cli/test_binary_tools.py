@@ -66,8 +66,9 @@ def test_a_float_twin_does_not_take_packed_weights(packed):
     [
         ("pack made.cfg made.weights made.weights", "would be lost"),
         ("pack net.cfg net.weights out", "nothing to pack"),
-        ("partial made.cfg made.packed out 1", "real weights that training needs"),
-        ("detector train obj.data net.cfg made.packed", "real weights that training needs"),
+        ("partial made.cfg made.packed out 1", "lost the real weights"),
+        ("rgbgr made.cfg made.packed out", "lost the real weights"),
+        ("detector train obj.data net.cfg made.packed", "lost the real weights"),
         ("speed made.cfg 0", "cannot be 0"),
     ],
 )

@@ -9,8 +9,7 @@ import numpy as np
 from dusknet import weights_io
 from dusknet.cli.project import refuse_to_replace
 from dusknet.errors import DusknetError
-from dusknet.formats.files import read_bytes
-from dusknet.formats.packed import MAGIC, Kind, write_packed
+from dusknet.formats.packed import Kind, write_packed
 from dusknet.formats.weights import read_weights, write_weights
 from dusknet.network import Network
 from dusknet.notices import log
@@ -24,7 +23,7 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
         raise DusknetError(f"has {len(net.layers)} layers, so N cannot be {count}", cfg)
     kept, (source, _) = net.layers[: int(count)], read_weights(weights)
     if source.records is not None:
-        raise DusknetError(weights_io.NOT_FOR_TRAINING, weights)
+        raise DusknetError(weights_io.LOST_BY_PACKING, weights)
     layout = weights_io.layout_of(source, net.layers, net.dialect, weights)
     weights_io.fill(kept, source, layout, weights)
     if len(source.values) not in weights_io.layer_ends(net.layers, layout):
@@ -53,10 +52,11 @@ def average(cfg: str, out: str, *files: str, dialect: str | None = None) -> None
     net, total, seen = Network.from_cfg(cfg, dialect), np.zeros(()), []
     for weights in files:
         _load_real_weights(net, weights)
-        total = total + net.snapshot().values.astype(np.float64)
-        seen.append(net.seen)
+        latest = net.snapshot()
+        total = total + latest.values.astype(np.float64)
+        seen.append(latest.seen)
     mean = (total / len(files)).astype(np.float32)
-    write_weights(out, replace(net.snapshot(), values=mean, seen=seen[0]))
+    write_weights(out, replace(latest, values=mean, seen=seen[0]))
     print(f"Saving weights to {out}")
 
 
@@ -82,6 +82,6 @@ rgbgr = _editing(surgery.swap_red_and_blue)
 
 
 def _load_real_weights(net: Network, path: str) -> None:
-    if read_bytes(path).startswith(MAGIC):
-        raise DusknetError("is packed; give the .weights file that it was made from", path)
-    net.load_weights(path)
+    """As training does, which takes no packed file; but all of the layers."""
+    if (held := net.load_weights(path, partial=True)) < len(net.layers):
+        raise DusknetError(f"holds only the first {held} layers of {net.net_section.path}", path)
