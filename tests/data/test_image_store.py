@@ -35,3 +35,10 @@ def test_work_ahead_is_bounded_and_in_order():
     with closing(map_ahead(str, items, ahead=3)) as results:
         assert [next(results), next(results)] == ["0", "1"]
     assert next(items) == 5
+
+
+def test_preloading_stops_when_the_cache_is_full(project, monkeypatch):
+    with open_store(4 * IMAGE_BYTES) as store:
+        store.preload().result()
+        monkeypatch.setattr(image_store, "read_image", None)
+        assert [source.pixels.shape for source in store.fetch([0, 1, 2, 3])] == [(60, 80, 3)] * 4

@@ -6,8 +6,10 @@ import torch
 from support.launches import launching
 
 from dusknet import DusknetError
+from dusknet.data import image_store
 from dusknet.data.dataset import read_labelled_images
 from dusknet.data.loader import Feed, detection_batches
+from dusknet.data.share import WHOLE, Share
 from dusknet.layers.head import HeadOptions
 from dusknet.ops.degrade import inside_boxes
 from dusknet.settings import Settings
@@ -17,13 +19,13 @@ CPU = torch.device("cpu")
 LAYOUTS = [{}, {"letter_box": True}, {"mixup": True}, {"mosaic": True, "mosaic_bound": True}]
 
 
-def batches(count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, **settings):
+def batches(count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, share=WHOLE, **settings):
     data = read_labelled_images(Path("list.txt"), 2)
     made = detection_batches(
         data,
         replace(BASE, **settings),
         head or HeadOptions(jitter=0.3, resize=1.5),
-        Feed(range(1, count + 1), device, torch.float32, seed, cache_bytes),
+        Feed(range(1, count + 1), device, torch.float32, seed, cache_bytes, share),
     )
     return [(images.cpu(), truth.cpu()) for images, truth in made]
 
@@ -38,7 +40,9 @@ def test_boxes_move_with_their_pixels(project, layout):
             core, hull = (inside_boxes(boxes + sign * fringe, 64, 96)[:, 0] for sign in (-1, 1))
             painted = images[:, kind] > 0.3
             assert painted[core].float().mean() > 0.995
-            assert hull[painted].float().mean() > 0.995
+            # A box of less than a pixel is dropped, although a line of it may show.
+            wide = painted & painted.roll(1, 1) & painted.roll(1, 2)
+            assert hull[wide].float().mean() > 0.995
 
 
 def test_without_augmentation_an_image_is_only_resized(project):
@@ -126,3 +130,17 @@ def test_mostly_unreadable_images_end_the_run(project):
         image.write_bytes(b"rubbish")
     with pytest.raises(DusknetError, match="most other training images"):
         batches(5)
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, {"blur": 1, "gaussian_noise": 20}])
+def test_shares_make_up_the_whole_batch(project, layout):
+    (whole,) = batches(**layout)
+    parts = [batches(share=Share(rank, 4), **layout)[0] for rank in range(4)]
+    torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], list(whole))
+
+
+def test_a_process_decodes_only_its_share(project, monkeypatch):
+    decoded, read = [], image_store.read_image
+    monkeypatch.setattr(image_store, "read_image", lambda path: decoded.append(path) or read(path))
+    batches(5, share=Share(3, 16), cache_bytes=0)
+    assert len(decoded) == 5

@@ -36,7 +36,7 @@ class _Views:
 
 class BoxAugmentation:
     def __init__(self, settings: Settings, head: HeadOptions, most_boxes: int) -> None:
-        self._settings, self._head = settings, head
+        self._settings, self._head, self._most_boxes = settings, head, most_boxes
         self._most_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
         self._capacity = most_boxes * self._most_patches
 
@@ -45,7 +45,7 @@ class BoxAugmentation:
         parts = np.where(rng.random(count) < 0.5, self._most_patches, 1)
         first_patch = np.concatenate([[0], parts.cumsum()])
         owner = np.repeat(np.arange(count), parts)
-        sources = draw(len(owner))
+        sources = draw(owner)
         source_sizes = np.array([source.pixels.shape[1::-1] for source in sources])
 
         low, high = SMALLEST_QUADRANT, 1 - SMALLEST_QUADRANT
@@ -131,8 +131,10 @@ class BoxAugmentation:
         moved = np.column_stack([(low + high) / 2, high - low, boxes[:, 4]])
 
         # Shuffled, because order decides which of two colliding boxes wins.
-        kept = rng.permutation(np.flatnonzero(((high - low) * size >= 1).all(1)))
-        kept = kept[owner[patch[kept]].argsort(kind="stable")]
+        nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
+        lots = rng.random((len(sources), self._most_boxes))[patch, nth]
+        kept = np.flatnonzero(((high - low) * size >= 1).all(1))
+        kept = kept[np.lexsort((lots[kept], owner[patch[kept]]))]
         image = owner[patch[kept]]
         truth = np.zeros((self._settings.batch, self._capacity, 5), np.float32)
         truth[image, np.arange(len(kept)) - np.searchsorted(image, image)] = moved[kept]

@@ -39,7 +39,7 @@ class ClassAugmentation:
         first_patch = np.concatenate([[0], _PATCHES[kind].cumsum()])
         owner = np.repeat(np.arange(count), _PATCHES[kind])
         nth = np.arange(len(owner)) - first_patch[owner]
-        sources = draw(len(owner))
+        sources = draw(owner)
 
         patches = recoloured_patches(rng, s, len(owner))
         self._aim(rng, patches, np.array([source.pixels.shape[1::-1] for source in sources]))

@@ -1,10 +1,9 @@
 """A data set's decoded images: kept while they fit a budget, decoded anew once they don't."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 from typing import NamedTuple
 
 import cv2
@@ -12,7 +11,7 @@ import numpy as np
 import psutil
 
 from dusknet.data.dataset import NO_BOXES, LabelledImages
-from dusknet.data.workers import usable_cores
+from dusknet.data.workers import Expendable, in_groups, usable_cores
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels, read_image, with_channels
 from dusknet.formats.labels import Truth
@@ -20,6 +19,7 @@ from dusknet.notices import Tally
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _CHUNK = 8  # images to a task: each task is more turns at the GIL
+_PATIENCE_SECONDS = 120
 DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
 
 
@@ -50,17 +50,48 @@ class ImageStore:
         self._lock = Lock()
         self._tally = Tally()
         self._unreadable: set[Path] = set()
-        self._decoders = ThreadPoolExecutor(usable_cores(), "dusknet-decoder")
+        self._decoders = Expendable(usable_cores() + 1, "dusknet-decoder")
+        self._closed = Event()
+        self._grey = np.full((1, 1, shape[0]), 128, np.uint8)
 
     def fetch(self, indices: list[int]) -> list[Source]:
         missing = list({index for index in indices if index not in self._kept})
-        chunks = (missing[start : start + _CHUNK] for start in range(0, len(missing), _CHUNK))
-        loaded = self._decoders.map(lambda chunk: [*map(self._load, chunk)], chunks)
-        decoded = dict(zip(missing, chain.from_iterable(loaded), strict=True))
+        decoded: dict[int, Source] = {}
+
+        def load(chunk: list[int]) -> None:
+            for index in chunk:
+                decoded[index] = self._kept.get(index) or self._load(index)
+
+        try:
+            for job in [self._decoders.submit(load, each) for each in in_groups(missing, _CHUNK)]:
+                job.result(_PATIENCE_SECONDS)
+        except TimeoutError:
+            stuck = next(index for index in missing if index not in decoded)
+            cause = f"is still not decoded after {_PATIENCE_SECONDS} s; is its disk answering?"
+            raise DusknetError(cause, self._data.images[stuck]) from None
         return [decoded.get(index) or self._kept[index] for index in indices]
 
+    def blank(self, index: int) -> Source:
+        return Source(index, self._grey, (128.0,) * 3, NO_BOXES)
+
+    def preload(self) -> Future[None]:
+        """Fill the cache on the spare decoder, which the first step's long set-up leaves time for.
+
+        Later, decoding small images would keep the GIL from the thread that feeds the GPU.
+        """
+
+        def fill() -> None:
+            for index in range(len(self._data)):
+                if self._closed.is_set() or not self._room:
+                    return
+                if index not in self._kept and self._load(index).pixels.nbytes > self._room:
+                    return
+
+        return self._decoders.submit(fill)
+
     def close(self) -> None:
-        self._decoders.shutdown(cancel_futures=True)
+        self._closed.set()
+        self._decoders.shutdown()
         self._tally.summarize()
 
     def _load(self, index: int) -> Source:
@@ -69,6 +100,8 @@ class ImageStore:
             pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
             return self._stand_in(index, error)
+        except Exception as error:  # a decoder's own failure, of which each library has its kinds
+            return self._stand_in(index, DusknetError(f"cannot be decoded: {error!r}", path))
         source = Source(index, pixels, _mean_colour(pixels), self._data.labels[index])
         with self._lock:
             if pixels.nbytes <= self._room and index not in self._kept:
@@ -92,8 +125,7 @@ class ImageStore:
                 self._tally.warn("unreadable images", f"{error}; a blank image stands in for it")
             if 2 * len(self._unreadable) > len(self._data):
                 raise DusknetError(f"{error}, and neither can most other training images be read")
-        grey = np.full((1, 1, self._shape[0]), 128, np.uint8)
-        return Source(index, grey, (128.0,) * 3, NO_BOXES)
+        return self.blank(index)
 
 
 def _mean_colour(pixels: Pixels) -> tuple[float, ...]:

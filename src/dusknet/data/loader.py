@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from dusknet.data.box_augmentation import BoxAugmentation
+from dusknet.data.chance import Purpose, numpy_generator, reseed
 from dusknet.data.class_augmentation import ClassAugmentation
 from dusknet.data.class_labels import ClassifiedImages
 from dusknet.data.dataset import NO_BOXES, LabelledImages
-from dusknet.data.image_store import DETAIL, ImageStore, default_cache_bytes
+from dusknet.data.image_store import DETAIL, ImageStore, Source, default_cache_bytes
 from dusknet.data.multiscale import InputSizes
-from dusknet.data.plan import Draw, Plan
+from dusknet.data.plan import Draw, Ints, Plan
 from dusknet.data.renderers import choose_renderer
+from dusknet.data.share import WHOLE, Share
 from dusknet.data.uploader import Uploader
 from dusknet.data.workers import map_ahead
 from dusknet.devices import on_device
@@ -28,6 +30,7 @@ Batches = Generator[tuple[Tensor, Tensor], None, None]
 """Inputs and truth."""
 
 _BATCHES_AHEAD = 4
+_EPOCHS_TO_PRELOAD = 3  # by then, 95 % of the images have been drawn anyway
 
 
 class Feed(NamedTuple):
@@ -36,16 +39,20 @@ class Feed(NamedTuple):
     dtype: torch.dtype
     seed: int
     cache_bytes: int | None = None
+    share: Share = WHOLE
+    """Which images of each batch to make."""
+    origin: int | None = None
+    """The iteration that the run began with, if it is not the first of these."""
 
 
 def detection_batches(
     data: LabelledImages, settings: Settings, head: HeadOptions, feed: Feed
 ) -> Batches:
-    sizes = InputSizes(settings, head.random, feed.seed, feed.iterations.start)
+    sizes = InputSizes(settings, head.random, feed.seed, feed.origin or feed.iterations.start)
     augmentation = BoxAugmentation(settings, head, most_boxes=max(map(len, data.labels)))
     return _batches(
         data,
-        (settings.channels, *sizes.largest[::-1]),
+        (settings.batch, settings.channels, *sizes.largest[::-1]),
         lambda rng, iteration, draw: augmentation.plan(rng, sizes(iteration), draw),
         feed,
     )
@@ -56,7 +63,7 @@ def class_batches(data: ClassifiedImages, settings: Settings, classes: int, feed
     side = max(settings.width, settings.height, math.ceil(settings.crop_range[1] / DETAIL))
     return _batches(
         LabelledImages(data.images, [NO_BOXES] * len(data.images)),
-        (settings.channels, side, side),
+        (settings.batch, settings.channels, side, side),
         lambda rng, _, draw: augmentation.plan(rng, draw),
         feed,
     )
@@ -64,41 +71,49 @@ def class_batches(data: ClassifiedImages, settings: Settings, classes: int, feed
 
 def _batches(
     data: LabelledImages,
-    largest: tuple[int, int, int],
+    largest: tuple[int, int, int, int],
     plan_for: Callable[[np.random.Generator, int, Draw], Plan],
     feed: Feed,
 ) -> Batches:
-    renderer, uploader = choose_renderer(feed.device, largest[0]), Uploader(feed.device)
+    renderer, uploader = choose_renderer(feed.device, largest[1]), Uploader(feed.device)
     budget = default_cache_bytes() if feed.cache_bytes is None else feed.cache_bytes
-    store = ImageStore(data, largest, budget)
+    store, own = ImageStore(data, largest[1:], budget), feed.share.of(largest[0])
+    if feed.share == WHOLE and len(feed.iterations) * largest[0] >= _EPOCHS_TO_PRELOAD * len(data):
+        store.preload()
 
     def prepare(iteration: int) -> tuple[Plan, list[Tensor], list[Tensor]]:
-        rng = np.random.default_rng([feed.seed, iteration])
-        plan = plan_for(
-            rng, iteration, lambda n: store.fetch(rng.integers(len(data), size=n).tolist())
-        )
-        degrades = plan.blur_sizes.max() > 1 or plan.noise.any()
-        harms = [plan.blur_sizes, plan.blur_spares_boxes, plan.noise] if degrades else []
+        rng = numpy_generator(feed.seed, Purpose.BATCH, iteration)
+
+        def draw(owners: Ints) -> list[Source]:
+            indices = rng.integers(len(data), size=len(owners)).tolist()
+            start, stop = np.searchsorted(owners, (own.start, own.stop))
+            before, after = (
+                [*map(store.blank, each)] for each in (indices[:start], indices[stop:])
+            )
+            return before + store.fetch(indices[start:stop]) + after
+
+        plan = plan_for(rng, iteration, draw).rows(own)
+        blurs = [plan.blur_sizes, plan.blur_spares_boxes] if plan.blur_sizes.max() > 1 else []
         with on_device(feed.device):
             drawing = uploader.stage([torch.from_numpy(plan.truth), *renderer.prepare(plan)])
-            return plan, drawing, uploader.stage([*map(torch.from_numpy, harms)])
+            return plan, drawing, uploader.stage([*map(torch.from_numpy, blurs)])
 
     with closing(store), closing(map_ahead(prepare, feed.iterations, _BATCHES_AHEAD)) as prepared:
-        for plan, staged, harms in prepared:
+        for iteration, (plan, staged, blurs) in zip(feed.iterations, prepared, strict=True):
             with on_device(feed.device):
                 truth, *drawing = uploader.upload(staged)
                 images = renderer.finish(plan, drawing, feed.dtype)
-                if harms:
-                    images = _degraded(images, truth, plan, *uploader.upload(harms))
+                if blurs:
+                    images = _blurred(images, truth, plan, *uploader.upload(blurs))
+                for row in np.flatnonzero(plan.noise).tolist():
+                    reseed(feed.device, feed.seed, Purpose.PIXEL_NOISE, iteration, own.start + row)
+                    deviation = images.new_full((1,), float(plan.noise[row]))
+                    images[row] = add_noise(images[row, None], deviation)[0]
             yield images, truth
 
 
-def _degraded(
-    images: Tensor, truth: Tensor, plan: Plan, blur_sizes: Tensor, spared: Tensor, noise: Tensor
-) -> Tensor:
-    if (largest := int(plan.blur_sizes.max())) > 1:
-        sharp, images = images, blur(images, blur_sizes, largest)
-        if plan.blur_spares_boxes.any():
-            kept = inside_boxes(truth, *images.shape[2:]) & spared.view(-1, 1, 1, 1)
-            images = sharp.where(kept, images)
-    return add_noise(images, noise) if plan.noise.any() else images
+def _blurred(images: Tensor, truth: Tensor, plan: Plan, sizes: Tensor, spared: Tensor) -> Tensor:
+    blurred = blur(images, sizes, int(plan.blur_sizes.max()))
+    if not plan.blur_spares_boxes.any():
+        return blurred
+    return images.where(inside_boxes(truth, *images.shape[2:]) & spared.view(-1, 1, 1, 1), blurred)

@@ -2,8 +2,7 @@
 
 import math
 
-import numpy as np
-
+from dusknet.data.chance import Purpose, numpy_generator
 from dusknet.data.plan import random_scale
 from dusknet.settings import Settings
 
@@ -25,7 +24,8 @@ class InputSizes:
         ending = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
         if not self._range or period == 0 or ending:
             return self.largest
-        (scale,) = random_scale(np.random.default_rng([self._seed, period, 1]), self._range, 1)
+        rng = numpy_generator(self._seed, Purpose.INPUT_SIZE, period)
+        (scale,) = random_scale(rng, self._range, 1)
         size = self._scaled(scale)
         grew = any(side > nominal for side, nominal in zip(size, self._nominal, strict=True))
         return self._nominal if scale < 1 and grew else size

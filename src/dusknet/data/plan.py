@@ -13,8 +13,11 @@ from dusknet.settings import Settings
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
-Draw = Callable[[int], Sequence[Source]]
-"""Gives so many random source images."""
+Draw = Callable[[Ints], Sequence[Source]]
+"""Gives a random source for each patch, given the image that each is part of.
+
+Other processes' images get blanks, so no random choice may depend on what a source holds.
+"""
 
 SMALLEST_QUADRANT = 0.2  # of a mosaic, as a fraction of each side
 
@@ -31,6 +34,13 @@ class Plan:
     blur_sizes: Ints
     blur_spares_boxes: NDArray[np.bool_]
     noise: NDArray[np.float32]
+
+    def rows(self, images: slice) -> "Plan":
+        first_patch = self.first_patch[images.start : images.stop + 1]
+        patches = slice(first_patch[0], first_patch[-1])
+        by_patch = self.sources[patches], self.patches[patches], first_patch - first_patch[0]
+        harms = self.blur_sizes[images], self.blur_spares_boxes[images], self.noise[images]
+        return Plan(self.size, *by_patch, self.truth[images], *harms)
 
 
 def recoloured_patches(rng: Generator, settings: Settings, count: int) -> Patches:

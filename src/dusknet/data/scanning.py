@@ -32,7 +32,7 @@ def readable_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pi
             if images:
                 yield images
                 readable += len(images)
-    if not readable:
+    if paths and not readable:
         raise DusknetError(f"none of the {len(paths)} images can be read")
 
 

@@ -5,10 +5,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Self, TypeVar
+from queue import SimpleQueue
+from threading import Thread
+from time import monotonic
+from typing import Any, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_SECONDS_TO_FINISH = 2
 
 
 def usable_cores() -> int:
@@ -46,6 +51,36 @@ def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None
         while (group := coming.result()) is not None:
             coming = thread.submit(lambda: next(groups, None))
             yield group
+
+
+class Expendable:
+    """A pool that can give up on a thread. One stuck in ThreadPoolExecutor keeps Python alive."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[None], Callable[..., None], Any] | None] = (
+            SimpleQueue()
+        )
+        self._threads = [Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Callable[..., None], *arguments: object) -> Future[None]:
+        self._jobs.put((future := Future[None](), job, arguments))
+        return future
+
+    def shutdown(self) -> None:
+        deadline = monotonic() + _SECONDS_TO_FINISH
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join(deadline - monotonic())
+
+    def _work(self) -> None:
+        for future, job, arguments in iter(self._jobs.get, None):
+            try:
+                future.set_result(job(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
 
 
 class Behind:
