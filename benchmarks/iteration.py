@@ -13,7 +13,7 @@ import torch
 from dusknet.api.training import train_watched
 from dusknet.tasks.starting import RunOptions
 from dusknet.training.history import Iteration
-from dusknet.training.loop import Watcher
+from dusknet.training.run import Watcher
 
 _WARM_UP = 30
 _PROFILED = 10
@@ -83,6 +83,10 @@ def measure(
 
 def _report(milliseconds: list[float]) -> None:
     print(f"iteration: mean {mean(milliseconds):.2f} ms, median {median(milliseconds):.2f} ms")
+    hundreds = (milliseconds[start : start + 100] for start in range(0, len(milliseconds), 100))
+    print("mean of each hundred:", *(f"{mean(each):.2f}" for each in hundreds))
+    slowest = sorted(enumerate(milliseconds, _WARM_UP + 1), key=lambda each: -each[1])[:8]
+    print("slowest:", ", ".join(f"{number}: {taken:.1f} ms" for number, taken in slowest))
     free, total = torch.cuda.mem_get_info()
     context, peak = total - free - torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
     print(f"peak GPU memory: {(peak + context) / _GIB:.2f} GiB, {context / _GIB:.2f} of it CUDA's")

@@ -36,6 +36,8 @@ class Settings:
     B1: NonNegativeFloat = 0.9
     B2: NonNegativeFloat = 0.999
     eps: PositiveFloat = 1e-6
+    ema_alpha: Fraction = 0.0
+    """Keep a moving average of the weights, in which each iteration keeps this much of it."""
 
     policy: Policy = "constant"
     burn_in: NonNegative = 0

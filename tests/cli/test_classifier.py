@@ -40,7 +40,8 @@ def test_training(classifier_project, run, device, command):
     assert (result.code, result.err) == (0, "")
     assert re.findall(LOG_LINE, result.out)[2] == ("3", "2.000", "24")
     assert " accuracy top1 = 1.000000" in result.out and Path("chart_c.png").exists()
-    assert {path.stem for path in Path("backup").iterdir()} == {"c_best", "c_final"}
+    saved = {path.stem for path in Path("backup").glob("*.weights")}
+    assert saved == {"c_best", "c_final", "c_last"}
 
 
 @pytest.mark.parametrize("form", ["valid", "validcrop", "valid10", "validfull", "validmulti"])

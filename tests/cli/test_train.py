@@ -13,6 +13,7 @@ from dusknet.formats.weights import read_weights
 from dusknet.tasks.detector.training import DetectorOptions, train_detector
 
 TRAIN = "detector train obj.data net.cfg"
+HALVINGS = ["1/2", "1/4", "1/8", "1/16"]
 LOG_LINE = (
     r"(?m)^ (\d+): [\d.]+, [\d.]+ avg loss, 0.001000 rate, [\d.]+ seconds, (\d+) images, "
     r"[\d.]+ hours left$"
@@ -20,7 +21,7 @@ LOG_LINE = (
 
 
 def saved():
-    return {path.stem: read_weights(path)[0].seen for path in Path("backup").iterdir()}
+    return {path.stem: read_weights(path)[0].seen for path in Path("backup").glob("*.weights")}
 
 
 def test_log_checkpoints_and_chart(project, run, device):
@@ -80,8 +81,11 @@ def test_divergence_stops_the_run_and_spares_the_checkpoints(project, run, devic
     good = Path("backup/net_final.weights").read_bytes()
     edit(project / "net.cfg", "0.001\nmax_batches=6", "1e9\nmax_batches=500")
     result = run(f"{TRAIN} -device {device}")
-    assert result.code == 1 and "net.cfg:7: training diverged" in result.err
-    assert Path("backup/net_final.weights").read_bytes() == good and list(saved()) == ["net_final"]
+    *tries, error = result.err.splitlines()
+    assert [re.search("back to iteration 0, at (.*) of", each)[1] for each in tries] == HALVINGS
+    assert result.code == 1 and re.search("net.cfg:7: training diverged.*learning_rate=1e", error)
+    assert Path("backup/net_final.weights").read_bytes() == good
+    assert saved() == {"net_last": 24, "net_final": 24}
 
 
 @pytest.mark.parametrize(
@@ -127,4 +131,4 @@ def test_a_failure_in_scoring_loses_no_weights(project, run):
     Path("broken.png").write_text("no picture")
     Path("broken.txt").write_text("0 0.5 0.5 0.2 0.2\n")
     edit(project / "obj.data", "valid=list.txt", "valid=valid.txt")
-    assert run(f"{TRAIN} -map").code == 1 and saved() == {"net_final": 24}
+    assert run(f"{TRAIN} -map").code == 1 and saved() == {"net_last": 24, "net_final": 24}

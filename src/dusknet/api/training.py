@@ -11,7 +11,7 @@ from dusknet.layers.head import Head
 from dusknet.tasks.classifier.training import ClassifierOptions, train_classifier
 from dusknet.tasks.detector.training import DetectorOptions, train_detector
 from dusknet.tasks.starting import RunOptions
-from dusknet.training.loop import Watcher
+from dusknet.training.run import Watcher
 
 
 def train(
@@ -26,16 +26,19 @@ def train(
     device: DeviceLike = None,
     precision: str | None = None,
     dialect: str | None = None,
+    tensorboard: bool = False,
     quiet: bool = False,
 ) -> Path:
     """Do what `detector train` or `classifier train` does, and return the final weights' path.
 
     Args:
-        weights: Where to start from. They may cover only the first layers.
+        weights: Where to start from. They may cover only the first layers. With their .state
+            file beside them, the run goes on exactly.
         map: Score the `valid` images as training goes, and keep the best weights.
         clear: Count iterations from 0, whatever the weights have seen.
         seed: Fixes the initial weights and every batch.
         cache_mb: Memory for decoded images; half of what is free by default.
+        tensorboard: Log for TensorBoard too, in the backup folder.
         quiet: Print no progress. Warnings still go to the `dusknet` logger.
     """
     options = RunOptions(
@@ -45,6 +48,7 @@ def train(
         device=device,
         precision=precision,
         dialect=dialect,
+        tensorboard=tensorboard,
     )
     return train_watched(data, cfg, weights, options, map, Watcher() if quiet else choose_watcher())
 

@@ -18,7 +18,7 @@ from dusknet.cli.flags import (
 _NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
 _MODEL = (*_NETWORK, "xnor_padding")
 _DETECTING = ("thresh", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
-_TRAINING = ("b", "clear", "seed", "cache_mb", *_NETWORK)
+_TRAINING = ("b", "clear", "seed", "cache_mb", "tensorboard", *_NETWORK)
 _ADVERSARIAL = ("file", "backup", "adversarial_weight", *_TRAINING)
 _PLAIN = (*DEVICE_FLAGS, "dialect")
 
@@ -33,6 +33,10 @@ class Command:
     meanings: Mapping[str, Flag] = field(default_factory=dict)
     """The flags that mean something else here."""
     needs: tuple[str, ...] = ()
+
+    @property
+    def trains(self) -> bool:
+        return self.function.startswith("training.")
 
     def flag(self, name: str) -> Flag:
         return self.meanings.get(name) or FLAGS[name]
@@ -222,7 +226,7 @@ COMMANDS = {
         "CFG [WEIGHTS]",
         "train a recurrent network on a text",
         "training.text",
-        ("file", "tokenized", "backup", "b", "clear", "srand", *_NETWORK),
+        ("file", "tokenized", "backup", "b", "clear", "srand", "tensorboard", *_NETWORK),
         TEXT_FLAGS,
     ),
     "rnn generate": Command(

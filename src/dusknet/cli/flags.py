@@ -26,7 +26,9 @@ class Flag:
 FLAGS = {
     "device": Flag("cpu, cuda, cuda:N or mps (the best one present)", str, "NAME"),
     "i": Flag("use this GPU", int, "N"),
-    "gpus": Flag("use the first of these GPUs", tuple[NonNegative, ...], "N,M"),
+    "gpus": Flag(
+        "train on all of these GPUs; otherwise use the first", tuple[NonNegative, ...], "N,M"
+    ),
     "nogpu": Flag("use the CPU"),
     "precision": Flag(
         "fp32, fp16 or bf16 (fp16 on a GPU, fp32 on a CPU)", Literal["fp32", "fp16", "bf16"], "NAME"
@@ -43,6 +45,7 @@ FLAGS = {
     "cache_mb": Flag(
         "memory for decoded images; 0 for none (half of what is free)", NonNegative, "N"
     ),
+    "tensorboard": Flag("log for TensorBoard too, in the backup folder"),
     "thresh": Flag("the lowest score that counts as a detection (0.25)", Fraction, "X"),
     "iou_thresh": Flag("the IoU above which a detection is true (0.5)", Fraction, "X"),
     "points": Flag("recalls to sample: 11 for VOC 2007, 101 for COCO (0: area)", NonNegative, "N"),

@@ -9,6 +9,7 @@ from importlib import import_module
 
 from dusknet import __version__
 from dusknet.cli.help import command_help, overview
+from dusknet.cli.launching import with_followers
 from dusknet.cli.parsing import find_command, parse
 from dusknet.errors import DusknetError
 from dusknet.notices import log, printable
@@ -44,6 +45,8 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("dusknet: interrupted", file=sys.stderr)
         return _INTERRUPTED
+    except SystemExit as ending:  # a run that SIGTERM has stopped, or whose leader tells why
+        return int(ending.code or 0)
     except BrokenPipeError:  # `| head`; Python would complain once more as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
@@ -62,4 +65,6 @@ def _run(argv: list[str]) -> None:
     else:
         call = parse(argv)
         module, function = call.command.function.split(".")
-        getattr(import_module(f"dusknet.cli.{module}"), function)(*call.arguments, **call.flags)
+        with with_followers(len(call.flags.get("gpus", ())), argv):
+            work = getattr(import_module(f"dusknet.cli.{module}"), function)
+            work(*call.arguments, **call.flags)

@@ -39,7 +39,7 @@ def parse(argv: list[str]) -> Call:
         None if word == _LEFT_OUT and place.endswith("WEIGHTS]") else word
         for word, place in zip(arguments, expected, strict=False)
     ]
-    return Call(command, kept, _with_one_device_flag(_flags(name, given)))
+    return Call(command, kept, _with_one_device_flag(_flags(name, given), command.trains))
 
 
 def _flags(name: str, given: dict[str, str]) -> dict[str, Any]:
@@ -94,10 +94,16 @@ def _value(name: str, text: str, kind: Any) -> Any:
         raise DusknetError(f"-{name} {text} {error}") from None
 
 
-def _with_one_device_flag(flags: dict[str, Any]) -> dict[str, Any]:
+def _with_one_device_flag(flags: dict[str, Any], trains: bool) -> dict[str, Any]:
+    """Or, to train on several GPUs, with those."""
     gpus = flags.pop("gpus", ())
-    if len(gpus) > 1:
-        log.warning(f"dusknet runs on one GPU: using GPU {gpus[0]}")
+    if len(set(gpus)) < len(gpus):
+        raise DusknetError("-gpus names a GPU twice")
+    if len(gpus) > 1 and trains:
+        flags["gpus"], gpus = gpus, ()
+        flags.pop("i", None)
+    elif len(gpus) > 1:
+        log.warning(f"only training uses several GPUs: using GPU {gpus[0]}")
     gpu = flags.pop("i", None) if "i" in flags else next(iter(gpus), None)
     if flags.pop("nogpu", False) or (gpu is not None and gpu < 0):
         flags.setdefault("device", "cpu")

@@ -7,7 +7,7 @@ from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.average_precision import MapReport
 from dusknet.metrics.recall import Recall
 from dusknet.training.history import Iteration
-from dusknet.training.loop import Run
+from dusknet.training.run import Run
 
 
 def iteration_line(i: Iteration, run: Run, batch: int, hours_left: float) -> str:

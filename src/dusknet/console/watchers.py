@@ -12,7 +12,7 @@ from dusknet.devices import describe
 from dusknet.metrics.average_precision import MapReport
 from dusknet.training.checkpoints import base_name
 from dusknet.training.history import Iteration
-from dusknet.training.loop import Run, Score, Watcher
+from dusknet.training.run import Run, Score, Watcher
 from dusknet.training.trainer import Trainer
 
 
@@ -27,9 +27,11 @@ class _Announcer(Watcher):
         self._batch, self._end = net.settings.batch, net.settings.max_batches
         self._run, self._unit = run, "symbols" if run.task == "text" else "images"
         size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
+        means = describe(trainer.device, trainer.dtype)
+        others = f", in {trainer.team.size} processes" * (trainer.team.size > 1)
         print(
             f"Training {base_name(net)} ({size}) "
-            f"on {run.examples} {self._unit} with {describe(trainer.device, trainer.dtype)}",
+            f"on {run.examples} {self._unit} with {means}{others}",
             flush=True,
         )
 

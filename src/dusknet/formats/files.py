@@ -1,13 +1,15 @@
 """Whole files in and out, with the operating system's errors put in plain words."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 from typing import BinaryIO
 
 from dusknet.errors import DusknetError, StrPath
+
+Writer = Callable[[BinaryIO], object]
 
 
 def read_bytes(path: StrPath, any_content: bool = False, most: int | None = None) -> bytes:
@@ -37,12 +39,48 @@ def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
         try:
             with draft.open("xb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                _commit(file)
             draft.replace(target)
         finally:
             with suppress(OSError):
                 draft.unlink()
+    except OSError as error:
+        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
+
+
+def write_together(files: Mapping[Path, Writer]) -> None:
+    """None takes its name until all are whole and on disk; then they do so in order.
+
+    The drafts have fixed names, so the caller must be the only one to write these files.
+    """
+    try:
+        try:
+            for path, write in files.items():
+                with draft_of(path).open("wb") as file:
+                    write(file)
+                    _commit(file)
+        except OSError:
+            for each in files:
+                draft_of(each).unlink(missing_ok=True)
+            raise
+        for path in files:
+            draft_of(path).replace(path.resolve())
+    except OSError as error:
+        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
+
+
+def draft_of(path: Path) -> Path:
+    target = path.resolve()
+    return target.with_name(f".{target.name}.part")
+
+
+def append_lines(path: Path, lines: list[str]) -> None:
+    """A line that a kill or a full disk has cut short is ended first, to spoil no other."""
+    try:
+        with path.open("a+b") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+            cut_short = file.read(1) not in (b"", b"\n")
+            file.write("\n".join([*[""] * cut_short, *lines, ""]).encode())
     except OSError as error:
         raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
 
@@ -97,6 +135,11 @@ def _read_whole(path: StrPath, most: int | None) -> bytes:
             return data + rest.read()
     finally:
         os.close(descriptor)
+
+
+def _commit(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _reason(error: Exception) -> str:

@@ -54,7 +54,11 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
 
 
 def write_weights(path: StrPath, weights: Weights) -> None:
-    revision = _ALEXEYABS_REVISION if weights.surely_alexeyabs else 0
     with write_atomically(path) as file:
-        file.write(_VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen))
-        file.write(weights.values.astype("<f4", copy=False).data)
+        file.writelines(file_parts(weights))
+
+
+def file_parts(weights: Weights) -> tuple[bytes, memoryview]:
+    revision = _ALEXEYABS_REVISION if weights.surely_alexeyabs else 0
+    header = _VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen)
+    return header, weights.values.astype("<f4", copy=False).data

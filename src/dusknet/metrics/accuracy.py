@@ -21,6 +21,10 @@ class Accuracy:
             among_k=self.among_k + (truth in guesses),
         )
 
+    def merge(self, other: Self) -> Self:
+        counts = self.images + other.images, self.first + other.first, self.among_k + other.among_k
+        return type(self)(self.k, *counts)
+
     @property
     def value(self) -> float:
         return self.among_k / self.images

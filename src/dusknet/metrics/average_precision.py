@@ -1,6 +1,7 @@
 """Darknet's mean average precision. It is Pascal VOC's metric, not COCO's."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,11 @@ class MapTally:
         rows = np.column_stack([found.classes, found.scores, true_fit])
         self._rows.append(rows[counts].astype(np.float32))
         self._truths += np.bincount(truth[:, 4].astype(np.int64), minlength=len(self._names))
+
+    def merge(self, other: Self) -> Self:
+        self._rows += other._rows
+        self._truths += other._truths
+        return self
 
     def report(self) -> MapReport:
         rows = np.concatenate(self._rows)

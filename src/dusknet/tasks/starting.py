@@ -1,23 +1,34 @@
 """What every kind of training begins with."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
-from dusknet.data.loader import Feed
-from dusknet.devices import DeviceLike, choose_device
+from dusknet.data.image_store import default_cache_bytes
+from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath, located
 from dusknet.network import Network
 from dusknet.notices import log
+from dusknet.training.distributed import joined
+from dusknet.training.journals import MetricsLog, TensorBoard
+from dusknet.training.loop import run_training
+from dusknet.training.resuming import Beginning
+from dusknet.training.run import Run, Watcher
+from dusknet.training.team import Team
 from dusknet.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     device: DeviceLike = None
+    gpus: tuple[int, ...] = ()
+    """One for each process on this machine."""
     precision: str | None = None
     dialect: str | None = None
     seed: int | None = None
@@ -25,35 +36,51 @@ class RunOptions:
     cache_mb: int | None = None
     iterations: int | None = None
     """In place of the cfg's `max_batches`."""
+    tensorboard: bool = False
 
 
 class Start:
-    """Seeds PyTorch, and then gives the run its networks."""
+    """Seeds PyTorch, gives the run its networks, and then sets it going."""
 
-    def __init__(self, options: RunOptions) -> None:
-        self._options, self.device = options, choose_device(options.device)
+    def __init__(self, options: RunOptions, team: Team, device: torch.device) -> None:
+        self._options, self.team, self.device = options, team, device
         self._seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
         if not 0 <= self._seed < 2**63:
             raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {self._seed}")
         torch.manual_seed(self._seed)
+        self._weights: list[Path | None] = []
 
     def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
+        """The leader alone reads the weights, so other machines need no copy of them."""
         net = Network.from_cfg(cfg, self._options.dialect)
         if self._options.iterations:
             net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
-        if weights is not None:
+        if weights is not None and self.team.leads:
             net.load_weights(weights, partial=True)
         if self._options.clear:
             net.seen = 0
+        self._weights.append(None if weights is None or self._options.clear else Path(weights))
         return net.to(self.device)
 
-    def feed(self, trainer: Trainer, weights: StrPath | None) -> Feed:
-        """The iterations that are left, and how their batches are to come."""
-        done, end = trainer.iteration, trainer.net.settings.max_batches
-        check_iterations(trainer.net, weights)
-        cache_bytes = None if self._options.cache_mb is None else self._options.cache_mb << 20
-        return Feed(range(done + 1, end + 1), self.device, trainer.dtype, self._seed, cache_bytes)
+    def trainer(self, net: Network) -> Trainer:
+        return Trainer(net, precision=self._options.precision, team=self.team)
+
+    def train(self, trainer: Trainer, run: Run, watcher: Watcher) -> Path:
+        o = self._options
+        check_iterations(trainer.net, self._weights[0])
+        beginning = Beginning(self._weights, self._seed, seed_is_chosen=o.seed is not None)
+        cache_bytes = default_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
+        watchers = [watcher, MetricsLog(), *([TensorBoard()] if o.tensorboard else [])]
+        return run_training(
+            trainer, run, beginning, cache_bytes // self.team.on_this_machine, watchers
+        )
+
+
+@contextmanager
+def starting(options: RunOptions) -> Iterator[Start]:
+    with joined(options.device, options.gpus) as (team, device):
+        yield Start(options, team, device)
 
 
 def check_batch(net: Network) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dusknet.data.chance import Purpose, reseed
 from dusknet.devices import full_precision
 from dusknet.errors import DusknetError
 from dusknet.layers.base import INPUT, LossLayer, Shape
@@ -13,6 +14,7 @@ from dusknet.layers.softmax import Softmax
 from dusknet.network import Network
 from dusknet.ops.straight_through import straight_through
 from dusknet.training.schedule import learning_rate
+from dusknet.training.team import ALONE, Team
 from dusknet.training.trainer import Trainer
 
 
@@ -44,27 +46,35 @@ class AdversarialTrainer(Trainer):
     """`step` takes the generator's inputs and as many real images."""
 
     def __init__(
-        self, generator: Network, discriminator: Network, rule: Rule, precision: str | None
+        self,
+        generator: Network,
+        discriminator: Network,
+        rule: Rule,
+        precision: str | None,
+        team: Team = ALONE,
     ) -> None:
         self._rule, self._image_layer = rule, image_layer(generator)
         _check_pair(generator, discriminator, generator.shapes[self._image_layer])
-        super().__init__(generator, precision=precision)
-        self._judge = _Follower(discriminator, generator, precision)
+        super().__init__(generator, precision=precision, team=team)
+        self._judge = _Follower(discriminator, self, precision)
         # Its trainer has aliases of its own, so the generator's pass leaves it no gradient.
         discriminator.requires_grad_(False).train()
         if rule.features is not None:
             rule.features.requires_grad_(False).eval()
         self._verdicts = math.prod(discriminator.shapes[len(discriminator.layers) - 1])
-        shape = generator.settings.batch, *generator.shapes[self._image_layer]
+        shape = self._own_images, *generator.shapes[self._image_layer]
         self._generated = torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def step(self, images: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]
         cost = super().step(images, truth)
-        both = torch.cat([truth.to(self._generated), self._generated])
+        real, generated = map(self.team.concatenate, (truth.to(self._generated), self._generated))
+        both, costs = torch.cat([real, generated]), []
+        if self._seed is not None:
+            reseed(self.device, self._seed, Purpose.SHUFFLE, self.iteration)
         choose = torch.randperm if self._rule.shuffles else torch.arange
-        costs = []
-        for rows in choose(len(both), device=self.device).split(self._judge.net.settings.batch):
-            labels = torch.where(rows < len(truth), self._rule.real, self._rule.fake)
+        for batch in choose(len(both), device=self.device).split(self._judge.net.settings.batch):
+            rows = batch[self.team.share.of(len(batch))]
+            labels = torch.where(rows < len(real), self._rule.real, self._rule.fake)
             costs.append(self._judge.step(both[rows], labels[:, None].expand(-1, self._verdicts)))
         self.other_costs = {"discriminator": torch.stack(costs).mean()}
         return cost
@@ -72,6 +82,10 @@ class AdversarialTrainer(Trainer):
     @property
     def skipped_in_a_row(self) -> Tensor:
         return super().skipped_in_a_row.maximum(self._judge.skipped_in_a_row)
+
+    @property
+    def members(self) -> list[Trainer]:
+        return [self, self._judge]
 
     def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
         rule = self._rule
@@ -90,14 +104,24 @@ class AdversarialTrainer(Trainer):
 class _Follower(Trainer):
     """Its schedule runs by the leader's iterations, however many steps it takes in each."""
 
-    def __init__(self, net: Network, leader: Network, precision: str | None) -> None:
-        super().__init__(net, precision=precision)
+    _role = 1
+
+    def __init__(self, net: Network, leader: Trainer, precision: str | None) -> None:
+        super().__init__(net, precision=precision, team=leader.team)
         self._leader = leader
-        self._schedule = replace(net.settings, max_batches=leader.settings.max_batches)
+        self._schedule = replace(net.settings, max_batches=leader.net.settings.max_batches)
 
     @property
     def rate(self) -> float:
-        return learning_rate(self._schedule, self._leader.seen // self._leader.settings.batch)
+        return self._rate_factor * learning_rate(self._schedule, self._leader.iteration)
+
+    def subdivide(self) -> None:
+        """The two share the memory, so whichever takes more images at a time gives way."""
+        leader = self._leader
+        if leader._own_images // leader._passes >= self._own_images // self._passes:
+            leader.subdivide()
+        else:
+            super().subdivide()
 
 
 def _feature_error(features: Network, original: Tensor, image: Tensor, weight: float) -> Tensor:

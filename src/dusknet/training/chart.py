@@ -5,10 +5,10 @@ from time import monotonic
 
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically
+from dusknet.formats.state import Course
 from dusknet.network import Network
 from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
-from dusknet.training.history import History
 
 _EVERY_ITERATIONS = 100
 _AT_MOST_EVERY_SECONDS = 30  # drawing takes as long as dozens of GPU iterations
@@ -16,9 +16,9 @@ _LOSS_COLOUR, _SCORE_COLOUR = "tab:blue", "tab:red"
 
 
 class Chart:
-    def __init__(self, net: Network, history: History, score_name: str | None) -> None:
+    def __init__(self, net: Network, score_name: str | None) -> None:
         self._settings, self._title = net.settings, base_name(net)
-        self._history, self._score_name = history, score_name
+        self._score_name = score_name
         self._drawn = monotonic()
 
     def due(self, iteration: int) -> bool:
@@ -27,8 +27,8 @@ class Chart:
             rested and iteration % _EVERY_ITERATIONS == 0
         )
 
-    def save(self) -> None:
-        png = self._draw()
+    def save(self, course: Course) -> None:
+        png = self._draw(dict(course.losses), dict(course.scores))
         self._drawn = monotonic()
         try:
             for name in ("chart.png", f"chart_{self._title}.png"):
@@ -37,10 +37,9 @@ class Chart:
         except DusknetError as error:  # no reason to stop training
             warn_once(str(error))
 
-    def _draw(self) -> bytes:
+    def _draw(self, losses: dict[int, float], scores: dict[int, float]) -> bytes:
         from matplotlib.figure import Figure
 
-        losses, scores = self._history.losses, self._history.scores
         figure = Figure(figsize=(9, 6), dpi=110)
         axes = figure.subplots()
         axes.plot(list(losses), list(losses.values()), color=_LOSS_COLOUR, linewidth=1)

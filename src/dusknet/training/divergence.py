@@ -1,14 +1,59 @@
-"""The error that ends a run which can no longer learn."""
+"""Telling a run that has gone wrong, and how it is to go on."""
 
-from dusknet.errors import DusknetError
+import math
+from dataclasses import replace
+
+from dusknet.formats.state import Course
 from dusknet.network import Network
+from dusknet.notices import log
+from dusknet.training.history import Iteration
+
+_HOPELESS_ITERATIONS = 30  # well past what halving the loss scale can need
+_EXPLOSION = 10
+_HARMLESS_LOSS = 20  # a warm restart may well multiply a loss that is near zero
+_MOST_SETBACKS = 4
 
 
-def diverged(net: Network, symptom: str) -> DusknetError:
-    iteration = net.seen // net.settings.batch
-    return net.net_section.error(
-        f"training diverged by iteration {iteration}: {symptom}. Lower "
-        f"learning_rate={net.settings.learning_rate:g} or raise burn_in; earlier checkpoints are "
-        "untouched",
-        "learning_rate",
-    )
+class Diverged(Exception):
+    """Its text is the symptom."""
+
+
+class Vigil:
+    def __init__(self, course: Course, loss_should_fall: bool) -> None:
+        self._course, self._loss_should_fall = course, loss_should_fall
+        self._bad_in_a_row = 0
+
+    def is_sound(self, latest: Iteration, is_last: bool) -> bool:
+        """Whether the weights are worth keeping. Raises Diverged once there is no hope for them."""
+        lowest = self._course.lowest_loss
+        limit = math.inf
+        if self._loss_should_fall and lowest is not None:
+            limit = max(_EXPLOSION * lowest, _HARMLESS_LOSS)
+        sound = math.isfinite(latest.loss) and latest.loss <= limit
+        if sound and (lowest is None or latest.average_loss < lowest):
+            self._course.lowest_loss = latest.average_loss
+        self._bad_in_a_row = 0 if sound and not latest.skipped else self._bad_in_a_row + 1
+        if not sound and (is_last or self._bad_in_a_row >= _HOPELESS_ITERATIONS):
+            raise Diverged(f"the loss has risen to {latest.loss:.3g}")
+        if self._bad_in_a_row >= _HOPELESS_ITERATIONS:
+            raise Diverged(f"{_HOPELESS_ITERATIONS} gradients in a row were not finite")
+        return sound
+
+
+def rate_factor(course: Course) -> float:
+    return 0.5**course.setbacks
+
+
+def set_back(net: Network, symptom: Diverged, now: Course, good: Course, to: int) -> Course:
+    """The course from that good state on. Raises if there have been tries enough."""
+    what = f"training diverged by iteration {net.seen // net.settings.batch}: {symptom}"
+    if now.setbacks >= _MOST_SETBACKS:
+        raise net.net_section.error(
+            f"{what}, even at 1/{2**now.setbacks} of the rate. Lower "
+            f"learning_rate={net.settings.learning_rate:g} or raise burn_in; earlier checkpoints "
+            "are untouched",
+            "learning_rate",
+        )
+    course = replace(good.copy(), setbacks=now.setbacks + 1, best_score=now.best_score)
+    log.warning(f"{what}; going back to iteration {to}, at 1/{2**course.setbacks} of the rate")
+    return course

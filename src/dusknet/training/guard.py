@@ -19,9 +19,9 @@ class GradientGuard:
     def __init__(self, device: torch.device, scales_loss: bool) -> None:
         self._scales_loss = scales_loss
         # Deltas are summed over the batch, not averaged, so 1 is already a fair scale.
-        self.loss_scale = torch.ones((), device=device)
-        self.typical_norm, self.steps, self.calm_steps, self.skipped_in_a_row = torch.zeros(
-            4, device=device
+        self.state = torch.tensor([1.0, 0, 0, 0, 0], device=device)
+        self.loss_scale, self.typical_norm, self.steps, self.calm_steps, self.skipped_in_a_row = (
+            self.state
         )
 
     def gradient_scale(self, gradients: Tensor) -> Tensor:

@@ -9,10 +9,13 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from dusknet.formats.state import Course
 from dusknet.training.trainer import Trainer
+from dusknet.training.transfer import HostCopy
 
 _LOSS_SMOOTHING = 0.1
 _PACE_WINDOW = 100
+_CHART_POINTS = 1000
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Iteration:
     loss: float
     average_loss: float
     rate: float
-    skipped_in_a_row: int
+    skipped: bool
     seconds: float
     recent_seconds: float
     """The mean over the latest iterations."""
@@ -29,36 +32,41 @@ class Iteration:
 
 
 class History:
-    def __init__(self, trainer: Trainer) -> None:
-        self.losses: dict[int, float] = {}
-        self.scores: dict[int, float] = {}
-        self._trainer = trainer
-        self._unread: deque[tuple[int, float, Tensor, torch.cuda.Event | None]] = deque()
-        self._average = math.nan
-        self._clock = deque([perf_counter()], _PACE_WINDOW)
+    """Every process reads the same figures at the same iteration, and so decides alike."""
 
-    def record(self, cost: Tensor) -> None:
+    def __init__(self, trainer: Trainer, course: Course) -> None:
+        self.has_begun = self.stop_requested = False
+        self._trainer, self._course = trainer, course
+        self._unread: deque[tuple[int, float, HostCopy]] = deque()
+        self._clock = deque([perf_counter()], _PACE_WINDOW)
+        self._chart_every = -(-trainer.net.settings.max_batches // _CHART_POINTS)
+
+    def record(self, cost: Tensor, wants_to_stop: bool) -> None:
         """Start copying the latest step's results to the host."""
-        trainer, arrived = self._trainer, None
-        figures = torch.stack([cost, trainer.skipped_in_a_row, *trainer.other_costs.values()])
-        if figures.is_cuda:
-            figures, arrived = figures.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
-            arrived.record(torch.cuda.current_stream(trainer.device))
-        self._unread.append((trainer.iteration, trainer.rate, figures, arrived))
+        self.has_begun = True
+        trainer, wish = self._trainer, cost.new_full((), wants_to_stop)
+        figures = torch.stack([cost, trainer.skipped_in_a_row, wish, *trainer.other_costs.values()])
+        self._unread.append((trainer.iteration, trainer.rate, HostCopy(trainer.team.mean(figures))))
 
     def read(self, all_of_it: bool) -> Iterator[Iteration]:
         """The recorded iterations, less the two newest on a GPU: those keep it busy meanwhile."""
         in_flight = 2 if self._trainer.device.type == "cuda" and not all_of_it else 0
         while len(self._unread) > in_flight:
-            number, rate, figures, arrived = self._unread.popleft()
-            if arrived is not None:
-                arrived.synchronize()
-            loss, skipped, *others = figures.tolist()
-            if math.isfinite(loss):
-                previous = loss if math.isnan(self._average) else self._average
-                self.losses[number] = self._average = previous + _LOSS_SMOOTHING * (loss - previous)
+            number, rate, figures = self._unread.popleft()
+            loss, skipped, wish, *others = figures.wait().tolist()
+            self.stop_requested |= wish > 0
             now = perf_counter()
             seconds, recent = now - self._clock[-1], (now - self._clock[0]) / len(self._clock)
             self._clock.append(now)
             named = dict(zip(self._trainer.other_costs, others, strict=True))
-            yield Iteration(number, loss, self._average, rate, int(skipped), seconds, recent, named)
+            average = self._average_with(number, loss)
+            yield Iteration(number, loss, average, rate, skipped > 0, seconds, recent, named)
+
+    def _average_with(self, number: int, loss: float) -> float:
+        course = self._course
+        if math.isfinite(loss):
+            previous = loss if course.average_loss is None else course.average_loss
+            course.average_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+            if number % self._chart_every == 0:
+                course.losses.append((number, course.average_loss))
+        return math.nan if course.average_loss is None else course.average_loss

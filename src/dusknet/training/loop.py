@@ -1,121 +1,242 @@
 """The training loop."""
 
-import math
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from dusknet.data.loader import Batches
+from dusknet.data.loader import Batches, Feed
+from dusknet.errors import DusknetError
+from dusknet.formats.state import Course
+from dusknet.notices import log
+from dusknet.training.averaging import MovingAverage
 from dusknet.training.chart import Chart
-from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.divergence import diverged
-from dusknet.training.history import History, Iteration
+from dusknet.training.checkpoints import LAST
+from dusknet.training.divergence import Diverged, Vigil, rate_factor, set_back
+from dusknet.training.history import History
+from dusknet.training.interrupts import Interrupts
+from dusknet.training.memory import is_out_of_memory
+from dusknet.training.resuming import Beginning, begin
+from dusknet.training.run import Run, Scoring
+from dusknet.training.run import Watcher as Watcher
+from dusknet.training.snapshots import Snapshot, Snapshots
 from dusknet.training.trainer import Trainer
 
-_HOPELESS_SKIPS = 30  # well past what halving the loss scale can need
 _FEWEST_ITERATIONS_BETWEEN_SCORES = 100
+_ITERATIONS_BETWEEN_FOOTHOLDS = 100
 
 
-class Score(Protocol):
-    @property
-    def value(self) -> float: ...
+class _Foothold(NamedTuple):
+    snapshot: Snapshot
+    course: Course
 
 
-@dataclass(frozen=True)
-class Scoring:
-    name: str
-    every: int
-    measure: Callable[[], Score]
-
-
-@dataclass(frozen=True)
-class Run:
-    task: Literal["detector", "classifier", "adversarial", "text"]
-    examples: int
-    """The images or symbols in an epoch."""
-    checkpoints: Checkpoints
-    scoring: Scoring | None = None
-
-
-class Watcher:
-    """Hears how a run goes. This one stays silent."""
-
-    def started(self, trainer: Trainer, run: Run) -> None: ...
-
-    def iterated(self, iteration: Iteration) -> None: ...
-
-    def scored(self, name: str, score: Score, best: bool) -> None: ...
-
-    def saved(self, path: Path) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def run_training(trainer: Trainer, batches: Batches, run: Run, watcher: Watcher) -> Path:
-    """Train on every batch, and return the path of the final weights."""
-    net, settings = trainer.net, trainer.net.settings
-    checkpoints, scoring = run.checkpoints, run.scoring
-    history = History(trainer)
-    chart = Chart(net, history, scoring.name if scoring else None)
-    score_every = max(scoring.every, _FEWEST_ITERATIONS_BETWEEN_SCORES) if scoring else math.inf
-    next_score = max(trainer.iteration + score_every, settings.burn_in)
-
-    def save(tags: list[str]) -> None:
-        for path in checkpoints.save(tags):
-            watcher.saved(path)
-
-    final = False
-    with closing(watcher), closing(batches), closing(checkpoints):
-        watcher.started(trainer, run)
-        for images, truth in batches:
-            history.record(_step(trainer, images, truth))
-            now = trainer.iteration
-            final = now == settings.max_batches
-            tags = checkpoints.due(now) + ["final"] * final
-            score_due, chart_due = now >= next_score or final, chart.due(now)
-
-            for latest in history.read(all_of_it=bool(tags) or score_due or chart_due):
-                watcher.iterated(latest)
-                if latest.skipped_in_a_row >= _HOPELESS_SKIPS:
-                    raise diverged(net, f"{_HOPELESS_SKIPS} gradients in a row were not finite")
-                if (
-                    latest.number == now
-                    and latest.skipped_in_a_row
-                    and not math.isfinite(latest.loss)
-                ):
-                    # Finite weights that overflow must not replace a good checkpoint either.
-                    if final:
-                        raise diverged(net, "the loss is not finite")
-                    tags, score_due = [], False
-
-            if tags:  # before scoring, which may fail
-                save(tags)
-            if scoring and score_due:
-                score = scoring.measure()
-                best = score.value >= max(history.scores.values(), default=0)
-                history.scores[now], next_score = score.value, now + score_every
-                watcher.scored(scoring.name, score, best)
-                if best:
-                    save(["best"])
-            if chart_due:
-                chart.save()
-        if not final:  # the weights had no iterations left
-            save(["final"])
+def run_training(
+    trainer: Trainer,
+    run: Run,
+    beginning: Beginning,
+    cache_bytes: int | None,
+    watchers: Sequence[Watcher],
+) -> Path:
+    """Train up to `max_batches`, and return the path of the final weights."""
+    team, checkpoints = trainer.team, run.checkpoints
+    averages = {
+        n: MovingAverage(net) for n, net in enumerate(checkpoints.nets) if net.settings.ema_alpha
+    }
+    with ExitStack() as stack:
+        snapshots = stack.enter_context(closing(Snapshots(trainer, averages)))
+        if team.leads:
+            stack.enter_context(checkpoints.claimed(snapshots.nbytes))
+        course = begin(beginning, checkpoints, snapshots, team)
+        audience = [stack.enter_context(closing(each)) for each in watchers if team.leads]
+        for watcher in audience:
+            watcher.started(trainer, run)
+        interrupts = stack.enter_context(Interrupts())
+        loop = _Loop(
+            trainer, run, snapshots, [*averages.values()], audience, interrupts, cache_bytes
+        )
+        loop.train(course)
     return checkpoints.path("final")
 
 
-def _step(trainer: Trainer, images: Tensor, truth: Tensor) -> Tensor:
-    try:
-        return trainer.step(images, truth)
-    except torch.OutOfMemoryError:
-        settings = trainer.net.settings
-        raise trainer.net.net_section.error(
-            f"the GPU is out of memory at {images.shape[3]} x {images.shape[2]}: raise "
-            f"subdivisions={settings.subdivisions}, or lower width and height",
-            "subdivisions",
-        ) from None
+class _Loop:
+    """Every process runs it alike. The leader also has watchers, and writes."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: Run,
+        snapshots: Snapshots,
+        averages: list[MovingAverage],
+        watchers: list[Watcher],
+        interrupts: Interrupts,
+        cache_bytes: int | None,
+    ) -> None:
+        self._trainer, self._run, self._team = trainer, run, trainer.team
+        self._snapshots, self._averages = snapshots, averages
+        self._watchers, self._interrupts, self._cache_bytes = watchers, interrupts, cache_bytes
+        self._end = trainer.net.settings.max_batches
+        self._chart = Chart(trainer.net, run.scoring.name if run.scoring else None)
+
+    def train(self, course: Course) -> None:
+        # The newer may have been taken just as things went wrong, so the older is gone back to.
+        self._older = self._newer = _Foothold(self._snapshots.take(), course.copy())
+        self._set_out(course)
+        if self._trainer.iteration >= self._end:
+            self._score_if_due()
+            self._save(["final"], self._older.snapshot, now=True)
+            return
+        if self._trainer.device.type == "cuda" and self._trainer.iteration >= course.origin:
+            self._rehearse()
+        while True:
+            try:
+                self._score_if_due()
+                iterations = range(self._trainer.iteration + 1, self._end + 1)
+                with closing(self._batches(iterations)) as batches:
+                    for images, truth in batches:
+                        self._iterate(images, truth)
+                return
+            except Diverged as symptom:
+                self._go_back(symptom)
+
+    def _set_out(self, course: Course) -> None:
+        self._course, self._history = course, History(self._trainer, course)
+        self._vigil = Vigil(course, loss_should_fall=self._run.task != "adversarial")
+        self._unjudged: dict[int, Snapshot] = {}
+        self._sound = True
+        # After a setback the batches are others, in case they were its cause.
+        self._seed = course.seed + course.setbacks
+        self._trainer.steer(self._seed, rate_factor(course))
+
+    def _rehearse(self) -> None:
+        """A run's first batches are its largest. Graphs for smaller ones fit in their memory."""
+        for batch in self._batches(range(self._course.origin, self._course.origin + 2)):
+            self._trainer.step(*batch)
+        self._restore(self._older.snapshot)
+
+    def _batches(self, iterations: range) -> Batches:
+        trainer, share, origin = self._trainer, self._team.share, self._course.origin
+        while iterations:
+            feed = Feed(
+                iterations,
+                trainer.device,
+                trainer.dtype,
+                self._seed,
+                self._cache_bytes,
+                share,
+                origin,
+            )
+            try:
+                with closing(self._run.batches(feed)) as batches:
+                    for batch in batches:
+                        iterations = iterations[1:]
+                        yield batch
+                return
+            except DusknetError:
+                if self._team.size == 1 and self._history.has_begun:
+                    self._save_before_leaving()
+                raise
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            trainer.subdivide()
+
+    def _iterate(self, images: Tensor, truth: Tensor) -> None:
+        cost = self._trainer.step(images, truth)
+        now = self._trainer.iteration
+        for average in self._averages:
+            average.update(now - self._end // 2)
+        self._history.record(cost, wants_to_stop=bool(self._interrupts.heard))
+        if now % _ITERATIONS_BETWEEN_FOOTHOLDS == 0 or self._run.checkpoints.due(now):
+            self._unjudged[now] = self._take()
+        self._catch_up(wholly=now == self._end)
+        if self._history.stop_requested and now < self._end:
+            self._save_before_leaving()
+            self._team.gather(None)  # torchrun would end the leader once another has left
+            self._interrupts.obey(quietly=not self._team.leads)
+        self._score_if_due()
+        if self._team.leads and self._chart.due(now):
+            self._chart.save(self._course)
+
+    def _catch_up(self, wholly: bool) -> None:
+        """Judge the iterations that the device has done, and keep the snapshots of sound ones."""
+        for latest in self._history.read(wholly):
+            for watcher in self._watchers:
+                watcher.iterated(latest)
+            is_last = latest.number == self._end
+            self._sound = self._vigil.is_sound(latest, is_last)
+            snapshot = self._unjudged.pop(latest.number, None)
+            if snapshot and self._sound:
+                self._course.finished = is_last
+                self._save(self._run.checkpoints.due(latest.number), snapshot, now=is_last)
+                if latest.number % _ITERATIONS_BETWEEN_FOOTHOLDS == 0:
+                    self._older, self._newer = self._newer, _Foothold(snapshot, self._course.copy())
+
+    def _take(self) -> Snapshot:
+        self._snapshots.reconcile()
+        return self._snapshots.take()
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._snapshots.restore(snapshot.seen, snapshot.arrays.result())
+
+    def _save(self, tags: list[str], snapshot: Snapshot, now: bool = False) -> None:
+        if not snapshot.is_finite():
+            raise Diverged("the weights are no longer finite")
+        if tags and self._team.leads:
+            for path in self._run.checkpoints.save(tags, snapshot, self._course.copy(), now):
+                for watcher in self._watchers:
+                    watcher.saved(path)
+
+    def _save_before_leaving(self) -> None:
+        try:
+            self._catch_up(wholly=True)
+            if not self._sound:
+                raise Diverged("the latest loss is far too high")
+            self._save([LAST], self._take(), now=True)
+        except Diverged as symptom:
+            log.warning(f"the last checkpoint stays as it is, because {symptom}")
+
+    def _score_if_due(self) -> None:
+        scoring, course, now = self._run.scoring, self._course, self._trainer.iteration
+        scored = course.scores[-1][0] if course.scores else course.origin - 1
+        if scoring is None or now <= scored:
+            return
+        every = max(scoring.every, _FEWEST_ITERATIONS_BETWEEN_SCORES)
+        if now < min(max(scored + every, self._trainer.net.settings.burn_in), self._end):
+            return
+        self._catch_up(wholly=True)  # saves first, because scoring may fail
+        if not self._sound:
+            return
+        self._snapshots.reconcile()
+        score = scoring.combine(self._team.gather(self._measure(scoring)))
+        best = score.value >= course.best_score
+        course.scores.append((now, score.value))
+        for watcher in self._watchers:
+            watcher.scored(scoring.name, score, best)
+        if best:
+            course.best_score = score.value
+            self._save([LAST, "best"], self._snapshots.take())
+
+    def _measure(self, scoring: Scoring) -> object:
+        """If need be, in the memory of training's graphs, which are then recorded anew."""
+        try:
+            return scoring.measure(self._team.share)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        self._trainer.release_memory()
+        measured = scoring.measure(self._team.share)
+        self._trainer.release_memory()
+        return measured
+
+    def _go_back(self, symptom: Diverged) -> None:
+        (snapshot, good), net = self._older, self._trainer.net
+        iteration = snapshot.seen[0] // net.settings.batch
+        course = set_back(net, symptom, self._course, good, iteration)
+        self._newer = self._older
+        self._restore(snapshot)
+        self._set_out(course)
+        for watcher in self._watchers:
+            watcher.went_back(iteration, rate_factor(course))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dusknet.errors import DusknetError
+from dusknet.layers.base import Layer
 from dusknet.network import Network
 from dusknet.ops.update import BLOCK, Step, adam, sgd
 
@@ -35,10 +36,23 @@ class Optimizer:
         self.rate = self.weights.new_zeros(())
 
         self.leaves: dict[nn.Parameter, Tensor] = {}
-        for parameter, start in zip(rules, accumulate(blocks, initial=0), strict=False):
+        self._starts = dict(zip(rules, accumulate(blocks, initial=0), strict=False))
+        for parameter, start in self._starts.items():
             leaf = self.leaves[parameter] = _view(self.weights, start, parameter.shape).detach()
             leaf.requires_grad_().grad = _view(self.gradients, start, parameter.shape)
         self.adopt_parameters()
+
+    def first_blocks(self, net: Network) -> dict[Layer, int]:
+        """Where the parameters begin that each layer is the first to train."""
+        starts, unclaimed = {}, dict(self._starts)
+        for layer in net.layers[len(net.frozen) :]:
+            if own := [unclaimed.pop(each) for each in layer.parameters() if each in unclaimed]:
+                starts[layer] = min(own)
+        return starts
+
+    def moments_by_parameter(self) -> list[Tensor]:
+        starts = self._starts.items()
+        return [_view(each, start, p.shape) for each in self.moments for p, start in starts]
 
     def holds_parameters(self) -> bool:
         """False once `to`, or another optimiser, has moved them elsewhere."""

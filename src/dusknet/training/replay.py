@@ -16,6 +16,10 @@ class Replayer:
     def __init__(self, function: Callable[..., None], device: torch.device) -> None:
         self._function = function
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the graphs and of their memory. A pool does not outlive its last graph."""
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
         self._warm = False
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}

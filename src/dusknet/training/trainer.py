@@ -1,5 +1,6 @@
 """One iteration of training."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -7,13 +8,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from dusknet.data.chance import Purpose, reseed
 from dusknet.devices import choose_dtype, computing_on
-from dusknet.errors import DusknetError
+from dusknet.errors import DusknetError, located
 from dusknet.network import Network
+from dusknet.notices import log
+from dusknet.training.dealing import fewest_passes, passes_for_each, reads_sequences
+from dusknet.training.exchange import GradientExchange
 from dusknet.training.guard import GradientGuard
+from dusknet.training.memory import with_room
 from dusknet.training.optimizer import Optimizer
 from dusknet.training.replay import Replayer
 from dusknet.training.schedule import learning_rate
+from dusknet.training.team import ALONE, Team
 
 
 class Trainer:
@@ -23,9 +30,16 @@ class Trainer:
     "fp16" by default on a GPU and "fp32" on a CPU.
     """
 
-    def __init__(self, net: Network, *, precision: str | None = None) -> None:
-        self.net = net
+    _role = 0  # keeps apart the random numbers of networks that train together
+
+    def __init__(self, net: Network, *, precision: str | None = None, team: Team = ALONE) -> None:
+        self.net, self.team = net, team
+        self._passes = passes_for_each(net, team.size)
+        self._own_images = net.settings.batch // team.size
+        self._seed: int | None = None
+        self._rate_factor = 1.0
         self._optimizer = Optimizer(net)
+        self._exchange = GradientExchange(team, net, self._optimizer)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
         self._loss = _Loss(net, self._objective).using(self._optimizer.leaves)
@@ -44,7 +58,7 @@ class Trainer:
     @property
     def rate(self) -> float:
         """The learning rate of the latest iteration."""
-        return learning_rate(self.net.settings, self.iteration)
+        return self._rate_factor * learning_rate(self.net.settings, self.iteration)
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
         """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
@@ -55,35 +69,71 @@ class Trainer:
 
         Returns the cost per image, on the device. Nothing waits for it until it is read.
         """
-        net, settings = self.net, self.net.settings
+        net = self.net
         images, truth = self._accept(torch.as_tensor(images), torch.as_tensor(truth))
         if not self._optimizer.holds_parameters():  # nor, then, may the graphs hold the statistics
             net.to(self.device)
             self._optimizer.adopt_parameters()
-            self._accumulate = Replayer(self._forward_and_backward, self.device)
+            self._accumulate.forget()
         if not net.training:
             net.train()
 
         with computing_on(self.device), torch.enable_grad():
-            self._cost.zero_()
-            held = net.layers_without_gradient()
-            size = settings.batch // settings.subdivisions
-            for part in zip(images.split(size), truth.split(size), strict=True):
-                self._seen.fill_(net.seen + size)
-                self._accumulate(*part, variant=held)
-                net.seen += size
+            with_room(lambda: self._run_passes(images, truth), self._begin_again)
+            self._exchange.finish()
+            net.seen += net.settings.batch
             self._optimizer.rate.fill_(self.rate)
-            self._update()
-            return self._cost / settings.batch
+            with_room(self._update, self.subdivide)
+            return self._cost / len(images)
 
     @property
     def skipped_in_a_row(self) -> Tensor:
         """How many of the latest steps were skipped because their gradient was not finite."""
         return self._guard.skipped_in_a_row
 
+    @property
+    def members(self) -> list["Trainer"]:
+        """One for each network that a step trains."""
+        return [self]
+
+    def state(self) -> dict[str, list[Tensor]]:
+        """Views of what a step changes, apart from the network."""
+        counters = [self._optimizer.steps_taken, self._guard.state]
+        return {"moments": self._optimizer.moments_by_parameter(), "counters": counters}
+
+    def steer(self, seed: int, rate_factor: float) -> None:
+        for each in self.members:
+            each._seed, each._rate_factor = seed, rate_factor
+
+    def subdivide(self) -> None:
+        """Take fewer images at a time from now on, for want of memory."""
+        self.release_memory()
+        net, before = self.net, self._passes * self.team.size
+        if reads_sequences(net):  # where more subdivisions would mean other batches
+            raise net.net_section.error(
+                "the GPU is out of memory: lower batch or time_steps", "batch"
+            )
+        if self._passes == self._own_images:
+            cause = "the GPU is out of memory even for one image at a time: lower width and height"
+            raise net.net_section.error(cause, "width")
+        self._passes = fewest_passes(self._own_images, self._passes + 1)
+        who = f" of process {self.team.share.rank}" * self.team.connected
+        raised = f"subdivisions={before} is raised to {self._passes * self.team.size}"
+        cause = f"the GPU{who} is out of memory, so {raised}"
+        log.warning(located(cause, net.net_section.path), extra={"of_this_process": True})
+
+    def release_memory(self) -> None:
+        """The next steps record their graphs anew."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            for each in self.members:
+                each._accumulate.forget()
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def _accept(self, images: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         self.net.check_input(images)
-        batch = self.net.settings.batch
+        batch = self._own_images
         if len(images) != batch or truth.shape[:1] != (batch,):
             given = f"{len(images)} images and truth of shape {tuple(truth.shape)}"
             raise DusknetError(f"a step takes the cfg's batch of {batch}, but got {given}")
@@ -95,10 +145,29 @@ class Trainer:
     def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
         return self.net.loss(images, truth, seen)
 
+    def _run_passes(self, images: Tensor, truth: Tensor) -> None:
+        """A pass is the same whichever process runs it: it goes by its place in the whole batch."""
+        self._cost.zero_()
+        held, size = self.net.layers_without_gradient(), len(images) // self._passes
+        first = self.net.seen + self.team.share.of(self.net.settings.batch).start
+        for start in range(0, len(images), size):
+            if self._seed is not None:
+                reseed(self.device, self._seed, Purpose.LAYERS, self._role, first + start)
+            self._seen.fill_(first + start + size)
+            self._exchange.last_pass = start + size == len(images)
+            self._accumulate(
+                images[start : start + size], truth[start : start + size], variant=held
+            )
+
+    def _begin_again(self) -> None:
+        self.subdivide()
+        self._optimizer.gradients.zero_()
+
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
-        cost = self._loss(images, truth, self._seen)
-        if cost.requires_grad:  # stopbackward may hold every layer
-            cost.backward(self._guard.loss_scale)
+        with self._exchange.following():
+            cost = self._loss(images, truth, self._seen)
+            if cost.requires_grad:  # stopbackward may hold every layer
+                cost.backward(self._guard.loss_scale)
         self._cost += cost.detach()
 
     def _apply_gradients(self) -> None:

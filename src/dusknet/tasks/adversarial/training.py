@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
+from dusknet.data.chance import Purpose, reseed
 from dusknet.data.class_labels import ClassifiedImages
 from dusknet.data.fitting import check_takes_images
 from dusknet.data.loader import Batches, Feed, class_batches
@@ -25,10 +27,10 @@ from dusknet.network import Network
 from dusknet.notices import log
 from dusknet.settings import Settings
 from dusknet.tasks.adversarial.generating import unit_noise
-from dusknet.tasks.starting import RunOptions, Start
+from dusknet.tasks.starting import RunOptions, Start, starting
 from dusknet.training.adversarial import AdversarialTrainer, Rule, image_layer
 from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.loop import Run, Watcher, run_training
+from dusknet.training.run import Run, Watcher
 
 _COLUMNS, _ROWS_OF_NOISE = 8, 4
 
@@ -57,54 +59,55 @@ def train_image_to_image(
     generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
 ) -> Path:
     """The generator gets each real image at its own size, and in grey if it takes one channel."""
-    pair = _Pair(Start(options), generator, discriminator, options)
-    check_takes_images(pair.generator)
-    rule = Rule(own_loss=True, adversarial_weight=options.adversarial_weight)
-    shape = pair.generator.shapes[INPUT]
+    with starting(options) as start:
+        pair = _Pair(start, generator, discriminator, options)
+        check_takes_images(pair.generator)
+        rule = Rule(own_loss=True, adversarial_weight=options.adversarial_weight)
+        shape = pair.generator.shapes[INPUT]
 
-    def reduced(real: Tensor) -> Tensor:
-        if shape.channels == 1:
-            real = in_grey(real)
-        return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
+        def reduced(real: Tensor) -> Tensor:
+            if shape.channels == 1:
+                real = in_grey(real)
+            return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
 
-    return pair.train(rule, lambda feed: pair.from_real(reduced, pair.generator, feed), watcher)
+        return pair.train(rule, partial(pair.from_real, reduced), watcher)
 
 
 def train_from_noise(
     generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
 ) -> Path:
-    pair = _Pair(Start(options), generator, discriminator, options)
-    rule = Rule(shuffles=False, adversarial_weight=options.adversarial_weight)
-
-    def noise(real: Tensor) -> Tensor:
-        return unit_noise(len(real), pair.generator.shapes[INPUT], pair.device)
-
-    return pair.train(rule, lambda feed: pair.from_real(noise, pair.discriminator, feed), watcher)
+    with starting(options) as start:
+        pair = _Pair(start, generator, discriminator, options)
+        rule = Rule(shuffles=False, adversarial_weight=options.adversarial_weight)
+        return pair.train(rule, pair.from_noise, watcher)
 
 
 def train_style(
     features: Files, generator: Files, discriminator: Files, options: StyleOptions, watcher: Watcher
 ) -> Path:
-    pair = _Pair(Start(options), generator, discriminator, options)
-    if (shape := pair.generator.shapes[INPUT]) != pair.image:
-        cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
-        raise pair.generator.net_section.error(cause, "width")
-    styles = read_images_in(options.style)
-    rule = Rule(
-        real=0.99,
-        fake=0.01,
-        adversarial_weight=options.adversarial_weight,
-        features=_feature_network(features, shape, options.dialect).to(pair.device),
-        feature_weight=options.feature_weight,
-    )
+    with starting(options) as start:
+        pair = _Pair(start, generator, discriminator, options)
+        if (shape := pair.generator.shapes[INPUT]) != pair.image:
+            cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
+            raise pair.generator.net_section.error(cause, "width")
+        styles = read_images_in(options.style)
+        rule = Rule(
+            real=0.99,
+            fake=0.01,
+            adversarial_weight=options.adversarial_weight,
+            features=_feature_network(features, shape, options.dialect).to(pair.device),
+            feature_weight=options.feature_weight,
+        )
 
-    def batches(feed: Feed) -> Batches:
-        contents = pair.crops(pair.images, pair.generator.settings, feed)
-        examples = pair.crops(styles, pair.generator.settings, feed._replace(seed=feed.seed + 1))
-        with closing(contents), closing(examples):
-            yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
+        def batches(feed: Feed) -> Batches:
+            contents = pair.crops(pair.images, pair.generator.settings, feed)
+            examples = pair.crops(
+                styles, pair.generator.settings, feed._replace(seed=feed.seed + 1)
+            )
+            with closing(contents), closing(examples):
+                yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
 
-    return pair.train(rule, batches, watcher)
+        return pair.train(rule, batches, watcher)
 
 
 def in_grey(images: Tensor) -> Tensor:
@@ -116,7 +119,7 @@ class _Pair:
     def __init__(
         self, start: Start, generator: Files, discriminator: Files, options: AdversarialOptions
     ) -> None:
-        self._start, self._weights, self._options = start, generator.weights, options
+        self._start, self._options = start, options
         self.device = start.device
         self.generator = start.network(*generator)
         self.discriminator = start.network(*discriminator)
@@ -137,9 +140,16 @@ class _Pair:
             ClassifiedImages(images, np.zeros(len(images), int)), settings, 1, feed
         )
 
-    def from_real(self, inputs: Callable[[Tensor], Tensor], recipe: Network, feed: Feed) -> Batches:
-        with closing(self.crops(self.images, recipe.settings, feed)) as crops:
+    def from_real(self, inputs: Callable[[Tensor], Tensor], feed: Feed) -> Batches:
+        with closing(self.crops(self.images, self.generator.settings, feed)) as crops:
             yield from ((inputs(real), real) for real, _ in crops)
+
+    def from_noise(self, feed: Feed) -> Batches:
+        batch, shape = self.generator.settings.batch, self.generator.shapes[INPUT]
+        with closing(self.crops(self.images, self.discriminator.settings, feed)) as crops:
+            for iteration, (real, _) in zip(feed.iterations, crops, strict=True):
+                reseed(self.device, feed.seed, Purpose.GENERATOR_INPUT, iteration)
+                yield unit_noise(batch, shape, self.device)[feed.share.of(batch)], real
 
     def train(self, rule: Rule, batches: Callable[[Feed], Batches], watcher: Watcher) -> Path:
         later = self.generator.layers[self._layer + 1 :]
@@ -148,22 +158,22 @@ class _Pair:
                 "the image is taken before this layer, so the rest is not trained"
             )
         nets = self.generator, self.discriminator
-        trainer = AdversarialTrainer(*nets, rule, self._options.precision)
-        feed = self._start.feed(trainer, self._weights)
-        samples = self._samples if feed.iterations else None
-        checkpoints = Checkpoints(nets, Path(self._options.backup), samples=samples)
-        run = Run("adversarial", len(self.images), checkpoints)
-        return run_training(trainer, self._keeping_the_first(batches(feed)), run, watcher)
+        trainer = AdversarialTrainer(*nets, rule, self._options.precision, self._start.team)
+        checkpoints = Checkpoints(nets, Path(self._options.backup), samples=self._samples)
+        keeping = partial(self._keeping_the_first, batches)
+        run = Run("adversarial", len(self.images), keeping, checkpoints)
+        return self._start.train(trainer, run, watcher)
 
-    def _keeping_the_first(self, batches: Batches) -> Batches:
-        with closing(batches):
-            for batch in batches:
+    def _keeping_the_first(self, batches: Callable[[Feed], Batches], feed: Feed) -> Batches:
+        with closing(batches(feed)) as made:
+            for batch in made:
                 self._shown = self._shown or batch
                 yield batch
 
-    def _samples(self) -> Image:
+    def _samples(self) -> Image | None:
         """Always of the same inputs: those, what is made of them, and real images."""
-        assert self._shown is not None
+        if self._shown is None:
+            return None
         inputs, real = self._shown
         from_noise = min(inputs.shape[2:]) == 1 or inputs.shape[1] not in (1, 3)
         inputs = inputs[: _COLUMNS * (_ROWS_OF_NOISE if from_noise else 1)].float()
@@ -175,6 +185,7 @@ class _Pair:
 
 
 def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network:
+    torch.manual_seed(0)  # random filters must be the same in every process, and on resuming
     net = Network.from_cfg(files.cfg, dialect)
     if len(net.layers) < 2:
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dusknet.data.dataset import NO_BOXES, read_image_labels, read_labelled_images
+from dusknet.data.share import WHOLE, Share
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import make_folder
@@ -33,12 +34,22 @@ class ValidationSet:
         self, detector: Detector, options: MapOptions, *others: Callable[[Found, Truth], None]
     ) -> MapReport:
         """`others` hear of each image's detections and truth too."""
-        tally = MapTally(self._names, options)
-        for index, found in detector.scan(self._data.images, _MAP_SEARCH):
-            tally.add(found, self._data.labels[index], self._difficult[index])
+        return self.tally(detector, options, WHOLE, *others).report()
+
+    def tally(
+        self,
+        detector: Detector,
+        options: MapOptions,
+        share: Share,
+        *others: Callable[[Found, Truth], None],
+    ) -> MapTally:
+        tally, own = MapTally(self._names, options), share.of(len(self._data))
+        labels, difficult = self._data.labels[own], self._difficult[own]
+        for index, found in detector.scan(self._data.images[own], _MAP_SEARCH):
+            tally.add(found, labels[index], difficult[index])
             for other in others:
-                other(found, self._data.labels[index])
-        return tally.report()
+                other(found, labels[index])
+        return tally
 
     def running_recall(self, detector: Detector) -> Iterator[Recall]:
         recall = Recall()

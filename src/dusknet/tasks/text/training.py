@@ -1,23 +1,27 @@
 """Training on a text, with backpropagation through `time_steps` symbols."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.loader import Batches
+from dusknet.data.chance import Purpose, numpy_generator
+from dusknet.data.loader import Batches, Feed
+from dusknet.data.uploader import Uploader
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes
 from dusknet.formats.tokens import bytes_as_symbols, read_tokenized
 from dusknet.network import Network
-from dusknet.tasks.starting import RunOptions, Start
+from dusknet.tasks.starting import RunOptions, starting
 from dusknet.tasks.text.model import as_inputs, symbol_count
 from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.loop import Run, Watcher, run_training
-from dusknet.training.trainer import Trainer
+from dusknet.training.run import Run, Watcher
 
 _RESTART_CHANCE = 1 / 64
+_ITERATIONS_TO_FORGET = 2000  # the chance that a stream lasts so long is 2e-14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,28 +40,37 @@ def read_symbols(path: StrPath, count: int, tokenized: bool) -> Tensor:
 def train_on_text(
     cfg: StrPath, weights: StrPath | None, options: TextOptions, watcher: Watcher
 ) -> Path:
-    start = Start(options)
-    net = start.network(cfg, weights)
-    text = read_symbols(options.file, symbol_count(net), options.tokenized)
-    if len(text) < 2:
-        raise DusknetError("has no text to train on", options.file)
-    net.set_time_steps(net.settings.time_steps, remembering=True)
-    trainer = Trainer(net, precision=options.precision)
-    batches = _windows(net, text.to(start.device), start.feed(trainer, weights).iterations)
-    run = Run("text", len(text), Checkpoints([net], Path(options.backup), dot_backup=True))
-    return run_training(trainer, batches, run, watcher)
+    with starting(options) as start:
+        net = start.network(cfg, weights)
+        text = read_symbols(options.file, symbol_count(net), options.tokenized)
+        if len(text) < 2:
+            raise DusknetError("has no text to train on", options.file)
+        net.set_time_steps(net.settings.time_steps, remembering=True)
+        batches = partial(_windows, net, text.to(start.device))
+        checkpoints = Checkpoints([net], Path(options.backup), dot_backup=True)
+        return start.train(
+            start.trainer(net), Run("text", len(text), batches, checkpoints), watcher
+        )
 
 
-def _windows(net: Network, text: Tensor, iterations: range) -> Batches:
-    """Streams read on through the text, a window a subdivision. Now and then one starts afresh."""
-    s, count = net.settings, symbol_count(net)
+def _windows(net: Network, text: Tensor, feed: Feed) -> Batches:
+    """Streams read on through the text, a window a subdivision. Now and then one starts afresh.
+
+    Where they stand follows from the seed, so a resumed run retraces their latest moves.
+    """
+    s, count, uploader = net.settings, symbol_count(net), Uploader(feed.device)
     steps = s.subdivisions * s.time_steps
     streams, ahead = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]
-    places = torch.randint(len(text), (streams,), device=text.device)
-    for _ in iterations:
-        symbols = text[(places + ahead) % len(text)]
-        yield as_inputs(symbols[:-1], count), as_inputs(symbols[1:], count)
-        restarts = torch.rand(streams, device=text.device) < _RESTART_CHANCE
-        places = torch.randint_like(places, len(text)).where(restarts, places + steps)
-        for layer in net.recurrent:
-            layer.forget(restarts)
+    own, places = feed.share.of(streams), np.zeros(streams, np.int64)
+    first = max(feed.origin or feed.iterations.start, feed.iterations.start - _ITERATIONS_TO_FORGET)
+    for iteration in range(first, feed.iterations.stop):
+        rng = numpy_generator(feed.seed, Purpose.BATCH, iteration)
+        restarts = (rng.random(streams) < _RESTART_CHANCE) | (iteration == first)
+        places = np.where(restarts, rng.integers(len(text), size=streams), places + steps)
+        if iteration in feed.iterations:
+            staged = uploader.stage([torch.from_numpy(each[own]) for each in (places, restarts)])
+            starts, afresh = uploader.upload(staged)
+            for layer in net.recurrent:
+                layer.forget(afresh)
+            symbols = text[(starts + ahead) % len(text)]
+            yield as_inputs(symbols[:-1], count), as_inputs(symbols[1:], count)

@@ -1,0 +1,73 @@
+"""The .state file: all that a run needs, besides its weights, to go on as if it had not stopped."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, Self
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.errors import DusknetError
+
+Arrays = dict[str, NDArray[np.float32]]
+
+_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Course:
+    """Where a run stands, apart from its tensors."""
+
+    seed: int
+    origin: int
+    """The iteration that it began with."""
+    learning_rate: float
+    """The cfg's, which `setbacks` were had with."""
+    setbacks: int = 0
+    """How often it has diverged and gone back."""
+    finished: bool = False
+    average_loss: float | None = None
+    lowest_loss: float | None = None
+    best_score: float = 0.0
+    losses: list[tuple[int, float]] = field(default_factory=list)
+    scores: list[tuple[int, float]] = field(default_factory=list)
+    launchers: list[str] = field(default_factory=list)
+    """The torchrun agents that started it, and may start it again."""
+
+    def copy(self) -> Self:
+        return replace(self, losses=self.losses.copy(), scores=self.scores.copy())
+
+
+@dataclass(frozen=True)
+class State:
+    course: Course
+    digests: list[str]
+    """The SHA-256 of each network's weights file."""
+    arrays: Arrays
+
+
+def write_state(file: BinaryIO, state: State) -> None:
+    header = {"version": _VERSION, "digests": state.digests, "course": vars(state.course)}
+    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    np.savez(file, header=text, **state.arrays)  # type: ignore[arg-type]
+
+
+def read_state(path: Path, with_arrays: bool = True) -> State:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            header = json.loads(archive["header"].tobytes())
+            if (version := header["version"]) != _VERSION:
+                cause = f"is of version {version}, and this dusknet reads {_VERSION}"
+                raise DusknetError(cause, path)
+            names = [name for name in archive if name != "header" and with_arrays]
+            arrays = {name: archive[name].astype(np.float32, copy=False) for name in names}
+        course = Course(**header["course"])
+        course.losses, course.scores = (
+            [(int(iteration), float(value)) for iteration, value in points]
+            for points in (course.losses, course.scores)
+        )
+        return State(course, list(header["digests"]), arrays)
+    except (OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError) as error:
+        raise DusknetError(f"is damaged, or no training state ({error})", path) from error

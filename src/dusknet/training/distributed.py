@@ -1,0 +1,106 @@
+"""A team on `torch.distributed`, as torchrun's environment variables describe it."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dusknet.data.share import Share
+from dusknet.devices import DeviceLike, choose_device
+from dusknet.errors import DusknetError
+from dusknet.notices import log
+from dusknet.training.heartbeat import Heartbeat
+from dusknet.training.meeting import connect
+from dusknet.training.team import ALONE, Message, Team, Underway
+
+
+@contextmanager
+def joined(wanted: DeviceLike, gpus: Sequence[int]) -> Iterator[tuple[Team, torch.device]]:
+    """This process's team, and its device."""
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        yield ALONE, choose_device(wanted)
+        return
+    connect()
+    with Heartbeat(), _leaving_notices_to_the_leader():
+        device = _own_device(wanted, gpus)
+        yield _Processes(device), device
+
+
+class _Processes(Team):
+    """Tensors on a GPU go by NCCL, and all else by gloo."""
+
+    connected = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.share = Share(dist.get_rank(), dist.get_world_size())
+        self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._messages = dist.new_group(backend="gloo")
+        self._tensors = dist.new_group(backend="nccl") if device.type == "cuda" else self._messages
+        self.mean(torch.zeros(1, device=device))  # NCCL takes its memory while there is some
+
+    def start_sum(self, tensor: Tensor) -> Underway | None:
+        return dist.all_reduce(tensor, group=self._tensors, async_op=True)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor, group=self._tensors)
+        return tensor.div_(self.size)
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        whole = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(whole), tensor.contiguous(), self._tensors)
+        return whole.flatten(0, 1)
+
+    def gather(self, message: Message) -> list[Message]:
+        messages = [message] * self.size
+        dist.all_gather_object(messages, message, self._messages)
+        return messages
+
+    def from_leader(self, make: Callable[[], Message]) -> Message:
+        box: list[Any] = [make() if self.leads else None]
+        dist.broadcast_object_list(box, 0, self._messages)
+        return box[0]
+
+    def launchers(self) -> list[str]:
+        if not dist.is_torchelastic_launched():
+            return []
+        agent = psutil.Process(os.getppid())
+        name = f"{socket.gethostname()} {agent.pid} {agent.create_time():.0f}"
+        return sorted(set(self.gather(name)))
+
+
+def _own_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device:
+    place = int(os.environ.get("LOCAL_RANK", 0))
+    if wanted is None:
+        wanted = "cuda" if gpus or torch.cuda.is_available() else "cpu"
+    if str(wanted) == "cuda":
+        if gpus and place >= len(gpus):
+            raise DusknetError(f"-gpus names {len(gpus)} GPUs, and this machine has more processes")
+        return choose_device(gpus[place] if gpus else place)
+    device = choose_device(wanted)
+    if device.type == "mps" or (device.type == "cuda" and place):
+        raise DusknetError(f"several processes cannot train on {device}; name a GPU each in -gpus")
+    return device
+
+
+@contextmanager
+def _leaving_notices_to_the_leader() -> Iterator[None]:
+    """Every process reads the same files, and would say the same of them."""
+    leads = dist.get_rank() == 0
+
+    def passes(record: logging.LogRecord) -> bool:
+        return leads or getattr(record, "of_this_process", False)
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)

@@ -1,0 +1,89 @@
+"""Summing gradients across processes while the backward pass goes on."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dusknet.network import Network
+from dusknet.training.optimizer import Optimizer
+from dusknet.training.team import Team, Underway
+
+_MOST_BUCKETS = 6
+
+
+class _Bucket(NamedTuple):
+    first_layer: nn.Module
+    gradients: Tensor
+    filled: torch.cuda.Event | None
+
+
+class GradientExchange:
+    """Sends the flat gradient in buckets, from the last layers to the first.
+
+    Autograd runs its nodes in the reverse of the order in which they were made. So once it comes to
+    a layer's input, the gradients of that layer and of all later ones are complete. A shared weight
+    lies with its first user.
+
+    On a GPU the pass only records an event there, which a CUDA graph can do. The collectives stay
+    outside the graph, so that one process may record a graph anew without the others.
+    """
+
+    def __init__(self, team: Team, net: Network, optimizer: Optimizer) -> None:
+        self._team, device = team, optimizer.gradients.device
+        on_gpu = team.connected and device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if on_gpu else None
+        self._buckets = [
+            _Bucket(layer, gradients, torch.cuda.Event(external=True) if on_gpu else None)
+            for layer, gradients in (_halves(net, optimizer) if team.connected else ())
+        ]
+        self._filled = 0
+        self._underway: list[Underway | None] = []
+        self.last_pass = False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around one forward and backward pass."""
+        self._filled = 0
+        with ExitStack() as hooks:
+            for count, bucket in enumerate(self._buckets, 1):
+                watch = partial(self._watch_input, count)
+                hooks.enter_context(bucket.first_layer.register_forward_pre_hook(watch))
+            yield
+        self._fill(len(self._buckets))
+
+    def finish(self) -> None:
+        """After the last pass. What comes next on the device sees the sums."""
+        if self._stream is not None:
+            with torch.cuda.stream(self._stream):
+                for bucket in self._buckets:
+                    assert bucket.filled is not None
+                    self._stream.wait_event(bucket.filled)
+                    self._underway.append(self._team.start_sum(bucket.gradients))
+        for each in filter(None, self._underway):
+            each.wait()
+        self._underway.clear()
+
+    def _watch_input(self, count: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0].grad_fn is not None:
+            inputs[0].register_hook(lambda _: self._fill(count))
+
+    def _fill(self, count: int) -> None:
+        for bucket in self._buckets[self._filled : count]:
+            if bucket.filled is not None:
+                bucket.filled.record()
+            elif self.last_pass:
+                self._underway.append(self._team.start_sum(bucket.gradients))
+        self._filled = max(self._filled, count)
+
+
+def _halves(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
+    """Each takes half of what is left, so that the last, which nothing overlaps, is small."""
+    end, buckets_left = len(optimizer.gradients), _MOST_BUCKETS
+    for layer, start in reversed(optimizer.first_blocks(net).items()):
+        if start == 0 or (buckets_left > 1 and 2 * start <= end):
+            yield layer, optimizer.gradients[start:end]
+            end, buckets_left = start, buckets_left - 1

@@ -1,0 +1,37 @@
+"""Putting off Ctrl-C and SIGTERM until the run is saved."""
+
+import signal
+from threading import current_thread, main_thread
+from typing import Any, NoReturn, Self
+
+_SIGNAL_EXIT = 128
+
+
+class Interrupts:
+    """A second Ctrl-C is not put off."""
+
+    def __init__(self) -> None:
+        self.heard: list[int] = []
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._handlers[number] = signal.signal(number, self._hear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def obey(self, quietly: bool) -> NoReturn:
+        """The signal may have come to another process of the run."""
+        number = next(iter(self.heard), signal.SIGTERM)
+        if number == signal.SIGINT and not quietly:
+            raise KeyboardInterrupt
+        raise SystemExit(_SIGNAL_EXIT + number)
+
+    def _hear(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self.heard:
+            raise KeyboardInterrupt
+        self.heard.append(number)

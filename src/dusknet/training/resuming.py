@@ -1,0 +1,135 @@
+"""Finding the state that a run goes on from."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from dusknet.errors import DusknetError, located
+from dusknet.formats.files import draft_of, read_bytes, write_atomically
+from dusknet.formats.state import Arrays, Course, State, read_state
+from dusknet.formats.weights import read_weights
+from dusknet.notices import log
+from dusknet.training.checkpoints import LAST, Checkpoints
+from dusknet.training.snapshots import Snapshots
+from dusknet.training.team import Team
+
+_AS_DARKNET = "so training goes on as in Darknet: without momentum, best score or chart"
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What the user has asked to begin with."""
+
+    weights: Sequence[Path | None]
+    """Each network's, and None where its iterations count from 0."""
+    seed: int
+    seed_is_chosen: bool
+
+
+def begin(
+    beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, team: Team
+) -> Course:
+    """Give every process the state that the leader finds."""
+    find = partial(_first_state, beginning, checkpoints, snapshots, team.launchers())
+    course, seen, arrays = team.from_leader(find)
+    snapshots.restore(seen, arrays)
+    return course
+
+
+def _first_state(
+    beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, launchers: list[str]
+) -> tuple[Course, list[int], Arrays]:
+    nets, weights = checkpoints.nets, beginning.weights
+    last, latest = [checkpoints.path(LAST, net) for net in nets], None
+    with suppress(DusknetError):
+        latest = read_state(checkpoints.state_path, with_arrays=False)
+    if latest:
+        _finish_renames(last, latest)
+        if set(launchers) & set(latest.course.launchers):  # torchrun has started this run again
+            weights = last
+    state = _state_of(weights, checkpoints)
+    if latest and not latest.course.finished and (not state or state.digests != latest.digests):
+        _put_aside(checkpoints)
+    if state:
+        for net, path in zip(nets, weights, strict=True):
+            net.load_weights(str(path), partial=True)
+
+    arrays, settings = snapshots.take().arrays.result(), nets[0].settings
+    following = nets[0].seen // settings.batch + 1
+    course = Course(seed=beginning.seed, origin=following, learning_rate=settings.learning_rate)
+    if state:
+        log.info(f"going on after iteration {following - 1}, with the state of {weights[0]}")
+        arrays |= _fitting(state.arrays, arrays)
+        course = _carried_on(state.course, course, beginning.seed_is_chosen)
+    return replace(course, launchers=launchers), [net.seen for net in nets], arrays
+
+
+def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State | None:
+    """The one beside the weights; or that of BASE_last.weights, if they are the same bytes."""
+    if weights[0] is None or not weights[0].is_file():
+        return None
+    own = weights[0].with_suffix(".state")
+    path = own if own.exists() else weights[0].with_name(checkpoints.state_path.name)
+    try:
+        if path.exists() and (state := read_state(path)).digests == [*map(_digest, weights)]:
+            return state
+        if own.exists():
+            raise DusknetError("was saved with other weights than those given", own)
+    except DusknetError as error:
+        log.warning(f"{error}, {_AS_DARKNET}")
+        return None
+    if checkpoints.nets[0].seen:
+        log.info(located(f"has no {own.name} beside it, {_AS_DARKNET}", weights[0]))
+    return None
+
+
+def _finish_renames(last: list[Path], state: State) -> None:
+    """Of a run that was killed after its state had taken its name."""
+    for path, digest in zip(last, state.digests, strict=False):
+        if _digest(draft := draft_of(path)) == digest:
+            draft.replace(path.resolve())
+
+
+def _put_aside(checkpoints: Checkpoints) -> None:
+    """Forgetting to name the weights must not cost an unfinished run."""
+    nets, last = checkpoints.nets, checkpoints.path(LAST)
+    if not all(checkpoints.path(LAST, net).is_file() for net in nets):
+        return
+    tag = f"stopped_{read_weights(last)[0].seen // nets[0].settings.batch}"
+    copies = {checkpoints.path(LAST, net): checkpoints.path(tag, net) for net in nets}
+    copies[checkpoints.state_path] = checkpoints.path(tag).with_suffix(".state")
+    for source, copy in copies.items():
+        with write_atomically(copy) as file:
+            file.write(read_bytes(source, any_content=True))
+    log.warning(located(f"is of an unfinished run, and is kept as {copies[last]}", last))
+
+
+def _fitting(saved: Arrays, fresh: Arrays) -> Arrays:
+    fitting = {n: saved[n] for n in fresh if n in saved and saved[n].shape == fresh[n].shape}
+    if unfit := {name.partition(".")[2] for name in fresh.keys() - fitting} - {"weights"}:
+        log.warning(f"the cfg has changed, so these start afresh: {', '.join(sorted(unfit))}")
+    return fitting
+
+
+def _carried_on(saved: Course, fresh: Course, seed_is_chosen: bool) -> Course:
+    """A new `batch` may have moved the iterations, and a new `learning_rate` gets new tries."""
+    return replace(
+        saved,
+        seed=fresh.seed if seed_is_chosen else saved.seed,
+        origin=min(saved.origin, fresh.origin),
+        learning_rate=fresh.learning_rate,
+        setbacks=saved.setbacks if saved.learning_rate == fresh.learning_rate else 0,
+        finished=False,
+        losses=[point for point in saved.losses if point[0] < fresh.origin],
+        scores=[point for point in saved.scores if point[0] < fresh.origin],
+    )
+
+
+def _digest(path: Path | None) -> str | None:
+    if path is None or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
