@@ -2,12 +2,23 @@ import argparse
 
 import torch
 
-from benchmarks import adversarial, binary_layers, check, inference, iteration, loader, recipe
+from benchmarks import (
+    adversarial,
+    binary_layers,
+    check,
+    endurance,
+    inference,
+    iteration,
+    kills,
+    loader,
+    recipe,
+)
 from dusknet.data.workers import usable_cores
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
-for module in iteration, recipe, loader, inference, binary_layers, adversarial, check:
+training = iteration, recipe, loader, endurance, kills
+for module in *training, inference, binary_layers, adversarial, check:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
     module.add_arguments(command)

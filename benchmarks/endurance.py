@@ -1,0 +1,85 @@
+"""Time a long run against bare steps, to see what its guards cost, and watch its memory."""
+
+from argparse import ArgumentParser
+from collections import deque
+from contextlib import chdir, closing
+from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from unittest.mock import patch
+
+import psutil
+import torch
+
+from dusknet.api.training import train_watched
+from dusknet.data.loader import Feed
+from dusknet.tasks.starting import RunOptions
+from dusknet.training.history import Iteration
+from dusknet.training.run import Run, Watcher
+from dusknet.training.trainer import Trainer
+from dusknet.training.transfer import HostCopy
+
+_WARM_UP = 200
+_SAMPLES = 10
+_MIB = 2**20
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cfg", type=Path)
+    parser.add_argument("--iterations", type=int, default=10000)
+    parser.add_argument("--bare", type=int, default=600, help="iterations, before and after")
+
+
+class _Gauges(Watcher):
+    def __init__(self, iterations: int) -> None:
+        self.seconds: list[float] = []
+        self._every = iterations // _SAMPLES
+
+    def iterated(self, iteration: Iteration) -> None:
+        self.seconds.append(iteration.seconds)
+        if iteration.number % self._every == 0:
+            host, gpu = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
+            print(
+                f"{iteration.number:7}: {1000 * mean(self.seconds[-self._every :]):.3f} ms, "
+                f"{host / _MIB:.0f} MiB resident, {gpu / _MIB:.0f} MiB on the GPU",
+                flush=True,
+            )
+
+
+def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
+    """Bare steps have the loader, but no gradient guard, history, snapshots, files or chart."""
+    data, cfg = data.resolve(), cfg.resolve()
+    options, gauges = RunOptions(seed=0, iterations=iterations), _Gauges(iterations)
+    unguarded: list[float] = []
+
+    def time_bare_steps() -> None:
+        def loop(trainer: Trainer, run: Run, *_: object) -> None:
+            unguarded.append(_bare_seconds(trainer, run, bare))
+
+        with patch("dusknet.tasks.starting.run_training", loop):
+            train_watched(data, cfg, None, options, False, Watcher())
+
+    with TemporaryDirectory() as folder, chdir(folder):
+        time_bare_steps()
+        train_watched(data, cfg, None, options, False, gauges)
+        time_bare_steps()
+    guarded = mean(gauges.seconds[_WARM_UP:])
+    print(
+        f"bare: {1000 * unguarded[0]:.3f} and {1000 * unguarded[1]:.3f} ms; guarded: "
+        f"{1000 * guarded:.3f} ms; the guards take {1 - mean(unguarded) / guarded:.1%}"
+    )
+
+
+def _bare_seconds(trainer: Trainer, run: Run, iterations: int) -> float:
+    feed = Feed(range(1, _WARM_UP + iterations + 1), trainer.device, trainer.dtype, seed=0)
+    whole, costs, times = torch.ones((), device=trainer.device), deque[HostCopy](), []
+    unguarded = patch.object(trainer._guard, "gradient_scale", lambda _: whole)
+    with unguarded, closing(run.batches(feed)) as batches:
+        for batch in batches:
+            costs.append(HostCopy(trainer.step(*batch)))
+            if len(costs) > 2:  # as far ahead of the device as the real loop runs
+                costs.popleft().wait()
+                times.append(perf_counter())
+    return (times[-1] - times[_WARM_UP]) / (len(times) - 1 - _WARM_UP)
