@@ -22,6 +22,7 @@ from dusknet.layers.recurrent.base import Recurrent
 from dusknet.layers.softmax import Softmax
 from dusknet.layers.yolo import Yolo
 from dusknet.ops.straight_through import inject_delta, straight_through
+from dusknet.outlets import Outlets
 from dusknet.settings import read_settings
 
 
@@ -112,12 +113,13 @@ class Network(nn.Module):
             seen = torch.full((), self.seen, device=x.device)
         progress = Progress((x.shape[2], x.shape[3]), seen)
         held = self.layers_without_gradient()
-        costs = []
+        costs, kept = [], (wanted, len(self.layers) - 1)
+        outlets = Outlets(self.layers, self.shapes, kept)
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
             if truth is None or not isinstance(layer, LossLayer):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
-                    return layer(*inputs)
+                    return outlets.call(index, layer, inputs)
             (logits,) = inputs
             costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, progress)))
             if index not in self._last_reader:
@@ -126,7 +128,7 @@ class Network(nn.Module):
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
-        output, _ = self.walk(x, (wanted, len(self.layers) - 1), visit)
+        output, _ = self.walk(x, kept, visit)
         if not costs:
             return None, output
         total = torch.stack(costs).sum()

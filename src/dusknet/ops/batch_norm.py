@@ -1,5 +1,6 @@
 """Batch norm followed by an activation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dusknet.ops.primitive import primitive
 
 EPSILON = 1e-5
 ROLLING_RATE = 0.01
+_FUSED_ACTIVATIONS = "linear", "leaky", "relu", "logistic", "swish", "mish"
 
 
 @primitive
@@ -27,15 +29,36 @@ def batch_norm(
     """In training, normalise by the batch and move the `rolling` mean and variance toward it."""
     if not training:
         return activate(F.batch_norm(x, *rolling, scale, bias, eps=EPSILON), activation)
-    if x.dtype == torch.float64 or not use_triton(x.device):
-        return activate(_by_the_batch(x, scale, bias, rolling), activation)
+    if is_fused(x, activation, training):
+        y = torch.empty_like(x, memory_format=torch.channels_last)
+        return batch_norm_into([(0, y)], None, x, scale, bias, rolling, activation)[0]
+    if is_fused(x, "linear", training):
+        return activate(batch_norm(x, scale, bias, rolling, "linear", training), activation)
+    return activate(_by_the_batch(x, scale, bias, rolling), activation)
 
-    from dusknet.kernels.triton.activations import FUSED_ACTIVATIONS
 
+def is_fused(x: Tensor, activation: Activation, training: bool) -> bool:
+    """Whether our kernels do all of it."""
+    suits = training and activation in _FUSED_ACTIVATIONS and x.dtype != torch.float64
+    return suits and use_triton(x.device)
+
+
+def batch_norm_into(
+    outputs: Sequence[tuple[int, Tensor]],
+    residual: Tensor | None,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    rolling: tuple[Tensor, Tensor],
+    activation: Activation,
+) -> tuple[Tensor, ...]:
+    """`batch_norm` where it `is_fused`. Returns the outputs, filled and known to autograd.
+
+    Each is channels-last, and receives as many channels as it has, from the one named beside it.
+    With a `residual` to add, there must be one output, of all channels.
+    """
     x = x.contiguous(memory_format=torch.channels_last)
-    if activation in FUSED_ACTIVATIONS:
-        return _FusedBatchNorm.apply(x, scale, bias, rolling, activation)
-    return activate(_FusedBatchNorm.apply(x, scale, bias, rolling, "linear"), activation)
+    return _FusedBatchNorm.apply(x, scale, bias, residual, rolling, activation, outputs)
 
 
 def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor]) -> Tensor:
@@ -56,22 +79,27 @@ class _FusedBatchNorm(torch.autograd.Function):
         x: Tensor,
         scale: Tensor,
         bias: Tensor,
+        residual: Tensor | None,
         rolling: tuple[Tensor, Tensor],
         activation: Activation,
-    ) -> Tensor:
+        outputs: Sequence[tuple[int, Tensor]],
+    ) -> tuple[Tensor, ...]:
         from dusknet.kernels.triton.batch_norm import batch_norm_forward
 
-        y, statistics = batch_norm_forward(
-            x, scale, bias, rolling, ROLLING_RATE, EPSILON, activation
+        statistics = batch_norm_forward(
+            x, scale, bias, rolling, ROLLING_RATE, EPSILON, activation, residual, outputs
         )
-        ctx.save_for_backward(x, scale, bias, statistics)
-        ctx.activation = activation
-        return y
+        ctx.save_for_backward(x, statistics)
+        ctx.activation, ctx.adds = activation, residual is not None
+        ctx.starts, written = zip(*outputs, strict=True)
+        return written
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         from dusknet.kernels.triton.batch_norm import batch_norm_backward
 
-        x, scale, bias, statistics = ctx.saved_tensors
-        return *batch_norm_backward(dy, x, scale, bias, statistics, ctx.activation), None, None
+        x, statistics = ctx.saved_tensors
+        given = list(zip(ctx.starts, dys, strict=True))
+        gradients = batch_norm_backward(given, x, statistics, ctx.activation)
+        return *gradients, dys[0] if ctx.adds else None, None, None, None

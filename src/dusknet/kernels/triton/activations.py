@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-FUSED_ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "swish", "mish")
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -24,9 +24,10 @@ def activate(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         slope = gate + value * (1 - gate)
     elif NAME == "mish":
         # tanh(softplus(z)) = n / (n + 2) for n = e(e + 2): one exponential and one division.
-        e = tl.exp(tl.minimum(z, 20.0))
+        e = tl.exp2(tl.minimum(z, 20.0) * _LOG2_E)
         n = e * (e + 2)
-        inverse = 1 / (n + 2)
+        root = tl.rsqrt(n + 2)  # one instruction, where a division takes several
+        inverse = root * root
         value = z * n * inverse
         slope = (n + 4 * tl.minimum(z, 20.0) * (n - e) * inverse) * inverse
     else:

@@ -8,17 +8,26 @@ The sums walk the rows backwards. Their input was just written front to back, so
 in the L2 cache, and they leave its head there for the elementwise pass.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dusknet.kernels.triton.activations import activate
-from dusknet.kernels.triton.rows import load_tile, own_tile, store_tile, strided_rows, tile_shape
+from dusknet.kernels.triton.rows import (
+    as_bands,
+    load_bands,
+    load_tile,
+    own_tile,
+    store_bands,
+    store_tile,
+    tile_shape,
+)
 
-_TILE_ELEMENTS = 4096
-_WARPS = 8
-_SUMMING_PROGRAMS = 512
+_SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
+_PASS_ELEMENTS, _PASS_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
 
 
@@ -28,14 +37,14 @@ def _load_row(vector: tl.tensor, column: tl.tensor, channels: int) -> tl.tensor:
 
 
 @triton.jit
-def _channel_constants(
-    statistics: tl.tensor, scale: tl.tensor, bias: tl.tensor, column: tl.tensor, channels: int
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _affine(
+    statistics: tl.tensor, column: tl.tensor, channels: int
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The activation takes (x - mean) * gain + bias."""
     return (
         _load_row(statistics, column, channels),
         _load_row(statistics + channels, column, channels),
-        _load_row(scale, column, channels),
-        _load_row(bias, column, channels),
+        _load_row(statistics + 2 * channels, column, channels),
     )
 
 
@@ -43,7 +52,7 @@ def _channel_constants(
 def _store_partials(
     partials: tl.tensor, first: tl.tensor, second: tl.tensor, column: tl.tensor, channels: int
 ) -> None:
-    at = partials + tl.program_id(0) * 2 * channels + column
+    at = partials + tl.program_id(1) * 2 * channels + column
     tl.store(at, tl.sum(first, 0), column < channels)
     tl.store(at + channels, tl.sum(second, 0), column < channels)
 
@@ -67,20 +76,20 @@ def _sum_moments(
     channels: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # Moments about the first pixel do not cancel, however far the mean is from zero.
     pivot = _load_row(x, column, channels)
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
-    start = (tl.cdiv(rows, ROWS) - 1 - tl.program_id(0)) * ROWS
-    while start >= 0:
-        row = start + tl.arange(0, ROWS)
+    tiles = tl.cdiv(rows, ROWS)
+    for back in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        row = (tiles - 1 - back) * ROWS + tl.arange(0, ROWS)
         inside = (row < rows)[:, None] & (column < channels)[None, :]
         offset = tl.where(inside, load_tile(x, channels, row, column, inside) - pivot, 0.0)
         first += offset
         second += offset * offset
-        start -= tl.num_programs(0) * ROWS
     _store_partials(partials, first, second, column, channels)
 
 
@@ -89,6 +98,8 @@ def _finish_moments(
     x: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
     rolling_mean: tl.tensor,
     rolling_variance: tl.tensor,
     rows: int,
@@ -105,8 +116,12 @@ def _finish_moments(
     offset = first / rows
     mean = tl.load(x + column, inside).to(tl.float32) + offset
     variance = tl.maximum(second / rows - offset * offset, 0.0)
-    tl.store(statistics + column, mean, inside)
-    tl.store(statistics + channels + column, tl.rsqrt(variance + epsilon), inside)
+    inverse_deviation = tl.rsqrt(variance + epsilon)
+    at = statistics + column
+    tl.store(at, mean, inside)
+    tl.store(at + channels, tl.load(scale + column, inside) * inverse_deviation, inside)
+    tl.store(at + 2 * channels, tl.load(bias + column, inside), inside)
+    tl.store(at + 3 * channels, inverse_deviation, inside)
 
     unbiased = variance * rows / tl.maximum(rows - 1, 1)
     old_mean = tl.load(rolling_mean + column, inside)
@@ -121,10 +136,9 @@ def _finish_moments(
 @triton.jit(do_not_specialize=["rows"])
 def _normalize(
     x: tl.tensor,
-    y: tl.tensor,
+    residuals: tl.tuple,
+    outputs: tl.tuple,
     statistics: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
     rows: int,
     channels: int,
     ACTIVATION: tl.constexpr,
@@ -132,89 +146,88 @@ def _normalize(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = own_tile(rows, channels, ROWS, COLUMNS)
-    mean, inverse_deviation, gain, shift = _channel_constants(
-        statistics, scale, bias, column, channels
-    )
-    normal = (load_tile(x, channels, row, column, inside) - mean) * inverse_deviation
-    value, _ = activate(normal * gain + shift, ACTIVATION)
-    store_tile(y, channels, row, column, inside, value)
+    mean, gain, bias = _affine(statistics, column, channels)
+    centred = load_tile(x, channels, row, column, inside) - mean
+    value, _ = activate(centred * gain + bias, ACTIVATION)
+    if residuals is not None:
+        value += load_bands(residuals, row, column, inside)
+    store_bands(outputs, row, column, inside, value)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _sum_gradients(
     x: tl.tensor,
-    dy: tl.tensor,
+    dys: tl.tuple,
     partials: tl.tensor,
     statistics: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
     rows: int,
     channels: int,
-    dy_step: int,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mean, inverse_deviation, gain, shift = _channel_constants(
-        statistics, scale, bias, column, channels
-    )
-    dbias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    dscale = tl.zeros((ROWS, COLUMNS), tl.float32)
-    start = (tl.cdiv(rows, ROWS) - 1 - tl.program_id(0)) * ROWS
-    while start >= 0:
-        row = start + tl.arange(0, ROWS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    mean, gain, bias = _affine(statistics, column, channels)
+    first = tl.zeros((ROWS, COLUMNS), tl.float32)
+    second = tl.zeros((ROWS, COLUMNS), tl.float32)
+    tiles = tl.cdiv(rows, ROWS)
+    for back in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        row = (tiles - 1 - back) * ROWS + tl.arange(0, ROWS)
         inside = (row < rows)[:, None] & (column < channels)[None, :]
-        normal = (load_tile(x, channels, row, column, inside) - mean) * inverse_deviation
-        _, slope = activate(normal * gain + shift, ACTIVATION)
-        dz = load_tile(dy, dy_step, row, column, inside) * slope
-        dbias += dz
-        dscale += dz * normal
-        start -= tl.num_programs(0) * ROWS
-    _store_partials(partials, dbias, dscale, column, channels)
+        centred = load_tile(x, channels, row, column, inside) - mean
+        _, slope = activate(centred * gain + bias, ACTIVATION)
+        dz = load_bands(dys, row, column, inside) * slope
+        first += dz
+        second += dz * centred
+    _store_partials(partials, first, second, column, channels)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["rows", "parts"])
 def _finish_gradients(
     partials: tl.tensor,
+    statistics: tl.tensor,
     totals: tl.tensor,
+    rows: int,
     parts: int,
     channels: int,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The gradients of the bias and the scale, and what each takes from the input's."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    dbias, dscale = _total_partials(partials, parts, column, channels, PARTS)
-    tl.store(totals + column, dbias, column < channels)
-    tl.store(totals + channels + column, dscale, column < channels)
+    inside = column < channels
+    share = tl.load(statistics + channels + column, inside) / rows
+    inverse_deviation = tl.load(statistics + 3 * channels + column, inside)
+    dbias, second = _total_partials(partials, parts, column, channels, PARTS)
+    dscale = second * inverse_deviation
+    tl.store(totals + column, dbias, inside)
+    tl.store(totals + channels + column, dscale, inside)
+    tl.store(totals + 2 * channels + column, share * dbias, inside)
+    tl.store(totals + 3 * channels + column, share * dscale * inverse_deviation, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _input_gradient(
     x: tl.tensor,
-    dy: tl.tensor,
+    dys: tl.tuple,
     dx: tl.tensor,
     totals: tl.tensor,
     statistics: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
     rows: int,
     channels: int,
-    dy_step: int,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = own_tile(rows, channels, ROWS, COLUMNS)
-    mean, inverse_deviation, gain, shift = _channel_constants(
-        statistics, scale, bias, column, channels
-    )
-    mean_dbias = _load_row(totals, column, channels) / rows
-    mean_dscale = _load_row(totals + channels, column, channels) / rows
-    normal = (load_tile(x, channels, row, column, inside) - mean) * inverse_deviation
-    _, slope = activate(normal * gain + shift, ACTIVATION)
-    dz = load_tile(dy, dy_step, row, column, inside) * slope
-    gradient = gain * inverse_deviation * (dz - mean_dbias - normal * mean_dscale)
+    mean, gain, bias = _affine(statistics, column, channels)
+    through_mean = _load_row(totals + 2 * channels, column, channels)
+    through_variance = _load_row(totals + 3 * channels, column, channels)
+    centred = load_tile(x, channels, row, column, inside) - mean
+    _, slope = activate(centred * gain + bias, ACTIVATION)
+    dz = load_bands(dys, row, column, inside) * slope
+    gradient = gain * dz - (through_mean + centred * through_variance)
     store_tile(dx, channels, row, column, inside, gradient)
 
 
@@ -223,16 +236,28 @@ class _Tiling:
 
     def __init__(self, x: Tensor) -> None:
         channels = x.shape[1]
-        self.size = x.numel() // channels, channels
-        rows, columns = tile_shape(channels, _TILE_ELEMENTS)
-        down, across = triton.cdiv(self.size[0], rows), triton.cdiv(channels, columns)
-        self.parts = min(down, triton.cdiv(_SUMMING_PROGRAMS, across))
+        self.rows = rows = x.numel() // channels
+        height, width = tile_shape(channels, _SUM_ELEMENTS)
+        across = triton.cdiv(channels, width)
+        self.parts = min(triton.cdiv(rows, height), triton.cdiv(_SUMMING_PROGRAMS, across))
         self.partials = x.new_empty((self.parts, 2, channels), dtype=torch.float32)
-        self.tile = {"ROWS": rows, "COLUMNS": columns, "num_warps": _WARPS}
-        self.total_tile = {"PARTS": _SUMMING_PROGRAMS, "COLUMNS": _TOTAL_COLUMNS}
-        self.summing = (self.parts, across)
+        self.summing = across, self.parts
+        self.sum_tile = {
+            "ROWS": height,
+            "COLUMNS": width,
+            "STAGES": _SUM_STAGES,
+            "num_warps": _SUM_WARPS,
+        }
+
         self.totalling = (triton.cdiv(channels, _TOTAL_COLUMNS),)
-        self.elementwise = (down * across,)
+        self.total_tile = {
+            "PARTS": triton.next_power_of_2(_SUMMING_PROGRAMS),
+            "COLUMNS": _TOTAL_COLUMNS,
+        }
+
+        height, width = tile_shape(channels, _PASS_ELEMENTS)
+        self.passing = (triton.cdiv(rows, height) * across,)
+        self.pass_tile = {"ROWS": height, "COLUMNS": width, "num_warps": _PASS_WARPS}
 
 
 def batch_norm_forward(
@@ -243,30 +268,34 @@ def batch_norm_forward(
     rolling_rate: float,
     epsilon: float,
     activation: str,
-) -> tuple[Tensor, Tensor]:
-    """The output for a channels-last `x`, and the batch's statistics for the backward pass."""
-    t = _Tiling(x)
-    rows, channels = t.size
-    y = torch.empty_like(x)
-    statistics = x.new_empty((2, channels), dtype=torch.float32)
-    _sum_moments[t.summing](x, t.partials, *t.size, **t.tile)
+    residual: Tensor | None,
+    outputs: Sequence[tuple[int, Tensor]],
+) -> Tensor:
+    """As `batch_norm_into` says. Returns the batch's statistics, for the backward pass."""
+    t, channels = _Tiling(x), x.shape[1]
+    statistics = x.new_empty((4, channels), dtype=torch.float32)
+    _sum_moments[t.summing](x, t.partials, t.rows, channels, **t.sum_tile)
     _finish_moments[t.totalling](
-        x, t.partials, statistics, *rolling, rows, t.parts, channels, rolling_rate, epsilon,
-        **t.total_tile,
+        x, t.partials, statistics, scale, bias, *rolling, t.rows, t.parts, channels,
+        rolling_rate, epsilon, **t.total_tile,
     )  # fmt: skip
-    _normalize[t.elementwise](x, y, statistics, scale, bias, *t.size, activation, **t.tile)
-    return y, statistics
+    residuals = None if residual is None else as_bands([(0, residual)])
+    _normalize[t.passing](
+        x, residuals, as_bands(outputs), statistics, t.rows, channels, activation, **t.pass_tile
+    )
+    return statistics
 
 
 def batch_norm_backward(
-    dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor, statistics: Tensor, activation: str
+    gradients: Sequence[tuple[int, Tensor]], x: Tensor, statistics: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, scale and bias."""
-    t = _Tiling(x)
-    dy, dy_step = strided_rows(dy)
+    """From those of the outputs, the gradients of x, scale and bias."""
+    t, channels, dys = _Tiling(x), x.shape[1], as_bands(gradients)
     dx, totals = torch.empty_like(x), torch.empty_like(statistics)
-    shared = statistics, scale, bias, *t.size, dy_step, activation
-    _sum_gradients[t.summing](x, dy, t.partials, *shared, **t.tile)
-    _finish_gradients[t.totalling](t.partials, totals, t.parts, x.shape[1], **t.total_tile)
-    _input_gradient[t.elementwise](x, dy, dx, totals, *shared, **t.tile)
+    shared = statistics, t.rows, channels, activation
+    _sum_gradients[t.summing](x, dys, t.partials, *shared, **t.sum_tile)
+    _finish_gradients[t.totalling](
+        t.partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile
+    )
+    _input_gradient[t.passing](x, dys, dx, totals, *shared, **t.pass_tile)
     return dx, totals[1], totals[0]

@@ -1,11 +1,16 @@
 """Kernels see an (N, C, H, W) tensor as a matrix: one row a pixel, one column a channel."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _WIDEST_TILE = 64  # 128 bytes of half precision, a whole cache line
+
+Band = tuple[Tensor, int, int, int]
+"""A matrix that stands for some columns of a wider one: itself, its step, and their range."""
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -23,6 +28,11 @@ def strided_rows(x: Tensor) -> tuple[Tensor, int]:
     if step >= channels and x.stride() == (height * width * step, 1, width * step, step):
         return x, step
     return channels_last(x), channels
+
+
+def as_bands(parts: Sequence[tuple[int, Tensor]]) -> tuple[Band, ...]:
+    """From each one's first column and itself."""
+    return tuple((*strided_rows(x), first, first + x.shape[1]) for first, x in parts)
 
 
 def tile_shape(channels: int, elements: int) -> tuple[int, int]:
@@ -60,3 +70,26 @@ def store_tile(
     value: tl.tensor,
 ) -> None:
     tl.store(matrix + row[:, None].to(tl.int64) * step + column[None, :], value, inside)
+
+
+@triton.jit
+def load_bands(bands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Their sum."""
+    total = load_tile(*_within(bands[0], row, column, inside))
+    for i in tl.static_range(1, len(bands)):
+        total += load_tile(*_within(bands[i], row, column, inside))
+    return total
+
+
+@triton.jit
+def store_bands(
+    bands: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, value: tl.tensor
+) -> None:
+    for i in tl.static_range(len(bands)):
+        store_tile(*_within(bands[i], row, column, inside), value)
+
+
+@triton.jit
+def _within(band: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    own = (column >= band[2]) & (column < band[3])
+    return band[0], band[1], row, column - band[2], inside & own[None, :]
