@@ -5,12 +5,13 @@ import re
 import subprocess
 import sys
 from argparse import ArgumentParser
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from torch import Tensor
+import torch
 
 from dusknet import Network
 from dusknet.cli.classifying import open_classifier
@@ -18,10 +19,13 @@ from dusknet.cli.project import open_project
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.data.class_labels import read_classified_images
+from dusknet.data.fitting import Fit, as_input
+from dusknet.formats.found import Found
+from dusknet.formats.images import Pixels
 from dusknet.metrics.average_precision import MapOptions
 from dusknet.tasks.classifier.scoring import running_accuracy
 from dusknet.tasks.classifier.views import centre
-from dusknet.tasks.detector.finding import Detector
+from dusknet.tasks.detector.finding import Detector, Search
 from dusknet.tasks.detector.scoring import ValidationSet
 
 _IOUS = 0.5, 0.75
@@ -56,9 +60,12 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     print(f"mean: {_describe({key: mean(each[key] for each in scores) for key in scores[0]})}")
 
 
-class _AsInTraining(Engine):
-    def __call__(self, x: Tensor) -> list[Tensor]:
-        return [output.float() for output in self.net(x.to(self.dtype))]
+class _AsInTraining(Detector):
+    def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
+        net, engine, fits = self._net, self._engine, self._fits(images, search)
+        inputs = (as_input(image, net.settings.channels, engine.device) for image in images)
+        x = torch.cat([*map(Fit.apply, fits, inputs)]).to(engine.dtype)
+        return self.select(net(x), fits, [x.shape[1::-1] for x in images], search)
 
 
 def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
@@ -70,7 +77,7 @@ def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     if "xnor" in cfg.read_text():
         net = Network.from_cfg(cfg)
         net.load_weights(weights)
-        unpacked = Detector(_AsInTraining(net, Target.chosen()))
+        unpacked = _AsInTraining(Engine(net, Target.chosen()))
         scores["mAP@0.5 by the training-time forward"] = score(unpacked, MapOptions()).value
     return scores
 

@@ -63,9 +63,11 @@ def cuda_path(monkeypatch):
         pytest.skip("emulating CUDA takes cuda-bindings and g++")
     from support import emulator
 
-    from dusknet.kernels.cuda import driver
+    from dusknet.kernels.cuda import driver, tuning
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
+    monkeypatch.setattr(driver, "describe_windows", emulator.describe_windows)
+    monkeypatch.setattr(tuning, "fastest", lambda _, names, *rest: names[0])
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
     return kernels_of("cuda"), torch.device("cpu")
 
@@ -142,6 +144,6 @@ def run(capsys):
     def run(line, *more):
         code = main([*line.split(), *map(str, more)])
         out, err = capsys.readouterr()
-        return Result(code, out, re.sub("dusknet: compiling .*\n", "", err))
+        return Result(code, out, re.sub("dusknet: (compiling|timing) .*\n", "", err))
 
     return run

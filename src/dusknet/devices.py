@@ -77,3 +77,8 @@ def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
 def full_precision(x: torch.Tensor) -> torch.Tensor:
     """At least fp32."""
     return x.float() if x.element_size() < 4 else x
+
+
+def raw_stream(device: torch.device) -> int:
+    """The handle of this thread's current stream, without the public call's microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device.index)

@@ -104,3 +104,26 @@ def test_an_input_that_a_route_cannot_join_names_the_line(project):
     )
     with pytest.raises(dusknet.DusknetError, match=r"net.cfg:\d+: cannot join"):
         dusknet.load("net.cfg")(torch.rand(1, 3, 34, 34))
+
+
+@pytest.mark.parametrize("letter_box", [False, True])
+def test_the_gpus_way_to_detect_agrees_with_the_cpus(project, cuda_path, monkeypatch, letter_box):
+    (kernels, device), images = cuda_path, [IMAGE, np.asarray(Image.open(IMAGE))[5:, ::-1]]
+    exact = dusknet.load("net.cfg", "net.weights", device="cpu")
+    wanted = exact.detect(images, thresh=0, nms=0, letter_box=letter_box)
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    monkeypatch.delattr("dusknet.tasks.detector.finding.best_boxes")
+    monkeypatch.delattr("dusknet.tasks.detector.finding.as_input")
+    model = dusknet.load("net.cfg", "net.weights", device=device, precision="fp16")
+    for _ in range(3):  # lowered, captured, replayed
+        found = model.detect(images, thresh=0.25, nms=0, letter_box=letter_box)
+    for got, want in zip(found, wanted, strict=True):
+        got, want = (np.array([[d.confidence * 100, *d.box] for d in x]) for x in (got, want))
+        assert len(got) > 5 and np.abs(got[:, None] - want).max(2).min(1).max() < 0.5
+
+
+def test_a_result_plots_after_its_array_is_reused(model):
+    pixels = np.array(Image.open(IMAGE))
+    found = model.detect(pixels)
+    before, pixels[:] = found.plot(), 0
+    assert np.array_equal(found.plot(), before)

@@ -1,4 +1,4 @@
-"""Float networks on the CPU's kernels, against the network's own forward."""
+"""Float networks on our kernels, against the network's own forward."""
 
 import pytest
 import torch
@@ -9,9 +9,12 @@ from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.compiler.report import explain
 from dusknet.kernels.inference import kernels_of
+from dusknet.ops.maps import resample
 
-pytestmark = pytest.mark.skipif(not kernels_of("cpu").resample, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not kernels_of("cpu").floats, reason="needs AVX2")
 
+TOLERANCES = {"fp32": 5e-5, "fp16": 1e-2, "bf16": 8e-2}
+SPREAD = "[maxpool] stride=1 size={}".format
 JOIN = "[route] layers={}".format
 HALF = "[route] layers=-1 groups=2 group_id=1"
 HEAD = "[convolutional] filters=14 activation={} | [yolo] num=2 classes=2 scale_x_y=1.2".format
@@ -37,6 +40,7 @@ ALL_OURS = {
         JOIN("0,-1"),
         FLOAT(16) + " activation=mish",
     ],
+    "pools": [FLOAT(16), SPREAD(5), JOIN(0), SPREAD(9), JOIN(0), SPREAD(13), JOIN("5,3,1,0")],
     "mobile": [
         FLOAT(8),
         FLOAT(8) + " groups=8",
@@ -62,11 +66,11 @@ MIXED = {
 }
 
 
-def compare(net):
-    engine = Engine(net, Target.chosen("cpu"))
+def compare(net, device="cpu", precision="fp32"):
+    engine, tolerance = Engine(net, Target.chosen(device, precision)), TOLERANCES[precision]
     for shape in [(2, 3, 12, 20)] * 3 + [(3, 3, 8, 12)]:  # lowered, merged, run again, resized
         x = torch.rand(shape) - 0.3
-        assert all(error(*pair) < 5e-5 for pair in zip(engine(x), net(x), strict=True))
+        assert all(error(*pair) < tolerance for pair in zip(engine(x), net(x), strict=True))
     return explain(engine, 1)
 
 
@@ -79,6 +83,35 @@ def test_no_step_is_left_to_pytorch(tmp_path, name):
 def test_between_pytorchs_steps(tmp_path, name):
     table = compare(binary_network(tmp_path, *MIXED[name]))
     assert "PyTorch" in table and "Numba" in table
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", ALL_OURS | MIXED)
+def test_on_a_gpu(tmp_path, name, precision):
+    net = binary_network(tmp_path, *(ALL_OURS | MIXED)[name])
+    assert "CUDA" in compare(net, "cuda", precision)
+
+
+@pytest.mark.parametrize(
+    ("name", "by_pytorch"),
+    [("csp", 0), ("residual in a join", 0), ("pools", 0), ("head", 0), ("joined twice", 1)],
+)
+def test_the_gpus_plan_without_a_gpu(tmp_path, cuda_path, monkeypatch, name, by_pytorch):
+    kernels, device = cuda_path
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    net, x = binary_network(tmp_path, *ALL_OURS[name]), torch.rand(1, 3, 12, 20)
+    engine = Engine(net, Target.chosen(device, "fp16"))
+    assert error(engine(x)[0], net(x)[0]) < TOLERANCES["fp16"]
+    with engine.plan(x.shape) as plan:
+        assert sum(step.node.target is torch.cat for step in plan.steps.values()) == by_pytorch
+
+
+def test_each_pool_of_a_pyramid_starts_from_the_last(tmp_path):
+    engine = Engine(binary_network(tmp_path, *ALL_OURS["pools"]), Target.chosen("cpu"))
+    engine(torch.rand(1, 3, 12, 20))
+    with engine.plan((1, 3, 12, 20)) as plan:
+        assert [node.args[1] for node in plan.steps if node.target is resample] == [5, 5, 5]
 
 
 def test_routes_copy_nothing_and_the_whole_is_one_call(tmp_path):

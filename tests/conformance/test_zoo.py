@@ -58,3 +58,14 @@ def test_recorded_outputs(zoo_model, name, entry, device):
     tuned = dusknet.load(cfg, weights, device=device, precision="fp32")(x)
     for got, index in zip(tuned, net.heads or [max(wanted)], strict=True):
         assert error(got, wanted[index]) <= forward["tolerance"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["yolov4", "yolov7-tiny", "yolov3", "enet-coco", "darknet19"])
+def test_half_precision_is_as_close_as_pytorchs(zoo_model, monkeypatch, name):
+    cfg, weights, x = zoo_model(f"alexeyab/{name}.cfg")
+    exact, tuned = (dusknet.load(cfg, weights, precision=each)(x) for each in ("fp32", "fp16"))
+    monkeypatch.setenv("DUSKNET_KERNELS", "plain")
+    plain = dusknet.load(cfg, weights)(x)
+    ours, theirs = (max(map(error, outputs, exact)) for outputs in (tuned, plain))
+    assert ours < 2 * theirs + 1e-3

@@ -14,5 +14,5 @@ def binary_path(request):
 
 @pytest.fixture
 def turing_path(cuda_path, monkeypatch):
-    monkeypatch.setattr("dusknet.kernels.cuda.convolution._FIRST_WITH_AND", 1000)
+    monkeypatch.setattr("dusknet.kernels.cuda.direct._FIRST_WITH_AND", 1000)
     return cuda_path

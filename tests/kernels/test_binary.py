@@ -86,7 +86,7 @@ def test_short_floats_are_rounded_once(cuda_path, dtype):
 @pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])
 @pytest.mark.parametrize(("stride", "writes_floats"), [((1, 2), True), ((2, 1), False)])
 def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, writes_floats):
-    dtype = binary_path[0].float_type
+    dtype = binary_path[0].image_type
     weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
     ones = np.ones(count, np.float32)
     filters = replace(random_case(0)[0], weight=weight.astype(np.float32), gain=ones, bias=-ones)

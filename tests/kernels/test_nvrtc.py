@@ -1,5 +1,7 @@
 """Compiling needs no GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from support.convolutions import convolved, random_case
 
 from dusknet.kernels.filters import Filters
 from dusknet.kernels.inference import kernels_of
+from dusknet.kernels.maps import new_map
 
 nvrtc = pytest.importorskip("dusknet.kernels.cuda.nvrtc")
 driver = pytest.importorskip("dusknet.kernels.cuda.driver")
@@ -21,16 +24,18 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
-def test_every_kernel_compiles(monkeypatch, cache, capability):
+def test_every_kernel_compiles(monkeypatch, capability):
     kernels = set()
 
-    def compile_only(kernel, definitions, *_):
+    def compile_only(kernel, definitions, *_, **__):
         kernels.add(kernel)
         assert nvrtc.cubin(kernel.split(":")[0], definitions, capability).startswith(b"\x7fELF")
         return lambda: None
 
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability, multiprocessors=1))
     monkeypatch.setattr(driver, "bind", compile_only)
+    monkeypatch.setattr(driver, "describe_windows", lambda *_: b"")
+    monkeypatch.setattr("dusknet.kernels.cuda.tuning.fastest", lambda _, names, *rest: names[0])
     path = kernels_of("cuda"), torch.device("cpu")
     filters, x = random_case(7)
     convolved(path, filters, x, packed=True)
@@ -40,8 +45,17 @@ def test_every_kernel_compiles(monkeypatch, cache, capability):
     wide = Filters(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
     convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
     path[0].pool_signs(x, x, 1, (1, 1), 0)
-    assert len(list(cache.iterdir())) == 5
-    assert ("wgmma.cu:convolve" in kernels) == (capability == 90)
+    halves = new_map((1, 8, 4, 4), torch.float16, x.device)
+    floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), curve="mish")
+    for filters in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
+        path[0].convolve(filters, halves, halves, halves, None)
+    path[0].floats.resample(halves, halves, 3, (1, 1), 2, 1)
+    path[0].image_writer(halves).load(halves)
+    path[0].box_selector((1, 1, 1), x.device)
+
+    sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
+    for_hopper = set() if capability == 90 else {"wgmma.cu", "pipeline.cu"}
+    assert {kernel.split(":")[0] for kernel in kernels} == sources - for_hopper
 
 
 def test_cached_code_is_not_compiled_again(monkeypatch):

@@ -9,6 +9,8 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
+#define __shared__ static
 #define __launch_bounds__(...)
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
@@ -33,8 +35,13 @@ inline unsigned to_halves(float low, float high) {
 struct alignas(16) uint4 { unsigned words[4]; };
 inline uint4 __ldg(const uint4* address) { return *address; }
 inline void prefetch(const void*) {}
+inline float exponential(float x) { return expf(x); }
+inline float reciprocal(float x) { return 1 / x; }
+inline void let_next_kernel_start() {}
+inline void await_earlier_kernels() {}
+inline unsigned atomicAdd(unsigned* total, unsigned more) { return (*total += more) - more; }
 
-constexpr int MOST_THREADS = 512;
+constexpr int MOST_THREADS = 1024;
 static ucontext_t scheduler, fibers[MOST_THREADS];
 static bool finished[MOST_THREADS];
 static std::function<void()> kernel;
@@ -43,6 +50,14 @@ static std::vector<uint4> shared;
 // Every other thread of the block takes a turn before this returns.
 inline void wait() { swapcontext(&fibers[threadIdx.x], &scheduler); }
 inline void share_with_tensor_cores() { wait(); }
+inline void __syncthreads() { wait(); }
+inline bool __syncthreads_or(bool own) {
+  static bool of_each[MOST_THREADS], any;
+  of_each[threadIdx.x] = own;
+  wait();
+  if (threadIdx.x == 0) any = memchr(of_each, true, blockDim.x);
+  return any;
+}
 inline uint4* shared_memory() { return shared.data(); }
 
 inline void launch(unsigned blocks, unsigned threads, unsigned bytes, std::function<void()> call) {

@@ -1,7 +1,8 @@
-"""Runs the CUDA kernels on the CPU: g++ builds them against emulated_ptx.cuh."""
+"""Runs the CUDA kernels on the CPU: g++ builds them against the emulated_*.cuh."""
 
 import ctypes
 import shutil
+import struct
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -22,9 +23,15 @@ COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
 CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
-def bind(kernel, definitions, device, blocks, threads, job, shared_bytes=0):
+def bind(kernel, definitions, device, blocks, threads, job, shared_bytes=0, early=False):
     library = build(kernel, tuple(definitions.items()))
     return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(job))
+
+
+def describe_windows(x, size, stride, padding, pixels, depth):
+    steps = (x.stride(axis) for axis in (0, 2, 3))
+    fields = x.data_ptr(), *x.shape, *steps, size, *stride, padding, pixels, depth
+    return struct.pack("14q16x", *fields)
 
 
 @cache
@@ -33,7 +40,8 @@ def build(kernel, definitions):
     with TemporaryDirectory() as folder:
         for path in SOURCES.glob("*.cu*"):
             shutil.copy(path, folder)
-        shutil.copy(Path(__file__).with_name("emulated_ptx.cuh"), f"{folder}/ptx.cuh")
+        for path in Path(__file__).parent.glob("emulated_*.cuh"):
+            shutil.copy(path, f"{folder}/{path.name.removeprefix('emulated_')}")
         # A name of its own, or the loader would hand back an earlier library.
         library = f"{folder}/{Path(folder).name}.so"
         flags = [f"-D{key}={value}" for key, value in definitions]

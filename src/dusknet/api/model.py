@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from os import PathLike
 from typing import Literal, overload
 
@@ -108,10 +109,13 @@ class Model:
         """
         if not isinstance(image, list | tuple):
             return self.detect([image], thresh, nms, letter_box=letter_box)[0]
-        detector, results = self._detector, []
+        detector = self._detector
+        results: list[Detections] = []
         for batch in _in_batches(image, detector.batch):
-            finds = detector.find(batch, Search(thresh, nms, letter_box))
-            results += [Detections(*pair, self.names) for pair in zip(batch, finds, strict=True)]
+            with detector.finding(batch, Search(thresh, nms, letter_box)) as finds:
+                # Copies, so that a result still plots right after the caller has reused its buffer.
+                kept = [pixels.copy() for pixels in batch]
+                results += map(Detections, kept, finds(), repeat(self.names))
         return results
 
     @overload
@@ -183,5 +187,4 @@ def _as_pixels(image: ImageLike) -> Pixels:
         given = f"{pixels.dtype} of shape {pixels.shape}"
         raise DusknetError(f"an image array is uint8 of shape (height, width, 3), not {given}")
     colours = np.atleast_3d(pixels)[..., :3]
-    # A copy, so that the result still plots right after the caller has reused its buffer.
-    return np.broadcast_to(colours, (*pixels.shape[:2], 3)).copy()
+    return colours if colours.shape[2] == 3 else colours.repeat(3, 2)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dusknet.compiler.pipeline import Target, compile_network
 from dusknet.compiler.plan import Plan, undisturbed
+from dusknet.devices import raw_stream
 from dusknet.network import Network
 
 _SIZES_KEPT, _PLANS_KEPT = 4, 8
@@ -33,7 +34,8 @@ class Engine:
 
         self._plan = plan
         self._lock = Lock()
-        self._stream: torch.cuda.Stream | None = None
+        on_gpu = self.device.type == "cuda"
+        self._stream = torch.cuda.current_stream(self.device) if on_gpu else None
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         self.net.check_input(x)
@@ -54,8 +56,8 @@ class Engine:
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
         """The plan for inputs of this shape. It has one set of maps, so callers take turns."""
         with self._lock:
-            if self.device.type == "cuda":
-                earlier, self._stream = self._stream, torch.cuda.current_stream(self.device)
-                if earlier is not None and earlier != self._stream:
-                    self._stream.wait_stream(earlier)
+            earlier = self._stream
+            if earlier is not None and earlier.cuda_stream != raw_stream(self.device):
+                self._stream = torch.cuda.current_stream(self.device)
+                self._stream.wait_stream(earlier)
             yield self._plan(tuple(shape))

@@ -1,4 +1,4 @@
-"""The passes that put float layers on the CPU's kernels, and keep their maps in place."""
+"""The passes that put float layers on our kernels, and keep their maps in place."""
 
 from dataclasses import replace as changed
 from typing import Any
@@ -18,38 +18,43 @@ from dusknet.ops.upsample import upsample
 
 _MAKERS = maps.as_map, maps.resample, maps.channels_of, maps.join_maps
 _COPY = 1, (1, 1), 0, 1  # as `resample` takes it
-_FEW_FILTERS, _SMALL_WINDOW = 16, 72
+_SMALL_WINDOW = 72
 
 
 def is_map(node: Node) -> bool:
     return is_kernel_output(node) or node.target in _MAKERS
 
 
-def fuse_convolutions(graph: Graph) -> None:
+def fuse_convolutions(graph: Graph, fewest_filters: int) -> None:
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
-        if obstacle := _obstacle(weight, geometry):
+        if obstacle := _obstacle(weight, geometry, fewest_filters):
             node.meta.setdefault("fallback", obstacle)
         else:
             fuse(node, x, float_filters(weight, bias, geometry), curves=True)
 
 
 def fuse_squashing(graph: Graph) -> None:
+    """The result is fp32 whatever the other maps are, so it must be an output and nothing else."""
     for node in calls(graph, squash):
         x, *options = arguments(node)
-        if not (is_kernel_output(x) and only_user(x, squash)):
+        is_output = all(user.op == "output" for user in node.users)
+        if not (is_output and is_kernel_output(x) and only_user(x, squash)):
             continue
-        (fused, _), blend = arguments(x), as_blend(*options).numpy()
-        _, filters, residual = arguments(fused)
+        (fused, _), blend = arguments(x), as_blend(*options).numpy(force=True)
+        source, filters, residual = arguments(fused)
         if filters.curve == "logistic" and not blend[0].any():  # the sigmoid came before
             blend, filters = blend[[1, 0, 2]], changed(filters, curve=None)
-        if not (filters.binary or filters.curve or residual) and filters.slope == 1:
+        if (
+            not (filters.binary or filters.curve or residual or is_image(source))
+            and filters.slope == 1
+        ):
             fused.update_arg(1, changed(filters, blend=blend))
             fused.meta["layers"] = fused.meta["layers"] | node.meta["layers"]
             replace(node, x)
 
 
-def keep_in_maps(graph: Graph) -> None:
+def keep_in_maps(graph: Graph, granule: int, takes_image: bool) -> None:
     """What lies between kernels joins them, and what PyTorch makes for them is copied in."""
     copies: dict[Node, Node] = {}
 
@@ -62,15 +67,20 @@ def keep_in_maps(graph: Graph) -> None:
         x, *rest = arguments(node) or (None,)
         if node.target is fused_convolve:
             filters, residual = rest
-            direct = filters.binary or (is_image(x) and not filters.depthwise)
+            direct = filters.binary or (takes_image and is_image(x) and not filters.depthwise)
             node.args = x if direct else mapped(x), filters, residual and mapped(residual)
         elif node.target is torch.cat and rest == [1] and any(map(is_map, x)):
-            _join(node, [*map(mapped, x)])
-        elif isinstance(x, Node) and is_map(x) and (same := _on_a_map(node)):
+            if all(part.meta["shape"][0] % granule == 0 for part in x[:-1]):
+                _join(node, [*map(mapped, x)])
+            else:
+                node.meta.setdefault(
+                    "fallback", f"maps join only at multiples of {granule} channels"
+                )
+        elif isinstance(x, Node) and is_map(x) and (same := _on_a_map(node, granule)):
             replace(node, add_after(node, *same))
 
 
-def _on_a_map(node: Node) -> tuple[Any, ...] | None:
+def _on_a_map(node: Node, granule: int) -> tuple[Any, ...] | None:
     x, *rest = arguments(node)
     if node.target is max_pool:
         return maps.resample, x, *rest, 1
@@ -78,7 +88,8 @@ def _on_a_map(node: Node) -> tuple[Any, ...] | None:
         return maps.resample, x, *_COPY[:-1], *rest
     match node.target, rest:
         case Tensor.__getitem__, [(slice(start=None, stop=None), slice(step=None) as channels)]:
-            return maps.channels_of, x, *channels.indices(x.meta["shape"][0])[:2]
+            start, stop, _ = channels.indices(x.meta["shape"][0])
+            return None if start % granule else (maps.channels_of, x, start, stop)
     return None
 
 
@@ -96,12 +107,12 @@ def _join(node: Node, parts: list[Node]) -> None:
     replace(node, joined)
 
 
-def _obstacle(weight: Tensor, geometry: Geometry) -> str | None:
+def _obstacle(weight: Tensor, geometry: Geometry, fewest_filters: int) -> str | None:
     filters, window = len(weight), weight[0].numel()
     if geometry.groups > 1 and geometry.groups != filters * weight.shape[1]:
         return "our kernels take no groups of several channels"
     if geometry.dilation > 1:
         return "our kernels take no dilation"
-    if filters < _FEW_FILTERS and window > _SMALL_WINDOW:
+    if filters < fewest_filters and window > _SMALL_WINDOW:
         return "so few filters would leave our vectors nearly empty"
     return None

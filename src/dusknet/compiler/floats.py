@@ -1,8 +1,8 @@
-"""The passes over float convolutions."""
+"""The passes over float convolutions and pools."""
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
 from dusknet.kernels.filters import Border
@@ -10,6 +10,7 @@ from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.binarize import binarize_inputs
 from dusknet.ops.convolve import convolve
+from dusknet.ops.max_pool import max_pool
 
 
 def fold_batch_norm(graph: Graph) -> None:
@@ -35,6 +36,19 @@ def pad_signs(graph: Graph, border: Border) -> None:
             shape = channels, *(side + 2 * geometry.padding for side in size)
             padded = add_after(x, F.pad, x, [geometry.padding] * 4, "constant", border, shape=shape)
             node.args = padded, weight, bias, geometry._replace(padding=0)
+
+
+def cascade_pools(graph: Graph) -> None:
+    """Of pools that keep one input's size, as SPP's do, each takes up the next smaller's result."""
+    latest: dict[Node, tuple[Node, int]] = {}
+    for node in calls(graph, max_pool):
+        x, size, stride, padding = arguments(node)
+        if stride != (1, 1) or size % 2 == 0 or padding != size - 1:
+            continue
+        smaller, covered = latest.get(x, (x, 1))
+        if covered < size:
+            node.args = smaller, size - covered + 1, stride, size - covered
+            latest[x] = node, size
 
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:

@@ -15,7 +15,7 @@ from dusknet.compiler.float_maps import is_map
 from dusknet.compiler.fusing import FLOATS, SIGNS, is_kernel_output
 from dusknet.compiler.pipeline import Program
 from dusknet.kernels.filters import Filters
-from dusknet.kernels.inference import InferenceKernels
+from dusknet.kernels.inference import ImageWriter, InferenceKernels
 from dusknet.kernels.maps import Launch, new_map
 from dusknet.ops import maps, signs
 
@@ -45,11 +45,13 @@ class Lowering:
         self.arena = Arena(program.target.device)
         self._joined: dict[Node, Tensor] = {}
 
-    def input_map(self, node: Node) -> Tensor:
+    def input_map(self, node: Node) -> tuple[Tensor, ImageWriter | None]:
         shape, target = self._shape(node), self._program.target
-        if any(_is_fused(user) and user.args[0] is node for user in node.users):
-            return self._kernels.image_map(shape, target.device, _margin(node))
-        return new_map(shape, target.dtype, target.device)
+        if not any(_is_fused(user) and user.args[0] is node for user in node.users):
+            return new_map(shape, target.dtype, target.device), None
+        home = self._kernels.image_map(shape, target.device, _margin(node))
+        writer = self._kernels.image_writer
+        return home, writer(home) if writer else None
 
     def step(self, node: Node, values: Values, dying: list[Node]) -> Step:
         """`values` are those that are live before the node, and `dying` is read last by it."""
@@ -79,9 +81,9 @@ class Lowering:
                 (x,), home = arguments(node), self._floats(node, list(values.values()))
                 return Step(node, "PyTorch", lambda now: home.copy_(now[x]))
             case maps.resample:
-                assert self._kernels.resample is not None
+                assert self._kernels.floats is not None
                 y = self._floats(node, list(values.values()))
-                return _bound(node, self._kernels.resample(given[0], y, *given[1:]), y)
+                return _bound(node, self._kernels.floats.resample(given[0], y, *given[1:]), y)
             case maps.channels_of:
                 return _in_place(node, maps.channels_of(*given))
             case maps.join_maps:
@@ -128,9 +130,11 @@ class Lowering:
             if whole not in self._joined:
                 self._joined[whole] = self._floats(whole, live)
             return self._joined[whole].narrow(1, start, node.meta["shape"][0])
-        dtype = self._program.target.dtype
+        squashed = is_kernel_output(node) and arguments(arguments(node)[0])[1].blend is not None
+        dtype = torch.float32 if squashed else self._program.target.dtype
+        margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
         multiple = self._kernels.channel_multiple(node.meta["shape"][0])
-        return self.arena.take(self._shape(node), dtype, _margin(node), multiple, live)
+        return self.arena.take(self._shape(node), dtype, margin, multiple, live)
 
     def _signs(self, node: Node, values: Values) -> Tensor:
         return self.arena.take(self._shape(node), torch.int32, _margin(node), 1, values.values())

@@ -51,20 +51,22 @@ def compile_network(
 ) -> Program:
     graph = _folded(net, target, outputs, size)
     kernels = _kernels_for(graph, target)
-    all_floats_too = kernels is not None and kernels.resample is not None
+    takes_image = kernels is not None and kernels.image_type == target.dtype
+    on_floats = kernels and kernels.floats
     if kernels:
         bits.pack_convolutions(graph, target.xnor_padding)
         graph.eliminate_dead_code()
-        if kernels.float_type == target.dtype:
-            bits.fuse_first_layer(graph)
+    if takes_image:
+        bits.fuse_first_layer(graph)
     floats.pad_signs(graph, target.xnor_padding)
-    if all_floats_too:
-        float_maps.fuse_convolutions(graph)
+    if on_floats:
+        floats.cascade_pools(graph)
+        float_maps.fuse_convolutions(graph, on_floats.fewest_filters)
         float_maps.fuse_squashing(graph)
     bits.hoist_signs(graph)
     graph.eliminate_dead_code()
-    if all_floats_too:
-        float_maps.keep_in_maps(graph)
+    if on_floats:
+        float_maps.keep_in_maps(graph, on_floats.granule, takes_image)
     floats.cast_weights(graph, target.dtype)
     return Program(graph, target, kernels)
 
@@ -87,7 +89,7 @@ def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[in
 
 def _kernels_for(graph: Graph, target: Target) -> InferenceKernels | None:
     needy = bits.xnor_convolutions(graph)
-    if not (needy or (target.device.type == "cpu" and calls(graph, convolve))):
+    if not calls(graph, convolve):
         return None
     try:
         return inference_kernels(target.device, target.dtype)

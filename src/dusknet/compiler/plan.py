@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import groupby
 from operator import add
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from dusknet.compiler.pipeline import Program
 from dusknet.devices import capture, computing_on, on_device
 
 Visit = Callable[[Step, Values], object]
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -31,52 +33,62 @@ def _run(step: Step, values: Values) -> object:
 
 
 class Plan:
-    """The first run lowers each node as it comes to it. From the second, Python stands aside.
+    """The first run lowers each node as it comes to it. After the second, Python stands aside.
 
     On a GPU the steps are captured as a graph. On a CPU each run of kernels becomes one call.
     """
 
     def __init__(self, program: Program, images: int) -> None:
-        self._lowering = Lowering(program, images)
+        self._lowering, self.kernels = Lowering(program, images), program.kernels
         self._placeholder, *self._nodes, output = program.graph.nodes
         self._outputs: list[Node] = arguments(output)[0]
-        self._input = self._lowering.input_map(self._placeholder)
+        self.input, self.writer = self._lowering.input_map(self._placeholder)
         last_reader = {x: node for node in program.graph.nodes for x in node.all_input_nodes}
         self._dying = {
             node: [x for x in node.all_input_nodes if last_reader[x] is node]
             for node in self._nodes
         }
-        self._captured: tuple[torch.cuda.CUDAGraph, list[Tensor]] | None = None
+        self._lowered = False
+        self._captured: dict[object, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._merged: list[Callable[[Values], None]] = []
         self.steps: dict[Node, Step] = {}
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Outputs in fp32 that are the caller's to keep."""
-        self._input.copy_(x)
-        if not self.steps or len(self.steps) < len(self._nodes):
-            outputs = self.walk()
-        elif self._input.is_cuda:
-            if not self._captured:
-                with on_device(self._input.device):
-                    self._captured = capture(self.walk)
-            graph, outputs = self._captured
+        (self.writer.load if self.writer else self.input.copy_)(x)
+        return [output.to(torch.float32, copy=True) for output in self.run(list)]
+
+    def run(self, then: Callable[[list[Tensor]], Result]) -> Result:
+        """`then` of the outputs for what `input` holds. The next run may overwrite the result.
+
+        On a GPU `then` becomes part of a graph, so it must not wait for the device.
+        """
+        if then in self._captured:
+            graph, result = self._captured[then]
             graph.replay()
-        else:
-            self._merged = self._merged or list(self._merge())
-            values: Values = {self._placeholder: self._input}
-            with undisturbed(self._input.device):
-                for part in self._merged:
-                    part(values)
-            outputs = [values[node] for node in self._outputs]
-        return [output.to(torch.float32, copy=True) for output in outputs]
+            return result
+        result = then(self._walk_merged() if self._lowered and self.input.is_cpu else self.walk())
+        if self._lowered and self.input.is_cuda:
+            with on_device(self.input.device):
+                self._captured[then] = capture(lambda: then(self.walk()))
+        self._lowered = True
+        return result
 
     def walk(self, visit: Visit = _run) -> list[Tensor]:
-        values: Values = {self._placeholder: self._input}
-        with undisturbed(self._input.device):
+        values: Values = {self._placeholder: self.input}
+        with undisturbed(self.input.device):
             for node in self._nodes:
                 if node not in self.steps:
                     self.steps[node] = self._lowering.step(node, values, self._dying[node])
                 self._take(self.steps[node], visit, values)
+        return [values[node] for node in self._outputs]
+
+    def _walk_merged(self) -> list[Tensor]:
+        self._merged = self._merged or list(self._merge())
+        values: Values = {self._placeholder: self.input}
+        with undisturbed(self.input.device):
+            for part in self._merged:
+                part(values)
         return [values[node] for node in self._outputs]
 
     def _take(self, step: Step, visit: Visit, values: Values) -> None:

@@ -10,8 +10,8 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Graph, Node
+from torch import Tensor, nn
+from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -22,7 +22,7 @@ from dusknet.network import Network
 
 def trace(net: Network, nothing: Tensor, outputs: Sequence[int]) -> Graph:
     """Each node's `meta` has its `shape` for one image, and the `layers` whose work it does."""
-    recorder = _Recorder(nothing)
+    recorder = _Recorder([nothing])
 
     def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
         recorder.layer = index
@@ -35,12 +35,24 @@ def trace(net: Network, nothing: Tensor, outputs: Sequence[int]) -> Graph:
     return recorder.graph
 
 
+def without_constant_work(
+    function: Callable[[list[Tensor]], list[Tensor]], nothings: list[Tensor]
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """`function` for inputs like these empty batches, with what does not depend on them done."""
+    with _Recorder(nothings) as recorder:
+        results = function(nothings)
+    recorder.graph.output([recorder.nodes[result] for result in results])
+    interpreter = Interpreter(nn.Module(), graph=recorder.graph)
+    return lambda inputs: interpreter.run(*inputs)
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self, nothing: Tensor) -> None:
+    def __init__(self, nothings: list[Tensor]) -> None:
         super().__init__()
         self.graph, self.layer = Graph(), 0
         self.nodes = WeakTensorKeyDictionary()
-        self._note(nothing, self.graph.placeholder("images"))
+        for nothing in nothings:
+            self._note(nothing, self.graph.placeholder("images"))
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None

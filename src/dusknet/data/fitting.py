@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from dusknet.formats.images import Pixels, with_channels
 from dusknet.network import Network
 
-_LETTERBOX_GREY = 0.5
+LETTERBOX_GREY = 0.5
+_MOST_PINNED = 32 << 20  # bytes: PyTorch keeps pinned memory for good
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Fit:
             return resized
         across, down = self.outer[0] - self.inner[0], self.outer[1] - self.inner[1]
         left, top = int(across / 2), int(down / 2)
-        return F.pad(resized, (left, across - left, top, down - top), value=_LETTERBOX_GREY)
+        return F.pad(resized, (left, across - left, top, down - top), value=LETTERBOX_GREY)
 
 
 def check_takes_images(net: Network) -> None:
@@ -52,11 +54,18 @@ def check_takes_images(net: Network) -> None:
         raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
 
 
+def as_bytes(image: Pixels, channels: int, device: torch.device) -> Tensor:
+    """(H, W, channels), contiguous."""
+    pixels = with_channels(image, channels)
+    pinned = device.type == "cuda" and pixels.size <= _MOST_PINNED
+    staged = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=pinned)
+    np.copyto(staged.numpy(), pixels)
+    return staged.to(device, non_blocking=pinned)
+
+
 def as_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(1, channels, H, W) from 0 to 1. The bytes travel, and become floats on the device."""
-    return (
-        torch.from_numpy(with_channels(image, channels)).to(device)[None].permute(0, 3, 1, 2) / 255
-    )
+    return as_bytes(image, channels, device)[None].permute(0, 3, 1, 2) / 255
 
 
 def size_of(image: Tensor) -> tuple[int, int]:
@@ -65,6 +74,8 @@ def size_of(image: Tensor) -> tuple[int, int]:
 
 def boxes_in_images(boxes: Tensor, fits: list[Fit]) -> Tensor:
     """(N, boxes, 4) from fractions of the network's input to fractions of each image."""
+    if all(fit.inner == fit.outer for fit in fits):
+        return boxes
     shares = [[fit.inner[axis] / fit.outer[axis] for axis in (0, 1)] for fit in fits]
     share = boxes.new_tensor(shares)[:, None]
     return torch.cat([(boxes[..., :2] - 0.5) / share + 0.5, boxes[..., 2:] / share], -1)

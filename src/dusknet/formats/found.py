@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+Columns = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]
+"""The first four fields of `Found`."""
+
+_TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
+
 
 @dataclass(frozen=True)
 class Found:
@@ -29,8 +34,7 @@ class Found:
 
     def corners(self) -> NDArray[np.float64]:
         """Left, top, right and bottom, in pixels."""
-        centre, half = self.boxes[:, :2], self.boxes[:, 2:] / 2
-        return np.hstack([centre - half, centre + half]) * np.tile(self.image_size, 2)
+        return self.boxes @ _TO_CORNERS * (*self.image_size, *self.image_size)
 
     def best_class_of_each_box(self) -> "Found":
         return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))

@@ -34,11 +34,11 @@ class Filters:
     border: Border = 0
     """What signs are padded with."""
     curve: str | None = None
-    """An activation in place of the slope, for the CPU alone."""
+    """An activation in place of the slope, for float filters alone."""
     blend: Floats | None = None
     """Likewise: rows a, b and c, for each filter's a * sigmoid(z) + b * z + c."""
     depthwise: bool = False
-    """Each filter reads its own channel. For the CPU alone."""
+    """Each filter reads its own channel."""
 
     @property
     def binary(self) -> bool:

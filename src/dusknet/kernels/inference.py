@@ -3,36 +3,56 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from dusknet.formats.found import Columns
 from dusknet.kernels.filters import Filters
 from dusknet.kernels.maps import Launch
 from dusknet.kernels.support import first_line, forced_kernels
 
 _TURING = (7, 5)
 
+BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], list[Columns] | None]
+"""`ops.best_boxes`, but None where too many boxes pass the threshold."""
+
 
 class Unavailable(Exception):
-    """Why there are no binary kernels."""
+    """Why there are no kernels."""
+
+
+class FloatKernels(NamedTuple):
+    resample: Callable[[Tensor, Tensor, int, tuple[int, int], int, int], Launch]
+    granule: int
+    """A view of a map must start at a multiple of so many channels."""
+    need_margins: bool
+    fewest_filters: int
+    """With fewer, PyTorch is the faster unless the window is small."""
+
+
+class ImageWriter(Protocol):
+    def load(self, x: Tensor) -> None: ...
+
+    def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None: ...
 
 
 class InferenceKernels(NamedTuple):
-    """ops/signs.py says what each computes."""
+    """`ops` has the reference of each."""
 
     convolve: Callable[[Filters, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
     pack_signs: Callable[[Tensor, Tensor], Launch]
     pool_signs: Callable[[Tensor, Tensor, int, tuple[int, int], int], Launch]
-    float_type: torch.dtype
-    """What `convolve` needs its input to be, if that is not signs."""
+    image_type: torch.dtype
     image_map: Callable[[tuple[int, ...], torch.device, int], Tensor]
     """A map of that type, with a margin, laid out as suits a first layer."""
     channel_multiple: Callable[[int], int]
     """What a pixel of so many output channels is padded to a multiple of."""
-    resample: Callable[[Tensor, Tensor, int, tuple[int, int], int, int], Launch] | None
+    floats: FloatKernels | None
     """Present where `convolve` beats PyTorch on floats too."""
+    image_writer: Callable[[Tensor], ImageWriter] | None = None
+    box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector] | None = None
 
 
 def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKernels:
@@ -42,9 +62,9 @@ def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKern
     if device.type == "cpu" and dtype != torch.float32:
         raise Unavailable("the CPU's kernels need fp32")
     if device.type not in ("cpu", "cuda"):
-        raise Unavailable(f"there are no binary kernels for {device.type}")
+        raise Unavailable(f"we have no kernels for {device.type}")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _TURING:
-        raise Unavailable("this GPU has no 1-bit tensor cores")
+        raise Unavailable("our kernels need a GPU of Turing's age or newer")
     try:
         return _tried_kernels(device)
     except (ImportError, OSError, RuntimeError) as error:
@@ -52,17 +72,7 @@ def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKern
 
 
 def kernels_of(kind: str) -> InferenceKernels:
-    convolution = import_module(f"dusknet.kernels.{kind}.convolution")
-    signs = import_module(f"dusknet.kernels.{kind}.signs")
-    return InferenceKernels(
-        convolution.convolve,
-        signs.pack_signs,
-        signs.pool_signs,
-        convolution.FLOAT_TYPE,
-        convolution.image_map,
-        convolution.channel_multiple,
-        convolution.RESAMPLE,
-    )
+    return import_module(f"dusknet.kernels.{kind}.inference").KERNELS
 
 
 @cache

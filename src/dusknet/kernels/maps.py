@@ -2,7 +2,8 @@
 
 A map is an (N, C, H, W) view of channels-last memory. In a map of signs, C counts int32 words, bit
 b of word w is set where channel 32w + b is not negative, and spare bits are clear. A map that is
-convolved lies inside a margin of zeros, so that no kernel tests for the image's edge.
+convolved lies inside a margin of zeros, so that no kernel tests for the image's edge. Only a GPU's
+float maps have none: cuDNN and the copy engine do their own padding.
 """
 
 import math

@@ -12,13 +12,11 @@ from torch import Tensor
 from dusknet.kernels.cpu import depthwise, direct, first_layer, winograd, xnor
 from dusknet.kernels.cpu.epilogue import CURVES, Job
 from dusknet.kernels.cpu.jobs import Map
-from dusknet.kernels.cpu.resample import resample
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import FEATURES, HALF, LANES
 from dusknet.kernels.filters import Filters, bases, most_misses, widened
 from dusknet.kernels.maps import Launch, new_memory, with_margin, words_for
 
-FLOAT_TYPE = torch.float32
 _NAMES = {
     "+avx512vpopcntdq": "AVX-512 VPOPCNTDQ",
     "+avx512f": "AVX-512",
@@ -26,25 +24,11 @@ _NAMES = {
     "+neon": "NEON",
 }
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
-RESAMPLE = resample if "+avx2" in FEATURES else None  # others are not measured against PyTorch
 _FEWEST_FOR_WINOGRAD = 32  # channels and filters, below which the transforms cost too much
 _MOST_FOR_WINOGRAD = 512**2  # their product: its weights take four times the memory
 _SMALLEST_SIDE_FOR_WINOGRAD = 7
 # Plans for different batch sizes share their weights.
 _laid_out: WeakKeyDictionary[Filters, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
-
-
-def channel_multiple(channels: int) -> int:
-    """Pixels start on cache lines, unless several fit in one."""
-    return HALF if channels > HALF else 4
-
-
-def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
-    """Channels first, so that a vector is neighbouring pixels."""
-    images, channels, height, width = shape
-    outer = images, channels, height + 2 * margin, width + 2 * margin
-    whole = torch.zeros(outer, dtype=FLOAT_TYPE, device=device)
-    return whole[..., margin : margin + height, margin : margin + width]
 
 
 def convolve(

@@ -9,7 +9,9 @@ from torch import Tensor
 from dusknet.errors import DusknetError
 
 FLOAT_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
+OCTET = 8  # the channels that a thread loads or stores at once
 _LIMIT = 2**31  # of anything that a kernel counts
+_THREADS = 256
 
 
 class Divisor(Structure):
@@ -45,5 +47,10 @@ class Map(Structure):
 
 def countable(count: int) -> int:
     if count >= _LIMIT:
-        raise DusknetError("the input is too large for the binary kernels; use a smaller batch")
+        raise DusknetError("the input is too large for the GPU's kernels; use a smaller batch")
     return count
+
+
+def flat_grid(threads: int) -> tuple[int, int]:
+    """The blocks and their size, for so many threads that share nothing."""
+    return -(-countable(threads) // _THREADS), _THREADS

@@ -1,37 +1,19 @@
-"""The launcher of mma.cu and wgmma.cu."""
+"""Choosing a convolution's kernel."""
 
-from ctypes import Structure, c_float, c_uint, c_void_p
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Map, Pixels, countable
-from dusknet.kernels.cuda.tiles import Problem, Tile, choose_tile
-from dusknet.kernels.filters import Filters, Floats, Ints, bases, most_misses, widened
-from dusknet.kernels.maps import Launch, new_map, with_margin
+from dusknet.kernels.cuda import direct, driver, octets, pipeline, tuning
+from dusknet.kernels.cuda.arguments import OCTET
+from dusknet.kernels.cuda.ending import Ending
+from dusknet.kernels.cuda.pipeline_tiles import Tile, promising_tiles
+from dusknet.kernels.filters import Filters
+from dusknet.kernels.maps import Launch
 
-FLOAT_TYPE = torch.float16
-RESAMPLE = None
-_HALVES_TO_A_LOAD = 4
-_FIRST_WITH_AND = 80  # Turing has only XOR, which later chips emulate slowly
-
-
-class _Convolution(Structure):
-    _fields_ = (
-        *((name, Map) for name in ("windows", "residual", "floats", "signs")),
-        *((name, c_void_p) for name in ("weights", "kinds", "table", "gain", "bias")),
-        *(("pixels", Pixels), ("input_row", c_uint), ("slope", c_float), ("zero", c_uint)),
-    )
-
-
-def channel_multiple(_: int) -> int:
-    return 8  # filters to a lane
-
-
-def image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
-    return new_map(shape, FLOAT_TYPE, device, margin, _HALVES_TO_A_LOAD)
+_CUDNN = "cuDNN"
 
 
 def convolve(
@@ -41,75 +23,33 @@ def convolve(
     floats: Tensor | None,
     signs: Tensor | None,
 ) -> Launch:
-    """Write either output, or both. Float filters take a map of halves."""
-    output = signs if floats is None else floats
-    assert output is not None
-    chip, pixels = driver.chip(x.device), Pixels.of(output)
-    product = "AND" if chip.capability >= _FIRST_WITH_AND else "XOR"
-    product = product if filters.binary else "HALVES"
-    image, _, row, words = (stride * x.element_size() // 4 for stride in x.stride())
-    corner = with_margin(x, filters.padding).data_ptr()
-    windows = Map(corner, countable(image), 1, row * filters.stride[0], words * filters.stride[1])
-    signs_only = filters.binary and floats is None and residual is None
-    adds = residual is not None
-    problem = Problem(product, pixels.count, filters.count, filters.size, words, signs_only, adds)
-    tile = choose_tile(problem, chip)
+    """Write either output, or both."""
+    if filters.binary or x.stride(3) < OCTET:  # only an image's pixels are so close
+        return direct.convolve(filters, x, residual, floats, signs)
+    ending = Ending.of(filters, x, residual, floats, signs)
+    if filters.depthwise:
+        return octets.depthwise(filters, x, ending)
 
-    arrays = _dealt(filters, tile), *_tables(filters, problem, tile, *x.shape[2:])
-    constants = [torch.from_numpy(array).to(x.device) for array in arrays]
-    job = _Convolution(
-        windows,
-        *map(Map.of, (residual, floats, signs)),
-        *(constant.data_ptr() for constant in constants),
-        *(pixels, row, filters.slope),
-    )
-    floating = floats if residual is None else residual
-    definitions: dict[str, int | str] = {
-        "PRODUCT": product,
-        "SIZE": filters.size,
-        "WORDS": words,
-        "FILTERS": filters.count,
-        **{name.upper(): int(value) for name, value in tile._asdict().items()},
-        "Float": "float" if floating is None else FLOAT_TYPES[floating.dtype],
-        "WRITES_FLOATS": int(floats is not None),
-        "ADDS_RESIDUAL": int(adds),
-        "WRITES_SIGNS": int(signs is not None),
+    pixels, chip = ending.fields.pixels.count, driver.chip(x.device)
+    tiles: list[Tile] = promising_tiles(filters, pixels, chip) if x.element_size() == 2 else []
+    rivals: dict[str, Callable[[Filters, Tensor, Ending], Launch]] = {
+        repr(tile): partial(pipeline.convolve, tile) for tile in tiles
     }
-    instruction, shared_bytes = ("wgmma", arrays[0][0].nbytes) if tile.wgmma else ("mma", 0)
-    grid = tile.blocks(pixels.count, filters.count, chip), 32 * tile.warps
-    call = driver.bind(
-        f"{instruction}.cu:convolve", definitions, x.device, *grid, job, shared_bytes
-    )
-    name = f"CUDA {instruction} {product.lower()}, {tile.pixels}x{tile.filters} tiles"
-    return Launch(name, call, constants)
+    rivals[_CUDNN] = octets.by_cudnn
+
+    def on_trial() -> dict[str, Launch]:
+        """They leave the real floats alone, which may hold the residual."""
+        variants = (pipeline.definitions(tile, ending) for tile in tiles)
+        driver.preload("pipeline.cu", variants, x.device)
+        spare = None if floats is None else _laid_out_like(floats)
+        trial = Ending.of(filters, x, residual, spare, signs)
+        trial.constants.extend([] if spare is None else [spare])
+        return {name: launch(filters, x, trial) for name, launch in rivals.items()}
+
+    problem = x.shape, x.stride(), filters.count, str(filters), filters.padding, ending.definitions
+    return rivals[tuning.fastest(problem, list(rivals), on_trial, x.device)](filters, x, ending)
 
 
-def _tables(
-    filters: Filters, problem: Problem, tile: Tile, height: int, width: int
-) -> tuple[Ints, Ints, Floats, Floats]:
-    """The kinds as offsets into the table, the table, the gains and the biases."""
-    kinds, table = (most_misses if problem.signs_only else bases)(filters, height, width)
-    if problem.product == "AND":
-        set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
-        table = table - (set_bits if problem.signs_only else 2 * set_bits).astype(np.int32)
-    table, gain, bias = (widened(x, tile.filters) for x in (table, filters.gain, filters.bias))
-    return kinds * table.shape[1], table, gain, bias
-
-
-def _dealt(filters: Filters, tile: Tile) -> Ints:
-    """The weights in the order that the tile's kernel describes."""
-    if filters.binary:
-        words = filters.words()
-    else:
-        spare = -filters.weight.shape[-1] % _HALVES_TO_A_LOAD
-        halves = np.pad(filters.weight, [(0, 0)] * 3 + [(0, spare)]).astype(np.float16, order="C")
-        words = halves.reshape(filters.count, -1).view(np.int32)
-    words = np.pad(
-        widened(words.T, tile.filters).T, [(0, 0), (0, -words.shape[1] % (4 * tile.run))]
-    )
-    # Filter 8a + 2b + c of block k's group g is column 2a + c of that group's tile b.
-    # Word 2u + h of the run that lane t loads in stage s is word t of half h of step u.
-    stages, steps = words.shape[1] // (4 * tile.run), tile.run // 2
-    named = words.reshape(-1, tile.groups, 4, 4, 2, stages, 4, steps, 2)
-    order = "ksugbhact" if tile.wgmma else "kgsbactuh"
-    return np.ascontiguousarray(np.einsum(f"kgabcstuh->{order}", named))
+def _laid_out_like(x: Tensor) -> Tensor:
+    memory = torch.empty(len(x) * x.stride(0), dtype=x.dtype, device=x.device)
+    return memory.as_strided(x.shape, x.stride())

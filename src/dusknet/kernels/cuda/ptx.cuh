@@ -1,4 +1,4 @@
-// Every line of PTX that the kernels use. The tests swap this file for one that runs on a CPU.
+// With hopper.cuh, all the kernels' PTX. The tests swap this file for one that runs on a CPU.
 #pragma once
 
 // The three products of a 16-row by an 8-column tile, each 32 bytes deep. Lane 4g + t brings two
@@ -47,14 +47,38 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline float exponential(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// From Hopper on, a kernel may be launched, and prepare itself, while the one before it runs.
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Hopper alone has the next three.
 
 __device__ inline uint4* shared_memory() {
-  extern __shared__ __align__(128) uint4 dynamic[];
+  extern __shared__ __align__(1024) uint4 dynamic[];
   return dynamic;
 }
 
-// A barrier, after which wgmma sees what the block has written to shared memory.
+// A barrier, after which wgmma and the copy engine see what the block has written to shared memory.
 __device__ inline void share_with_tensor_cores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();

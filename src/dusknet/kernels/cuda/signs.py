@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Divisor, Map, Pixels, countable
+from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Divisor, Map, Pixels, flat_grid
 from dusknet.kernels.maps import Launch
-
-_THREADS = 256
 
 
 class _Packing(Structure):
@@ -45,8 +43,5 @@ def pool_signs(
 def _launch(
     name: str, job: Structure, threads: int, dtype: torch.dtype, device: torch.device
 ) -> Launch:
-    blocks = -(-countable(threads) // _THREADS)
-    run = driver.bind(
-        f"signs.cu:{name}", {"Float": FLOAT_TYPES[dtype]}, device, blocks, _THREADS, job
-    )
-    return Launch("CUDA", run)
+    definitions, grid = {"Float": FLOAT_TYPES[dtype]}, flat_grid(threads)
+    return Launch("CUDA", driver.bind(f"signs.cu:{name}", definitions, device, *grid, job))

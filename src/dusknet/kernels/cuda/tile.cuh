@@ -5,7 +5,7 @@
 // lie in memory, and the host stores the weights to match. It also deals out the columns so that a
 // lane ends up with eight neighbouring filters: one byte of signs, or one 16-byte store of halves.
 //
-// convolution.py defines:
+// direct.py defines:
 //   PRODUCT              AND or XOR of signs, or HALVES
 //   SIZE, WORDS, FILTERS the window's side, the 32-bit words to an input pixel, the filters
 //   RUN                  the words that a lane loads at once
@@ -13,8 +13,9 @@
 //   WARPS                to a block; they share their filters
 //   RESIDENT             the blocks that a multiprocessor must have registers for
 //   AHEAD                the stages whose operands mma.cu keeps in flight
-//   Float, WRITES_FLOATS, ADDS_RESIDUAL, WRITES_SIGNS
+//   Float, CURVE, WRITES_FLOATS, ADDS_RESIDUAL, WRITES_SIGNS
 #pragma once
+#include "activations.cuh"
 #include "maps.cuh"
 
 enum Product { AND, XOR, HALVES };
@@ -139,7 +140,7 @@ struct Tile {
     for (int i = 7; i >= 0; i--) {
       const Sum own = score(row, group, i);
       const float z = gain[i] * (PRODUCT == HALVES ? own : 2 * own + entries[i]) + bias[i];
-      y[i] = fmaxf(z, job.slope * z) + 0.0f;  // which turns -0, a positive, into 0
+      y[i] = activated(z, job.slope) + 0.0f;  // which turns -0, a positive, into 0
       if (ADDS_RESIDUAL) y[i] += residual[i];
       const unsigned top = COMPARES_INTEGERS ? (int)own + entries[i] : __float_as_uint(y[i]);
       negatives = __funnelshift_l(top, negatives, 1);

@@ -1,22 +1,35 @@
 """From images to boxes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
-from dusknet.data.fitting import Fit, as_input, boxes_in_images, check_takes_images
+from dusknet.compiler.plan import Plan
+from dusknet.compiler.trace import without_constant_work
+from dusknet.data.fitting import (
+    LETTERBOX_GREY,
+    Fit,
+    as_bytes,
+    as_input,
+    boxes_in_images,
+    check_takes_images,
+)
 from dusknet.data.scanning import batch_size, readable_batches
 from dusknet.errors import DusknetError
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels
+from dusknet.kernels.inference import BoxSelector
+from dusknet.layers.base import INPUT
 from dusknet.layers.head import HeadOptions
 from dusknet.network import Network
-from dusknet.ops.nms import nms
+from dusknet.ops.best_boxes import best_boxes
 
 USUAL_NMS = 0.45
 
@@ -57,17 +70,27 @@ class Detector:
         self._engine, self._net = engine.for_still_images(), engine.net
         self._head = last_head(engine.net)
         self._size = engine.net.settings.width, engine.net.settings.height
+        self._decoder = cache(partial(_decoder, engine.net, engine.device))
+        self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
         self.batch = batch_size(engine.net.settings, engine.device)
 
     def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
         """What is in these RGB images, run as one batch."""
-        letter_box = (
-            search.letter_box or self._net.settings.letter_box or self._net.dialect.letter_box
-        )
-        sizes = [(image.shape[1], image.shape[0]) for image in images]
-        fits = [Fit.of(size, self._size, letter_box) for size in sizes]
-        inputs = [fit.apply(self._upload(image)) for fit, image in zip(fits, images, strict=True)]
-        return self.select(self._engine(torch.cat(inputs)), fits, sizes, search)
+        with self.finding(images, search) as results:
+            return results()
+
+    @contextmanager
+    def finding(
+        self, images: Sequence[Pixels], search: Search
+    ) -> Iterator[Callable[[], list[Found]]]:
+        """`find` in two halves, between which a GPU works and the host is free."""
+        fits, sizes = self._fits(images, search), [image.shape[1::-1] for image in images]
+        with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
+            for index, (fit, image) in enumerate(zip(fits, images, strict=True)):
+                self._load(plan, index, fit, image)
+            boxes, scores = plan.run(self._decoder(search.proposals))
+            selector = self._selector(plan, scores, search)
+            yield partial(self._select, boxes, scores, fits, sizes, search, selector)
 
     def scan(self, paths: Sequence[Path], search: Search) -> Iterator[tuple[int, Found]]:
         """Each readable file's index and boxes."""
@@ -78,26 +101,55 @@ class Detector:
         self, outputs: list[Tensor], fits: list[Fit], sizes: list[tuple[int, int]], search: Search
     ) -> list[Found]:
         """Decode the heads' outputs, and keep what passes the threshold and NMS."""
-        boxes, objectness, probabilities = self._net.predictions(outputs)
-        boxes = boxes_in_images(boxes, fits)
-        scores = (
-            objectness[..., None] if search.proposals else objectness[..., None] * probabilities
-        )
-        passes = (scores > search.thresh) & boxes.isfinite().all(-1, keepdim=True)
-        image, box_id, kind = passes.nonzero(as_tuple=True)
-        columns = image, boxes[image, box_id], scores[image, box_id, kind], kind, box_id
+        boxes, scores = self._decoder(search.proposals)(outputs)
+        return self._select(boxes, scores, fits, sizes, search, None)
 
-        if search.nms > 0:
-            beta = None if search.proposals else self._head.nms_beta
-            kept = nms(columns[1], columns[2], image * scores.shape[2] + kind, search.nms, beta)
-            columns = tuple(column[kept] for column in columns)  # type: ignore[assignment]
-        owner, *fields = (column.cpu().numpy() for column in columns)
-        order = np.lexsort((-fields[1], owner))
-        by_image = np.split(order, np.searchsorted(owner[order], range(1, len(sizes))))
+    def _select(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        fits: list[Fit],
+        sizes: list[tuple[int, int]],
+        search: Search,
+        selector: BoxSelector | None,
+    ) -> list[Found]:
+        beta = None if search.proposals else self._head.nms_beta
+        given = boxes_in_images(boxes, fits), scores, search.thresh, search.nms, beta
+        found = (selector and selector(*given)) or best_boxes(*given)
+        return [Found(*columns, size) for columns, size in zip(found, sizes, strict=True)]
+
+    def _selector(self, plan: Plan, scores: Tensor, search: Search) -> BoxSelector | None:
+        if not (plan.kernels and plan.kernels.box_selector):
+            return None
+        if search.proposals not in (known := self._selectors.setdefault(plan, {})):
+            known[search.proposals] = plan.kernels.box_selector(scores.shape, scores.device)
+        return known[search.proposals]
+
+    def _fits(self, images: Sequence[Pixels], search: Search) -> list[Fit]:
+        net = self._net
+        letter_box = search.letter_box or net.settings.letter_box or net.dialect.letter_box
+        return [Fit.of(image.shape[1::-1], self._size, letter_box) for image in images]
+
+    def _load(self, plan: Plan, index: int, fit: Fit, image: Pixels) -> None:
+        channels, device = self._net.settings.channels, self._engine.device
+        if plan.writer:
+            plan.writer.fit(index, as_bytes(image, channels, device), fit.inner, LETTERBOX_GREY)
+        else:
+            plan.input[index].copy_(fit.apply(as_input(image, channels, device))[0])
+
+
+def _decoder(
+    net: Network, device: torch.device, proposals: bool
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """From the heads' outputs to the boxes and their scores."""
+
+    def decode(outputs: list[Tensor]) -> list[Tensor]:
+        boxes, objectness, probabilities = net.predictions(outputs)
         return [
-            Found(fields[0][rows], fields[1][rows], fields[2][rows], fields[3][rows], size)
-            for rows, size in zip(by_image, sizes, strict=True)
+            boxes,
+            objectness[..., None] if proposals else objectness[..., None] * probabilities,
         ]
 
-    def _upload(self, image: Pixels) -> Tensor:
-        return as_input(image, self._net.settings.channels, self._engine.device)
+    nothings = [torch.empty(0, *net.shapes[index], device=device) for index in net.heads]
+    quick = without_constant_work(decode, nothings)
+    return lambda outputs: quick([output.float() for output in outputs])

@@ -1,0 +1,67 @@
+"""The launchers of octets.cu: depthwise convolution, and cuDNN's with our ending."""
+
+from collections.abc import Callable
+from ctypes import Structure, c_int, c_void_p
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.kernels.cuda import driver
+from dusknet.kernels.cuda.arguments import OCTET, Divisor, Map, flat_grid
+from dusknet.kernels.cuda.ending import Ending, EndingFields
+from dusknet.kernels.cuda.weights import laid_out
+from dusknet.kernels.filters import Filters
+from dusknet.kernels.maps import WORD, Launch, round_up
+
+
+class _Convolution(Structure):
+    _fields_ = (
+        *(("ending", EndingFields), ("input", Map), ("weights", c_void_p), ("octets", Divisor)),
+        *((name, c_int) for name in ("height", "width", "rows", "columns", "padding")),
+    )
+
+
+def depthwise(filters: Filters, x: Tensor, ending: Ending) -> Launch:
+    weights = laid_out(filters, x.device, _by_octet)
+    job = _Convolution(ending.fields, Map.of(x), weights.data_ptr(), _octets(ending))
+    job.height, job.width = x.shape[2:]
+    job.rows, job.columns, job.padding = *filters.stride, filters.padding
+    call = _bind(job, ending, filters.size, x.device)
+    return Launch("CUDA depthwise", call, [weights, *ending.constants])
+
+
+def by_cudnn(filters: Filters, x: Tensor, ending: Ending) -> Launch:
+    weights = laid_out(filters, x.device, _as_pytorchs, x.dtype)
+    job = _Convolution(ending.fields, octets=_octets(ending))
+    finish = _bind(job, ending, 0, x.device)
+
+    def call() -> None:
+        sums = F.conv2d(x, weights, None, filters.stride, filters.padding)
+        sums = sums.contiguous(memory_format=torch.channels_last)
+        job.input = Map.of(sums)
+        finish()
+
+    return Launch("cuDNN, then CUDA", call, ending.constants)
+
+
+def _octets(ending: Ending) -> Divisor:
+    """The spare bits of a word of signs must be cleared too."""
+    multiple = WORD if ending.definitions["WRITES_SIGNS"] else OCTET
+    return Divisor.of(round_up(ending.fields.filters, multiple) // OCTET)
+
+
+def _bind(job: _Convolution, ending: Ending, size: int, device: torch.device) -> Callable[[], None]:
+    grid = flat_grid(ending.fields.pixels.count * job.octets.value)
+    definitions = ending.defined_for(OCTET * job.octets.value) | {"SIZE": size}
+    return driver.bind("octets.cu:convolve", definitions, device, *grid, job, early=True)
+
+
+def _by_octet(weight: Tensor) -> Tensor:
+    whole = F.pad(weight.flatten(1), (0, 0, 0, -len(weight) % WORD))
+    return whole.unflatten(0, (-1, OCTET)).mT.contiguous()
+
+
+def _as_pytorchs(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    whole = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % OCTET))
+    return whole.to(dtype).permute(0, 3, 1, 2)

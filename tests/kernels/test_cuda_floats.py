@@ -1,0 +1,186 @@
+"""The GPU's float kernels against the plain references."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.convolutions import convolved
+from support.recordings import error
+
+from dusknet.data.fitting import Fit, as_input
+from dusknet.kernels.filters import Filters
+from dusknet.kernels.maps import new_map, words_for
+from dusknet.ops import maps, signs
+from dusknet.ops.best_boxes import best_boxes
+
+convolution = pytest.importorskip("dusknet.kernels.cuda.convolution")
+tiles = pytest.importorskip("dusknet.kernels.cuda.pipeline_tiles")
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# Channels, filters (0 for depthwise), size, stride, padding, height, width.
+SHAPES = {
+    "ragged": (45, 70, 3, (1, 1), 1, 13, 10),
+    "strided": (19, 33, 3, (2, 3), 1, 21, 19),
+    "one pixel": (130, 9, 1, (1, 1), 0, 1, 1),
+    "thin, even": (3, 16, 2, (1, 2), 0, 9, 23),
+    "wide margins": (8, 8, 3, (2, 1), 4, 2, 5),
+    "depthwise": (44, 0, 3, (2, 1), 1, 9, 11),
+    "depthwise, large": (8, 0, 5, (1, 1), 2, 6, 7),
+}
+ENDINGS = "shortcut", "mish", "swish", "logistic", "blend", "signs"
+
+
+def random_filters(channels, count, size, stride, padding):
+    rng = np.random.default_rng(0)
+    shape = (count, size, size, channels) if count else (channels, size, size, 1)
+    weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
+    gain, bias = rng.random((2, shape[0]), np.float32)
+    return Filters(weight, gain, bias, stride, padding, 0.1, depthwise=not count)
+
+
+def part_of_a_map(shape, dtype, device):
+    """The map, and a view between eight channels on either side."""
+    whole = new_map((shape[0], shape[1] + 23, *shape[2:]), dtype, device, 0, 8).normal_()
+    return whole, whole.narrow(1, 8, shape[1])
+
+
+def check(path, shape, ending, dtype=torch.float16):
+    (kernels, device), (channels, *_, height, width) = path, shape
+    filters = random_filters(*shape[:5])
+    if ending == "blend":
+        filters = replace(filters, blend=np.random.default_rng(1).random((3, filters.count), "f"))
+    elif ending in ("mish", "swish", "logistic"):
+        filters = replace(filters, curve=ending)
+
+    _, x = part_of_a_map((2, channels, height, width), dtype, device)
+    size = filters.output_size(height, width)
+    output_type = torch.float32 if ending == "blend" else dtype
+    whole, y = part_of_a_map((2, filters.count, *size), output_type, device)
+    before, residual = whole.clone(), y if ending == "shortcut" else None
+    bits = new_map((2, words_for(filters.count), *size), torch.int32, device, margin=1).fill_(-1)
+    want, _ = signs.fused_convolve(x, filters, residual)
+
+    launch = kernels.convolve(filters, x, residual, y, bits if ending == "signs" else None)
+    launch.run()
+    assert error(y, want) < TOLERANCE[dtype]
+    assert ending != "signs" or torch.equal(bits, signs.pack_signs(y))
+    for beside in slice(8), slice(8 + (filters.count + 7) // 8 * 8, None):
+        assert torch.equal(whole[:, beside], before[:, beside]), "it wrote outside its map"
+    return launch.kernel
+
+
+@pytest.fixture
+def only_tile(cuda_path, monkeypatch):
+    """Forces a tile, on a chip so small that a block goes round its ring many times."""
+    from dusknet.kernels.cuda import driver, tuning
+
+    chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
+    if chip.capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(driver, "chip", lambda _: chip)
+    monkeypatch.setattr(tuning, "fastest", lambda _, names, *rest: names[0])
+    return lambda tile: monkeypatch.setattr(tiles, "_TILES", [tile])
+
+
+@pytest.mark.parametrize(("number", "tile"), list(enumerate(tiles._TILES)))
+def test_each_tile(cuda_path, only_tile, number, tile):
+    only_tile(tile)
+    shape = [40, 24, 9][number % 3], tile.filters + 3, 3, (1, 1), 1, 17, tile.pixels // 16 + 1
+    assert "wgmma" in check(cuda_path, shape, "shortcut")
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_shape(cuda_path, only_tile, name):
+    only_tile(tiles.Tile(1, 1, 1, 2))
+    kernel = check(cuda_path, SHAPES[name], "shortcut")
+    assert ("depthwise" if "depthwise" in name else "wgmma") in kernel
+
+
+@pytest.mark.parametrize("ending", ENDINGS[1:])
+def test_each_ending(cuda_path, only_tile, ending):
+    only_tile(tiles.Tile(1, 2, 1, 1))
+    dtype = torch.bfloat16 if ending == "swish" else torch.float16
+    assert "wgmma" in check(cuda_path, SHAPES["strided"], ending, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("ragged", "shortcut"), ("one pixel", "signs"), ("thin, even", "blend")]
+)
+def test_cudnn_with_our_ending(cuda_path, name, ending):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert "cuDNN" in check(cuda_path, SHAPES[name], ending, torch.float32)
+
+
+@pytest.mark.gpu
+def test_the_trials_leave_the_shortcut_alone_and_are_remembered(cuda_path, tmp_path, monkeypatch):
+    from dusknet.kernels.cuda import tuning
+
+    monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_winners", {})
+    winner = check(cuda_path, SHAPES["ragged"], "shortcut")
+    tuning._winners.clear()
+    monkeypatch.delattr(tuning, "device_seconds")
+    assert check(cuda_path, SHAPES["ragged"], "shortcut") == winner
+
+
+def test_a_first_layer_with_a_curve(cuda_path):
+    filters = replace(random_filters(3, 32, 3, (2, 2), 1), curve="mish")
+    x = torch.randn(2, 3, 9, 14).half()
+    got, _ = convolved(cuda_path, filters, x, torch.float16)
+    assert error(got, signs.fused_convolve(x, filters, None)[0]) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize(
+    "geometry", [(2, (2, 2), 1, 1), (2, (1, 1), 1, 1), (7, (1, 2), 6, 1), (1, (1, 1), 0, 3)]
+)
+def test_resampling(cuda_path, geometry):
+    kernels, device = cuda_path
+    _, x = part_of_a_map((2, 21, 7, 9), torch.float16, device)
+    want = maps.resample(x.sub_(3), *geometry)
+    _, got = part_of_a_map(want.shape, x.dtype, device)
+    kernels.floats.resample(x, got, *geometry).run()
+    assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_loading_floats(cuda_path, dtype):
+    kernels, device = cuda_path
+    x = torch.rand(7, 2, 9, 3).half().to(dtype).permute(1, 3, 0, 2)
+    home = kernels.image_map(x.shape, device, 1)
+    kernels.image_writer(home).load(x)
+    assert torch.equal(home.cpu(), x.half()) and home._base.count_nonzero() == x.count_nonzero()
+
+
+@pytest.mark.parametrize("letter_box", [False, True])
+@pytest.mark.parametrize("shape", [(31, 50, 3), (90, 1, 3), (5, 4, 1)])
+def test_fitting_bytes(cuda_path, shape, letter_box):
+    kernels, device = cuda_path
+    image = torch.randint(256, shape, dtype=torch.uint8)
+    fit = Fit.of((shape[1], shape[0]), (24, 16), letter_box)
+    home = kernels.image_map((2, shape[2], 16, 24), device, 1)
+    kernels.image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
+    want = fit.apply(as_input(image.numpy(), 3, image.device))
+    assert error(home[1:], want) < 5e-4 and not home[0].any()
+
+
+@pytest.mark.parametrize(("nms", "beta"), [(0.3, None), (0.3, 0.6), (0, None)])
+def test_selecting_boxes(cuda_path, nms, beta):
+    kernels, device = cuda_path
+    boxes = torch.rand(3, 150, 4) * torch.tensor([0.5, 0.5, 0.2, 0.2]) + 0.2
+    scores = (torch.rand(3, 150, 3) * 50).round() / 50  # with ties
+    boxes[0, 3, 2], scores[1] = torch.inf, 0
+    select = kernels.box_selector(scores.shape, device)
+    select(boxes.to(device), scores.to(device), 0.1, 0.9, None)
+    got = select(boxes.to(device), scores.to(device), 0.4, nms, beta)
+    np.testing.assert_equal(got, best_boxes(boxes, scores, 0.4, nms, beta))
+    assert len(got[0][0]) > 20 and not len(got[1][0])
+
+
+def test_too_many_candidates_are_left_to_pytorch(cuda_path):
+    kernels, device = cuda_path
+    boxes, scores = torch.rand(2, 1025, 4, device=device), torch.ones(2, 1025, 1, device=device)
+    select = kernels.box_selector(scores.shape, device)
+    assert select(boxes, scores, 0.5, 0.5, None) is None
+    scores[:, 7] = 0
+    assert select(boxes, scores, 0.5, 0.5, None) is not None
