@@ -6,8 +6,8 @@ from benchmarks import (
     adversarial,
     binary_layers,
     check,
+    compare,
     endurance,
-    inference,
     iteration,
     kills,
     loader,
@@ -18,7 +18,7 @@ from dusknet.data.workers import usable_cores
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = iteration, recipe, loader, endurance, kills
-for module in *training, inference, binary_layers, adversarial, check:
+for module in compare, *training, binary_layers, adversarial, check:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
     module.add_arguments(command)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
@@ -49,36 +49,45 @@ def measure(
     precision: str | None,
     profile: bool,
 ) -> None:
-    """Runs the real training loop, checkpoints included, and stops it early."""
-    milliseconds: list[float] = []
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    timed_until = _WARM_UP + iterations
 
-    def note(iteration: Iteration) -> None:
-        if _WARM_UP < iteration.number <= timed_until:
-            milliseconds.append(1000 * iteration.seconds)
-        if iteration.number == timed_until:
-            _report(milliseconds)
-            if not profile:
-                raise _Enough
+    def watch(number: int) -> None:
+        if number == _WARM_UP + iterations and profile:
             torch.cuda.synchronize()
             profiler.start()
-        if iteration.number == timed_until + _PROFILED:
-            torch.cuda.synchronize()
-            profiler.stop()
-            raise _Enough
 
     options = RunOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
-    data, cfg = data.resolve(), cfg.resolve()
-    with TemporaryDirectory() as folder, chdir(folder):
-        try:
-            train_watched(data, cfg, None, options, False, _Callback(note))
-        except _Enough:
-            pass
-        else:
-            raise SystemExit("the cfg's max_batches is too few for so many --iterations")
+    seconds = time_iterations(data, cfg, iterations + _PROFILED * profile, options, watch)
+    if len(seconds) < iterations + _PROFILED * profile:
+        raise SystemExit("the cfg's max_batches is too few for so many --iterations")
+    _report([1000 * each for each in seconds[:iterations]])
     if profile:
+        torch.cuda.synchronize()
+        profiler.stop()
         _list_kernels(profiler)
+
+
+def time_iterations(
+    data: Path,
+    cfg: Path,
+    most: int,
+    options: RunOptions,
+    watch: Callable[[int], None] = lambda _: None,
+) -> list[float]:
+    """The seconds of each after the first few, in the real loop with its checkpoints."""
+    seconds: list[float] = []
+
+    def note(iteration: Iteration) -> None:
+        if iteration.number > _WARM_UP:
+            seconds.append(iteration.seconds)
+        watch(iteration.number)
+        if len(seconds) == most:
+            raise _Enough
+
+    data, cfg = data.resolve(), cfg.resolve()
+    with TemporaryDirectory() as folder, chdir(folder), suppress(_Enough):
+        train_watched(data, cfg, None, options, False, _Callback(note))
+    return seconds
 
 
 def _report(milliseconds: list[float]) -> None:

@@ -9,55 +9,12 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dusknet import Network
+from benchmarks.twin import FloatTwin
 from dusknet.devices import capture
-from dusknet.layers.base import INPUT
-from dusknet.layers.convolutional import Convolutional
-from dusknet.layers.head import Head
-from dusknet.ops.activations import activate
-from dusknet.ops.batch_norm import EPSILON
 
 Work = Callable[[], Any]
-
-
-class FloatTwin(nn.Module):
-    """Stock convolutions, with batch norm folded. It stops short of the heads' decoding."""
-
-    def __init__(self, net: Network) -> None:
-        super().__init__()
-        self._sources, self.outputs = [layer.sources for layer in net.layers], net.output_layers
-        self.layers = nn.ModuleList(map(_stock, net.layers))
-        self.eval().requires_grad_(False)
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        made = {INPUT: x}
-        for index, layer in enumerate(self.layers):
-            made[index] = layer(*(made[source] for source in self._sources[index]))
-        return [made[index] for index in self.outputs]
-
-
-class _Convolution(nn.Conv2d):
-    def __init__(self, layer: Convolutional) -> None:
-        o, self.activation = layer.options, layer.activation
-        padding = o.dilation * (o.size // 2 if o.pad else o.padding)
-        channels = layer.weight.shape[1] * o.groups
-        super().__init__(channels, o.filters, o.size, o.own_stride, padding, o.dilation, o.groups)
-        gain, shift = torch.ones(o.filters), layer.bias.detach()
-        if layer.norm is not None:
-            gain = layer.norm.scale * (layer.norm.variance + EPSILON).rsqrt()
-            shift = shift - gain * layer.norm.mean
-        self.load_state_dict({"weight": layer.weight * gain.view(-1, 1, 1, 1), "bias": shift})
-
-    def forward(self, x: Tensor) -> Tensor:
-        return activate(super().forward(x), self.activation)
-
-
-def _stock(layer: nn.Module) -> nn.Module:
-    if isinstance(layer, Convolutional):
-        return _Convolution(layer)
-    return nn.Identity() if isinstance(layer, Head) else layer
 
 
 def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
@@ -75,6 +32,31 @@ def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
         return outputs
 
     return keeping(run, model, x)
+
+
+def compiled_training(twin: FloatTwin, x: Tensor, subdivisions: int) -> Work:
+    """An iteration on `x` as each subdivision, with a loss of next to no cost, as a CUDA graph.
+
+    It is spared even the adding up of the subdivisions' gradients.
+    """
+    twin = twin.to(x.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = torch.compile(twin, dynamic=False, fullgraph=True)
+    x = x.contiguous(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(twin.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
+
+    def iterate() -> None:
+        for _ in range(subdivisions):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+                heads = model(x)
+            sum(head.float().square().mean() for head in heads).backward()  # type: ignore[union-attr]
+        optimizer.step()
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            iterate()
+        graph, _ = capture(iterate)
+    return keeping(graph.replay, model, x, optimizer)
 
 
 def keeping(work: Work, *addressed: object) -> Work:

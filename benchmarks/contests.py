@@ -1,0 +1,170 @@
+"""dusknet against its peers, on one network."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from time import perf_counter
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+import dusknet
+from benchmarks import peers
+from benchmarks.commands import DetectorTest
+from benchmarks.floors import floor_seconds
+from benchmarks.iteration import time_iterations
+from benchmarks.peers import Work
+from benchmarks.results import Entrant, Result
+from benchmarks.rounds import in_turns
+from benchmarks.twin import FloatTwin
+from dusknet import Network
+from dusknet.layers.base import INPUT, Layer
+from dusknet.layers.convolutional import Convolutional
+from dusknet.tasks.starting import RunOptions
+from dusknet.timing import median_seconds
+
+_CPU_PEERS = {
+    "ONNX Runtime": peers.onnx_runtime,
+    "OpenVINO": peers.openvino,
+    "OpenCV": peers.opencv,
+}
+_GPU_PEER = "torch.compile"
+_CANDIDATES = 50  # boxes that pass the threshold, as in a busy photo
+_TOLERANCES = {"cpu": 1e-3, "cuda": 5e-2}
+_TIMED_ITERATIONS = 300
+_WARM_UP = 3
+_PASSES_TO_TRAIN = 3  # forward, and backward to the inputs and to the weights
+
+
+class Contests:
+    def __init__(self, cfg: Path, device: torch.device, folder: Path, alone: bool) -> None:
+        self._cfg, self._device, self._alone = cfg, device, alone
+        self._net, self._weights = _calibrated(Network.from_cfg(cfg)), folder / "net.weights"
+        self._net.save_weights(self._weights)
+        self._title = f"{'CPU' if device.type == 'cpu' else 'GPU'}, {cfg.stem}"
+        convolutions = (layer for layer in self._net.layers if isinstance(layer, Convolutional))
+        self._is_binary = any(layer.options.xnor for layer in convolutions)
+
+    def forward(self, batch: int) -> Result:
+        """From the call until the device has finished, with the input on the device."""
+        net, device = self._net, self._device
+        x = torch.rand(batch, *net.shapes[INPUT], device=device)
+        makers: dict[str, Callable[[], Work]] = {"dusknet": lambda: partial(self._load(), x)}
+        rivals = {_GPU_PEER: peers.compiled_pytorch} if x.is_cuda else _CPU_PEERS
+        if not self._alone:
+            makers |= {name: partial(peer, FloatTwin(net), x) for name, peer in rivals.items()}
+        entrants, works = zip(*(self._start(*each) for each in makers.items()), strict=True)
+        for entrant, seconds in zip(entrants, in_turns(median_seconds, works, device), strict=True):
+            entrant.seconds = seconds
+
+        result = Result(f"{self._title}, batch {batch}", entrants[0], list(entrants[1:]))
+        if not self._is_binary:  # whose twin is another function, with another floor
+            self._check_outputs(entrants, works, x)
+            result.remarks.append(_share(floor_seconds(net, batch, device), result))
+        return result
+
+    def detect(self, darknet: Path | None) -> Result:
+        """From a 640 x 480 array to a list of detections."""
+        photo, model = (
+            np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype="u1"),
+            self._load(),
+        )
+        thresh = model.detect(photo, thresh=0, nms=0)[_CANDIDATES].confidence
+
+        def work() -> list[dusknet.Detection]:
+            return list(model.detect(photo, thresh))
+
+        ours = Entrant("dusknet", in_turns(median_seconds, [work], self._device)[0])
+        program = DetectorTest(self._cfg, self._weights, len(model.names), photo, thresh)
+        rivals = [Entrant("Darknet", program.darknets_seconds(darknet))] if darknet else []
+        remarks = [
+            f"{len(model.detect(photo, thresh, 0))} boxes enter NMS and {len(work())} leave it",
+            "detector test: {:.1f} s cold, {:.1f} s warm".format(*program.starts(self._device)),
+        ]
+        return Result(f"{self._title}, detect", ours, rivals, remarks)
+
+    def train(self, data: Path) -> Result:
+        """Our whole iteration against the peer's body. The memory is the network's in both."""
+        net, settings, device = self._net, self._net.settings, self._device
+        ours = self._start("dusknet", self._steps)[0]
+        options = RunOptions(device=device, seed=0)
+        ours.seconds = mean(time_iterations(data, self._cfg, _TIMED_ITERATIONS, options))
+        result = Result(f"{self._title}, training", ours, [])
+        if not self._alone:
+            shape = settings.batch // settings.subdivisions, *net.shapes[INPUT]
+            twin, x = FloatTwin(net, training=True), torch.rand(shape, device=device)
+            make = partial(peers.compiled_training, twin, x, settings.subdivisions)
+            peer, work = self._start(_GPU_PEER, make)
+            peer.seconds = median_seconds(work, device, 20)
+            result.peers.append(peer)
+        floor = _PASSES_TO_TRAIN * floor_seconds(net, settings.batch, device)
+        result.remarks.append(_share(floor, result))
+        return result
+
+    def _load(self) -> dusknet.Model:
+        return dusknet.load(self._cfg, self._weights, device=self._device)
+
+    def _steps(self) -> Work:
+        net = Network.from_cfg(self._cfg).to(self._device)
+        images = torch.rand(net.settings.batch, *net.shapes[INPUT], dtype=torch.float16)
+        return partial(dusknet.Trainer(net).step, images, torch.zeros(len(images), 64, 5))
+
+    def _start(self, name: str, make: Callable[[], Work]) -> tuple[Entrant, Work]:
+        before, began = _held(self._device), perf_counter()
+        work = make()
+        work()
+        torch.get_device_module(self._device.type).synchronize()
+        start = perf_counter() - began
+        for _ in range(_WARM_UP):
+            work()
+        return Entrant(name, 0, _held(self._device) - before, start), work
+
+    @torch.no_grad()
+    def _check_outputs(
+        self, entrants: tuple[Entrant, ...], works: tuple[Work, ...], x: Tensor
+    ) -> None:
+        net = self._net
+        wanted = net(x[-1:].cpu())
+        for entrant, work in zip(entrants, works, strict=True):
+            errors = []
+            for index, output, want in zip(net.output_layers, work(), wanted, strict=True):
+                got = torch.as_tensor(output)[-1:].float().cpu()
+                if entrant is not entrants[0] and index in net.heads:
+                    got = net.layers[index](got)
+                errors.append(float((got - want).abs().max() / want.abs().max()))
+            entrant.error = max(errors)
+            if not entrant.error <= _TOLERANCES[x.device.type]:
+                raise SystemExit(f"{self._title}: the outputs disagree. {entrant}")
+
+
+def _share(floor: float, result: Result) -> str:
+    return f"floor: {1000 * floor:.3f} ms, {floor / result.ours.seconds:.0%} of dusknet's time"
+
+
+def _held(device: torch.device) -> int:
+    gc.collect()
+    if device.type == "cpu":
+        return psutil.Process().memory_info().rss
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+@torch.no_grad()
+def _calibrated(net: Network) -> Network:
+    """Batch norm scales a random image's values to 1, so that they neither fade nor overflow.
+
+    It subtracts no mean, which in a deep random network would blow up every rounding error.
+    """
+
+    def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+        if isinstance(layer, Convolutional) and layer.norm is not None:
+            sums = layer.linear(inputs[0], layer.effective_weight(), None)
+            layer.norm.variance.fill_(float(sums.square().mean()))
+        return layer(*inputs)
+
+    net.eval().walk(torch.rand(1, *net.shapes[INPUT]), net.output_layers, visit)
+    return net

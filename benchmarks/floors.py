@@ -1,0 +1,36 @@
+"""The least time that a network's convolutions need, with everything else fused away."""
+
+import math
+from functools import cache
+
+import torch
+
+from dusknet import Network
+from dusknet.devices import choose_dtype
+from dusknet.layers.convolutional import Convolutional
+from dusknet.timing import median_seconds
+
+_RUNS = 5
+
+
+def floor_seconds(net: Network, batch: int, device: torch.device) -> float:
+    """Each reads its input and weights once and writes its output once, or does its arithmetic."""
+    operations_a_second, values_a_second = _ceilings(device)
+    total = 0.0
+    for index, layer in enumerate(net.layers):
+        if isinstance(layer, Convolutional):
+            maps = math.prod(net.shapes[layer.sources[0]]) + math.prod(net.shapes[index])
+            moving = (batch * maps + layer.weight.numel()) / values_a_second
+            total += max(moving, batch * layer.operations(net.shapes[index]) / operations_a_second)
+    return total
+
+
+@cache
+def _ceilings(device: torch.device) -> tuple[float, float]:
+    """From a large matrix product and a large copy."""
+    side, dtype = 2048 if device.type == "cpu" else 8192, choose_dtype(None, device)
+    a, b = torch.randn(2, side, side, dtype=dtype, device=device)
+    source, target = torch.ones(2, 16 * side**2, dtype=dtype, device=device)
+    multiplying = median_seconds(lambda: a @ b, device, _RUNS)
+    copying = median_seconds(lambda: target.copy_(source), device, _RUNS)
+    return 2 * side**3 / multiplying, 2 * len(source) / copying

@@ -1,0 +1,71 @@
+"""What a contest yields, and how it is shown."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+_MIB = 2**20
+_OURS, _THEIRS = "#5b3f9e", "#b9b9c3"
+
+
+@dataclass
+class Entrant:
+    name: str
+    seconds: float
+    held: int | None = None
+    """Bytes of the device's memory, once it runs steadily."""
+    start: float | None = None
+    """Seconds to the first result, in this process and with the caches as they were."""
+    error: float | None = None
+    """Against the plain network in fp32, relative to the largest output."""
+
+    def __str__(self) -> str:
+        facts = [f"{1000 * self.seconds:.3f} ms"]
+        facts += [] if self.held is None else [f"{self.held / _MIB:,.0f} MiB"]
+        facts += [] if self.start is None else [f"first result in {self.start:.1f} s"]
+        facts += [] if self.error is None else [f"error {self.error:.0e}"]
+        return f"{self.name}: {', '.join(facts)}"
+
+
+@dataclass
+class Result:
+    work: str
+    ours: Entrant
+    peers: list[Entrant]
+    remarks: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        ratios = (f"{peer}; {peer.seconds / self.ours.seconds:.2f}x" for peer in self.peers)
+        return "\n  ".join([self.work, str(self.ours), *ratios, *self.remarks])
+
+    def append_to(self, path: Path) -> None:
+        with path.open("a") as file:
+            print(json.dumps(asdict(self)), file=file)
+
+
+def read_results(path: Path) -> list[Result]:
+    return [
+        Result(each["work"], Entrant(**each["ours"]), [Entrant(**peer) for peer in each["peers"]])
+        for each in map(json.loads, path.read_text().splitlines())
+    ]
+
+
+def draw_chart(results: list[Result], path: Path) -> None:
+    """A bar for each result that has a peer."""
+    results = [result for result in results if result.peers]
+    figure = Figure((8.5, 0.9 + 0.36 * len(results)), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for row, result in enumerate(results):
+        best = min(result.peers, key=lambda peer: peer.seconds)
+        ratio = best.seconds / result.ours.seconds
+        bars = axes.barh(row, ratio, 0.65, color=_OURS)
+        axes.bar_label(bars, [f"{ratio:.2f}x {best.name}"], padding=4)
+    axes.axvline(1, color=_THEIRS, linestyle="--")
+    axes.set_yticks(range(len(results)), [result.work for result in results])
+    axes.set_xlabel("dusknet's speed, as a multiple of the fastest peer's")
+    axes.margins(x=0.42, y=0.02)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
