@@ -44,19 +44,22 @@ class Tally:
 
     SHOWN = 5
 
-    def __init__(self) -> None:
+    def __init__(self, of_this_process: bool = False) -> None:
+        """Of several processes, only the first is heard, except on what another alone has read."""
         self._counts: Counter[str] = Counter()
+        self._extra = {"of_this_process": of_this_process}
 
     def warn(self, kind: str, message: str) -> None:
         """`kind` is a plural that reads well after a number, such as "missing images"."""
         self._counts[kind] += 1
-        log.log(logging.WARNING if self._counts[kind] <= self.SHOWN else logging.DEBUG, message)
+        level = logging.WARNING if self._counts[kind] <= self.SHOWN else logging.DEBUG
+        log.log(level, message, extra=self._extra)
 
     def summarize(self) -> None:
         for kind, count in self._counts.items():
             if count > self.SHOWN:
                 message = f"{count} {kind} in all; the first {self.SHOWN} are named above"
-                log.warning(message, extra={"summary": True})
+                log.warning(message, extra=self._extra | {"summary": True})
 
     def __enter__(self) -> Self:
         return self

@@ -105,7 +105,7 @@ def test_a_signal_to_one_process_saves_and_stops_all(runs, run):
 
 
 def test_torchrun_restarts_from_the_last_checkpoint(runs):
-    with spawn(f"{TRAIN} -b 200", *TWO, "--max-restarts=1") as agent:
+    with spawn(f"{TRAIN} -b 160", *TWO, "--max-restarts=1") as agent:
         wait_for(LAST, agent)
         psutil.Process(agent.pid).children()[-1].kill()
         _, printed = agent.communicate(timeout=120)

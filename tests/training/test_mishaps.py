@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import shutil
+from itertools import count
 from pathlib import Path
 from threading import Event
 
@@ -16,8 +17,10 @@ from support.runs import before_steps, command, distance, events, files_in, valu
 
 from dusknet import DusknetError, Trainer
 from dusknet.data import image_store
+from dusknet.data.uploader import Uploader
 from dusknet.formats.weights import read_weights
 from dusknet.layers.convolutional import Convolutional
+from dusknet.tasks.classifier.guessing import Classifier
 from dusknet.training import checkpoints
 
 TRAIN, RESUMED = (command("classifier", each).replace("-topk", "") for each in (False, True))
@@ -62,6 +65,13 @@ def test_a_lasting_divergence_goes_back_at_a_lower_rate(
     edit(runs / "classifier.cfg", "0.002", "0.003")
     run(f"{RESUMED} -b 252")
     assert [each["rate"] for each in events("classifier", "iteration")[-2:]] == [0.001, 0.003]
+
+
+def test_gradients_that_stay_infinite_end_the_run(runs, run, monkeypatch):
+    before_steps(monkeypatch, lambda trainer, _: trainer._optimizer.gradients.fill_(torch.inf))
+    result = run(f"{TRAIN} -b 99")
+    assert result.code == 1 and result.err.count("30 gradients in a row were not finite") == 5
+    assert "Lower learning_rate=0.002" in result.err and not files_in("backup")
 
 
 def test_weights_that_overflow_are_never_written(runs, run, monkeypatch, device):
@@ -162,6 +172,25 @@ def test_out_of_memory_gives_the_run_with_more_subdivisions(runs, run, monkeypat
     for cfg in runs.glob("*.cfg"):
         cfg.write_text(cfg.read_text().replace("subdivisions=2", "subdivisions=4"))
     assert run(f"{command(task)} -nogpu").err == "" and files_in("backup") == files_in(recovered)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "spared", "warnings"),
+    [(Uploader, "upload", 5, 1), (Classifier, "probabilities", 0, 0)],
+)
+def test_out_of_memory_outside_the_step(runs, run, monkeypatch, owner, method, spared, warnings):
+    calls, work = count(), getattr(owner, method)
+
+    def failing_once(*arguments):
+        if next(calls) == spared:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, method, failing_once)
+    result = run(f"{TRAIN} -topk")
+    assert result.code == 0 and result.err.count("is raised to 4") == warnings
+    assert [each["iteration"] for each in events("classifier", "iteration")] == [*range(1, 25)]
+    assert len(events("classifier", "score")) == 1
 
 
 def test_out_of_memory_for_one_image_is_an_error(tmp_path, monkeypatch):

@@ -5,7 +5,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+
+import psutil
+
+from dusknet.data.share import is_one_of_several
 
 _SECONDS_TO_FOLLOW = 10
 
@@ -13,7 +17,7 @@ _SECONDS_TO_FOLLOW = 10
 @contextmanager
 def with_followers(count: int, argv: list[str]) -> Iterator[None]:
     """They find each other as under torchrun; and under torchrun, they are there already."""
-    if count < 2 or "RANK" in os.environ:
+    if count < 2 or is_one_of_several():
         yield
         return
     with socket.create_server(("127.0.0.1", 0)) as vacant:
@@ -24,19 +28,17 @@ def with_followers(count: int, argv: list[str]) -> Iterator[None]:
     def variables(rank: int) -> dict[str, str]:
         return {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
 
-    command = [sys.executable, "-m", "dusknet", *argv]
-    with ExitStack() as stack:
-        for rank in range(1, count):
-            env = os.environ | variables(rank)
-            stack.callback(_see_off, subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env))
-        for name in variables(0).keys() - os.environ.keys():
-            stack.callback(os.environ.pop, name)
-        os.environ.update(variables(0))
+    command, before = [sys.executable, "-m", "dusknet", *argv], os.environ.copy()
+    followers = [
+        psutil.Popen(command, stdin=subprocess.DEVNULL, env=before | variables(rank))
+        for rank in range(1, count)
+    ]
+    os.environ.update(variables(0))
+    try:
         yield
-
-
-def _see_off(follower: subprocess.Popen[bytes]) -> None:
-    with suppress(subprocess.TimeoutExpired):
-        follower.wait(_SECONDS_TO_FOLLOW)
-    follower.kill()
-    follower.wait()
+    finally:
+        for name in variables(0):
+            del os.environ[name]
+        os.environ.update(before)
+        for straggler in psutil.wait_procs(followers, _SECONDS_TO_FOLLOW)[1]:
+            straggler.kill()

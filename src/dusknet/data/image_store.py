@@ -48,7 +48,7 @@ class ImageStore:
         self._room = cache_bytes
         self._kept: dict[int, Source] = {}
         self._lock = Lock()
-        self._tally = Tally()
+        self._tally = Tally(of_this_process=True)
         self._unreadable: set[Path] = set()
         self._decoders = Expendable(usable_cores() + 1, "dusknet-decoder")
         self._closed = Event()

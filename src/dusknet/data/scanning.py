@@ -23,7 +23,8 @@ def batch_size(settings: Settings, device: torch.device) -> int:
 
 def readable_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pixels]]:
     """The images by their index, decoded ahead. An unreadable file is warned of."""
-    with Tally() as tally, closing(map_ahead(_try_reading, paths, 2 * batch)) as results:
+    tally = Tally(of_this_process=True)
+    with tally, closing(map_ahead(_try_reading, paths, 2 * batch)) as results:
         readable = 0
         for chunk in in_groups(enumerate(results), batch):
             images = {i: image for i, image in chunk if isinstance(image, np.ndarray)}

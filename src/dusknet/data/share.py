@@ -1,5 +1,6 @@
 """One process's part of work that several have between them."""
 
+import os
 from typing import NamedTuple
 
 
@@ -12,3 +13,8 @@ class Share(NamedTuple):
 
 
 WHOLE = Share()
+
+
+def is_one_of_several() -> bool:
+    """Whether torchrun, or the like, has told this process where to meet the others."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()

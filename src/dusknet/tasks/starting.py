@@ -11,6 +11,7 @@ import torch
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.data.image_store import default_cache_bytes
+from dusknet.data.loader import Batches, Feed
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath, located
 from dusknet.network import Network
@@ -71,10 +72,12 @@ class Start:
         check_iterations(trainer.net, self._weights[0])
         beginning = Beginning(self._weights, self._seed, seed_is_chosen=o.seed is not None)
         cache_bytes = default_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
+
+        def batches(feed: Feed) -> Batches:
+            return run.batches(feed._replace(cache_bytes=cache_bytes // self.team.on_this_machine))
+
         watchers = [watcher, MetricsLog(), *([TensorBoard()] if o.tensorboard else [])]
-        return run_training(
-            trainer, run, beginning, cache_bytes // self.team.on_this_machine, watchers
-        )
+        return run_training(trainer, replace(run, batches=batches), beginning, watchers)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import psutil
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dusknet.data.share import Share
+from dusknet.data.share import Share, is_one_of_several
 from dusknet.devices import DeviceLike, choose_device
 from dusknet.errors import DusknetError
 from dusknet.notices import log
@@ -24,7 +25,7 @@ from dusknet.training.team import ALONE, Message, Team, Underway
 @contextmanager
 def joined(wanted: DeviceLike, gpus: Sequence[int]) -> Iterator[tuple[Team, torch.device]]:
     """This process's team, and its device."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if not is_one_of_several():
         yield ALONE, choose_device(wanted)
         return
     connect()
@@ -37,9 +38,11 @@ class _Processes(Team):
     """Tensors on a GPU go by NCCL, and all else by gloo."""
 
     connected = True
+    _runs = count()  # a program may train twice, and the second run is no restart of the first
 
     def __init__(self, device: torch.device) -> None:
         self.share = Share(dist.get_rank(), dist.get_world_size())
+        self._run = next(self._runs)
         self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -73,7 +76,7 @@ class _Processes(Team):
         if not dist.is_torchelastic_launched():
             return []
         agent = psutil.Process(os.getppid())
-        name = f"{socket.gethostname()} {agent.pid} {agent.create_time():.0f}"
+        name = f"{socket.gethostname()} {agent.pid} {agent.create_time():.0f} {self._run}"
         return sorted(set(self.gather(name)))
 
 

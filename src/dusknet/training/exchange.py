@@ -38,7 +38,7 @@ class GradientExchange:
         self._stream = torch.cuda.Stream(device) if on_gpu else None
         self._buckets = [
             _Bucket(layer, gradients, torch.cuda.Event(external=True) if on_gpu else None)
-            for layer, gradients in (_halves(net, optimizer) if team.connected else ())
+            for layer, gradients in (buckets(net, optimizer) if team.connected else ())
         ]
         self._filled = 0
         self._underway: list[Underway | None] = []
@@ -80,7 +80,7 @@ class GradientExchange:
         self._filled = max(self._filled, count)
 
 
-def _halves(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
+def buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
     """Each takes half of what is left, so that the last, which nothing overlaps, is small."""
     end, buckets_left = len(optimizer.gradients), _MOST_BUCKETS
     for layer, start in reversed(optimizer.first_blocks(net).items()):

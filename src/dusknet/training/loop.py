@@ -11,7 +11,6 @@ from dusknet.data.loader import Batches, Feed
 from dusknet.errors import DusknetError
 from dusknet.formats.state import Course
 from dusknet.notices import log
-from dusknet.training.averaging import MovingAverage
 from dusknet.training.chart import Chart
 from dusknet.training.checkpoints import LAST
 from dusknet.training.divergence import Diverged, Vigil, rate_factor, set_back
@@ -34,19 +33,12 @@ class _Foothold(NamedTuple):
 
 
 def run_training(
-    trainer: Trainer,
-    run: Run,
-    beginning: Beginning,
-    cache_bytes: int | None,
-    watchers: Sequence[Watcher],
+    trainer: Trainer, run: Run, beginning: Beginning, watchers: Sequence[Watcher]
 ) -> Path:
     """Train up to `max_batches`, and return the path of the final weights."""
     team, checkpoints = trainer.team, run.checkpoints
-    averages = {
-        n: MovingAverage(net) for n, net in enumerate(checkpoints.nets) if net.settings.ema_alpha
-    }
     with ExitStack() as stack:
-        snapshots = stack.enter_context(closing(Snapshots(trainer, averages)))
+        snapshots = stack.enter_context(closing(Snapshots(trainer)))
         if team.leads:
             stack.enter_context(checkpoints.claimed(snapshots.nbytes))
         course = begin(beginning, checkpoints, snapshots, team)
@@ -54,10 +46,10 @@ def run_training(
         for watcher in audience:
             watcher.started(trainer, run)
         interrupts = stack.enter_context(Interrupts())
-        loop = _Loop(
-            trainer, run, snapshots, [*averages.values()], audience, interrupts, cache_bytes
-        )
-        loop.train(course)
+        _Loop(trainer, run, course, snapshots, audience, interrupts).train()
+    team.gather(None)  # torchrun would end the leader in mid-write once another had stopped
+    if interrupts.heard or trainer.iteration < trainer.net.settings.max_batches:
+        interrupts.obey(quietly=not team.leads)
     return checkpoints.path("final")
 
 
@@ -68,27 +60,26 @@ class _Loop:
         self,
         trainer: Trainer,
         run: Run,
+        course: Course,
         snapshots: Snapshots,
-        averages: list[MovingAverage],
         watchers: list[Watcher],
         interrupts: Interrupts,
-        cache_bytes: int | None,
     ) -> None:
         self._trainer, self._run, self._team = trainer, run, trainer.team
-        self._snapshots, self._averages = snapshots, averages
-        self._watchers, self._interrupts, self._cache_bytes = watchers, interrupts, cache_bytes
+        self._snapshots, self._watchers, self._interrupts = snapshots, watchers, interrupts
         self._end = trainer.net.settings.max_batches
         self._chart = Chart(trainer.net, run.scoring.name if run.scoring else None)
-
-    def train(self, course: Course) -> None:
         # The newer may have been taken just as things went wrong, so the older is gone back to.
-        self._older = self._newer = _Foothold(self._snapshots.take(), course.copy())
+        self._older = self._newer = _Foothold(snapshots.take(), course.copy())
         self._set_out(course)
+
+    def train(self) -> None:
+        """Until the end, or until a signal asks any process to stop."""
         if self._trainer.iteration >= self._end:
             self._score_if_due()
             self._save(["final"], self._older.snapshot, now=True)
             return
-        if self._trainer.device.type == "cuda" and self._trainer.iteration >= course.origin:
+        if self._trainer.device.type == "cuda" and self._trainer.iteration >= self._course.origin:
             self._rehearse()
         while True:
             try:
@@ -97,6 +88,9 @@ class _Loop:
                 with closing(self._batches(iterations)) as batches:
                     for images, truth in batches:
                         self._iterate(images, truth)
+                        if self._history.stop_requested and self._trainer.iteration < self._end:
+                            self._save_before_leaving()
+                            break
                 return
             except Diverged as symptom:
                 self._go_back(symptom)
@@ -117,21 +111,15 @@ class _Loop:
         self._restore(self._older.snapshot)
 
     def _batches(self, iterations: range) -> Batches:
-        trainer, share, origin = self._trainer, self._team.share, self._course.origin
-        while iterations:
-            feed = Feed(
-                iterations,
-                trainer.device,
-                trainer.dtype,
-                self._seed,
-                self._cache_bytes,
-                share,
-                origin,
-            )
+        """From where they had got to, should making one run out of memory."""
+        trainer = self._trainer
+        feed = Feed(iterations, trainer.device, trainer.dtype, self._seed)
+        feed = feed._replace(share=self._team.share, origin=self._course.origin)
+        while feed.iterations:
             try:
                 with closing(self._run.batches(feed)) as batches:
                     for batch in batches:
-                        iterations = iterations[1:]
+                        feed = feed._replace(iterations=feed.iterations[1:])
                         yield batch
                 return
             except DusknetError:
@@ -146,17 +134,14 @@ class _Loop:
     def _iterate(self, images: Tensor, truth: Tensor) -> None:
         cost = self._trainer.step(images, truth)
         now = self._trainer.iteration
-        for average in self._averages:
+        for average in self._snapshots.averages:
             average.update(now - self._end // 2)
         self._history.record(cost, wants_to_stop=bool(self._interrupts.heard))
         if now % _ITERATIONS_BETWEEN_FOOTHOLDS == 0 or self._run.checkpoints.due(now):
             self._unjudged[now] = self._take()
         self._catch_up(wholly=now == self._end)
-        if self._history.stop_requested and now < self._end:
-            self._save_before_leaving()
-            self._team.gather(None)  # torchrun would end the leader once another has left
-            self._interrupts.obey(quietly=not self._team.leads)
-        self._score_if_due()
+        if now == self._end or not self._history.stop_requested:
+            self._score_if_due()
         if self._team.leads and self._chart.due(now):
             self._chart.save(self._course)
 
