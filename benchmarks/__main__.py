@@ -12,12 +12,13 @@ from benchmarks import (
     kills,
     loader,
     recipe,
+    scaling,
 )
 from dusknet.data.workers import usable_cores
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
-training = iteration, recipe, loader, endurance, kills
+training = iteration, recipe, loader, endurance, kills, scaling
 for module in compare, *training, binary_layers, adversarial, check:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
