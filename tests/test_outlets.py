@@ -1,5 +1,6 @@
 """Training with routes and shortcuts in batch norm's kernel, against the layers one by one."""
 
+import weakref
 from collections import Counter
 
 import pytest
@@ -74,3 +75,23 @@ def test_parts_of_different_sizes_get_the_routes_error(tmp_path, triton_device):
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 5, 6)
     with pytest.raises(DusknetError, match="cannot join"):
         net.loss_and_output(x.to(triton_device), None, None, 4)
+
+
+def test_large_outputs_are_computed_again_and_not_kept(tmp_path, triton_device, monkeypatch):
+    sections = NETWORKS["csp"][0]
+    net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 4, 6)
+    inputs = []
+    for index in 2, 3:  # a group, and a whole output
+        net.layers[index].register_forward_pre_hook(lambda _, xs: inputs.append(weakref.ref(xs[0])))
+
+    def kept_and_gradients():
+        inputs.clear()
+        _, y = net.loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
+        kept = [each() is not None for each in inputs]
+        return kept, torch.autograd.grad(y.square().sum(), list(net.parameters()))
+
+    kept, wanted = kept_and_gradients()
+    monkeypatch.setattr("dusknet.outlets._BYTES_WORTH_RECOMPUTING", 0)
+    still_kept, got = kept_and_gradients()
+    assert kept == [True, True] and still_kept == [False, False]
+    assert all(error(*pair) < 1e-4 for pair in zip(got, wanted, strict=True))

@@ -1,11 +1,13 @@
 """Sparing a training pass the copies of its routes and the additions of its shortcuts.
 
 Batch norm's kernel writes a convolution's output wherever routes will want it, or adds the
-shortcut that follows. On the way back it reads the gradient from all of those places.
+shortcut that follows. On the way back it reads the gradient from all of those places. The largest
+outputs are not kept for the backward pass, which computes them again.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +18,11 @@ from dusknet.layers.base import Layer, Shape
 from dusknet.layers.convolutional import Convolutional
 from dusknet.layers.route import Route
 from dusknet.layers.shortcut import Shortcut
-from dusknet.ops.batch_norm import batch_norm, batch_norm_into, is_fused
+from dusknet.ops.batch_norm import batch_norm, batch_norm_into, is_fused, without_keeping
 from dusknet.ops.join import join
 
 _CALLER = -1  # reads the layers that are kept
+_BYTES_WORTH_RECOMPUTING = 128 << 20
 
 
 class _Reading(NamedTuple):
@@ -48,7 +51,8 @@ class Outlets(TorchFunctionMode):
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
         self._current, delivered = index, self._delivered.pop(index, {})
         if isinstance(layer, Convolutional) and not layer.options.antialiasing:
-            with self:
+            large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
+            with without_keeping(inputs[0]) if large else nullcontext(), self:
                 output = layer(*inputs)
         elif (whole := self._wholes.pop(index, None)) is not None:
             parts = [delivered.get(position, x) for position, x in enumerate(inputs)]

@@ -14,7 +14,7 @@ from dusknet.tasks.detector.finding import Detector, Search
 def test_boxes(recordings, name, stage, device):
     case = Case(recordings / "postprocess" / name)
     notes, x = case.notes, case.arrays["input"]
-    engine = Engine(case.network(), Target(device, torch.float32))
+    engine = Engine(case.network(), Target.chosen(device, "fp32"))
     size = notes["image_width"], notes["image_height"]
     fit = Fit.of(size, (x.shape[3], x.shape[2]), notes["letterbox"])
     search = Search(notes["thresh"], notes["nms"] if stage == "kept" else 0)

@@ -1,12 +1,14 @@
 """Batch norm followed by an activation."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from dusknet.kernels.support import use_triton
 from dusknet.ops.activations import Activation, activate
@@ -59,6 +61,28 @@ def batch_norm_into(
     """
     x = x.contiguous(memory_format=torch.channels_last)
     return _FusedBatchNorm.apply(x, scale, bias, residual, rolling, activation, outputs)
+
+
+def without_keeping(y: Tensor) -> AbstractContextManager[object]:
+    """Within this, what would save a fused batch norm's output for backward computes it again."""
+    maker: Any = y.grad_fn
+    if getattr(maker, "_forward_cls", None) is not _FusedBatchNorm or maker.adds:
+        return nullcontext()
+    start, shape, identity = maker.starts[y.output_nr], y.shape, id(y)
+
+    def again() -> Tensor:
+        from dusknet.kernels.triton.batch_norm import normalize
+        from dusknet.kernels.triton.rows import empty_channels_last
+
+        x, statistics = maker.saved_tensors
+        anew = empty_channels_last(shape, x.dtype, x.device)
+        normalize(x, statistics, maker.activation, None, [(start, anew)])
+        return anew
+
+    return saved_tensors_hooks(
+        lambda saved: again if id(saved) == identity else saved.detach(),
+        lambda packed: packed() if packed is again else packed,
+    )
 
 
 def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor]) -> Tensor:

@@ -240,7 +240,6 @@ class _Tiling:
         height, width = tile_shape(channels, _SUM_ELEMENTS)
         across = triton.cdiv(channels, width)
         self.parts = min(triton.cdiv(rows, height), triton.cdiv(_SUMMING_PROGRAMS, across))
-        self.partials = x.new_empty((self.parts, 2, channels), dtype=torch.float32)
         self.summing = across, self.parts
         self.sum_tile = {
             "ROWS": height,
@@ -274,16 +273,27 @@ def batch_norm_forward(
     """As `batch_norm_into` says. Returns the batch's statistics, for the backward pass."""
     t, channels = _Tiling(x), x.shape[1]
     statistics = x.new_empty((4, channels), dtype=torch.float32)
-    _sum_moments[t.summing](x, t.partials, t.rows, channels, **t.sum_tile)
+    partials = statistics.new_empty((t.parts, 2, channels))
+    _sum_moments[t.summing](x, partials, t.rows, channels, **t.sum_tile)
     _finish_moments[t.totalling](
-        x, t.partials, statistics, scale, bias, *rolling, t.rows, t.parts, channels,
+        x, partials, statistics, scale, bias, *rolling, t.rows, t.parts, channels,
         rolling_rate, epsilon, **t.total_tile,
     )  # fmt: skip
-    residuals = None if residual is None else as_bands([(0, residual)])
-    _normalize[t.passing](
-        x, residuals, as_bands(outputs), statistics, t.rows, channels, activation, **t.pass_tile
-    )
+    normalize(x, statistics, activation, residual, outputs)
     return statistics
+
+
+def normalize(
+    x: Tensor,
+    statistics: Tensor,
+    activation: str,
+    residual: Tensor | None,
+    outputs: Sequence[tuple[int, Tensor]],
+) -> None:
+    t, residuals = _Tiling(x), None if residual is None else as_bands([(0, residual)])
+    _normalize[t.passing](
+        x, residuals, as_bands(outputs), statistics, t.rows, x.shape[1], activation, **t.pass_tile
+    )
 
 
 def batch_norm_backward(
@@ -293,9 +303,10 @@ def batch_norm_backward(
     t, channels, dys = _Tiling(x), x.shape[1], as_bands(gradients)
     dx, totals = torch.empty_like(x), torch.empty_like(statistics)
     shared = statistics, t.rows, channels, activation
-    _sum_gradients[t.summing](x, dys, t.partials, *shared, **t.sum_tile)
+    partials = statistics.new_empty((t.parts, 2, channels))
+    _sum_gradients[t.summing](x, dys, partials, *shared, **t.sum_tile)
     _finish_gradients[t.totalling](
-        t.partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile
+        partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile
     )
     _input_gradient[t.passing](x, dys, dx, totals, *shared, **t.pass_tile)
     return dx, totals[1], totals[0]
