@@ -23,7 +23,7 @@ def outcome(run, monkeypatch, folder, case):
     line = f"detector {case['command']} obj.data net.cfg net.weights -nogpu"
     result = run(line, *([case["image"], "-ext_output"] if "image" in case else []))
     if result.code:
-        return result, list(Path().glob("backup/*"))
+        return result, list(Path().glob("backup/*.weights"))
     if case["command"] == "train":
         weights, _ = read_weights("backup/net_final.weights")
         return result, (weights.seen, np.isfinite(weights.values).all())
