@@ -172,7 +172,7 @@ def test_selecting_boxes(cuda_path, nms, beta):
     boxes[0, 3, 2], scores[1] = torch.inf, 0
     select = kernels.box_selector(scores.shape, device)
     select(boxes.to(device), scores.to(device), 0.1, 0.9, None)
-    got = select(boxes.to(device), scores.to(device), 0.4, nms, beta)
+    got = select(boxes.to(device), scores.to(device), 0.4, nms, beta)()
     np.testing.assert_equal(got, best_boxes(boxes, scores, 0.4, nms, beta))
     assert len(got[0][0]) > 20 and not len(got[1][0])
 
@@ -181,6 +181,6 @@ def test_too_many_candidates_are_left_to_pytorch(cuda_path):
     kernels, device = cuda_path
     boxes, scores = torch.rand(2, 1025, 4, device=device), torch.ones(2, 1025, 1, device=device)
     select = kernels.box_selector(scores.shape, device)
-    assert select(boxes, scores, 0.5, 0.5, None) is None
+    assert not select(boxes, scores, 0.5, 0.5, None)()
     scores[:, 7] = 0
-    assert select(boxes, scores, 0.5, 0.5, None) is not None
+    assert len(select(boxes, scores, 0.5, 0.5, None)()) == 2

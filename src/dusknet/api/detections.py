@@ -1,7 +1,7 @@
 """What `Model.detect` returns."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from io import BytesIO
 from typing import overload
@@ -36,6 +36,9 @@ class Detections(Sequence[Detection]):
 
     def __len__(self) -> int:
         return len(self._items)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return iter(self._items)
 
     @overload
     def __getitem__(self, index: int) -> Detection: ...

@@ -15,8 +15,8 @@ from dusknet.kernels.support import first_line, forced_kernels
 
 _TURING = (7, 5)
 
-BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], list[Columns] | None]
-"""`ops.best_boxes`, but None where too many boxes pass the threshold."""
+BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], Callable[[], list[Columns]]]
+"""Starts `ops.best_boxes`. What it returns waits for the result: none if too many boxes pass."""
 
 
 class Unavailable(Exception):

@@ -1,6 +1,7 @@
 """The launcher of boxes.cu."""
 
 import math
+from collections.abc import Callable
 from ctypes import Structure, c_float, c_uint, c_void_p
 
 import numpy as np
@@ -43,16 +44,19 @@ class BoxSelector:
 
     def __call__(
         self, boxes: Tensor, scores: Tensor, thresh: float, overlap: float, beta: float | None
-    ) -> list[Columns] | None:
+    ) -> Callable[[], list[Columns]]:
         boxes, scores, job = boxes.contiguous(), scores.contiguous(), self._job
         job.boxes, job.scores, job.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
         job.most_overlap, job.beta = overlap or math.inf, math.nan if beta is None else beta
         self._lists.zero_()
         self._threshold()
         self._suppress()
+        return self._collect
+
+    def _collect(self) -> list[Columns]:
         self._on_host.copy_(self._lists)
         if max(self._passed.tolist()) > _CAPACITY:
-            return None
+            return []
         kept = (self._rows[image, :count] for image, count in enumerate(self._kept.tolist()))
         return [
             (x["box"].copy(), x["score"].copy(), x["kind"].astype("i8"), x["number"].astype("i8"))

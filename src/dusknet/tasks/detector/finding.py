@@ -90,7 +90,7 @@ class Detector:
                 self._load(plan, index, fit, image)
             boxes, scores = plan.run(self._decoder(search.proposals))
             selector = self._selector(plan, scores, search)
-            yield partial(self._select, boxes, scores, fits, sizes, search, selector)
+            yield self._selecting(boxes, scores, fits, sizes, search, selector)
 
     def scan(self, paths: Sequence[Path], search: Search) -> Iterator[tuple[int, Found]]:
         """Each readable file's index and boxes."""
@@ -102,9 +102,9 @@ class Detector:
     ) -> list[Found]:
         """Decode the heads' outputs, and keep what passes the threshold and NMS."""
         boxes, scores = self._decoder(search.proposals)(outputs)
-        return self._select(boxes, scores, fits, sizes, search, None)
+        return self._selecting(boxes, scores, fits, sizes, search, None)()
 
-    def _select(
+    def _selecting(
         self,
         boxes: Tensor,
         scores: Tensor,
@@ -112,11 +112,16 @@ class Detector:
         sizes: list[tuple[int, int]],
         search: Search,
         selector: BoxSelector | None,
-    ) -> list[Found]:
+    ) -> Callable[[], list[Found]]:
         beta = None if search.proposals else self._head.nms_beta
         given = boxes_in_images(boxes, fits), scores, search.thresh, search.nms, beta
-        found = (selector and selector(*given)) or best_boxes(*given)
-        return [Found(*columns, size) for columns, size in zip(found, sizes, strict=True)]
+        selected = selector(*given) if selector else list
+
+        def results() -> list[Found]:
+            found = selected() or best_boxes(*given)
+            return [Found(*columns, size) for columns, size in zip(found, sizes, strict=True)]
+
+        return results
 
     def _selector(self, plan: Plan, scores: Tensor, search: Search) -> BoxSelector | None:
         if not (plan.kernels and plan.kernels.box_selector):
