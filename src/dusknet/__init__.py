@@ -8,9 +8,9 @@ from dusknet.errors import DusknetError
 if TYPE_CHECKING:
     from dusknet.api.detections import Detection, Detections
     from dusknet.api.model import Classification, Model, load
+    from dusknet.api.trainer import Trainer
     from dusknet.api.training import train
     from dusknet.network import Network
-    from dusknet.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "Detections": "dusknet.api.detections",
     "Model": "dusknet.api.model",
     "Network": "dusknet.network",
-    "Trainer": "dusknet.training.trainer",
+    "Trainer": "dusknet.api.trainer",
     "load": "dusknet.api.model",
     "train": "dusknet.api.training",
 }

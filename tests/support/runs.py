@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from support.projects import cfg_text, write_classifier_project, write_tiny_project
 
-from dusknet import Trainer
 from dusknet.formats.weights import read_weights
+from dusknet.training.trainer import Trainer
 
 _CONV = "[convolutional] size=3 pad=1 activation=leaky batch_normalize=1 filters={}".format
 _PLAIN = "[convolutional] activation=linear filters={}".format

@@ -7,9 +7,10 @@ import torch
 from support.projects import cfg_text, network_from
 from support.runs import distance
 
-from dusknet import DusknetError, Trainer
+from dusknet import DusknetError
 from dusknet.data.share import Share
 from dusknet.training.team import Team
+from dusknet.training.trainer import Trainer
 
 CONV = "[convolutional] size=3 pad=1 activation=tanh filters={}".format
 NET = "[net] width=4 height=4 channels=3 batch=8 subdivisions=2 decay=0 learning_rate={}".format

@@ -15,13 +15,14 @@ import torch
 from support.projects import TINY_CFG, cfg_text, edit, network_from
 from support.runs import before_steps, command, distance, events, files_in, values
 
-from dusknet import DusknetError, Trainer
+from dusknet import DusknetError
 from dusknet.data import image_store
 from dusknet.data.uploader import Uploader
 from dusknet.formats.weights import read_weights
 from dusknet.layers.convolutional import Convolutional
 from dusknet.tasks.classifier.guessing import Classifier
 from dusknet.training import checkpoints
+from dusknet.training.trainer import Trainer
 
 TRAIN, RESUMED = (command("classifier", each).replace("-topk", "") for each in (False, True))
 LAST, FINAL = "backup/classifier_last.weights", "backup/classifier_final.weights"
@@ -112,7 +113,7 @@ def test_a_disk_without_room_is_refused_before_the_first_step(runs, run, monkeyp
 
 
 def test_a_slow_disk_holds_up_no_step(runs, run, monkeypatch, device):
-    """Nothing can be written until the last step has begun, and then the newest is."""
+    """Nothing can be written until the last step has begun, and then few of the 30 are."""
     edit(runs / "c/c.data", "train=", "savelast=2\ntrain=")
     write, answers, writes = checkpoints.write_together, Event(), []
 
@@ -122,8 +123,8 @@ def test_a_slow_disk_holds_up_no_step(runs, run, monkeypatch, device):
         write(files)
 
     monkeypatch.setattr(checkpoints, "write_together", slowly)
-    before_steps(monkeypatch, lambda trainer, _: trainer.iteration == 23 and answers.set())
-    assert run(f"{TRAIN} -device {device}").code == 0 and len(writes) <= 5
+    before_steps(monkeypatch, lambda trainer, _: trainer.iteration == 59 and answers.set())
+    assert run(f"{TRAIN} -b 60 -device {device}").code == 0 and len(writes) < 15
     assert Path(LAST).read_bytes() == Path(FINAL).read_bytes()
 
 

@@ -5,8 +5,9 @@ import torch
 from support.projects import TINY_CFG, network_from
 from support.recordings import error
 
-from dusknet import DusknetError, Trainer
+from dusknet import DusknetError
 from dusknet.training.guard import GradientGuard
+from dusknet.training.trainer import Trainer
 from dusknet.weights_io import snapshot
 
 

@@ -24,11 +24,7 @@ from dusknet.training.team import ALONE, Team
 
 
 class Trainer:
-    """Trains a network by its cfg's recipe, on the device that the network is on.
-
-    Weights, batch-norm statistics and losses are fp32. `precision` is that of the activations:
-    "fp16" by default on a GPU and "fp32" on a CPU.
-    """
+    """What `dusknet.Trainer` shows a part of, and the loop drives."""
 
     _role = 0  # keeps apart the random numbers of networks that train together
 
@@ -61,14 +57,7 @@ class Trainer:
         return self._rate_factor * learning_rate(self.net.settings, self.iteration)
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
-        """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
-
-        `images` is (N, C, H, W) from 0 to 1. A detector's `truth` is (N, boxes, 5): centre x,
-        centre y, width and height as fractions of the image, and class; a row whose x is 0 ends
-        an image's list. Other networks' truth has the shape of their output.
-
-        Returns the cost per image, on the device. Nothing waits for it until it is read.
-        """
+        """Takes this process's share of the batch, and returns its cost per image."""
         net = self.net
         images, truth = self._accept(torch.as_tensor(images), torch.as_tensor(truth))
         if not self._optimizer.holds_parameters():  # nor, then, may the graphs hold the statistics
