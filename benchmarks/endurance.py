@@ -15,7 +15,7 @@ import torch
 from dusknet.api.training import train_watched
 from dusknet.data.loader import Feed
 from dusknet.tasks.starting import RunOptions
-from dusknet.training.history import Iteration
+from dusknet.training.history import Iteration, iterations_ahead
 from dusknet.training.run import Run, Watcher
 from dusknet.training.trainer import Trainer
 from dusknet.training.transfer import HostCopy
@@ -75,11 +75,12 @@ def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
 def _bare_seconds(trainer: Trainer, run: Run, iterations: int) -> float:
     feed = Feed(range(1, _WARM_UP + iterations + 1), trainer.device, trainer.dtype, seed=0)
     whole, costs, times = torch.ones((), device=trainer.device), deque[HostCopy](), []
+    ahead = iterations_ahead(trainer)
     unguarded = patch.object(trainer._guard, "gradient_scale", lambda _: whole)
     with unguarded, closing(run.batches(feed)) as batches:
         for batch in batches:
             costs.append(HostCopy(trainer.step(*batch)))
-            if len(costs) > 2:  # as far ahead of the device as the real loop runs
+            if len(costs) > ahead:
                 costs.popleft().wait()
                 times.append(perf_counter())
     return (times[-1] - times[_WARM_UP]) / (len(times) - 1 - _WARM_UP)

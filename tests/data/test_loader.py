@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from support.launches import launching
 
 from dusknet import DusknetError
-from dusknet.data import image_store
+from dusknet.data import image_store, renderers
 from dusknet.data.dataset import read_labelled_images
 from dusknet.data.loader import Feed, detection_batches
 from dusknet.data.share import WHOLE, Share
@@ -76,8 +77,6 @@ def test_no_box_is_dropped_however_many(project):
 
 @pytest.mark.parametrize("layout", [*LAYOUTS[1:], {"channels": 1}])
 def test_kernel_draws_what_opencv_does(project, triton_device, monkeypatch, layout):
-    from PIL import Image
-
     from dusknet.kernels.triton import render as kernels
 
     for number in range(6):
@@ -144,3 +143,16 @@ def test_a_process_decodes_only_its_share(project, monkeypatch):
     monkeypatch.setattr(image_store, "read_image", lambda path: decoded.append(path) or read(path))
     batches(5, share=Share(3, 16), cache_bytes=0)
     assert len(decoded) == 5
+
+
+def test_images_that_fit_stay_on_the_device(project, triton_device, monkeypatch):
+    """The sources have several sizes, and one is unreadable."""
+    for number in range(5):
+        Image.open(f"images/{number}.png").resize((50 + number, 40)).save(f"images/{number}.png")
+    Path("images/5.png").write_text("no picture")
+    options = {"device": triton_device, "batch": 4, "width": 16, "height": 8, "mosaic": True}
+    streamed = batches(16, cache_bytes=0, **options)
+    gathers, gather = [], renderers._gathered
+    monkeypatch.setattr(renderers, "_gathered", lambda *each: gathers.append(each) or gather(*each))
+    torch.testing.assert_close(batches(16, **options), streamed, atol=0, rtol=0)
+    assert len(gathers) < 12

@@ -1,8 +1,12 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
-from support.runs import command, events
+from PIL import Image
+from support.runs import before_steps, command, events
+
+from dusknet.training import chart
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/metrics.v1.jsonl"
 
@@ -27,3 +31,10 @@ def test_tensorboard_has_the_logs_figures(runs, run):
     for name in "loss", "discriminator_loss", "rate":
         logged = {each["iteration"]: each[name] for each in events("colours", "iteration")}
         assert {each.step: each.value for each in board.Scalars(name)} == pytest.approx(logged)
+
+
+def test_the_chart_is_drawn_while_the_run_goes_on(runs, run, monkeypatch):
+    monkeypatch.setattr(chart, "_AT_MOST_EVERY_SECONDS", 0)
+    monkeypatch.setattr(chart, "_EVERY_ITERATIONS", 5)
+    before_steps(monkeypatch, lambda t, _: t.iteration == 6 and signal.raise_signal(signal.SIGINT))
+    assert run(command("classifier")).code == 130 and Image.open("chart.png").size == (990, 660)

@@ -71,6 +71,11 @@ class ImageStore:
             raise DusknetError(cause, self._data.images[stuck]) from None
         return [decoded.get(index) or self._kept[index] for index in indices]
 
+    def everything(self) -> list[Source]:
+        """In order, once all are kept; until then, none."""
+        count = len(self._data)
+        return [self._kept[index] for index in range(count)] if len(self._kept) == count else []
+
     def blank(self, index: int) -> Source:
         return Source(index, self._grey, (128.0,) * 3, NO_BOXES)
 
@@ -99,13 +104,14 @@ class ImageStore:
         try:
             pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
-            return self._stand_in(index, error)
+            source = self._stand_in(index, error)
         except Exception as error:  # a decoder's own failure, of which each library has its kinds
-            return self._stand_in(index, DusknetError(f"cannot be decoded: {error!r}", path))
-        source = Source(index, pixels, _mean_colour(pixels), self._data.labels[index])
+            source = self._stand_in(index, DusknetError(f"cannot be decoded: {error!r}", path))
+        else:
+            source = Source(index, pixels, _mean_colour(pixels), self._data.labels[index])
         with self._lock:
-            if pixels.nbytes <= self._room and index not in self._kept:
-                self._room -= pixels.nbytes
+            if source.pixels.nbytes <= self._room and index not in self._kept:
+                self._room -= source.pixels.nbytes
                 self._kept[index] = source
         return source
 

@@ -19,8 +19,8 @@ from dusknet.data.multiscale import InputSizes
 from dusknet.data.plan import Draw, Ints, Plan
 from dusknet.data.renderers import choose_renderer
 from dusknet.data.share import WHOLE, Share
-from dusknet.data.uploader import Uploader
-from dusknet.data.workers import map_ahead
+from dusknet.data.uploader import Parcel, Uploader
+from dusknet.data.workers import map_ahead_while
 from dusknet.devices import on_device
 from dusknet.layers.head import HeadOptions
 from dusknet.ops.degrade import add_noise, blur, inside_boxes
@@ -81,7 +81,7 @@ def _batches(
     if feed.share == WHOLE and len(feed.iterations) * largest[0] >= _EPOCHS_TO_PRELOAD * len(data):
         store.preload()
 
-    def prepare(iteration: int) -> tuple[Plan, list[Tensor], list[Tensor]]:
+    def prepare(iteration: int) -> tuple[Plan, Parcel]:
         rng = numpy_generator(feed.seed, Purpose.BATCH, iteration)
 
         def draw(owners: Ints) -> list[Source]:
@@ -93,18 +93,22 @@ def _batches(
             return before + store.fetch(indices[start:stop]) + after
 
         plan = plan_for(rng, iteration, draw).rows(own)
-        blurs = [plan.blur_sizes, plan.blur_spares_boxes] if plan.blur_sizes.max() > 1 else []
         with on_device(feed.device):
-            drawing = uploader.stage([torch.from_numpy(plan.truth), *renderer.prepare(plan)])
-            return plan, drawing, uploader.stage([*map(torch.from_numpy, blurs)])
+            tables, pixels = renderer.prepare(plan)
+            blurs = plan.blur_sizes, plan.blur_spares_boxes
+            return plan, uploader.stage([plan.truth, *blurs, *tables], pixels)
 
-    with closing(store), closing(map_ahead(prepare, feed.iterations, _BATCHES_AHEAD)) as prepared:
-        for iteration, (plan, staged, blurs) in zip(feed.iterations, prepared, strict=True):
+    # With no pixels left to touch, threads would only take turns at the GIL with the steps.
+    prepared = map_ahead_while(
+        lambda: not renderer.takes_over(store), prepare, feed.iterations, _BATCHES_AHEAD
+    )
+    with closing(store), closing(prepared):
+        for iteration, (plan, parcel) in zip(feed.iterations, prepared, strict=True):
             with on_device(feed.device):
-                truth, *drawing = uploader.upload(staged)
+                truth, blur_sizes, spared, *drawing = uploader.upload(parcel)
                 images = renderer.finish(plan, drawing, feed.dtype)
-                if blurs:
-                    images = _blurred(images, truth, plan, *uploader.upload(blurs))
+                if plan.blur_sizes.max() > 1:
+                    images = _blurred(images, truth, plan, blur_sizes, spared)
                 for row in np.flatnonzero(plan.noise).tolist():
                     reseed(feed.device, feed.seed, Purpose.PIXEL_NOISE, iteration, own.start + row)
                     deviation = images.new_full((1,), float(plan.noise[row]))

@@ -1,39 +1,52 @@
-"""Two ways from a plan to images on the device. `prepare` runs on a worker thread."""
+"""Two ways from a plan to images on the device. `prepare` may run on a worker thread."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.data.plan import Plan
+from dusknet.data.image_store import ImageStore, Source
+from dusknet.data.plan import Ints, Plan
 from dusknet.kernels.support import use_triton
 from dusknet.ops.render import render_plain
 
 _STAGING_STEP = 16 << 20  # few distinct sizes, so that the allocators reuse their blocks
+_SMALL_IMAGE_BYTES = 64 << 10
+_MOST_RESIDENT_BYTES, _SHARE_OF_FREE_MEMORY = 1 << 30, 1 / 8
 
 
-class Renderer(Protocol):
-    def prepare(self, plan: Plan) -> list[Tensor]:
+class Prepared(NamedTuple):
+    tables: list[NDArray[Any]]
+    pixels: list[Tensor]
+
+
+class Renderer:
+    def __init__(self, device: torch.device, channels: int) -> None:
+        self._device, self._channels, self._pinned = device, channels, device.type == "cuda"
+
+    def takes_over(self, store: ImageStore) -> bool:
+        """Whether it has the store's images on the device, or can now put them there."""
+        return False
+
+    def prepare(self, plan: Plan) -> Prepared:
         """The host's share of the work. The result is uploaded."""
+        raise NotImplementedError
 
-    def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor: ...
+    def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
 
 
 def choose_renderer(device: torch.device, channels: int) -> Renderer:
-    kind = DeviceRenderer if use_triton(device) else HostRenderer
-    return kind(channels, pinned=device.type == "cuda")
+    return (DeviceRenderer if use_triton(device) else HostRenderer)(device, channels)
 
 
-class _Staging:
-    def __init__(self, channels: int, pinned: bool) -> None:
-        self._channels, self._pinned = channels, pinned
-
-
-class HostRenderer(_Staging):
+class HostRenderer(Renderer):
     """OpenCV draws the images."""
 
-    def prepare(self, plan: Plan) -> list[Tensor]:
+    def prepare(self, plan: Plan) -> Prepared:
         width, height = plan.size
         shape = len(plan.truth), height, width, self._channels
         images = torch.empty(shape, dtype=torch.uint8, pin_memory=self._pinned)
@@ -43,30 +56,65 @@ class HostRenderer(_Staging):
             render_plain(
                 [source.pixels for source in plan.sources[span]], plan.patches[span], image
             )
-        return [images]
+        return Prepared([], [images])
 
     def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         return uploaded[0].permute(0, 3, 1, 2).to(dtype).div_(255)
 
 
-class DeviceRenderer(_Staging):
-    """The host only gathers the sources' bytes, and one kernel draws the batch."""
+class _Resident(NamedTuple):
+    pixels: Tensor
+    places: Ints
 
-    def prepare(self, plan: Plan) -> list[Tensor]:
-        images = [source.pixels for source in plan.sources]
-        offsets = np.cumsum([0, *(image.size for image in images)])
-        step = min(_STAGING_STEP, 1 << int(offsets[-1]).bit_length())
-        room = -(-int(offsets[-1]) // step) * step
-        pixels = torch.empty(room, dtype=torch.uint8, pin_memory=self._pinned)
-        np.concatenate([image.reshape(-1) for image in images], out=pixels.numpy()[: offsets[-1]])
-        sources = np.column_stack([offsets[:-1], [image.shape[:2] for image in images]])
-        patches = plan.patches.view(np.float32).reshape(len(images), -1)
-        return [pixels, *map(torch.from_numpy, (sources, patches, plan.first_patch))]
+
+class DeviceRenderer(Renderer):
+    """One kernel draws the batch. The host gathers the sources' bytes, unless all are resident."""
+
+    def __init__(self, device: torch.device, channels: int) -> None:
+        super().__init__(device, channels)
+        self._resident: _Resident | None = None
+        self._decided = False
+
+    def takes_over(self, store: ImageStore) -> bool:
+        if not self._decided and (sources := store.everything()):
+            self._decided = True
+            places, size = _places(sources)
+            free = torch.cuda.mem_get_info(self._device)[0] if self._pinned else np.inf
+            if size <= min(_MOST_RESIDENT_BYTES, _SHARE_OF_FREE_MEMORY * free):
+                pixels = _gathered(sources, torch.empty(size, dtype=torch.uint8), size)
+                self._resident = _Resident(pixels.to(self._device), places)
+        return self._resident is not None
+
+    def prepare(self, plan: Plan) -> Prepared:
+        patches = plan.patches.view(np.float32).reshape(len(plan.sources), -1)
+        if self._resident is not None:
+            places = self._resident.places[[source.number for source in plan.sources]]
+            return Prepared([places, patches, plan.first_patch], [])
+        places, size = _places(plan.sources)
+        step = min(_STAGING_STEP, 1 << size.bit_length())
+        room = torch.empty(-(-size // step) * step, dtype=torch.uint8, pin_memory=self._pinned)
+        return Prepared([places, patches, plan.first_patch], [_gathered(plan.sources, room, size)])
 
     def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         from dusknet.kernels.triton.render import render
 
-        pixels, sources, patches, first_patch = uploaded
+        places, patches, first_patch, *own = uploaded
+        pixels = own[0] if own or self._resident is None else self._resident.pixels
         width, height = plan.size
         shape = len(plan.truth), self._channels, height, width
-        return render(pixels, sources, patches, first_patch, shape, dtype)
+        return render(pixels, places, patches, first_patch, shape, dtype)
+
+
+def _places(sources: Sequence[Source]) -> tuple[Ints, int]:
+    """Each one's offset, height and width when they lie end to end; and their bytes."""
+    shapes = np.array([source.pixels.shape for source in sources], np.int64)
+    sizes = shapes.prod(1)
+    return np.column_stack([sizes.cumsum() - sizes, shapes[:, :2]]), int(sizes.sum())
+
+
+def _gathered(sources: Sequence[Source], room: Tensor, size: int) -> Tensor:
+    if size < _SMALL_IMAGE_BYTES * len(sources):  # NumPy would hand over the GIL for each one
+        room.numpy().data[:size] = b"".join([source.pixels.tobytes() for source in sources])
+    else:
+        np.concatenate([source.pixels.reshape(-1) for source in sources], out=room.numpy()[:size])
+    return room

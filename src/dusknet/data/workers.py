@@ -38,6 +38,16 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
+def map_ahead_while(
+    pays: Callable[[], bool], work: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Generator[Result, None, None]:
+    """`map_ahead` for as long as it pays, and from then on plain `map`."""
+    rest = iter(items)
+    early = (item for _, item in zip(iter(pays, False), rest, strict=False))
+    yield from map_ahead(work, early, ahead)
+    yield from map(work, rest)
+
+
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)
     while group := list(islice(rest, size)):

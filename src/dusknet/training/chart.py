@@ -1,8 +1,12 @@
 """chart.png: the loss and the score as training goes."""
 
-from io import BytesIO
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
+from dusknet.drawing import charts
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically
 from dusknet.formats.state import Course
@@ -11,53 +15,48 @@ from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
 
 _EVERY_ITERATIONS = 100
-_AT_MOST_EVERY_SECONDS = 30  # drawing takes as long as dozens of GPU iterations
-_LOSS_COLOUR, _SCORE_COLOUR = "tab:blue", "tab:red"
+_AT_MOST_EVERY_SECONDS = 30
 
 
 class Chart:
+    """Until the end, another process draws it: that holds the GIL for a hundred GPU iterations."""
+
     def __init__(self, net: Network, score_name: str | None) -> None:
-        self._settings, self._title = net.settings, base_name(net)
-        self._score_name = score_name
+        self._settings, self._title, self._score_name = net.settings, base_name(net), score_name
         self._drawn = monotonic()
+        self._waiter = ThreadPoolExecutor(1, "dusknet-chart")
 
-    def due(self, iteration: int) -> bool:
+    def update(self, iteration: int, course: Course) -> None:
         rested = monotonic() - self._drawn > _AT_MOST_EVERY_SECONDS
-        return iteration == self._settings.max_batches or (
-            rested and iteration % _EVERY_ITERATIONS == 0
-        )
+        if iteration == self._settings.max_batches:
+            self._waiter.submit(self._save_own, self._curves(course)).result()
+        elif rested and iteration % _EVERY_ITERATIONS == 0:
+            self._drawn = monotonic()
+            self._waiter.submit(self._save_anothers, self._curves(course.copy()))
 
-    def save(self, course: Course) -> None:
-        png = self._draw(dict(course.losses), dict(course.scores))
-        self._drawn = monotonic()
+    def close(self) -> None:
+        self._waiter.shutdown()
+
+    def _curves(self, course: Course) -> charts.Curves:
+        axes = self._settings.max_batches, self._settings.max_chart_loss
+        return charts.Curves(self._title, *axes, course.losses, self._score_name, course.scores)
+
+    def _save_own(self, curves: charts.Curves) -> None:
+        self._save(charts.draw_chart(curves))
+
+    def _save_anothers(self, curves: charts.Curves) -> None:
+        command = sys.executable, "-P", "-m", charts.__name__
+        drawn = subprocess.run(command, input=json.dumps(curves).encode(), capture_output=True)
+        if drawn.returncode == 0:
+            self._save(drawn.stdout)
+        elif drawn.returncode > 0:  # and not a signal, which is meant for the run
+            cause = drawn.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            warn_once(f"the chart cannot be drawn until the end: {cause}")
+
+    def _save(self, png: bytes) -> None:
         try:
             for name in ("chart.png", f"chart_{self._title}.png"):
                 with write_atomically(name) as file:
                     file.write(png)
         except DusknetError as error:  # no reason to stop training
             warn_once(str(error))
-
-    def _draw(self, losses: dict[int, float], scores: dict[int, float]) -> bytes:
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(9, 6), dpi=110)
-        axes = figure.subplots()
-        axes.plot(list(losses), list(losses.values()), color=_LOSS_COLOUR, linewidth=1)
-        # The first losses dwarf the rest, so the axis is cut; but never below the latest.
-        latest = next(reversed(losses.values()), 0)
-        top = max(min(self._settings.max_chart_loss, max(losses.values(), default=1)), 1.5 * latest)
-        axes.set(xlim=(0, self._settings.max_batches), ylim=(0, top or 1), xlabel="iteration")
-        axes.set_ylabel("average loss", color=_LOSS_COLOUR)
-        axes.grid(alpha=0.3)
-        title = f"{self._title}: loss {latest:.3f}"
-        if self._score_name and scores:
-            twin = axes.twinx()
-            percents = [100 * score for score in scores.values()]
-            twin.plot(list(scores), percents, ".-", color=_SCORE_COLOUR, clip_on=False)
-            twin.set_ylim(0, 100)
-            twin.set_ylabel(f"{self._score_name} (%)", color=_SCORE_COLOUR)
-            title += f", {self._score_name} {percents[-1]:.1f} % (best {max(percents):.1f} %)"
-        axes.set_title(title, parse_math=False)
-        png = BytesIO()
-        figure.savefig(png, format="png")
-        return png.getvalue()

@@ -1,6 +1,9 @@
 """Deciding, on the device, how much of a gradient to believe."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _SPIKE = 10
@@ -23,25 +26,29 @@ class GradientGuard:
         self.loss_scale, self.typical_norm, self.steps, self.calm_steps, self.skipped_in_a_row = (
             self.state
         )
+        self._doubling, self._halving = torch.tensor([2, 0.5], device=device)
 
     def gradient_scale(self, gradients: Tensor) -> Tensor:
-        """The factor that undoes the loss scale and clips. Zero means that the step is skipped."""
+        """The factor that undoes the loss scale and clips. Zero means that the step is skipped.
+
+        Each operation is a kernel, and for a small network their number shows in the iteration.
+        """
         norm = torch.linalg.vector_norm(gradients) / self.loss_scale
-        finite = norm.isfinite()
-        limit = _SPIKE * self.typical_norm
-        spike = (self.steps >= _STEPS_TO_LEARN_TYPICAL) & (norm > limit) & (limit > 0)
-        clip = torch.where(spike, limit / norm, 1)
-        scale = torch.where(finite, clip / self.loss_scale, 0)
+        finite = norm < math.inf
+        learnt = self.steps >= _STEPS_TO_LEARN_TYPICAL
+        limit = F.threshold(_SPIKE * self.typical_norm * learnt, 0, math.inf)  # 0 is no limit
+        scale = ((limit / norm).clamp(max=1) / self.loss_scale).nan_to_num(0)
 
         self.steps += finite
-        self.skipped_in_a_row.copy_(torch.where(finite, 0, self.skipped_in_a_row + 1))
-        believed = torch.where(finite, norm * clip, self.typical_norm)
-        self.typical_norm.lerp_(believed, 1 / self.steps.clamp(1, _STEPS_TO_LEARN_TYPICAL))
+        self.skipped_in_a_row.add_(1).masked_fill_(finite, 0)
+        believed = torch.where(finite, norm.minimum(limit), self.typical_norm)
+        self.typical_norm.lerp_(believed, self.steps.clamp(1, _STEPS_TO_LEARN_TYPICAL).reciprocal())
         if self._scales_loss:
             self._adapt_loss_scale(finite)
         return scale
 
     def _adapt_loss_scale(self, finite: Tensor) -> None:
-        self.calm_steps.copy_(torch.where(finite, (self.calm_steps + 1) % _CALM_STEPS_TO_DOUBLE, 0))
-        factor = torch.where(finite, torch.where(self.calm_steps == 0, 2.0, 1.0), 0.5)
-        self.loss_scale.mul_(factor).clamp_(max=_LARGEST_LOSS_SCALE)
+        self.calm_steps.add_(1).mul_(finite).remainder_(_CALM_STEPS_TO_DOUBLE)
+        changed = self.loss_scale * torch.where(finite, self._doubling, self._halving)
+        torch.where(self.calm_steps == 0, changed, self.loss_scale, out=self.loss_scale)
+        self.loss_scale.clamp_(max=_LARGEST_LOSS_SCALE)

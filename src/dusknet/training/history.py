@@ -16,6 +16,8 @@ from dusknet.training.transfer import HostCopy
 _LOSS_SMOOTHING = 0.1
 _PACE_WINDOW = 100
 _CHART_POINTS = 1000
+_OPERATIONS_AHEAD = 4e12  # of forward passes: about 60 ms of training on an H100
+_FEWEST_AHEAD, _MOST_AHEAD = 2, 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Iteration:
     other_losses: dict[str, float]
 
 
+def iterations_ahead(trainer: Trainer) -> int:
+    """How far the host runs ahead, so that a GPU still has work when a checkpoint delays it."""
+    if trainer.device.type != "cuda":
+        return 0
+    operations = trainer.net.operations() * trainer.net.settings.batch / trainer.team.size
+    return min(max(int(_OPERATIONS_AHEAD / max(1, operations)), _FEWEST_AHEAD), _MOST_AHEAD)
+
+
 class History:
     """Every process reads the same figures at the same iteration, and so decides alike."""
 
@@ -39,19 +49,22 @@ class History:
         self._trainer, self._course = trainer, course
         self._unread: deque[tuple[int, float, HostCopy]] = deque()
         self._clock = deque([perf_counter()], _PACE_WINDOW)
+        self._ahead, self._wish = iterations_ahead(trainer), torch.zeros((), device=trainer.device)
         self._chart_every = -(-trainer.net.settings.max_batches // _CHART_POINTS)
 
     def record(self, cost: Tensor, wants_to_stop: bool) -> None:
         """Start copying the latest step's results to the host."""
-        self.has_begun = True
-        trainer, wish = self._trainer, cost.new_full((), wants_to_stop)
-        figures = torch.stack([cost, trainer.skipped_in_a_row, wish, *trainer.other_costs.values()])
+        trainer, self.has_begun = self._trainer, True
+        if wants_to_stop:
+            self._wish.fill_(1)
+            self.stop_requested |= trainer.team.size == 1  # there is no one else to tell
+        others = trainer.other_costs.values()
+        figures = torch.stack([cost, trainer.skipped_in_a_row, self._wish, *others])
         self._unread.append((trainer.iteration, trainer.rate, HostCopy(trainer.team.mean(figures))))
 
     def read(self, all_of_it: bool) -> Iterator[Iteration]:
-        """The recorded iterations, less the two newest on a GPU: those keep it busy meanwhile."""
-        in_flight = 2 if self._trainer.device.type == "cuda" and not all_of_it else 0
-        while len(self._unread) > in_flight:
+        """The recorded iterations, less the newest on a GPU: those keep it busy meanwhile."""
+        while len(self._unread) > (0 if all_of_it else self._ahead):
             number, rate, figures = self._unread.popleft()
             loss, skipped, wish, *others = figures.wait().tolist()
             self.stop_requested |= wish > 0

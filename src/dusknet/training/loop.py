@@ -46,7 +46,8 @@ def run_training(
         for watcher in audience:
             watcher.started(trainer, run)
         interrupts = stack.enter_context(Interrupts())
-        _Loop(trainer, run, course, snapshots, audience, interrupts).train()
+        with closing(_Loop(trainer, run, course, snapshots, audience, interrupts)) as loop:
+            loop.train()
     team.gather(None)  # torchrun would end the leader in mid-write once another had stopped
     if interrupts.heard or trainer.iteration < trainer.net.settings.max_batches:
         interrupts.obey(quietly=not team.leads)
@@ -95,6 +96,9 @@ class _Loop:
             except Diverged as symptom:
                 self._go_back(symptom)
 
+    def close(self) -> None:
+        self._chart.close()
+
     def _set_out(self, course: Course) -> None:
         self._course, self._history = course, History(self._trainer, course)
         self._vigil = Vigil(course, loss_should_fall=self._run.task != "adversarial")
@@ -142,8 +146,8 @@ class _Loop:
         self._catch_up(wholly=now == self._end)
         if now == self._end or not self._history.stop_requested:
             self._score_if_due()
-        if self._team.leads and self._chart.due(now):
-            self._chart.save(self._course)
+        if self._team.leads:
+            self._chart.update(now, self._course)
 
     def _catch_up(self, wholly: bool) -> None:
         """Judge the iterations that the device has done, and keep the snapshots of sound ones."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from dusknet.data.chance import Purpose, numpy_generator
 from dusknet.data.loader import Batches, Feed
 from dusknet.data.uploader import Uploader
+from dusknet.devices import on_device
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes
 from dusknet.formats.tokens import bytes_as_symbols, read_tokenized
@@ -68,8 +69,8 @@ def _windows(net: Network, text: Tensor, feed: Feed) -> Batches:
         restarts = (rng.random(streams) < _RESTART_CHANCE) | (iteration == first)
         places = np.where(restarts, rng.integers(len(text), size=streams), places + steps)
         if iteration in feed.iterations:
-            staged = uploader.stage([torch.from_numpy(each[own]) for each in (places, restarts)])
-            starts, afresh = uploader.upload(staged)
+            with on_device(feed.device):
+                starts, afresh = uploader.upload(uploader.stage([places[own], restarts[own]]))
             for layer in net.recurrent:
                 layer.forget(afresh)
             symbols = text[(starts + ahead) % len(text)]
