@@ -16,7 +16,7 @@ KERNELS = {
 }
 
 
-def test_every_kernel_compiles_for_hopper(project, triton_device):
+def test_every_kernel_compiles_for_hopper_once_for_all_sizes(project, triton_device):
     script = Path(__file__).parents[1] / "support/compile_kernels.py"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, script, "90"], env=env, capture_output=True, text=True)

@@ -1,6 +1,7 @@
 """Compile, for a GPU that need not be there, every kernel that training launches.
 
 The interpreter runs Python that the compiler refuses, so passing it is not enough.
+Fails if another size of input compiles anything more, as `random=1` would then do.
 usage: compile_kernels.py CAPABILITY   (in a tiny project, with DUSKNET_KERNELS=triton)
 """
 
@@ -31,11 +32,11 @@ triton.runtime.driver.set_active(
         get_current_target=lambda: target,
     )
 )
-launch = triton.JITFunction.run
+launch, compiled = triton.JITFunction.run, set()
 
 
 def compile_only(kernel, *arguments, **options):
-    assert launch(kernel, *arguments, **options | {"warmup": True}).asm["cubin"]
+    compiled.add(launch(kernel, *arguments, **options | {"warmup": True}).asm["cubin"])
     print(kernel.__name__)
 
 
@@ -45,5 +46,10 @@ for net_options, yolo_options in VARIANTS:
     net = network_from(Path(), cfg)
     data = read_labelled_images(Path("list.txt"), 2)
     feed = Feed(range(1), torch.device("cpu"), torch.float16, seed=0)
-    for batch in detection_batches(data, net.settings, net.layers[-1].options, feed):
-        Trainer(net, precision="fp16").step(*batch)
+    ((images, truth),) = detection_batches(data, net.settings, net.layers[-1].options, feed)
+    trainer = Trainer(net, precision="fp16")
+    trainer.step(images, truth)
+    count = len(compiled)
+    for size in (96, 96), (160, 224), (416, 608):
+        trainer.step(torch.rand(*images.shape[:2], *size), truth)
+    assert len(compiled) == count
