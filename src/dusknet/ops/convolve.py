@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.ops.primitive import primitive
+
+_ONEDNN_BLOCK = 16
 
 
 class Geometry(NamedTuple):
@@ -18,4 +21,9 @@ class Geometry(NamedTuple):
 @primitive
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """In the precision of `x`, whatever the weights are kept in."""
+    # oneDNN's gradient of a strided 1x1 window over under a block of channels corrupts memory.
+    thin = weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2:] == (1, 1) and not geometry.padding
+    if thin and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
+        down, across = geometry.stride
+        x, geometry = x[..., ::down, ::across], geometry._replace(stride=(1, 1))
     return F.conv2d(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), *geometry)
