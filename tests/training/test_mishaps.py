@@ -135,6 +135,16 @@ def test_a_decoder_that_dies_costs_one_image(runs, run, monkeypatch):
     assert result.code == 0 and result.err.count("3.png: cannot be decoded: ZeroDivision") == 1
 
 
+def test_an_image_that_the_disk_withholds_once_is_read_again(runs, run, monkeypatch):
+    read, tries = image_store.read_image, count()
+
+    def faltering(path):
+        return read(path.with_stem("absent") if path.stem == "3" and not next(tries) else path)
+
+    monkeypatch.setattr(image_store, "read_image", faltering)
+    assert run(TRAIN).code == 0 and next(tries) > 1
+
+
 def test_a_decoder_that_hangs_ends_the_run_with_a_checkpoint(runs, run, monkeypatch):
     read, hangs, released = image_store.read_image, Event(), Event()
 

@@ -105,6 +105,8 @@ class ImageStore:
             pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
             source = self._stand_in(index, error)
+            if getattr(error.__cause__, "errno", None):  # the disk may answer another time
+                return source
         except Exception as error:  # a decoder's own failure, of which each library has its kinds
             source = self._stand_in(index, DusknetError(f"cannot be decoded: {error!r}", path))
         else:

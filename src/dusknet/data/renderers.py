@@ -1,6 +1,7 @@
 """Two ways from a plan to images on the device. `prepare` may run on a worker thread."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,33 +63,29 @@ class HostRenderer(Renderer):
         return uploaded[0].permute(0, 3, 1, 2).to(dtype).div_(255)
 
 
-class _Resident(NamedTuple):
-    pixels: Tensor
-    places: Ints
-
-
 class DeviceRenderer(Renderer):
     """One kernel draws the batch. The host gathers the sources' bytes, unless all are resident."""
 
     def __init__(self, device: torch.device, channels: int) -> None:
         super().__init__(device, channels)
-        self._resident: _Resident | None = None
+        self._resident: list[Tensor] = []
         self._decided = False
 
     def takes_over(self, store: ImageStore) -> bool:
         if not self._decided and (sources := store.everything()):
             self._decided = True
-            places, size = _places(sources)
+            self._places, size = _places(sources)
             free = torch.cuda.mem_get_info(self._device)[0] if self._pinned else np.inf
             if size <= min(_MOST_RESIDENT_BYTES, _SHARE_OF_FREE_MEMORY * free):
                 pixels = _gathered(sources, torch.empty(size, dtype=torch.uint8), size)
-                self._resident = _Resident(pixels.to(self._device), places)
-        return self._resident is not None
+                with suppress(torch.OutOfMemoryError):  # the process may have a cap of its own
+                    self._resident = [pixels.to(self._device)]
+        return bool(self._resident)
 
     def prepare(self, plan: Plan) -> Prepared:
         patches = plan.patches.view(np.float32).reshape(len(plan.sources), -1)
-        if self._resident is not None:
-            places = self._resident.places[[source.number for source in plan.sources]]
+        if self._resident:
+            places = self._places[[source.number for source in plan.sources]]
             return Prepared([places, patches, plan.first_patch], [])
         places, size = _places(plan.sources)
         step = min(_STAGING_STEP, 1 << size.bit_length())
@@ -98,8 +95,7 @@ class DeviceRenderer(Renderer):
     def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         from dusknet.kernels.triton.render import render
 
-        places, patches, first_patch, *own = uploaded
-        pixels = own[0] if own or self._resident is None else self._resident.pixels
+        places, patches, first_patch, pixels, *_ = uploaded + self._resident
         width, height = plan.size
         shape = len(plan.truth), self._channels, height, width
         return render(pixels, places, patches, first_patch, shape, dtype)
