@@ -20,7 +20,7 @@ from dusknet.tasks.adversarial import training
 from dusknet.tasks.adversarial.generating import unit_noise
 from dusknet.tasks.adversarial.training import AdversarialOptions, Files, StyleOptions
 from dusknet.training.history import Iteration
-from dusknet.training.loop import Watcher
+from dusknet.training.run import Watcher
 
 _SAMPLES, _CPU = 256, torch.device("cpu")
 

@@ -82,13 +82,14 @@ def test_nccl_with_cuda_graphs(runs, run, monkeypatch):
     assert sums > 2 * 24 * len(TASKS)
 
 
-def test_a_dead_process_stops_the_other(runs):
+def test_a_dead_process_stops_the_other(runs, run):
     with spawn(f"{TRAIN} -gpus 0,1 -b 100000") as leader:
         wait_for(LAST, leader)
         psutil.Process(leader.pid).children()[0].kill()
         _, printed = leader.communicate(timeout=40)
     assert leader.returncode == 1
     assert re.fullmatch("dusknet: error: .* another process of this run has died.*\n", printed)
+    assert "going on after iteration" in run(f"{RESUMED} -b 1").err
 
 
 def test_a_signal_to_one_process_saves_and_stops_all(runs, run):

@@ -68,10 +68,11 @@ def test_a_killed_run_goes_on_exactly(runs, run):
     assert run(f"{RESUMED} -b 150").code == 0 and files_in("backup") == files_in(unbroken)
 
 
-def test_sigterm_saves_first(runs, run, monkeypatch):
-    assert interrupted(run, monkeypatch, FRESH, signal.SIGTERM).code == 143
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_first(runs, run, monkeypatch, number):
+    assert interrupted(run, monkeypatch, FRESH, number).code == 128 + number
     assert read_weights(LAST)[0].seen == 7 * 8
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert signal.getsignal(number) == signal.SIG_DFL
 
 
 def test_a_kill_between_the_renames_is_made_good(runs, run, monkeypatch):
@@ -119,6 +120,46 @@ def test_starting_afresh_by_mistake_costs_no_unfinished_run(runs, run, monkeypat
     interrupted(run, monkeypatch, FRESH)
     assert "is kept as backup/classifier_stopped_7.weights" in run(f"{FRESH} -b 1").err
     assert "going on after iteration 7" in run(RESUMED.replace("_last", "_stopped_7")).err
+
+
+def test_no_run_that_is_put_aside_replaces_another(runs, run, monkeypatch):
+    interrupted(run, monkeypatch, FRESH)
+    first = LAST.read_bytes()
+    Path("backup/classifier_best.weights").write_bytes(first)
+    interrupted(run, monkeypatch, f"{FRESH} -seed 2")
+    second = LAST.read_bytes()
+    assert run(RESUMED.replace("_last", "_stopped_7")).code == 0
+    kept = files_in("backup")
+    names = "7", "7_best", "7_2"
+    assert [kept[f"classifier_stopped_{name}.weights"] for name in names] == [first, first, second]
+
+
+def test_weights_with_no_iteration_left_replace_nothing(runs, run):
+    run(f"{FRESH} -b 3")
+    other = set_aside("other")
+    run(f"{FRESH} -b 2")
+    before = files_in("backup")
+    result = run(RESUMED.replace("backup/", f"{other}/") + " -b 2")
+    assert "add -clear" in result.err and files_in("backup") == before
+
+
+def test_a_loss_that_is_higher_from_the_start_is_no_divergence(runs, run):
+    train = "detector train obj.data detector.cfg -nogpu"
+    run(f"{train} -b 5")
+    edit(runs / "detector.cfg", "random=1", "obj_normalizer=30")
+    result = run(f"{train} backup/detector_last.weights -b 8")
+    losses = [each["loss"] for each in events("detector", "iteration")]
+    assert result.code == 0 and "diverged" not in result.err and losses[5] > 20 * losses[4]
+
+
+def test_ctrl_c_saves_though_it_ends_the_logs_reader(runs):
+    with spawn(f"{FRESH} -b 99999") as process:
+        next(line for line in process.stdout if "avg" in line)
+        process.stdout.close()
+        assert "the log cannot be written" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        process.wait()
+    assert read_weights(LAST)[0].seen == 8 * len(events("classifier", "iteration"))
 
 
 def test_the_moving_average_begins_halfway(runs, run, device):

@@ -1,10 +1,12 @@
 """The entry point."""
 
+import errno
 import io
 import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from dusknet import __version__
@@ -15,6 +17,7 @@ from dusknet.errors import DusknetError
 from dusknet.notices import log, printable
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _OUT_OF_MEMORY = "out of memory|can't allocate memory|size calculation overflowed"  # PyTorch's
 
 
@@ -22,7 +25,8 @@ class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a progress bar swaps it.
         kind = "warning: " * (record.levelno >= logging.WARNING)
-        print(f"dusknet: {kind}{printable(record.getMessage())}", file=sys.stderr)
+        with suppress(OSError):  # a lost warning must not end a run
+            print(f"dusknet: {kind}{printable(record.getMessage())}", file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -47,13 +51,24 @@ def main(argv: list[str] | None = None) -> int:
         return _INTERRUPTED
     except SystemExit as ending:  # a run that SIGTERM has stopped, or whose leader tells why
         return int(ending.code or 0)
-    except BrokenPipeError:  # `| head`; Python would complain once more as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # `| head`
+        _discard_output()
         return _PIPE_CLOSED
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        _discard_output()
+        print(f"dusknet: error: the output cannot be written: {error.strerror}", file=sys.stderr)
+        return 1
     finally:
         log.removeHandler(printer)
         log.setLevel(level)
     return 0
+
+
+def _discard_output() -> None:
+    """Or Python would complain of it once more as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(argv: list[str]) -> None:

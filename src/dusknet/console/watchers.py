@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from dusknet.console.lines import iteration_line, map_lines
 from dusknet.devices import describe
 from dusknet.metrics.average_precision import MapReport
+from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
 from dusknet.training.history import Iteration
 from dusknet.training.run import Run, Score, Watcher
@@ -21,6 +22,14 @@ def choose_watcher() -> Watcher:
     return BarWatcher(console) if sys.stdout.isatty() or console.is_jupyter else LogWatcher()
 
 
+def _say(*lines: str) -> None:
+    """Ctrl-C also ends the `tee` that reads these, and the run must live to be saved."""
+    try:
+        print(*lines, sep="\n", flush=True)
+    except OSError as error:
+        warn_once(f"the log cannot be written, and training goes on without it: {error.strerror}")
+
+
 class _Announcer(Watcher):
     def started(self, trainer: Trainer, run: Run) -> None:
         net = trainer.net
@@ -29,11 +38,8 @@ class _Announcer(Watcher):
         size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
         means = describe(trainer.device, trainer.dtype)
         others = f", in {trainer.team.size} processes" * (trainer.team.size > 1)
-        print(
-            f"Training {base_name(net)} ({size}) "
-            f"on {run.examples} {self._unit} with {means}{others}",
-            flush=True,
-        )
+        examples = f"{run.examples} {self._unit}"
+        _say(f"Training {base_name(net)} ({size}) on {examples} with {means}{others}")
 
     def _seconds_left(self, iteration: Iteration) -> float:
         return (self._end - iteration.number) * iteration.recent_seconds
@@ -42,18 +48,18 @@ class _Announcer(Watcher):
 class LogWatcher(_Announcer):
     def iterated(self, iteration: Iteration) -> None:
         hours = self._seconds_left(iteration) / 3600
-        print(iteration_line(iteration, self._run, self._batch, hours), flush=True)
+        _say(iteration_line(iteration, self._run, self._batch, hours))
 
     def scored(self, name: str, score: Score, best: bool) -> None:
         if not isinstance(score, MapReport):
-            print(f" accuracy {name} = {score.value:f} ")
+            _say(f" accuracy {name} = {score.value:f} ")
             return
-        print(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ", sep="\n")
+        _say(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ")
         if best:
-            print("New best mAP!")
+            _say("New best mAP!")
 
     def saved(self, path: Path) -> None:
-        print(f"Saving weights to {path}", flush=True)
+        _say(f"Saving weights to {path}")
 
 
 class BarWatcher(_Announcer):
@@ -89,4 +95,4 @@ class BarWatcher(_Announcer):
     def close(self) -> None:
         self._bar.stop()
         if self._latest_file:
-            print(f"Latest weights: {self._latest_file}")
+            _say(f"Latest weights: {self._latest_file}")

@@ -26,7 +26,7 @@ from dusknet.network import Network
 from dusknet.notices import log, warn_once
 from dusknet.training.snapshots import Snapshot
 
-LAST, _AVERAGE, _BACKUP = "last", "ema", "backup"
+LAST, BEST, FINAL, _AVERAGE, _BACKUP = "last", "best", "final", "ema", "backup"
 _MOST_WAITING = 2
 
 
@@ -82,7 +82,7 @@ class Checkpoints:
 
     def due(self, iteration: int) -> list[str]:
         final = iteration == self.nets[0].settings.max_batches
-        tags = [str(iteration)] * (iteration % self._numbered_every == 0) + ["final"] * final
+        tags = [str(iteration)] * (iteration % self._numbered_every == 0) + [FINAL] * final
         return [LAST, *tags] if tags or iteration % self._last_every == 0 else []
 
     def path(self, tag: str, net: Network | None = None) -> Path:

@@ -21,7 +21,7 @@ class Diverged(Exception):
 class Vigil:
     def __init__(self, course: Course, loss_should_fall: bool) -> None:
         self._course, self._loss_should_fall = course, loss_should_fall
-        self._bad_in_a_row = 0
+        self._bad_in_a_row, self._has_begun = 0, False
 
     def is_sound(self, latest: Iteration, is_last: bool) -> bool:
         """Whether the weights are worth keeping. Raises Diverged once there is no hope for them."""
@@ -29,6 +29,10 @@ class Vigil:
         limit = math.inf
         if self._loss_should_fall and lowest is not None:
             limit = max(_EXPLOSION * lowest, _HARMLESS_LOSS)
+        is_first, self._has_begun = not self._has_begun, True
+        if is_first and limit < latest.loss < math.inf:  # a run resumed with another cfg or data
+            self._course.lowest_loss = self._course.average_loss = latest.loss
+            return True
         sound = math.isfinite(latest.loss) and latest.loss <= limit
         if sound and (lowest is None or latest.average_loss < lowest):
             self._course.lowest_loss = latest.average_loss

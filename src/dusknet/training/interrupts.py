@@ -1,10 +1,11 @@
-"""Putting off Ctrl-C and SIGTERM until the run is saved."""
+"""Putting off Ctrl-C, SIGTERM and a closed terminal until the run is saved."""
 
 import signal
 from threading import current_thread, main_thread
 from typing import Any, NoReturn, Self
 
 _SIGNAL_EXIT = 128
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Interrupts:
@@ -15,7 +16,7 @@ class Interrupts:
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ():
+        for number in _ENDINGS if current_thread() is main_thread() else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._handlers[number] = signal.signal(number, self._hear)
         return self

@@ -12,14 +12,13 @@ from dusknet.errors import DusknetError
 from dusknet.formats.state import Course
 from dusknet.notices import log
 from dusknet.training.chart import Chart
-from dusknet.training.checkpoints import LAST
+from dusknet.training.checkpoints import BEST, FINAL, LAST
 from dusknet.training.divergence import Diverged, Vigil, rate_factor, set_back
 from dusknet.training.history import History
 from dusknet.training.interrupts import Interrupts
 from dusknet.training.memory import is_out_of_memory
 from dusknet.training.resuming import Beginning, begin
-from dusknet.training.run import Run, Scoring
-from dusknet.training.run import Watcher as Watcher
+from dusknet.training.run import Run, Scoring, Watcher
 from dusknet.training.snapshots import Snapshot, Snapshots
 from dusknet.training.trainer import Trainer
 
@@ -51,7 +50,7 @@ def run_training(
     team.gather(None)  # torchrun would end the leader in mid-write once another had stopped
     if interrupts.heard or trainer.iteration < trainer.net.settings.max_batches:
         interrupts.obey(quietly=not team.leads)
-    return checkpoints.path("final")
+    return checkpoints.path(FINAL)
 
 
 class _Loop:
@@ -78,7 +77,8 @@ class _Loop:
         """Until the end, or until a signal asks any process to stop."""
         if self._trainer.iteration >= self._end:
             self._score_if_due()
-            self._save(["final"], self._older.snapshot, now=True)
+            if not self._run.checkpoints.path(FINAL).exists():  # which may be another run's
+                self._save([FINAL], self._older.snapshot, now=True)
             return
         if self._trainer.device.type == "cuda" and self._trainer.iteration >= self._course.origin:
             self._rehearse()
@@ -182,7 +182,7 @@ class _Loop:
         try:
             self._catch_up(wholly=True)
             if not self._sound:
-                raise Diverged("the latest loss is far too high")
+                raise Diverged("the latest loss is not finite, or far too high")
             self._save([LAST], self._take(), now=True)
         except Diverged as symptom:
             log.warning(f"the last checkpoint stays as it is, because {symptom}")
@@ -206,7 +206,7 @@ class _Loop:
             watcher.scored(scoring.name, score, best)
         if best:
             course.best_score = score.value
-            self._save([LAST, "best"], self._snapshots.take())
+            self._save([LAST, BEST], self._snapshots.take())
 
     def _measure(self, scoring: Scoring) -> object:
         """If need be, in the memory of training's graphs, which are then recorded anew."""

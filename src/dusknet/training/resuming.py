@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from dusknet.errors import DusknetError, located
@@ -12,7 +13,7 @@ from dusknet.formats.files import draft_of, read_bytes, write_atomically
 from dusknet.formats.state import Arrays, Course, State, read_state
 from dusknet.formats.weights import read_weights
 from dusknet.notices import log
-from dusknet.training.checkpoints import LAST, Checkpoints
+from dusknet.training.checkpoints import BEST, LAST, Checkpoints
 from dusknet.training.snapshots import Snapshots
 from dusknet.training.team import Team
 
@@ -98,9 +99,14 @@ def _put_aside(checkpoints: Checkpoints) -> None:
     nets, last = checkpoints.nets, checkpoints.path(LAST)
     if not all(checkpoints.path(LAST, net).is_file() for net in nets):
         return
-    tag = f"stopped_{read_weights(last)[0].seen // nets[0].settings.batch}"
+    tag = name = f"stopped_{read_weights(last)[0].seen // nets[0].settings.batch}"
+    numbers = count(2)
+    while checkpoints.path(tag).exists():
+        tag = f"{name}_{next(numbers)}"
     copies = {checkpoints.path(LAST, net): checkpoints.path(tag, net) for net in nets}
     copies[checkpoints.state_path] = checkpoints.path(tag).with_suffix(".state")
+    if checkpoints.path(BEST).is_file():
+        copies[checkpoints.path(BEST)] = checkpoints.path(f"{tag}_{BEST}")
     for source, copy in copies.items():
         with write_atomically(copy) as file:
             file.write(read_bytes(source, any_content=True))
