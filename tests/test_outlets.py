@@ -8,6 +8,7 @@ import torch
 from support.projects import cfg_text, network_from
 from support.recordings import error
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from dusknet import DusknetError
 
@@ -95,3 +96,26 @@ def test_large_outputs_are_computed_again_and_not_kept(tmp_path, triton_device, 
     still_kept, got = kept_and_gradients()
     assert kept == [True, True] and still_kept == [False, False]
     assert all(error(*pair) < 1e-4 for pair in zip(got, wanted, strict=True))
+
+
+@pytest.mark.parametrize("index", [2, 3])
+def test_a_hook_sees_and_changes_its_layers_own_output(tmp_path, triton_device, index):
+    net = network(tmp_path, NETWORKS["residual"][0], triton_device)
+    x = torch.rand(2, 3, 4, 6, device=triton_device)
+    net.layers[index].register_forward_hook(lambda _, __, y: y.flip(1))
+    assert error(net.loss_and_output(x, None, None, 6)[1], net.layer_outputs(x)[6]) < 1e-3
+
+
+def test_computing_again_keeps_autograds_other_services(tmp_path, triton_device, monkeypatch):
+    monkeypatch.setattr("dusknet.outlets._BYTES_WORTH_RECOMPUTING", 0)
+    net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
+    given = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 1
+    plain = net.loss_and_output(*given)[1]
+    saving = checkpoint(net.loss_and_output, *given, use_reentrant=False)[1]
+    got, want = (torch.autograd.grad(y.sum(), net.layers[0].weight)[0] for y in (saving, plain))
+    assert error(got, want) < 1e-3
+
+    stale = net.loss_and_output(*given)[1]
+    net.layers[1].weight.detach().zero_()
+    with pytest.raises(RuntimeError, match="in place"):
+        stale.sum().backward()

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dusknet.layers.base import Layer, Shape
@@ -39,6 +39,7 @@ class Outlets(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._layers, self._shapes, self._current = dict(enumerate(layers)), shapes, 0
+        self._is_watched = _has_hooks(layers)
         self._readings = defaultdict(list, {index: [_Reading(_CALLER, 0)] for index in kept})
         for index, layer in enumerate(layers):
             for position, source in enumerate(layer.sources):
@@ -49,6 +50,8 @@ class Outlets(TorchFunctionMode):
         self._delivered: dict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+        if self._is_watched:
+            return layer(*inputs)
         self._current, delivered = index, self._delivered.pop(index, {})
         if isinstance(layer, Convolutional) and not layer.options.antialiasing:
             large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
@@ -122,6 +125,18 @@ class Outlets(TorchFunctionMode):
         start = sum(self._shapes[source].channels for source in route.sources[: reading.position])
         # As `data` it is no view, so autograd does not mind when its neighbours are written.
         return (0, whole.narrow(1, start, x.shape[1]).data) if _alike(x, whole) else None
+
+
+def _has_hooks(layers: Sequence[Layer]) -> bool:
+    """Any that would see another layer's output, or not be called."""
+    modules = (module for layer in layers for module in layer.modules())
+    return bool(nn.modules.module._has_any_global_hook()) or any(
+        each._forward_hooks
+        or each._backward_hooks
+        or each._backward_pre_hooks
+        or (each._forward_pre_hooks and isinstance(each, Route | Shortcut))
+        for each in modules
+    )
 
 
 def _new(like: Tensor, channels: int) -> Tensor:

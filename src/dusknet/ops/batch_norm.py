@@ -1,7 +1,8 @@
 """Batch norm followed by an activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def without_keeping(y: Tensor) -> AbstractContextManager[object]:
     maker: Any = y.grad_fn
     if getattr(maker, "_forward_cls", None) is not _FusedBatchNorm or maker.adds:
         return nullcontext()
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # checkpointing, say
+        return nullcontext()
     start, shape, identity = maker.starts[y.output_nr], y.shape, id(y)
 
     def again() -> Tensor:
@@ -79,10 +82,17 @@ def without_keeping(y: Tensor) -> AbstractContextManager[object]:
         normalize(x, statistics, maker.activation, None, [(start, anew)])
         return anew
 
-    return saved_tensors_hooks(
-        lambda saved: again if id(saved) == identity else saved.detach(),
-        lambda packed: packed() if packed is again else packed,
-    )
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        return again if id(saved) == identity else partial(_intact, saved.detach(), saved._version)
+
+    return saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
+def _intact(saved: Tensor, version: int) -> Tensor:
+    """Autograd leaves this check to whoever hooks its saving."""
+    if saved._version != version:
+        raise RuntimeError("a tensor that the backward pass needs has been changed in place")
+    return saved
 
 
 def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor]) -> Tensor:
