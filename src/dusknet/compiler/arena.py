@@ -1,19 +1,23 @@
 """The maps that a plan's kernels write."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
 
-from dusknet.kernels.maps import new_map
+from dusknet.kernels.maps import map_in, map_size, new_memory
 
 
 class Arena:
-    """Reuses a map only as one of the same layout, so that its margin stays zero."""
+    """A map that is written whole may lie in any free block that is large enough.
+
+    One with a margin or spare channels is reused only in the same layout, so that those stay zero.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._maps: dict[Hashable, list[Tensor]] = {}
+        self._blocks: dict[Hashable, list[Tensor]] = defaultdict(list)
 
     def take(
         self,
@@ -22,14 +26,20 @@ class Arena:
         margin: int,
         channel_multiple: int,
         live: Iterable[object],
+        spent: Tensor | None = None,
     ) -> Tensor:
-        """A map of which no `live` value is a view."""
-        busy = {_memory(tensor) for tensor in _tensors(live)}
-        alike = self._maps.setdefault((shape, dtype, margin, channel_multiple), [])
-        free = next((each for each in alike if _memory(each) not in busy), None)
-        if free is None:
-            alike.append(free := new_map(shape, dtype, self._device, margin, channel_multiple))
-        return free
+        """A map of which no `live` value is a view. It is `spent`, or does not overlap that."""
+        layout, busy = (margin, channel_multiple), {_memory(each) for each in _tensors(live)}
+        is_whole = not margin and shape[1] % channel_multiple == 0
+        blocks = self._blocks[dtype if is_whole else (dtype, shape, layout)]
+        size = map_size(shape, *layout)
+        for block in sorted(blocks, key=len):
+            if len(block) >= size and _memory(block) not in busy:
+                free = map_in(block, shape, *layout)
+                if spent is None or _memory(spent) != _memory(block) or free.is_set_to(spent):
+                    return free
+        blocks.append(new_memory(size, dtype, self._device))
+        return map_in(blocks[-1], shape, *layout)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -107,9 +107,8 @@ class Lowering:
         if FLOATS in wanted and "place" in wanted[FLOATS].meta:
             spent = None  # a part lies elsewhere in its map than the residual does
         live = [value for owner, value in values.items() if owner is not spent]
-        floats = self._floats(wanted[FLOATS], live) if FLOATS in wanted else None
-
         added = values[residual] if from_kernel else None
+        floats = self._floats(wanted[FLOATS], live, added) if FLOATS in wanted else None
         if residual and not from_kernel:
             added = self._floats(node, live) if floats is None else floats
         launch = self._kernels.convolve(filters, values[x], added, floats, packed)
@@ -123,7 +122,7 @@ class Lowering:
 
         return Step(node, launch.kernel, run)
 
-    def _floats(self, node: Node, live: list[object]) -> Tensor:
+    def _floats(self, node: Node, live: list[object], spent: Tensor | None = None) -> Tensor:
         """A part of a join is a view of the whole, which is set aside for its first part."""
         if "place" in node.meta:
             whole, start = node.meta["place"]
@@ -134,7 +133,7 @@ class Lowering:
         dtype = torch.float32 if squashed else self._program.target.dtype
         margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
         multiple = self._kernels.channel_multiple(node.meta["shape"][0])
-        return self.arena.take(self._shape(node), dtype, margin, multiple, live)
+        return self.arena.take(self._shape(node), dtype, margin, multiple, live, spent)
 
     def _signs(self, node: Node, values: Values) -> Tensor:
         return self.arena.take(self._shape(node), torch.int32, _margin(node), 1, values.values())

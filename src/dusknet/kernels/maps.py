@@ -67,12 +67,24 @@ def new_map(
     margin: int = 0,
     channel_multiple: int = 1,
 ) -> Tensor:
-    images, channels, height, width = shape
-    outer = images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
-    # A vector's spare lanes may be read from past the last pixel.
-    memory = new_memory(math.prod(outer) + WORD, dtype, device)
-    whole = memory[:-WORD].view(outer).permute(0, 3, 1, 2)
+    memory = new_memory(map_size(shape, margin, channel_multiple), dtype, device)
+    return map_in(memory, shape, margin, channel_multiple)
+
+
+def map_size(shape: tuple[int, ...], margin: int, channel_multiple: int) -> int:
+    """A vector's spare lanes may be read from past the last pixel."""
+    return math.prod(_outer(shape, margin, channel_multiple)) + WORD
+
+
+def map_in(memory: Tensor, shape: tuple[int, ...], margin: int, channel_multiple: int) -> Tensor:
+    (_, channels, height, width), outer = shape, _outer(shape, margin, channel_multiple)
+    whole = memory[: math.prod(outer)].view(outer).permute(0, 3, 1, 2)
     return whole[:, :channels, margin : margin + height, margin : margin + width]
+
+
+def _outer(shape: tuple[int, ...], margin: int, channel_multiple: int) -> tuple[int, ...]:
+    images, channels, height, width = shape
+    return images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
 
 
 def with_margin(x: Tensor, margin: int) -> Tensor:
