@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import mean
 from time import perf_counter
 
+import cv2
 import numpy as np
 import psutil
 import torch
@@ -30,9 +31,9 @@ from dusknet.timing import median_seconds
 _CPU_PEERS = {
     "ONNX Runtime": peers.onnx_runtime,
     "OpenVINO": peers.openvino,
-    "OpenCV": peers.opencv,
+    f"OpenCV {cv2.__version__[0]}": peers.opencv,
 }
-_GPU_PEER = "torch.compile"
+_GPU_PEER, _DARKNET = "torch.compile", "Darknet without resizing and NMS"
 _CANDIDATES = 50  # boxes that pass the threshold, as in a busy photo
 _TOLERANCES = {"cpu": 1e-3, "cuda": 5e-2}
 _TIMED_ITERATIONS = 300
@@ -62,7 +63,10 @@ class Contests:
             entrant.seconds = seconds
 
         result = Result(f"{self._title}, batch {batch}", entrants[0], list(entrants[1:]))
-        if not self._is_binary:  # whose twin is another function, with another floor
+        if self._is_binary:  # which is another function, with another floor
+            for peer in result.peers:
+                peer.name += " on the float twin"
+        else:
             self._check_outputs(entrants, works, x)
             result.remarks.append(_share(floor_seconds(net, batch, device), result))
         return result
@@ -80,7 +84,7 @@ class Contests:
 
         ours = Entrant("dusknet", in_turns(median_seconds, [work], self._device)[0])
         program = DetectorTest(self._cfg, self._weights, len(model.names), photo, thresh)
-        rivals = [Entrant("Darknet", program.darknets_seconds(darknet))] if darknet else []
+        rivals = [Entrant(_DARKNET, program.darknets_seconds(darknet))] if darknet else []
         remarks = [
             f"{len(model.detect(photo, thresh, 0))} boxes enter NMS and {len(work())} leave it",
             "detector test: {:.1f} s cold, {:.1f} s warm".format(*program.starts(self._device)),
@@ -136,7 +140,7 @@ class Contests:
                 if entrant is not entrants[0] and index in net.heads:
                     got = net.layers[index](got)
                 errors.append(float((got - want).abs().max() / want.abs().max()))
-            entrant.error = max(errors)
+            entrant.error = float(np.max(errors))  # which keeps a NaN
             if not entrant.error <= _TOLERANCES[x.device.type]:
                 raise SystemExit(f"{self._title}: the outputs disagree. {entrant}")
 

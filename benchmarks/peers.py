@@ -20,7 +20,7 @@ Work = Callable[[], Any]
 def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
     """In a CUDA graph, whose input is already in place, in fp16 and channels-last."""
     twin = twin.to(x.device, torch.float16).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = torch.compile(twin, dynamic=False, fullgraph=True)
+    model = _compiled(twin)
     x = x.to(torch.float16, memory_format=torch.channels_last)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for _ in range(3):
@@ -40,7 +40,7 @@ def compiled_training(twin: FloatTwin, x: Tensor, subdivisions: int) -> Work:
     It is spared even the adding up of the subdivisions' gradients.
     """
     twin = twin.to(x.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = torch.compile(twin, dynamic=False, fullgraph=True)
+    model = _compiled(twin)
     x = x.contiguous(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(twin.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
 
@@ -94,6 +94,11 @@ def opencv(twin: FloatTwin, x: Tensor) -> Work:
         return net.forward(names)
 
     return run
+
+
+def _compiled(twin: FloatTwin) -> Callable[[Tensor], list[Tensor]]:
+    torch.compiler.reset()  # the twins share their code, which may be compiled only eight times
+    return torch.compile(twin, dynamic=False, fullgraph=True)
 
 
 def _output_names(twin: FloatTwin) -> list[str]:

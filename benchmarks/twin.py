@@ -1,5 +1,7 @@
 """A cfg's network as a PyTorch user would write it, with none of dusknet's kernels."""
 
+from copy import deepcopy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -38,7 +40,7 @@ def _stock(layer: nn.Module, training: bool) -> nn.Module:
             return _Route(layer)
         case MaxPool() if training:  # inference uses PyTorch's as it is
             return _MaxPool(layer)
-    return nn.Identity() if isinstance(layer, Head) else layer
+    return nn.Identity() if isinstance(layer, Head) else deepcopy(layer)
 
 
 class _Convolution(nn.Module):
