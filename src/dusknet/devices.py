@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from threading import RLock
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +13,9 @@ DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+SETTING_UP = RLock()
+"""Setting up work on a GPU waits for the whole device, which would break another's capture."""
 
 
 def choose_device(wanted: DeviceLike) -> torch.device:
@@ -66,11 +70,13 @@ def computing_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+def capture(
+    work: Callable[[], Result], pool: Any = None, stream: torch.cuda.Stream | None = None
+) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Record work that has run before, without running it. Replays refill the result's tensors."""
-    graph = torch.cuda.CUDAGraph()
+    graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
     # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+    with SETTING_UP, torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         return graph, work()
 
 

@@ -115,8 +115,9 @@ def test_the_gpus_way_to_detect_agrees_with_the_cpus(project, cuda_path, monkeyp
     monkeypatch.delattr("dusknet.tasks.detector.finding.best_boxes")
     monkeypatch.delattr("dusknet.tasks.detector.finding.as_input")
     model = dusknet.load("net.cfg", "net.weights", device=device, precision="fp16")
-    for _ in range(3):  # lowered, captured, replayed
-        found = model.detect(images, thresh=0.25, nms=0, letter_box=letter_box)
+    for run in range(3):  # lowered, captured, replayed
+        with torch.inference_mode(run == 0):
+            found = model.detect(images, thresh=0.25, nms=0, letter_box=letter_box)
     for got, want in zip(found, wanted, strict=True):
         got, want = (np.array([[d.confidence * 100, *d.box] for d in x]) for x in (got, want))
         assert len(got) > 5 and np.abs(got[:, None] - want).max(2).min(1).max() < 0.5

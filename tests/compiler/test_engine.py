@@ -27,6 +27,18 @@ def test_threads_may_share_an_engine(engine):
     assert all(torch.equal(y, engine(x)[0]) for x, y in zip(images, together, strict=True))
 
 
+def test_engines_may_be_set_up_in_several_threads_at_once(engine):
+    images = [torch.rand(count, 3, 12, 20) for count in (1, 2, 3, 4)]
+
+    def third_result(x):
+        own = Engine(engine.net, engine.target)
+        return [own(x)[0] for _ in range(3)][-1]
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(third_result, images))
+    assert all(torch.equal(y, engine(x)[0]) for x, y in zip(images, together, strict=True))
+
+
 def test_the_callers_modes_do_not_leak_into_a_plan(engine):
     x = torch.rand(1, 3, 12, 20, requires_grad=True)
     with torch.inference_mode(), torch.autocast(engine.device.type):

@@ -14,7 +14,7 @@ from torch.fx import Node
 from dusknet.compiler.editing import arguments
 from dusknet.compiler.lowering import Fixed, Lowering, Step, Values
 from dusknet.compiler.pipeline import Program
-from dusknet.devices import capture, computing_on, on_device
+from dusknet.devices import SETTING_UP, capture, computing_on, on_device
 
 Visit = Callable[[Step, Values], object]
 Result = TypeVar("Result")
@@ -67,10 +67,14 @@ class Plan:
             graph, result = self._captured[then]
             graph.replay()
             return result
-        result = then(self._walk_merged() if self._lowered and self.input.is_cpu else self.walk())
-        if self._lowered and self.input.is_cuda:
-            with on_device(self.input.device):
-                self._captured[then] = capture(lambda: then(self.walk()))
+        if self.input.is_cuda:
+            with SETTING_UP, on_device(self.input.device):
+                result = then(self.walk())
+                if self._lowered:
+                    self._captured[then] = capture(lambda: then(self.walk()))
+        else:
+            merges = self._lowered and self.input.is_cpu
+            result = then(self._walk_merged() if merges else self.walk())
         self._lowered = True
         return result
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from dusknet.devices import capture
+
 
 class Replayer:
     """Calls a function that works by side effect, as one graph for each shape of its inputs.
@@ -39,8 +41,6 @@ class Replayer:
         graph.replay()
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        graph, placeholders = torch.cuda.CUDAGraph(), [torch.empty_like(x) for x in inputs]
-        # The loader's threads go on pinning memory meanwhile, which a global capture would forbid.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            self._function(*placeholders)
+        placeholders = [torch.empty_like(x) for x in inputs]
+        graph, _ = capture(lambda: self._function(*placeholders), self._pool, self._stream)
         return graph, placeholders

@@ -46,7 +46,8 @@ def convolve(
         trial.constants.extend([] if spare is None else [spare])
         return {name: launch(filters, x, trial) for name, launch in rivals.items()}
 
-    problem = x.shape, x.stride(), filters.count, str(filters), filters.padding, ending.definitions
+    maps = (len(x) - 1).bit_length(), x.shape[1:], x.stride()  # batches of a like size count as one
+    problem = maps, filters.count, str(filters), filters.padding, ending.definitions
     return rivals[tuning.fastest(problem, list(rivals), on_trial, x.device)](filters, x, ending)
 
 

@@ -10,6 +10,7 @@ from dusknet.kernels.maps import Launch
 from dusknet.notices import note_once
 from dusknet.timing import device_seconds
 
+_RUNS = 3
 _winners: dict[str, str] = {}  # for when the disk keeps nothing
 
 
@@ -25,7 +26,7 @@ def fastest(
 
     def race() -> bytes:
         note_once("timing the GPU kernels on this network's layers, to keep the fastest")
-        seconds = {name: device_seconds(x.run, device, 1) for name, x in launches().items()}
+        seconds = {name: device_seconds(x.run, device, _RUNS) for name, x in launches().items()}
         return min(seconds, key=seconds.__getitem__).encode()
 
     machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.version()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
-from dusknet.compiler.plan import Plan
+from dusknet.compiler.plan import Plan, undisturbed
 from dusknet.compiler.trace import without_constant_work
 from dusknet.data.fitting import (
     LETTERBOX_GREY,
@@ -127,7 +127,8 @@ class Detector:
         if not (plan.kernels and plan.kernels.box_selector):
             return None
         if search.proposals not in (known := self._selectors.setdefault(plan, {})):
-            known[search.proposals] = plan.kernels.box_selector(scores.shape, scores.device)
+            with undisturbed(scores.device):
+                known[search.proposals] = plan.kernels.box_selector(scores.shape, scores.device)
         return known[search.proposals]
 
     def _fits(self, images: Sequence[Pixels], search: Search) -> list[Fit]:
