@@ -1,5 +1,6 @@
 """Choosing the device and the precision to compute in."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import RLock
@@ -76,8 +77,21 @@ def capture(
     """Record work that has run before, without running it. Replays refill the result's tensors."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
     # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
-    with SETTING_UP, torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+    recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+    with SETTING_UP, _without_collecting(), recording:
         return graph, work()
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage may hold another graph, and freeing one breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def full_precision(x: torch.Tensor) -> torch.Tensor:
