@@ -12,7 +12,6 @@ from dusknet.formats.images import Pixels, with_channels
 from dusknet.network import Network
 
 LETTERBOX_GREY = 0.5
-_MOST_PINNED = 32 << 20  # bytes: PyTorch keeps pinned memory for good
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,9 @@ def check_takes_images(net: Network) -> None:
 
 def as_bytes(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(H, W, channels), contiguous."""
-    pixels = with_channels(image, channels)
-    pinned = device.type == "cuda" and pixels.size <= _MOST_PINNED
-    staged = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=pinned)
-    np.copyto(staged.numpy(), pixels)
-    return staged.to(device, non_blocking=pinned)
+    # For a photo, the driver's own staging is quicker than a copy into pinned memory.
+    pixels = np.require(with_channels(image, channels), requirements="CW")
+    return torch.from_numpy(pixels).to(device, non_blocking=device.type == "cuda")
 
 
 def as_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
