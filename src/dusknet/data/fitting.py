@@ -56,7 +56,7 @@ def check_takes_images(net: Network) -> None:
 def as_bytes(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(H, W, channels), contiguous."""
     # For a photo, the driver's own staging is quicker than a copy into pinned memory.
-    pixels = np.require(with_channels(image, channels), requirements="CW")
+    pixels = np.require(with_channels(image, channels), requirements=["C", "W"])
     return torch.from_numpy(pixels).to(device, non_blocking=device.type == "cuda")
 
 
