@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES, HALF = 32, 16
+LANES, HALF, _AVX2_LANES = 32, 16, 8
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
 COUNTS_BITS = "+avx512vpopcntdq" in FEATURES
@@ -44,6 +44,25 @@ _INTS, _FLOATS = Vector(types.int32), Vector(types.float32)
 def _plainly(emit: Emit) -> Emit:
     """Code generation that needs only the builder and the arguments."""
     return lambda _context, builder, _signature, arguments: emit(builder, *arguments)
+
+
+def _first(builder: ir.IRBuilder, value: ir.Value, width: int) -> ir.Value:
+    order = ir.VectorType(cgutils.int32_t, width)([*range(width)])
+    return builder.shuffle_vector(value, value, order)
+
+
+def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), 4)
+
+
+def _store_masked(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, count: Any) -> None:
+    width, ones = value.type.count, builder.sub(builder.shl(count.type(1), count), count.type(1))
+    bits = builder.trunc(ones, ir.IntType(width))
+    mask = builder.bitcast(bits, ir.VectorType(cgutils.bool_t, width))
+    arguments = [value, builder.bitcast(address, value.type.as_pointer()), cgutils.int32_t(4), mask]
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    name = f"llvm.masked.store.v{width}f32.p0"
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 @intrinsic
@@ -78,12 +97,9 @@ def load(_: Any, lanes: Any, index: Any) -> Lowering:
 
 @intrinsic
 def store(_: Any, lanes: Any, index: Any, vector: Any) -> Lowering:
-    def emit(builder: ir.IRBuilder, start: ir.Value, index: ir.Value, value: ir.Value) -> None:
-        builder.store(
-            value, builder.bitcast(builder.gep(start, [index]), value.type.as_pointer()), 4
-        )
-
-    return types.void(lanes, types.intp, vector), _plainly(emit)
+    return types.void(lanes, types.intp, vector), _plainly(
+        lambda builder, start, index, value: _store(builder, builder.gep(start, [index]), value)
+    )
 
 
 @intrinsic
@@ -91,21 +107,22 @@ def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowe
     """Only so many floats, if that is less than all."""
 
     def emit(builder: ir.IRBuilder, start: Any, index: Any, value: Any, count: Any) -> None:
-        address = builder.bitcast(builder.gep(start, [index]), value.type.as_pointer())
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(vector.width))) as (
-            whole,
-            part,
-        ):
-            with whole:
-                builder.store(value, address, 4)
-            with part:
-                ones = builder.sub(builder.shl(count.type(1), count), count.type(1))
-                mask = builder.trunc(ones, ir.IntType(vector.width))
-                mask = builder.bitcast(mask, ir.VectorType(cgutils.bool_t, vector.width))
-                arguments = [value, address, cgutils.int32_t(4), mask]
-                kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-                name = f"llvm.masked.store.v{vector.width}f32.p0"
-                builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        address = builder.gep(start, [index])
+        masked, done = builder.append_basic_block(), builder.append_basic_block()
+        width = count.type(vector.width)
+        choice = builder.switch(
+            builder.select(builder.icmp_signed("<", count, width), count, width), masked
+        )
+        # AMD's masked stores are very slow without AVX-512.
+        for kept in range(vector.width, 0, -(vector.width if HAS_AVX512 else _AVX2_LANES)):
+            choice.add_case(count.type(kept), plain := builder.append_basic_block())
+            builder.position_at_end(plain)
+            _store(builder, address, _first(builder, value, kept))
+            builder.branch(done)
+        builder.position_at_end(masked)
+        _store_masked(builder, address, value, count)
+        builder.branch(done)
+        builder.position_at_end(done)
 
     return types.void(lanes, types.intp, vector, types.intp), _plainly(emit)
 
@@ -177,9 +194,8 @@ def splat(_: Any, lane: Any) -> Lowering:
 @intrinsic(prefer_literal=True)
 def first_lanes(_: Any, vector: Any, width: Any) -> Lowering:
     """A narrower vector, of a constant width."""
-    order = ir.VectorType(cgutils.int32_t, width.literal_value)([*range(width.literal_value)])
     return Vector(vector.lane, width.literal_value)(vector, width), _plainly(
-        lambda builder, x, _: builder.shuffle_vector(x, x, order)
+        lambda builder, x, _: _first(builder, x, width.literal_value)
     )
 
 
