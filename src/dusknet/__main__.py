@@ -1,5 +1,5 @@
 import sys
 
-from dusknet.cli.main import main
+from dusknet.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

@@ -1,6 +1,7 @@
 """The entry point."""
 
 import errno
+import gc
 import io
 import logging
 import os
@@ -17,6 +18,7 @@ from dusknet.errors import DusknetError
 from dusknet.notices import log, printable
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _OUT_OF_MEMORY = "out of memory|can't allocate memory|size calculation overflowed"  # PyTorch's
 
@@ -27,6 +29,18 @@ class _WarningPrinter(logging.Handler):
         kind = "warning: " * (record.levelno >= logging.WARNING)
         with suppress(OSError):  # a lost warning must not end a run
             print(f"dusknet: {kind}{printable(record.getMessage())}", file=sys.stderr)
+
+
+def program() -> int:
+    """`main` in a process of its own.
+
+    Looking for garbage among PyTorch's and Numba's objects, as they are imported and again at the
+    exit, would take a quarter of a short command's time.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(argv: list[str] | None = None) -> int:
