@@ -1,8 +1,8 @@
 """A program laid out for one batch size: its maps, its steps, and on a GPU their CUDA graph."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, reduce
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial, reduce
 from itertools import groupby
 from operator import add
 from typing import Any, TypeVar
@@ -90,10 +90,15 @@ class Plan:
     def _walk_merged(self) -> list[Tensor]:
         self._merged = self._merged or list(self._merge())
         values: Values = {self._placeholder: self.input}
-        with undisturbed(self.input.device):
+        # Our own kernels know no modes, and setting those costs a small network 5 % of its time.
+        with undisturbed(self.input.device) if self._calls_pytorch else nullcontext():
             for part in self._merged:
                 part(values)
         return [values[node] for node in self._outputs]
+
+    @cached_property
+    def _calls_pytorch(self) -> bool:
+        return not all(map(_adds_up, self.steps.values()))
 
     def _take(self, step: Step, visit: Visit, values: Values) -> None:
         values[step.node] = visit(step, values)
