@@ -6,10 +6,21 @@ import numpy as np
 from numba import carray
 
 from dusknet.kernels.cpu.epilogue import JOB, Job, every, finish
-from dusknet.kernels.cpu.jobs import helper, kernel, place, share_of
-from dusknet.kernels.cpu.vectors import LANES, load, maximum, on_stack, pointer, splat, store_first
+from dusknet.kernels.cpu.jobs import helper, inlined, kernel, place, share_of
+from dusknet.kernels.cpu.vectors import (
+    HAS_AVX512,
+    LANES,
+    first_lanes,
+    load,
+    maximum,
+    on_stack,
+    pointer,
+    splat,
+    store_first,
+)
 
 _USUAL_TAPS = 9
+_WIDTH = LANES if HAS_AVX512 else 8  # the channels of which nine taps fit in registers
 
 
 @kernel
@@ -18,34 +29,35 @@ def convolve(address: Any, share: int, shares: int, _: int) -> None:
     usual = job.taps == _USUAL_TAPS and not (job.curve or job.residual.origin or job.signs.origin)
     for line in share_of(job.images * job.height, share, shares):
         image, row = divmod(line, job.height)
-        for group in range(-(-job.filters // LANES)):
-            if usual:
-                _usual_row(job, image, row, group)
-            else:
+        if usual:
+            for first in range(0, job.filters, _WIDTH):
+                _usual_row(job, image, row, first)
+        else:
+            for group in range(-(-job.filters // LANES)):
                 _any_row(job, image, row, group)
 
 
 @helper
-def _usual_row(job: Job, image: int, row: int, group: int) -> None:
-    first, slope = LANES * group, splat(job.slope)
-    gain, bias = (
-        load(pointer(job.gain, np.float32), first),
-        load(pointer(job.bias, np.float32), first),
-    )
-    weights, offsets = on_stack(_USUAL_TAPS, every(0)), on_stack(_USUAL_TAPS, np.intp(0))
+def _usual_row(job: Job, image: int, row: int, first: int) -> None:
+    (group, lane), slope = divmod(first, LANES), first_lanes(splat(job.slope), _WIDTH)
+    gain, bias = _narrow(job.gain, first), _narrow(job.bias, first)
+    weights, offsets = on_stack(_USUAL_TAPS, bias), on_stack(_USUAL_TAPS, np.intp(0))
     for tap in range(_USUAL_TAPS):
-        weights[tap] = gain * load(
-            pointer(job.weights, np.float32), first * _USUAL_TAPS + LANES * tap
-        )
+        weights[tap] = gain * _narrow(job.weights, LANES * (group * _USUAL_TAPS + tap) + lane)
         offsets[tap] = pointer(job.offsets, np.intp)[tap]
     source = job.windows.origin + 4 * (place(job.windows, image, row, 0) + first)
     target = pointer(job.floats.origin + 4 * (place(job.floats, image, row, 0) + first), np.float32)
     step, target_step, real = 4 * job.windows.column, job.floats.column, job.filters - first
     for column in range(job.width):
-        window, z = pointer(source + column * step, np.float32), bias
+        z = bias
         for tap in range(_USUAL_TAPS):
-            z = z + load(window, offsets[tap]) * weights[tap]
+            z = z + _narrow(source + column * step, offsets[tap]) * weights[tap]
         store_first(target, column * target_step, maximum(z, z * slope), real)
+
+
+@inlined
+def _narrow(address: int, index: int) -> Any:
+    return first_lanes(load(pointer(address, np.float32), index), _WIDTH)
 
 
 @helper

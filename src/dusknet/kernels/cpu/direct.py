@@ -22,6 +22,7 @@ from dusknet.kernels.cpu.strips import (
 )
 from dusknet.kernels.cpu.vectors import (
     HALF,
+    HAS_AVX512,
     LANES,
     first_lanes,
     load,
@@ -40,8 +41,11 @@ def convolve(address: Any, share: int, shares: int, scratch: int) -> None:
     for item in share_of(strip_count(job) * groups, share, shares):
         if item % groups == 0 or count == 0:
             count = locate(job, strip, item // groups)
-        if job.filters - item % groups * LANES <= HALF and _is_plain(job):
-            _half_a_group(job, strip, count, item % groups)
+        first = item % groups * LANES
+        # With AVX2's sixteen registers, a whole group's weights leave room for too few sums.
+        if _is_plain(job) and (job.filters - first <= HALF or not HAS_AVX512):
+            for half in range(first, min(first + LANES, job.filters), HALF):
+                _half_a_group(job, strip, count, half)
         else:
             _whole_group(job, strip, count, item % groups)
 
@@ -55,9 +59,9 @@ def _is_plain(job: Job) -> bool:
 def _whole_group(job: Job, strip: Strip, count: int, group: int) -> None:
     sums, totals = on_stack(TILE, every(0)), on_stack(TILE, every(0))
     for start in range(0, count, TILE):
-        _accumulate(TILE, LANES, sums, job, strip, start, group)
+        _accumulate(TILE, LANES, sums, job, strip, start, LANES * group)
         if _is_plain(job):
-            _finish_plainly(TILE, LANES, sums, job, strip, start, count, group)
+            _finish_plainly(TILE, LANES, sums, job, strip, start, count, LANES * group)
             continue
         for pixel in range(TILE):  # `sums` would leave its registers if a variable indexed it
             totals[pixel] = sums[pixel]
@@ -68,20 +72,21 @@ def _whole_group(job: Job, strip: Strip, count: int, group: int) -> None:
 
 
 @helper
-def _half_a_group(job: Job, strip: Strip, count: int, group: int) -> None:
-    """Vectors of half the width leave room for twice the pixels."""
+def _half_a_group(job: Job, strip: Strip, count: int, first: int) -> None:
+    """Vectors of half the width leave room for more pixels."""
     sums = on_stack(WIDE_TILE, first_lanes(every(0), HALF))
     for start in range(0, count, WIDE_TILE):
-        _accumulate(WIDE_TILE, HALF, sums, job, strip, start, group)
-        _finish_plainly(WIDE_TILE, HALF, sums, job, strip, start, count, group)
+        _accumulate(WIDE_TILE, HALF, sums, job, strip, start, first)
+        _finish_plainly(WIDE_TILE, HALF, sums, job, strip, start, count, first)
 
 
 @inlined
 def _accumulate(
-    pixels: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, group: int
+    pixels: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, first: int
 ) -> None:
     offsets = pointer(job.offsets, np.intp)
-    weights = pointer(job.weights + 4 * LANES * job.taps * group, np.float32)
+    group, lane = divmod(first, LANES)
+    weights = pointer(job.weights + 4 * (LANES * job.taps * group + lane), np.float32)
     for pixel in range(pixels):
         sums[pixel] = first_lanes(every(0), lanes)
     for tap in range(job.taps):
@@ -100,10 +105,10 @@ def _finish_plainly(
     strip: Strip,
     start: int,
     count: int,
-    group: int,
+    first: int,
 ) -> None:
     """`finish`, straight from the registers."""
-    first, adds = LANES * group, job.residual.origin != 0
+    adds = job.residual.origin != 0
     slope = first_lanes(splat(job.slope), lanes)
     gain = first_lanes(load(pointer(job.gain, np.float32), first), lanes)
     bias = first_lanes(load(pointer(job.bias, np.float32), first), lanes)

@@ -12,7 +12,8 @@ Pointer = Any
 
 TILE = 6 if HAS_AVX512 else 2
 """Pixels. Their sums take 12 of AVX-512's 32 registers, or 8 of AVX2's 16."""
-WIDE_TILE = 2 * TILE
+WIDE_TILE = 12 if HAS_AVX512 else 6
+"""Pixels by half as many filters, which take 12 registers."""
 _MOST = 96
 """The most pixels that pass one group of filters, which stays in L1, before the next group."""
 
