@@ -6,23 +6,6 @@ from dusknet.formats.found import Found
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.average_precision import MapReport
 from dusknet.metrics.recall import Recall
-from dusknet.training.history import Iteration
-from dusknet.training.run import Run
-
-
-def iteration_line(i: Iteration, run: Run, batch: int, hours_left: float) -> str:
-    seen, pace = i.number * batch, f"{i.rate:f} rate, {i.seconds:f} seconds"
-    losses, epochs = f"{i.loss:f}, {i.average_loss:f} avg", seen / run.examples
-    ending = f"{pace}, {seen} images, {hours_left:f} hours left"
-    match run.task:
-        case "detector":
-            return f" {i.number}: {losses} loss, {ending}"
-        case "classifier":
-            return f"{i.number}, {epochs:.3f}: {losses}, {ending}"
-        case "text":
-            return f"{i.number}: {losses}, {pace}, {epochs:f} epochs"
-        case "adversarial":
-            return f"{i.number}: gen: {losses}, adv: {i.other_losses['discriminator']:f}, {ending}"
 
 
 def accuracy_line(accuracy: Accuracy) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from dusknet.console.lines import iteration_line, map_lines
+from dusknet.console.lines import map_lines
 from dusknet.devices import describe
 from dusknet.metrics.average_precision import MapReport
 from dusknet.notices import warn_once
@@ -48,7 +48,7 @@ class _Announcer(Watcher):
 class LogWatcher(_Announcer):
     def iterated(self, iteration: Iteration) -> None:
         hours = self._seconds_left(iteration) / 3600
-        _say(iteration_line(iteration, self._run, self._batch, hours))
+        _say(_iteration_line(iteration, self._run, self._batch, hours))
 
     def scored(self, name: str, score: Score, best: bool) -> None:
         if not isinstance(score, MapReport):
@@ -96,3 +96,18 @@ class BarWatcher(_Announcer):
         self._bar.stop()
         if self._latest_file:
             _say(f"Latest weights: {self._latest_file}")
+
+
+def _iteration_line(i: Iteration, run: Run, batch: int, hours_left: float) -> str:
+    seen, pace = i.number * batch, f"{i.rate:f} rate, {i.seconds:f} seconds"
+    losses, epochs = f"{i.loss:f}, {i.average_loss:f} avg", seen / run.examples
+    ending = f"{pace}, {seen} images, {hours_left:f} hours left"
+    match run.task:
+        case "detector":
+            return f" {i.number}: {losses} loss, {ending}"
+        case "classifier":
+            return f"{i.number}, {epochs:.3f}: {losses}, {ending}"
+        case "text":
+            return f"{i.number}: {losses}, {pace}, {epochs:f} epochs"
+        case "adversarial":
+            return f"{i.number}: gen: {losses}, adv: {i.other_losses['discriminator']:f}, {ending}"
