@@ -38,7 +38,7 @@ def read_lines(path: StrPath) -> list[Line]:
 
 def read_statements(path: StrPath, most_bytes: int | None = None) -> list[Line]:
     """`read_lines` without comments: `#` or `;` at the start of a line or after a space."""
-    lines = (_COMMENT.sub("", text).strip() for text in read_all_lines(path, most_bytes))
+    lines = map(_uncommented, read_all_lines(path, most_bytes))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
 
@@ -72,6 +72,11 @@ def wide_encoding(start: bytes) -> str | None:
     if marked is None and b"\0" in start[:2]:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
     return marked
+
+
+def _uncommented(line: str) -> str:
+    """Label files have millions of lines and hardly a comment, so the pattern is spared them."""
+    return _COMMENT.sub("", line).strip() if "#" in line or ";" in line else line
 
 
 def _decode(data: bytes, path: StrPath) -> str:
