@@ -15,6 +15,8 @@ from dusknet.notices import warn_once
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
