@@ -47,7 +47,6 @@ class ImageWriter:
         self._loading, self._fitting = _Loading(_Input.of(home)), _Fitting(_Input.of(home[:1]))
         self._bound = cache(self._bind)
         self._aimed: object = None
-        self._origins = [image.data_ptr() for image in home]
 
     def load(self, x: Tensor) -> None:
         """Floats of the map's shape, wherever and however they lie."""
@@ -57,15 +56,12 @@ class ImageWriter:
 
     def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
         """Resize contiguous (H, W, C) bytes to that width and height, centred in one image."""
-        job = self._fitting
+        job, home = self._fitting, self._home
         job.bytes = image.data_ptr()
         if (aim := (index, image.shape, size, background)) != self._aimed:  # in a video it stays
-            self._aimed, job.input.map.origin, job.background = (
-                aim,
-                self._origins[index],
-                background,
-            )
-            job.down, job.across = map(_Axis.of, image.shape, size[::-1], self._home.shape[2:])
+            self._aimed, job.background = aim, background
+            job.input.map.origin = home.data_ptr() + index * home.stride(0) * home.element_size()
+            job.down, job.across = map(_Axis.of, image.shape, size[::-1], home.shape[2:])
         self._bound("fit_image", torch.float32)()
 
     def _bind(self, name: str, dtype: torch.dtype) -> Callable[[], None]:
