@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dusknet.data.image_store import ImageStore, Source
 from dusknet.data.plan import Ints, Plan
+from dusknet.kernels.maps import round_up
 from dusknet.kernels.support import use_triton
 from dusknet.ops.render import render_plain
 
@@ -89,7 +90,7 @@ class DeviceRenderer(Renderer):
             return Prepared([places, patches, plan.first_patch], [])
         places, size = _places(plan.sources)
         step = min(_STAGING_STEP, 1 << size.bit_length())
-        room = torch.empty(-(-size // step) * step, dtype=torch.uint8, pin_memory=self._pinned)
+        room = torch.empty(round_up(size, step), dtype=torch.uint8, pin_memory=self._pinned)
         return Prepared([places, patches, plan.first_patch], [_gathered(plan.sources, room, size)])
 
     def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:

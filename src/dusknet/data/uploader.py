@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.kernels.maps import round_up
+
 _ALIGNMENT = 64
 _BULKY_BYTES = 8 << 20
 _BULKY_AHEAD = 2
@@ -39,7 +41,7 @@ class Uploader:
 
     def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> Parcel:
         """Pinned, as `pixels` must be, or a copy would block. Any thread may call this."""
-        starts = [0, *accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
+        starts = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._stream is not None)
         buffer, places = packed.numpy().data, []
         for array, start in zip(arrays, starts, strict=False):
