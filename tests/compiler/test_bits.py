@@ -119,6 +119,18 @@ def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, ca
     assert "(DUSKNET_KERNELS is plain)" in explain(engine, 1) and len(caplog.records) == 1
 
 
+def test_half_precision_takes_the_signs_of_training(tmp_path, cuda_path, monkeypatch):
+    kernels, device = cuda_path
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    net = binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
+    x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half(), net.layers[0]
+    first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)  # so that sums crowd the thresholds
+    first.norm.variance.fill_(1e-4)
+    (got,), (want,) = Engine(net, Target(device, torch.float16))(x), net(x)
+    # The order of a sum may still turn one sign, which reaches a tenth of the output.
+    assert ((got.cpu() - want).abs() < 1e-2).float().mean() > 0.85
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NETWORKS)
 def test_half_precision(tmp_path, name):

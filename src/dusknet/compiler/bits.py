@@ -12,7 +12,6 @@ from dusknet.compiler.editing import add_after, arguments, calls, replace
 from dusknet.compiler.fusing import (
     SIGNS,
     as_filters,
-    float_filters,
     fuse,
     is_image,
     is_kernel_output,
@@ -54,7 +53,10 @@ def fuse_first_layer(graph: Graph) -> None:
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
         if is_image(x) and not _obstacle(geometry) and _leads_to_signs(node):
-            fuse(node, x, float_filters(weight, bias, geometry))
+            # With batch norm's gain taken out again, the weights round as they did in training.
+            gain = node.meta.get("gain", torch.ones_like(bias)).abs()
+            unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
+            fuse(node, x, as_filters(unfolded, gain, bias, geometry))
 
 
 def hoist_signs(graph: Graph) -> None:

@@ -22,6 +22,7 @@ def fold_batch_norm(graph: Graph) -> None:
         gain = scale * (variance + EPSILON).rsqrt()
         bias = shift + gain * (-mean if bias is None else bias - mean)
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
+        node.meta["gain"] = gain
         replace(
             norm, node if activation == "linear" else add_after(node, activate, node, activation)
         )

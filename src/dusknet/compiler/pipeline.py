@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch.fx import Graph
 
-from dusknet.compiler import bits, float_maps, floats
+from dusknet.compiler import bits, float_maps, floats, rounding
 from dusknet.compiler.editing import calls
 from dusknet.compiler.trace import trace
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
@@ -83,6 +83,8 @@ def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[in
     net.shape_at(max(outputs), Shape(net.settings.channels, *size))  # for its clear errors
     nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
     graph = trace(net, nothing, outputs)
+    if target.dtype == torch.float16:
+        rounding.round_as_in_training(graph)
     floats.fold_batch_norm(graph)
     return graph
 
