@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.convolutions import convolved
+from support.projects import cfg_text, network_from
 from support.recordings import error
 
 from dusknet.data.fitting import Fit, as_input
@@ -13,6 +14,7 @@ from dusknet.kernels.filters import Filters
 from dusknet.kernels.maps import new_map, words_for
 from dusknet.ops import maps, signs
 from dusknet.ops.best_boxes import best_boxes
+from dusknet.tasks.detector.decoding import decoder
 
 convolution = pytest.importorskip("dusknet.kernels.cuda.convolution")
 tiles = pytest.importorskip("dusknet.kernels.cuda.pipeline_tiles")
@@ -162,6 +164,22 @@ def test_fitting_bytes(cuda_path, shape, letter_box):
     kernels.image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
     want = fit.apply(as_input(image.numpy(), 3, image.device))
     assert error(home[1:], want) < 5e-4 and not home[0].any()
+
+
+@pytest.mark.parametrize("images", [1, 3])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_decoding_boxes(cuda_path, tmp_path, layout, images):
+    kernels, device = cuda_path
+    head = "[yolo] classes=2 num=3 anchors=2,3,5,4,7,9 mask={}".format
+    sections = (
+        *("[net] width=7 height=5 channels=3", "[convolutional] filters=14", head("2,0")),
+        *("[convolutional] filters=7 stride=2", head("1 new_coords=1")),
+    )
+    net = network_from(tmp_path, cfg_text(*sections)).to(device)
+    outputs = [torch.rand(images, *net.shapes[index], device=device) for index in net.heads]
+    outputs = [output.contiguous(memory_format=layout) for output in outputs]
+    got = decoder(net, device, False, kernels.decode_yolo)(outputs)
+    torch.testing.assert_close(got, decoder(net, device, False)(outputs))
 
 
 @pytest.mark.parametrize(("nms", "beta"), [(0.3, None), (0.3, 0.6), (0, None)])

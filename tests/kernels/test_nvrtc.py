@@ -52,6 +52,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     path[0].floats.resample(halves, halves, 3, (1, 1), 2, 1)
     path[0].image_writer(halves).load(halves)
     path[0].box_selector((1, 1, 1), x.device)
+    path[0].decode_yolo(*map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1))
 
     sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
     for_hopper = set() if capability == 90 else {"wgmma.cu", "pipeline.cu"}

@@ -14,7 +14,7 @@ from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Detection:
     name: str
     class_id: int
@@ -28,11 +28,9 @@ class Detections(Sequence[Detection]):
 
     def __init__(self, pixels: Pixels, found: Found, names: list[str]) -> None:
         self._pixels, self._found, self._names = pixels, found, names
-        rows = found.classes.tolist(), found.scores.tolist(), found.corners().tolist()
-        self._items = [
-            Detection(names[kind], kind, score, tuple(box))
-            for kind, score, box in zip(*rows, strict=True)
-        ]
+        kinds, scores = found.classes.tolist(), found.scores.tolist()
+        boxes = zip(*found.corners().T.tolist(), strict=True)
+        self._items = list(map(Detection, [names[kind] for kind in kinds], kinds, scores, boxes))
 
     def __len__(self) -> int:
         return len(self._items)

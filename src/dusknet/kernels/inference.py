@@ -17,6 +17,8 @@ _TURING = (7, 5)
 
 BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], Callable[[], list[Columns]]]
 """Starts `ops.best_boxes`. What it returns waits for the result: none if too many boxes pass."""
+YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
+"""From a head's output, its anchors and `new_coords`, fills the boxes and the scores."""
 
 
 class Unavailable(Exception):
@@ -52,6 +54,7 @@ class InferenceKernels(NamedTuple):
     floats: FloatKernels | None
     """Present where `convolve` beats PyTorch on floats too."""
     image_writer: Callable[[Tensor], ImageWriter] | None = None
+    decode_yolo: YoloKernel | None = None
     box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector] | None = None
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda import boxes, convolution, images, resample, signs
+from dusknet.kernels.cuda import boxes, convolution, decode, images, resample, signs
 from dusknet.kernels.cuda.arguments import OCTET
 from dusknet.kernels.cuda.direct import HALVES_TO_A_LOAD
 from dusknet.kernels.inference import FloatKernels, InferenceKernels
@@ -23,5 +23,6 @@ KERNELS = InferenceKernels(
     channel_multiple=lambda _: OCTET,
     floats=FloatKernels(resample.resample, granule=OCTET, need_margins=False, fewest_filters=1),
     image_writer=images.ImageWriter,
+    decode_yolo=decode.decode_yolo,
     box_selector=boxes.BoxSelector,
 )

@@ -7,12 +7,10 @@ from functools import cache, partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.plan import Plan, undisturbed
-from dusknet.compiler.trace import without_constant_work
 from dusknet.data.fitting import (
     LETTERBOX_GREY,
     Fit,
@@ -30,6 +28,7 @@ from dusknet.layers.base import INPUT
 from dusknet.layers.head import HeadOptions
 from dusknet.network import Network
 from dusknet.ops.best_boxes import best_boxes
+from dusknet.tasks.detector.decoding import decoder
 
 USUAL_NMS = 0.45
 
@@ -70,7 +69,7 @@ class Detector:
         self._engine, self._net = engine.for_still_images(), engine.net
         self._head = last_head(engine.net)
         self._size = engine.net.settings.width, engine.net.settings.height
-        self._decoder = cache(partial(_decoder, engine.net, engine.device))
+        self._decoder = cache(partial(decoder, engine.net, engine.device))
         self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
         self.batch = batch_size(engine.net.settings, engine.device)
 
@@ -88,7 +87,8 @@ class Detector:
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
             for index, (fit, image) in enumerate(zip(fits, images, strict=True)):
                 self._load(plan, index, fit, image)
-            boxes, scores = plan.run(self._decoder(search.proposals))
+            kernel = plan.kernels and plan.kernels.decode_yolo
+            boxes, scores = plan.run(self._decoder(search.proposals, kernel))
             selector = self._selector(plan, scores, search)
             yield self._selecting(boxes, scores, fits, sizes, search, selector)
 
@@ -142,20 +142,3 @@ class Detector:
             plan.writer.fit(index, as_bytes(image, channels, device), fit.inner, LETTERBOX_GREY)
         else:
             plan.input[index].copy_(fit.apply(as_input(image, channels, device))[0])
-
-
-def _decoder(
-    net: Network, device: torch.device, proposals: bool
-) -> Callable[[list[Tensor]], list[Tensor]]:
-    """From the heads' outputs to the boxes and their scores."""
-
-    def decode(outputs: list[Tensor]) -> list[Tensor]:
-        boxes, objectness, probabilities = net.predictions(outputs)
-        return [
-            boxes,
-            objectness[..., None] if proposals else objectness[..., None] * probabilities,
-        ]
-
-    nothings = [torch.empty(0, *net.shapes[index], device=device) for index in net.heads]
-    quick = without_constant_work(decode, nothings)
-    return lambda outputs: quick([output.float() for output in outputs])
