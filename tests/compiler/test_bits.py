@@ -131,6 +131,21 @@ def test_half_precision_takes_the_signs_of_training(tmp_path, cuda_path, monkeyp
     assert ((got.cpu() - want).abs() < 1e-2).float().mean() > 0.85
 
 
+@pytest.mark.parametrize("scale", [1, -1])
+@pytest.mark.parametrize("mean", [6.005, 6.0078125], ids=["sums tie", "a half"])
+def test_half_precision_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
+    kernels, device = cuda_path
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    net = binary_network(tmp_path, XNOR(8) + " size=2", XNOR(8))
+    first, x = net.layers[0], torch.randn(2, 3, 12, 20).half()
+    first.weight.sign_().mul_(1 + 2**-10)  # six of these lie midway between two halves
+    first.bias.zero_()
+    first.norm.mean.fill_(mean)
+    first.norm.scale.fill_(scale)
+    (got,), (want,) = Engine(net, Target(device, torch.float16))(x), net(x)
+    assert (got.cpu() - want).abs().max() < 1e-2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NETWORKS)
 def test_half_precision(tmp_path, name):

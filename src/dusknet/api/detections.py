@@ -14,7 +14,7 @@ from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Detection:
     name: str
     class_id: int

@@ -22,7 +22,7 @@ def fold_batch_norm(graph: Graph) -> None:
         gain = scale * (variance + EPSILON).rsqrt()
         bias = shift + gain * (-mean if bias is None else bias - mean)
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
-        node.meta["gain"] = gain
+        node.meta["gain"] = gain  # for `fuse_first_layer`
         replace(
             norm, node if activation == "linear" else add_after(node, activate, node, activation)
         )
@@ -53,7 +53,7 @@ def cascade_pools(graph: Graph) -> None:
 
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
-    """Last, so that the other passes see the weights unrounded."""
+    """Last, so that the other passes compute in fp32."""
     for node in calls(graph, convolve):
         x, weight, bias, geometry = arguments(node)
         weight = weight.to(dtype, memory_format=torch.channels_last)

@@ -1,6 +1,6 @@
 """The pass that makes a binary network in half precision take the signs that it took in training.
 
-There, weights and sums are rounded before batch norm. Folding it would move that rounding and turn
+There, weights and sums are rounded before batch norm. Folding it would move that rounding and flip
 a thousandth of the first layer's signs, which a few layers later has become a fifth.
 """
 
@@ -14,7 +14,7 @@ from dusknet.compiler.fusing import is_image
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.convolve import convolve
 
-_PAST_A_TIE = 2**-9
+_PAST_A_TIE = 2**-9  # of the way to a half: just more than the error of folding in fp32
 
 
 def round_as_in_training(graph: Graph) -> None:
@@ -24,16 +24,16 @@ def round_as_in_training(graph: Graph) -> None:
         if (node in binary or is_image(x)) and (norm := only_user(node, batch_norm)):
             _, scale, shift, (mean, variance), *rest = arguments(norm)
             threshold = mean - shift * (variance + EPSILON).sqrt() / scale
-            unrounded = _between_halves(threshold)
-            if node in binary:  # whose sums have so few digits that they can tie
-                unrounded += _PAST_A_TIE * (unrounded - unrounded.half())
-            move = (unrounded - threshold).nan_to_num(0, 0, 0)
+            boundary = _between_halves(threshold, scale)
+            if node in binary:  # its sums can land on the boundary, and then round to the even half
+                boundary += _PAST_A_TIE * (boundary - boundary.half())
+            move = (boundary - threshold).nan_to_num(0, 0, 0)  # a scale of 0 has no threshold
             node.args = x, weight.half().to(weight), bias, geometry
             norm.args = node, scale, shift, (mean + move, variance), *rest
 
 
-def _between_halves(threshold: Tensor) -> Tensor:
-    """What a sum must pass, for its nearest half to pass the threshold."""
+def _between_halves(threshold: Tensor, scale: Tensor) -> Tensor:
+    """What a sum must pass for its nearest half to pass the threshold, or to equal it."""
     nearest = threshold.half()
-    other = nearest.nextafter(((threshold - nearest) * torch.inf).half())
-    return (nearest.to(threshold) + other) / 2
+    side = torch.where(threshold == nearest, -scale, threshold - nearest)
+    return (nearest.to(threshold) + nearest.nextafter((side * torch.inf).half())) / 2

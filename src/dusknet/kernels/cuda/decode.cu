@@ -3,7 +3,7 @@
 
 struct Decoding {
   Map<const float> outputs;
-  const float* anchors;   // [anchor][width, height]
+  const float* anchors;   // [anchor][width, height], as fractions of the image
   float *boxes, *scores;  // of this head's first slot
   Pixels cells;
   Divisor kinds, per_cell;
