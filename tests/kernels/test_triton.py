@@ -12,7 +12,7 @@ from dusknet.kernels import support
 KERNELS = {
     *("_sum_moments", "_finish_moments", "_normalize"),
     *("_sum_gradients", "_finish_gradients", "_input_gradient"),
-    *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta"),
+    *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta", "_judge"),
 }
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dusknet.kernels.support import use_triton
+
 _SPIKE = 10
 _STEPS_TO_LEARN_TYPICAL = 10
 _CALM_STEPS_TO_DOUBLE = 200
@@ -29,11 +31,15 @@ class GradientGuard:
         self._doubling, self._halving = torch.tensor([2, 0.5], device=device)
 
     def gradient_scale(self, gradients: Tensor) -> Tensor:
-        """The factor that undoes the loss scale and clips. Zero means that the step is skipped.
+        """The factor that undoes the loss scale and clips. Zero means that the step is skipped."""
+        scaled_norm = torch.linalg.vector_norm(gradients)
+        if use_triton(gradients.device):
+            from dusknet.kernels.triton.guard import judge
 
-        Each operation is a kernel, and for a small network their number shows in the iteration.
-        """
-        norm = torch.linalg.vector_norm(gradients) / self.loss_scale
+            rules = _SPIKE, _STEPS_TO_LEARN_TYPICAL, _CALM_STEPS_TO_DOUBLE, _LARGEST_LOSS_SCALE
+            return judge(scaled_norm, self.state, self._scales_loss, rules)
+
+        norm = scaled_norm / self.loss_scale
         finite = norm < math.inf
         learnt = self.steps >= _STEPS_TO_LEARN_TYPICAL
         limit = F.threshold(_SPIKE * self.typical_norm * learnt, 0, math.inf)  # 0 is no limit
