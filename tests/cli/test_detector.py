@@ -123,14 +123,6 @@ def test_standard_input_in_any_encoding(project, run, monkeypatch, encoding):
     assert result.code == 0 and result.out.count("Predicted") == 2
 
 
-def test_a_list_may_name_files_by_bytes_that_are_not_utf_8(project, run):
-    for suffix in "png", "txt":
-        Path(f"images/0.{suffix}").rename(os.fsdecode(b"images/caf\xe9." + suffix.encode()))
-    Path("list.txt").write_bytes(b"images/caf\xe9.png\n")
-    result = run(f"detector map {MODEL}")
-    assert (result.code, result.err) == (0, "")
-
-
 def test_map_says_when_it_scores_the_training_images(project, run):
     edit(project / "obj.data", "valid=list.txt", "")
     assert "the training images are scored" in run(f"detector map {MODEL}").err

@@ -61,7 +61,8 @@ def test_demo_skips_frames_and_saves_them(video, run):
     ("rest", "cause"),
     [
         ("in.avi -out_filename in.avi", "would be lost"),
-        ("in.avi -out_filename nowhere/o.avi", "cannot be written as a video"),
+        ("in.avi -out_filename nowhere/o.avi", "cannot be written: no such file"),
+        ("in.avi -out_filename o.txt", "cannot be written as a video"),
         ("in.avi -out_filename images", "it is a folder"),
         ("net.cfg", "cannot be opened as a video"),
     ],

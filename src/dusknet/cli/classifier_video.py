@@ -5,10 +5,11 @@ from functools import partial
 from typing import Unpack
 
 from dusknet.cli.classifying import open_classifier
-from dusknet.cli.project import ModelFlags, refuse_to_replace
+from dusknet.cli.project import ModelFlags
 from dusknet.drawing.captions import captioned
 from dusknet.errors import DusknetError
 from dusknet.formats.video import VideoReader, VideoWriter
+from dusknet.training.interrupts import Interrupts
 
 _THREATS = 0.0, 0.6, 1.0  # of the three classes
 _SMOOTHING = 0.2
@@ -30,13 +31,12 @@ def _watch(
     names, classifier, threat = project.names(), project.classifier, 0.0
     if gauged and classifier.classes != len(_THREATS):
         raise DusknetError(f"has {classifier.classes} classes, but the gauge needs three", cfg)
-    if video and out_filename:
-        refuse_to_replace(out_filename, video)
     with (
+        Interrupts() as interrupts,
         closing(VideoReader(video or c)) as frames,
         VideoWriter(out_filename or "", frames.frames_a_second) as writer,
     ):
-        for number, frame in enumerate(frames, 1):
+        for number, frame in frames.read_numbered():
             (probabilities,) = classifier.probabilities([frame], classifier.usual_views)
             lines = project.lines(probabilities, names)
             if gauged:
@@ -46,6 +46,8 @@ def _watch(
             print(f"Frame {number}:", *lines, sep="\n", flush=True)
             if out_filename:
                 writer.write(captioned(frame, lines, threat if gauged else None))
+            if interrupts.heard:
+                interrupts.obey(quietly=False)
 
 
 demo, threat = partial(_watch, False), partial(_watch, True)

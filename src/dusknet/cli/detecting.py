@@ -5,27 +5,23 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from dusknet.cli.project import (
-    ModelFlags,
-    open_engine,
-    open_network,
-    open_project,
-    refuse_to_replace,
-)
-from dusknet.cli.prompting import PICTURES, given_images, is_folder, reporting_time
+from dusknet.cli.project import ModelFlags, open_engine, open_network, open_project
+from dusknet.cli.prompting import Pictures, given_images, reporting_time
 from dusknet.console.lines import detection_lines
 from dusknet.dialect import PJREDDIE
 from dusknet.drawing.boxes import draw_detections
-from dusknet.formats.files import make_folder, read_bytes, write_atomically
+from dusknet.errors import DusknetError
+from dusknet.formats.files import report_write_errors
 from dusknet.formats.found import Found
-from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.labels import label_path, write_labels
 from dusknet.formats.lists import read_names
+from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.results import JsonFrames
 from dusknet.tasks.detector.finding import USUAL_NMS, Detector, Search, last_head
 
 _YOLOV1_NMS = 0.4
-_PICTURE = "predictions.jpg"
+_PICTURES = "predictions"
+_THINNEST_LABEL = 1e-4
 _VOC_NAMES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train",
@@ -50,21 +46,21 @@ def test(
     search = Search(
         project.dialect.detection_thresh if thresh is None else thresh, USUAL_NMS, letter_box
     )
-    picture, json_file = _PICTURE, out
-    if project.dialect is PJREDDIE and out:  # there, -out names the picture
-        picture, json_file = f"{out}.jpg", None
+    picture, json_file = None, out
+    if project.dialect is PJREDDIE:  # There, -out names the picture.
+        picture, json_file = out, None
+    pictures = Pictures(picture or _PICTURES, image, named_by_user=bool(picture))
+    labelled: dict[Path, Path] = {}
 
-    refuse_to_replace(json_file or picture, data, cfg, weights, image if json_file else None)
     with JsonFrames(json_file, project.names) as frames:
-        for number, (name, path, pixels) in enumerate(given_images(image), 1):
+        for number, (name, path, pixels) in enumerate(given_images(image, pictures), 1):
             with reporting_time(name):
                 (found,) = project.detector.find([pixels], search)
-            shown = _show(
-                pixels, found, project.names, ext_output, _picture(path, image) or picture
-            )
+            shown = _print(found, project.names, ext_output)
+            pictures.save(draw_detections(pixels, shown, project.names), path)
             frames.add(number, shown, name)
             if save_labels:
-                _save_labels(label_path(path), found)
+                _save_labels(path, shown, labelled)
 
 
 def detect(cfg: str, weights: str, image: str | None = None, **flags: Any) -> None:
@@ -88,35 +84,31 @@ def yolo_test(
     known = list(_VOC_NAMES) if classes == len(_VOC_NAMES) else [*map(str, range(classes))]
     known = read_names(names, classes) if names else known
     detector = Detector(open_engine(net, model))
-    for name, path, pixels in given_images(image):
+    pictures = Pictures(_PICTURES, image, named_by_user=False)
+    for name, path, pixels in given_images(image, pictures):
         with reporting_time(name):
             (found,) = detector.find([pixels], Search(thresh, _YOLOV1_NMS))
-        _show(pixels, found, known, ext_output, _picture(path, image) or _PICTURE)
+        pictures.save(draw_detections(pixels, _print(found, known, ext_output), known), path)
 
 
-def _picture(path: Path, argument: str | None) -> str | None:
-    """Each image of a folder gets a picture of its own."""
-    if not (argument and is_folder(argument)):
-        return None
-    name = path.relative_to(argument)
-    picture = PICTURES / (name if name.suffix == ".jpg" else f"{name}.jpg")
-    refuse_to_replace(str(picture), str(path))
-    make_folder(picture.parent)
-    return str(picture)
-
-
-def _show(pixels: Pixels, found: Found, names: list[str], with_boxes: bool, picture: str) -> Found:
+def _print(found: Found, names: list[str], with_boxes: bool) -> Found:
+    """Print the detections that `dont_show` does not hide, and return those."""
     shown = found.shown(names)
     for line in detection_lines(shown, names, with_boxes):
         print(line)
-    write_image(picture, draw_detections(pixels, shown, names))
     return shown
 
 
-def _save_labels(path: Path, found: Found) -> None:
-    backup = path.with_suffix(".txt.bak")
-    if path.exists() and not backup.exists():  # the first copy is the one that a person made
-        with write_atomically(backup) as file:
-            file.write(read_bytes(path))
+def _save_labels(image: Path, found: Found, labelled: dict[Path, Path]) -> None:
+    """`labelled` maps each label file that has been written to its image."""
+    path = label_path(image)
+    if not (other := labelled.setdefault(path.resolve(), image)).samefile(image):
+        raise DusknetError(f"would hold the labels of both {other} and {image}; rename one", path)
     best = found.best_class_of_each_box()
-    write_labels(path, np.column_stack([best.boxes, best.classes]).astype(np.float32))
+    # A label lies within the image, and has a size that survives rounding.
+    low, high = np.hsplit((best.corners() / np.tile(best.image_size, 2)).clip(0, 1), 2)
+    truth = np.column_stack([(low + high) / 2, high - low, best.classes]).astype(np.float32)
+    if path.exists():
+        with report_write_errors(path):
+            keep_copy(path, path.with_suffix(".txt.bak"))
+    write_labels(path, truth[(truth[:, 2:4] >= _THINNEST_LABEL).all(1)])

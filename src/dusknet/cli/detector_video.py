@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from dusknet.cli.project import ModelFlags, open_project, refuse_to_replace
+from dusknet.cli.project import ModelFlags, open_project
 from dusknet.console.lines import detection_lines
 from dusknet.data.workers import Behind, in_groups, read_ahead
 from dusknet.drawing.boxes import draw_detections
@@ -17,6 +17,7 @@ from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.results import JsonFrames
 from dusknet.formats.video import VideoReader, VideoWriter
 from dusknet.tasks.detector.finding import USUAL_NMS, Search
+from dusknet.training.interrupts import Interrupts
 
 
 def demo(
@@ -41,8 +42,6 @@ def demo(
     project = open_project(data, cfg, weights, **model)
     thresh = project.dialect.detection_thresh if thresh is None else thresh
     search, names = Search(thresh, USUAL_NMS, letter_box), project.names
-    for out in filter(None, (out_filename, json_file_output)):
-        refuse_to_replace(out, data, cfg, weights, video)
 
     def save(number: int, frame: Pixels, found: Found) -> None:
         picture = draw_detections(
@@ -53,14 +52,14 @@ def demo(
         if prefix:
             write_image(f"{prefix}_{number:08}.jpg", picture)
 
-    with ExitStack() as stack:
+    with Interrupts() as interrupts, ExitStack() as stack:
         reader = stack.enter_context(closing(VideoReader(video or c)))
         writer = stack.enter_context(
             VideoWriter(out_filename or "", reader.frames_a_second / (s + 1))
         )
         records = stack.enter_context(JsonFrames(json_file_output, names))
         behind = stack.enter_context(Behind(project.detector.batch))
-        numbered = islice(enumerate(reader, 1), 0, None, s + 1)
+        numbered = islice(reader.read_numbered(), 0, None, s + 1)
         groups = in_groups(numbered, 1 if reader.live else project.detector.batch)
         start, done = perf_counter(), 0
         for group in stack.enter_context(closing(read_ahead(groups))):
@@ -76,6 +75,8 @@ def demo(
                 if out_filename or prefix:
                     behind.do(save, number, frame, shown)
             done += len(group)
-            if perf_counter() - start > (time_limit_sec or math.inf):
+            if interrupts.heard or perf_counter() - start > (time_limit_sec or math.inf):
                 break
+    if interrupts.heard:
+        interrupts.obey(quietly=False)
     print(f"\nAVG_FPS:{done / (perf_counter() - start):.1f}")

@@ -1,13 +1,15 @@
 """Networks that make images: `lsd test`, `lsd gan`, `lsd inter` and `super test`."""
 
+from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from dusknet.cli.project import ModelFlags, open_engine, open_network, refuse_to_replace
-from dusknet.cli.prompting import given_images, reporting_time
+from dusknet.cli.project import ModelFlags, open_engine, open_network
+from dusknet.cli.prompting import Pictures, given_images, reporting_time
 from dusknet.compiler.engine import Engine
 from dusknet.data.fitting import as_input, check_takes_images
 from dusknet.drawing.sheets import tiled
@@ -18,6 +20,7 @@ from dusknet.tasks.adversarial.generating import round_trip, unit_noise
 from dusknet.tasks.classifier.views import centre
 from dusknet.training.adversarial import image_layer
 
+_OUT = "out"
 _STOPS, _STEPS_BETWEEN_STOPS = 21, 15
 
 
@@ -26,18 +29,13 @@ def test(
     weights: str | None = None,
     image: str | None = None,
     *,
-    out: str = "out",
+    out: str = _OUT,
     **model: Unpack[ModelFlags],
 ) -> None:
     engine = _generator(cfg, weights, model)
     check_takes_images(engine.net)
     s = engine.net.settings
-    for name, path, pixels in given_images(image):
-        refuse_to_replace(f"{out}.jpg", str(path))
-        with reporting_time(name):
-            (x,) = centre(as_input(pixels, s.channels, engine.device), (s.width, s.height))
-            picture = as_picture(engine(x)[0][0])
-        write_image(f"{out}.jpg", picture)
+    _transform(engine, lambda x: centre(x, (s.width, s.height))[0], image, out)
 
 
 def gan(
@@ -45,7 +43,7 @@ def gan(
     weights: str | None = None,
     *,
     count: int = 1,
-    out: str = "out",
+    out: str = _OUT,
     seed: int | None = None,
     **model: Unpack[ModelFlags],
 ) -> None:
@@ -59,7 +57,7 @@ def inter(
     cfg: str,
     weights: str | None = None,
     *,
-    out: str = "out",
+    out: str = _OUT,
     seed: int | None = None,
     **model: Unpack[ModelFlags],
 ) -> None:
@@ -75,21 +73,28 @@ def enlarge(
     weights: str | None = None,
     image: str | None = None,
     *,
-    out: str = "out",
+    out: str = _OUT,
     **model: Unpack[ModelFlags],
 ) -> None:
     net = open_network(cfg, weights, model.get("dialect"))
     check_takes_images(net)
     if (last := net.shapes[len(net.layers) - 1]).channels not in (1, 3):
         raise net.layers[-1].section.error(f"the last layer makes {last}, which is no image")
-    engine = open_engine(net, model).for_still_images()
-    for name, path, pixels in given_images(image):
-        refuse_to_replace(f"{out}.jpg", str(path))
+    _transform(open_engine(net, model).for_still_images(), lambda x: x, image, out)
+
+
+def _transform(
+    engine: Engine, prepare: Callable[[Tensor], Tensor], source: str | None, out: str
+) -> None:
+    """Run each of the command's images through the network, and save what comes out."""
+    pictures = Pictures(out, source, named_by_user=out != _OUT)
+    for name, path, pixels in given_images(source, pictures):
         with reporting_time(name):
-            picture = as_picture(
-                engine(as_input(pixels, net.settings.channels, engine.device))[0][0]
-            )
-        write_image(f"{out}.jpg", picture)
+            x = prepare(as_input(pixels, engine.net.settings.channels, engine.device))
+            picture = as_picture(engine(x)[0][0])
+        pictures.save(picture, path)
+        if source is None:  # The next path on standard input will replace that picture.
+            pictures.save_in_folder(picture, Path(path.name))
 
 
 def _generator(cfg: str, weights: str | None, model: ModelFlags) -> Engine:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 
 from dusknet import __version__
@@ -15,12 +15,16 @@ from dusknet.cli.help import command_help, overview
 from dusknet.cli.launching import with_followers
 from dusknet.cli.parsing import find_command, parse
 from dusknet.errors import DusknetError
+from dusknet.formats.overwrite import protect_user_files, record_input
 from dusknet.notices import log, printable
+from dusknet.training.interrupts import ExitOnSignal
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-_OUT_OF_MEMORY = "out of memory|can't allocate memory|size calculation overflowed"  # PyTorch's
+# What printing raises on a full disk, a terminal that has gone, or a descriptor that is closed.
+_OUTPUT_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF
+# PyTorch's words on a GPU, on Linux and macOS, on Windows, and for a size that is absurd.
+_OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory|size calculation overflowed"
 
 
 class _WarningPrinter(logging.Handler):
@@ -44,6 +48,7 @@ def program() -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
+    _open_closed_streams()
     printer, level = _WarningPrinter(logging.INFO), log.level
     log.setLevel(logging.INFO)
     log.addHandler(printer)
@@ -69,7 +74,7 @@ def main(argv: list[str] | None = None) -> int:
         _discard_output()
         return _PIPE_CLOSED
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _OUTPUT_ERRORS:
             raise
         _discard_output()
         print(f"dusknet: error: the output cannot be written: {error.strerror}", file=sys.stderr)
@@ -78,6 +83,13 @@ def main(argv: list[str] | None = None) -> int:
         log.removeHandler(printer)
         log.setLevel(level)
     return 0
+
+
+def _open_closed_streams() -> None:
+    """Python sets a standard stream to None if the program was started with it closed."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
 
 
 def _discard_output() -> None:
@@ -94,6 +106,10 @@ def _run(argv: list[str]) -> None:
     else:
         call = parse(argv)
         module, function = call.command.function.split(".")
-        with with_followers(len(call.flags.get("gpus", ())), argv):
+        # Training handles signals itself, once it has something to save.
+        signals = nullcontext() if call.command.trains else ExitOnSignal()
+        with with_followers(len(call.flags.get("gpus", ())), argv), protect_user_files(), signals:
+            with suppress(OSError, ValueError):  # Standard input may be no file at all.
+                record_input(sys.stdin.fileno())
             work = getattr(import_module(f"dusknet.cli.{module}"), function)
             work(*call.arguments, **call.flags)

@@ -1,5 +1,6 @@
 """The image or folder that a command names, or else those whose paths come on standard input."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -8,25 +9,72 @@ from io import BufferedReader, TextIOWrapper, UnsupportedOperation
 from pathlib import Path
 from time import perf_counter
 
+from PIL import Image
+
 from dusknet.errors import DusknetError
-from dusknet.formats.files import find_path
-from dusknet.formats.images import Pixels, read_image
+from dusknet.formats.files import find_path, make_folder
+from dusknet.formats.images import Pixels, read_image, write_image
 from dusknet.formats.lists import read_images_in
-from dusknet.formats.text import unquote, wide_encoding
+from dusknet.formats.overwrite import DistinctPaths, record_input
+from dusknet.formats.text import unquote
 from dusknet.notices import log, printable
 
-PICTURES = Path("predictions")
-"""Where the results for a folder go."""
 _PROMPT = "Enter Image Path: "
+_SIGNATURE = b"dusknet"  # The JPEG comment that marks a picture as a result.
 
 
-def given_images(image: str | None) -> Iterator[tuple[str, Path, Pixels]]:
-    """Each one's path as written and as found. Unreadable ones are an error only at the end."""
+class Pictures:
+    """Writes a picture for each of a command's images.
+
+    It goes to NAME.jpg, as in Darknet. The images of a folder each get one in the folder NAME.
+    """
+
+    def __init__(self, name: str, source: str | None, named_by_user: bool) -> None:
+        self.folder, self._latest = Path(name), Path(f"{name}.jpg")
+        self._source_folder = source if source and is_folder(source) else None
+        self._paths = DistinctPaths()
+        if named_by_user and source is None and not _is_absent_or_a_result(self._latest):
+            cause = "would be lost, and may be among the images to come; name another output"
+            raise DusknetError(cause, self._latest)
+
+    def save(self, picture: Image.Image, image: Path) -> None:
+        if self._source_folder:
+            self.save_in_folder(picture, image.relative_to(self._source_folder))
+        else:
+            _write_result(self._latest, picture)
+
+    def save_in_folder(self, picture: Image.Image, name: Path) -> None:
+        path = self._paths.take(self.folder / (name if name.suffix == ".jpg" else f"{name}.jpg"))
+        make_folder(path.parent)
+        _write_result(path, picture)
+
+    def is_latest(self, path: Path) -> bool:
+        """Whether that file is NAME.jpg, holding a result."""
+        return os.path.realpath(path) == os.path.realpath(self._latest) and (
+            path.exists() and _is_absent_or_a_result(path)
+        )
+
+
+def _write_result(path: Path, picture: Image.Image) -> None:
+    picture.info["comment"] = _SIGNATURE
+    write_image(path, picture)
+
+
+def given_images(
+    image: str | None, pictures: Pictures | None = None
+) -> Iterator[tuple[str, Path, Pixels]]:
+    """Yield each image's path as written, its path as found, and its pixels.
+
+    Unreadable images are an error only at the end. The command's own `pictures` are left out.
+    """
     unreadable = 0
-    in_folder = _less_our_pictures(Path(image)) if image and is_folder(image) else []
+    in_folder = _list_folder(Path(image), pictures) if image and is_folder(image) else []
     for name in in_folder or ([image] if image else _asked_for_paths()):
         path = find_path(name, beside=Path())
         try:
+            if not image and pictures and pictures.is_latest(path):
+                log.warning(f"{name} is this command's own picture; skipped")
+                continue
             pixels = read_image(path)
         except DusknetError as error:
             if image and not in_folder:
@@ -50,16 +98,30 @@ def reporting_time(name: str) -> Iterator[None]:
     print(f"{printable(name)}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
 
 
-def _less_our_pictures(folder: Path) -> list[str]:
-    images, ours = read_images_in(folder), PICTURES.absolute()
-    return [*map(str, [each for each in images if ours not in each.absolute().parents] or images)]
+def _is_absent_or_a_result(path: Path) -> bool:
+    try:
+        with Image.open(path) as picture:
+            return picture.info.get("comment") == _SIGNATURE
+    except OSError:
+        return not path.exists()
+
+
+def _list_folder(folder: Path, pictures: Pictures | None) -> list[str]:
+    images = read_images_in(folder)
+    if pictures and (results := pictures.folder.absolute()).is_dir():
+        others = [each for each in images if results not in each.absolute().parents]
+        images = others or images
+    for path in images:  # An early result must not replace an image that has yet to be read.
+        with suppress(OSError):
+            record_input(path)
+    return [*map(str, images)]
 
 
 def _asked_for_paths() -> Iterator[str]:
     print(_PROMPT, end="", flush=True)
     if isinstance(sys.stdin, TextIOWrapper) and isinstance(sys.stdin.buffer, BufferedReader):
         with suppress(UnsupportedOperation):  # it has been read from
-            encoding = wide_encoding(sys.stdin.buffer.peek())
+            encoding = json.detect_encoding(sys.stdin.buffer.peek())
             sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
     for line in sys.stdin:
         if name := unquote(line.strip().removeprefix("\ufeff")):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from dusknet import weights_io
-from dusknet.cli.project import refuse_to_replace
 from dusknet.errors import DusknetError
 from dusknet.formats.packed import Kind, write_packed
 from dusknet.formats.weights import read_weights, write_weights
@@ -28,7 +27,6 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
     weights_io.fill(kept, source, layout, weights)
     if len(source.values) not in weights_io.layer_ends(net.layers, layout):
         log.warning(f"{weights} is not of {cfg}; their first {count} layers must be alike")
-    refuse_to_replace(out, cfg, weights)
     guessed = weights_io.is_guess(source, kept, net.dialect)
     write_weights(out, weights_io.snapshot(kept, net.dialect, 0, guessed))
     print(f"Saving weights to {out}")
@@ -40,7 +38,6 @@ def pack(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> Non
     records = weights_io.packed_records(net.layers)
     if all(record.kind == Kind.FLOATS for record in records):
         raise DusknetError("has no layer with binary=1 or xnor=1, so there is nothing to pack", cfg)
-    refuse_to_replace(out, cfg, weights)
     write_packed(out, records, net.seen)
     print(f"Saving packed weights to {out}: {Path(out).stat().st_size:,} bytes")
 
@@ -64,7 +61,6 @@ def _editing(edit: Callable[[Network], None], then: str = "") -> Callable[..., N
     def command(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> None:
         _load_real_weights(net := Network.from_cfg(cfg, dialect), weights)
         edit(net)
-        refuse_to_replace(out, cfg, weights)
         net.save_weights(out)
         print(f"Saving weights to {out}{then}")
 

@@ -8,6 +8,7 @@ from secrets import token_hex
 from typing import BinaryIO
 
 from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.overwrite import copy_permissions, open_draft, publish, record_input
 
 Writer = Callable[[BinaryIO], object]
 
@@ -29,21 +30,23 @@ def read_bytes(path: StrPath, any_content: bool = False, most: int | None = None
 @contextmanager
 def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is whole and on disk."""
-    target = Path(os.path.realpath(path))  # writes through a link
-    try:
-        if target.exists() and not target.is_file():  # /dev/null, say, must not be replaced
-            with target.open("wb") as file:
+    with report_write_errors(path):
+        if Path(path).exists() and not Path(path).is_file():  # /dev/null must not be replaced.
+            with Path(path).open("wb") as file:
                 yield file
             return
-        draft = target.with_name(f".{token_hex(8)}.part")
-        try:
-            with draft.open("xb") as file:
+        with open_draft(path) as draft:
+            with draft.open("wb") as file:
                 yield file
                 _commit(file)
-            draft.replace(target)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+            publish(draft, path)
+
+
+@contextmanager
+def report_write_errors(path: StrPath) -> Iterator[None]:
+    """Turn the operating system's errors into a DusknetError that names `path`."""
+    try:
+        yield
     except OSError as error:
         raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
 
@@ -51,22 +54,23 @@ def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
 def write_together(files: Mapping[Path, Writer]) -> None:
     """None takes its name until all are whole and on disk; then they do so in order.
 
-    The drafts have fixed names, so the caller must be the only one to write these files.
+    The drafts have fixed names, so the caller must be the only one to write these files. It must
+    also have saved, with `keep_copy`, any of them that it did not write itself.
     """
     try:
-        try:
-            for path, write in files.items():
-                with draft_of(path).open("wb") as file:
-                    write(file)
-                    _commit(file)
-        except OSError:
-            for each in files:
-                draft_of(each).unlink(missing_ok=True)
-            raise
+        for path, write in files.items():
+            with report_write_errors(path), draft_of(path).open("wb") as file:
+                copy_permissions(path, draft_of(path))
+                write(file)
+                _commit(file)
+    except DusknetError:
         for path in files:
+            with suppress(OSError):
+                draft_of(path).unlink()
+        raise
+    for path in files:
+        with report_write_errors(path):
             draft_of(path).replace(path.resolve())
-    except OSError as error:
-        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
 
 
 def draft_of(path: Path) -> Path:
@@ -76,13 +80,10 @@ def draft_of(path: Path) -> Path:
 
 def append_lines(path: Path, lines: list[str]) -> None:
     """A line that a kill or a full disk has cut short is ended first, to spoil no other."""
-    try:
-        with path.open("a+b") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-            cut_short = file.read(1) not in (b"", b"\n")
-            file.write("\n".join([*[""] * cut_short, *lines, ""]).encode())
-    except OSError as error:
-        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
+    with report_write_errors(path), path.open("a+b") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        cut_short = file.read(1) not in (b"", b"\n")
+        file.write("\n".join([*[""] * cut_short, *lines, ""]).encode())
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -108,24 +109,18 @@ def find_path(written: str, beside: Path) -> Path:
     backslashes as Windows' separators. A path found nowhere is returned for its reader to refuse.
     """
     forward = written.replace("\\", "/")
-    for spelling in (written, forward, *_as_windows_1252(forward)):
+    for spelling in written, forward:
         for path in (Path(spelling), beside.parent / spelling):
             if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
                 return path
     return Path(forward)
 
 
-def _as_windows_1252(written: str) -> Iterator[str]:
-    """A file on disk may be named by the very bytes of a list that was not UTF-8."""
-    with suppress(UnicodeError):
-        yield os.fsdecode(written.encode("cp1252"))
-
-
 def _read_whole(path: StrPath, most: int | None) -> bytes:
     """In half the system calls of `open`. Each is a turn at the GIL, which decoders queue for."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
-        size = os.fstat(descriptor).st_size
+        size = record_input(descriptor).st_size
         if most is not None and size > most:
             raise ValueError(f"it has {size} bytes, and the limit for such a file is {most}")
         data = os.read(descriptor, size)

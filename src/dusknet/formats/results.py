@@ -1,8 +1,10 @@
 """Detections for other programs: Darknet's JSON, and the Pascal VOC and COCO submission files."""
 
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -12,10 +14,16 @@ import numpy as np
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically, write_text
 from dusknet.formats.found import Found
+from dusknet.formats.overwrite import DistinctPaths, check_replaceable
 
 # COCO numbers its 80 classes from 1 to 90, leaving these out.
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+# These classes are spelled alike in all the common forms of coco.names.
+_COCO_LANDMARKS = {0: "person", 22: "zebra", 79: "toothbrush"}
 _UNFIT_FOR_NAMES = re.compile(r'[/\\:*?"<>|\t]')
+
+Results = Iterable[tuple[int, Found]]
+"""Each image's index in its list, and its detections."""
 
 
 class JsonFrames:
@@ -24,16 +32,23 @@ class JsonFrames:
     def __init__(self, path: str | None, names: list[str]) -> None:
         self._path, self._names, self._stack = path, names, ExitStack()
         self._file: BinaryIO | None = None
+        if path is not None:
+            check_replaceable(path)
 
     def add(self, number: int, found: Found, filename: str | None = None) -> None:
         if self._path is None:
             return
-        separator = b"[\n" if self._file is None else b",\n"
-        self._file = self._file or self._stack.enter_context(write_atomically(self._path))
         named = {"filename": filename} if filename else {}
         frame = {"frame_id": number, **named, "objects": _objects(found, self._names)}
-        text = json.dumps(frame, indent=1, ensure_ascii=False)
-        self._file.write(separator + text.encode(errors="backslashreplace"))
+        text = json.dumps(frame, indent=1, ensure_ascii=False).encode(errors="backslashreplace")
+        separator = b",\n" if self._file else b"[\n"
+        self._file = self._file or self._stack.enter_context(write_atomically(self._path))
+        try:
+            self._file.write(separator + text)
+        except OSError:
+            self._file = None
+            with self._stack:  # This discards the draft, which is no longer valid JSON.
+                raise
 
     def __enter__(self) -> Self:
         return self
@@ -59,33 +74,36 @@ def _objects(found: Found, names: list[str]) -> list[dict[str, object]]:
 
 
 def write_voc(
-    results: Iterable[tuple[Path, Found]], names: list[str], folder: Path, stem: str
+    images: Sequence[Path], results: Results, names: list[str], folder: Path, stem: str
 ) -> list[Path]:
     """One file a class: image, score, and corners in pixels counted from 1."""
-    paths = [folder / f"{stem}{_UNFIT_FOR_NAMES.sub('_', name)[:60]}.txt" for name in names]
-    lines: dict[Path, list[str]] = {path: [] for path in paths}
-    for image, found in results:
+    ids, files = _make_voc_ids(images), DistinctPaths()
+    paths = [files.take(folder / f"{stem}{_UNFIT_FOR_NAMES.sub('_', n)[:60]}.txt") for n in names]
+    lines: list[list[str]] = [[] for _ in names]
+    for index, found in results:
         corners = np.clip(found.corners() + 1, 1, np.tile(found.image_size, 2))
         for kind, score, box in zip(found.classes, found.scores, corners, strict=True):
             numbers = " ".join(f"{number:f}" for number in (score, *box))
-            lines[paths[kind]].append(f"{image.stem} {numbers}\n")
-    for path, rows in lines.items():
+            lines[kind].append(f"{ids[index]} {numbers}\n")
+    for path, rows in zip(paths, lines, strict=True):
         write_text(path, "".join(rows))
-    return list(lines)
+    return paths
 
 
-def write_coco(results: Iterable[tuple[Path, Found]], classes: int, path: Path) -> None:
-    categories = _COCO_IDS if classes <= len(_COCO_IDS) else range(1, classes + 1)
+def write_coco(images: Sequence[Path], results: Results, names: list[str], path: Path) -> None:
+    """COCO's own classes get its category ids, and any others are numbered from 1."""
+    ids = _parse_coco_ids(images)
+    categories = _COCO_IDS if _are_coco_classes(names) else range(1, len(names) + 1)
+    check_replaceable(path)
     with write_atomically(path) as file:
         separator = b"\n"
         file.write(b"[")
-        for image, found in results:
-            image_id = _coco_image_id(image)
+        for index, found in results:
             boxes = np.clip(found.corners(), 0, np.tile(found.image_size, 2))
             boxes[:, 2:] -= boxes[:, :2]
             for kind, score, box in zip(found.classes, found.scores, boxes, strict=True):
                 entry = {
-                    "image_id": image_id,
+                    "image_id": ids[index],
                     "category_id": categories[kind],
                     "bbox": box.round(3).tolist(),
                     "score": round(float(score), 6),
@@ -95,9 +113,32 @@ def write_coco(results: Iterable[tuple[Path, Found]], classes: int, path: Path) 
         file.write(b"\n]\n")
 
 
-def _coco_image_id(image: Path) -> int:
-    """The number that starts the name (000000000139.jpg) or ends it (COCO_val2014_139.jpg)."""
-    number = re.search(r"^\d+|\d+$", image.stem)
-    if number is None:
-        raise DusknetError("eval=coco needs the image's id at the start or end of its name", image)
-    return int(number[0])
+def _make_voc_ids(images: Sequence[Path]) -> list[str]:
+    """An image's id is its stem. Where stems repeat, it is the path from their common folder."""
+    stems = Counter(image.stem for image in images)
+    ambiguous = [image.absolute() for image in images if stems[image.stem] > 1]
+    root = os.path.commonpath([image.parent for image in ambiguous]) if ambiguous else ""
+    return [
+        image.stem if stems[image.stem] == 1 else image.absolute().relative_to(root).as_posix()
+        for image in images
+    ]
+
+
+def _parse_coco_ids(images: Sequence[Path]) -> list[int]:
+    """The number that starts each name (000000000139.jpg) or ends it (COCO_val2014_139.jpg)."""
+    owners: dict[int, Path] = {}
+    for image in images:
+        number = re.search(r"^\d+|\d+$", image.stem)
+        if number is None:
+            cause = "eval=coco needs the image's id at the start or end of its name"
+            raise DusknetError(cause, image)
+        if (owner := owners.setdefault(int(number[0]), image)) != image:
+            cause = f"has the same id, {int(number[0])}, as {owner}; rename one, or use eval=voc"
+            raise DusknetError(cause, image)
+    return list(owners)
+
+
+def _are_coco_classes(names: list[str]) -> bool:
+    return len(names) == len(_COCO_IDS) and all(
+        names[index].lower() == name for index, name in _COCO_LANDMARKS.items()
+    )

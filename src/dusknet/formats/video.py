@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from secrets import token_hex
 from typing import Self, cast
 
 import cv2
 
 from dusknet.errors import DusknetError, located
+from dusknet.formats.files import report_write_errors
 from dusknet.formats.images import Pixels
+from dusknet.formats.overwrite import check_replaceable, open_draft, publish, record_input
 from dusknet.notices import log
 
 _USUAL_RATE = 25
 _WHOLE = 0.95  # many containers only estimate their count of frames
+# OpenCV reports a damaged frame just as it reports the end, so the end is a run of failed reads.
+# A live source gets fewer, because each may wait for a timeout.
+_FAILED_READS_AT_END, _FAILED_READS_AT_LIVE_END = 1000, 3
 
 
 class VideoReader:
@@ -21,50 +26,97 @@ class VideoReader:
         """`source` is a file, or the number of a camera."""
         self._name = f"camera {source}" if isinstance(source, int) else source
         self.live = isinstance(source, int) or "://" in source
-        if not (self.live or os.path.exists(source)):  # noqa: PTH110
-            raise DusknetError("cannot be read: no such file or directory", self._name)
+        if not self.live:
+            if not os.path.exists(source):  # noqa: PTH110
+                raise DusknetError("cannot be read: no such file or directory", self._name)
+            record_input(source)
         self._capture = cv2.VideoCapture(source)
         if not self._capture.isOpened():
             raise DusknetError("cannot be opened as a video", self._name)
         self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _USUAL_RATE
 
     def __iter__(self) -> Iterator[Pixels]:
-        count, promised = 0, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        while (frame := self._capture.read())[0]:
-            count += 1
-            yield cast(Pixels, cv2.cvtColor(frame[1], cv2.COLOR_BGR2RGB))
-        if not count:
+        return (frame for _, frame in self.read_numbered())
+
+    def read_numbered(self) -> Iterator[tuple[int, Pixels]]:
+        """Yield each frame with its number, from 1. A damaged frame is skipped but counted."""
+        patience = _FAILED_READS_AT_LIVE_END if self.live else _FAILED_READS_AT_END
+        promised = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        number = last_good = good = 0
+        while number - last_good < patience:
+            succeeded, frame = self._capture.read()
+            number += 1
+            if succeeded:
+                last_good, good = number, good + 1
+                yield number, cast(Pixels, cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
+        if not good:
             raise DusknetError("has no frame that can be decoded", self._name)
-        if count < _WHOLE * promised:
-            log.warning(located(f"ends after {count} of its {promised} frames", self._name))
+        if good < last_good:
+            cause = f"{last_good - good} of its frames are damaged, and were skipped"
+            log.warning(located(cause, self._name))
+        if last_good < _WHOLE * promised:
+            log.warning(located(f"ends after {last_good} of its {promised} frames", self._name))
 
     def close(self) -> None:
         self._capture.release()
 
 
 class VideoWriter:
-    """MPEG-4, in the container that the name asks for. It takes that name when it is closed."""
+    """MPEG-4, in the container that the name asks for. It takes that name when it is closed.
+
+    If an error cuts the video short and the name is taken, the part that was written goes to
+    NAME.partial.EXTENSION instead.
+    """
 
     def __init__(self, path: str, frames_a_second: float) -> None:
+        check_replaceable(path)
         self._path, self._rate = Path(path), frames_a_second
-        self._draft = self._path.parent / f".{token_hex(8)}{self._path.suffix}"
         self._writer: cv2.VideoWriter | None = None
+        self._frames, self._cleanup = 0, ExitStack()
 
     def write(self, frame: Pixels) -> None:
-        if self._writer is None:
-            if self._path.is_dir():
-                raise DusknetError("cannot be written: it is a folder", self._path)
-            codec, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
-            self._writer = cv2.VideoWriter(str(self._draft), codec, self._rate, size)
-        if not self._writer.isOpened():
-            cause = "cannot be written as a video; use an existing folder, and .avi or .mp4"
-            raise DusknetError(cause, self._path)
+        self._writer = self._writer or self._open(frame.shape[1::-1])
         self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+        self._frames += 1
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._writer is not None and self._writer.isOpened():
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with report_write_errors(self._path), self._cleanup:
+            if self._writer is None:
+                return
             self._writer.release()
-            self._draft.replace(self._path)
+            self._verify_draft()
+            path = self._path
+            if isinstance(error, Exception) and path.exists():
+                path = path.with_suffix(f".partial{path.suffix}")
+                log.warning(f"{self._path} is left as it was; the frames so far are in {path}")
+            publish(self._draft, path)
+
+    def _open(self, size: tuple[int, ...]) -> cv2.VideoWriter:
+        if self._path.is_dir():
+            raise DusknetError("cannot be written: it is a folder", self._path)
+        with report_write_errors(self._path):
+            self._draft = self._cleanup.enter_context(open_draft(self._path, self._path.suffix))
+        codec = cv2.VideoWriter.fourcc(*"mp4v")
+        writer = cv2.VideoWriter(str(self._draft), codec, self._rate, size)
+        if not writer.isOpened():
+            cause = "cannot be written as a video; use .avi or .mp4, on a disk with room"
+            raise DusknetError(cause, self._path)
+        return writer
+
+    def _verify_draft(self) -> None:
+        """OpenCV does not report failed writes, so look for them in the file itself."""
+        with self._draft.open("ab", buffering=0) as file:
+            # The container's index comes last, and it was cut short if the file cannot grow.
+            size = file.tell()
+            file.write(b"\0")
+            file.truncate(size)
+            os.fsync(file.fileno())
+        undecoded = cv2.VideoCapture(str(self._draft), cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
+        stored = sum(iter(undecoded.grab, False))
+        undecoded.release()
+        if stored < self._frames:
+            cause = f"cannot be written: only {stored} of {self._frames} frames reached the disk"
+            raise DusknetError(cause, self._path)

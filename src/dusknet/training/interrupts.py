@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C, SIGTERM and a closed terminal until the run is saved."""
+"""Handling Ctrl-C, SIGTERM and a closed terminal so that the work done so far is saved."""
 
 import signal
 from threading import current_thread, main_thread
@@ -9,7 +9,7 @@ _ENDINGS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 
 class Interrupts:
-    """A second Ctrl-C is not put off."""
+    """Records signals, for a loop to act on when it is ready. A second Ctrl-C is not put off."""
 
     def __init__(self) -> None:
         self.heard: list[int] = []
@@ -32,7 +32,16 @@ class Interrupts:
             raise KeyboardInterrupt
         raise SystemExit(_SIGNAL_EXIT + number)
 
-    def _hear(self, number: int, _: object) -> None:
+    def _hear(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self.heard:
             raise KeyboardInterrupt
         self.heard.append(number)
+
+
+class ExitOnSignal(Interrupts):
+    """Turns the first signal into an exception at once, so that open files are finished."""
+
+    def _hear(self, number: int, frame: object) -> None:
+        super()._hear(number, frame)
+        if len(self.heard) == 1:  # A closed terminal sends two, and cleaning up takes a moment.
+            self.obey(quietly=False)

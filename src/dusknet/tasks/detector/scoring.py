@@ -75,11 +75,11 @@ def write_submission(
     kind = data.options.eval
     if kind not in ("voc", "coco"):
         raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
-    images, folder = read_image_list(data.validation_list()), data.folder("results")
-    make_folder(folder)
-    results = ((images[index], found) for index, found in detector.scan(images, search))
+    images = list(dict.fromkeys(read_image_list(data.validation_list())))
+    make_folder(folder := data.folder("results"))
+    results = detector.scan(images, search)
     if kind == "voc":
-        return write_voc(results, names, folder, stem or "comp4_det_test_")
+        return write_voc(images, results, names, folder, stem or "comp4_det_test_")
     path = folder / f"{stem or 'coco_results'}.json"
-    write_coco(results, len(names), path)
+    write_coco(images, results, names, path)
     return [path]

@@ -1,0 +1,133 @@
+"""The one rule that decides whether a file may be replaced.
+
+A command replaces only results that it can make again, such as pictures and JSON. It refuses to
+replace a file that it has read, and any weights, cfg, .data or names file. Where replacing such
+work is the very purpose, as with checkpoints and `-save_labels`, the writer first saves the earlier
+file with `keep_copy`. A Python program may write to any path that it names, unless it is read-only.
+"""
+
+import filecmp
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from secrets import token_hex
+
+from dusknet.errors import DusknetError, StrPath
+
+_IRREPLACEABLE_SUFFIXES = ".weights", ".backup", ".packed", ".state", ".cfg", ".data", ".names"
+# Partial weights have names such as yolov4.conv.137, so only their header identifies them.
+_WEIGHTS_HEADER = re.compile(rb"DUSKPACK|\0{4}[\1\2]\0{3}[\0-\5]\0{3}")
+
+_inputs: set[tuple[int, ...]] | None = None
+"""The files that the running command has read, or None outside a command."""
+
+
+@contextmanager
+def protect_user_files() -> Iterator[None]:
+    """Apply the rule for commands to every thread, until the block ends."""
+    global _inputs
+    outer, _inputs = _inputs, set()
+    try:
+        yield
+    finally:
+        _inputs = outer
+
+
+def record_input(file: StrPath | int) -> os.stat_result:
+    """Protect a file, given by its path or descriptor, until the command ends."""
+    status = os.stat(file)  # noqa: PTH116  (Path takes no descriptor)
+    if _inputs is not None:
+        _inputs.add(_identify(status))
+    return status
+
+
+def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
+    """Raise unless `path` may be written. Nothing is lost if `draft` holds the same bytes."""
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
+        return
+    if not os.access(path, os.W_OK):
+        raise DusknetError("is read-only, so it is not replaced", path)
+    if _inputs is None:
+        return
+    if _identify(Path(path).stat()) in _inputs:
+        raise DusknetError("is an input too, and would be lost; name another output", path)
+    if _is_irreplaceable(Path(path)) and not (draft and filecmp.cmp(draft, path, shallow=False)):
+        raise DusknetError("exists already, and would be lost; name another output", path)
+
+
+@contextmanager
+def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
+    """Create an empty hidden file beside `path`, and remove it unless it has been renamed."""
+    draft = resolve_links(path).with_name(f".{token_hex(8)}{suffix}")
+    try:
+        draft.touch(exist_ok=False)
+        copy_permissions(path, draft)
+        yield draft
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def publish(draft: Path, path: StrPath) -> None:
+    """Rename a finished draft to `path`, if the rule allows that."""
+    check_replaceable(path, draft)
+    draft.replace(resolve_links(path))
+
+
+def keep_copy(path: Path, name: Path) -> Path:
+    """Copy a file to `name`, or to a numbered form of it if that holds something else."""
+    for number in count(1):
+        copy = name if number == 1 else name.with_stem(f"{name.stem}.{number}")
+        if not copy.exists():
+            with open_draft(path) as draft:
+                shutil.copy2(path, draft)
+                shutil.move(draft, copy)  # `path` may be a link to another file system.
+            break
+        if filecmp.cmp(path, copy, shallow=False):
+            break
+    return copy
+
+
+class DistinctPaths:
+    """Gives each of a command's results a path of its own, so that none replaces another."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def take(self, wanted: Path) -> Path:
+        """Return `wanted`, or a numbered form of it if that has been taken."""
+        key = str(wanted).casefold()  # Windows and macOS ignore letter case.
+        self._uses[key] += 1
+        number = self._uses[key]
+        return wanted if number == 1 else self.take(wanted.with_stem(f"{wanted.stem}_{number}"))
+
+
+def copy_permissions(path: StrPath, draft: Path) -> None:
+    """Make a draft as private as the file that it will replace, before anything is written."""
+    with suppress(OSError):  # There may be no such file, or the file system has no permissions.
+        status = Path(path).stat()
+        draft.chmod(status.st_mode & 0o777 | 0o200)
+        if hasattr(os, "chown"):
+            os.chown(draft, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+
+
+def resolve_links(path: StrPath) -> Path:
+    """Writing to a symbolic link replaces its target, and leaves the link in place."""
+    return Path(os.path.realpath(path))
+
+
+def _identify(status: os.stat_result) -> tuple[int, ...]:
+    """Equal for all the names of a file. The time tells apart files that reuse an inode."""
+    return status.st_dev, status.st_ino, status.st_mtime_ns
+
+
+def _is_irreplaceable(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(12)
+    by_name = path.suffix.lower() in _IRREPLACEABLE_SUFFIXES
+    return bool(start and (by_name or _WEIGHTS_HEADER.match(start)))
