@@ -66,7 +66,7 @@ def test_two_processes_train_as_one(runs, run):
     whole = run(
         "classifier valid c/c.data classifier.cfg classifier-by-team/classifier_best.weights"
     )
-    assert f"accuracy top1 = {re.findall(r'top 1: ([0-9.]+),', whole.out)[-1]}" in printed
+    assert f"accuracy top1 = {re.findall(r'top 1: ([0-9.]+)', whole.out)[-1]}" in printed
     print(apart)
 
 

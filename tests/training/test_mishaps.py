@@ -98,7 +98,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(runs, run, monkeypatch):
     edit(runs / "c/c.data", "train=", "savelast=15\ntrain=")
     monkeypatch.setattr(os, "fsync", room_for_one_file)
     result = run(RESUMED)
-    *_, warning, error = result.err.splitlines()
+    _, warning, _, error = result.err.splitlines()
     assert "no space left on device; the previous checkpoint is whole, and training" in warning
     assert result.code == 1 and error.endswith("cannot be written: no space left on device")
     assert files_in("backup", "*_last.*") == before and not files_in("backup", ".*.part")

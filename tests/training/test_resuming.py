@@ -107,10 +107,10 @@ def test_a_changed_cfg_keeps_what_still_fits(runs, run):
     assert result.code == 0 and "these start afresh: average, moments\n" in result.err
 
 
-def test_the_best_score_outlives_a_stop(runs, run):
+def test_the_best_score_outlives_a_stop(runs, run, monkeypatch):
     run(f"{FRESH} -topk -b 200")
     best = Path("backup/classifier_best.weights").read_bytes()
-    Path("c/labels.txt").write_text("blue\nred\ngreen")
+    before_steps(monkeypatch, lambda trainer, _: trainer.net.layers[2].weight.data.zero_())
     run(f"{RESUMED} -topk -b 201")
     assert Path("backup/classifier_best.weights").read_bytes() == best
     assert [each["best"] for each in events("classifier", "score")][-2:] == [True, False]

@@ -9,8 +9,8 @@ from dusknet.metrics.recall import Recall
 
 
 def accuracy_line(accuracy: Accuracy) -> str:
-    first = accuracy.first / accuracy.images
-    return f"{accuracy.images - 1}: top 1: {first:f}, top {accuracy.k}: {accuracy.value:f}"
+    figures = ", ".join(f"top {k}: {value:f}" for k, value in accuracy.by_k.items())
+    return f"{accuracy.images - 1}: {figures}"
 
 
 def detection_lines(found: Found, names: list[str], with_boxes: bool) -> list[str]:

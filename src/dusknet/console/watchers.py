@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from dusknet.console.lines import map_lines
 from dusknet.devices import describe
+from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.average_precision import MapReport
 from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
@@ -19,6 +20,8 @@ from dusknet.training.trainer import Trainer
 
 def choose_watcher() -> Watcher:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    if sys.stdout is None or getattr(sys.stdout, "closed", False):
+        return Watcher()
     return BarWatcher(console) if sys.stdout.isatty() or console.is_jupyter else LogWatcher()
 
 
@@ -26,8 +29,11 @@ def _say(*lines: str) -> None:
     """Ctrl-C also ends the `tee` that reads these, and the run must live to be saved."""
     try:
         print(*lines, sep="\n", flush=True)
-    except OSError as error:
-        warn_once(f"the log cannot be written, and training goes on without it: {error.strerror}")
+    except (
+        OSError,
+        ValueError,
+    ) as error:  # A closed stream raises ValueError.
+        warn_once(f"the log cannot be written, and training goes on without it: {error}")
 
 
 class _Announcer(Watcher):
@@ -51,12 +57,12 @@ class LogWatcher(_Announcer):
         _say(_iteration_line(iteration, self._run, self._batch, hours))
 
     def scored(self, name: str, score: Score, best: bool) -> None:
-        if not isinstance(score, MapReport):
-            _say(f" accuracy {name} = {score.value:f} ")
-            return
-        _say(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ")
-        if best:
-            _say("New best mAP!")
+        if isinstance(score, Accuracy):
+            _say(*(f" accuracy top{k} = {value:f} " for k, value in score.by_k.items()))
+        elif isinstance(score, MapReport):
+            _say(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ")
+            if best:
+                _say("New best mAP!")
 
     def saved(self, path: Path) -> None:
         _say(f"Saving weights to {path}")

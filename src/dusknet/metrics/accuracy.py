@@ -27,4 +27,10 @@ class Accuracy:
 
     @property
     def value(self) -> float:
-        return self.among_k / self.images
+        """The top-1 accuracy, by which training chooses its best weights."""
+        return self.first / self.images
+
+    @property
+    def by_k(self) -> dict[int, float]:
+        """The top-1 accuracy, and the top-k accuracy if k is more than 1."""
+        return {1: self.value, self.k: self.among_k / self.images}

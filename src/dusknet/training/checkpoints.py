@@ -5,11 +5,13 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
 from operator import methodcaller
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Self
 
 import numpy as np
@@ -18,16 +20,19 @@ from PIL.Image import Image
 
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import Writer, make_folder, write_together
+from dusknet.formats.files import Writer, make_folder, report_write_errors, write_together
 from dusknet.formats.images import write_image
+from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.state import Course, State, write_state
-from dusknet.formats.weights import Weights, file_parts
+from dusknet.formats.weights import Weights, file_parts, read_weights
 from dusknet.network import Network
 from dusknet.notices import log, warn_once
 from dusknet.training.snapshots import Snapshot
 
 LAST, BEST, FINAL, _AVERAGE, _BACKUP = "last", "best", "final", "ema", "backup"
 _MOST_WAITING = 2
+
+FileParts = Sequence[bytes | memoryview]
 
 
 def base_name(net: Network) -> str:
@@ -39,6 +44,7 @@ class Checkpoints:
     """Writes on a thread of its own, so that the device does not wait for the disk.
 
     With `dot_backup`, BASE.backup follows BASE_last.weights. `samples` is saved beside the weights.
+    Before a file of an earlier run is replaced, it is copied to a BASE_stopped_N name.
     """
 
     def __init__(
@@ -58,6 +64,9 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "dusknet-writer")
         self._writing: deque[tuple[list[str], Future[None]]] = deque()
         self._headers: list[Weights] = []
+        self._own: set[Path] = set()  # These files are this run's, so it may replace them.
+        self._best: FileParts | None = None
+        self._best_is_saved = False
         if len({base_name(net) for net in nets}) < len(nets):
             cause = "the cfg files' names are alike up to the first dot, so their weights would be"
             raise DusknetError(cause, nets[-1].net_section.path)
@@ -79,6 +88,10 @@ class Checkpoints:
                 self._lock(base_name(net), locks)
             yield
             self._wait(leaving=0)
+
+    def adopt(self, tag: str) -> None:
+        """Treat the existing files of that tag as this run's own, because it continues theirs."""
+        self._own.update(self._files([tag]))
 
     def due(self, iteration: int) -> list[str]:
         final = iteration == self.nets[0].settings.max_batches
@@ -103,7 +116,8 @@ class Checkpoints:
                 waiting.cancel()  # a slow disk gets the newest
         files = self._files(tags)
         job = partial(self._write, files, snapshot, course, self._samples(), tags)
-        self._writing.append((tags, self._writer.submit(job if now else partial(_or_warn, job))))
+        job = partial(self._write_or_rescue, job, snapshot) if now else partial(_or_warn, job)
+        self._writing.append((tags, self._writer.submit(job)))
         self._wait(leaving=0 if now else _MOST_WAITING)
         return list(files)
 
@@ -130,15 +144,21 @@ class Checkpoints:
         picture: Image | None,
         tags: list[str],
     ) -> None:
-        arrays, parts = snapshot.arrays.result(), {}
-        for path, (number, name) in files.items():
-            values, seen = arrays[f"{number}.{name}"], snapshot.seen[number]
-            parts[path] = file_parts(replace(self._headers[number], values=values, seen=seen))
+        parts = {path: self._serialize(snapshot, *source) for path, source in files.items()}
+        best, last = self.path(BEST), [self.path(LAST, net) for net in self.nets if LAST in tags]
+        if BEST in tags:
+            self._best, self._best_is_saved = parts[best], False
+        elif self._best and not (self._best_is_saved and best.exists()):
+            parts[best] = self._best  # An earlier write failed, or the folder has been removed.
+
         writers: dict[Path, Writer] = {p: methodcaller("writelines", parts[p]) for p in parts}
-        last = [self.path(LAST, net) for net in self.nets if LAST in tags]
+        make_folder(self.folder)
+        self._keep_earlier_files(parts)
         for path in writers.keys() - last:
             write_together({path: writers[path]})
+            self._best_is_saved |= path == best
         if last:
+            arrays = snapshot.arrays.result()
             rest = {name: array for name, array in arrays.items() if not name.endswith(".weights")}
             state = State(course, [_digest(parts[path]) for path in last], rest)
             # The state takes its name first. From then on, resuming can finish the renames.
@@ -147,6 +167,54 @@ class Checkpoints:
         if picture is not None:
             for tag in tags:
                 write_image(self.path(tag).with_suffix(".jpg"), picture)
+
+    def _keep_earlier_files(self, parts: dict[Path, FileParts]) -> None:
+        """Copy the files that are about to be replaced, unless they are this run's own."""
+        foreign = [path for path in parts if path not in self._own and path.is_file()]
+        doomed = [path for path in foreign if digest_file(path) != _digest(parts[path])]
+        if self.path(LAST) in doomed:  # These two belong with it, and are kept under its name.
+            companions = self.state_path, self.path(BEST)
+            doomed += [path for path in companions if path not in self._own and path.is_file()]
+        for path in dict.fromkeys(doomed):
+            with report_write_errors(path):
+                copy = keep_copy(path, self._name_earlier_file(path))
+            self._own.add(path)
+            log.info(f"{path} is from an earlier run, and is kept as {copy}")
+        self._own.update(parts)
+
+    def _name_earlier_file(self, path: Path) -> Path:
+        """BASE_last.weights becomes BASE_stopped_N.weights, and BASE_X becomes BASE_stopped_N_X."""
+        base = max((b for b in map(base_name, self.nets) if path.name.startswith(b)), key=len)
+        rest = path.name.removeprefix(base).removeprefix(f"_{LAST}")
+        return path.with_name(f"{base}_{self._earlier_tag}{rest}")
+
+    @cached_property
+    def _earlier_tag(self) -> str:
+        """`stopped_N`, where N is the earlier run's last iteration, numbered if that is taken."""
+        iteration = 0
+        for tag in BEST, FINAL, LAST:
+            with suppress(DusknetError):
+                iteration = read_weights(self.path(tag))[0].seen // self.nets[0].settings.batch
+        tags = (f"stopped_{iteration}{f'_{number}' * (number > 1)}" for number in count(1))
+        return next(tag for tag in tags if not self.path(tag).exists())
+
+    def _write_or_rescue(self, write: Callable[[], None], snapshot: Snapshot) -> None:
+        """This is a run's last save, so if the folder fails, the weights go to a temporary one."""
+        try:
+            write()
+        except DusknetError:
+            for number, net in enumerate(self.nets):
+                parts = self._serialize(snapshot, number, "weights")
+                with suppress(OSError, DusknetError):
+                    if digest_file(self.path(FINAL, net)) != _digest(parts):
+                        path = Path(mkdtemp(prefix="dusknet-"), self.path(LAST, net).name)
+                        write_together({path: methodcaller("writelines", parts)})
+                        log.warning(f"{self.folder} has failed, so the weights are saved as {path}")
+            raise
+
+    def _serialize(self, snapshot: Snapshot, number: int, array: str) -> FileParts:
+        values, seen = snapshot.arrays.result()[f"{number}.{array}"], snapshot.seen[number]
+        return file_parts(replace(self._headers[number], values=values, seen=seen))
 
     def _lock(self, base: str, locks: ExitStack) -> None:
         """The operating system releases it, however the process ends."""
@@ -159,7 +227,14 @@ class Checkpoints:
             warn_once(f"{self.folder} takes no locks, so a second run into it would not be refused")
 
 
-def _digest(parts: Sequence[bytes | memoryview]) -> str:
+def digest_file(path: Path | None) -> str | None:
+    if path is None or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(parts: FileParts) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)

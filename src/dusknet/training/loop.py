@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dusknet.data.loader import Batches, Feed
 from dusknet.errors import DusknetError
-from dusknet.formats.state import Course
+from dusknet.formats.state import Arrays, Course
 from dusknet.notices import log
 from dusknet.training.chart import Chart
 from dusknet.training.checkpoints import BEST, FINAL, LAST
@@ -18,12 +18,13 @@ from dusknet.training.history import History
 from dusknet.training.interrupts import Interrupts
 from dusknet.training.memory import is_out_of_memory
 from dusknet.training.resuming import Beginning, begin
-from dusknet.training.run import Run, Scoring, Watcher
+from dusknet.training.run import Run, Score, Scoring, Watcher
 from dusknet.training.snapshots import Snapshot, Snapshots
 from dusknet.training.trainer import Trainer
 
 _FEWEST_ITERATIONS_BETWEEN_SCORES = 100
 _ITERATIONS_BETWEEN_FOOTHOLDS = 100
+_SAME_SCORE = 1e-4  # A GPU's kernels may round differently from one run to the next.
 
 
 class _Foothold(NamedTuple):
@@ -40,12 +41,13 @@ def run_training(
         snapshots = stack.enter_context(closing(Snapshots(trainer)))
         if team.leads:
             stack.enter_context(checkpoints.claimed(snapshots.nbytes))
-        course = begin(beginning, checkpoints, snapshots, team)
+        course, best = begin(beginning, checkpoints, snapshots, team)
         audience = [stack.enter_context(closing(each)) for each in watchers if team.leads]
         for watcher in audience:
             watcher.started(trainer, run)
         interrupts = stack.enter_context(Interrupts())
         with closing(_Loop(trainer, run, course, snapshots, audience, interrupts)) as loop:
+            loop.set_score_to_beat(best)
             loop.train()
     team.gather(None)  # torchrun would end the leader in mid-write once another had stopped
     if interrupts.heard or trainer.iteration < trainer.net.settings.max_batches:
@@ -72,6 +74,21 @@ class _Loop:
         # The newer may have been taken just as things went wrong, so the older is gone back to.
         self._older = self._newer = _Foothold(snapshots.take(), course.copy())
         self._set_out(course)
+
+    def set_score_to_beat(self, best: Arrays | None) -> None:
+        """Score the saved best weights again, because the validation set may have changed."""
+        scoring, course, start = self._run.scoring, self._course, self._older
+        if scoring is None:
+            return
+        value = 0.0
+        if best is not None:
+            self._snapshots.restore(start.snapshot.seen, best)
+            value = self._score(scoring).value
+            self._restore(start.snapshot)
+        if best is not None and course.scores and abs(value - course.best_score) < _SAME_SCORE:
+            self._run.checkpoints.adopt(BEST)
+        else:
+            course.best_score = start.course.best_score = value
 
     def train(self) -> None:
         """Until the end, or until a signal asks any process to stop."""
@@ -199,14 +216,17 @@ class _Loop:
         if not self._sound:
             return
         self._snapshots.reconcile()
-        score = scoring.combine(self._team.gather(self._measure(scoring)))
+        score = self._score(scoring)
         best = score.value >= course.best_score
         course.scores.append((now, score.value))
         for watcher in self._watchers:
-            watcher.scored(scoring.name, score, best)
+            watcher.scored(scoring.name, score, best and score.value > 0)
         if best:
             course.best_score = score.value
             self._save([LAST, BEST], self._snapshots.take())
+
+    def _score(self, scoring: Scoring) -> Score:
+        return scoring.combine(self._team.gather(self._measure(scoring)))
 
     def _measure(self, scoring: Scoring) -> object:
         """If need be, in the memory of training's graphs, which are then recorded anew."""

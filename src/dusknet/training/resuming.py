@@ -1,23 +1,20 @@
 """Finding the state that a run goes on from."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from dusknet.errors import DusknetError, located
-from dusknet.formats.files import draft_of, read_bytes, write_atomically
+from dusknet.formats.files import draft_of
 from dusknet.formats.state import Arrays, Course, State, read_state
-from dusknet.formats.weights import read_weights
 from dusknet.notices import log
-from dusknet.training.checkpoints import BEST, LAST, Checkpoints
+from dusknet.training.checkpoints import BEST, LAST, Checkpoints, digest_file
 from dusknet.training.snapshots import Snapshots
 from dusknet.training.team import Team
 
-_AS_DARKNET = "so training goes on as in Darknet: without momentum, best score or chart"
+_AS_DARKNET = "so training goes on as in Darknet: without momentum or chart"
 
 
 @dataclass(frozen=True)
@@ -32,17 +29,20 @@ class Beginning:
 
 def begin(
     beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, team: Team
-) -> Course:
-    """Give every process the state that the leader finds."""
+) -> tuple[Course, Arrays | None]:
+    """Give every process the state that the leader finds.
+
+    Also returns the arrays of BASE_best.weights, if the run continues one that may have saved them.
+    """
     find = partial(_first_state, beginning, checkpoints, snapshots, team.launchers())
-    course, seen, arrays = team.from_leader(find)
+    course, seen, arrays, best = team.from_leader(find)
     snapshots.restore(seen, arrays)
-    return course
+    return course, best
 
 
 def _first_state(
     beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, launchers: list[str]
-) -> tuple[Course, list[int], Arrays]:
+) -> tuple[Course, list[int], Arrays, Arrays | None]:
     nets, weights = checkpoints.nets, beginning.weights
     last, latest = [checkpoints.path(LAST, net) for net in nets], None
     with suppress(DusknetError):
@@ -52,8 +52,8 @@ def _first_state(
         if set(launchers) & set(latest.course.launchers):  # torchrun has started this run again
             weights = last
     state = _state_of(weights, checkpoints)
-    if latest and not latest.course.finished and (not state or state.digests != latest.digests):
-        _put_aside(checkpoints)
+    if state and state.digests == [*map(digest_file, last)]:
+        checkpoints.adopt(LAST)
     if state:
         for net, path in zip(nets, weights, strict=True):
             net.load_weights(str(path), partial=True)
@@ -65,7 +65,20 @@ def _first_state(
         log.info(f"going on after iteration {following - 1}, with the state of {weights[0]}")
         arrays |= _fitting(state.arrays, arrays)
         course = _carried_on(state.course, course, beginning.seed_is_chosen)
-    return replace(course, launchers=launchers), [net.seen for net in nets], arrays
+    seen = [net.seen for net in nets]
+    from_here = bool(weights[0] and seen[0] and weights[0].parent.samefile(checkpoints.folder))
+    has_a_best = bool(state.course.scores) if state else from_here
+    best = _load_best(checkpoints, snapshots) if has_a_best else None
+    return replace(course, launchers=launchers), seen, arrays, best
+
+
+def _load_best(checkpoints: Checkpoints, snapshots: Snapshots) -> Arrays | None:
+    """This leaves the best weights in the network, for the caller to restore."""
+    try:
+        checkpoints.nets[0].load_weights(checkpoints.path(BEST))
+    except DusknetError:  # There are none, or they belong to another cfg.
+        return None
+    return snapshots.take().arrays.result()
 
 
 def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State | None:
@@ -75,7 +88,7 @@ def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State
     own = weights[0].with_suffix(".state")
     path = own if own.exists() else weights[0].with_name(checkpoints.state_path.name)
     try:
-        if path.exists() and (state := read_state(path)).digests == [*map(_digest, weights)]:
+        if path.exists() and (state := read_state(path)).digests == [*map(digest_file, weights)]:
             return state
         if own.exists():
             raise DusknetError("was saved with other weights than those given", own)
@@ -90,27 +103,8 @@ def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State
 def _finish_renames(last: list[Path], state: State) -> None:
     """Of a run that was killed after its state had taken its name."""
     for path, digest in zip(last, state.digests, strict=False):
-        if _digest(draft := draft_of(path)) == digest:
+        if digest_file(draft := draft_of(path)) == digest:
             draft.replace(path.resolve())
-
-
-def _put_aside(checkpoints: Checkpoints) -> None:
-    """Forgetting to name the weights must not cost an unfinished run."""
-    nets, last = checkpoints.nets, checkpoints.path(LAST)
-    if not all(checkpoints.path(LAST, net).is_file() for net in nets):
-        return
-    tag = name = f"stopped_{read_weights(last)[0].seen // nets[0].settings.batch}"
-    numbers = count(2)
-    while checkpoints.path(tag).exists():
-        tag = f"{name}_{next(numbers)}"
-    copies = {checkpoints.path(LAST, net): checkpoints.path(tag, net) for net in nets}
-    copies[checkpoints.state_path] = checkpoints.path(tag).with_suffix(".state")
-    if checkpoints.path(BEST).is_file():
-        copies[checkpoints.path(BEST)] = checkpoints.path(f"{tag}_{BEST}")
-    for source, copy in copies.items():
-        with write_atomically(copy) as file:
-            file.write(read_bytes(source, any_content=True))
-    log.warning(located(f"is of an unfinished run, and is kept as {copies[last]}", last))
 
 
 def _fitting(saved: Arrays, fresh: Arrays) -> Arrays:
@@ -132,10 +126,3 @@ def _carried_on(saved: Course, fresh: Course, seed_is_chosen: bool) -> Course:
         losses=[point for point in saved.losses if point[0] < fresh.origin],
         scores=[point for point in saved.scores if point[0] < fresh.origin],
     )
-
-
-def _digest(path: Path | None) -> str | None:
-    if path is None or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

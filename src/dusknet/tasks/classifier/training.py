@@ -75,4 +75,4 @@ def _scoring(trainer: Trainer, data: DataFile, labels: list[str], images: int) -
         return running.pop() if running else Accuracy(top)
 
     every = _EPOCHS_BETWEEN_SCORES * images // trainer.net.settings.batch
-    return Scoring(f"top{top}", every, measure, partial(reduce, Accuracy.merge))
+    return Scoring("top1", every, measure, partial(reduce, Accuracy.merge))
