@@ -1,4 +1,5 @@
 import json
+import logging
 from pathlib import Path
 
 import cv2
@@ -7,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from support.projects import cfg_text
 from support.recordings import Case, error
 
 import dusknet
@@ -49,7 +51,43 @@ def test_boxes_and_scores_are_those_that_detect_finds(project, run):
     row, kind = np.unravel_index(scores.argmax(), scores.shape)
     assert (kind, scores[row, kind]) == (best.class_id, pytest.approx(best.confidence, abs=1e-5))
     assert 64 * (boxes[row, 0] - boxes[row, 2] / 2) == pytest.approx(best.box[0], abs=1e-3)
-    assert "would be lost" in run("export net.cfg net.weights net.weights").err
+
+
+@pytest.mark.parametrize("out", ["net.tflite", "other.weights", "net"])
+def test_only_onnx_names_are_taken(project, run, out):
+    Path(out).write_bytes(b"earlier")
+    assert "must end in .onnx" in run("export missing.cfg net.weights", out).err
+    with pytest.raises(dusknet.DusknetError, match=r"must end in \.onnx"):
+        dusknet.load("net.cfg", "net.weights").export(out)
+    assert Path(out).read_bytes() == b"earlier"
+
+
+def test_the_callers_logging_stays_disabled(project):
+    logging.disable(logging.CRITICAL)
+    try:
+        dusknet.load("net.cfg", "net.weights").export("a.onnx")
+        assert not logging.getLogger("host").isEnabledFor(logging.CRITICAL)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "[rnn] output=4 hidden=6 shortcut=1",
+        "[gru] output=4",
+        "[lstm] output=4 batch_normalize=1",
+        "[crnn] output=4 hidden=6 pad=1 batch_normalize=1",
+        "[crnn] output=4 pad=1 xnor=1",
+        "[conv_lstm] output=4 pad=1 peephole=1 groups=2",
+    ],
+)
+def test_recurrent_layers_take_any_batch(tmp_path, layer):
+    cfg = tmp_path / "net.cfg"
+    cfg.write_text(cfg_text("[net] width=5 height=4 channels=2", layer, layer))
+    model, x = dusknet.load(cfg, device="cpu"), torch.rand(3, 2, 4, 5)
+    (got,), (want,) = exported(model, tmp_path / "a.onnx", x, raw=True), model(x)
+    assert got.shape == want.shape and error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,19 @@
 """What `Model.detect` returns."""
 
 import json
+import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from io import BytesIO
-from typing import overload
+from pathlib import Path
+from typing import Self, overload
 
 from PIL import Image
 
 from dusknet.drawing.boxes import draw_detections
-from dusknet.errors import StrPath
+from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.found import Found
-from dusknet.formats.images import Pixels, write_image
+from dusknet.formats.images import Pixels, read_image, write_image
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,36 @@ class Detection:
     """Left, top, right and bottom in the image's pixels. As in Darknet, it may stick out."""
 
 
+@dataclass(frozen=True)
+class ImageFile:
+    """A file to read again for plotting, so that a result need not keep the pixels."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def find(cls, path: StrPath) -> Self | None:
+        """The file as it is now. None if it is missing, or cannot be read twice, like a pipe."""
+        try:
+            status = (real_path := Path(path).resolve()).stat()
+        except (OSError, ValueError, RuntimeError):  # the last is a loop of links
+            return None
+        is_regular = stat.S_ISREG(status.st_mode)
+        return cls(real_path, status.st_size, status.st_mtime_ns) if is_regular else None
+
+    def read(self) -> Pixels:
+        if self.find(self.path) != self:
+            cause = "has been changed or removed since detect() read it, so it cannot be plotted"
+            raise DusknetError(cause, self.path)
+        return read_image(self.path)
+
+
 class Detections(Sequence[Detection]):
     """The objects in one image, most confident first."""
 
-    def __init__(self, pixels: Pixels, found: Found, names: list[str]) -> None:
-        self._pixels, self._found, self._names = pixels, found, names
+    def __init__(self, image: ImageFile | Pixels, found: Found, names: list[str]) -> None:
+        self._image, self._found, self._names = image, found, names
         kinds, scores = found.classes.tolist(), found.scores.tolist()
         boxes = zip(*found.corners().T.tolist(), strict=True)
         self._items = list(map(Detection, [names[kind] for kind in kinds], kinds, scores, boxes))
@@ -49,8 +76,9 @@ class Detections(Sequence[Detection]):
         return f"Detections({self._items})"
 
     def plot(self) -> Image.Image:
-        """A copy of the image with the boxes drawn on it."""
-        return draw_detections(self._pixels, self._found.shown(self._names), self._names)
+        """A copy of the image with the boxes drawn on it. An image file is read again for this."""
+        pixels = self._image.read() if isinstance(self._image, ImageFile) else self._image
+        return draw_detections(pixels, self._found.shown(self._names), self._names)
 
     def save(self, path: StrPath) -> None:
         """Write `plot()` to an image file."""

@@ -1,12 +1,13 @@
 """Loading a model and running it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from os import PathLike
+from pathlib import Path
 from typing import Literal, overload
 
 import numpy as np
@@ -15,13 +16,16 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from dusknet.api.detections import Detections
+from dusknet.api.detections import Detections, ImageFile
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.compiler.report import explain
-from dusknet.data.workers import in_groups
+from dusknet.data.chance import SkipRandomWeights
+from dusknet.data.fitting import as_tensor
+from dusknet.data.scanning import batch_images
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import read_names
 from dusknet.network import Network
@@ -52,7 +56,8 @@ def load(
 
     Args:
         weights: A .weights file, or one from `dusknet pack`. Random weights if left out.
-        names: A names file, or the names themselves. Classes are numbered without it.
+        names: A names file, a .data file that names one, or the names themselves. Classes are
+            numbered without it.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
         dialect: "alexeyab" or "pjreddie"; by default what the files tell, or else the first.
@@ -60,10 +65,17 @@ def load(
             Darknet's packed inference.
     """
     target = Target.chosen(device, precision, xnor_padding)
-    net = Network.from_cfg(cfg, dialect)
+    net = load_network(cfg, weights, dialect)
+    return Model(Engine(net, target), _class_names(net, names))
+
+
+def load_network(cfg: StrPath, weights: StrPath | None, dialect: str | None = None) -> Network:
+    """With weights, this draws nothing from PyTorch's random generator."""
+    with nullcontext() if weights is None else SkipRandomWeights():
+        net = Network.from_cfg(cfg, dialect)
     if weights is not None:
         net.load_weights(weights)
-    return Model(Engine(net, target), _class_names(net, names))
+    return net
 
 
 class Model:
@@ -74,13 +86,17 @@ class Model:
     def __init__(self, engine: Engine, names: list[str]) -> None:
         self._engine, self.names = engine, names
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the cached detector and classifier, which a copy makes again on first use."""
+        return {"_engine": self._engine, "names": self.names}
+
     @property
     def device(self) -> torch.device:
         return self._engine.device
 
     def __call__(self, x: Tensor | ArrayLike) -> list[Tensor]:
         """Each head's output, or else the last layer's, for (N, C, H, W) floats from 0 to 1."""
-        return self._engine(torch.as_tensor(x))
+        return self._engine(as_tensor(x))
 
     @overload
     def detect(
@@ -111,10 +127,11 @@ class Model:
             return self.detect([image], thresh, nms, letter_box=letter_box)[0]
         detector = self._detector
         results: list[Detections] = []
-        for batch in _in_batches(image, detector.batch):
-            with detector.finding(batch, Search(thresh, nms, letter_box)) as finds:
+        for batch in batch_images(map(_open_image, image), detector.batch):
+            images = [pixels for _, pixels in batch]
+            with detector.finding(images, Search(thresh, nms, letter_box)) as finds:
                 # Copies, so that a result still plots right after the caller has reused its buffer.
-                kept = [pixels.copy() for pixels in batch]
+                kept = [file or pixels.copy() for file, pixels in batch]
                 results += map(Detections, kept, finds(), repeat(self.names))
         return results
 
@@ -132,20 +149,18 @@ class Model:
             return self.classify([image], top)[0]
         if top < 1:
             raise DusknetError(f"top must be at least 1, not {top}")
-        classifier = self._classifier
+        classifier, views = self._classifier, self._classifier.usual_views
         return [
             [Classification(self.names[kind], kind, p) for kind, p in best(probabilities, top)]
-            for batch in _in_batches(image, classifier.batch)
-            for probabilities in classifier.probabilities(batch, classifier.usual_views)
+            for batch in batch_images(map(_open_image, image), classifier.batch)
+            for probabilities in classifier.probabilities([pixels for _, pixels in batch], views)
         ]
 
     def export(self, path: StrPath, *, raw: bool = False) -> None:
         """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
         from dusknet.compiler.onnx_export import export_onnx
 
-        net = deepcopy(self._engine.net).cpu()
-        net.set_time_steps(1)
-        export_onnx(net, self.names, path, raw, self._engine.target.xnor_padding)
+        export_onnx(self._engine.net, self.names, path, raw, self._engine.target.xnor_padding)
 
     def explain(self) -> str:
         """Each step for one image of the cfg's size, its kernel, and why any is a fallback."""
@@ -166,19 +181,23 @@ def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[st
     if names is None:
         return [str(number) for number in range(classes)]
     if isinstance(names, str | PathLike):
-        return read_names(names, classes)
+        is_data_file = Path(names).suffix.lower() == ".data"
+        return read_names(
+            DataFile(names).file("names", "labels") if is_data_file else names, classes
+        )
     if len(names) != classes:
         raise DusknetError(f"{len(names)} names were given, but the network has {classes} classes")
     return list(names)
 
 
-def _in_batches(images: Sequence[ImageLike], size: int) -> Iterator[list[Pixels]]:
-    return in_groups(map(_as_pixels, images), size)
-
-
-def _as_pixels(image: ImageLike) -> Pixels:
+def _open_image(image: ImageLike) -> tuple[ImageFile | None, Pixels]:
+    """The file that the image can be read from again, if there is one, and its pixels."""
     if isinstance(image, str | PathLike):
-        return read_image(image)
+        return ImageFile.find(image), read_image(image)
+    return None, _as_pixels(image)
+
+
+def _as_pixels(image: Pixels | Image.Image) -> Pixels:
     if isinstance(image, Image.Image):
         return from_pillow(image)
     pixels = np.asarray(image)

@@ -1,8 +1,8 @@
 """Training from a project's files."""
 
+import random
 from pathlib import Path
 
-from dusknet.console.watchers import choose_watcher
 from dusknet.devices import DeviceLike
 from dusknet.errors import StrPath
 from dusknet.formats.cfg import read_cfg
@@ -50,7 +50,15 @@ def train(
         dialect=dialect,
         tensorboard=tensorboard,
     )
-    return train_watched(data, cfg, weights, options, map, Watcher() if quiet else choose_watcher())
+    return train_watched(data, cfg, weights, options, map, Watcher() if quiet else _make_watcher())
+
+
+def _make_watcher() -> Watcher:
+    state = random.getstate()
+    from dusknet.console.watchers import choose_watcher
+
+    random.setstate(state)  # importing rich draws a number from the caller's generator
+    return choose_watcher()
 
 
 def train_watched(

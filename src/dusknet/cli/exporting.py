@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from dusknet.api.model import load
-from dusknet.cli.project import refuse_to_replace
-from dusknet.formats.datafile import DataFile
+from dusknet.compiler.onnx_export import check_onnx_path
 from dusknet.kernels.filters import Border
 
 
@@ -18,12 +17,9 @@ def export(
     dialect: str | None = None,
     xnor_padding: Border = 0,
 ) -> None:
+    check_onnx_path(out)
     if names is None and (beside := Path(cfg).with_suffix(".names")).exists():
         names = str(beside)
-    listing = (
-        DataFile(names).file("names", "labels") if names and names.endswith(".data") else names
-    )
-    refuse_to_replace(out, cfg, weights, names, listing)
-    model = load(cfg, weights, listing, device="cpu", dialect=dialect, xnor_padding=xnor_padding)
+    model = load(cfg, weights, names, device="cpu", dialect=dialect, xnor_padding=xnor_padding)
     model.export(out, raw=raw)
     print(f"Wrote {out}")

@@ -64,25 +64,41 @@ def hoist_signs(graph: Graph) -> None:
     known: dict[Node, Node] = {}
 
     def signs_of(floats: Node) -> Node:
-        if floats not in known:
-            known[floats] = derive(floats)
+        pending = [floats]  # not recursive, because a chain of pools may be thousands long
+        while pending:
+            sources = _sign_sources(node := pending[-1])
+            if missing := [source for source in sources if source not in known]:
+                pending += reversed(missing)
+            elif pending.pop() not in known:
+                known[node] = _derive_signs(node, [known[source] for source in sources])
         return known[floats]
-
-    def derive(floats: Node) -> Node:
-        source, *rest = arguments(floats) or (None,)
-        shape = _packed_shape(floats)
-        if is_kernel_output(floats):
-            return add_after(floats, getitem, source, SIGNS, shape=shape)
-        if floats.target is activate and rest[0] in SIGN_KEEPING:
-            return signs_of(source)
-        if floats.target in _ON_SIGNS:
-            return add_after(floats, _ON_SIGNS[floats.target], signs_of(source), *rest, shape=shape)
-        if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
-            return add_after(floats, join_signs, [*map(signs_of, source)], shape=shape)
-        return add_after(floats, pack_signs, floats, shape=shape, fallback=_why_floats(floats))
 
     for node in calls(graph, pack_signs):
         replace(node, signs_of(arguments(node)[0]))
+
+
+def _sign_sources(floats: Node) -> list[Node]:
+    """The inputs from whose signs this node's signs follow, if they do."""
+    source, *rest = arguments(floats) or (None,)
+    if floats.target in _ON_SIGNS or (floats.target is activate and rest[0] in SIGN_KEEPING):
+        return [source]
+    if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
+        return list(source)
+    return []
+
+
+def _derive_signs(floats: Node, source_signs: list[Node]) -> Node:
+    source, *rest = arguments(floats) or (None,)
+    shape = _packed_shape(floats)
+    if is_kernel_output(floats):
+        return add_after(floats, getitem, source, SIGNS, shape=shape)
+    if not source_signs:
+        return add_after(floats, pack_signs, floats, shape=shape, fallback=_why_floats(floats))
+    if floats.target is activate:
+        return source_signs[0]
+    if floats.target is torch.cat:
+        return add_after(floats, join_signs, source_signs, shape=shape)
+    return add_after(floats, _ON_SIGNS[floats.target], *source_signs, *rest, shape=shape)
 
 
 def _why_floats(node: Node) -> str:
@@ -102,10 +118,14 @@ def _obstacle(geometry: Geometry) -> str | None:
 
 
 def _leads_to_signs(node: Node) -> bool:
-    return any(
-        user.target is pack_signs or (user.target in (activate, max_pool) and _leads_to_signs(user))
-        for user in node.users
-    )
+    readers = list(node.users)
+    while readers:
+        reader = readers.pop()
+        if reader.target is pack_signs:
+            return True
+        if reader.target in (activate, max_pool):
+            readers += reader.users
+    return False
 
 
 def _packed_shape(floats: Node) -> tuple[int, ...]:

@@ -125,10 +125,17 @@ class Lowering:
     def _floats(self, node: Node, live: list[object], spent: Tensor | None = None) -> Tensor:
         """A part of a join is a view of the whole, which is set aside for its first part."""
         if "place" in node.meta:
-            whole, start = node.meta["place"]
-            if whole not in self._joined:
-                self._joined[whole] = self._floats(whole, live)
-            return self._joined[whole].narrow(1, start, node.meta["shape"][0])
+            nested = [node]  # each is a part of the next
+            while "place" in nested[-1].meta and nested[-1] not in self._joined:
+                nested.append(nested[-1].meta["place"][0])
+            if (outermost := nested.pop()) not in self._joined:
+                self._joined[outermost] = self._floats(outermost, live)
+            for part in reversed(nested):
+                whole, start = part.meta["place"]
+                view = self._joined[whole].narrow(1, start, part.meta["shape"][0])
+                if part is not node:
+                    self._joined[part] = view
+            return view
         squashed = is_kernel_output(node) and arguments(arguments(node)[0])[1].blend is not None
         dtype = torch.float32 if squashed else self._program.target.dtype
         margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
@@ -148,10 +155,14 @@ def _is_fused(node: Node) -> bool:
 
 def _margin(node: Node) -> int:
     """What is read of this map's surroundings, through any view of it."""
-    readers: list[Filters] = [arguments(user)[1] for user in node.users if _is_fused(user)]
-    views = [user for user in node.users if user.target is maps.channels_of]
-    views += arguments(node)[0] if node.target is maps.join_maps else []
-    return max([0, *(filters.padding for filters in readers), *map(_margin, views)])
+    margin, views = 0, [node]
+    while views:
+        view = views.pop()
+        readers: list[Filters] = [arguments(user)[1] for user in view.users if _is_fused(user)]
+        margin = max([margin, *(filters.padding for filters in readers)])
+        views += [user for user in view.users if user.target is maps.channels_of]
+        views += arguments(view)[0] if view.target is maps.join_maps else []
+    return margin
 
 
 def _bound(node: Node, launch: Launch, result: Any) -> Step:

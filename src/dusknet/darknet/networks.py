@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from threading import local
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.api import model
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.darknet.boxes import (
@@ -27,7 +29,6 @@ from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.text import read_lines
 from dusknet.layers.base import INPUT
-from dusknet.network import Network
 from dusknet.tasks.detector.finding import last_head
 
 AnyPath = StrPath | bytes
@@ -48,25 +49,25 @@ class Net:
     """Of those that are loaded from now on."""
 
     def __init__(self, cfg: AnyPath, weights: AnyPath | None) -> None:
-        net = Network.from_cfg(os.fsdecode(cfg))
-        if weights:
-            net.load_weights(os.fsdecode(weights))
+        net = model.load_network(os.fsdecode(cfg), os.fsdecode(weights) if weights else None)
         self.engine = Engine(net, Target.chosen(self.device)).for_still_images()
         self.size = net.settings.width, net.settings.height
-        self._outputs: list[Tensor] = []
+        self._this_thread = local()
+        self._latest_outputs: list[Tensor] = []
 
     def run(self, x: Tensor) -> NDArray[np.float32]:
-        self._outputs = self.engine(x)
-        return self._outputs[-1].flatten().numpy(force=True)
+        outputs = self._this_thread.outputs = self._latest_outputs = self.engine(x)
+        return outputs[-1].flatten().numpy(force=True)
 
     def records(
         self, size: tuple[int, int], thresh: float, relative: bool, letter_box: bool
     ) -> list[list[Record]]:
-        """For each image of the latest run."""
+        """For each image of this thread's latest run, or of any thread's if it has made none."""
         last_head(self.engine.net)
-        if not self._outputs:
+        outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
+        if not outputs:
             raise DusknetError("there are no boxes before the first predict_image")
-        boxes, objectness, probabilities = self.engine.net.predictions(self._outputs)
+        boxes, objectness, probabilities = self.engine.net.predictions(outputs)
         boxes = boxes_in_images(boxes, [Fit.of(size, self.size, letter_box)] * len(boxes))
         boxes = boxes if relative else boxes * boxes.new_tensor(2 * size)
         scores = objectness[..., None] * probabilities

@@ -3,10 +3,14 @@
 So a run has no generator state to save, and any process can draw any part of any iteration.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 
 class Purpose(IntEnum):
@@ -16,6 +20,7 @@ class Purpose(IntEnum):
     LAYERS = 3
     GENERATOR_INPUT = 4
     SHUFFLE = 5
+    REPLACEMENT = 6
 
 
 def numpy_generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
@@ -31,3 +36,25 @@ def reseed(device: torch.device, seed: int, purpose: Purpose, *place: int) -> No
         torch.mps.manual_seed(number)
     else:
         torch.default_generator.manual_seed(number)
+
+
+def preserve_generators(device: torch.device) -> AbstractContextManager[None]:
+    """On exit, restore PyTorch's generators for the CPU and for this device."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([], device_type="cpu")
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+class SkipRandomWeights(TorchFunctionMode):
+    """Networks built within this get zeros for weights, and so draw no random numbers.
+
+    It is for networks that are about to be loaded from a file. Unlike restoring the generator
+    afterwards, it cannot make another thread's random numbers repeat.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is torch.Tensor.uniform_:
+            return arguments[0].zero_()
+        return function(*arguments, **keywords or {})

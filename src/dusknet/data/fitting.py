@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dusknet.formats.images import Pixels, with_channels
@@ -53,16 +54,25 @@ def check_takes_images(net: Network) -> None:
         raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
 
 
+def as_tensor(x: Tensor | ArrayLike) -> Tensor:
+    """`torch.as_tensor`, which also takes flipped, read-only and byte-swapped arrays by copying."""
+    if isinstance(x, np.ndarray):
+        has_plain_strides = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
+        if not (has_plain_strides and x.flags.writeable and x.dtype.isnative):
+            x = np.array(x, x.dtype.newbyteorder("="), order="C")
+    return torch.as_tensor(x)
+
+
 def as_bytes(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(H, W, channels), contiguous."""
     # For a photo, the driver's own staging is quicker than a copy into pinned memory.
-    pixels = np.require(with_channels(image, channels), requirements=["C", "W"])
-    return torch.from_numpy(pixels).to(device, non_blocking=device.type == "cuda")
+    pixels = np.ascontiguousarray(with_channels(image, channels))
+    return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
 
 
 def as_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(1, channels, H, W) from 0 to 1. The bytes travel, and become floats on the device."""
-    return as_bytes(image, channels, device)[None].permute(0, 3, 1, 2) / 255
+    return as_bytes(image, channels, device)[None].permute(0, 3, 1, 2).float().div_(255)
 
 
 def size_of(image: Tensor) -> tuple[int, int]:

@@ -28,6 +28,8 @@ class Source(NamedTuple):
     pixels: Pixels
     mean_colour: tuple[float, ...]
     truth: Truth
+    is_blank: bool = False
+    """It only holds the place of an image that is unreadable, or is another process's."""
 
 
 def default_cache_bytes() -> int:
@@ -49,7 +51,7 @@ class ImageStore:
         self._kept: dict[int, Source] = {}
         self._lock = Lock()
         self._tally = Tally(of_this_process=True)
-        self._unreadable: set[Path] = set()
+        self._unreadable: set[int] = set()
         self._decoders = Expendable(usable_cores() + 1, "dusknet-decoder")
         self._closed = Event()
         self._grey = np.full((1, 1, shape[0]), 128, np.uint8)
@@ -77,7 +79,7 @@ class ImageStore:
         return [self._kept[index] for index in range(count)] if len(self._kept) == count else []
 
     def blank(self, index: int) -> Source:
-        return Source(index, self._grey, (128.0,) * 3, NO_BOXES)
+        return Source(index, self._grey, (128.0,) * 3, NO_BOXES, is_blank=True)
 
     def preload(self) -> Future[None]:
         """Fill the cache on the spare decoder, which the first step's long set-up leaves time for.
@@ -126,11 +128,10 @@ class ImageStore:
 
     def _stand_in(self, index: int, error: DusknetError) -> Source:
         """One bad file must not end a long run. Most of them being bad must."""
-        path = self._data.images[index]
         with self._lock:
-            if path not in self._unreadable:
-                self._unreadable.add(path)
-                self._tally.warn("unreadable images", f"{error}; a blank image stands in for it")
+            if index not in self._unreadable:
+                self._unreadable.add(index)
+                self._tally.warn("unreadable images", f"{error}; other images take its place")
             if 2 * len(self._unreadable) > len(self._data):
                 raise DusknetError(f"{error}, and neither can most other training images be read")
         return self.blank(index)

@@ -90,7 +90,17 @@ def _batches(
             before, after = (
                 [*map(store.blank, each)] for each in (indices[:start], indices[stop:])
             )
-            return before + store.fetch(indices[start:stop]) + after
+            sources = enumerate(store.fetch(indices[start:stop]), start)
+            readable = [draw_again(patch) if each.is_blank else each for patch, each in sources]
+            return before + readable + after
+
+        def draw_again(patch: int) -> Source:
+            """Replace an unreadable image, without disturbing the batch's other random choices."""
+            spare_rng = numpy_generator(feed.seed, Purpose.REPLACEMENT, iteration, patch)
+            while True:  # the store raises once most images have proved unreadable
+                (source,) = store.fetch([int(spare_rng.integers(len(data)))])
+                if not source.is_blank:
+                    return source
 
         plan = plan_for(rng, iteration, draw).rows(own)
         with on_device(feed.device):

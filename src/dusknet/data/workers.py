@@ -22,18 +22,24 @@ def usable_cores() -> int:
 
 
 def map_ahead(
-    work: Callable[[Item], Result], items: Iterable[Item], ahead: int
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    ahead: int,
+    cost: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result, None, None]:
-    """`map`, in order, with at most `ahead` results made before they are asked for."""
+    """`map`, in order. The results made before they are asked for cost at most `ahead` in all."""
     pool = ThreadPoolExecutor(min(ahead, usable_cores()), "dusknet-ahead")
-    pending: deque[Future[Result]] = deque()
+    pending: deque[tuple[Future[Result], int]] = deque()
+    total = 0
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            pending.append((pool.submit(work, item), cost(item)))
+            total += pending[-1][1]
+            while total > ahead:
+                total -= pending[0][1]
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -10,6 +10,7 @@ import torch
 
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
+from dusknet.data.chance import preserve_generators
 from dusknet.data.image_store import default_cache_bytes
 from dusknet.data.loader import Batches, Feed
 from dusknet.devices import DeviceLike
@@ -41,14 +42,10 @@ class RunOptions:
 
 
 class Start:
-    """Seeds PyTorch, gives the run its networks, and then sets it going."""
+    """Gives the run its networks, and then sets it going."""
 
-    def __init__(self, options: RunOptions, team: Team, device: torch.device) -> None:
-        self._options, self.team, self.device = options, team, device
-        self._seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
-        if not 0 <= self._seed < 2**63:
-            raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {self._seed}")
-        torch.manual_seed(self._seed)
+    def __init__(self, options: RunOptions, team: Team, device: torch.device, seed: int) -> None:
+        self._options, self.team, self.device, self._seed = options, team, device, seed
         self._weights: list[Path | None] = []
 
     def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
@@ -82,8 +79,14 @@ class Start:
 
 @contextmanager
 def starting(options: RunOptions) -> Iterator[Start]:
-    with joined(options.device, options.gpus) as (team, device):
-        yield Start(options, team, device)
+    """Seed PyTorch for the run, and give the caller's generators back as they were afterwards."""
+    seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
+    if not 0 <= seed < 2**63:
+        raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
+    with joined(options.device, options.gpus) as (team, device), preserve_generators(device):
+        # The initial weights are drawn on the CPU. Every later draw seeds its own device first.
+        torch.default_generator.manual_seed(seed)
+        yield Start(options, team, device, seed)
 
 
 def check_batch(net: Network) -> None:

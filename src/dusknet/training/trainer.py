@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from dusknet.data.chance import Purpose, reseed
+from dusknet.data.fitting import as_tensor
 from dusknet.devices import choose_dtype, computing_on
 from dusknet.errors import DusknetError, located
+from dusknet.kernels.cpu.openmp import SpinLimiter
 from dusknet.network import Network
 from dusknet.notices import log
 from dusknet.training.dealing import fewest_passes, passes_for_each, reads_sequences
@@ -44,6 +46,7 @@ class Trainer:
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._accumulate = Replayer(self._forward_and_backward, device)
         self._update = Replayer(self._apply_gradients, device)
+        self._spin_limiter = SpinLimiter() if device.type == "cpu" else None
         self.other_costs: dict[str, Tensor] = {}
 
     @property
@@ -59,7 +62,9 @@ class Trainer:
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
         """Takes this process's share of the batch, and returns its cost per image."""
         net = self.net
-        images, truth = self._accept(torch.as_tensor(images), torch.as_tensor(truth))
+        images, truth = self._accept(as_tensor(images), as_tensor(truth))
+        if self._spin_limiter:
+            self._spin_limiter.update()
         if not self._optimizer.holds_parameters():  # nor, then, may the graphs hold the statistics
             net.to(self.device)
             self._optimizer.adopt_parameters()

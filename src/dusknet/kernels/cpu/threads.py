@@ -7,6 +7,7 @@ and a slow core holds up no more than one share.
 
 import ctypes
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from threading import Lock
@@ -89,9 +90,14 @@ class Calls:
 
 
 def _start_threads() -> None:
-    """OpenMP's if Numba is free to choose: any others would compete with PyTorch's as they spin."""
+    """Choose Numba's threading layer, unless the user or the host program has done so.
+
+    OpenMP is preferred, because other threads would compete with PyTorch's as they spin. On macOS
+    it comes last: Numba can load another libomp than PyTorch's, and two in one process crash.
+    """
+    order = ["tbb", "workqueue", "omp"] if sys.platform == "darwin" else ["omp", "tbb", "workqueue"]
     usual = numba.config.THREADING_LAYER_PRIORITY
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    numba.config.THREADING_LAYER_PRIORITY = order
     try:
         numba.get_num_threads()
     finally:

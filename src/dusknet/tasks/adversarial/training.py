@@ -185,7 +185,8 @@ class _Pair:
 
 
 def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network:
-    torch.manual_seed(0)  # random filters must be the same in every process, and on resuming
+    # Random filters must be the same in every process, and on resuming.
+    torch.default_generator.manual_seed(0)
     net = Network.from_cfg(files.cfg, dialect)
     if len(net.layers) < 2:
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)

@@ -1,0 +1,76 @@
+"""Working around two habits of GNU OpenMP, which runs PyTorch's CPU threads on Linux."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from threading import Thread
+from time import monotonic, sleep
+from typing import Any
+
+import torch
+
+# A symbol is also looked up in the library's dependencies, so this finds PyTorch's own runtime.
+_RUNTIME: Any = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else None
+_OMP_PAUSE_SOFT = 1
+_SECONDS_BETWEEN_CHECKS = 0.25
+_CHECKS_TO_RECOVER = 4
+_CONTENDED_SHARE = 0.25  # of the time, spent by our threads in waiting for a core
+
+
+def release_thread_pool() -> None:
+    """End the calling thread's OpenMP workers. The next parallel operation starts new ones.
+
+    Call this before a fork. The child inherits the pool without its threads, and would wait for
+    them for ever.
+    """
+    if hasattr(_RUNTIME, "omp_pause_resource_all"):
+        _RUNTIME.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+class SpinLimiter:
+    """Makes OpenMP's threads sleep instead of spin while other work competes for the cores.
+
+    A thread that has finished its part of an operation spins for milliseconds. That is fastest on
+    an idle machine, but on a busy one it holds the core that the unfinished thread needs.
+
+    GOMP_SPINCOUNT is read only as PyTorch is imported, and would slow an idle machine and the host
+    program too. However, the runtime all but stops spinning while it has more threads than there
+    are cores. So this parks a pool of idle threads for as long as the contention lasts. The work
+    is divided as before, so results do not change.
+    """
+
+    def __init__(self) -> None:
+        self._checked_at, self._waited = monotonic(), _seconds_waited_for_cores()
+        self._limit_until = 0.0
+
+    def update(self) -> None:
+        """Call this before each step. The limit lapses by itself once the calls stop."""
+        now = monotonic()
+        elapsed = now - self._checked_at
+        if elapsed < _SECONDS_BETWEEN_CHECKS or not hasattr(_RUNTIME, "GOMP_parallel"):
+            return
+        waited, threads = _seconds_waited_for_cores(), torch.get_num_threads()
+        if threads > 1 and waited - self._waited > _CONTENDED_SHARE * elapsed:
+            is_limited = now < self._limit_until
+            self._limit_until = now + _CHECKS_TO_RECOVER * elapsed
+            if not is_limited:
+                Thread(target=self._park, args=[threads], name="dusknet-spin", daemon=True).start()
+        self._checked_at, self._waited = now, waited
+
+    def _park(self, working_threads: int) -> None:
+        spare_cores = max(0, len(os.sched_getaffinity(0)) - working_threads)
+        # The runtime does not count a pool's first thread. Any harmless C function does as the job.
+        _RUNTIME.GOMP_parallel(_RUNTIME.omp_get_thread_num, None, spare_cores + 2, 0)
+        while (remaining := self._limit_until - monotonic()) > 0:
+            sleep(remaining)  # the pool ends with this thread
+
+
+def _seconds_waited_for_cores() -> float:
+    """How long this process's threads have been ready to run, but not running. 0 outside Linux."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError, IndexError):  # the thread may have ended
+            nanoseconds += int((thread / "schedstat").read_bytes().split()[1])
+    return nanoseconds / 1e9
