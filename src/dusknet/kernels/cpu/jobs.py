@@ -6,6 +6,8 @@ address, and may use the memory at `scratch`.
 
 from collections.abc import Callable
 from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import numba
@@ -24,7 +26,19 @@ helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 inlined = numba.njit(inline="always")
 
 
+@cache
+def _hash_sources() -> str:
+    """A hash of every module that a kernel can take code or constants from."""
+    folder = Path(__file__).parent
+    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    return sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
 def kernel(function: Callable[..., None], **options: bool) -> Any:
+    # Numba discards cached code only when the kernel's own file changes, although that code holds
+    # helpers and constants from other files. It names the cache's files after the function, so a
+    # hash in the name gives each version of the sources its own files.
+    function.__qualname__ += f"_{_hash_sources()}"
     try:
         return numba.njit(function, cache=True, error_model="numpy", **options)
     except RuntimeError:  # no folder takes the cache
