@@ -1,14 +1,17 @@
 """Choosing the device and the precision to compute in."""
 
 import gc
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from threading import RLock
+from threading import Lock, RLock
 from typing import Any, TypeVar
 
 import torch
 
 from dusknet.errors import DusknetError
+from dusknet.notices import warn_once
 
 DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
@@ -22,8 +25,7 @@ SETTING_UP = RLock()
 def choose_device(wanted: DeviceLike) -> torch.device:
     """The named device, checked, or else the best one present. A number means that GPU."""
     if wanted is None:
-        gpu = "cuda" if torch.cuda.is_available() else "mps"
-        wanted = gpu if torch.get_device_module(gpu).is_available() else "cpu"
+        wanted = find_best_device()
     try:
         device = torch.device(f"cuda:{wanted}" if str(wanted).isdigit() else wanted)
     except RuntimeError:
@@ -35,7 +37,49 @@ def choose_device(wanted: DeviceLike) -> torch.device:
     present = torch.get_device_module(device.type).device_count()
     if (device.index or 0) >= present:
         raise DusknetError(f"there is no device {device}: PyTorch finds {present} of that kind")
+    if device.type == "cuda" and (reason := _explain_unusable_gpu(device.index)):
+        raise DusknetError(reason)
     return torch.empty(0, device=device).device  # fills in the index
+
+
+def find_best_device() -> torch.device:
+    """The current GPU, or else the first that PyTorch can run on, or else the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("mps" if torch.mps.is_available() else "cpu")
+    current = torch.cuda.current_device()
+    candidates = current, *range(torch.cuda.device_count())
+    usable = (torch.device("cuda", n) for n in candidates if not _explain_unusable_gpu(n))
+    best = next(usable, torch.device("cpu"))
+    if best.index != current:
+        warn_once(f"using {best}, because {_explain_unusable_gpu(current)}")
+    return best
+
+
+def _explain_unusable_gpu(index: int | None) -> str | None:
+    """Why the installed PyTorch cannot run on that GPU, or None if it can."""
+    capability, targets = torch.cuda.get_device_capability(index), torch.cuda.get_arch_list()
+    if not targets or any(_runs_on(target, capability) for target in targets):
+        return None
+    major, minor = capability
+    return (
+        f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
+        f"(sm_{major}{minor}), only for {', '.join(targets)}; to use this GPU, install a build of "
+        "PyTorch that supports it from https://pytorch.org/get-started/locally/"
+    )
+
+
+def _runs_on(target: str, capability: tuple[int, int]) -> bool:
+    """Whether code that was compiled for a target such as sm_86 or compute_90 runs on a GPU."""
+    match = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)
+    if not match:  # These rules are NVIDIA's, so they say nothing about a target such as gfx942.
+        return True
+    kind, number, suffix = match.groups()
+    built_for = divmod(int(number), 10)
+    if suffix == "a":  # The code uses features that only this one architecture has.
+        return built_for == capability
+    # The driver compiles plain PTX for any later GPU. Other code needs the same major version.
+    is_portable = kind == "compute" and not suffix
+    return built_for <= capability and (is_portable or built_for[0] == capability[0])
 
 
 def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
@@ -59,16 +103,53 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """`on_device`, with cuDNN kept from rounding fp32 to TF32's ten bits."""
-    if device.type != "cuda":
+    """`on_device`, with fp32 convolutions and matrix products kept from using TF32 or bf16."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    with on_device(device), _EXACT_FP32.require(backend):
         yield
-        return
-    cudnn = torch.backends.cudnn
-    exact = cudnn.flags(
-        enabled=True, benchmark=cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False
-    )
-    with on_device(device), exact:
-        yield
+
+
+class _ExactFp32:
+    """Overrides PyTorch's `fp32_precision` settings for as long as any thread needs exact fp32.
+
+    The settings are global, so only the last thread to leave may restore them. They are read and
+    written through `torch._C`: the `allow_tf32` flags raise once a program has used
+    `fp32_precision`, and the public attribute for all of oneDNN writes the generic setting.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = Lock(), 0
+        self._overridden: list[tuple[str, str, str]] = []
+        if hasattr(os, "register_at_fork"):  # A child must not inherit a lock that is held.
+            take, release = self._lock.acquire, self._lock.release
+            os.register_at_fork(before=take, after_in_parent=release, after_in_child=release)
+
+    @contextmanager
+    def require(self, backend: str) -> Iterator[None]:
+        with self._lock:
+            self._override(backend)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while self._overridden and not self._users:
+                    torch._C._set_fp32_precision_setter(*self._overridden.pop())
+
+    def _override(self, backend: str) -> None:
+        read = torch._C._get_fp32_precision_getter
+        if {read(backend, "conv"), read(backend, "matmul")} <= {"ieee", "none"}:
+            return
+        # A setting that was never made reads as its parent's, and writing that value back would
+        # stop it from following the parent. So parents go first, and children only if they differ.
+        for key in ("generic", "all"), (backend, "all"), (backend, "conv"), (backend, "matmul"):
+            if (precision := read(*key)) != "ieee":
+                self._overridden.append((*key, precision))
+                torch._C._set_fp32_precision_setter(*key, "ieee")
+
+
+_EXACT_FP32 = _ExactFp32()
 
 
 def capture(

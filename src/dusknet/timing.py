@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from dusknet.devices import capture
+from dusknet.devices import capture, on_device
 
 _WARM_UP = 3
 _IN_ONE_GRAPH = 20
@@ -17,11 +17,12 @@ def median_seconds(work: Callable[[], object], device: torch.device, runs: int) 
     """As the host sees it: from the call until the device has finished."""
     synchronize = torch.get_device_module(device.type).synchronize
     seconds = []
-    for _ in range(_WARM_UP + runs):
-        start = perf_counter()
-        work()
-        synchronize()
-        seconds.append(perf_counter() - start)
+    with on_device(device):  # `synchronize` waits for the current device.
+        for _ in range(_WARM_UP + runs):
+            start = perf_counter()
+            work()
+            synchronize()
+            seconds.append(perf_counter() - start)
     return median(seconds[_WARM_UP:])
 
 
@@ -29,7 +30,11 @@ def device_seconds(work: Callable[[], object], device: torch.device, runs: int) 
     """On a GPU, without the host's share: the work is repeated inside a CUDA graph."""
     if device.type != "cuda":
         return median_seconds(work, device, runs)
+    with on_device(device):  # The capture and the events use the current device.
+        return _time_in_graph(work, runs)
 
+
+def _time_in_graph(work: Callable[[], object], runs: int) -> float:
     def repeat() -> None:
         for _ in range(_IN_ONE_GRAPH):
             work()

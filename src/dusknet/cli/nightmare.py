@@ -10,7 +10,7 @@ import torch
 from dusknet.cli.project import layer_number, open_network
 from dusknet.cli.prompting import given_images
 from dusknet.data.fitting import as_input, check_takes_images
-from dusknet.devices import choose_device
+from dusknet.devices import choose_device, computing_on
 from dusknet.drawing.tensors import as_picture
 from dusknet.formats.files import make_folder
 from dusknet.formats.images import write_image
@@ -42,7 +42,8 @@ def nightmare(
     torch.manual_seed(seed)
     x = as_input(pixels, net.settings.channels, where)
     results = (matching if reconstruct else exciting)(net, x, dream)
-    for number, result in enumerate(islice(results, rounds)):
-        stem = f"{path.name.partition('.')[0]}_{base_name(net)}_{dream.layer}_{number:06}"
-        write_image(Path(prefix, f"{stem}.jpg"), as_picture(result[0]))
-        print(number, Path(prefix, stem), flush=True)
+    with computing_on(where):
+        for number, result in enumerate(islice(results, rounds)):
+            stem = f"{path.name.partition('.')[0]}_{base_name(net)}_{dream.layer}_{number:06}"
+            write_image(Path(prefix, f"{stem}.jpg"), as_picture(result[0]))
+            print(number, Path(prefix, stem), flush=True)
