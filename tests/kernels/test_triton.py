@@ -16,12 +16,33 @@ KERNELS = {
 }
 
 
-def test_every_kernel_compiles_for_hopper_once_for_all_sizes(project, triton_device):
+# The most that one block may have, by compute capability.
+SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+
+
+def compile_kernels(capability, *arguments):
+    """The name of each launch's kernel, and the shared memory that it needs."""
     script = Path(__file__).parents[1] / "support/compile_kernels.py"
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, script, "90"], env=env, capture_output=True, text=True)
+    command = [sys.executable, script, *map(str, (capability, *arguments))]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == KERNELS
+    return [(name, int(size)) for name, size in map(str.split, done.stdout.splitlines())]
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_every_kernel_compiles_once_for_all_sizes(project, triton_device, capability):
+    names, sizes = zip(*compile_kernels(capability, "fp16"), strict=True)
+    assert set(names) == KERNELS and max(sizes) <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "bands"),
+    [(75, "fp32", [8]), (86, "fp32", [5, 6, 12]), (120, "fp32", [6]), (120, "fp16", [12])],
+)
+def test_batch_norm_fits_in_shared_memory(triton_device, capability, precision, bands):
+    launches = compile_kernels(capability, precision, *bands)
+    assert max(size for _, size in launches) <= SHARED_BYTES[capability]
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("cuda", "not installed"), ("mps", "run on mps")])

@@ -2,7 +2,10 @@
 
 The interpreter runs Python that the compiler refuses, so passing it is not enough.
 Fails if another size of input compiles anything more, as `random=1` would then do.
-usage: compile_kernels.py CAPABILITY   (in a tiny project, with DUSKNET_KERNELS=triton)
+Prints each launch's kernel and the bytes of shared memory that it needs.
+usage: compile_kernels.py CAPABILITY PRECISION [BANDS...]
+Run it in a tiny project, with DUSKNET_KERNELS=triton. With BANDS, it compiles only batch norm's
+backward pass, for outputs that so many layers read.
 """
 
 import sys
@@ -17,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from dusknet import Trainer
 from dusknet.data.dataset import read_labelled_images
 from dusknet.data.loader import Feed, detection_batches
+from dusknet.devices import PRECISIONS
+from dusknet.kernels.triton.batch_norm import batch_norm_backward
 
 VARIANTS = [
     ("", ""),
@@ -36,20 +41,34 @@ launch, compiled = triton.JITFunction.run, set()
 
 
 def compile_only(kernel, *arguments, **options):
-    compiled.add(launch(kernel, *arguments, **options | {"warmup": True}).asm["cubin"])
-    print(kernel.__name__)
+    result = launch(kernel, *arguments, **options | {"warmup": True})
+    compiled.add(result.asm["cubin"])
+    print(kernel.__name__, result.metadata.shared)
+
+
+def compile_training(precision):
+    for net_options, yolo_options in VARIANTS:
+        cfg = TINY_CFG.replace("[net]", f"[net]\n{net_options}") + "\n".join(yolo_options.split())
+        net = network_from(Path(), cfg)
+        data = read_labelled_images(Path("list.txt"), 2)
+        feed = Feed(range(1), torch.device("cpu"), PRECISIONS[precision], seed=0)
+        ((images, truth),) = detection_batches(data, net.settings, net.layers[-1].options, feed)
+        trainer = Trainer(net, precision=precision)
+        trainer.step(images, truth)
+        count = len(compiled)
+        for size in (96, 96), (160, 224), (416, 608):
+            trainer.step(torch.rand(*images.shape[:2], *size), truth)
+        assert len(compiled) == count
+
+
+def compile_batch_norm_backward(precision, bands):
+    x = torch.zeros(2, 8, 8, 64, dtype=PRECISIONS[precision]).permute(0, 3, 1, 2)
+    batch_norm_backward([(0, x)] * bands, x, torch.zeros(4, 64), "leaky")
 
 
 triton.JITFunction.run = compile_only
-for net_options, yolo_options in VARIANTS:
-    cfg = TINY_CFG.replace("[net]", f"[net]\n{net_options}") + "\n".join(yolo_options.split())
-    net = network_from(Path(), cfg)
-    data = read_labelled_images(Path("list.txt"), 2)
-    feed = Feed(range(1), torch.device("cpu"), torch.float16, seed=0)
-    ((images, truth),) = detection_batches(data, net.settings, net.layers[-1].options, feed)
-    trainer = Trainer(net, precision="fp16")
-    trainer.step(images, truth)
-    count = len(compiled)
-    for size in (96, 96), (160, 224), (416, 608):
-        trainer.step(torch.rand(*images.shape[:2], *size), truth)
-    assert len(compiled) == count
+precision, *band_counts = sys.argv[2:]
+for bands in band_counts:
+    compile_batch_norm_backward(precision, int(bands))
+if not band_counts:
+    compile_training(precision)

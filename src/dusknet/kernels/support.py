@@ -1,10 +1,13 @@
-"""Whether the Triton kernels can run."""
+"""Whether the Triton kernels can run, and launching them."""
 
 import os
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from dusknet.devices import on_device
 from dusknet.errors import DusknetError
 from dusknet.notices import warn_once
 
@@ -14,6 +17,15 @@ def use_triton(device: torch.device) -> bool:
     if forced := forced_kernels():
         return forced == "triton"
     return device.type != "cpu" and _triton_works(device)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+    """Launch a Triton kernel on the device of its first argument.
+
+    `kernel[grid](...)` alone would run on the current device, wherever the tensors are.
+    """
+    with on_device(first.device):
+        kernel[grid](first, *rest, **options)
 
 
 def forced_kernels() -> str | None:

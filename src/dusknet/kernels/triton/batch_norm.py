@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
 from dusknet.kernels.triton.activations import activate
 from dusknet.kernels.triton.rows import (
     as_bands,
@@ -29,6 +30,9 @@ from dusknet.kernels.triton.rows import (
 _SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
 _PASS_ELEMENTS, _PASS_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
+# A block on sm_86, sm_89 or sm_120 has 99 KB of shared memory. Turing has less, but Triton does not
+# prefetch there.
+_PREFETCH_BYTES = 96 << 10
 
 
 @triton.jit
@@ -234,17 +238,19 @@ def _input_gradient(
 class _Tiling:
     """How the launches of one layer divide its matrix."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, gradients: Sequence[Tensor] = ()) -> None:
         channels = x.shape[1]
         self.rows = rows = x.numel() // channels
         height, width = tile_shape(channels, _SUM_ELEMENTS)
         across = triton.cdiv(channels, width)
         self.parts = min(triton.cdiv(rows, height), triton.cdiv(_SUMMING_PROGRAMS, across))
         self.summing = across, self.parts
+        # Each pipeline stage after the first holds one tile of every input in shared memory.
+        stage_bytes = _SUM_ELEMENTS * sum(each.element_size() for each in (x, *gradients))
         self.sum_tile = {
             "ROWS": height,
             "COLUMNS": width,
-            "STAGES": _SUM_STAGES,
+            "STAGES": min(_SUM_STAGES, 1 + _PREFETCH_BYTES // stage_bytes),
             "num_warps": _SUM_WARPS,
         }
 
@@ -274,8 +280,9 @@ def batch_norm_forward(
     t, channels = _Tiling(x), x.shape[1]
     statistics = x.new_empty((4, channels), dtype=torch.float32)
     partials = statistics.new_empty((t.parts, 2, channels))
-    _sum_moments[t.summing](x, partials, t.rows, channels, **t.sum_tile)
-    _finish_moments[t.totalling](
+    launch(_sum_moments, t.summing, x, partials, t.rows, channels, **t.sum_tile)
+    launch(
+        _finish_moments, t.totalling,
         x, partials, statistics, scale, bias, *rolling, t.rows, t.parts, channels,
         rolling_rate, epsilon, **t.total_tile,
     )  # fmt: skip
@@ -291,22 +298,24 @@ def normalize(
     outputs: Sequence[tuple[int, Tensor]],
 ) -> None:
     t, residuals = _Tiling(x), None if residual is None else as_bands([(0, residual)])
-    _normalize[t.passing](
-        x, residuals, as_bands(outputs), statistics, t.rows, x.shape[1], activation, **t.pass_tile
-    )
+    launch(
+        _normalize, t.passing,
+        x, residuals, as_bands(outputs), statistics, t.rows, x.shape[1], activation, **t.pass_tile,
+    )  # fmt: skip
 
 
 def batch_norm_backward(
     gradients: Sequence[tuple[int, Tensor]], x: Tensor, statistics: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From those of the outputs, the gradients of x, scale and bias."""
-    t, channels, dys = _Tiling(x), x.shape[1], as_bands(gradients)
+    t, channels, dys = _Tiling(x, [dy for _, dy in gradients]), x.shape[1], as_bands(gradients)
     dx, totals = torch.empty_like(x), torch.empty_like(statistics)
     shared = statistics, t.rows, channels, activation
     partials = statistics.new_empty((t.parts, 2, channels))
-    _sum_gradients[t.summing](x, dys, partials, *shared, **t.sum_tile)
-    _finish_gradients[t.totalling](
-        partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile
-    )
-    _input_gradient[t.passing](x, dys, dx, totals, *shared, **t.pass_tile)
+    launch(_sum_gradients, t.summing, x, dys, partials, *shared, **t.sum_tile)
+    launch(
+        _finish_gradients, t.totalling,
+        partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile,
+    )  # fmt: skip
+    launch(_input_gradient, t.passing, x, dys, dx, totals, *shared, **t.pass_tile)
     return dx, totals[1], totals[0]

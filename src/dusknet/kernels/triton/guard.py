@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
+
 
 @triton.jit
 def _judge(
@@ -37,5 +39,5 @@ def _judge(
 
 def judge(scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: tuple[int, ...]) -> Tensor:
     scale = state.new_empty(())
-    _judge[(1,)](scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
+    launch(_judge, (1,), scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
     return scale

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
 from dusknet.kernels.triton.rows import (
     empty_channels_last,
     load_tile,
@@ -102,9 +103,10 @@ def max_pool_forward(x: Tensor, size: int, stride: int, padding: int) -> tuple[T
     y = empty_channels_last((*x.shape[:2], *out_size), x.dtype, x.device)
     winners = torch.empty_like(y, dtype=torch.uint8)
     grid, matrix, tile = _cover(y)
-    _pool[grid](
-        x, y, winners, step, *matrix, *x.shape[2:], *out_size, size, stride, padding // 2, *tile
-    )
+    launch(
+        _pool, grid,
+        x, y, winners, step, *matrix, *x.shape[2:], *out_size, size, stride, padding // 2, *tile,
+    )  # fmt: skip
     return y, winners
 
 
@@ -115,7 +117,7 @@ def max_pool_backward(
     dx = empty_channels_last(shape, dy.dtype, dy.device)
     grid, matrix, tile = _cover(dx)
     window = size, stride, padding // 2, triton.cdiv(size, stride)
-    _unpool[grid](dy, dx, winners, step, *matrix, *shape[2:], *dy.shape[2:], *window, *tile)
+    launch(_unpool, grid, dy, dx, winners, step, *matrix, *shape[2:], *dy.shape[2:], *window, *tile)
     return dx
 
 

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from dusknet.kernels.support import launch
+
 
 @triton.jit
 def _write_one(flag: tl.tensor) -> None:
@@ -11,4 +13,4 @@ def _write_one(flag: tl.tensor) -> None:
 
 
 def probe(device: torch.device) -> None:
-    _write_one[(1,)](torch.zeros(1, dtype=torch.int32, device=device))
+    launch(_write_one, (1,), torch.zeros(1, dtype=torch.int32, device=device))

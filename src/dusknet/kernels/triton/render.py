@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
 from dusknet.kernels.triton.rows import empty_channels_last
 
 _PIXELS = 512
@@ -124,7 +125,8 @@ def render(
     """`sources` holds each patch's offset in `pixels`, height and width."""
     count, channels, height, width = shape
     out = empty_channels_last(shape, dtype, pixels.device)
-    _render[(triton.cdiv(height * width, _PIXELS), count)](
+    launch(
+        _render, (triton.cdiv(height * width, _PIXELS), count),
         pixels, sources, patches, first_patch, out, height, width,
         patches.shape[1], channels, _PIXELS,
     )  # fmt: skip

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
+
 
 @triton.jit
 def _take_gradient(
@@ -76,7 +78,7 @@ def _adam(
 
 def sgd(step: tuple[Tensor, ...], velocities: Tensor, momentum: float) -> None:
     blocks, block = velocities.shape
-    _sgd[(blocks,)](*step, velocities, momentum, block)
+    launch(_sgd, (blocks,), *step, velocities, momentum, block)
 
 
 def adam(
@@ -87,4 +89,6 @@ def adam(
     epsilon: float,
 ) -> None:
     _, blocks, block = moments.shape
-    _adam[(blocks,)](*step, *moments, corrections, 1 - betas[0], 1 - betas[1], epsilon, block)
+    launch(
+        _adam, (blocks,), *step, *moments, corrections, 1 - betas[0], 1 - betas[1], epsilon, block
+    )

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dusknet.kernels.support import launch
 from dusknet.kernels.triton.iou_delta import Box, iou_delta, overlap_ratio
 from dusknet.kernels.triton.rows import channels_last
 
@@ -192,7 +193,8 @@ def yolo_delta(
     grid = (triton.cdiv(rows * columns * len(anchors), slots), count)
     delta = torch.empty_like(logits, dtype=torch.float32)
     partials = delta.new_empty((grid[0] * count, 4))
-    _yolo_delta[grid](
+    launch(
+        _yolo_delta, grid,
         logits, truth.contiguous(), matches.contiguous(), anchors, class_weights, delta, partials,
         rows, columns, truth.shape[1], **rules,
         ANCHORS=len(anchors), CLASSES=len(class_weights), PADDED_CLASSES=padded_classes,

@@ -1,0 +1,55 @@
+"""Triton launches on the current device, so that has to be the tensors' own."""
+
+import pytest
+import torch
+from support.fake_gpus import fake_gpus
+
+SECOND = torch.device("cuda", 1)
+
+
+class OnSecondGpu(torch.Tensor):
+    """Claims to be on GPU 1, as does whatever is computed from it."""
+
+    device = SECOND
+
+
+@pytest.fixture
+def launches(triton_device, monkeypatch):
+    """Maps each kernel that is launched to the current devices of its launches. None is run."""
+    from triton.runtime.jit import KernelInterface
+
+    gpus, seen = fake_gpus(monkeypatch), {}
+
+    def bind_grid(kernel, _):
+        return lambda *_, **__: seen.setdefault(kernel.fn.__name__, set()).add(gpus.current)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", bind_grid)
+    return seen
+
+
+def test_the_probe_runs_on_the_device_in_question(launches, monkeypatch):
+    from dusknet.kernels.triton.probe import probe
+
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1).as_subclass(OnSecondGpu))
+    probe(SECOND)
+    assert launches == {"_write_one": {1}}
+
+
+def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
+    from dusknet.kernels.triton import batch_norm, guard, max_pool, render, update, yolo_delta
+
+    def ones(*shape):
+        return torch.ones(shape).as_subclass(OnSecondGpu)
+
+    for module in max_pool, render:
+        monkeypatch.setattr(module, "empty_channels_last", lambda shape, *_: ones(*shape))
+    x, row, matrix = ones(2, 6, 4, 4), ones(6), ones(1, 6)
+    batch_norm.batch_norm_forward(x, row, row, (row, row), 0.1, 1e-5, "leaky", None, [(0, x)])
+    batch_norm.batch_norm_backward([(0, x)], x, ones(4, 6), "leaky")
+    max_pool.max_pool_backward(*max_pool.max_pool_forward(x, 2, 2, 0), x.shape, 2, 2, 0)
+    yolo_delta.yolo_delta(x, ones(2, 1, 5), ones(2, 1, 1), ones(1, 2), ones(1))
+    render.render(row, matrix, matrix, row, (1, 3, 4, 4), x.dtype)
+    guard.judge(row, row, False, ())
+    update.sgd((matrix,), matrix, 0.9)
+    update.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8)
+    assert len(launches) == 13 and all(devices == {1} for devices in launches.values()), launches
