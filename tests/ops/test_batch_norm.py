@@ -6,13 +6,13 @@ from support.recordings import error
 from dusknet.ops.batch_norm import batch_norm
 
 
-def results(x, dy, activation):
+def results(x, dy, activation, training=True):
     """The output, the three gradients and the two rolling statistics."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     ramp = torch.linspace(-1, 1.5, x.shape[1], dtype=dtype, device=x.device)
     x, scale, bias = (t.clone().requires_grad_() for t in (x, ramp + 0.1, ramp.flip(0)))
     rolling = ramp.clone(), ramp.exp()
-    y = batch_norm(x, scale, bias, rolling, activation, training=True)
+    y = batch_norm(x, scale, bias, rolling, activation, training)
     return y, *torch.autograd.grad(y, (x, scale, bias), dy), *rolling
 
 
@@ -74,3 +74,24 @@ def test_one_value_a_channel_gives_the_bias(any_path):
     y, dx, _, dbias, *rolling = results(x, torch.ones_like(x), "linear")
     assert y.flatten().tolist() == pytest.approx([1.5, -1], abs=1e-4)
     assert dbias.tolist() == [1, 1] and not dx.any() and torch.stack(rolling).isfinite().all()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_apple_gpu_gets_a_contiguous_input_of_the_parameters_type(
+    monkeypatch, training, size, dtype
+):
+    x, dy = torch.randn(2, 4, size, size, 3, dtype=dtype).permute(0, 1, 4, 2, 3)
+    real_batch_norm, inputs = torch.nn.functional.batch_norm, []
+
+    def spy(x, *rest, **options):
+        inputs.append((x.dtype, x.stride()))
+        return real_batch_norm(x, *rest, **options)
+
+    want = results(x.double(), dy.double(), "leaky", training)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", spy)
+    got = results(x, dy, "leaky", training)
+    assert inputs == [(torch.float32, (3 * size**2, size**2, size, 1))] and got[0].dtype == dtype
+    assert all(error(a, b) <= 2e-3 for a, b in zip(got, want, strict=True))

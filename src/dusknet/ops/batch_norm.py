@@ -31,7 +31,7 @@ def batch_norm(
 ) -> Tensor:
     """In training, normalise by the batch and move the `rolling` mean and variance toward it."""
     if not training:
-        return activate(F.batch_norm(x, *rolling, scale, bias, eps=EPSILON), activation)
+        return activate(_normalize_in_pytorch(x, scale, bias, rolling, training), activation)
     if is_fused(x, activation, training):
         y = torch.empty_like(x, memory_format=torch.channels_last)
         return batch_norm_into([(0, y)], None, x, scale, bias, rolling, activation)[0]
@@ -99,11 +99,23 @@ def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor,
     if x.numel() == len(scale):  # one value a channel, which PyTorch refuses
         return _by_the_batch(torch.cat([x, x]), scale, bias, rolling)[:1]
     mean, variance = (each.clone() for each in rolling)
-    normal = F.batch_norm(x, mean, variance, scale, bias, True, ROLLING_RATE, EPSILON)
+    normal = _normalize_in_pytorch(x, scale, bias, (mean, variance), training=True)
     finite = (mean + variance).isfinite()  # one overflow would spoil them for good
     for kept, moved in zip(rolling, (mean, variance), strict=True):
         kept.copy_(moved.where(finite, kept))
     return normal
+
+
+def _normalize_in_pytorch(
+    x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor], training: bool
+) -> Tensor:
+    if not x.is_mps:
+        return F.batch_norm(x, *rolling, scale, bias, training, ROLLING_RATE, EPSILON)
+    # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
+    # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
+    # The copy also resets strides that would pass for either layout, as those of 1x1 images do.
+    plain = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
+    return F.batch_norm(plain, *rolling, scale, bias, training, ROLLING_RATE, EPSILON).to(x.dtype)
 
 
 class _FusedBatchNorm(torch.autograd.Function):
