@@ -74,7 +74,7 @@ def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     scores = {
         f"mAP@{iou}": score(project.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
     }
-    if "xnor" in cfg.read_text():
+    if b"xnor" in cfg.read_bytes():
         net = Network.from_cfg(cfg)
         net.load_weights(weights)
         unpacked = _AsInTraining(Engine(net, Target.chosen()))

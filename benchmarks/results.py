@@ -41,14 +41,14 @@ class Result:
         return "\n  ".join([self.work, str(self.ours), *ratios, *self.remarks])
 
     def append_to(self, path: Path) -> None:
-        with path.open("a") as file:
+        with path.open("a", encoding="utf-8") as file:
             print(json.dumps(asdict(self)), file=file)
 
 
 def read_results(path: Path) -> list[Result]:
     return [
         Result(each["work"], Entrant(**each["ours"]), [Entrant(**peer) for peer in each["peers"]])
-        for each in map(json.loads, path.read_text().splitlines())
+        for each in map(json.loads, path.read_text(encoding="utf-8").splitlines())
     ]
 
 

@@ -36,8 +36,8 @@ def parameters(name, folder):
     return torch.cat([each.detach().flatten() for each in net.parameters()]).numpy()
 
 
-def compare_with_one_process(run, launcher, flags, tolerance):
-    Path("each.py").write_text(EACH_IN_TURN)
+def compare_with_one_process(run, launcher, flags, tolerance, prelude=""):
+    Path("each.py").write_text(prelude + EACH_IN_TURN)
     lines = [word for task in TASKS for word in (task, f"{command(task)} {flags}")]
     team = subprocess.run(
         [sys.executable, *launcher, "each.py", *lines], capture_output=True, text=True, timeout=300
@@ -68,6 +68,19 @@ def test_two_processes_train_as_one(runs, run):
     )
     assert f"accuracy top1 = {re.findall(r'top 1: ([0-9.]+)', whole.out)[-1]}" in printed
     print(apart)
+
+
+# Unlike NCCL, gloo lets two processes share one GPU.
+WITHOUT_NCCL = """
+import os, torch.distributed
+torch.distributed.is_nccl_available = lambda: False
+os.environ["LOCAL_RANK"] = "0"
+"""
+
+
+@pytest.mark.gpu
+def test_gloo_with_cuda_graphs(runs, run):
+    compare_with_one_process(run, TWO, "-precision fp32", 1e-3, WITHOUT_NCCL)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 """`new`."""
 
+import re
 import shlex
+import sys
 from pathlib import Path
 
 from dusknet.cli.shipped import SHIPPED
@@ -28,8 +30,16 @@ def new(
     )
     created = create_project(Path(folder), wishes)
     files, scoring = (
-        shlex.join(map(str, created.files)),
+        " ".join(_quote_for_shell(str(path)) for path in created.files),
         "-map" if created.task == "detector" else "-topk",
     )
     print(*created.notes, "\nNext:", sep="\n")
     print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {scoring}")
+
+
+def _quote_for_shell(path: str) -> str:
+    if sys.platform != "win32":
+        return shlex.quote(path)
+    # cmd.exe knows only double quotes, which PowerShell takes too and no Windows path contains.
+    # subprocess.list2cmdline would leave characters such as & and ( for the shell to act on.
+    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'

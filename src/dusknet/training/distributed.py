@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dusknet.data.share import Share, is_one_of_several
-from dusknet.devices import DeviceLike, choose_device
+from dusknet.devices import DeviceLike, choose_device, find_best_device
 from dusknet.errors import DusknetError
 from dusknet.notices import log
 from dusknet.training.heartbeat import Heartbeat
@@ -35,7 +35,7 @@ def joined(wanted: DeviceLike, gpus: Sequence[int]) -> Iterator[tuple[Team, torc
 
 
 class _Processes(Team):
-    """Tensors on a GPU go by NCCL, and all else by gloo."""
+    """Tensors on a GPU go by NCCL where PyTorch has it (not on Windows), and all else by gloo."""
 
     connected = True
     _runs = count()  # a program may train twice, and the second run is no restart of the first
@@ -47,7 +47,8 @@ class _Processes(Team):
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._messages = dist.new_group(backend="gloo")
-        self._tensors = dist.new_group(backend="nccl") if device.type == "cuda" else self._messages
+        use_nccl = device.type == "cuda" and dist.is_nccl_available()
+        self._tensors = dist.new_group(backend="nccl") if use_nccl else self._messages
         self.mean(torch.zeros(1, device=device))  # NCCL takes its memory while there is some
 
     def start_sum(self, tensor: Tensor) -> Underway | None:
@@ -83,7 +84,7 @@ class _Processes(Team):
 def _own_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device:
     place = int(os.environ.get("LOCAL_RANK", 0))
     if wanted is None:
-        wanted = "cuda" if gpus or torch.cuda.is_available() else "cpu"
+        wanted = "cuda" if gpus or find_best_device().type == "cuda" else "cpu"
     if str(wanted) == "cuda":
         if gpus and place >= len(gpus):
             raise DusknetError(f"-gpus names {len(gpus)} GPUs, and this machine has more processes")
