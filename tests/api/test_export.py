@@ -99,7 +99,7 @@ def test_public_detectors(zoo_model, tmp_path, name):
     wanted = decoded(cfg, model(x))
     for got, want in zip(exported(model, path, x), wanted, strict=True):
         assert error(got, want) < 1e-3
-    if name == "yolov4-tiny":
+    if name == "yolov4-tiny" and cv2.getVersionMajor() >= 5:  # The manual promises OpenCV 5.
         net = cv2.dnn.readNetFromONNX(str(path))
         net.setInput(x.numpy())
         for got, want in zip(net.forward(["boxes", "scores"]), wanted, strict=True):

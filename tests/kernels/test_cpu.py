@@ -80,12 +80,16 @@ def test_survives_a_fork_and_a_damaged_cache(tmp_path):
     subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
 
 
+# Numba 0.61 has no setting that takes away its places for a cache.
+WITHOUT_A_CACHE = """
+from numba.core.caching import CacheImpl
+from dusknet.cli.main import main
+
+CacheImpl._locator_classes.clear()
+main(["explain", "net.cfg", "-nogpu"])
+"""
+
+
 def test_compiling_is_announced_and_needs_no_cache(project):
-    (project / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_DIR": str(project / "file/cache"),
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    command = [sys.executable, "-m", "dusknet", "explain", "net.cfg", "-nogpu"]
-    result = subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", WITHOUT_A_CACHE], capture_output=True, text=True)
     assert "compiling the CPU kernels" in result.stderr and "Numba" in result.stdout
