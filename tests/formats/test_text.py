@@ -9,7 +9,7 @@ from dusknet.formats.text import read_lines, read_statements
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_any_encoding_and_line_ending(tmp_path, encoding, ending):
     (tmp_path / "a").write_bytes(ending.join([" café ", "", "b c\t"]).encode(encoding))

@@ -1,6 +1,6 @@
 """The one text reader under cfg, .data, names, list and label files."""
 
-import codecs
+import json
 import math
 import re
 from typing import NamedTuple
@@ -8,15 +8,10 @@ from typing import NamedTuple
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LINE_END = re.compile(r"\r*\n|\r")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What stands in decoded text, or in a file's name, for a byte that is not UTF-8."""
 _COMMENT = re.compile(r"^[#;].*|\s[#;].*")
 
 
@@ -25,24 +20,47 @@ class Line(NamedTuple):
     text: str
 
 
+def read_text(path: StrPath, most_bytes: int | None = None) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 are kept, and match UNDECODED."""
+    data = read_bytes(path, most=most_bytes)
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise DusknetError("is not a text file; are the arguments in the right order?", path)
+    return text
+
+
 def read_all_lines(path: StrPath, most_bytes: int | None = None) -> list[str]:
-    """Stripped, whatever the encoding and the line ending."""
-    text = _decode(read_bytes(path, most=most_bytes), path).translate(_INVISIBLE)
+    """Stripped, whatever the line ending."""
+    text = read_text(path, most_bytes).translate(_INVISIBLE)
     return [line.strip() for line in _LINE_END.split(text)]
 
 
 def read_lines(path: StrPath) -> list[Line]:
-    """The lines that hold anything."""
-    return [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
+    """The lines that hold anything. They are names or paths, so each must decode."""
+    lines = [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
+    for line in lines:
+        check_decoded(line, path)
+    return lines
+
+
+def check_decoded(line: Line, path: StrPath) -> None:
+    """Raise if the line has bytes that are not UTF-8, because guessing would garble names."""
+    if UNDECODED.search(line.text):
+        shown = excerpt(UNDECODED.sub("?", line.text))
+        raise DusknetError(f"{shown} is not UTF-8 text; save the file as UTF-8", path, line.number)
 
 
 def read_statements(path: StrPath, most_bytes: int | None = None) -> list[Line]:
-    """`read_lines` without comments: `#` or `;` at the start of a line or after a space."""
+    """Non-empty lines without comments: `#` or `;` at the start of a line or after a space."""
     lines = map(_uncommented, read_all_lines(path, most_bytes))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def split_assignment(line: Line, path: StrPath) -> tuple[str, str]:
+    check_decoded(line, path)
     key, equals, value = line.text.partition("=")
     if not equals or not key:
         raise DusknetError(f"expected key=value, found {excerpt(line.text)}", path, line.number)
@@ -66,24 +84,6 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
-def wide_encoding(start: bytes) -> str | None:
-    """The UTF-16 or UTF-32 that a text's first four bytes give away."""
-    marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-    if marked is None and b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return marked
-
-
 def _uncommented(line: str) -> str:
     """Label files have millions of lines and hardly a comment, so the pattern is spared them."""
     return _COMMENT.sub("", line).strip() if "#" in line or ";" in line else line
-
-
-def _decode(data: bytes, path: StrPath) -> str:
-    try:
-        text = data.decode(wide_encoding(data) or "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise DusknetError("is not a text file; are the arguments in the right order?", path)
-    return text
