@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from dusknet.dialect import ALEXEYAB
 from dusknet.formats.cfg import Section
+from dusknet.formats.options import Refused, find_refusal
 from dusknet.formats.text import Line
 from dusknet.layers import LAYERS
 from dusknet.layers.base import INPUT, CommonOptions, Shape, Site, WeightBudget
 from dusknet.ops.activations import Activation
-from dusknet.settings import read_settings
+from dusknet.settings import IGNORED_OPTIONS, read_settings
 
 PAGE = Path(__file__).with_name("cfg.md")
 _INPUT = Shape(50)
@@ -48,11 +49,15 @@ def page() -> str:
         "`python docs/make_cfg_reference.py` writes this page. A flag is 0 or 1. An option with no",
         "default is worked out from the others. [Training](training.md) and",
         "[Classifiers](classifiers.md) explain `[net]`.\n",
+        "Darknet's options that dusknet does not implement are refused unless they are 0: on",
+        "loading if they change a network's outputs, and otherwise when training starts. An",
+        "option that is not on this page gets a warning and has no effect.\n",
         f"An activation is one of {_code(get_args(Activation))}.\n",
         "## `[net]`\n",
     ]
     read_settings(net := _Noting("net"))
-    lines += [*_table(net.schemas), "## Any layer\n", *_table([CommonOptions])]
+    lines += [*_table(net.schemas), _ignored(IGNORED_OPTIONS)]
+    lines += ["## Any layer\n", *_table([CommonOptions])]
     spellings = defaultdict(list)
     for name, kind in LAYERS.items():
         spellings[kind].append(name)
@@ -62,7 +67,7 @@ def page() -> str:
         lines.append(f"## {_code([f'[{name}]' for name in reversed(names)])}\n")
         lines += _table([schema for schema in section.schemas if schema is not CommonOptions])
         if kind.ignored_options:
-            lines.append(f"Accepted, with no effect: {_code(kind.ignored_options)}.\n")
+            lines.append(_ignored(kind.ignored_options))
     return "\n".join(lines)
 
 
@@ -70,15 +75,25 @@ def _site(section: Section, earlier: list[Any]) -> Site:
     return Site(section, ALEXEYAB, earlier, {INPUT: _INPUT, 0: _INPUT}, 1, WeightBudget())
 
 
+def _ignored(keys: tuple[str, ...]) -> str:
+    return f"Accepted, with no effect: {_code(keys)}.\n"
+
+
 def _table(schemas: list[Any]) -> list[str]:
-    rows = {}
+    rows: dict[str, str] = {}
+    refused = defaultdict(list)
     for schema in schemas:
         notes = dict(_docstrings(schema))
         for option in fields(schema):
+            if when := find_refusal(option.type):
+                rows.pop(option.name, None)
+                refused[when].append(option.name)
+                continue
             cells = _kind(option.type), _default(option.default), notes.get(option.name, "")
             rows[option.name] = f"| `{option.name.removesuffix('_')}` | {' | '.join(cells)} |"
     header = "| Option | Value | Default | Notes |\n|---|---|---|---|"
-    return [header, *rows.values(), ""] if rows else ["No options.\n"]
+    lines = [header, *rows.values(), ""] if rows else ["No options.\n"]
+    return lines + [f"Refused {w.value}: {_code(refused[w])}.\n" for w in Refused if w in refused]
 
 
 def _docstrings(schema: Any) -> Iterator[tuple[str, str]]:

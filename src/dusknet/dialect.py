@@ -19,6 +19,8 @@ class Dialect:
     """Whether `ignore_thresh` spares only predictions that are confident of some class."""
     colliding_boxes_add: bool
     """Whether truths that share an anchor add their box deltas; otherwise the last one wins."""
+    dropout: float
+    """The default probability of a [dropout] layer."""
     letter_box: bool
     """Whether detection keeps an image's aspect ratio without being asked to."""
     detection_thresh: float
@@ -34,6 +36,7 @@ ALEXEYAB = Dialect(
     iou_normalizer=0.75,
     ignore_needs_class=True,
     colliding_boxes_add=True,
+    dropout=0.2,
     letter_box=False,
     detection_thresh=0.25,
     valid_thresh=0.001,
@@ -44,6 +47,7 @@ PJREDDIE = Dialect(
     iou_normalizer=1.0,
     ignore_needs_class=False,
     colliding_boxes_add=False,
+    dropout=0.5,
     letter_box=True,
     detection_thresh=0.5,
     valid_thresh=0.005,

@@ -1,18 +1,32 @@
 """The [net] section: the input's shape and the training recipe."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from dusknet.formats.cfg import Section
-from dusknet.formats.options import Fraction, NonNegative, NonNegativeFloat, Positive, PositiveFloat
+from dusknet.formats.options import (
+    Fraction,
+    NonNegative,
+    NonNegativeFloat,
+    Positive,
+    PositiveFloat,
+    Range,
+    UnsupportedInTraining,
+)
 
 Policy = Literal["constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr"]
 
-# These tune Darknet's C code, or are read by no fork.
-_IGNORED = (
+IGNORED_OPTIONS = (
+    # These tune the speed, memory use or log of Darknet's C code.
     *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "loss_scale"),
-    *("dynamic_minibatch", "try_fix_nan", "max_epochs", "seen"),
+    "show_receptive_field",
+    # These act only with `track`, `contrastive` or `adversarial_lr`, which training refuses.
+    *("augment_speed", "sequential_subdivisions", "seq_scales"),
+    *("contrastive_jit_flip", "contrastive_color", "attention"),
+    # Published cfg files have these, but no fork uses them.
+    *("max_epochs", "seen", "notruth"),
 )
+_MIXUP, _CUTMIX, _MOSAIC, _CUTMIX_AND_MOSAIC = range(1, 5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +71,8 @@ class Settings:
     flip: bool = True
     mosaic: bool = False
     mosaic_bound: bool = False
-    mixup: bool = False
+    mixup: Annotated[int, Range(0, most=4)] = 0
+    """1 blends two images. 2 stands for `cutmix=1`, 3 for `mosaic=1`, and 4 for both."""
     blur: NonNegative = 0
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
@@ -65,6 +80,10 @@ class Settings:
     # For classifiers and adversarial networks alone.
     min_crop: Positive | None = None
     max_crop: Positive | None = None
+    min_ratio: PositiveFloat | None = None
+    """`min_crop` as a multiple of the width, which it overrides."""
+    max_ratio: PositiveFloat | None = None
+    """`max_crop` as a multiple of the width, which it overrides."""
     angle: NonNegativeFloat = 0.0
     aspect: PositiveFloat = 1.0
     center: bool = False
@@ -74,7 +93,9 @@ class Settings:
     @property
     def crop_range(self) -> tuple[int, int]:
         """The least and the most that an image's short side is scaled to, before it is cropped."""
-        least, most = sorted((self.min_crop or self.width, self.max_crop or 2 * self.width))
+        low = self.min_ratio * self.width if self.min_ratio else self.min_crop or self.width
+        high = self.max_ratio * self.width if self.max_ratio else self.max_crop or 2 * self.width
+        least, most = sorted(max(1, int(side)) for side in (low, high))
         return least, most
 
 
@@ -84,14 +105,31 @@ class _FlatInput:
     """In place of `width`, `height` and `channels`: so many channels of one pixel."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _UnsupportedSettings:
+    track: UnsupportedInTraining[bool] = False
+    contrastive: UnsupportedInTraining[bool] = False
+    unsupervised: UnsupportedInTraining[bool] = False
+    adversarial_lr: UnsupportedInTraining[float] = 0
+    dynamic_minibatch: UnsupportedInTraining[bool] = False
+    try_fix_nan: UnsupportedInTraining[bool] = False  # it also clips the convolutions' deltas
+    weights_reject_freq: UnsupportedInTraining[int] = 0
+    equidistant_point: UnsupportedInTraining[int] = 0
+    badlabels_rejection_percentage: UnsupportedInTraining[float] = 0
+    num_sigmas_reject_badlabels: UnsupportedInTraining[float] = 0
+    clip: UnsupportedInTraining[float] = 0
+    random: UnsupportedInTraining[float] = 0
+
+
 def read_settings(section: Section) -> Settings:
     if section.name not in ("net", "network"):
         raise section.error(f"the first section must be [net], not [{section.name}]")
     inputs = section.read(_FlatInput).inputs
     flat = inputs and "width" not in section.values
     shape = {"width": 1, "height": 1, "channels": inputs} if flat else {}
-    settings = section.read(Settings, **shape)
-    section.warn_of_unread(ignored=_IGNORED)
+    settings = _resolve_mixup(section.read(Settings, **shape))
+    section.read(_UnsupportedSettings)
+    section.warn_of_unread(ignored=IGNORED_OPTIONS)
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")
 
@@ -104,3 +142,16 @@ def read_settings(section: Section) -> Settings:
             "subdivisions",
         )
     return replace(settings, batch=batch * settings.time_steps)
+
+
+def _resolve_mixup(settings: Settings) -> Settings:
+    """Turn Darknet's numbered `mixup` modes into flags. `cutmix` and `mosaic` override them."""
+    mode = settings.mixup
+    if settings.cutmix or settings.mosaic:
+        return replace(settings, mixup=0)
+    return replace(
+        settings,
+        mixup=int(mode == _MIXUP),
+        cutmix=mode in (_CUTMIX, _CUTMIX_AND_MOSAIC),
+        mosaic=mode in (_MOSAIC, _CUTMIX_AND_MOSAIC),
+    )

@@ -47,20 +47,6 @@ def test_reorg3d_reversed_undoes_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "section",
-    [
-        "[dropout] dropblock=1",
-        "[softmax] spatial=1",
-        "[conv_lstm] pad=1 shortcut=1",
-        "[detection] side=2 classes=2 num=2 random=1",
-    ],
-)
-def test_what_is_not_implemented_is_warned_of_by_name(tmp_path, caplog, section):
-    made(tmp_path, NET, section)
-    assert f"the option {section.split()[-1][:-2]} is not supported" in caplog.text
-
-
-@pytest.mark.parametrize(
     ("section", "cause"),
     [
         ("[conv_lstm] pad=1 bottleneck=1", "bottleneck=1 is not supported"),
@@ -70,6 +56,6 @@ def test_what_is_not_implemented_is_warned_of_by_name(tmp_path, caplog, section)
         ("[crop] crop_width=5", "cannot crop 5 x 1"),
     ],
 )
-def test_or_refused(tmp_path, section, cause):
+def test_what_cannot_be_built_is_refused(tmp_path, section, cause):
     with pytest.raises(DusknetError, match=rf"made.cfg:\d+: .*{cause}"):
         made(tmp_path, NET, section)

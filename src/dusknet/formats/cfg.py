@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath, did_you_mean, located
 from dusknet.formats.files import find_path
-from dusknet.formats.options import parse_option
-from dusknet.formats.text import Line, excerpt, read_statements, split_assignment
+from dusknet.formats.options import Refused, find_refusal, parse_option
+from dusknet.formats.text import Line, check_decoded, excerpt, read_statements, split_assignment
 from dusknet.notices import log
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Section:
     line: int | None = None
     values: dict[str, Line] = field(default_factory=dict)
     _known: set[str] = field(default_factory=set)
+    _untrainable: list[str] = field(default_factory=list)
 
     def add(self, line: Line) -> None:
         key, value = split_assignment(line, self.path)
@@ -47,11 +48,27 @@ class Section:
                     parsed[option.name] = parse_option(text, option.type)
                 except ValueError as error:
                     raise self.error(f"{key}={text} {error}", key) from None
+                if parsed[option.name] != option.default and (when := find_refusal(option.type)):
+                    self.refuse(key, when)
             elif text is not None:
                 raise self.error(f"{key}= has no value", key)
             elif option.default is MISSING and option.name not in defaults:
                 raise self.error(f"[{self.name}] needs {key}={self._misspelling_of(key)}")
         return schema(**parsed)
+
+    def refuse(self, key: str, when: Refused) -> None:
+        """Reject the option's value, either now or in `check_trainable`."""
+        if when is Refused.ON_LOADING:
+            cause = "is not supported, and the network would give other results without it"
+            raise self.error(f"{key}={self.values[key].text} {cause}", key)
+        self._untrainable.append(key)
+
+    def check_trainable(self) -> None:
+        """Raise if the section asks for a way of training that is not implemented."""
+        if self._untrainable:
+            key = self._untrainable[0]
+            cause = "is not supported in training; delete the line to train without it"
+            raise self.error(f"{key}={self.values[key].text} {cause}", key)
 
     def file(self, written: str) -> Path:
         """The file that an option's value names."""
@@ -84,6 +101,7 @@ def read_cfg(path: StrPath) -> list[Section]:
     for number, statement in read_statements(path, limits.CFG_BYTES):
         text = statement.partition("#")[0].strip()
         if text.startswith("[") and text.endswith("]"):
+            check_decoded(Line(number, text), path)
             sections.append(Section(Path(path), text[1:-1].strip(), number))
         elif sections:
             sections[-1].add(Line(number, text))

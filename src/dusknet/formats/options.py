@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from dusknet.errors import did_you_mean
 from dusknet.formats.text import parse_number
@@ -22,7 +23,26 @@ PositiveFloat = Annotated[float, Range(0, inclusive=False)]
 NonNegativeFloat = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, most=1)]
 
+
+class Refused(Enum):
+    """When an option that dusknet does not implement is refused, unless it has its default."""
+
+    ON_LOADING = "on loading"
+    IN_TRAINING = "in training"
+
+
+_Value = TypeVar("_Value")
+Unsupported = Annotated[_Value, Refused.ON_LOADING]
+"""An option with which Darknet computes other outputs."""
+UnsupportedInTraining = Annotated[_Value, Refused.IN_TRAINING]
+"""An option with which Darknet trains differently. A trained model still runs."""
+
 _LARGEST_INT = 2**31 - 1
+
+
+def find_refusal(kind: Any) -> Refused | None:
+    """Return when an option of this type is refused, or None if the option is implemented."""
+    return next((each for each in get_args(kind) if isinstance(each, Refused)), None)
 
 
 def parse_option(text: str, kind: Any) -> Any:
@@ -32,7 +52,8 @@ def parse_option(text: str, kind: Any) -> Any:
         (present,) = (argument for argument in arguments if argument is not NoneType)
         return parse_option(text, present)
     if origin is Annotated:
-        return _check_range(parse_option(text, arguments[0]), arguments[1])
+        value = parse_option(text, arguments[0])
+        return _check_range(value, arguments[1]) if isinstance(arguments[1], Range) else value
     if origin is tuple:
         return tuple(parse_option(item, arguments[0]) for item in text.replace(",", " ").split())
     if origin is Literal:

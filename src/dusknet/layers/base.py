@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from dusknet import limits
 from dusknet.dialect import Dialect
 from dusknet.formats.cfg import Section
-from dusknet.formats.options import NonNegative, NonNegativeFloat
+from dusknet.formats.options import (
+    NonNegative,
+    NonNegativeFloat,
+    Unsupported,
+    UnsupportedInTraining,
+)
 
 INPUT = -1
 """The index of the network's input, among those of the layers' outputs."""
@@ -88,6 +93,16 @@ class CommonOptions:
     """This layer's multiple of the network's rate."""
     stopbackward: NonNegative = 0
     """1 freezes the layers up to here. A larger number holds them until that iteration."""
+    dontload: Unsupported[bool] = False
+    dontloadscales: Unsupported[bool] = False
+    numload: Unsupported[int] = 0
+    dontsave: UnsupportedInTraining[bool] = False
+    onlyforward: UnsupportedInTraining[bool] = False
+    dont_update: UnsupportedInTraining[int] = 0
+    burnin_update: UnsupportedInTraining[int] = 0
+    train_only_bn: UnsupportedInTraining[bool] = False
+    clip: UnsupportedInTraining[float] = 0
+    truth: UnsupportedInTraining[bool] = False
 
 
 class Layer(nn.Module):
@@ -102,6 +117,10 @@ class Layer(nn.Module):
         self.section = site.section
         self.common = site.section.read(CommonOptions)
         self.sources: tuple[int, ...] = (site.previous,)
+
+    def check_trainable(self, subdivisions: int) -> None:
+        """Raise if Darknet would train this layer in a way that is not implemented."""
+        self.section.check_trainable()
 
     def stored(self, layout: Layout) -> list[Tensor]:
         """Views of this layer's tensors, in the order and layout of a weights file."""

@@ -1,10 +1,10 @@
 """[convolutional]"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from dusknet.formats.options import NonNegative, Positive
+from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
 from dusknet.layers.base import Layout, Site
 from dusknet.layers.strided import StridedOptions
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
@@ -27,13 +27,27 @@ class ConvolutionalOptions(WeightedOptions, StridedOptions):
     """The weights file has the filters as its last axis."""
     share_index: int | None = None
     """Use that layer's weights and store none."""
+    cbn: bool = False
+    """Cross mini-batch normalisation. It implies batch norm, and trains if `subdivisions=1`."""
+    coordconv: Unsupported[bool] = False
+    assisted_excitation: UnsupportedInTraining[float] = 0
+    sway: UnsupportedInTraining[bool] = False
+    rotate: UnsupportedInTraining[bool] = False
+    stretch: UnsupportedInTraining[bool] = False
+    stretch_sway: UnsupportedInTraining[bool] = False
+    grad_centr: UnsupportedInTraining[bool] = False
+    reverse: UnsupportedInTraining[float] = 0
+    smooth: UnsupportedInTraining[float] = 0
 
 
 class Convolutional(WeightedLayer):
-    ignored_options = ("bin_output", "stream", "wait_stream")
+    # `angle` acts only with `sway` or `stretch_sway`, and no fork uses `dot`.
+    ignored_options = ("bin_output", "stream", "wait_stream", "angle", "dot")
 
     def __init__(self, site: Site, options: ConvolutionalOptions | None = None) -> None:
         o = options or site.section.read(ConvolutionalOptions)
+        if o.cbn:
+            o = replace(o, batch_normalize=True)
         channels = site.input.channels
         if channels % o.groups or o.filters % o.groups:
             cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
@@ -55,6 +69,15 @@ class Convolutional(WeightedLayer):
 
     def effective_weight(self) -> Tensor:
         return binarize_weights(self.weight) if self.binary_weights else self.weight
+
+    def check_trainable(self, subdivisions: int) -> None:
+        super().check_trainable(subdivisions)
+        if self.options.cbn and subdivisions > 1:
+            cause = (
+                "cbn=1 pools batch statistics over subdivisions, which is not supported in "
+                "training; write batch_normalize=1 in its place, which reads the same weights"
+            )
+            raise self.section.error(cause, "cbn")
 
     def stored(self, layout: Layout) -> list[Tensor]:
         if self.options.share_index is not None:

@@ -22,7 +22,7 @@ class CostOptions:
 
 
 class Cost(LossLayer):
-    ignored_options = ("ratio",)
+    ignored_options = ("ratio", "noobj")  # `noobj` acts only with type=seg
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

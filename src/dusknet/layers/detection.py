@@ -1,12 +1,13 @@
 """[detection]: the head of YOLOv1."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dusknet.devices import full_precision
+from dusknet.formats.options import UnsupportedInTraining
 from dusknet.layers.base import Progress, Site
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.detection_delta import Cells, DetectionRules, detection_delta
@@ -16,6 +17,7 @@ from dusknet.ops.detection_delta import Cells, DetectionRules, detection_delta
 class DetectionOptions(DetectionRules, HeadOptions):
     coords: int = 4
     softmax: bool = False
+    random: UnsupportedInTraining[float] = 0
 
 
 class Detection(Head):
@@ -25,14 +27,11 @@ class Detection(Head):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        o = site.section.read(DetectionOptions)
+        o = self.options = site.section.read(DetectionOptions)
         if o.coords != 4:
             raise site.section.error("only coords=4 is supported", "coords")
         if o.forced and o.num < 2:
             raise site.section.error("forced=1 needs num=2", "forced")
-        if o.random:
-            site.section.warn("the option random is not supported and has no effect", "random")
-        self.options = replace(o, random=0)
         if (needed := o.side**2 * (o.classes + 5 * o.num)) != math.prod(site.input):
             rule = f"side={o.side} squared x (classes={o.classes} + 5 x num={o.num})"
             raise site.section.error(f"needs {needed} inputs, {rule}, but gets {site.input}")

@@ -5,19 +5,24 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.formats.options import NonNegativeFloat
+from dusknet.formats.options import NonNegativeFloat, UnsupportedInTraining
 from dusknet.layers.base import Layer, Site
 
 
 @dataclass(frozen=True, kw_only=True)
 class DropoutOptions:
     probability: NonNegativeFloat = 0.2
+    """The default is 0.5 in pjreddie's dialect."""
+    dropblock: UnsupportedInTraining[bool] = False
 
 
 class Dropout(Layer):
+    ignored_options = ("dropblock_size_rel", "dropblock_size_abs")  # they act only with `dropblock`
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.probability = site.section.read(DropoutOptions).probability
+        options = site.section.read(DropoutOptions, probability=site.dialect.dropout)
+        self.probability = options.probability
         if self.probability >= 1:
             raise site.section.error("probability must be below 1", "probability")
 

@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from dusknet.errors import located
 from dusknet.layers.base import Layer
-from dusknet.notices import warn_once
 
 
 class Empty(Layer):
@@ -21,7 +19,8 @@ class Contrastive(Layer):
     )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
-            cause = "the loss of [contrastive] is not supported, so the embeddings are not trained"
-            warn_once(located(cause, self.section.path, self.section.line))
         return x
+
+    def check_trainable(self, subdivisions: int) -> None:
+        cause = "[contrastive] is not supported in training; delete the section to train without it"
+        raise self.section.error(cause)

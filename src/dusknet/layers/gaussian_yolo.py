@@ -5,12 +5,14 @@ from typing import Literal
 
 from torch import Tensor
 
+from dusknet.formats.options import UnsupportedInTraining
 from dusknet.layers.base import Progress, Site
 from dusknet.layers.head import Predictions
 from dusknet.layers.yolo import Yolo
 from dusknet.ops.gaussian_delta import gaussian_delta, gaussian_outputs, part_deviations
 
-_NOT_SUPPORTED = "new_coords", "focal_loss", "objectness_smooth"
+# Darknet reads these in [yolo] only, so they change nothing there either.
+_NOT_SUPPORTED = "new_coords", "focal_loss"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class GaussianOptions:
     uc_normalizer: float = 1.0
     """The weight of the uncertainties' deltas."""
     yolo_point: Literal["center"] = "center"
+    objectness_smooth: UnsupportedInTraining[bool] = False
 
 
 class GaussianYolo(Yolo):

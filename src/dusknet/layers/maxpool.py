@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dusknet.formats.options import NonNegative, Positive
+from dusknet.formats.options import NonNegative, Positive, Unsupported
 from dusknet.layers.base import Layer, Site
 from dusknet.layers.strided import StridedOptions
 from dusknet.ops.max_pool import max_pool
@@ -19,6 +19,7 @@ class MaxPoolOptions(StridedOptions):
     maxpool_depth: bool = False
     """Pool across channels instead, down to `out_channels`."""
     out_channels: Positive = 1
+    maxpool_zero_nonmax: Unsupported[bool] = False
 
 
 class MaxPool(Layer):
@@ -30,6 +31,9 @@ class MaxPool(Layer):
         if o.maxpool_depth and site.input.channels % o.out_channels:
             cause = f"out_channels must divide the {site.input.channels} input channels"
             raise site.section.error(cause, "out_channels")
+        if o.maxpool_depth and o.antialiasing:
+            cause = "antialiasing is not supported together with maxpool_depth"
+            raise site.section.error(cause, "antialiasing")
 
     def forward(self, x: Tensor) -> Tensor:
         o = self.options

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.devices import full_precision
+from dusknet.formats.options import Refused, Unsupported, UnsupportedInTraining
 from dusknet.layers.base import Progress, Shape, Site
 from dusknet.layers.class_tree import ClassTree
 from dusknet.layers.head import Head, HeadOptions, Predictions
@@ -19,6 +20,10 @@ class RegionOptions(HeadOptions, RegionRules):
     coords: int = 4
     softmax: bool = False
     tree: str | None = None
+    """For detection only: training refuses it."""
+    background: Unsupported[bool] = False
+    map: UnsupportedInTraining[str] = ""
+    classfix: UnsupportedInTraining[int] = 0
 
 
 class Region(Head):
@@ -32,6 +37,10 @@ class Region(Head):
         o = self.options = site.section.read(RegionOptions)
         if o.coords != 4:
             raise site.section.error("only coords=4 is supported", "coords")
+        if o.classfix == -1:  # this value also drops boxes whose objectness is below 0.5
+            site.section.refuse("classfix", Refused.ON_LOADING)
+        if o.tree:
+            site.section.refuse("tree", Refused.IN_TRAINING)
         self.check_input(site, o.num)
         self.register_buffer(
             "anchors", torch.tensor(self.anchor_sizes()[: o.num]), persistent=False
@@ -52,8 +61,6 @@ class Region(Head):
         return Predictions(grid.decode(slots), slots[..., 4], probabilities)
 
     def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
-        if self.tree is not None:
-            raise self.section.error("training with a class tree is not supported", "tree")
         grid = self._grid(x)
         outputs = self._activate(grid.to_slots(x))
         delta = region_delta(outputs, truth, grid, progress.seen, self.options)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.formats.options import NonNegative, Positive
+from dusknet.formats.options import NonNegative, Positive, Unsupported
 from dusknet.layers.base import Layer, Site
 
 
@@ -19,6 +19,7 @@ class ReorgOptions:
     reverse: bool = False
     extra: NonNegative = 0
     """Shuffle nothing: flatten, and append so many zeros."""
+    flatten: Unsupported[bool] = False
 
 
 class Reorg(Layer):

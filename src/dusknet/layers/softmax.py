@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dusknet.devices import full_precision
-from dusknet.formats.options import Positive, PositiveFloat
+from dusknet.formats.options import Positive, PositiveFloat, Unsupported
 from dusknet.layers.base import MASKED, LossLayer, Progress, Site
 from dusknet.layers.class_tree import ClassTree
 
@@ -18,6 +18,7 @@ class SoftmaxOptions:
     temperature: PositiveFloat = 1.0
     tree: str | None = None
     noloss: bool = False
+    spatial: Unsupported[bool] = False
 
 
 class Softmax(LossLayer):

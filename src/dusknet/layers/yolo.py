@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dusknet.formats.options import NonNegative, PositiveFloat
+from dusknet.formats.options import NonNegative, PositiveFloat, UnsupportedInTraining
 from dusknet.layers.base import Progress, Site
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.boxes import shape_similarity
@@ -41,6 +41,7 @@ class YoloOptions(HeadOptions):
     focal_loss: bool = False
     show_details: bool = True
     """Changes only the cost that is reported."""
+    map: UnsupportedInTraining[str] = ""
 
 
 class Yolo(Head):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dusknet.formats.options import NonNegative, Positive
+from dusknet.formats.options import NonNegative, Positive, Unsupported
 from dusknet.layers.base import Layout, Shape, Site
 from dusknet.layers.recurrent.base import Recurrent, State
 from dusknet.layers.recurrent.parts import (
@@ -34,7 +34,7 @@ class ConvLstmOptions(LstmOptions):
     peephole: bool = False
     state_constrain: NonNegative | None = None
     """The cell's largest magnitude, or 0 for any."""
-    bottleneck: bool = False
+    bottleneck: Unsupported[bool] = False
 
 
 class Lstm(Recurrent):
@@ -62,14 +62,13 @@ class Lstm(Recurrent):
 
 
 class ConvLstm(Recurrent):
+    ignored_options = ("shortcut", "time_normalizer")  # they act only with `bottleneck`
     states = 2
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         o = self.options = site.section.read(ConvLstmOptions)
         parts, on_state = site.section.read(ConvolutionalParts), site.fed(Shape(o.output))
-        if o.bottleneck:
-            raise site.section.error("bottleneck=1 is not supported", "bottleneck")
         if o.output % parts.groups:
             raise site.section.error(f"groups must divide output={o.output}", "groups")
         self._groups, self._limit = parts.groups, o.state_constrain
