@@ -99,6 +99,7 @@ class Network(nn.Module):
         `stopbackward=N` and [region] go by `self.seen`, which is the caller's to advance.
         `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
         """
+        self.check_trainable()
         cost, _ = self.loss_and_output(x, truth, seen, len(self.layers) - 1)
         if cost is None:
             raise DusknetError("has no layer with a loss to train on", self.net_section.path)
@@ -133,6 +134,12 @@ class Network(nn.Module):
             return None, output
         total = torch.stack(costs).sum()
         return straight_through(total / len(costs), total), output  # costs average, deltas add
+
+    def check_trainable(self) -> None:
+        """Raise if the cfg asks for a way of training that is not implemented."""
+        self.net_section.check_trainable()
+        for layer in self.layers:
+            layer.check_trainable(self.settings.subdivisions)
 
     def check_input(self, x: Tensor) -> None:
         if x.dim() != 4 or x.shape[1] != self.settings.channels:

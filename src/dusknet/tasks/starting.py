@@ -110,8 +110,8 @@ def check_iterations(net: Network, weights: StrPath | None) -> None:
 def train_on_still_images(net: Network) -> None:
     """Batches are drawn at random, so no state may pass from one image to the next."""
     if net.recurrent and net.settings.time_steps > 1:
-        cause = "training on sequences of frames is not supported: each image is one time step"
-        net.net_section.warn(cause, "time_steps")
+        cause = "training on sequences of frames is not supported; set time_steps=1"
+        raise net.net_section.error(cause, "time_steps")
     net.set_time_steps(1)
 
 

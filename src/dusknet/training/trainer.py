@@ -31,6 +31,7 @@ class Trainer:
     _role = 0  # keeps apart the random numbers of networks that train together
 
     def __init__(self, net: Network, *, precision: str | None = None, team: Team = ALONE) -> None:
+        net.check_trainable()
         self.net, self.team = net, team
         self._passes = passes_for_each(net, team.size)
         self._own_images = net.settings.batch // team.size

@@ -8,7 +8,7 @@ from dusknet.network import Network
 from dusknet.tasks.checking.findings import Findings
 from dusknet.tasks.classifier.guessing import class_count
 from dusknet.tasks.detector.finding import last_head
-from dusknet.tasks.starting import check_batch, check_iterations
+from dusknet.tasks.starting import check_batch, check_iterations, train_on_still_images
 
 
 def examine(cfg: str, weights: str | None = None) -> dict[str, Any]:
@@ -19,6 +19,9 @@ def examine(cfg: str, weights: str | None = None) -> dict[str, Any]:
             facts = _facts(net)
         with findings.gathering():
             check_batch(net)
+        with findings.gathering():
+            net.check_trainable()
+            train_on_still_images(net)
         with findings.gathering():
             if weights:
                 net.load_weights(weights, partial=True)
