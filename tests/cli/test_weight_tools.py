@@ -73,6 +73,17 @@ def test_rescale(run, first):
     assert_alike(before, 2 * (x := torch.rand(2, 3, 12, 20)) - 1, after, x)
 
 
+@pytest.mark.parametrize("first", ["[maxpool] size=3", "[upsample]", "[local_avgpool] size=3"])
+def test_rescale_reaches_past_pooling(run, first):
+    before, after = convert(run, "rescale", [first, "[convolutional] filters=3 size=3"])
+    torch.testing.assert_close(before(2 * (x := torch.rand(2, 3, 12, 20)) - 1), after(x))
+
+
+def test_rgbgr_reaches_past_an_activation(run):
+    before, after = convert(run, "rgbgr", ["[activation] activation=tanh", FLOAT(3)])
+    torch.testing.assert_close(before(x := torch.rand(2, 3, 12, 20)), after(x.flip(1)))
+
+
 def test_average(run):
     for number in range(3):
         net = binary_network(Path(), *LAYERS)
@@ -92,6 +103,11 @@ def test_average(run):
         ("rgbgr made.cfg in out", ["[batchnorm]", FLOAT(3)], "must convolve three channels"),
         ("rgbgr made.cfg in out", ["[empty]", FLOAT(3), "[shortcut] from=0"], "would change"),
         ("rescale made.cfg in out", [XNOR(4)], "cannot be rescaled"),
+        ("rescale made.cfg in out", ["[activation] activation=relu", FLOAT(3)], "alters the image"),
+        ("rescale made.cfg in out", ["[upsample] scale=2", FLOAT(3)], "alters the image"),
+        ("rescale made.cfg in out", ["[l2norm]", FLOAT(3)], "alters the image"),
+        ("rescale made.cfg in out", ["[maxpool] antialiasing=1", FLOAT(3)], "alters the image"),
+        ("rgbgr made.cfg in out", ["[lrn] size=2", FLOAT(3)], "alters the image"),
         ("reset made.cfg in in", [DENSE], "would be lost"),
     ],
 )

@@ -1,12 +1,24 @@
 """Edits to a network's weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from dusknet.errors import DusknetError
+from dusknet.layers.activation import ActivationLayer
+from dusknet.layers.avgpool import AvgPool
+from dusknet.layers.base import Layer
 from dusknet.layers.connected import Connected
 from dusknet.layers.convolutional import Convolutional
+from dusknet.layers.crop import Crop
+from dusknet.layers.dropout import Dropout
+from dusknet.layers.empty import Empty
+from dusknet.layers.l2norm import L2Norm
+from dusknet.layers.local_avgpool import LocalAvgPool
+from dusknet.layers.logistic import Logistic
+from dusknet.layers.maxpool import MaxPool
+from dusknet.layers.route import Route
+from dusknet.layers.upsample import Upsample
 from dusknet.layers.weighted import Normalization, WeightedLayer
 from dusknet.network import Network
 from dusknet.ops.batch_norm import EPSILON
@@ -38,14 +50,14 @@ def add_batch_norm(net: Network) -> None:
 
 @torch.no_grad()
 def swap_red_and_blue(net: Network) -> None:
-    weight = _first_convolution(net).weight
+    weight = _first_convolution(net, _commutes_with_channel_swap).weight
     weight.copy_(weight.flip(1))
 
 
 @torch.no_grad()
 def rescale_input(net: Network) -> None:
     """A network for inputs x from -1 to 1 becomes one for (x + 1) / 2."""
-    layer = _first_convolution(net)
+    layer = _first_convolution(net, _commutes_with_rescaling)
     if layer.options.xnor:
         raise layer.section.error("takes only its input's signs, so it cannot be rescaled", "xnor")
     surplus = layer.effective_weight().sum((1, 2, 3))
@@ -68,7 +80,35 @@ def _make_neutral(norm: Normalization) -> None:
     norm.variance.fill_(1 - EPSILON)
 
 
-def _first_convolution(net: Network) -> Convolutional:
+def _commutes_with_rescaling(layer: Layer) -> bool:
+    """Whether 2x - 1 may as well be taken of the layer's output as of its input."""
+    match layer:
+        case ActivationLayer():
+            return layer.options.activation == "linear"
+        case MaxPool():
+            return not layer.options.antialiasing  # the blur pads with zeros
+        case Upsample():
+            return layer.options.stride > 0 and layer.options.scale == 1
+    return isinstance(layer, Empty | Dropout | Crop | AvgPool | LocalAvgPool | Route)
+
+
+def _commutes_with_channel_swap(layer: Layer) -> bool:
+    """Whether the layer keeps the channels in their order and treats them all alike."""
+    match layer:
+        case MaxPool():
+            return not layer.options.maxpool_depth
+        case Route():
+            return len(layer.sources) == layer.options.groups == 1
+        case ActivationLayer() | Upsample() | L2Norm() | Logistic():
+            return True
+    return _commutes_with_rescaling(layer)
+
+
+def _first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convolutional:
+    """Find the convolution that can absorb a change to the image.
+
+    The change must reach it intact, so every earlier layer must commute with the change.
+    """
     first = next((layer for layer in net.layers if list(layer.parameters())), None)
     if first is None:
         raise DusknetError("has no convolution", net.net_section.path)
@@ -83,6 +123,10 @@ def _first_convolution(net: Network) -> Convolutional:
     ):
         raise first.section.error("a later layer shares these weights, and would change too")
     index = net.layers.index(first)
+    for layer in net.layers[:index]:
+        if not commutes(layer):
+            cause = "alters the image before the first convolution, so no edit of its weights fits"
+            raise layer.section.error(f"[{layer.section.name}] {cause}")
     for layer in net.layers[index + 1 :]:
         if min(layer.sources) < index:
             raise layer.section.error(
