@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -16,6 +17,7 @@ from dusknet.notices import Tally
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _AT_AN_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # no letter before it, or none after
+_SEPARATORS = re.compile(r"[\s_-]+")
 _PLURALS = "", "s", "es"
 
 
@@ -27,8 +29,12 @@ class ClassifiedImages:
 
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
     """An image whose path names no class, or several alike, is warned of and left out."""
-    finder, images, classes, notes = ClassFinder(labels), [], [], []
-    for number, written, image in read_image_entries(listing):
+    entries, images, classes, notes = read_image_entries(listing), [], [], []
+    # Above the images' own folders, one that all of them share says nothing of their classes.
+    outer = [_as_path(entry.written).parts[:-2] for entry in entries]
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*outer, strict=False))
+    finder = ClassFinder(labels, shared_folders=len(list(shared)))
+    for number, written, image in entries:
         found, doubt = finder.find(written)
         if doubt:
             notes.append((number, f"{written} {doubt}", found is None))
@@ -46,19 +52,29 @@ def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages
 
 
 class ClassFinder:
-    """Of the labels in a path, whole words beat parts of words, and inner names beat outer ones."""
+    """Finds the class that a path names.
 
-    def __init__(self, labels: list[str]) -> None:
-        self._labels = labels
+    The innermost folder that is named after a class decides, not counting the path's first
+    `shared_folders`. Without such a folder, labels are looked for inside the names: whole words
+    beat parts of words, and inner names beat outer ones.
+    """
+
+    def __init__(self, labels: list[str], shared_folders: int = 0) -> None:
+        self._labels, self._shared_folders = labels, shared_folders
+        self._by_name: dict[str, set[int]] = defaultdict(set)
         self._by_words: dict[tuple[str, ...], set[int]] = defaultdict(set)
         for number, label in enumerate(labels):
-            self._by_words[tuple(_WORD.findall(label))].add(number)
+            self._by_name[_normalize(label)].add(number)
+            self._by_words[tuple(_WORD.findall(label.casefold()))].add(number)
         self._most_words = max(map(len, self._by_words))
         self._in_folder = lru_cache(4096)(self._as_words)
 
     def find(self, written: str) -> tuple[int | None, str | None]:
         """The class, if there is just one, and any words of doubt."""
-        path = PurePosixPath(written.replace("\\", "/"))
+        path = _as_path(written)
+        for folder in reversed(path.parts[self._shared_folders : -1]):
+            if len(named := self._match_folder(folder)) == 1:
+                return min(named), None
         names, text = [path.name, *reversed(path.parts[:-1])], str(path)
         by_name = [self._as_words(path.stem), *map(self._in_folder, names[1:])]
         whole = [self._longest(found, text) for found in by_name]
@@ -73,13 +89,22 @@ class ClassFinder:
         (number,) = found
         return number, None if candidates else f"has {self._labels[number]} only inside a word"
 
+    def _match_folder(self, name: str) -> set[int]:
+        """Return the labels that equal the name, apart from case, separators and a plural."""
+        for ending in _PLURALS:
+            if found := self._by_name.get(_normalize(name).removesuffix(ending)):
+                exact = name.removesuffix(ending)
+                return {number for number in found if self._labels[number] == exact} or found
+        return set()
+
     def _as_words(self, name: str) -> set[int]:
-        words, found = _WORD.findall(name), set()
+        words, found = _WORD.findall(name.casefold()), set()
         for end, last in enumerate(words):
             for start in range(max(0, end + 1 - self._most_words), end + 1):
                 for ending in _PLURALS:
                     phrase = (*words[start:end], last.removesuffix(ending))
-                    found |= self._by_words.get(phrase, set())
+                    alike = self._by_words.get(phrase, set())
+                    found |= {number for number in alike if self._labels[number] in name} or alike
         return found
 
     def _at_a_words_edge(self, name: str) -> set[int]:
@@ -91,7 +116,8 @@ class ClassFinder:
 
     def _longest(self, numbers: set[int], text: str) -> set[int]:
         """Those whose label the text holds, unless only as a part of another's."""
-        held = {number: self._labels[number] for number in numbers if self._labels[number] in text}
+        spelled = {number: _unify_separators(self._labels[number]) for number in numbers}
+        held = {n: label for n, label in spelled.items() if label in _unify_separators(text)}
         return {
             number
             for number, label in held.items()
@@ -106,3 +132,17 @@ class ClassFinder:
 
     def _several(self, numbers: set[int]) -> str:
         return f"names several classes: {', '.join(self._labels[n] for n in sorted(numbers))}"
+
+
+def _as_path(written: str) -> PurePosixPath:
+    return PurePosixPath(written.replace("\\", "/"))
+
+
+def _unify_separators(text: str) -> str:
+    """Spell `No-Mask` and `no mask` as `no_mask`."""
+    return _SEPARATORS.sub("_", text.casefold())
+
+
+def _normalize(name: str) -> str:
+    """Spell `No-Mask` and `no_mask` as `nomask`."""
+    return _SEPARATORS.sub("", name.casefold())
