@@ -1,13 +1,17 @@
 """A classifier on a list of images: `classifier valid` in its forms, `test` and `label`."""
 
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Unpack
 
-from dusknet.cli.classifying import open_classifier
+from torch import Tensor
+
+from dusknet.cli.classifying import ClassifierProject, open_classifier
 from dusknet.cli.project import ModelFlags
 from dusknet.console.lines import accuracy_line
 from dusknet.data.class_labels import read_classified_images
-from dusknet.formats.lists import read_image_list, read_names
+from dusknet.formats.lists import read_entries, read_names, select_images
 from dusknet.tasks.classifier import views
 from dusknet.tasks.classifier.scoring import running_accuracy
 
@@ -37,15 +41,30 @@ valid_many_scales = partial(_validate, views.many_scales)
 
 def test(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
     project = open_classifier(data, cfg, weights, None, model)
-    paths = read_image_list(project.data.file("test"))
-    for index, probabilities in project.classifier.scan(paths, views.stretched):
-        print(paths[index], *(f"{value:g}" for value in probabilities.tolist()), sep="\t")
+    for path, probabilities in _classify_list(project, views.stretched):
+        values = [] if probabilities is None else probabilities.tolist()
+        print(path, *(f"{value:g}" for value in values), sep="\t")
 
 
 def label(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
     project = open_classifier(data, cfg, weights, None, model)
-    names, paths = project.names(), read_image_list(project.data.file("test"))
-    found = dict.fromkeys(range(len(paths)), "")  # an unreadable image keeps its line
-    for index, probabilities in project.classifier.scan(paths, views.centre):
-        found[index] = names[int(probabilities.argmax())]
-    print(*found.values(), sep="\n")
+    names = project.names()
+    for _, probabilities in _classify_list(project, views.centre):
+        print("" if probabilities is None else names[int(probabilities.argmax())])
+
+
+def _classify_list(
+    project: ClassifierProject, shown: views.Views
+) -> Iterator[tuple[Path, Tensor | None]]:
+    """Yield a result for every entry of the `test` list, so that the output lines up with it.
+
+    The probabilities are None for an image that is missing or cannot be decoded.
+    """
+    listing = project.data.file("test")
+    entries = read_entries(listing)
+    images, remaining = select_images(entries, listing), iter(entries)
+    for index, probabilities in project.classifier.scan([each.image for each in images], shown):
+        while (entry := next(remaining)) != images[index]:
+            yield entry.image, None
+        yield entry.image, probabilities
+    yield from ((entry.image, None) for entry in remaining)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dusknet.errors import DusknetError, StrPath, located
 from dusknet.formats.files import find_path
 from dusknet.formats.text import read_lines, unquote
-from dusknet.notices import Tally, log, printable
+from dusknet.notices import Tally, log, printable, warn_once
 
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
@@ -33,12 +33,28 @@ class Entry(NamedTuple):
 
 
 def files_in(folder: Path) -> list[Path]:
-    """In the folder and below it, without what is hidden or an archiver's leftovers."""
-    files = []
-    for home, folders, names in os.walk(folder):
-        folders[:] = (name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += [Path(home, name) for name in names if not name.startswith(".")]
-    return sorted(files)
+    """In the folder and below it, without what is hidden or an archiver's leftovers.
+
+    Linked folders are searched after the real ones, so a folder that can be reached in several
+    ways is listed once, under its own name if it has one here.
+    """
+    files, visited, roots, top = [], set(), [folder], folder.resolve()
+    for root in roots:  # grows as links are found
+        for home, folders, names in os.walk(root, onerror=_warn_of_unreadable_folder):
+            if (real := Path(home).resolve()) in visited:
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+            files += [Path(home, name) for name in names if not name.startswith(".")]
+            links = filter(Path.is_symlink, (Path(home, name) for name in folders))
+            # A link to an enclosing folder is a loop, and would bring in unrelated files.
+            roots += [link for link in links if link.resolve() not in (*top.parents, *real.parents)]
+    return sorted(files, key=lambda path: path.parts)
+
+
+def _warn_of_unreadable_folder(error: OSError) -> None:
+    warn_once(located(f"cannot be searched: {error.strerror}; skipped", error.filename))
 
 
 def read_images_in(source: StrPath) -> list[Path]:
@@ -57,18 +73,28 @@ def read_image_list(path: Path) -> list[Path]:
 
 def read_image_entries(path: Path) -> list[Entry]:
     """The listed images that exist. Every other entry is warned of."""
-    lines = read_lines(path)
-    if not lines:
+    return select_images(read_entries(path), path)
+
+
+def read_entries(path: Path) -> list[Entry]:
+    """Read every entry of a list, whether or not its file exists."""
+    lines = ((number, unquote(text)) for number, text in read_lines(path))
+    return [Entry(number, written, find_path(written, beside=path)) for number, written in lines]
+
+
+def select_images(entries: list[Entry], path: Path) -> list[Entry]:
+    """Keep the entries of the list `path` that name an existing image, and warn of the others."""
+    if not entries:
         raise DusknetError("lists no images", path)
     images, problems = [], []
-    for number, text in lines:
-        image = find_path(unquote(text), beside=path)
+    for entry in entries:
+        number, text, image = entry
         if image.suffix.lower() in _NOT_IMAGES or image.name.startswith(("._", ".DS_Store")):
             problems.append(("entries that are not images", f"{text} is not an image", number))
         elif not _is_file(image):
             problems.append(("missing images", f"{text} does not exist", number))
         else:
-            images.append(Entry(number, unquote(text), image))
+            images.append(entry)
     if not images:
         _, cause, number = problems[0]
         raise DusknetError(f"{cause}, and no other line names an image that does", path, number)

@@ -9,10 +9,9 @@ from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import make_folder
 from dusknet.formats.found import Found
-from dusknet.formats.labels import Truth
-from dusknet.formats.lists import read_image_list
+from dusknet.formats.labels import Truth, label_path
+from dusknet.formats.lists import read_entries, read_image_list
 from dusknet.formats.results import write_coco, write_voc
-from dusknet.formats.text import read_lines
 from dusknet.metrics.average_precision import MapOptions, MapReport, MapTally
 from dusknet.metrics.recall import Recall
 from dusknet.notices import Tally
@@ -60,12 +59,19 @@ class ValidationSet:
     def _read_difficult(self, data: DataFile) -> list[Truth]:
         """A list parallel to `valid`, of which only the label files need exist."""
         listing = data.file("difficult")
-        images = [data.section.file(line.text) for line in read_lines(listing)]
-        if len(images) != len(self._data):
-            cause = f"has {len(images)} lines, but must match the {len(self._data)} of `valid`"
+        entries, valid = read_entries(listing), read_entries(data.file("valid", "train"))
+        if len(entries) != len(valid):
+            cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
             raise DusknetError(cause, listing)
+        # Pair the lines before leaving out missing images, which would shift the later ones.
+        paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
+        boxes = []
         with Tally() as tally:
-            return [read_image_labels(image, len(self._names), tally) for image in images]
+            for path in (paired[image] for image in self._data.images):
+                # The image need not exist, so its label file tells what the path is relative to.
+                image = path if label_path(path).exists() else listing.parent / path
+                boxes.append(read_image_labels(image, len(self._names), tally))
+        return boxes
 
 
 def write_submission(
