@@ -3,13 +3,13 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from dusknet.errors import DusknetError, located
 from dusknet.formats.files import read_bytes
-from dusknet.formats.text import parse_number
+from dusknet.formats.text import parse_number, read_lines
 from dusknet.notices import Tally
 
 
@@ -21,13 +21,15 @@ class NamedBox(NamedTuple):
     top: float
     right: float
     bottom: float
+    difficult: bool = False
+    """VOC's mark for an object that counts neither as found nor as missed."""
 
 
 @dataclass
 class Annotated:
     source: Path
     image: str
-    """As the source names it."""
+    """As the source names it, or empty if the source's own name has to tell."""
     size: tuple[float, float]
     """Zero where the source does not tell."""
     boxes: list[NamedBox] = field(default_factory=list)
@@ -38,6 +40,7 @@ def read_coco(path: Path, tally: Tally) -> tuple[list[Annotated], list[str]]:
     try:
         whole = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
+        read_lines(path)  # raises a more helpful error if the encoding is at fault
         line = getattr(error, "lineno", None)
         raise DusknetError(f"is not valid JSON: {error}", path, line) from None
     if not (isinstance(whole, dict) and {"images", "annotations", "categories"} <= whole.keys()):
@@ -80,6 +83,7 @@ def read_voc(path: Path) -> Annotated | None:
     try:
         root = ElementTree.fromstring(read_bytes(path))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
+        read_lines(path)  # raises a more helpful error if the encoding is at fault
         line, _ = getattr(error, "position", (None, None))
         raise DusknetError(f"is not valid XML: {error}", path, line) from None
     if root.tag != "annotation":
@@ -92,13 +96,16 @@ def read_voc(path: Path) -> Annotated | None:
         except ValueError:
             raise DusknetError(f"<{key}> must be a number, not {text!r}", path) from None
 
-    boxes = [
-        NamedBox(
-            each.findtext("name", "").strip(),
-            *(number(each, f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")),
+    boxes = []
+    for each in root.findall("object"):
+        left, top, right, bottom = (
+            number(each, f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")
         )
-        for each in root.findall("object")
-    ]
+        difficult = each.findtext("difficult", "").strip().lower() in ("1", "true")
+        name = each.findtext("name", "").strip()
+        boxes.append(NamedBox(name, left, top, right, bottom, difficult))
     size = number(root, "size/width", "0"), number(root, "size/height", "0")
-    named = root.findtext("filename", "").strip()
-    return Annotated(path, named if Path(named).stem == path.stem else path.name, size, boxes)
+    # <filename> goes stale when files are renamed, so it counts only if it fits this file's name.
+    named = PureWindowsPath(root.findtext("filename", "").strip())
+    fits = named.suffix and path.stem in (named.stem, named.name)
+    return Annotated(path, named.as_posix() if fits else "", size, boxes)

@@ -1,20 +1,55 @@
-"""Image files, as upright 8-bit arrays of shape (height, width, channels)."""
+"""Image files, as upright 8-bit arrays of shape (height, width, channels).
 
+The EXIF orientation tag alone turns an image, as it does in browsers and in OpenCV. Pillow would
+also follow an orientation in XMP, so the turning is done here and not left to either decoder.
+"""
+
+import struct
 from io import BytesIO
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes, write_atomically
-from dusknet.formats.image_headers import plain_size
+from dusknet.formats.image_headers import find_jpeg_exif, plain_size
 
 Pixels = NDArray[np.uint8]
+
+_DECODING_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+
+
+class Orientation(NamedTuple):
+    """The steps that turn stored pixels upright, in the order in which they are taken."""
+
+    transpose: bool = False
+    mirror_x: bool = False
+    mirror_y: bool = False
+
+
+_ORIENTATIONS: dict[object, Orientation] = {
+    2: Orientation(mirror_x=True),
+    3: Orientation(mirror_x=True, mirror_y=True),
+    4: Orientation(mirror_y=True),
+    5: Orientation(transpose=True),
+    6: Orientation(transpose=True, mirror_x=True),
+    7: Orientation(transpose=True, mirror_x=True, mirror_y=True),
+    8: Orientation(transpose=True, mirror_y=True),
+}
+
+
+class StoredImage(NamedTuple):
+    size: tuple[int, int]
+    """The width and height before the image is turned upright."""
+    orientation: Orientation
+    """How `read_image` turns it."""
+    pillow_orientation: Orientation
+    """How a labelling tool that is built on Pillow turns it, which may go by XMP."""
 
 
 def read_image(path: StrPath) -> Pixels:
@@ -23,25 +58,58 @@ def read_image(path: StrPath) -> Pixels:
     # OpenCV decodes wholly outside the GIL, but passes a file that is cut short in silence.
     if size := plain_size(data, data):
         _check_size(size, path)
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
         if pixels is not None:
-            return cast(Pixels, pixels)
+            return _turn_upright(cast(Pixels, pixels), _parse_orientation(find_jpeg_exif(data)))
     try:
-        _check_size((image := Image.open(BytesIO(data))).size, path)
-        return from_pillow(image)
+        image = Image.open(BytesIO(data))
     except UnidentifiedImageError:
         raise DusknetError("is not an image in any known format", path) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _DECODING_ERRORS as error:
         raise DusknetError(f"cannot be decoded: {error}", path) from error
+    _check_size(image.size, path)
+    return from_pillow(image, path)
 
 
-def stored_size(path: Path) -> tuple[tuple[int, int], int]:
-    """The width and height before the image is turned upright, and its EXIF orientation."""
+def inspect_image(path: Path) -> StoredImage:
+    """Read an image's size and orientation. The size is zero if the file cannot be read."""
     try:
         with Image.open(path) as image:
-            return image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return (0, 0), 1
+            by_pillow = _get_orientation(image.getexif())
+            if isinstance(image, TiffImagePlugin.TiffImageFile):
+                # Pillow turns a TIFF itself while decoding it, and may report the turned size.
+                tags = image.tag_v2
+                size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+                return StoredImage(size, by_pillow, by_pillow)
+            return StoredImage(image.size, _parse_orientation(image.info.get("exif")), by_pillow)
+    except (*_DECODING_ERRORS, struct.error):
+        return StoredImage((0, 0), Orientation(), Orientation())
+
+
+def _parse_orientation(block: bytes | None) -> Orientation:
+    """Read the orientation in an EXIF block. A missing or damaged block turns nothing."""
+    if not block:
+        return Orientation()
+    try:
+        (exif := Image.Exif()).load(block)
+        return _get_orientation(exif)
+    except (*_DECODING_ERRORS, struct.error):
+        return Orientation()
+
+
+def _get_orientation(exif: Image.Exif) -> Orientation:
+    return _ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation), Orientation())
+
+
+def _turn_upright(pixels: Pixels, orientation: Orientation) -> Pixels:
+    if orientation.transpose:
+        pixels = cast(Pixels, cv2.transpose(pixels))
+    if orientation.mirror_x:
+        pixels = cast(Pixels, cv2.flip(pixels, 1))
+    if orientation.mirror_y:
+        pixels = cast(Pixels, cv2.flip(pixels, 0))
+    return pixels
 
 
 def _check_size(size: tuple[int, int], path: StrPath) -> None:
@@ -50,11 +118,18 @@ def _check_size(size: tuple[int, int], path: StrPath) -> None:
         raise DusknetError(cause, path)
 
 
-def from_pillow(image: Image.Image) -> Pixels:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+def from_pillow(image: Image.Image, path: StrPath | None = None) -> Pixels:
+    """Return the image upright and in RGB. Pillow decodes lazily, so a damaged file fails here."""
+    try:
+        image.load()
+        orientation = _parse_orientation(image.info.get("exif"))
+        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        pixels = np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+    except _DECODING_ERRORS as error:
+        name = path or getattr(image, "filename", None) or "the PIL image"
+        raise DusknetError(f"cannot be decoded: {error}", name) from error
+    return _turn_upright(pixels, orientation)
 
 
 def with_channels(pixels: Pixels, channels: int) -> Pixels:

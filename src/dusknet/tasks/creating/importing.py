@@ -2,23 +2,20 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dusknet.data.dataset import read_image_labels
 from dusknet.errors import DusknetError, located
 from dusknet.formats.annotations import Annotated, read_coco, read_voc
-from dusknet.formats.images import stored_size
+from dusknet.formats.images import StoredImage, inspect_image
 from dusknet.formats.labels import Truth, label_path
 from dusknet.notices import Tally, log
 from dusknet.tasks.creating.splitting import split_named
-
-# The EXIF orientations that swap x and y, and which of the two they then mirror.
-_TURNS = {5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -29,18 +26,23 @@ class Imported:
     """The images whose labels are in no Darknet label file yet."""
     sources: dict[Path, Path]
     """The file in another format that labels an image."""
+    difficult: dict[Path, Truth]
+    """The boxes that VOC marks as difficult, which are not among `labels`."""
 
 
 def import_boxes(folder: Path, files: list[Path], images: list[Path], names: list[str]) -> Imported:
     """Darknet's label files win over the other formats, and are never changed."""
-    labels, converted = {}, []
+    labels, converted, difficult = {}, [], {}
     with Tally() as tally:
         foreign, their_names = _foreign(files, images, tally)
         names = names or their_names
         numbers = {name: number for number, name in enumerate(names)}
-        for image in images:
-            entry, own = foreign.get(image), label_path(image)
-            theirs = None if entry is None else _as_truth(entry, image, numbers, tally)
+        label_files = {image: label_path(image) for image in images}
+        _check_label_files_differ(label_files, foreign)
+        for image, own in label_files.items():
+            entry, theirs = foreign.get(image), None
+            if entry:
+                theirs, difficult[image] = _as_truth(entry, image, numbers, tally)
             if theirs is not None and not own.exists():
                 labels[image] = theirs
                 converted.append(image)
@@ -59,7 +61,20 @@ def import_boxes(folder: Path, files: list[Path], images: list[Path], names: lis
         names = [f"class{number}" for number in range(classes)]
         cause = "holds no file of names, so the classes are numbered; see -names"
         log.warning(located(cause, folder))
-    return Imported(names, labels, converted, {image: e.source for image, e in foreign.items()})
+    sources = {image: entry.source for image, entry in foreign.items()}
+    return Imported(names, labels, converted, sources, difficult)
+
+
+def _check_label_files_differ(
+    label_files: dict[Path, Path], foreign: dict[Path, Annotated]
+) -> None:
+    """Refuse images such as dog.png and dog.jpg, which Darknet gives the same boxes."""
+    owners: dict[Path, Path] = {}
+    for image, path in label_files.items():
+        other = owners.setdefault(path, image)
+        if other != image and (image in foreign or other in foreign or path.exists()):
+            cause = f"would share the label file {path} with {other}; rename or remove one of them"
+            raise DusknetError(cause, image)
 
 
 def _foreign(
@@ -71,56 +86,119 @@ def _foreign(
         try:
             if path.suffix.lower() == ".json":
                 more, their_names = read_coco(path, tally)
-                entries, names = entries + more, names + their_names
+                entries += more
+                names += their_names
             elif path.suffix.lower() == ".xml" and (entry := read_voc(path)):
                 entries.append(entry)
         except DusknetError as error:
             tally.warn("unreadable annotation files", f"{error}; skipped")
     names += sorted({box.name for entry in entries for box in entry.boxes})
 
-    by_stem = defaultdict(list)
-    for image in images:
-        by_stem[image.stem].append(image)
+    index = _ImageIndex(images)
+    choices = [(entry, _find_candidates(entry, index)) for entry in entries]
     found: dict[Path, Annotated] = {}
-    for entry in entries:
-        named = Path(entry.image.replace("\\", "/"))
-        matches = _nearest(
-            by_stem[named.stem] or by_stem[Path(named.stem).stem], entry.source, named
-        )
+    # dog.png.xml may label dog.png.jpg or dog.png, so it takes the one that no other file does.
+    for entry, candidates in sorted(choices, key=lambda choice: len(choice[1])):
+        free = [matches for matches in candidates if matches[0] not in found]
+        matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
         if len(matches) != 1:
-            cause = f"{len(matches)} images match {entry.image}, so its boxes are skipped"
+            cause = f"{len(matches)} images match {named}, so its boxes are skipped"
             tally.warn("annotations without one image", located(cause, entry.source))
         elif (first := found.setdefault(matches[0], entry)).boxes != entry.boxes:
-            cause = f"{first.source} has other boxes for {entry.image}, and those are used"
+            cause = f"{first.source} has other boxes for {named}, and those are used"
             tally.warn("images annotated twice", located(cause, entry.source))
     return found, list(dict.fromkeys(names))
 
 
-def _nearest(images: list[Path], source: Path, named: Path) -> list[Path]:
+class _ImageIndex:
+    """A set of images that is narrowed down by one property of their paths at a time.
+
+    Each grouping is computed once, so a search takes no longer when many images share a name.
+    """
+
+    def __init__(self, images: list[Path]) -> None:
+        self.images = images
+        self._groups: dict[Hashable, dict[object, _ImageIndex]] = {}
+
+    def select(self, key: Callable[..., object], value: object, *args: int) -> "_ImageIndex | None":
+        """Return the images for which `key(image, *args)` is `value`, or None if there are none."""
+        if (key, args) not in self._groups:
+            groups = defaultdict(list)
+            for image in self.images:
+                groups[key(image, *args)].append(image)
+            self._groups[key, args] = {each: _ImageIndex(group) for each, group in groups.items()}
+        return self._groups[key, args].get(value)
+
+
+def _get_stem(image: Path) -> str:
+    return image.stem
+
+
+def _get_part(image: Path, position: int) -> str | None:
+    parts = image.parts
+    return parts[position] if -len(parts) <= position < len(parts) else None
+
+
+def _get_split(image: Path) -> str | None:
+    return split_named(*image.parent.parts[::-1])
+
+
+def _find_candidates(entry: Annotated, index: _ImageIndex) -> list[list[Path]]:
+    """Return the best matching images for each way to read the entry's name, likeliest first."""
+    source, named = entry.source, Path(entry.image.replace("\\", "/"))
+    groups = [index.select(_get_stem, named.stem)]
+    if not any(groups) and source.suffix.lower() == ".xml":
+        groups = [index.select(_get_stem, source.stem), index.select(_get_part, source.stem, -1)]
+    return [_nearest(group, source, named) for group in groups if group]
+
+
+def _nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
     """Of images with one stem, those most like the name, nearest the source, and of its split."""
+    from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(named.parts))]
+    for parts in from_the_end, list(enumerate(source.parts)):
+        for position, part in parts:
+            if len(group.images) == 1 or not (alike := group.select(_get_part, part, position)):
+                break
+            group = alike
+    return (group.select(_get_split, split_named(source.stem)) or group).images
 
-    def closeness(image: Path) -> tuple[int, ...]:
-        pairs = (image.parts[::-1], named.parts[::-1]), (image.parts, source.parts)
-        shared = (len([*takewhile(bool, map(eq, *pair))]) for pair in pairs)
-        return *shared, split_named(*image.parent.parts[::-1]) == split_named(source.stem)
 
-    best = max(map(closeness, images), default=None)
-    return [image for image in images if closeness(image) == best]
-
-
-def _as_truth(entry: Annotated, image: Path, numbers: dict[str, int], tally: Tally) -> Truth:
-    stored, orientation = stored_size(image)
-    upright = stored[::-1] if orientation in _TURNS else stored
-    size = entry.size if min(entry.size) > 0 else upright
-    unturned = size == stored != upright  # the labelling tool took no notice of the EXIF tag
-    rows = []
-    for name, *corners in entry.boxes:
-        points = (np.reshape(corners, (2, 2)) / size).clip(0, 1)
-        low, high = np.sort(abs(_TURNS[orientation] - points[:, ::-1]), 0) if unturned else points
+def _as_truth(
+    entry: Annotated, image: Path, numbers: dict[str, int], tally: Tally
+) -> tuple[Truth, Truth]:
+    """Return the plain boxes and the difficult ones, as fractions of the upright image."""
+    stored = inspect_image(image)
+    plain: list[list[float]] = []
+    difficult: list[list[float]] = []
+    for box in entry.boxes:
+        name, corners = box.name, [box.left, box.top, box.right, box.bottom]
+        low, high = _place_upright(np.reshape(corners, (2, 2)), entry.size, stored)
         if name in numbers and math.isfinite(sum(corners)) and (high > low).all():
+            rows = difficult if box.difficult else plain
             rows.append([*(low + high) / 2, *high - low, numbers[name]])
         else:
             flaw = "has no area in the image" if name in numbers else "is not among the names"
-            cause = f"the box {name!r} at {corners} in {entry.image} {flaw}; skipped"
+            cause = f"the box {name!r} at {corners} in {image.name} {flaw}; skipped"
             tally.warn("unusable boxes", located(cause, entry.source))
-    return np.array(rows, np.float32).reshape(-1, 5)
+    return np.array(plain, np.float32).reshape(-1, 5), np.array(difficult, np.float32).reshape(
+        -1, 5
+    )
+
+
+def _place_upright(
+    corners: NDArray[np.float64], size: tuple[float, float], stored: StoredImage
+) -> NDArray[np.float64]:
+    """Convert a box's two corners from pixels to fractions of the image that `read_image` gives.
+
+    `size` is that of the image as the labelling tool showed it. If it is the upright size with
+    width and height swapped, the tool turned the image differently, and the box is turned to fit.
+    """
+    upright = stored.size[::-1] if stored.orientation.transpose else stored.size
+    points = (corners / (size if min(size) > 0 else upright)).clip(0, 1)
+    if size != upright[::-1] or size == upright:
+        return points
+    if stored.orientation.transpose:  # the tool ignored the EXIF tag
+        return np.sort(abs(np.array(stored.orientation[1:]) - points[:, ::-1]), 0)
+    if stored.pillow_orientation.transpose:  # the tool followed XMP
+        return np.sort(abs(np.array(stored.pillow_orientation[1:]) - points)[:, ::-1], 0)
+    return points

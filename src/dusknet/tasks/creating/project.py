@@ -8,11 +8,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from dusknet.data.class_labels import ClassFinder
+from dusknet.data.dataset import NO_BOXES
 from dusknet.errors import DusknetError
 from dusknet.formats.cfg_editing import CfgText
 from dusknet.formats.files import make_folder, write_text
-from dusknet.formats.labels import label_path, write_labels
+from dusknet.formats.labels import Truth, label_path, write_labels
 from dusknet.formats.lists import files_in, read_images_in
+from dusknet.formats.text import UNDECODED
 from dusknet.network import Network
 from dusknet.notices import quietly
 from dusknet.tasks.creating import tailoring
@@ -49,7 +51,9 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     data, cfg, names_file, train_file, valid_file, start = files = [
         folder / (base + e) for e in endings
     ]
-    if taken := next(filter(Path.exists, files), None):
+    difficult_folder = folder / f"{base}_difficult"
+    difficult_file = difficult_folder.with_suffix(".txt")
+    if taken := next(filter(Path.exists, [*files, difficult_folder, difficult_file]), None):
         raise DusknetError("exists already; give the project another -name", taken)
     template, text = Network.from_cfg(wishes.template), CfgText(wishes.template)
     if wishes.weights:
@@ -57,7 +61,12 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     images = [each for each in read_images_in(folder) if each.parent.name not in _MASK_FOLDERS]
     if len(images) < 2:
         raise DusknetError("needs at least two images: one to train on and one to score", folder)
+    for image in images:
+        if UNDECODED.search(str(image.relative_to(folder))):
+            cause = "cannot be listed, because its name is not UTF-8; rename it"
+            raise DusknetError(cause, UNDECODED.sub("?", str(image)))
 
+    difficult: list[Truth] = []
     conversions, names = {}, names_in(wishes.names) if wishes.names else []
     if template.heads:
         present = files_in(folder)
@@ -71,6 +80,7 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
             raise DusknetError("has boxes only in images that are kept for scoring", folder)
         tailoring.fit_detector(text, template, len(names), truth, wishes.seed)
         conversions = {label_path(image): imported.labels[image] for image in imported.converted}
+        difficult = [imported.difficult.get(image, NO_BOXES) for image in valid]
     else:
         names = _classes(folder, images, names)
         outer = {each: each.relative_to(folder).parent.parts for each in images}
@@ -89,6 +99,9 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     write_text(cfg, str(text))
     keys = {"classes": len(names), "train": train_file.name, "valid": valid_file.name}
     keys |= {"names": names_file.name, **({} if net.heads else {"labels": names_file.name})}
+    if any(map(len, difficult)):
+        _write_difficult(difficult_file, difficult_folder, difficult)
+        keys["difficult"] = difficult_file.name
     write_text(
         data, "".join(f"{key} = {value}\n" for key, value in keys.items()) + "backup = backup\n"
     )
@@ -105,6 +118,15 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
         net.save_weights(start)
     task = "detector" if net.heads else "classifier"
     return Created(task, [data, cfg, *[start] * bool(wishes.weights)], notes)
+
+
+def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
+    """Write Darknet's `difficult` list: a label file for each line of the validation list."""
+    make_folder(folder)
+    names = [f"{line}.txt" if len(each) else "none.txt" for line, each in enumerate(boxes, 1)]
+    for name, each in dict(zip(names, boxes, strict=True)).items():
+        write_labels(folder / name, each, decimals=6)
+    write_text(listing, "".join(f"{folder.name}/{name}\n" for name in names))
 
 
 def _splits_named(folder: Path, files: list[Path], imported: Imported) -> dict[Path, str | None]:
@@ -134,9 +156,11 @@ def _built(text: str, template: Path) -> Network:
     with TemporaryDirectory() as scratch, quietly():
         write_text(path := Path(scratch, "new.cfg"), text)
         try:
-            return Network.from_cfg(path)
+            net = Network.from_cfg(path)
+            net.check_trainable()
         except DusknetError as error:
             cause = str(error).removeprefix(f"{path}:")
             raise DusknetError(
-                f"cannot be fitted to these classes; near line {cause}", template
+                f"cannot be trained on these classes; near line {cause}", template
             ) from None
+    return net
