@@ -16,7 +16,7 @@ from dusknet.formats.cfg import Section, read_cfg
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.layers import LAYERS, OTHER_FORKS_LAYERS
 from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site, WeightBudget
-from dusknet.layers.class_tree import ClassTree
+from dusknet.layers.class_tree import TREE_THRESHOLD, ClassTree
 from dusknet.layers.head import Head, Predictions
 from dusknet.layers.recurrent.base import Recurrent
 from dusknet.layers.softmax import Softmax
@@ -140,6 +140,13 @@ class Network(nn.Module):
         self.net_section.check_trainable()
         for layer in self.layers:
             layer.check_trainable(self.settings.subdivisions)
+
+    def check_tree_options(self, threshold: float, class_map: object = None) -> None:
+        """Darknet's `hier` and `map` matter only to a head with a class tree."""
+        for head in self.heads.values():
+            if getattr(head, "tree", None) and (threshold != TREE_THRESHOLD or class_map):
+                cause = f"a class tree is supported only with hier={TREE_THRESHOLD} and no map"
+                raise head.section.error(cause, "tree")
 
     def check_input(self, x: Tensor) -> None:
         if x.dim() != 4 or x.shape[1] != self.settings.channels:

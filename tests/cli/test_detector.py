@@ -10,6 +10,7 @@ import pytest
 from support.projects import edit
 
 import dusknet
+from dusknet.metrics.confusion import Confusion
 
 MODEL = "obj.data net.cfg net.weights"
 BOX_LINE = r"(red|green): \d+%\t\(left_x: +(-?\d+)   top_y: +-?\d+   width: +\d+   height: +\d+\)"
@@ -126,3 +127,25 @@ def test_standard_input_in_any_encoding(project, run, monkeypatch, encoding):
 def test_map_says_when_it_scores_the_training_images(project, run):
     edit(project / "obj.data", "valid=list.txt", "")
     assert "the training images are scored" in run(f"detector map {MODEL}").err
+
+
+def test_hier_is_refused_only_where_it_would_change_the_result(project, run):
+    assert run(f"detector test {MODEL} images/0.png -hier 0.3")[::2] == (0, "")
+    Path("two.tree").write_text("red -1\ngreen 0\n")
+    edit(project / "net.cfg", "[yolo]", "[region]\ntree=two.tree")
+    assert run(f"detector test {MODEL} images/0.png -hier 0.5").code == 0
+    result = run(f"detector test {MODEL} images/0.png -hier 0.3")
+    assert result.code == 1 and "only with hier=0.5" in result.err
+
+
+def test_coco_and_the_confusion_matrix_excuse_difficult_objects(project, run, monkeypatch):
+    run(f"detector test {MODEL} images/0.png -thresh 0.005 -save_labels")
+    Path("images/0.txt").rename("hard.txt")
+    Path("images/0.txt").write_text("0 0.5 0.5 0.01 0.01\n")
+    Path("list.txt").write_text("images/0.png")
+    Path("difficult.txt").write_text("hard.png")
+    edit(project / "obj.data", "classes=2", "difficult=difficult.txt")
+    counts = []
+    monkeypatch.setattr(Confusion, "add", lambda _, found, truth: counts.append(len(found)))
+    result = run(f"detector map {MODEL} -plots")
+    assert f"detections_count = {counts[0]}," in result.out

@@ -1,5 +1,6 @@
 """No command loses an input, an earlier result, or the work that it has done so far."""
 
+import io
 import json
 import os
 import resource
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import cv2
@@ -245,3 +247,26 @@ def test_windows_running_out_of_memory_is_reported(project, run, monkeypatch):
 
     monkeypatch.setattr("torch.nn.functional.interpolate", fail)
     assert "error: out of memory" in run(f"{TEST} images/0.png -nogpu").err
+
+
+def test_windows_may_hold_a_file_open_for_a_moment(project, run, monkeypatch):
+    assert run(f"{TEST} images/0.png").code == 0
+    replace, attempts = Path.replace, count()
+
+    def replace_at_second_attempt(draft, target):
+        if next(attempts) == 0:
+            raise PermissionError(13, "Access is denied")
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", replace_at_second_attempt)
+    monkeypatch.setattr("sys.platform", "win32")
+    assert run("detector calc_anchors obj.data -width 64 -height 32").code == 0
+
+
+def test_windows_writes_any_name_to_a_pipe(project, run, monkeypatch):
+    Path("obj.names").write_text("猫\n犬\n", "utf-8")
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    run(f"detector map {MODEL}")  # Libraries must not see the fake platform as they are imported.
+    monkeypatch.setattr("sys.platform", "win32")
+    run(f"detector map {MODEL}")
+    assert "name = 猫" in pipe.buffer.getvalue().decode()

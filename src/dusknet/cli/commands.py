@@ -17,7 +17,7 @@ from dusknet.cli.flags import (
 
 _NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
 _MODEL = (*_NETWORK, "xnor_padding")
-_DETECTING = ("thresh", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
+_DETECTING = ("thresh", "hier", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
 _TRAINING = ("b", "clear", "seed", "cache_mb", "tensorboard", *_NETWORK)
 _ADVERSARIAL = ("file", "backup", "adversarial_weight", *_TRAINING)
 _PLAIN = (*DEVICE_FLAGS, "dialect")
@@ -96,7 +96,7 @@ COMMANDS = {
         "detector_video.demo",
         (
             *("thresh", "ext_output", "letter_box", "c", "s", "time_limit_sec", "out_filename"),
-            *("json_file_output", "prefix", "dontdraw_bbox", *_MODEL),
+            *("json_file_output", "prefix", "dontdraw_bbox", "hier", *_MODEL),
         ),
         DEMO_FLAGS,
     ),

@@ -17,6 +17,7 @@ from dusknet.formats.labels import label_path, write_labels
 from dusknet.formats.lists import read_names
 from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.results import JsonFrames
+from dusknet.layers.class_tree import TREE_THRESHOLD
 from dusknet.tasks.detector.finding import USUAL_NMS, Detector, Search, last_head
 
 _YOLOV1_NMS = 0.4
@@ -36,13 +37,14 @@ def test(
     image: str | None = None,
     *,
     thresh: float | None = None,
+    hier: float = TREE_THRESHOLD,
     ext_output: bool = False,
     letter_box: bool = False,
     out: str | None = None,
     save_labels: bool = False,
     **model: Unpack[ModelFlags],
 ) -> None:
-    project = open_project(data, cfg, weights, **model)
+    project = open_project(data, cfg, weights, hier, **model)
     search = Search(
         project.dialect.detection_thresh if thresh is None else thresh, USUAL_NMS, letter_box
     )

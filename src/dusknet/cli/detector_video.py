@@ -16,6 +16,7 @@ from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.results import JsonFrames
 from dusknet.formats.video import VideoReader, VideoWriter
+from dusknet.layers.class_tree import TREE_THRESHOLD
 from dusknet.tasks.detector.finding import USUAL_NMS, Search
 from dusknet.training.interrupts import Interrupts
 
@@ -27,6 +28,7 @@ def demo(
     video: str | None = None,
     *,
     thresh: float | None = None,
+    hier: float = TREE_THRESHOLD,
     ext_output: bool = False,
     letter_box: bool = False,
     c: int = 0,
@@ -39,7 +41,7 @@ def demo(
     **model: Unpack[ModelFlags],
 ) -> None:
     """One thread decodes, this one detects, and another draws and writes."""
-    project = open_project(data, cfg, weights, **model)
+    project = open_project(data, cfg, weights, hier, **model)
     thresh = project.dialect.detection_thresh if thresh is None else thresh
     search, names = Search(thresh, USUAL_NMS, letter_box), project.names
 

@@ -49,6 +49,7 @@ FLAGS = {
     "thresh": Flag("the lowest score that counts as a detection (0.25)", Fraction, "X"),
     "iou_thresh": Flag("the IoU above which a detection is true (0.5)", Fraction, "X"),
     "points": Flag("recalls to sample: 11 for VOC 2007, 101 for COCO (0: area)", NonNegative, "N"),
+    "hier": Flag("the threshold in a class tree, which must be 0.5", Fraction, "X"),
     "ext_output": Flag("print each box in pixels"),
     "letter_box": Flag("keep the image's aspect ratio"),
     "save_labels": Flag("write the detections as the image's labels; old ones are kept as .bak"),
@@ -129,5 +130,5 @@ IGNORED_FLAGS = {
 # Tutorials carry these, so the command goes on, with a warning.
 UNSUPPORTED_FLAGS = {
     "show_imgs": Flag(),
-    **dict.fromkeys(("mjpeg_port", "json_port", "http_post_host", "chart", "hier"), Flag(kind=str)),
+    **dict.fromkeys(("mjpeg_port", "json_port", "http_post_host", "chart"), Flag(kind=str)),
 }

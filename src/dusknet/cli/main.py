@@ -53,7 +53,9 @@ def main(argv: list[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(printer)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a class name must not end a run
+        # Windows would write a file or pipe in a code page that lacks most scripts.
+        encoding = "utf-8" if sys.platform == "win32" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")  # A name must not end a run.
     try:
         _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

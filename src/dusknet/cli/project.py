@@ -1,7 +1,6 @@
 """The model that a command's arguments name."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypedDict, Unpack
 
 from dusknet.compiler.engine import Engine
@@ -11,6 +10,7 @@ from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
 from dusknet.kernels.filters import Border
+from dusknet.layers.class_tree import TREE_THRESHOLD
 from dusknet.network import Network
 from dusknet.notices import log
 from dusknet.tasks.detector.finding import Detector, last_head
@@ -30,8 +30,15 @@ class Project(NamedTuple):
     dialect: Dialect
 
 
-def open_project(data: str, cfg: str, weights: str | None, **flags: Unpack[ModelFlags]) -> Project:
+def open_project(
+    data: str,
+    cfg: str,
+    weights: str | None,
+    hier: float = TREE_THRESHOLD,
+    **flags: Unpack[ModelFlags],
+) -> Project:
     data_file, net = DataFile(data), open_network(cfg, weights, flags.get("dialect"))
+    net.check_tree_options(hier)
     names = read_names(data_file.file("names"), last_head(net).classes)
     return Project(data_file, names, Detector(open_engine(net, flags)), net.dialect)
 
@@ -55,10 +62,3 @@ def layer_number(written: str, net: Network) -> int:
         cause = f"has the layers 0 to {len(net.layers) - 1}, so LAYER cannot be {written}"
         raise DusknetError(cause, net.net_section.path)
     return int(written)
-
-
-def refuse_to_replace(out: str, *inputs: str | Path | None) -> None:
-    if Path(out).exists() and any(
-        each and Path(each).exists() and Path(out).samefile(each) for each in inputs
-    ):
-        raise DusknetError("is an input too, and would be lost", out)

@@ -9,7 +9,7 @@ SHIPPED = Path(__file__).parents[1] / "cfg"
 
 
 def copy_cfg(*names: str) -> None:
-    texts = {each.stem: each.read_text() for each in SHIPPED.glob("*.cfg")}
+    texts = {each.stem: each.read_text("utf-8") for each in SHIPPED.glob("*.cfg")}
     if not names:
         for name, text in sorted(texts.items()):
             print(f"{name:14}{text.splitlines()[0].removeprefix('#')}")

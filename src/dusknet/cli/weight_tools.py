@@ -67,7 +67,9 @@ def _editing(edit: Callable[[Network], None], then: str = "") -> Callable[..., N
     return command
 
 
-denormalize = _editing(surgery.remove_batch_norm, "; use them with no batch_normalize in the cfg")
+denormalize = _editing(
+    surgery.remove_batch_norm, "; use them with no batch_normalize or cbn in the cfg"
+)
 normalize = _editing(
     surgery.add_batch_norm,
     "; use them with batch_normalize=1 in every [convolutional] and [connected]",

@@ -141,6 +141,7 @@ def get_network_boxes(
     letter: int = 0,
 ) -> list[Record]:
     """`num` points to an integer, which is set to their count."""
+    net.engine.net.check_tree_options(hier, map)
     records = net.records((w, h), thresh, bool(relative), bool(letter))[0]
     if num is not None:
         num[0] = len(records)
@@ -160,6 +161,7 @@ def network_predict_batch(
     letter: int,
 ) -> list[BatchEntry]:
     """`image` points to so many images of the network's size, whatever size it claims."""
+    net.engine.net.check_tree_options(hier, map)
     net.run(planes(image, (batch_size, *net.engine.net.shapes[INPUT])))
     by_image = net.records((w, h), thresh, bool(relative), bool(letter))
     return [BatchEntry(len(records), records) for records in by_image]
@@ -174,6 +176,7 @@ def detect_image(
     nms: float = 0.45,
 ) -> list[tuple[str, str, Box]]:
     """In ascending order of the confidence, which is a string."""
+    network.engine.net.check_tree_options(hier_thresh)
     predict_image(network, image)
     (records,) = network.records((image.w, image.h), thresh, relative=False, letter_box=False)
     if nms:
@@ -191,6 +194,7 @@ def detect(
     nms: float = 0.45,
 ) -> list[tuple[bytes, float, Box]]:
     """pjreddie's: letterboxed, suppressed across classes, and best first."""
+    net.engine.net.check_tree_options(hier_thresh)
     predict_image_letterbox(net, loaded := load_image(image))
     (records,) = net.records((loaded.w, loaded.h), thresh, relative=False, letter_box=True)
     if nms:

@@ -8,7 +8,13 @@ from secrets import token_hex
 from typing import BinaryIO
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.overwrite import copy_permissions, open_draft, publish, record_input
+from dusknet.formats.overwrite import (
+    copy_permissions,
+    open_draft,
+    publish,
+    record_input,
+    rename_draft,
+)
 
 Writer = Callable[[BinaryIO], object]
 
@@ -70,7 +76,7 @@ def write_together(files: Mapping[Path, Writer]) -> None:
         raise
     for path in files:
         with report_write_errors(path):
-            draft_of(path).replace(path.resolve())
+            rename_draft(draft_of(path), path)
 
 
 def draft_of(path: Path) -> Path:

@@ -10,18 +10,21 @@ import filecmp
 import os
 import re
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from secrets import token_hex
+from time import sleep
 
 from dusknet.errors import DusknetError, StrPath
 
 _IRREPLACEABLE_SUFFIXES = ".weights", ".backup", ".packed", ".state", ".cfg", ".data", ".names"
 # Partial weights have names such as yolov4.conv.137, so only their header identifies them.
 _WEIGHTS_HEADER = re.compile(rb"DUSKPACK|\0{4}[\1\2]\0{3}[\0-\5]\0{3}")
+_RETRY_SECONDS = 0.05, 0.2, 1, 4
 
 _inputs: set[tuple[int, ...]] | None = None
 """The files that the running command has read, or None outside a command."""
@@ -76,6 +79,16 @@ def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
 def publish(draft: Path, path: StrPath) -> None:
     """Rename a finished draft to `path`, if the rule allows that."""
     check_replaceable(path, draft)
+    rename_draft(draft, path)
+
+
+def rename_draft(draft: Path, path: StrPath) -> None:
+    """Windows refuses while a program such as a virus scanner has either file open, so retry."""
+    for seconds in _RETRY_SECONDS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            draft.replace(resolve_links(path))
+            return
+        sleep(seconds)
     draft.replace(resolve_links(path))
 
 

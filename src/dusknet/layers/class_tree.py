@@ -9,6 +9,8 @@ from dusknet.formats.cfg import Section
 from dusknet.formats.tree import read_tree
 from dusknet.layers.base import MASKED
 
+TREE_THRESHOLD = 0.5
+
 
 class ClassTree(nn.Module):
     parent: Tensor
@@ -37,10 +39,10 @@ class ClassTree(nn.Module):
             -1, family
         )
 
-    def most_specific(self, conditional: Tensor, confidence: float = 0.5) -> Tensor:
-        """The deepest class that is more likely than `confidence`, or else the likeliest root."""
+    def most_specific(self, conditional: Tensor) -> Tensor:
+        """The deepest class that is more likely than the threshold, or else the likeliest root."""
         absolute = self.absolute(conditional)
-        return (absolute + (absolute > confidence) * self.depth).argmax(-1)
+        return (absolute + (absolute > TREE_THRESHOLD) * self.depth).argmax(-1)
 
     def absolute(self, conditional: Tensor) -> Tensor:
         absolute = conditional

@@ -48,10 +48,10 @@ class MapTally:
         # For each detection: its class, its score, and its IoU if it is true or else 0.
         self._rows = [np.empty((0, 3), np.float32)]
 
-    def add(self, found: Found, truth: Truth, difficult: Truth) -> None:
+    def add(self, found: Found, truth: Truth, difficult: Truth) -> Found:
         """Each detection takes its best truth, and is false if a better detection has taken it.
 
-        One that matches no truth but a `difficult` box counts for nothing.
+        One that matches no truth but a `difficult` box counts for nothing. Returns the others.
         """
         fit, taken = self._best_matches(found, truth)
         matched = np.flatnonzero(fit)
@@ -62,6 +62,7 @@ class MapTally:
         rows = np.column_stack([found.classes, found.scores, true_fit])
         self._rows.append(rows[counts].astype(np.float32))
         self._truths += np.bincount(truth[:, 4].astype(np.int64), minlength=len(self._names))
+        return found.take(counts)
 
     def merge(self, other: Self) -> Self:
         self._rows += other._rows

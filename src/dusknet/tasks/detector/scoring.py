@@ -45,9 +45,9 @@ class ValidationSet:
         tally, own = MapTally(self._names, options), share.of(len(self._data))
         labels, difficult = self._data.labels[own], self._difficult[own]
         for index, found in detector.scan(self._data.images[own], _MAP_SEARCH):
-            tally.add(found, labels[index], difficult[index])
+            counted = tally.add(found, labels[index], difficult[index])
             for other in others:
-                other(found, labels[index])
+                other(counted, labels[index])
         return tally
 
     def running_recall(self, detector: Detector) -> Iterator[Recall]:

@@ -38,4 +38,4 @@ def write_project(folder: Path, seed: int) -> None:
     keys |= {"names": "shapes.names", "backup": "backup"}
     write_text(folder / DATA, "".join(f"{key} = {value}\n" for key, value in keys.items()))
     write_text(folder / "shapes.names", "".join(f"{name}\n" for name in NAMES))
-    write_text(folder / CFG, files(__package__).joinpath(CFG).read_text())
+    write_text(folder / CFG, files(__package__).joinpath(CFG).read_text("utf-8"))
