@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from dusknet.formats.images import read_image
@@ -19,16 +20,21 @@ def blocks(page):
     return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", (ROOT / page).read_text())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/your-own-detector.md", "docs/onnx.md"])
-def test_examples(project, run, page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/your-own-detector.md", "docs/onnx.md", "docs/python.md"]
+)
+def test_examples(project, run, page, monkeypatch):
     """Training stops after one iteration."""
     shutil.copytree("images", "photos")
     Image.open("images/0.png").save("dog.jpg")
     with VideoWriter("clip.avi", 10) as writer:
         writer.write(read_image("dog.jpg"))
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.nn.Module, "cuda", lambda net: net)
+    names = {"loader": [(torch.rand(4, 3, 32, 64), torch.zeros(4, 1, 5))]}
     for language, code in blocks(page):
         if language == "python":
-            exec(code, {})
+            exec(code, names)
         elif not code.startswith(SET_UP):
             for line in code.splitlines():
                 result = run(line.removeprefix("dusknet") + " -b 1" * (" train " in line))

@@ -110,17 +110,26 @@ def test_an_input_that_a_route_cannot_join_names_the_line(project):
 def test_the_gpus_way_to_detect_agrees_with_the_cpus(project, cuda_path, monkeypatch, letter_box):
     (kernels, device), images = cuda_path, [IMAGE, np.asarray(Image.open(IMAGE))[5:, ::-1]]
     exact = dusknet.load("net.cfg", "net.weights", device="cpu")
-    wanted = exact.detect(images, thresh=0, nms=0, letter_box=letter_box)
+    # The threshold lies in the widest gap between scores, so that rounding moves no box across it.
+    every_box = exact.detect(images, thresh=0, nms=0, letter_box=letter_box)
+    scores = np.sort([d.confidence for found in every_box for d in found[:40]])
+    widest = np.diff(scores[:-20]).argmax()
+    options = {"thresh": scores[widest : widest + 2].mean(), "nms": 0.3, "letter_box": letter_box}
+    wanted = exact.detect(images, **options)
+    assert 5 < sum(map(len, wanted)) < sum(map(len, exact.detect(images, **options | {"nms": 0})))
     monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
     monkeypatch.delattr("dusknet.tasks.detector.finding.best_boxes")
     monkeypatch.delattr("dusknet.tasks.detector.finding.as_input")
     model = dusknet.load("net.cfg", "net.weights", device=device, precision="fp16")
     for run in range(3):  # lowered, captured, replayed
         with torch.inference_mode(run == 0):
-            found = model.detect(images, thresh=0.25, nms=0, letter_box=letter_box)
+            found = model.detect(images, **options)
     for got, want in zip(found, wanted, strict=True):
-        got, want = (np.array([[d.confidence * 100, *d.box] for d in x]) for x in (got, want))
-        assert len(got) > 5 and np.abs(got[:, None] - want).max(2).min(1).max() < 0.5
+        got, want = (
+            np.array([[d.class_id, d.confidence * 100, *d.box] for d in x]) for x in (got, want)
+        )
+        distances = np.abs(got[:, None] - want).max(2)
+        assert len(got) == len(want) and max(distances.min(0).max(), distances.min(1).max()) < 0.5
 
 
 def test_a_result_plots_after_its_array_is_reused(model):

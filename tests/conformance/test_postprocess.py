@@ -9,16 +9,27 @@ from dusknet.data.fitting import Fit
 from dusknet.tasks.detector.finding import Detector, Search
 
 
+@pytest.fixture(params=["cpu", "cuda kernels"])
+def target(request, monkeypatch):
+    """The CUDA kernels run on the GPU, or else in the emulator."""
+    if request.param == "cpu":
+        return Target.chosen("cpu")
+    kernels, device = request.getfixturevalue("cuda_path")
+    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
+    monkeypatch.delattr("dusknet.tasks.detector.finding.best_boxes")
+    return Target(device, torch.float32)
+
+
 @pytest.mark.parametrize("stage", ["candidates", "kept"])
 @pytest.mark.parametrize("name", case_names("postprocess"))
-def test_boxes(recordings, name, stage, device):
+def test_boxes(recordings, name, stage, target, monkeypatch):
+    """The recording starts from the resized input, so that takes the place of preprocessing."""
     case = Case(recordings / "postprocess" / name)
     notes, x = case.notes, case.arrays["input"]
-    engine = Engine(case.network(), Target.chosen(device, "fp32"))
-    size = notes["image_width"], notes["image_height"]
-    fit = Fit.of(size, (x.shape[3], x.shape[2]), notes["letterbox"])
-    search = Search(notes["thresh"], notes["nms"] if stage == "kept" else 0)
-    (found,) = Detector(engine).select(engine(x), [fit], [size], search)
+    monkeypatch.setattr(Detector, "_load", lambda _, plan, *rest: plan.input.copy_(x))
+    image = np.zeros((notes["image_height"], notes["image_width"], 3), np.uint8)
+    search = Search(notes["thresh"], notes["nms"] if stage == "kept" else 0, notes["letterbox"])
+    (found,) = Detector(Engine(case.network(), target)).find([image], search)
     rows = np.column_stack([found.boxes, found.scores, found.classes])
     assert rows.shape == case.arrays[stage].shape
     assert error(rows, case.arrays[stage]) <= case.tolerance

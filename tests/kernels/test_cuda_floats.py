@@ -16,8 +16,9 @@ from dusknet.ops import maps, signs
 from dusknet.ops.best_boxes import best_boxes
 from dusknet.tasks.detector.decoding import decoder
 
-convolution = pytest.importorskip("dusknet.kernels.cuda.convolution")
-tiles = pytest.importorskip("dusknet.kernels.cuda.pipeline_tiles")
+pytest.importorskip("cuda.bindings")
+
+from dusknet.kernels.cuda import pipeline_tiles as tiles
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Channels, filters (0 for depthwise), size, stride, padding, height, width.

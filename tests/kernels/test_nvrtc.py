@@ -11,8 +11,9 @@ from dusknet.kernels.filters import Filters
 from dusknet.kernels.inference import kernels_of
 from dusknet.kernels.maps import new_map
 
-nvrtc = pytest.importorskip("dusknet.kernels.cuda.nvrtc")
-driver = pytest.importorskip("dusknet.kernels.cuda.driver")
+pytest.importorskip("cuda.bindings")
+
+from dusknet.kernels.cuda import driver, nvrtc
 
 SIGNS = "signs.cu", {"Float": "Half"}
 
