@@ -104,7 +104,18 @@ def snapshot(
 def stored(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
     """Views of the live tensors, as that dialect's weights file orders them."""
     layout = _written_layout(layers, dialect)
-    return [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
+    tensors = [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
+    _check_all_stored(layers, tensors)
+    return tensors
+
+
+def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
+    """A parameter that `Layer.stored` leaves out would be trained, but never saved."""
+    addresses = {tensor.data_ptr() for tensor in tensors}
+    for layer in layers:
+        for name, parameter in layer.named_parameters():
+            if parameter.data_ptr() not in addresses:
+                raise layer.section.error(f"a weights file has no place for the parameter {name}")
 
 
 def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> Layout:

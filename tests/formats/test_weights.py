@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.projects import TINY_CFG, network_from
 
 from dusknet import DusknetError, Network
 
@@ -45,3 +46,10 @@ def test_a_partial_file_fills_the_first_layers_only_on_request(project):
 def test_damage_is_refused(project, damage, cause):
     with pytest.raises(DusknetError, match=f"other.weights: .*{cause}"):
         load(damage(Path("net.weights").read_bytes()), partial=True)
+
+
+def test_a_parameter_that_no_file_would_hold_stops_the_saving(tmp_path):
+    net = network_from(tmp_path, TINY_CFG)
+    net.layers[1].gain = torch.nn.Parameter(torch.ones(8))
+    with pytest.raises(DusknetError, match="no place for the parameter gain"):
+        net.save_weights(tmp_path / "net.weights")
