@@ -11,6 +11,7 @@ from support.projects import edit
 from dusknet.console.watchers import BarWatcher
 from dusknet.formats.weights import read_weights
 from dusknet.tasks.detector.training import DetectorOptions, train_detector
+from dusknet.training.run import Watcher
 
 TRAIN = "detector train obj.data net.cfg"
 HALVINGS = ["1/2", "1/4", "1/8", "1/16"]
@@ -132,3 +133,9 @@ def test_a_failure_in_scoring_loses_no_weights(project, run):
     Path("broken.txt").write_text("0 0.5 0.5 0.2 0.2\n")
     edit(project / "obj.data", "valid=list.txt", "valid=valid.txt")
     assert run(f"{TRAIN} -map").code == 1 and saved() == {"net_last": 24, "net_final": 24}
+
+
+def test_the_chart_goes_to_the_folder_that_is_given(project):
+    options = DetectorOptions(chart_folder=Path("images"))
+    train_detector("obj.data", "net.cfg", None, options, Watcher())
+    assert Path("images/chart.png").exists() and not Path("chart.png").exists()

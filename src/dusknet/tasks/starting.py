@@ -39,6 +39,8 @@ class RunOptions:
     iterations: int | None = None
     """In place of the cfg's `max_batches`."""
     tensorboard: bool = False
+    chart_folder: Path = Path()
+    """Darknet writes its charts to the working directory."""
 
 
 class Start:
@@ -74,7 +76,8 @@ class Start:
             return run.batches(feed._replace(cache_bytes=cache_bytes // self.team.on_this_machine))
 
         watchers = [watcher, MetricsLog(), *([TensorBoard()] if o.tensorboard else [])]
-        return run_training(trainer, replace(run, batches=batches), beginning, watchers)
+        job = replace(run, batches=batches, chart_folder=o.chart_folder.absolute())
+        return run_training(trainer, job, beginning, watchers)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from time import monotonic
 
 from dusknet.drawing import charts
@@ -21,7 +22,8 @@ _AT_MOST_EVERY_SECONDS = 30
 class Chart:
     """Until the end, another process draws it: that holds the GIL for a hundred GPU iterations."""
 
-    def __init__(self, net: Network, score_name: str | None) -> None:
+    def __init__(self, net: Network, score_name: str | None, folder: Path) -> None:
+        self._folder = folder
         self._settings, self._title, self._score_name = net.settings, base_name(net), score_name
         self._drawn = monotonic()
         self._waiter = ThreadPoolExecutor(1, "dusknet-chart")
@@ -56,7 +58,7 @@ class Chart:
     def _save(self, png: bytes) -> None:
         try:
             for name in ("chart.png", f"chart_{self._title}.png"):
-                with write_atomically(name) as file:
+                with write_atomically(self._folder / name) as file:
                     file.write(png)
         except DusknetError as error:  # no reason to stop training
             warn_once(str(error))

@@ -70,7 +70,9 @@ class _Loop:
         self._trainer, self._run, self._team = trainer, run, trainer.team
         self._snapshots, self._watchers, self._interrupts = snapshots, watchers, interrupts
         self._end = trainer.net.settings.max_batches
-        self._chart = Chart(trainer.net, run.scoring.name if run.scoring else None)
+        self._chart = Chart(
+            trainer.net, run.scoring.name if run.scoring else None, run.chart_folder
+        )
         # The newer may have been taken just as things went wrong, so the older is gone back to.
         self._older = self._newer = _Foothold(snapshots.take(), course.copy())
         self._set_out(course)

@@ -34,6 +34,7 @@ class Run:
     batches: Callable[[Feed], Batches]
     checkpoints: Checkpoints
     scoring: Scoring | None = None
+    chart_folder: Path = Path()
 
 
 class Watcher:
