@@ -29,8 +29,9 @@ TRAINING = """
 import itertools, threading, time, torch, dusknet
 from dusknet.kernels.cpu import openmp
 
-def train(seconds_waited):
-    openmp._seconds_waited_for_cores = seconds_waited
+def train(waiting, use_by_others):
+    openmp._seconds_waited_for_cores = itertools.count(step=waiting).__next__
+    openmp._seconds_used_by_others = itertools.count(step=use_by_others).__next__
     torch.manual_seed(0)
     trainer = dusknet.Trainer(net := dusknet.Network.from_cfg("net.cfg"))
     for _ in range(3):
@@ -40,10 +41,10 @@ def train(seconds_waited):
     return net.snapshot().values.tobytes(), parked
 
 torch.set_num_threads(2)
-assert openmp._seconds_waited_for_cores() >= 0
-idle_weights, parked = train(lambda: 0)
-assert not parked
-busy_weights, parked = train(itertools.count(step=100).__next__)
+for idle in (100, 0), (0, 100):
+    idle_weights, parked = train(*idle)
+    assert not parked
+busy_weights, parked = train(100, 100)
 assert parked and busy_weights == idle_weights
 for thread in parked:
     thread.join()

@@ -6,9 +6,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
-from time import monotonic, sleep
+from time import monotonic, process_time, sleep
 from typing import Any
 
+import psutil
 import torch
 
 # A symbol is also looked up in the library's dependencies, so this finds PyTorch's own runtime.
@@ -16,7 +17,7 @@ _RUNTIME: Any = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else N
 _OMP_PAUSE_SOFT = 1
 _SECONDS_BETWEEN_CHECKS = 0.25
 _CHECKS_TO_RECOVER = 4
-_CONTENDED_SHARE = 0.25  # of the time, spent by our threads in waiting for a core
+_CONTENDED_SHARE = 0.25  # of one core's time
 
 
 def release_thread_pool() -> None:
@@ -30,7 +31,7 @@ def release_thread_pool() -> None:
 
 
 class SpinLimiter:
-    """Makes OpenMP's threads sleep instead of spin while other work competes for the cores.
+    """Makes OpenMP's threads sleep instead of spin while other processes compete for the cores.
 
     A thread that has finished its part of an operation spins for milliseconds. That is fastest on
     an idle machine, but on a busy one it holds the core that the unfinished thread needs.
@@ -42,7 +43,7 @@ class SpinLimiter:
     """
 
     def __init__(self) -> None:
-        self._checked_at, self._waited = monotonic(), _seconds_waited_for_cores()
+        self._checked_at, self._contention = monotonic(), _measure_contention()
         self._limit_until = 0.0
 
     def update(self) -> None:
@@ -51,13 +52,15 @@ class SpinLimiter:
         elapsed = now - self._checked_at
         if elapsed < _SECONDS_BETWEEN_CHECKS or not hasattr(_RUNTIME, "GOMP_parallel"):
             return
-        waited, threads = _seconds_waited_for_cores(), torch.get_num_threads()
-        if threads > 1 and waited - self._waited > _CONTENDED_SHARE * elapsed:
+        contention, threads = _measure_contention(), torch.get_num_threads()
+        # Both must grow: our own loader also makes threads wait, and others may use spare cores.
+        growth = min(new - old for new, old in zip(contention, self._contention, strict=True))
+        if threads > 1 and growth > _CONTENDED_SHARE * elapsed:
             is_limited = now < self._limit_until
             self._limit_until = now + _CHECKS_TO_RECOVER * elapsed
             if not is_limited:
                 Thread(target=self._park, args=[threads], name="dusknet-spin", daemon=True).start()
-        self._checked_at, self._waited = now, waited
+        self._checked_at, self._contention = now, contention
 
     def _park(self, working_threads: int) -> None:
         spare_cores = max(0, len(os.sched_getaffinity(0)) - working_threads)
@@ -67,8 +70,24 @@ class SpinLimiter:
             sleep(remaining)  # the pool ends with this thread
 
 
+def _measure_contention() -> tuple[float, float]:
+    """Running totals of the seconds that our threads waited for a core, and that others used."""
+    with suppress(OSError):  # a sandbox may hide /proc
+        if sys.platform == "linux":
+            return _seconds_waited_for_cores(), _seconds_used_by_others()
+    return 0, 0
+
+
+def _seconds_used_by_others() -> float:
+    """On the cores that this process may use, since an arbitrary start."""
+    usable = os.sched_getaffinity(0)
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in usable]
+    # Linux measures idle time exactly, whereas it only samples busy time.
+    unused = sum(times.idle + times.iowait + times.steal for times in cores)
+    return len(cores) * monotonic() - unused - process_time()
+
+
 def _seconds_waited_for_cores() -> float:
-    """How long this process's threads have been ready to run, but not running. 0 outside Linux."""
     nanoseconds = 0
     for thread in Path("/proc/self/task").glob("*"):
         with suppress(OSError, IndexError):  # the thread may have ended
