@@ -46,7 +46,7 @@ def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path:
     """The header and the size tell what they can, and the dialect the rest."""
     layout = Layout(weights.transposed)
     if weights.surely_alexeyabs:
-        if dialect is PJREDDIE and _gate_order_matters(layers) and weights.records is None:
+        if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
             warn_once(located("has AlexeyAB's header, so its gates are read in his order", path))
         return layout
     if is_guess(weights, layers, dialect):
@@ -58,7 +58,7 @@ def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path:
     lean = layout._replace(batchnorm_bias=False)
     if layer_ends(layers, lean)[-1] == len(weights.values):
         layout = lean
-    return layout._replace(pjreddies_gates=dialect is PJREDDIE)
+    return layout._replace(pjreddies_gates=dialect == PJREDDIE)
 
 
 def is_guess(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
@@ -119,7 +119,7 @@ def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
 
 
 def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> Layout:
-    return Layout(pjreddies_gates=dialect is PJREDDIE and _gate_order_matters(layers))
+    return Layout(pjreddies_gates=dialect == PJREDDIE and _gate_order_matters(layers))
 
 
 def _gate_order_matters(layers: Sequence[Layer]) -> bool:

@@ -1,5 +1,7 @@
 """Telling the forks apart by their files."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -54,3 +56,11 @@ def test_the_size_tells_a_batchnorm_without_bias(tmp_path):
     write_weights(tmp_path / "a", Weights(scale_mean_variance, 0, surely_alexeyabs=False))
     net.load_weights(tmp_path / "a")
     assert net(torch.full((1, 1, 1, 1), 2.0))[0].item() == pytest.approx(3, abs=1e-4)
+
+
+def test_a_copied_network_saves_its_gates_in_the_same_order(tmp_path):
+    text = cfg_text("[net] inputs=4", "[lstm] output=3")
+    net = network_from(tmp_path, text, dialect="pjreddie")
+    for name, each in ("original", net), ("copy", deepcopy(net)):
+        each.save_weights(tmp_path / name)
+    assert (tmp_path / "original").read_bytes() == (tmp_path / "copy").read_bytes()

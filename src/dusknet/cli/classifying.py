@@ -25,7 +25,7 @@ class ClassifierProject(NamedTuple):
         return read_names(self.data.file("names", "labels"), self.classifier.classes)
 
     def lines(self, probabilities: Tensor, names: list[str]) -> list[str]:
-        shape = "{1:.2%}: {0}" if self.net.dialect is PJREDDIE else "{0}: {1:f}"
+        shape = "{1:.2%}: {0}" if self.net.dialect == PJREDDIE else "{0}: {1:f}"
         return [shape.format(names[kind], p) for kind, p in best(probabilities, self.top)]
 
 

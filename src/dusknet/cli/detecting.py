@@ -49,7 +49,7 @@ def test(
         project.dialect.detection_thresh if thresh is None else thresh, USUAL_NMS, letter_box
     )
     picture, json_file = None, out
-    if project.dialect is PJREDDIE:  # There, -out names the picture.
+    if project.dialect == PJREDDIE:  # There, -out names the picture.
         picture, json_file = out, None
     pictures = Pictures(picture or _PICTURES, image, named_by_user=bool(picture))
     labelled: dict[Path, Path] = {}

@@ -10,7 +10,8 @@ import numpy as np
 
 from dusknet.cli.project import ModelFlags, open_project
 from dusknet.console.lines import detection_lines
-from dusknet.data.workers import Behind, in_groups, read_ahead
+from dusknet.data.scanning import batch_images
+from dusknet.data.workers import Behind, read_ahead
 from dusknet.drawing.boxes import draw_detections
 from dusknet.formats.found import Found
 from dusknet.formats.images import Pixels, write_image
@@ -62,7 +63,7 @@ def demo(
         records = stack.enter_context(JsonFrames(json_file_output, names))
         behind = stack.enter_context(Behind(project.detector.batch))
         numbered = islice(reader.read_numbered(), 0, None, s + 1)
-        groups = in_groups(numbered, 1 if reader.live else project.detector.batch)
+        groups = batch_images(numbered, 1 if reader.live else project.detector.batch)
         start, done = perf_counter(), 0
         for group in stack.enter_context(closing(read_ahead(groups))):
             finds = project.detector.find([frame for _, frame in group], search)
