@@ -14,6 +14,20 @@ from dusknet.errors import DusknetError
 Arrays = dict[str, NDArray[np.float32]]
 
 _VERSION = 1
+# The file's key for each field of `Course`. The keys are part of the format, and must not change.
+_KEYS = {
+    "seed": "seed",
+    "origin": "origin",
+    "learning_rate": "learning_rate",
+    "rollbacks": "setbacks",
+    "finished": "finished",
+    "average_loss": "average_loss",
+    "lowest_loss": "lowest_loss",
+    "best_score": "best_score",
+    "losses": "losses",
+    "scores": "scores",
+    "launchers": "launchers",
+}
 
 
 @dataclass(kw_only=True)
@@ -24,8 +38,8 @@ class Course:
     origin: int
     """The iteration that it began with."""
     learning_rate: float
-    """The cfg's, which `setbacks` were had with."""
-    setbacks: int = 0
+    """The cfg's, which `rollbacks` were had with."""
+    rollbacks: int = 0
     """How often it has diverged and gone back."""
     finished: bool = False
     average_loss: float | None = None
@@ -49,7 +63,8 @@ class State:
 
 
 def write_state(file: BinaryIO, state: State) -> None:
-    header = {"version": _VERSION, "digests": state.digests, "course": vars(state.course)}
+    fields = {_KEYS[name]: value for name, value in vars(state.course).items()}
+    header = {"version": _VERSION, "digests": state.digests, "course": fields}
     text = np.frombuffer(json.dumps(header).encode(), np.uint8)
     np.savez(file, header=text, **state.arrays)  # type: ignore[arg-type]
 
@@ -63,7 +78,7 @@ def read_state(path: Path, with_arrays: bool = True) -> State:
                 raise DusknetError(cause, path)
             names = [name for name in archive if name != "header" and with_arrays]
             arrays = {name: archive[name].astype(np.float32, copy=False) for name in names}
-        course = Course(**header["course"])
+        course = Course(**{name: header["course"][key] for name, key in _KEYS.items()})
         course.losses, course.scores = (
             [(int(iteration), float(value)) for iteration, value in points]
             for points in (course.losses, course.scores)

@@ -45,19 +45,19 @@ class Vigil:
 
 
 def rate_factor(course: Course) -> float:
-    return 0.5**course.setbacks
+    return 0.5**course.rollbacks
 
 
 def set_back(net: Network, symptom: Diverged, now: Course, good: Course, to: int) -> Course:
     """The course from that good state on. Raises if there have been tries enough."""
     what = f"training diverged by iteration {net.seen // net.settings.batch}: {symptom}"
-    if now.setbacks >= _MOST_SETBACKS:
+    if now.rollbacks >= _MOST_SETBACKS:
         raise net.net_section.error(
-            f"{what}, even at 1/{2**now.setbacks} of the rate. Lower "
+            f"{what}, even at 1/{2**now.rollbacks} of the rate. Lower "
             f"learning_rate={net.settings.learning_rate:g} or raise burn_in; earlier checkpoints "
             "are untouched",
             "learning_rate",
         )
-    course = replace(good.copy(), setbacks=now.setbacks + 1, best_score=now.best_score)
-    log.warning(f"{what}; going back to iteration {to}, at 1/{2**course.setbacks} of the rate")
+    course = replace(good.copy(), rollbacks=now.rollbacks + 1, best_score=now.best_score)
+    log.warning(f"{what}; going back to iteration {to}, at 1/{2**course.rollbacks} of the rate")
     return course

@@ -124,7 +124,7 @@ class _Loop:
         self._unjudged: dict[int, Snapshot] = {}
         self._sound = True
         # After a setback the batches are others, in case they were its cause.
-        self._seed = course.seed + course.setbacks
+        self._seed = course.seed + course.rollbacks
         self._trainer.steer(self._seed, rate_factor(course))
 
     def _rehearse(self) -> None:

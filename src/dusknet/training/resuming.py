@@ -121,7 +121,7 @@ def _carried_on(saved: Course, fresh: Course, seed_is_chosen: bool) -> Course:
         seed=fresh.seed if seed_is_chosen else saved.seed,
         origin=min(saved.origin, fresh.origin),
         learning_rate=fresh.learning_rate,
-        setbacks=saved.setbacks if saved.learning_rate == fresh.learning_rate else 0,
+        rollbacks=saved.rollbacks if saved.learning_rate == fresh.learning_rate else 0,
         finished=False,
         losses=[point for point in saved.losses if point[0] < fresh.origin],
         scores=[point for point in saved.scores if point[0] < fresh.origin],
