@@ -14,7 +14,7 @@ from benchmarks import (
     recipe,
     scaling,
 )
-from dusknet.data.workers import usable_cores
+from dusknet.data.workers import count_cores
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
@@ -28,5 +28,5 @@ options = vars(parser.parse_args())
 
 gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
 vectors = torch.backends.cpu.get_cpu_capability()
-print(f"{gpu}, {usable_cores()} {vectors} cores, torch {torch.__version__}")
+print(f"{gpu}, {count_cores()} {vectors} cores, torch {torch.__version__}")
 options.pop("measure")(**options)

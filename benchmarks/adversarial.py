@@ -12,15 +12,15 @@ from torch import Tensor
 import dusknet
 from dusknet.cli.shipped import copy_cfg
 from dusknet.data.class_labels import ClassifiedImages
-from dusknet.data.loader import Feed, class_batches
-from dusknet.formats.lists import read_images_in
+from dusknet.data.loader import LoaderConfig, load_classification_batches
+from dusknet.formats.lists import list_images
 from dusknet.layers.base import INPUT
 from dusknet.settings import Settings
 from dusknet.tasks.adversarial import training
-from dusknet.tasks.adversarial.generating import unit_noise
-from dusknet.tasks.adversarial.training import AdversarialOptions, Files, StyleOptions
-from dusknet.training.history import Iteration
-from dusknet.training.run import Watcher
+from dusknet.tasks.adversarial.generating import sample_noise
+from dusknet.tasks.adversarial.training import AdversarialOptions, NetworkFiles, StyleOptions
+from dusknet.training.history import IterationStats
+from dusknet.training.run import Callback
 
 _SAMPLES, _CPU = 256, torch.device("cpu")
 
@@ -33,11 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--iterations", type=int, help="in place of the cfgs' own")
 
 
-class _Losses(Watcher):
+class _Losses(Callback):
     def __init__(self) -> None:
         self.averages: list[float] = []
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self.averages.append(iteration.average_loss)
 
 
@@ -46,7 +46,7 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
     out.mkdir()
     names = "colorizer", "stylizer", "gan", "critic", "gan-critic", "features"
     colorizer, stylizer, gan, critic, gan_critic, features = (
-        Files(f"{n}.cfg", None) for n in names
+        NetworkFiles(f"{n}.cfg", None) for n in names
     )
     on_photos = AdversarialOptions(file=str(photos), iterations=iterations, seed=0)
     on_small = AdversarialOptions(file=str(small), iterations=iterations, seed=0)
@@ -76,21 +76,21 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
 
 
 def _crops(source: Path, side: int, most: int) -> Tensor:
-    paths = read_images_in(source)
+    paths = list_images(source)
     settings = Settings(width=side, height=side, channels=3, batch=_SAMPLES, max_crop=most)
-    data, feed = (
+    data, config = (
         ClassifiedImages(paths, np.zeros(len(paths), int)),
-        Feed(range(1), _CPU, torch.float32, 1),
+        LoaderConfig(range(1), _CPU, torch.float32, 1),
     )
-    ((images, _),) = class_batches(data, settings, 1, feed)
+    ((images, _),) = load_classification_batches(data, settings, 1, config)
     return images
 
 
 def _made(cfg: str, weights: Path | None, photos: Tensor) -> Tensor:
     shape = dusknet.Network.from_cfg(cfg).shapes[INPUT]
-    inputs = {1: training.in_grey(photos), 3: photos}.get(shape.channels)
+    inputs = {1: training.to_grey(photos), 3: photos}.get(shape.channels)
     return dusknet.load(cfg, weights)(
-        unit_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs
+        sample_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs
     )[0]
 
 

@@ -13,12 +13,12 @@ from benchmarks.peers import Work, keeping
 from benchmarks.rounds import in_turns
 from dusknet import Network
 from dusknet.compiler.pipeline import Target
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.inference import inference_kernels
-from dusknet.kernels.maps import new_map, words_for
+from dusknet.kernels.maps import allocate_buffer, count_words
 from dusknet.layers.convolutional import Convolutional
-from dusknet.ops.signs import pack_signs
-from dusknet.timing import device_seconds
+from dusknet.ops.signs import pack_bits
+from dusknet.timing import time_on_device
 
 
 class Problem(NamedTuple):
@@ -41,7 +41,7 @@ def measure(cfgs: list[Path], batch: int, device: str | None) -> None:
     print("channels   input  filters  stride  packed us   float us   ratio    TOP/s")
     for problem in sorted({problem for cfg in cfgs for problem in _problems(cfg)}):
         *rivals, operations = _rivals(problem, batch, target)
-        ours, theirs = in_turns(device_seconds, rivals, target.device)
+        ours, theirs = in_turns(time_on_device, rivals, target.device)
         channels, height, width, filters, stride = problem
         print(
             f"{channels:8} {f'{width}x{height}':>7} {filters:8} {stride:7} {1e6 * ours:10.1f} "
@@ -65,12 +65,12 @@ def _rivals(problem: Problem, batch: int, target: Target) -> tuple[Work, Work, i
     on_device = partial(torch.randn, device=target.device, dtype=target.dtype)
     x, weight = on_device(batch, height, width, channels), on_device(count, 3, 3, channels)
     gain, bias = np.random.default_rng(0).random((2, count), np.float32)
-    filters = Filters((weight > 0).numpy(force=True), gain, bias, (stride, stride), 1, slope=0.1)
+    filters = ConvSpec((weight > 0).numpy(force=True), gain, bias, (stride, stride), 1, slope=0.1)
     x, weight = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
 
-    new_signs = partial(new_map, dtype=torch.int32, device=target.device, margin=1)
-    signs = new_signs((batch, words_for(channels), height, width)).copy_(pack_signs(x))
-    output = new_signs((batch, words_for(count), *filters.output_size(height, width)))
+    new_signs = partial(allocate_buffer, dtype=torch.int32, device=target.device, margin=1)
+    signs = new_signs((batch, count_words(channels), height, width)).copy_(pack_bits(x))
+    output = new_signs((batch, count_words(count), *filters.output_size(height, width)))
     launch = inference_kernels(target.device, target.dtype).convolve(
         filters, signs, None, None, output
     )

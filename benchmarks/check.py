@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.labels import label_path
+from dusknet.formats.labels import find_label_path
 from dusknet.formats.lists import read_image_list
 
 
@@ -27,7 +27,7 @@ def measure(data: Path, cfg: Path, images: int) -> None:
         for number, image in zip(range(images), cycle(read_image_list(project.file("train")))):
             names.append(f"{number}{image.suffix}")
             Path(folder, names[-1]).write_bytes(image.read_bytes())
-            Path(folder, f"{number}.txt").write_bytes(label_path(image).read_bytes())
+            Path(folder, f"{number}.txt").write_bytes(find_label_path(image).read_bytes())
         Path(folder, "train.txt").write_text("\n".join(names[: images * 4 // 5]))
         Path(folder, "valid.txt").write_text("\n".join(names[images * 4 // 5 :]))
         keys = f"train=train.txt\nvalid=valid.txt\nnames={project.file('names').resolve()}"

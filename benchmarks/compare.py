@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.contests import Contests
 from benchmarks.results import Result, draw_chart, read_results
-from dusknet.devices import choose_device, on_device
+from dusknet.devices import choose_device, use_device
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def measure(
         raise SystemExit("--train needs --data and a GPU")
 
     def contest(cfg: Path) -> Iterator[Result]:
-        with TemporaryDirectory() as folder, on_device(chosen):
+        with TemporaryDirectory() as folder, use_device(chosen):
             contests = Contests(cfg, chosen, Path(folder), alone)
             if cfg in forward:
                 yield from map(contests.forward, batches)

@@ -25,8 +25,8 @@ from benchmarks.twin import FloatTwin
 from dusknet import Network
 from dusknet.layers.base import INPUT, Layer
 from dusknet.layers.convolutional import Convolutional
-from dusknet.tasks.starting import RunOptions
-from dusknet.timing import median_seconds
+from dusknet.tasks.starting import TrainOptions
+from dusknet.timing import time_on_host
 
 _CPU_PEERS = {
     "ONNX Runtime": peers.onnx_runtime,
@@ -59,7 +59,7 @@ class Contests:
         if not self._alone:
             makers |= {name: partial(peer, FloatTwin(net), x) for name, peer in rivals.items()}
         entrants, works = zip(*(self._start(*each) for each in makers.items()), strict=True)
-        for entrant, seconds in zip(entrants, in_turns(median_seconds, works, device), strict=True):
+        for entrant, seconds in zip(entrants, in_turns(time_on_host, works, device), strict=True):
             entrant.seconds = seconds
 
         result = Result(f"{self._title}, batch {batch}", entrants[0], list(entrants[1:]))
@@ -82,7 +82,7 @@ class Contests:
         def work() -> list[dusknet.Detection]:
             return list(model.detect(photo, thresh))
 
-        ours = Entrant("dusknet", in_turns(median_seconds, [work], self._device)[0])
+        ours = Entrant("dusknet", in_turns(time_on_host, [work], self._device)[0])
         program = DetectorTest(self._cfg, self._weights, len(model.names), photo, thresh)
         rivals = [Entrant(_DARKNET, program.darknets_seconds(darknet))] if darknet else []
         remarks = [
@@ -95,7 +95,7 @@ class Contests:
         """Our whole iteration against the peer's body. The memory is the network's in both."""
         net, settings, device = self._net, self._net.settings, self._device
         ours = self._start("dusknet", self._steps)[0]
-        options = RunOptions(device=device, seed=0)
+        options = TrainOptions(device=device, seed=0)
         ours.seconds = mean(time_iterations(data, self._cfg, _TIMED_ITERATIONS, options))
         result = Result(f"{self._title}, training", ours, [])
         if not self._alone:
@@ -103,7 +103,7 @@ class Contests:
             twin, x = FloatTwin(net, training=True), torch.rand(shape, device=device)
             make = partial(peers.compiled_training, twin, x, settings.subdivisions)
             peer, work = self._start(_GPU_PEER, make)
-            peer.seconds = median_seconds(work, device, 20)
+            peer.seconds = time_on_host(work, device, 20)
             result.peers.append(peer)
         floor = _PASSES_TO_TRAIN * floor_seconds(net, settings.batch, device)
         result.remarks.append(_share(floor, result))

@@ -12,11 +12,11 @@ from unittest.mock import patch
 import psutil
 import torch
 
-from dusknet.api.training import train_watched
-from dusknet.data.loader import Feed
-from dusknet.tasks.starting import RunOptions
-from dusknet.training.history import Iteration, iterations_ahead
-from dusknet.training.run import Run, Watcher
+from dusknet.api.training import train_with_callback
+from dusknet.data.loader import LoaderConfig
+from dusknet.tasks.starting import TrainOptions
+from dusknet.training.history import IterationStats, count_iterations_ahead
+from dusknet.training.run import Callback, TrainJob
 from dusknet.training.trainer import Trainer
 from dusknet.training.transfer import HostCopy
 
@@ -32,12 +32,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--bare", type=int, default=600, help="iterations, before and after")
 
 
-class _Gauges(Watcher):
+class _Gauges(Callback):
     def __init__(self, iterations: int) -> None:
         self.seconds: list[float] = []
         self._every = iterations // _SAMPLES
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self.seconds.append(iteration.seconds)
         if iteration.number % self._every == 0:
             host, gpu = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
@@ -51,19 +51,19 @@ class _Gauges(Watcher):
 def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
     """Bare steps have the loader, but no gradient guard, history, snapshots, files or chart."""
     data, cfg = data.resolve(), cfg.resolve()
-    options, gauges = RunOptions(seed=0, iterations=iterations), _Gauges(iterations)
+    options, gauges = TrainOptions(seed=0, iterations=iterations), _Gauges(iterations)
     unguarded: list[float] = []
 
     def time_bare_steps() -> None:
-        def loop(trainer: Trainer, run: Run, *_: object) -> None:
+        def loop(trainer: Trainer, run: TrainJob, *_: object) -> None:
             unguarded.append(_bare_seconds(trainer, run, bare))
 
         with patch("dusknet.tasks.starting.run_training", loop):
-            train_watched(data, cfg, None, options, False, Watcher())
+            train_with_callback(data, cfg, None, options, False, Callback())
 
     with TemporaryDirectory() as folder, chdir(folder):
         time_bare_steps()
-        train_watched(data, cfg, None, options, False, gauges)
+        train_with_callback(data, cfg, None, options, False, gauges)
         time_bare_steps()
     guarded = mean(gauges.seconds[_WARM_UP:])
     print(
@@ -72,12 +72,14 @@ def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
     )
 
 
-def _bare_seconds(trainer: Trainer, run: Run, iterations: int) -> float:
-    feed = Feed(range(1, _WARM_UP + iterations + 1), trainer.device, trainer.dtype, seed=0)
+def _bare_seconds(trainer: Trainer, run: TrainJob, iterations: int) -> float:
+    config = LoaderConfig(
+        range(1, _WARM_UP + iterations + 1), trainer.device, trainer.dtype, seed=0
+    )
     whole, costs, times = torch.ones((), device=trainer.device), deque[HostCopy](), []
-    ahead = iterations_ahead(trainer)
+    ahead = count_iterations_ahead(trainer)
     unguarded = patch.object(trainer._guard, "gradient_scale", lambda _: whole)
-    with unguarded, closing(run.batches(feed)) as batches:
+    with unguarded, closing(run.batches(config)) as batches:
         for batch in batches:
             costs.append(HostCopy(trainer.step(*batch)))
             if len(costs) > ahead:

@@ -8,7 +8,7 @@ import torch
 from dusknet import Network
 from dusknet.devices import choose_dtype
 from dusknet.layers.convolutional import Convolutional
-from dusknet.timing import median_seconds
+from dusknet.timing import time_on_host
 
 _RUNS = 5
 
@@ -31,6 +31,6 @@ def _ceilings(device: torch.device) -> tuple[float, float]:
     side, dtype = 2048 if device.type == "cpu" else 8192, choose_dtype(None, device)
     a, b = torch.randn(2, side, side, dtype=dtype, device=device)
     source, target = torch.ones(2, 16 * side**2, dtype=dtype, device=device)
-    multiplying = median_seconds(lambda: a @ b, device, _RUNS)
-    copying = median_seconds(lambda: target.copy_(source), device, _RUNS)
+    multiplying = time_on_host(lambda: a @ b, device, _RUNS)
+    copying = time_on_host(lambda: target.copy_(source), device, _RUNS)
     return 2 * side**3 / multiplying, 2 * len(source) / copying

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from dusknet.api.training import train_watched
-from dusknet.tasks.starting import RunOptions
-from dusknet.training.history import Iteration
-from dusknet.training.run import Watcher
+from dusknet.api.training import train_with_callback
+from dusknet.tasks.starting import TrainOptions
+from dusknet.training.history import IterationStats
+from dusknet.training.run import Callback
 
 _WARM_UP = 30
 _PROFILED = 10
@@ -33,11 +33,11 @@ class _Enough(Exception):
     pass
 
 
-class _Callback(Watcher):
-    def __init__(self, call: Callable[[Iteration], None]) -> None:
+class _Callback(Callback):
+    def __init__(self, call: Callable[[IterationStats], None]) -> None:
         self._call = call
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self._call(iteration)
 
 
@@ -56,7 +56,7 @@ def measure(
             torch.cuda.synchronize()
             profiler.start()
 
-    options = RunOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
+    options = TrainOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
     seconds = time_iterations(data, cfg, iterations + _PROFILED * profile, options, watch)
     if len(seconds) < iterations + _PROFILED * profile:
         raise SystemExit("the cfg's max_batches is too few for so many --iterations")
@@ -71,13 +71,13 @@ def time_iterations(
     data: Path,
     cfg: Path,
     most: int,
-    options: RunOptions,
+    options: TrainOptions,
     watch: Callable[[int], None] = lambda _: None,
 ) -> list[float]:
     """The seconds of each after the first few, in the real loop with its checkpoints."""
     seconds: list[float] = []
 
-    def note(iteration: Iteration) -> None:
+    def note(iteration: IterationStats) -> None:
         if iteration.number > _WARM_UP:
             seconds.append(iteration.seconds)
         watch(iteration.number)
@@ -86,7 +86,7 @@ def time_iterations(
 
     data, cfg = data.resolve(), cfg.resolve()
     with TemporaryDirectory() as folder, chdir(folder), suppress(_Enough):
-        train_watched(data, cfg, None, options, False, _Callback(note))
+        train_with_callback(data, cfg, None, options, False, _Callback(note))
     return seconds
 
 

@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 
 from dusknet import Network
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import draft_of
+from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
-from dusknet.training.checkpoints import LAST, Checkpoints
+from dusknet.training.checkpoints import LAST, CheckpointWriter
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def measure(data: Path, cfg: Path, kills: int, iterations: int, seconds: float) 
     net, project = Network.from_cfg(cfg), DataFile(data)
     if project.folder("backup").is_absolute():
         raise SystemExit("the .data file's backup folder must be a relative path")
-    checkpoints = Checkpoints.of_project(net, project)
+    checkpoints = CheckpointWriter.of_project(net, project)
     last, final = checkpoints.path(LAST), checkpoints.path("final")
     task = "detector" if net.heads else "classifier"
     flags = "-nogpu", "-seed", "1", "-b", str(iterations)
@@ -57,9 +57,9 @@ def measure(data: Path, cfg: Path, kills: int, iterations: int, seconds: float) 
     print(f"{dict(found)}; the final weights are {ending} the unbroken run's")
 
 
-def _condition(net: Network, checkpoints: Checkpoints) -> str:
+def _condition(net: Network, checkpoints: CheckpointWriter) -> str:
     """Raises if a file is unreadable."""
-    last, draft = checkpoints.path(LAST), draft_of(checkpoints.path(LAST))
+    last, draft = checkpoints.path(LAST), get_draft_path(checkpoints.path(LAST))
     if not last.exists():
         return "before the first checkpoint"
     for weights in checkpoints.folder.glob("*.weights"):

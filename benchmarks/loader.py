@@ -11,10 +11,10 @@ from time import perf_counter
 
 from dusknet import Network
 from dusknet.data.dataset import LabelledImages, read_labelled_images
-from dusknet.data.loader import Feed, detection_batches
+from dusknet.data.loader import LoaderConfig, load_detection_batches
 from dusknet.devices import choose_device, choose_dtype
 from dusknet.formats.datafile import DataFile
-from dusknet.tasks.detector.finding import last_head
+from dusknet.tasks.detector.finding import get_head_options
 
 _WARM_UP = 10
 
@@ -42,8 +42,10 @@ def measure(data: Path, cfg: Path, batches: int, longer: int) -> None:
 
 def _drain(images: LabelledImages, cfg: Path, batches: int) -> tuple[float, int]:
     net, device = Network.from_cfg(cfg), choose_device(None)
-    feed = Feed(range(_WARM_UP + batches), device, choose_dtype(None, device), 0, cache_bytes=0)
-    loader = detection_batches(images, net.settings, last_head(net), feed)
+    config = LoaderConfig(
+        range(_WARM_UP + batches), device, choose_dtype(None, device), 0, cache_bytes=0
+    )
+    loader = load_detection_batches(images, net.settings, get_head_options(net), config)
     for number, (pixels, _) in enumerate(loader, 1):
         pixels[0, 0, 0, 0].item()  # a batch counts once it is ready on the device
         if number == _WARM_UP:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.twin import FloatTwin
-from dusknet.devices import capture
+from dusknet.devices import capture_graph
 
 Work = Callable[[], Any]
 
@@ -25,7 +25,7 @@ def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for _ in range(3):
             model(x)
-        graph, outputs = capture(lambda: model(x))
+        graph, outputs = capture_graph(lambda: model(x))
 
     def run() -> list[Tensor]:
         graph.replay()
@@ -55,7 +55,7 @@ def compiled_training(twin: FloatTwin, x: Tensor, subdivisions: int) -> Work:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         with torch.cuda.stream(torch.cuda.Stream()):
             iterate()
-        graph, _ = capture(iterate)
+        graph, _ = capture_graph(iterate)
     return keeping(graph.replay, model, x, optimizer)
 
 
@@ -78,9 +78,9 @@ def openvino(twin: FloatTwin, x: Tensor) -> Work:
     from openvino import Core
 
     core, threads = Core(), torch.get_num_threads()
-    wishes = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     model = core.read_model(BytesIO(_as_onnx(twin, x)))
-    compiled = core.compile_model(model, "CPU", wishes | {"INFERENCE_NUM_THREADS": threads})
+    compiled = core.compile_model(model, "CPU", options | {"INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
     return lambda: list(request.infer([x.numpy()], share_inputs=True, share_outputs=True).values())
 

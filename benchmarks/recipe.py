@@ -19,13 +19,13 @@ from dusknet.cli.project import open_project
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.data.class_labels import read_classified_images
-from dusknet.data.fitting import Fit, as_input
-from dusknet.formats.found import Found
+from dusknet.data.fitting import Resize, to_input
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.metrics.average_precision import MapOptions
-from dusknet.tasks.classifier.scoring import running_accuracy
-from dusknet.tasks.classifier.views import centre
-from dusknet.tasks.detector.finding import Detector, Search
+from dusknet.tasks.classifier.scoring import accumulate_accuracy
+from dusknet.tasks.classifier.views import crop_centre
+from dusknet.tasks.detector.finding import DetectOptions, Detector
 from dusknet.tasks.detector.scoring import ValidationSet
 
 _IOUS = 0.5, 0.75
@@ -61,10 +61,10 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
 
 
 class _AsInTraining(Detector):
-    def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
+    def find(self, images: Sequence[Pixels], search: DetectOptions) -> list[Boxes]:
         net, engine, fits = self._net, self._engine, self._fits(images, search)
-        inputs = (as_input(image, net.settings.channels, engine.device) for image in images)
-        x = torch.cat([*map(Fit.apply, fits, inputs)]).to(engine.dtype)
+        inputs = (to_input(image, net.settings.channels, engine.device) for image in images)
+        x = torch.cat([*map(Resize.apply, fits, inputs)]).to(engine.dtype)
         return self.select(net(x), fits, [x.shape[1::-1] for x in images], search)
 
 
@@ -85,7 +85,7 @@ def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
 def _classifier_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     project = open_classifier(str(data), str(cfg), str(weights), 1, {})
     images = read_classified_images(project.data.validation_list(), project.names())
-    *_, accuracy = running_accuracy(project.classifier, images, 1, centre)
+    *_, accuracy = accumulate_accuracy(project.classifier, images, 1, crop_centre)
     return {"top-1": accuracy.value}
 
 

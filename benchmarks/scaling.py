@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from dusknet import Network
-from dusknet.training.exchange import buckets
+from dusknet.training.exchange import make_buckets
 from dusknet.training.optimizer import Optimizer
 
 # Assumed, not measured: GPUs, bus bandwidth in GB/s, and a collective's latency in microseconds.
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def measure(cfg: Path, milliseconds: float) -> None:
     """Every GPU gets the batch that was timed. The range runs from no overlap to the most."""
     net = Network.from_cfg(cfg)
-    sizes = [gradients.nbytes for _, gradients in buckets(net, Optimizer(net))]
+    sizes = [gradients.nbytes for _, gradients in make_buckets(net, Optimizer(net))]
     print(f"{sum(sizes):,} bytes of gradients, in buckets of", *(f"{size:,}" for size in sizes))
     for name, (gpus, gigabytes, microseconds) in _LINKS.items():
         ring = 2 * (gpus - 1) / gpus

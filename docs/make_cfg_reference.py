@@ -14,7 +14,7 @@ from dusknet.formats.cfg import Section
 from dusknet.formats.options import Refused, find_refusal
 from dusknet.formats.text import Line
 from dusknet.layers import LAYERS
-from dusknet.layers.base import INPUT, CommonOptions, Shape, Site, WeightBudget
+from dusknet.layers.base import INPUT, BuildContext, CommonOptions, Shape, WeightBudget
 from dusknet.ops.activations import Activation
 from dusknet.settings import IGNORED_OPTIONS, read_settings
 
@@ -71,8 +71,8 @@ def page() -> str:
     return "\n".join(lines)
 
 
-def _site(section: Section, earlier: list[Any]) -> Site:
-    return Site(section, ALEXEYAB, earlier, {INPUT: _INPUT, 0: _INPUT}, 1, WeightBudget())
+def _site(section: Section, earlier: list[Any]) -> BuildContext:
+    return BuildContext(section, ALEXEYAB, earlier, {INPUT: _INPUT, 0: _INPUT}, 1, WeightBudget())
 
 
 def _ignored(keys: tuple[str, ...]) -> str:

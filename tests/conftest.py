@@ -68,8 +68,8 @@ def cuda_path(monkeypatch):
     from dusknet.kernels.cuda import driver, tuning
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
-    monkeypatch.setattr(driver, "describe_windows", emulator.describe_windows)
-    monkeypatch.setattr(tuning, "fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.describe_windows)
+    monkeypatch.setattr(tuning, "choose_fastest", lambda _, names, *rest: names[0])
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
     return kernels_of("cuda"), torch.device("cpu")
 

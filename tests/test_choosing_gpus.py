@@ -65,7 +65,7 @@ def test_the_programs_current_gpu_is_the_default(monkeypatch):
 def test_timing_waits_for_the_gpu_that_works(monkeypatch):
     gpus, awaited = fake_gpus(monkeypatch), set()
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: awaited.add(gpus.current))
-    timing.median_seconds(lambda: None, SECOND, 1)
+    timing.time_on_host(lambda: None, SECOND, 1)
     assert awaited == {1} and gpus.current == 0
 
 
@@ -79,7 +79,7 @@ def test_timing_captures_and_records_on_the_gpu_that_works(monkeypatch):
     event = SimpleNamespace(record=note_device, synchronize=Mock(), elapsed_time=lambda _: 1.0)
     monkeypatch.setattr(timing, "capture", note_device)
     monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
-    timing.device_seconds(note_device, SECOND, 1)
+    timing.time_on_device(note_device, SECOND, 1)
     assert used == {1} and gpus.current == 0
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.fake_gpus import fake_gpus
 
-from dusknet.devices import computing_on
+from dusknet.devices import compute_on
 
 # Not all of PyTorch's initial settings can be written back, so each case gets a forked process.
 HOST_PROGRAM = """
@@ -75,8 +75,8 @@ def test_the_first_of_two_overlapping_calls_to_end_leaves_tf32_off(monkeypatch):
     fake_gpus(monkeypatch)
     convolution, gpu = torch.backends.cudnn.conv, torch.device("cuda", 0)
     with ExitStack() as first, ExitStack() as second:
-        first.enter_context(computing_on(gpu))
-        second.enter_context(computing_on(gpu))
+        first.enter_context(compute_on(gpu))
+        second.enter_context(compute_on(gpu))
         first.close()
         assert convolution.fp32_precision != "tf32"
     assert convolution.fp32_precision == "tf32"
@@ -89,7 +89,7 @@ def test_the_first_of_two_overlapping_calls_to_end_leaves_tf32_off(monkeypatch):
 )
 def test_results_are_exact_on_a_gpu(operation, shapes):
     x, weight = (torch.randn(shape, device="cuda") for shape in shapes)
-    with torch.backends.flags(fp32_precision="tf32"), computing_on(x.device):
+    with torch.backends.flags(fp32_precision="tf32"), compute_on(x.device):
         got = operation(x, weight)
     want = operation(x.double(), weight.double())
     assert (got - want).norm() < 2e-5 * want.norm()

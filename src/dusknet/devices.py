@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-SETTING_UP = RLock()
+CAPTURE_LOCK = RLock()
 """Setting up work on a GPU waits for the whole device, which would break another's capture."""
 
 
@@ -90,22 +90,22 @@ def choose_dtype(precision: str | None, device: torch.device) -> torch.dtype:
     return PRECISIONS[precision]
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
+def describe_device(device: torch.device, dtype: torch.dtype) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     precision = next(key for key, value in PRECISIONS.items() if value == dtype)
     return f"{name}, {precision}"
 
 
-def on_device(device: torch.device) -> AbstractContextManager[object]:
+def use_device(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` this thread's current one: kernels launch there, whatever their tensors say."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager
-def computing_on(device: torch.device) -> Iterator[None]:
-    """`on_device`, with fp32 convolutions and matrix products kept from using TF32 or bf16."""
+def compute_on(device: torch.device) -> Iterator[None]:
+    """`use_device`, with fp32 convolutions and matrix products kept from using TF32 or bf16."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
-    with on_device(device), _EXACT_FP32.require(backend):
+    with use_device(device), _EXACT_FP32.require(backend):
         yield
 
 
@@ -152,14 +152,14 @@ class _ExactFp32:
 _EXACT_FP32 = _ExactFp32()
 
 
-def capture(
+def capture_graph(
     work: Callable[[], Result], pool: Any = None, stream: torch.cuda.Stream | None = None
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Record work that has run before, without running it. Replays refill the result's tensors."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
     # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
     recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
-    with SETTING_UP, _without_collecting(), recording:
+    with CAPTURE_LOCK, _without_collecting(), recording:
         return graph, work()
 
 
@@ -175,11 +175,11 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def full_precision(x: torch.Tensor) -> torch.Tensor:
+def to_full_precision(x: torch.Tensor) -> torch.Tensor:
     """At least fp32."""
     return x.float() if x.element_size() < 4 else x
 
 
-def raw_stream(device: torch.device) -> int:
+def get_raw_stream(device: torch.device) -> int:
     """The handle of this thread's current stream, without the public call's microseconds."""
     return torch._C._cuda_getCurrentRawStream(device.index)

@@ -11,17 +11,17 @@ class DusknetError(Exception):
     """Something is wrong with a file, an option or an argument that dusknet was given."""
 
     def __init__(self, cause: str, path: StrPath | None = None, line: int | None = None) -> None:
-        super().__init__(located(cause, path, line))
+        super().__init__(add_location(cause, path, line))
 
 
-def located(cause: str, path: StrPath | None = None, line: int | None = None) -> str:
+def add_location(cause: str, path: StrPath | None = None, line: int | None = None) -> str:
     """Prefix `cause` with `path:line:`, the form that editors and terminals turn into a link."""
     if path is None:
         return cause
     return f"{path}: {cause}" if line is None else f"{path}:{line}: {cause}"
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def suggest_spelling(word: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing when no known word is close."""
     close = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""

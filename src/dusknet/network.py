@@ -11,18 +11,26 @@ from torch import Tensor, nn
 
 from dusknet import limits, weights_io
 from dusknet.dialect import Dialect, choose_dialect
-from dusknet.errors import DusknetError, StrPath, did_you_mean
+from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.cfg import Section, read_cfg
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.layers import LAYERS, OTHER_FORKS_LAYERS
-from dusknet.layers.base import INPUT, Layer, LossLayer, Progress, Shape, Site, WeightBudget
+from dusknet.layers.base import (
+    INPUT,
+    BuildContext,
+    Layer,
+    LossContext,
+    LossLayer,
+    Shape,
+    WeightBudget,
+)
 from dusknet.layers.class_tree import TREE_THRESHOLD, ClassTree
 from dusknet.layers.head import Head, Predictions
 from dusknet.layers.recurrent.base import Recurrent
 from dusknet.layers.softmax import Softmax
 from dusknet.layers.yolo import Yolo
 from dusknet.ops.straight_through import inject_delta, straight_through
-from dusknet.outlets import Outlets
+from dusknet.outlets import ConcatFusion
 from dusknet.settings import read_settings
 
 
@@ -43,8 +51,8 @@ class Network(nn.Module):
         budget = WeightBudget()
         samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
         for index, section in enumerate(layer_sections):
-            site = Site(section, dialect, self.layers, self.shapes, s.time_steps, budget)
-            layer, samples[index] = _build(site, samples)
+            context = BuildContext(section, dialect, self.layers, self.shapes, s.time_steps, budget)
+            layer, samples[index] = _build(context, samples)
             self.shapes[index] = _within_limits(Shape(*samples[index].shape[1:]), section)
             self.layers.append(layer)
             self.add_module(str(index), layer)
@@ -112,10 +120,10 @@ class Network(nn.Module):
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
-        progress = Progress((x.shape[2], x.shape[3]), seen)
+        progress = LossContext((x.shape[2], x.shape[3]), seen)
         held = self.layers_without_gradient()
         costs, kept = [], (wanted, len(self.layers) - 1)
-        outlets = Outlets(self.layers, self.shapes, kept)
+        outlets = ConcatFusion(self.layers, self.shapes, kept)
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
             if truth is None or not isinstance(layer, LossLayer):
@@ -206,7 +214,7 @@ class Network(nn.Module):
 
     def snapshot(self) -> Weights:
         """A copy, on the host, of what a weights file holds."""
-        return weights_io.snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
+        return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
     def walk(
         self,
@@ -225,14 +233,14 @@ class Network(nn.Module):
         return [outputs[index] for index in keep]
 
 
-def _build(site: Site, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
+def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
     """The section's layer, and its output for a batch of no images: a shape at no cost."""
-    section = site.section
+    section = context.section
     if section.name not in LAYERS:
-        hint = "" if section.name in OTHER_FORKS_LAYERS else did_you_mean(section.name, LAYERS)
+        hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)
         raise section.error(f"the layer [{section.name}] is not supported{hint}")
-    with _fitting(section, site.input):
-        layer = LAYERS[section.name](site).eval()
+    with _fitting(section, context.input):
+        layer = LAYERS[section.name](context).eval()
         output = layer(*(samples[source] for source in layer.sources))
     section.warn_of_unread(layer.ignored_options)
     return layer, output

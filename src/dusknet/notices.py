@@ -14,13 +14,13 @@ log = logging.getLogger("dusknet")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def printable(text: str) -> str:
+def replace_controls(text: str) -> str:
     """Without the characters that a terminal would obey."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_log() -> Iterator[None]:
     before, log.disabled = log.disabled, True
     try:
         yield
@@ -34,12 +34,12 @@ def warn_once(message: str) -> None:
 
 
 @cache
-def note_once(message: str) -> None:
+def info_once(message: str) -> None:
     """Of something that is no fault, such as a wait."""
     log.info(message)
 
 
-class Tally:
+class WarningCounter:
     """Shows the first few warnings of each kind and counts the rest, so that none is buried."""
 
     SHOWN = 5

@@ -18,8 +18,8 @@ from dusknet.layers.base import Layer, Shape
 from dusknet.layers.convolutional import Convolutional
 from dusknet.layers.route import Route
 from dusknet.layers.shortcut import Shortcut
-from dusknet.ops.batch_norm import batch_norm, batch_norm_into, is_fused, without_keeping
-from dusknet.ops.join import join
+from dusknet.ops.batch_norm import batch_norm, batch_norm_into, is_fused, recompute_in_backward
+from dusknet.ops.join import concat_into
 
 _CALLER = -1  # reads the layers that are kept
 _BYTES_WORTH_RECOMPUTING = 128 << 20
@@ -31,7 +31,7 @@ class _Reading(NamedTuple):
     """Among that layer's sources."""
 
 
-class Outlets(TorchFunctionMode):
+class ConcatFusion(TorchFunctionMode):
     """Calls the layers of one pass, in order. Only the `kept` outputs are sure to be their own."""
 
     def __init__(
@@ -55,11 +55,13 @@ class Outlets(TorchFunctionMode):
         self._current, delivered = index, self._delivered.pop(index, {})
         if isinstance(layer, Convolutional) and not layer.options.antialiasing:
             large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
-            with without_keeping(inputs[0]) if large else nullcontext(), self:
+            with recompute_in_backward(inputs[0]) if large else nullcontext(), self:
                 output = layer(*inputs)
         elif (whole := self._wholes.pop(index, None)) is not None:
             parts = [delivered.get(position, x) for position, x in enumerate(inputs)]
-            output = join(whole, parts) if all(_alike(x, whole) for x in parts) else layer(*parts)
+            output = (
+                concat_into(whole, parts) if all(_alike(x, whole) for x in parts) else layer(*parts)
+            )
         else:
             output = delivered[0] if delivered else layer(*inputs)
 

@@ -7,17 +7,17 @@ from time import perf_counter
 
 import torch
 
-from dusknet.devices import capture, on_device
+from dusknet.devices import capture_graph, use_device
 
 _WARM_UP = 3
 _IN_ONE_GRAPH = 20
 
 
-def median_seconds(work: Callable[[], object], device: torch.device, runs: int) -> float:
+def time_on_host(work: Callable[[], object], device: torch.device, runs: int) -> float:
     """As the host sees it: from the call until the device has finished."""
     synchronize = torch.get_device_module(device.type).synchronize
     seconds = []
-    with on_device(device):  # `synchronize` waits for the current device.
+    with use_device(device):  # `synchronize` waits for the current device.
         for _ in range(_WARM_UP + runs):
             start = perf_counter()
             work()
@@ -26,11 +26,11 @@ def median_seconds(work: Callable[[], object], device: torch.device, runs: int) 
     return median(seconds[_WARM_UP:])
 
 
-def device_seconds(work: Callable[[], object], device: torch.device, runs: int) -> float:
+def time_on_device(work: Callable[[], object], device: torch.device, runs: int) -> float:
     """On a GPU, without the host's share: the work is repeated inside a CUDA graph."""
     if device.type != "cuda":
-        return median_seconds(work, device, runs)
-    with on_device(device):  # The capture and the events use the current device.
+        return time_on_host(work, device, runs)
+    with use_device(device):  # The capture and the events use the current device.
         return _time_in_graph(work, runs)
 
 
@@ -41,7 +41,7 @@ def _time_in_graph(work: Callable[[], object], runs: int) -> float:
 
     work()
     with warnings.catch_warnings(action="ignore"):  # of an empty graph, where the work is a view
-        graph, _ = capture(repeat)
+        graph, _ = capture_graph(repeat)
     seconds = []
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(runs):

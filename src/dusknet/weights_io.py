@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from dusknet.dialect import PJREDDIE, Dialect
-from dusknet.errors import DusknetError, StrPath, located
+from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.formats.packed import Kind, Record
 from dusknet.formats.weights import Weights, read_weights
-from dusknet.layers.base import Layer, Layout
+from dusknet.layers.base import Layer, WeightsLayout
 from dusknet.layers.batchnorm import BatchNorm
 from dusknet.layers.convolutional import Convolutional
 from dusknet.notices import warn_once
@@ -28,47 +28,53 @@ LOST_BY_PACKING = (
 def load(
     layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
 ) -> tuple[int, int, bool]:
-    """Returns the layers that the file covers, the images seen, and `is_guess`."""
+    """Returns the layers that the file covers, the images seen, and `is_gate_order_guessed`."""
     weights, size = read_weights(path)
-    layout = layout_of(weights, layers, dialect, path)
-    sizes = [weights.file_bytes(end) for end in layer_ends(layers, layout)]
+    layout = infer_layout(weights, layers, dialect, path)
+    sizes = [weights.file_bytes(end) for end in count_floats(layers, layout)]
     if weights.records is not None:
         _check_packed(weights.records, layers, path, cfg, partial)
         size = sizes[-1]
     elif size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
         raise DusknetError(_explain_size(size, sizes, cfg), path)
     covered = bisect_right(sizes, size)
-    fill(layers[:covered], weights, layout, path)
-    return covered, weights.seen, is_guess(weights, layers, dialect)
+    fill_layers(layers[:covered], weights, layout, path)
+    return covered, weights.seen, is_gate_order_guessed(weights, layers, dialect)
 
 
-def layout_of(weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath) -> Layout:
+def infer_layout(
+    weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath
+) -> WeightsLayout:
     """The header and the size tell what they can, and the dialect the rest."""
-    layout = Layout(weights.transposed)
+    layout = WeightsLayout(weights.transposed)
     if weights.surely_alexeyabs:
         if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
-            warn_once(located("has AlexeyAB's header, so its gates are read in his order", path))
+            warn_once(
+                add_location("has AlexeyAB's header, so its gates are read in his order", path)
+            )
         return layout
-    if is_guess(weights, layers, dialect):
+    if is_gate_order_guessed(weights, layers, dialect):
         cause = (
             "does not tell which Darknet wrote it, and they store gates in different orders: it is "
             "read as AlexeyAB's. For pjreddie's, add -dialect pjreddie"
         )
-        warn_once(located(cause, path))
+        warn_once(add_location(cause, path))
     lean = layout._replace(batchnorm_bias=False)
-    if layer_ends(layers, lean)[-1] == len(weights.values):
+    if count_floats(layers, lean)[-1] == len(weights.values):
         layout = lean
     return layout._replace(pjreddies_gates=dialect == PJREDDIE)
 
 
-def is_guess(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
+def is_gate_order_guessed(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
     """Whether nothing tells the order of the file's gates."""
     return dialect.assumed and not weights.surely_alexeyabs and _gate_order_matters(layers)
 
 
-def fill(layers: Sequence[Layer], weights: Weights, layout: Layout, path: StrPath) -> None:
+def fill_layers(
+    layers: Sequence[Layer], weights: Weights, layout: WeightsLayout, path: StrPath
+) -> None:
     """Give these layers the file's first floats."""
-    ends = [0, *layer_ends(layers, layout)]
+    ends = [0, *count_floats(layers, layout)]
     if len(weights.values) < ends[-1]:
         held = bisect_right(ends, len(weights.values)) - 1
         raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
@@ -86,22 +92,22 @@ def fill(layers: Sequence[Layer], weights: Weights, layout: Layout, path: StrPat
             tensor.copy_(part.view(tensor.shape))
 
 
-def layer_ends(layers: Sequence[Layer], layout: Layout) -> list[int]:
+def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
     """How many floats there are up to the end of each layer."""
     return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
 
 
-def snapshot(
+def take_snapshot(
     layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
 ) -> Weights:
     """A copy, on the host, of that dialect's weights file. Its header vouches for no guess."""
-    parts = [tensor.flatten() for tensor in stored(layers, dialect)]
+    parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
     values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
     doubtful = guessed or _written_layout(layers, dialect).pjreddies_gates
     return Weights(values.numpy(), seen, surely_alexeyabs=not doubtful)
 
 
-def stored(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
+def list_stored_tensors(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
     """Views of the live tensors, as that dialect's weights file orders them."""
     layout = _written_layout(layers, dialect)
     tensors = [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
@@ -110,7 +116,7 @@ def stored(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
 
 
 def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
-    """A parameter that `Layer.stored` leaves out would be trained, but never saved."""
+    """A parameter that `Layer.list_stored_tensors` leaves out would be trained, but never saved."""
     addresses = {tensor.data_ptr() for tensor in tensors}
     for layer in layers:
         for name, parameter in layer.named_parameters():
@@ -118,15 +124,15 @@ def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
                 raise layer.section.error(f"a weights file has no place for the parameter {name}")
 
 
-def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> Layout:
-    return Layout(pjreddies_gates=dialect == PJREDDIE and _gate_order_matters(layers))
+def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> WeightsLayout:
+    return WeightsLayout(pjreddies_gates=dialect == PJREDDIE and _gate_order_matters(layers))
 
 
 def _gate_order_matters(layers: Sequence[Layer]) -> bool:
     return any(layer.forks_order_gates_differently for layer in layers)
 
 
-def packed_records(layers: Sequence[Layer]) -> list[Record]:
+def pack_records(layers: Sequence[Layer]) -> list[Record]:
     records = []
     for kind, tensor in _packing(layers):
         rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
@@ -140,7 +146,7 @@ def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:
-        tensors = layer.stored(Layout())
+        tensors = layer.stored(WeightsLayout())
         if not tensors or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
             yield from ((Kind.FLOATS, tensor) for tensor in tensors)
             continue

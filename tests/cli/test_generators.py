@@ -12,7 +12,7 @@ from support.projects import cfg_text
 from dusknet import Network
 from dusknet.formats.images import read_image
 from dusknet.formats.weights import read_weights
-from dusknet.tasks.adversarial.generating import round_trip
+from dusknet.tasks.adversarial.generating import interpolate_noise
 
 IMAGE = "images/0.png"
 
@@ -69,7 +69,7 @@ def test_making_images(shipped, run):
 
 def test_a_round_trip_keeps_to_the_sphere_at_an_even_pace():
     stops = torch.eye(3).view(3, 3, 1, 1)
-    path = torch.cat(list(round_trip(stops, 5))).flatten(1)
+    path = torch.cat(list(interpolate_noise(stops, 5))).flatten(1)
     torch.testing.assert_close(path.norm(dim=1), torch.ones(15))
     torch.testing.assert_close(path[4::5], torch.eye(3).roll(-1, 0))
     assert (path - path.roll(1, 0)).norm(dim=1).std() < 1e-5

@@ -11,13 +11,13 @@ from support.projects import cfg_text, edit
 import dusknet
 from dusknet import Network
 from dusknet.formats.labels import read_labels
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 NAMES = ["red", "green"]
 
 
 def labels(path):
-    return read_labels(Path(path), None, Tally())
+    return read_labels(Path(path), None, WarningCounter())
 
 
 def contents(folder):

@@ -10,11 +10,11 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import from_pillow, read_image
 from dusknet.formats.labels import read_labels
 from dusknet.metrics.average_precision import MapOptions
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 from dusknet.tasks.detector.scoring import ValidationSet
 
 BOX = 8, 16, 32, 48
@@ -43,7 +43,7 @@ def write_voc(path, *objects, size=(80, 56), filename=""):
 
 
 def labels(path):
-    return read_labels(Path(path), None, Tally())
+    return read_labels(Path(path), None, WarningCounter())
 
 
 def white_box(pixels):
@@ -103,7 +103,7 @@ def test_difficult_objects_are_neither_missed_nor_false(run):
             for index, boxes in enumerate(self.boxes):
                 scores = np.linspace(0.9, 0.8, len(boxes), dtype=np.float32)
                 ids = np.arange(len(boxes))
-                yield index, Found(np.float32(boxes), scores, 0 * ids, ids, (80, 56))
+                yield index, Boxes(np.float32(boxes), scores, 0 * ids, ids, (80, 56))
 
     def score(*extra):
         return validation.mean_average_precision(Scripted(*extra), MapOptions()).value

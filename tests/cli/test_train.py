@@ -8,10 +8,10 @@ from PIL import Image
 from rich.console import Console
 from support.projects import edit
 
-from dusknet.console.watchers import BarWatcher
+from dusknet.console.watchers import ProgressBar
 from dusknet.formats.weights import read_weights
-from dusknet.tasks.detector.training import DetectorOptions, train_detector
-from dusknet.training.run import Watcher
+from dusknet.tasks.detector.training import DetectorTrainOptions, train_detector
+from dusknet.training.run import Callback
 
 TRAIN = "detector train obj.data net.cfg"
 HALVINGS = ["1/2", "1/4", "1/8", "1/16"]
@@ -107,8 +107,8 @@ def test_inputs_are_checked_before_the_first_step(project, run, file, old, new, 
 
 def test_the_bar_shows_loss_rate_pace_and_time_left(project):
     screen = io.StringIO()
-    watcher = BarWatcher(Console(file=screen, force_terminal=True, width=100, color_system=None))
-    train_detector("obj.data", "net.cfg", None, DetectorOptions(map=True), watcher)
+    callback = ProgressBar(Console(file=screen, force_terminal=True, width=100, color_system=None))
+    train_detector("obj.data", "net.cfg", None, DetectorTrainOptions(map=True), callback)
     assert re.search(
         r"6/6 loss [\d.]+  rate 0.001  [\d,]+ images/s  0:00:00 left", screen.getvalue()
     )
@@ -136,6 +136,6 @@ def test_a_failure_in_scoring_loses_no_weights(project, run):
 
 
 def test_the_chart_goes_to_the_folder_that_is_given(project):
-    options = DetectorOptions(chart_folder=Path("images"))
-    train_detector("obj.data", "net.cfg", None, options, Watcher())
+    options = DetectorTrainOptions(chart_folder=Path("images"))
+    train_detector("obj.data", "net.cfg", None, options, Callback())
     assert Path("images/chart.png").exists() and not Path("chart.png").exists()

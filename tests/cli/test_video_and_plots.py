@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dusknet.data.workers import Behind, read_ahead
-from dusknet.formats.found import Found
+from dusknet.data.workers import BackgroundWorker, read_ahead
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import read_image, write_image
 from dusknet.formats.video import VideoReader, VideoWriter
 from dusknet.metrics.average_precision import MapOptions
-from dusknet.metrics.coco import CocoTally
+from dusknet.metrics.coco import CocoAccumulator
 from dusknet.metrics.confusion import Confusion
 
 MODEL = "obj.data net.cfg net.weights"
@@ -29,7 +29,7 @@ def video(project):
 def found(*rows):
     """Each row is a box, its score and its class."""
     rows = np.array(rows, np.float32)
-    return Found(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), np.arange(len(rows)), (100, 100))
+    return Boxes(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), np.arange(len(rows)), (100, 100))
 
 
 def test_demo_finds_what_test_finds(video, run, device):
@@ -80,7 +80,7 @@ def test_reading_and_writing_go_on_while_the_caller_works():
         read.set()
         yield [2]
 
-    with Behind(1) as behind:
+    with BackgroundWorker(1) as behind:
         for _ in read_ahead(groups()):
             behind.do(written.set)
             assert read.wait(30) and written.wait(30)
@@ -97,7 +97,7 @@ def test_a_folder_gets_a_picture_for_each_image(project, run):
 
 
 def test_coco_averages_over_ten_overlaps():
-    tally = CocoTally(1)
+    tally = CocoAccumulator(1)
     tally.add(
         found([0.5, 0.5, 0.4, 0.288, 0.9, 0]), np.array([[0.5, 0.5, 0.4, 0.4, 0]])
     )  # IoU 0.72

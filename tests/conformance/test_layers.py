@@ -5,7 +5,7 @@ from support.recordings import Case, case_names, error
 import dusknet
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
-from dusknet.devices import computing_on
+from dusknet.devices import compute_on
 from dusknet.formats.weights import read_weights
 
 every_case = pytest.mark.parametrize("name", case_names("layers"))
@@ -19,7 +19,7 @@ def test_no_case_drops_out_unnoticed():
 @every_case
 def test_every_layers_output(recordings, name, device):
     case = Case(recordings / "layers" / name)
-    with computing_on(device):
+    with compute_on(device):
         outputs = case.network().eval().to(device).layer_outputs(case.arrays["input"].to(device))
     wanted = {key: array for key, array in case.arrays.items() if key.startswith("output_")}
     errors = {key: error(outputs[int(key[7:])], array) for key, array in wanted.items()}

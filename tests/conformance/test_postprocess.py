@@ -5,8 +5,8 @@ from support.recordings import Case, case_names, error
 
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
-from dusknet.data.fitting import Fit
-from dusknet.tasks.detector.finding import Detector, Search
+from dusknet.data.fitting import Resize
+from dusknet.tasks.detector.finding import DetectOptions, Detector
 
 
 @pytest.fixture(params=["cpu", "cuda kernels"])
@@ -28,7 +28,9 @@ def test_boxes(recordings, name, stage, target, monkeypatch):
     notes, x = case.notes, case.arrays["input"]
     monkeypatch.setattr(Detector, "_load", lambda _, plan, *rest: plan.input.copy_(x))
     image = np.zeros((notes["image_height"], notes["image_width"], 3), np.uint8)
-    search = Search(notes["thresh"], notes["nms"] if stage == "kept" else 0, notes["letterbox"])
+    search = DetectOptions(
+        notes["thresh"], notes["nms"] if stage == "kept" else 0, notes["letterbox"]
+    )
     (found,) = Detector(Engine(case.network(), target)).find([image], search)
     rows = np.column_stack([found.boxes, found.scores, found.classes])
     assert rows.shape == case.arrays[stage].shape
@@ -41,5 +43,5 @@ def test_fitting(recordings, kind, device):
         samples = [(arrays[k], arrays[k.replace("image", kind)]) for k in arrays if "image" in k]
     assert samples
     for image, want in samples:
-        fit = Fit.of(image.shape[:0:-1], want.shape[:0:-1], letter_box=kind == "letterbox")
+        fit = Resize.of(image.shape[:0:-1], want.shape[:0:-1], letter_box=kind == "letterbox")
         assert error(fit.apply(torch.from_numpy(image)[None].to(device)), want) <= 1e-4

@@ -5,17 +5,19 @@ import torch
 from support.recordings import Case, case_names, error
 
 from dusknet import Trainer
-from dusknet.devices import computing_on
+from dusknet.devices import compute_on
 from dusknet.formats.cfg import read_cfg
-from dusknet.layers.base import Layout, LossLayer, Progress
+from dusknet.layers.base import LossContext, LossLayer, WeightsLayout
 from dusknet.settings import read_settings
-from dusknet.training.schedule import learning_rate
+from dusknet.training.schedule import compute_learning_rate
 
 every_case = pytest.mark.parametrize("name", case_names("training"))
 
 
 def stored(net):
-    return [t.detach().cpu().double() for layer in net.layers for t in layer.stored(Layout())]
+    return [
+        t.detach().cpu().double() for layer in net.layers for t in layer.stored(WeightsLayout())
+    ]
 
 
 def train(case, device, precision):
@@ -65,8 +67,8 @@ def test_first_delta(recordings, name, any_path):
     parts = (case.arrays[key].to(any_path).split(size) for key in ("input_0", "truth_0"))
     for images, truth in zip(*parts, strict=True):
         net.seen += size
-        progress = Progress(images.shape[2:], torch.tensor(net.seen, device=any_path))
-        with torch.no_grad(), computing_on(any_path):
+        progress = LossContext(images.shape[2:], torch.tensor(net.seen, device=any_path))
+        with torch.no_grad(), compute_on(any_path):
             outputs = net.layer_outputs(images)
             for i in losses:
                 deltas[i].append(net.layers[i].delta(outputs[i - 1], truth, progress)[0])
@@ -93,5 +95,5 @@ def test_schedules(recordings, tmp_path):
         options = "\n".join(f"{key}={value}" for key, value in schedule["net"].items())
         (tmp_path / "a.cfg").write_text(f"[net]\nwidth=1\nheight=1\nchannels=1\n{options}\n[avg]")
         settings = read_settings(read_cfg(tmp_path / "a.cfg")[0])
-        rates = [learning_rate(settings, iteration) for iteration in schedule["iterations"]]
+        rates = [compute_learning_rate(settings, iteration) for iteration in schedule["iterations"]]
         assert rates == pytest.approx(schedule["rates"], rel=1e-4, abs=1e-12), schedule["name"]

@@ -11,8 +11,8 @@ import torch
 from support.recordings import error
 
 import dusknet
-from dusknet.layers.base import Layout
-from dusknet.weights_io import layer_ends
+from dusknet.layers.base import WeightsLayout
+from dusknet.weights_io import count_floats
 
 
 def entries(having=None):
@@ -37,7 +37,7 @@ def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
     for index, (kind, *want) in enumerate(entry["layers"]):
         shape = net.shapes[index]
         assert (list(shape) if len(want) == 3 else [math.prod(shape)]) == want, (index, kind)
-    assert 20 + 4 * layer_ends(net.layers, Layout())[-1] == entry["weights_bytes"]
+    assert 20 + 4 * count_floats(net.layers, WeightsLayout())[-1] == entry["weights_bytes"]
 
 
 @pytest.mark.parametrize(("name", "entry"), entries(having="forward"))

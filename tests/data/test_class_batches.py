@@ -8,7 +8,7 @@ from PIL import Image
 from support.launches import launching
 
 from dusknet.data.class_labels import ClassifiedImages
-from dusknet.data.loader import Feed, class_batches
+from dusknet.data.loader import LoaderConfig, load_classification_batches
 from dusknet.settings import Settings
 
 BASE = Settings(width=32, height=32, channels=3, batch=64, min_crop=32, max_crop=32, flip=False)
@@ -20,8 +20,10 @@ def batch(folder, pictures, device="cpu", **settings):
     for picture, path in zip(pictures, paths, strict=True):
         Image.fromarray(picture).save(path)
     data = ClassifiedImages(paths, np.arange(len(paths)))
-    feed = Feed(range(1), torch.device(device), torch.float32, seed=0)
-    ((images, truth),) = class_batches(data, replace(BASE, **settings), len(paths), feed)
+    config = LoaderConfig(range(1), torch.device(device), torch.float32, seed=0)
+    ((images, truth),) = load_classification_batches(
+        data, replace(BASE, **settings), len(paths), config
+    )
     return images.cpu(), truth.cpu()
 
 

@@ -12,7 +12,7 @@ IMAGE_BYTES = 80 * 60 * 3
 
 def open_store(cache_bytes, shape=(3, 64, 64)):
     data = read_labelled_images(Path("list.txt"), 2)
-    return closing(image_store.ImageStore(data, shape, cache_bytes))
+    return closing(image_store.ImageCache(data, shape, cache_bytes))
 
 
 @pytest.mark.parametrize("room", [0, 2, 6])

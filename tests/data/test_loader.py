@@ -9,10 +9,10 @@ from support.launches import launching
 from dusknet import DusknetError
 from dusknet.data import image_store, renderers
 from dusknet.data.dataset import read_labelled_images
-from dusknet.data.loader import Feed, detection_batches
-from dusknet.data.share import WHOLE, Share
+from dusknet.data.loader import LoaderConfig, load_detection_batches
+from dusknet.data.share import UNSHARDED, Shard
 from dusknet.layers.head import HeadOptions
-from dusknet.ops.degrade import inside_boxes
+from dusknet.ops.degrade import mask_boxes
 from dusknet.settings import Settings
 
 BASE = Settings(width=96, height=64, channels=3, batch=16, max_batches=1000)
@@ -20,13 +20,15 @@ CPU = torch.device("cpu")
 LAYOUTS = [{}, {"letter_box": True}, {"mixup": True}, {"mosaic": True, "mosaic_bound": True}]
 
 
-def batches(count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, share=WHOLE, **settings):
+def batches(
+    count=1, *, head=None, device=CPU, seed=0, cache_bytes=None, shard=UNSHARDED, **settings
+):
     data = read_labelled_images(Path("list.txt"), 2)
-    made = detection_batches(
+    made = load_detection_batches(
         data,
         replace(BASE, **settings),
         head or HeadOptions(jitter=0.3, resize=1.5),
-        Feed(range(1, count + 1), device, torch.float32, seed, cache_bytes, share),
+        LoaderConfig(range(1, count + 1), device, torch.float32, seed, cache_bytes, shard),
     )
     return [(images.cpu(), truth.cpu()) for images, truth in made]
 
@@ -38,7 +40,7 @@ def test_boxes_move_with_their_pixels(project, layout):
         for kind in 0, 1:  # class 0 is painted in channel 0, and class 1 in channel 1
             boxes = truth * (truth[..., 4:] == kind)
             fringe = torch.tensor([0, 0, 8 / 96, 8 / 64, 0]) * (boxes[..., :1] > 0)
-            core, hull = (inside_boxes(boxes + sign * fringe, 64, 96)[:, 0] for sign in (-1, 1))
+            core, hull = (mask_boxes(boxes + sign * fringe, 64, 96)[:, 0] for sign in (-1, 1))
             painted = images[:, kind] > 0.3
             assert painted[core].float().mean() > 0.995
             # A box of less than a pixel is dropped, although a line of it may show.
@@ -51,7 +53,7 @@ def test_without_augmentation_an_image_is_only_resized(project):
     ((images, truth),) = batches(head=HeadOptions(jitter=0), flip=False, width=80, height=60)
     kind, *box = map(float, Path("images/0.txt").read_text().split())
     torch.testing.assert_close(truth[3, 0], torch.tensor([*box, kind]))
-    torch.testing.assert_close(images[:, :1], inside_boxes(truth, 60, 80).float())
+    torch.testing.assert_close(images[:, :1], mask_boxes(truth, 60, 80).float())
 
 
 def test_letter_box_keeps_the_aspect_ratio(project):
@@ -134,14 +136,14 @@ def test_mostly_unreadable_images_end_the_run(project):
 @pytest.mark.parametrize("layout", [*LAYOUTS, {"blur": 1, "gaussian_noise": 20}])
 def test_shares_make_up_the_whole_batch(project, layout):
     (whole,) = batches(**layout)
-    parts = [batches(share=Share(rank, 4), **layout)[0] for rank in range(4)]
+    parts = [batches(shard=Shard(rank, 4), **layout)[0] for rank in range(4)]
     torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], list(whole))
 
 
 def test_a_process_decodes_only_its_share(project, monkeypatch):
     decoded, read = [], image_store.read_image
     monkeypatch.setattr(image_store, "read_image", lambda path: decoded.append(path) or read(path))
-    batches(5, share=Share(3, 16), cache_bytes=0)
+    batches(5, shard=Shard(3, 16), cache_bytes=0)
     assert len(decoded) == 5
 
 

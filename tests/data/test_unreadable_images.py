@@ -7,8 +7,8 @@ from PIL import Image
 
 from dusknet import DusknetError
 from dusknet.data.class_labels import ClassifiedImages
-from dusknet.data.loader import Feed, class_batches
-from dusknet.data.share import Share
+from dusknet.data.loader import LoaderConfig, load_classification_batches
+from dusknet.data.share import Shard
 from dusknet.settings import Settings
 
 SETTINGS = Settings(width=8, height=8, channels=3, batch=32, min_crop=8, max_crop=8, mixup=1)
@@ -25,8 +25,8 @@ def data(tmp_path):
 
 
 def last_batch(data, iterations, device="cpu", **options):
-    feed = Feed(iterations, torch.device(device), torch.float32, seed=0, **options)
-    return list(class_batches(data, SETTINGS, 3, feed))[-1]
+    config = LoaderConfig(iterations, torch.device(device), torch.float32, seed=0, **options)
+    return list(load_classification_batches(data, SETTINGS, 3, config))[-1]
 
 
 def test_no_blank_is_shown_and_its_class_is_not_taught(data, device):
@@ -37,7 +37,7 @@ def test_no_blank_is_shown_and_its_class_is_not_taught(data, device):
 
 def test_replacements_depend_on_the_seed_and_iteration_alone(data):
     whole = last_batch(data, range(4))
-    shares = [last_batch(data, range(3, 4), share=Share(r, 2), cache_bytes=0) for r in range(2)]
+    shares = [last_batch(data, range(3, 4), shard=Shard(r, 2), cache_bytes=0) for r in range(2)]
     for expected, *parts in zip(whole, *shares, strict=True):
         assert torch.equal(torch.cat(parts), expected)
 

@@ -1,4 +1,4 @@
-from dusknet.formats.lists import read_images_in
+from dusknet.formats.lists import list_images
 
 
 def test_linked_folders_are_searched_once_each(tmp_path):
@@ -17,4 +17,4 @@ def test_linked_folders_are_searched_once_each(tmp_path):
     for link, target in links.items():
         (tmp_path / link).symlink_to(tmp_path / target)
     folder = tmp_path / "set"
-    assert read_images_in(folder) == [folder / "cats/2.png", folder / "dogs/1.png"]
+    assert list_images(folder) == [folder / "cats/2.png", folder / "dogs/1.png"]

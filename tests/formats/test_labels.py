@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from dusknet.formats.labels import label_path, read_labels
-from dusknet.notices import Tally
+from dusknet.formats.labels import find_label_path, read_labels
+from dusknet.notices import WarningCounter
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from dusknet.notices import Tally
 def test_label_path(tmp_path, image, label):
     (tmp_path / label).parent.mkdir(parents=True)
     (tmp_path / label).touch()
-    assert label_path(tmp_path / image) == tmp_path / label
+    assert find_label_path(tmp_path / image) == tmp_path / label
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,13 @@ def test_label_path(tmp_path, image, label):
 )
 def test_a_bad_line_is_named_and_the_rest_kept(project, caplog, line, cause):
     Path("a.txt").write_text(f"1.0 5e-1 .25 1 0.5\n{line}\n")
-    assert read_labels(Path("a.txt"), 2, Tally()).tolist() == [[0.5, 0.25, 1, 0.5, 1]]
+    assert read_labels(Path("a.txt"), 2, WarningCounter()).tolist() == [[0.5, 0.25, 1, 0.5, 1]]
     (message,) = caplog.messages
     assert message.startswith("a.txt:2: ") and cause in message
 
 
 def test_repeated_warnings_are_summarised(project, caplog):
     Path("a.txt").write_text("bad\n" * 40)
-    with Tally() as tally:
+    with WarningCounter() as tally:
         read_labels(Path("a.txt"), 2, tally)
     assert len(caplog.messages) == 6 and caplog.messages[-1].startswith("40 unusable label lines")

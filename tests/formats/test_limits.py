@@ -17,7 +17,7 @@ from dusknet import DusknetError, Network
 from dusknet.formats.images import read_image
 from dusknet.formats.labels import read_labels
 from dusknet.formats.packed import MAGIC
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 NET = "[net] width=8 height=8 channels=3"
 seeded = settings(
@@ -70,7 +70,7 @@ def test_an_image_that_claims_too_many_pixels(tmp_path, kind):
 def test_too_many_boxes(tmp_path):
     (tmp_path / "a.txt").write_text("0 .5 .5 .1 .1\n" * 100_001)
     with pytest.raises(DusknetError, match=r"a.txt:100001: .*at most 100000 boxes"):
-        read_labels(tmp_path / "a.txt", 1, Tally())
+        read_labels(tmp_path / "a.txt", 1, WarningCounter())
 
 
 @seeded
@@ -91,7 +91,7 @@ WORDS = st.one_of(
 def test_any_labels(tmp_path, rows, edits):
     (tmp_path / "a.txt").write_bytes(mangled("\n".join(map(" ".join, rows)).encode(), edits))
     with suppress(DusknetError):
-        truth = read_labels(tmp_path / "a.txt", 2, Tally())
+        truth = read_labels(tmp_path / "a.txt", 2, WarningCounter())
         assert np.isfinite(truth).all() and (truth[:, 2:4] > 0).all() and (truth[:, 4] < 2).all()
 
 

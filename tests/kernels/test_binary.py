@@ -15,8 +15,8 @@ from support.convolutions import (
 )
 from support.recordings import error
 
-from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import new_map
+from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.maps import allocate_buffer
 from dusknet.ops import signs
 
 CASES = 36 if torch.cuda.is_available() else 18  # each is compiled anew
@@ -49,7 +49,7 @@ def test_two_minus_zeros_add_up_to_a_positive(binary_path):
     filters = replace(with_epilogue(filters), slope=0.0)
     residual = torch.full(signs.fused_convolve(x, filters, None)[0].shape, -0.0)
     _, bits = convolved(binary_path, filters, x, None, True, residual)
-    assert torch.equal(bits, signs.pack_signs(torch.ones_like(residual)))
+    assert torch.equal(bits, signs.pack_bits(torch.ones_like(residual)))
 
 
 # Channels, filters and sides that reach each kind of tile on a chip of one multiprocessor.
@@ -64,8 +64,8 @@ def test_the_tiles_of_a_busy_chip(cuda_path, monkeypatch, channels, count, side,
     chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
     monkeypatch.setattr(driver, "chip", lambda _: chip)
     weight = np.random.default_rng(0).random((count, 3, 3, channels)) < 0.5
-    filters = with_epilogue(Filters(weight, None, None, stride=(1, 1), padding=1))
-    x = signs.pack_signs(torch.randn(1, channels, side, side))
+    filters = with_epilogue(ConvSpec(weight, None, None, stride=(1, 1), padding=1))
+    x = signs.pack_bits(torch.randn(1, channels, side, side))
     residual = torch.randint(-9, 9, (1, count, side, side)) / 4 if shortcut else None
     want, want_bits = signs.fused_convolve(x, filters, residual)
     got, bits = convolved(
@@ -102,17 +102,17 @@ def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, wri
 def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
     kernels, device = binary_path
     x = torch.randn(2, channels, 5, 7).round().contiguous(memory_format=layout)
-    want = signs.pack_signs(x)
-    x, got = x.to(device), new_map(want.shape, torch.int32, device, margin=1)
-    kernels.pack_signs(x, got).run()
+    want = signs.pack_bits(x)
+    x, got = x.to(device), allocate_buffer(want.shape, torch.int32, device, margin=1)
+    kernels.pack_bits(x, got).run()
     assert torch.equal(got.cpu(), want)
 
 
 @pytest.mark.parametrize("window", [(2, (2, 2), 1), (2, (1, 1), 1), (5, (1, 3), 4), (3, (2, 2), 0)])
 def test_pooling(binary_path, window):
     kernels, device = binary_path
-    x = signs.pack_signs(torch.randn(2, 70, 7, 9) - 1.5)
-    want = signs.pool_signs(x, *window)
-    x, got = as_map(x, device), new_map(want.shape, torch.int32, device, margin=1)
-    kernels.pool_signs(x, got, *window).run()
+    x = signs.pack_bits(torch.randn(2, 70, 7, 9) - 1.5)
+    want = signs.pool_bits(x, *window)
+    x, got = as_map(x, device), allocate_buffer(want.shape, torch.int32, device, margin=1)
+    kernels.pool_bits(x, got, *window).run()
     assert torch.equal(got.cpu(), want)

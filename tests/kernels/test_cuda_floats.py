@@ -9,12 +9,12 @@ from support.convolutions import convolved
 from support.projects import cfg_text, network_from
 from support.recordings import error
 
-from dusknet.data.fitting import Fit, as_input
-from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import new_map, words_for
+from dusknet.data.fitting import Resize, to_input
+from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.maps import allocate_buffer, count_words
 from dusknet.ops import maps, signs
-from dusknet.ops.best_boxes import best_boxes
-from dusknet.tasks.detector.decoding import decoder
+from dusknet.ops.best_boxes import select_boxes
+from dusknet.tasks.detector.decoding import make_decoder
 
 pytest.importorskip("cuda.bindings")
 
@@ -39,12 +39,12 @@ def random_filters(channels, count, size, stride, padding):
     shape = (count, size, size, channels) if count else (channels, size, size, 1)
     weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
     gain, bias = rng.random((2, shape[0]), np.float32)
-    return Filters(weight, gain, bias, stride, padding, 0.1, depthwise=not count)
+    return ConvSpec(weight, gain, bias, stride, padding, 0.1, depthwise=not count)
 
 
 def part_of_a_map(shape, dtype, device):
     """The map, and a view between eight channels on either side."""
-    whole = new_map((shape[0], shape[1] + 23, *shape[2:]), dtype, device, 0, 8).normal_()
+    whole = allocate_buffer((shape[0], shape[1] + 23, *shape[2:]), dtype, device, 0, 8).normal_()
     return whole, whole.narrow(1, 8, shape[1])
 
 
@@ -61,13 +61,15 @@ def check(path, shape, ending, dtype=torch.float16):
     output_type = torch.float32 if ending == "blend" else dtype
     whole, y = part_of_a_map((2, filters.count, *size), output_type, device)
     before, residual = whole.clone(), y if ending == "shortcut" else None
-    bits = new_map((2, words_for(filters.count), *size), torch.int32, device, margin=1).fill_(-1)
+    bits = allocate_buffer(
+        (2, count_words(filters.count), *size), torch.int32, device, margin=1
+    ).fill_(-1)
     want, _ = signs.fused_convolve(x, filters, residual)
 
     launch = kernels.convolve(filters, x, residual, y, bits if ending == "signs" else None)
     launch.run()
     assert error(y, want) < TOLERANCE[dtype]
-    assert ending != "signs" or torch.equal(bits, signs.pack_signs(y))
+    assert ending != "signs" or torch.equal(bits, signs.pack_bits(y))
     for beside in slice(8), slice(8 + (filters.count + 7) // 8 * 8, None):
         assert torch.equal(whole[:, beside], before[:, beside]), "it wrote outside its map"
     return launch.kernel
@@ -82,7 +84,7 @@ def only_tile(cuda_path, monkeypatch):
     if chip.capability != 90:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(driver, "chip", lambda _: chip)
-    monkeypatch.setattr(tuning, "fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(tuning, "choose_fastest", lambda _, names, *rest: names[0])
     return lambda tile: monkeypatch.setattr(tiles, "_TILES", [tile])
 
 
@@ -160,10 +162,10 @@ def test_loading_floats(cuda_path, dtype):
 def test_fitting_bytes(cuda_path, shape, letter_box):
     kernels, device = cuda_path
     image = torch.randint(256, shape, dtype=torch.uint8)
-    fit = Fit.of((shape[1], shape[0]), (24, 16), letter_box)
+    fit = Resize.of((shape[1], shape[0]), (24, 16), letter_box)
     home = kernels.image_map((2, shape[2], 16, 24), device, 1)
     kernels.image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
-    want = fit.apply(as_input(image.numpy(), 3, image.device))
+    want = fit.apply(to_input(image.numpy(), 3, image.device))
     assert error(home[1:], want) < 5e-4 and not home[0].any()
 
 
@@ -179,8 +181,8 @@ def test_decoding_boxes(cuda_path, tmp_path, layout, images):
     net = network_from(tmp_path, cfg_text(*sections)).to(device)
     outputs = [torch.rand(images, *net.shapes[index], device=device) for index in net.heads]
     outputs = [output.contiguous(memory_format=layout) for output in outputs]
-    got = decoder(net, device, False, kernels.decode_yolo)(outputs)
-    torch.testing.assert_close(got, decoder(net, device, False)(outputs))
+    got = make_decoder(net, device, False, kernels.decode_yolo)(outputs)
+    torch.testing.assert_close(got, make_decoder(net, device, False)(outputs))
 
 
 @pytest.mark.parametrize(("nms", "beta"), [(0.3, None), (0.3, 0.6), (0, None)])
@@ -192,7 +194,7 @@ def test_selecting_boxes(cuda_path, nms, beta):
     select = kernels.box_selector(scores.shape, device)
     select(boxes.to(device), scores.to(device), 0.1, 0.9, None)
     got = select(boxes.to(device), scores.to(device), 0.4, nms, beta)()
-    np.testing.assert_equal(got, best_boxes(boxes, scores, 0.4, nms, beta))
+    np.testing.assert_equal(got, select_boxes(boxes, scores, 0.4, nms, beta))
     assert len(got[0][0]) > 20 and not len(got[1][0])
 
 

@@ -8,8 +8,8 @@ from support.recordings import error
 
 from dusknet.kernels.cpu.convolution import convolve
 from dusknet.kernels.cpu.resample import resample
-from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import new_map
+from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.maps import allocate_buffer
 from dusknet.ops import maps
 from dusknet.ops.activations import activate
 
@@ -22,10 +22,10 @@ def test_convolution(case, seed):
 
 @pytest.mark.parametrize("curve", ["logistic", "swish", "mish"])
 def test_curves_hold_over_the_whole_range(curve):
-    x, y = (new_map((1, 1, 1, 4001), torch.float32, torch.device("cpu")) for _ in range(2))
+    x, y = (allocate_buffer((1, 1, 1, 4001), torch.float32, torch.device("cpu")) for _ in range(2))
     x.copy_(torch.linspace(-2, 2, 4001) ** 7)
     one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
-    filters = Filters(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, curve=curve)
+    filters = ConvSpec(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, curve=curve)
     convolve(filters, x, None, y, None).run()
     torch.testing.assert_close(y, activate(x, curve), rtol=1e-5, atol=1e-20)
 
@@ -35,8 +35,8 @@ def test_curves_hold_over_the_whole_range(curve):
 )
 @pytest.mark.parametrize("channels", [3, 40])
 def test_resampling(channels, geometry):
-    x = new_map((2, channels, 7, 9), torch.float32, torch.device("cpu"), 1).normal_(-3)
+    x = allocate_buffer((2, channels, 7, 9), torch.float32, torch.device("cpu"), 1).normal_(-3)
     want = maps.resample(x, *geometry)
-    got = new_map(want.shape, torch.float32, x.device)
+    got = allocate_buffer(want.shape, torch.float32, x.device)
     resample(x, got, *geometry).run()
     assert error(got, want) == 0

@@ -7,9 +7,9 @@ import pytest
 import torch
 from support.convolutions import convolved, random_case
 
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.inference import kernels_of
-from dusknet.kernels.maps import new_map
+from dusknet.kernels.maps import allocate_buffer
 
 pytest.importorskip("cuda.bindings")
 
@@ -35,18 +35,20 @@ def test_every_kernel_compiles(monkeypatch, capability):
 
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability, multiprocessors=1))
     monkeypatch.setattr(driver, "bind", compile_only)
-    monkeypatch.setattr(driver, "describe_windows", lambda *_: b"")
-    monkeypatch.setattr("dusknet.kernels.cuda.tuning.fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(driver, "encode_im2col_tensor_map", lambda *_: b"")
+    monkeypatch.setattr(
+        "dusknet.kernels.cuda.tuning.choose_fastest", lambda _, names, *rest: names[0]
+    )
     path = kernels_of("cuda"), torch.device("cpu")
     filters, x = random_case(7)
     convolved(path, filters, x, packed=True)
     convolved(path, filters, x, torch.float16, packed=True)
-    first = Filters(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
+    first = ConvSpec(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
     convolved(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
-    wide = Filters(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
+    wide = ConvSpec(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
     convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
-    path[0].pool_signs(x, x, 1, (1, 1), 0)
-    halves = new_map((1, 8, 4, 4), torch.float16, x.device)
+    path[0].pool_bits(x, x, 1, (1, 1), 0)
+    halves = allocate_buffer((1, 8, 4, 4), torch.float16, x.device)
     floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), curve="mish")
     for filters in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
         path[0].convolve(filters, halves, halves, halves, None)

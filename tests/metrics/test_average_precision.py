@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from dusknet.data.dataset import NO_BOXES
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.metrics.anchors import fit_anchors
-from dusknet.metrics.average_precision import MapOptions, MapTally
+from dusknet.metrics.average_precision import MapAccumulator, MapOptions
 from dusknet.metrics.recall import Recall
 
 LEFT, RIGHT, ELSEWHERE = (0.2, 0.5, 0.2, 0.2), (0.8, 0.5, 0.2, 0.2), (0.5, 0.1, 0.1, 0.1)
@@ -14,11 +14,11 @@ TRUTH = np.array([[*LEFT, 0], [*RIGHT, 0]], np.float32)
 def found(*boxes):
     """Detections of class 0, scoring 0.9, 0.6, 0.3, ..."""
     rank = np.arange(len(boxes))
-    return Found(np.float32(boxes).reshape(-1, 4), 0.9 - 0.3 * rank, 0 * rank, rank, (9, 9))
+    return Boxes(np.float32(boxes).reshape(-1, 4), 0.9 - 0.3 * rank, 0 * rank, rank, (9, 9))
 
 
 def report(detections, difficult=NO_BOXES, **options):
-    tally = MapTally(["seen", "absent"], MapOptions(**options))
+    tally = MapAccumulator(["seen", "absent"], MapOptions(**options))
     tally.add(detections, TRUTH, difficult)
     return tally.report()
 

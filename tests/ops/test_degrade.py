@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import torch
 
-from dusknet.ops.degrade import add_noise, blur, inside_boxes
+from dusknet.ops.degrade import add_noise, blur, mask_boxes
 
 
 def test_each_image_gets_its_own_blur(device):
@@ -17,7 +17,7 @@ def test_inside_boxes():
     truth = torch.tensor([[[0.25, 0.5, 0.5, 0.5, 0], [0, 0, 0, 0, 0]]])
     want = torch.zeros(1, 1, 4, 8, dtype=torch.bool)
     want[..., 1:3, :4] = True
-    assert torch.equal(inside_boxes(truth, 4, 8), want)
+    assert torch.equal(mask_boxes(truth, 4, 8), want)
 
 
 def test_noise_has_each_images_deviation():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dusknet.ops.update import BLOCK, Step, adam, sgd
+from dusknet.ops.update import BLOCK, UpdateArgs, adam, sgd
 
 RATE, RULES = 0.1, [(1.0, 0.01), (0.5, 0.0)]
 
@@ -23,7 +23,7 @@ def test_equals_torch_optim_and_skips_on_request(any_path, kind):
             for twin, gradient in zip(twins, gradients, strict=True):
                 twin.grad = gradient * scale
             peer.step()
-        step = Step(weights, gradients, *map(weights.new_tensor, (RULES, RATE, scale)))
+        step = UpdateArgs(weights, gradients, *map(weights.new_tensor, (RULES, RATE, scale)))
         if kind == "sgd":
             sgd(step, moments[0], 0.9)
         else:

@@ -4,7 +4,7 @@ from support.launches import launching
 from support.projects import network_from
 from support.recordings import error
 
-from dusknet.layers.base import Progress
+from dusknet.layers.base import LossContext
 
 ROWS, COLUMNS = 7, 9
 
@@ -50,7 +50,7 @@ def test_kernel_equals_the_reference(
     layer = head(tmp_path, options, classes, dialect).to(triton_device)
     x = torch.randn(3, 3 * (classes + 5), ROWS, COLUMNS, device=triton_device)
     x = x.sigmoid() if "new_coords" in options else x
-    arguments = x, crowded_truth(classes).to(triton_device), Progress((ROWS, COLUMNS), None)
+    arguments = x, crowded_truth(classes).to(triton_device), LossContext((ROWS, COLUMNS), None)
     with launching(kernels._yolo_delta):
         got = layer.delta(*arguments)
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
@@ -62,5 +62,5 @@ def test_kernel_equals_the_reference(
 def test_an_overflowing_box_gives_a_finite_delta(any_path, tmp_path):
     layer = head(tmp_path, "iou_loss=ciou").to(any_path)
     x = torch.full((3, 24, ROWS, COLUMNS), 200.0, device=any_path)
-    delta, cost = layer.delta(x, crowded_truth(3).to(any_path), Progress((ROWS, COLUMNS), None))
+    delta, cost = layer.delta(x, crowded_truth(3).to(any_path), LossContext((ROWS, COLUMNS), None))
     assert delta.isfinite().all() and cost.isfinite()

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from dusknet import Trainer
 from dusknet.data.dataset import read_labelled_images
-from dusknet.data.loader import Feed, detection_batches
+from dusknet.data.loader import LoaderConfig, load_detection_batches
 from dusknet.devices import PRECISIONS
 from dusknet.kernels.triton.batch_norm import batch_norm_backward
 
@@ -51,8 +51,10 @@ def compile_training(precision):
         cfg = TINY_CFG.replace("[net]", f"[net]\n{net_options}") + "\n".join(yolo_options.split())
         net = network_from(Path(), cfg)
         data = read_labelled_images(Path("list.txt"), 2)
-        feed = Feed(range(1), torch.device("cpu"), PRECISIONS[precision], seed=0)
-        ((images, truth),) = detection_batches(data, net.settings, net.layers[-1].options, feed)
+        config = LoaderConfig(range(1), torch.device("cpu"), PRECISIONS[precision], seed=0)
+        ((images, truth),) = load_detection_batches(
+            data, net.settings, net.layers[-1].options, config
+        )
         trainer = Trainer(net, precision=precision)
         trainer.step(images, truth)
         count = len(compiled)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import new_map, words_for
+from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.maps import allocate_buffer, count_words
 from dusknet.ops import signs
 
 CHANNELS = 1, 31, 33, 96, 32, 64, 128, 512, 200
@@ -17,7 +17,7 @@ def random_case(seed):
     rng = np.random.default_rng(seed)
     channels, count = CHANNELS[seed % len(CHANNELS)], rng.choice([1, 7, 32, 45, 64, 136])
     size = int(rng.choice([1, 2, 3, 3, 3, 5]))
-    filters = Filters(
+    filters = ConvSpec(
         rng.random((count, size, size, channels)) < 0.5,
         np.ones(count, np.float32),
         np.zeros(count, np.float32),
@@ -26,7 +26,7 @@ def random_case(seed):
         border=int(rng.choice([0, 0, -1])),
     )
     shape = rng.integers(1, 4), channels, *rng.integers(size, size + 9, 2)
-    return filters, signs.pack_signs(torch.from_numpy(rng.normal(size=shape)))
+    return filters, signs.pack_bits(torch.from_numpy(rng.normal(size=shape)))
 
 
 def with_epilogue(filters, slope=0.125):
@@ -38,7 +38,7 @@ def with_epilogue(filters, slope=0.125):
 
 
 def as_map(values, device, margin=0, multiple=1):
-    return new_map(values.shape, values.dtype, device, margin, multiple).copy_(values)
+    return allocate_buffer(values.shape, values.dtype, device, margin, multiple).copy_(values)
 
 
 def convolved(path, filters, x, floats=None, packed=False, residual=None):
@@ -49,9 +49,9 @@ def convolved(path, filters, x, floats=None, packed=False, residual=None):
         x = as_map(x, device, filters.padding)
     else:
         x = kernels.image_map(x.shape, device, filters.padding).copy_(x)
-    y = floats and new_map((len(x), filters.count, *size), floats, device, 0, multiple)
-    words = len(x), words_for(filters.count), *size
-    bits = new_map(words, torch.int32, device, margin=1) if packed else None
+    y = floats and allocate_buffer((len(x), filters.count, *size), floats, device, 0, multiple)
+    words = len(x), count_words(filters.count), *size
+    bits = allocate_buffer(words, torch.int32, device, margin=1) if packed else None
     added = None if residual is None else as_map(residual, device, 0, multiple)
     if added is not None and y is not None:  # in place, as a plan does it
         y = added

@@ -7,8 +7,8 @@ import torch
 from support.recordings import error
 
 from dusknet.kernels.cpu.convolution import convolve
-from dusknet.kernels.filters import Filters
-from dusknet.kernels.maps import new_map, with_margin
+from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.maps import allocate_buffer, include_halo
 from dusknet.ops.signs import fused_convolve
 
 # Channels, filters (0 for depthwise), size, stride, height, width.
@@ -35,14 +35,14 @@ def check_convolution(case, seed):
     shape = (count, size, size, channels) if count else (channels, size, size, 1)
     weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
     gain, bias, *blend = rng.random((5, shape[0]), np.float32)
-    filters = Filters(weight, gain, bias, (stride, stride), padding, 0.1, depthwise=not count)
+    filters = ConvSpec(weight, gain, bias, (stride, stride), padding, 0.1, depthwise=not count)
     filters = replace(
         filters, **{2: {"curve": "mish"}, 3: {"blend": np.array(blend)}}.get(seed, {})
     )
 
     spare, output = 3 * (seed == 3), filters.output_size(*sides)
-    x = new_map((2, channels + 2 * spare, *sides), torch.float32, cpu, padding).normal_()
-    whole = new_map((2, shape[0] + 2 * spare, *output), torch.float32, cpu, 1)
+    x = allocate_buffer((2, channels + 2 * spare, *sides), torch.float32, cpu, padding).normal_()
+    whole = allocate_buffer((2, shape[0] + 2 * spare, *output), torch.float32, cpu, 1)
     x, y = x.narrow(1, spare, channels), whole.narrow(1, spare, shape[0])
     residual = y.normal_() if seed == 1 else None
     want, _ = fused_convolve(x, filters, residual)
@@ -50,4 +50,4 @@ def check_convolution(case, seed):
     launch.run()
     assert error(y, want) < 2e-5 and ("Winograd" in launch.kernel) == case.startswith("winograd")
     y.zero_()
-    assert not with_margin(whole, 1).any(), "it wrote outside its map"
+    assert not include_halo(whole, 1).any(), "it wrote outside its map"

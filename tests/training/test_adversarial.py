@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from support.projects import cfg_text, network_from
 
 from dusknet import DusknetError
-from dusknet.devices import computing_on
-from dusknet.training.adversarial import AdversarialTrainer, Rule
+from dusknet.devices import compute_on
+from dusknet.training.adversarial import AdversarialLoss, AdversarialTrainer
 
 RATE, BATCH = 0.1, 4
 NET = f"[net] width=6 height=6 channels=3 batch={BATCH} learning_rate={RATE} momentum=0 decay=0"
@@ -62,15 +62,15 @@ def test_steps_equal_plain_autograd(tmp_path, any_path, name):
     plain, before = deepcopy(nets), deepcopy(nets)
     style = {"real": 0.99, "fake": 0.01, "feature_weight": 0.3, "adversarial_weight": 2}
     rule = {
-        "train2": Rule(own_loss=True),
-        "train3": Rule(features=nets[2], **style),
-        "traingan": Rule(shuffles=False),
+        "train2": AdversarialLoss(own_loss=True),
+        "train3": AdversarialLoss(features=nets[2], **style),
+        "traingan": AdversarialLoss(shuffles=False),
     }[name]
     trainer = AdversarialTrainer(*nets[:2], rule, "fp32")
     for _ in range(3):  # on a GPU: eager, captured, replayed
         inputs, real = torch.rand(2, BATCH, 3, 6, 6, device=any_path)
         trainer.step(inputs, real)
-        with computing_on(any_path):
+        with compute_on(any_path):
             plain_step(name, *plain, inputs, real)
     for got, want in zip(nets, plain, strict=True):
         torch.testing.assert_close(got.state_dict(), want.state_dict(), atol=2e-4, rtol=1e-3)
@@ -84,7 +84,7 @@ def test_the_discriminators_schedule_follows_the_generator(tmp_path):
         (f"{NET} policy=poly power=1", *CRITIC[1:]),
     )
     trainer = AdversarialTrainer(
-        *(network_from(tmp_path, cfg_text(*n)) for n in both), Rule(), None
+        *(network_from(tmp_path, cfg_text(*n)) for n in both), AdversarialLoss(), None
     )
     trainer.step(*torch.rand(2, BATCH, 3, 6, 6))
     assert trainer._judge.rate == pytest.approx(0.75 * RATE)
@@ -92,7 +92,7 @@ def test_the_discriminators_schedule_follows_the_generator(tmp_path):
 
 def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
     nets = [network_from(tmp_path, cfg_text(*n)) for n in (GENERATOR, CRITIC)]
-    trainer, seen = AdversarialTrainer(*nets, Rule(), None), []
+    trainer, seen = AdversarialTrainer(*nets, AdversarialLoss(), None), []
     monkeypatch.setattr(trainer._judge, "step", lambda *batch: seen.append(batch) or torch.ones(()))
     trainer.step(torch.rand(BATCH, 3, 6, 6), torch.full((BATCH, 3, 6, 6), 7.0))
     ((images, labels),) = seen
@@ -112,4 +112,4 @@ def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
 def test_a_pair_that_does_not_fit(tmp_path, critic, cause):
     nets = [network_from(tmp_path, cfg_text(*n)) for n in (GENERATOR, critic)]
     with pytest.raises(DusknetError, match=cause):
-        AdversarialTrainer(*nets, Rule(), None)
+        AdversarialTrainer(*nets, AdversarialLoss(), None)

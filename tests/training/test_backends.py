@@ -31,12 +31,12 @@ def backends(monkeypatch):
 def test_gpus_use_gloo_where_there_is_no_nccl(backends, monkeypatch, has_nccl, backend):
     fake_gpus(monkeypatch)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
-    with distributed.joined(None, [1, 0]) as (team, device):
-        team.start_sum(torch.ones(1))
+    with distributed.open_process_group(None, [1, 0]) as (process_group, device):
+        process_group.start_all_reduce(torch.ones(1))
     assert device == torch.device("cuda", 1) and set(backends) == {backend}
 
 
 def test_processes_use_the_cpu_if_the_gpus_are_too_old(backends, monkeypatch):
     fake_gpus(monkeypatch, [(6, 1), (6, 1)])
-    with distributed.joined(None, []) as (_, device):
+    with distributed.open_process_group(None, []) as (_, device):
         assert device == torch.device("cpu") and set(backends) == {"gloo"}

@@ -39,13 +39,13 @@ def parameters(name, folder):
 def compare_with_one_process(run, launcher, flags, tolerance, prelude=""):
     Path("each.py").write_text(prelude + EACH_IN_TURN)
     lines = [word for task in TASKS for word in (task, f"{command(task)} {flags}")]
-    team = subprocess.run(
+    process_group = subprocess.run(
         [sys.executable, *launcher, "each.py", *lines], capture_output=True, text=True, timeout=300
     )
-    assert team.returncode == 0 and not re.search("dusknet: (warning|error)", team.stderr), (
-        team.stderr
-    )
-    assert team.stdout.count("Training ") == len(TASKS)
+    assert process_group.returncode == 0 and not re.search(
+        "dusknet: (warning|error)", process_group.stderr
+    ), process_group.stderr
+    assert process_group.stdout.count("Training ") == len(TASKS)
     apart = {}
     for task, (_, names, _) in TASKS.items():
         assert run(f"{command(task)} {flags}").code == 0
@@ -55,7 +55,7 @@ def compare_with_one_process(run, launcher, flags, tolerance, prelude=""):
         got, want = ([i["loss"] for i in events(task, "iteration", f)] for f in (together, alone))
         assert got == pytest.approx(want, rel=100 * tolerance)
     assert max(apart.values()) < tolerance, apart
-    return team.stdout, apart
+    return process_group.stdout, apart
 
 
 def test_two_processes_train_as_one(runs, run):

@@ -8,8 +8,8 @@ from support.projects import cfg_text, network_from
 from support.runs import distance
 
 from dusknet import DusknetError
-from dusknet.data.share import Share
-from dusknet.training.team import Team
+from dusknet.data.share import Shard
+from dusknet.training.team import ProcessGroup
 from dusknet.training.trainer import Trainer
 
 CONV = "[convolutional] size=3 pad=1 activation=tanh filters={}".format
@@ -20,13 +20,13 @@ LAYERS = (
 )
 
 
-class Doubling(Team):
-    connected = True
+class Doubling(ProcessGroup):
+    is_connected = True
 
     def __init__(self):
         self.sent, self.whole = [], None
 
-    def start_sum(self, tensor):
+    def start_all_reduce(self, tensor):
         tensor.mul_(2)
         if not tensor.is_cuda:
             self.sent.append(self.whole.clone())
@@ -40,16 +40,19 @@ def doubled_and_plain(tmp_path, device, side, steps):
     net = network_from(tmp_path, cfg_text(NET(0.01), *LAYERS)).to(device)
     twin = network_from(tmp_path, cfg_text(NET(0.02), *LAYERS)).to(device)
     twin.load_state_dict(deepcopy(net.state_dict()))
-    team, start = Doubling(), net.snapshot().values
-    trainers = Trainer(twin, precision="fp32"), Trainer(net, precision="fp32", team=team)
-    team.whole = trainers[1]._optimizer.gradients
+    process_group, start = Doubling(), net.snapshot().values
+    trainers = (
+        Trainer(twin, precision="fp32"),
+        Trainer(net, precision="fp32", process_group=process_group),
+    )
+    process_group.whole = trainers[1]._optimizer.gradients
     for _ in range(steps):
         batch = torch.rand(8, 3, side, side, device=device), torch.rand(8, 64, device=device)
         for trainer in trainers:
-            team.sent.clear()
+            process_group.sent.clear()
             trainer.step(*batch)
     assert distance(net.snapshot().values - start, twin.snapshot().values - start) < 1e-3
-    return team.sent
+    return process_group.sent
 
 
 def test_a_bucket_leaves_once_it_is_whole_and_before_the_pass_ends(tmp_path):
@@ -67,19 +70,19 @@ def test_the_same_from_inside_a_graph(tmp_path):
 
 
 def team_of(size):
-    team = Team()
-    team.share = Share(0, size)
-    return team
+    process_group = ProcessGroup()
+    process_group.shard = Shard(0, size)
+    return process_group
 
 
 @pytest.mark.parametrize(("given", "processes", "raised"), [(1, 2, 2), (3, 2, 4), (4, 3, 6)])
 def test_subdivisions_are_raised_to_be_dealt(tmp_path, caplog, given, processes, raised):
     net = network_from(tmp_path, cfg_text(f"{NET(1)} batch=12 subdivisions={given}", *LAYERS))
     with caplog.at_level("INFO", "dusknet"):
-        Trainer(net, team=team_of(processes))
+        Trainer(net, process_group=team_of(processes))
     assert f"subdivisions={given} is raised to {raised}," in caplog.text
 
 
 def test_a_batch_that_cannot_be_dealt(tmp_path):
     with pytest.raises(DusknetError, match=r"made\.cfg:5: .* among 3 processes; batch=9 can"):
-        Trainer(network_from(tmp_path, cfg_text(NET(1), *LAYERS)), team=team_of(3))
+        Trainer(network_from(tmp_path, cfg_text(NET(1), *LAYERS)), process_group=team_of(3))

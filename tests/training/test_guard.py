@@ -3,7 +3,7 @@ from math import inf, nan
 import pytest
 import torch
 
-from dusknet.training.guard import GradientGuard
+from dusknet.training.guard import GradScaler
 
 # Zeros, a spike before any norm is typical, then spikes, overflows, and calm to the largest scale.
 NORMS = [nan, 0, 0, 1, 90, *[1] * 9, 1e4, 2, inf, nan, 0, 1e4, *[1, 2] * 410]
@@ -14,7 +14,7 @@ NORMS = [nan, 0, 0, 1, 90, *[1] * 9, 1e4, 2, inf, nan, 0, 1e4, *[1, 2] * 410]
 def test_the_triton_kernel_decides_as_pytorch_does(triton_device, monkeypatch, scales_loss):
     def decisions(kernels):
         monkeypatch.setenv("DUSKNET_KERNELS", kernels)
-        guard, rows = GradientGuard(triton_device, scales_loss), []
+        guard, rows = GradScaler(triton_device, scales_loss), []
         guard.loss_scale.fill_(256 if scales_loss else 1)
         for norm in NORMS:
             scale = guard.gradient_scale(norm * guard.loss_scale[None])

@@ -19,7 +19,7 @@ from support.runs import (
 )
 
 from dusknet import DusknetError
-from dusknet.formats.files import draft_of
+from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
 from dusknet.formats.weights import read_weights
 
@@ -53,7 +53,7 @@ def test_an_interrupted_run_goes_on_exactly(runs, run, monkeypatch, task, device
         return
     assert files_in("backup") == files_in(unbroken)
     got, want = (read_state(Path(each, f"{task}_last.state")) for each in ("backup", unbroken))
-    assert got.course == want.course and len(got.course.losses) >= 24
+    assert got.run_state == want.run_state and len(got.run_state.losses) >= 24
 
 
 def test_a_killed_run_goes_on_exactly(runs, run):
@@ -79,7 +79,7 @@ def test_a_kill_between_the_renames_is_made_good(runs, run, monkeypatch):
     interrupted(run, monkeypatch, FRESH, at=3)
     earlier = LAST.read_bytes()
     interrupted(run, monkeypatch, RESUMED, at=5)
-    LAST.rename(draft_of(LAST))
+    LAST.rename(get_draft_path(LAST))
     LAST.write_bytes(earlier)
     assert "going on after iteration 5" in run(RESUMED).err
 
@@ -180,7 +180,7 @@ def test_version_1_of_the_state_still_resumes(runs, run):
         shutil.copy(sample, f"backup/classifier_last{sample.suffix}")
     assert run(RESUMED).err == f"dusknet: going on after iteration 3, with the state of {LAST}\n"
     assert events("classifier", "iteration")[0]["average_loss"] == pytest.approx(
-        read_state(SAMPLES / "classifier_last.v1.state").course.average_loss, rel=0.1
+        read_state(SAMPLES / "classifier_last.v1.state").run_state.average_loss, rel=0.1
     )
 
 

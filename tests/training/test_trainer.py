@@ -6,9 +6,9 @@ from support.projects import TINY_CFG, network_from
 from support.recordings import error
 
 from dusknet import DusknetError
-from dusknet.training.guard import GradientGuard
+from dusknet.training.guard import GradScaler
 from dusknet.training.trainer import Trainer
-from dusknet.weights_io import snapshot
+from dusknet.weights_io import take_snapshot
 
 
 def batch(height=32, width=64):
@@ -17,7 +17,7 @@ def batch(height=32, width=64):
 
 
 def weights(net, layers=None):
-    return torch.from_numpy(snapshot(net.layers[:layers], net.dialect, 0).values)
+    return torch.from_numpy(take_snapshot(net.layers[:layers], net.dialect, 0).values)
 
 
 def test_loss_trains_the_same_in_anyones_loop(tmp_path):
@@ -102,14 +102,14 @@ def test_refuses_a_wrong_batch(tmp_path, change, message):
 
 
 def test_guard_clips_only_a_spike():
-    guard = GradientGuard(torch.device("cpu"), scales_loss=False)
+    guard = GradScaler(torch.device("cpu"), scales_loss=False)
     norms = [1.0] * 12 + [1000.0, 5.0]
     scales = [float(guard.gradient_scale(torch.tensor([norm]))) for norm in norms]
     assert scales == pytest.approx([1] * 12 + [0.01, 1])
 
 
 def test_guard_halves_the_loss_scale_on_overflow_and_wins_it_back():
-    guard = GradientGuard(torch.device("cpu"), scales_loss=True)
+    guard = GradScaler(torch.device("cpu"), scales_loss=True)
     assert guard.gradient_scale(torch.tensor([torch.inf])) == 0 and guard.loss_scale == 0.5
     assert {float(guard.gradient_scale(torch.ones(1))) for _ in range(200)} == {2}
     assert guard.loss_scale == 1

@@ -12,7 +12,7 @@ from PIL import Image
 
 from dusknet.drawing.boxes import draw_detections
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import Pixels, read_image, write_image
 
 
@@ -53,7 +53,7 @@ class ImageFile:
 class Detections(Sequence[Detection]):
     """The objects in one image, most confident first."""
 
-    def __init__(self, image: ImageFile | Pixels, found: Found, names: list[str]) -> None:
+    def __init__(self, image: ImageFile | Pixels, found: Boxes, names: list[str]) -> None:
         self._image, self._found, self._names = image, found, names
         kinds, scores = found.classes.tolist(), found.scores.tolist()
         boxes = zip(*found.corners().T.tolist(), strict=True)

@@ -29,8 +29,8 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import read_names
 from dusknet.network import Network
-from dusknet.tasks.classifier.guessing import Classifier, best
-from dusknet.tasks.detector.finding import Detector, Search
+from dusknet.tasks.classifier.guessing import Classifier, take_top_k
+from dusknet.tasks.detector.finding import DetectOptions, Detector
 
 ImageLike = StrPath | Pixels | Image.Image
 
@@ -129,7 +129,7 @@ class Model:
         results: list[Detections] = []
         for batch in batch_images(map(_open_image, image), detector.batch):
             images = [pixels for _, pixels in batch]
-            with detector.finding(images, Search(thresh, nms, letter_box)) as finds:
+            with detector.finding(images, DetectOptions(thresh, nms, letter_box)) as finds:
                 # Copies, so that a result still plots right after the caller has reused its buffer.
                 kept = [file or pixels.copy() for file, pixels in batch]
                 results += map(Detections, kept, finds(), repeat(self.names))
@@ -151,7 +151,10 @@ class Model:
             raise DusknetError(f"top must be at least 1, not {top}")
         classifier, views = self._classifier, self._classifier.usual_views
         return [
-            [Classification(self.names[kind], kind, p) for kind, p in best(probabilities, top)]
+            [
+                Classification(self.names[kind], kind, p)
+                for kind, p in take_top_k(probabilities, top)
+            ]
             for batch in batch_images(map(_open_image, image), classifier.batch)
             for probabilities in classifier.probabilities([pixels for _, pixels in batch], views)
         ]

@@ -8,10 +8,10 @@ from dusknet.errors import StrPath
 from dusknet.formats.cfg import read_cfg
 from dusknet.layers import LAYERS
 from dusknet.layers.head import Head
-from dusknet.tasks.classifier.training import ClassifierOptions, train_classifier
-from dusknet.tasks.detector.training import DetectorOptions, train_detector
-from dusknet.tasks.starting import RunOptions
-from dusknet.training.run import Watcher
+from dusknet.tasks.classifier.training import ClassifierTrainOptions, train_classifier
+from dusknet.tasks.detector.training import DetectorTrainOptions, train_detector
+from dusknet.tasks.starting import TrainOptions
+from dusknet.training.run import Callback
 
 
 def train(
@@ -41,7 +41,7 @@ def train(
         tensorboard: Log for TensorBoard too, in the backup folder.
         quiet: Print no progress. Warnings still go to the `dusknet` logger.
     """
-    options = RunOptions(
+    options = TrainOptions(
         clear=clear,
         seed=seed,
         cache_mb=cache_mb,
@@ -50,27 +50,31 @@ def train(
         dialect=dialect,
         tensorboard=tensorboard,
     )
-    return train_watched(data, cfg, weights, options, map, Watcher() if quiet else _make_watcher())
+    return train_with_callback(
+        data, cfg, weights, options, map, Callback() if quiet else _make_watcher()
+    )
 
 
-def _make_watcher() -> Watcher:
+def _make_watcher() -> Callback:
     state = random.getstate()
-    from dusknet.console.watchers import choose_watcher
+    from dusknet.console.watchers import choose_progress
 
     random.setstate(state)  # importing rich draws a number from the caller's generator
-    return choose_watcher()
+    return choose_progress()
 
 
-def train_watched(
+def train_with_callback(
     data: StrPath,
     cfg: StrPath,
     weights: StrPath | None,
-    run: RunOptions,
+    run: TrainOptions,
     scored: bool,
-    watcher: Watcher,
+    callback: Callback,
 ) -> Path:
     if any(issubclass(LAYERS.get(section.name, object), Head) for section in read_cfg(cfg)):
-        return train_detector(data, cfg, weights, DetectorOptions(map=scored, **vars(run)), watcher)
+        return train_detector(
+            data, cfg, weights, DetectorTrainOptions(map=scored, **vars(run)), callback
+        )
     return train_classifier(
-        data, cfg, weights, ClassifierOptions(topk=scored, **vars(run)), watcher
+        data, cfg, weights, ClassifierTrainOptions(topk=scored, **vars(run)), callback
     )

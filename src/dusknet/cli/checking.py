@@ -9,12 +9,15 @@ import numpy as np
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_text
 from dusknet.formats.images import write_image
-from dusknet.notices import printable
-from dusknet.tasks.checking.project import BoxSizes, Checkup
+from dusknet.notices import replace_controls
+from dusknet.tasks.checking.project import BoxSizes, ProjectCheck
 
 
 def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = False) -> None:
-    checkup, stem = Checkup(data, cfg, weights, decode), f"check_{Path(cfg).name.partition('.')[0]}"
+    checkup, stem = (
+        ProjectCheck(data, cfg, weights, decode),
+        f"check_{Path(cfg).name.partition('.')[0]}",
+    )
     if checkup.splits:
         print(*_class_table(checkup), "", sep="\n")
     if checkup.box_sizes:
@@ -27,7 +30,7 @@ def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = Fal
     lines = [f"{'error' if level == logging.ERROR else 'warning'}: {text}" for level, text in found]
     for (level, _), line in zip(found, lines, strict=True):
         if level > logging.DEBUG:
-            print(printable(line))
+            print(replace_controls(line))
     counts = Counter(level for level, _ in found)
     if counts[logging.DEBUG]:
         write_text(f"{stem}.txt", "".join(f"{line}\n" for line in lines))
@@ -38,7 +41,7 @@ def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = Fal
         raise DusknetError("this project cannot be trained as it is")
 
 
-def _class_table(checkup: Checkup) -> list[str]:
+def _class_table(checkup: ProjectCheck) -> list[str]:
     splits, classes = checkup.splits, len(checkup.names)
     counts = [np.bincount(each.classes, minlength=classes) for each in splits.values()]
     rows = [

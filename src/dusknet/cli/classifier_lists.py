@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dusknet.cli.classifying import ClassifierProject, open_classifier
 from dusknet.cli.project import ModelFlags
-from dusknet.console.lines import accuracy_line
+from dusknet.console.lines import format_accuracy
 from dusknet.data.class_labels import read_classified_images
 from dusknet.formats.lists import read_entries, read_names, select_images
 from dusknet.tasks.classifier import views
-from dusknet.tasks.classifier.scoring import running_accuracy
+from dusknet.tasks.classifier.scoring import accumulate_accuracy
 
 
 def _validate(
@@ -28,20 +28,20 @@ def _validate(
     project = open_classifier(data, cfg, weights, t, model)
     labels = read_names(project.data.file("labels", "names"), project.classifier.classes)
     images = read_classified_images(project.data.validation_list(), labels)
-    for so_far in running_accuracy(project.classifier, images, project.top, shown):
-        print(accuracy_line(so_far))
+    for so_far in accumulate_accuracy(project.classifier, images, project.top, shown):
+        print(format_accuracy(so_far))
 
 
-valid = partial(_validate, views.centre)
-valid_stretched = partial(_validate, views.stretched)
-valid_ten_crops = partial(_validate, views.ten_crops)
-valid_whole = partial(_validate, views.whole)
-valid_many_scales = partial(_validate, views.many_scales)
+valid = partial(_validate, views.crop_centre)
+valid_stretched = partial(_validate, views.stretch)
+valid_ten_crops = partial(_validate, views.crop_ten)
+valid_whole = partial(_validate, views.scale_to_cover)
+valid_many_scales = partial(_validate, views.scale_five_ways)
 
 
 def test(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
     project = open_classifier(data, cfg, weights, None, model)
-    for path, probabilities in _classify_list(project, views.stretched):
+    for path, probabilities in _classify_list(project, views.stretch):
         values = [] if probabilities is None else probabilities.tolist()
         print(path, *(f"{value:g}" for value in values), sep="\t")
 
@@ -49,7 +49,7 @@ def test(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelF
 def label(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
     project = open_classifier(data, cfg, weights, None, model)
     names = project.names()
-    for _, probabilities in _classify_list(project, views.centre):
+    for _, probabilities in _classify_list(project, views.crop_centre):
         print("" if probabilities is None else names[int(probabilities.argmax())])
 
 

@@ -6,10 +6,10 @@ from typing import Unpack
 
 from dusknet.cli.classifying import open_classifier
 from dusknet.cli.project import ModelFlags
-from dusknet.drawing.captions import captioned
+from dusknet.drawing.captions import draw_caption
 from dusknet.errors import DusknetError
 from dusknet.formats.video import VideoReader, VideoWriter
-from dusknet.training.interrupts import Interrupts
+from dusknet.training.interrupts import DeferredSignals
 
 _THREATS = 0.0, 0.6, 1.0  # of the three classes
 _SMOOTHING = 0.2
@@ -32,7 +32,7 @@ def _watch(
     if gauged and classifier.classes != len(_THREATS):
         raise DusknetError(f"has {classifier.classes} classes, but the gauge needs three", cfg)
     with (
-        Interrupts() as interrupts,
+        DeferredSignals() as interrupts,
         closing(VideoReader(video or c)) as frames,
         VideoWriter(out_filename or "", frames.frames_a_second) as writer,
     ):
@@ -45,7 +45,7 @@ def _watch(
                 lines.append(f"threat: {threat:f}")
             print(f"Frame {number}:", *lines, sep="\n", flush=True)
             if out_filename:
-                writer.write(captioned(frame, lines, threat if gauged else None))
+                writer.write(draw_caption(frame, lines, threat if gauged else None))
             if interrupts.heard:
                 interrupts.obey(quietly=False)
 

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
-from dusknet.cli.project import ModelFlags, layer_number, open_engine, open_network
-from dusknet.cli.prompting import given_images, reporting_time
-from dusknet.data.fitting import as_input
+from dusknet.cli.project import ModelFlags, open_engine, open_network, parse_layer_number
+from dusknet.cli.prompting import read_given_images, report_time
+from dusknet.data.fitting import to_input
 from dusknet.dialect import PJREDDIE
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
 from dusknet.layers.weighted import Normalization
 from dusknet.network import Network
-from dusknet.tasks.classifier.guessing import Classifier, best, class_count
+from dusknet.tasks.classifier.guessing import Classifier, count_classes, take_top_k
 
 
 class ClassifierProject(NamedTuple):
@@ -26,14 +26,14 @@ class ClassifierProject(NamedTuple):
 
     def lines(self, probabilities: Tensor, names: list[str]) -> list[str]:
         shape = "{1:.2%}: {0}" if self.net.dialect == PJREDDIE else "{0}: {1:f}"
-        return [shape.format(names[kind], p) for kind, p in best(probabilities, self.top)]
+        return [shape.format(names[kind], p) for kind, p in take_top_k(probabilities, self.top)]
 
 
 def open_classifier(
     data: str, cfg: str, weights: str | None, t: int | None, flags: ModelFlags
 ) -> ClassifierProject:
     data_file, net = DataFile(data), open_network(cfg, weights, flags.get("dialect"))
-    top = min(t or data_file.options.top or 1, class_count(net))
+    top = min(t or data_file.options.top or 1, count_classes(net))
     return ClassifierProject(data_file, net, Classifier(open_engine(net, flags)), top)
 
 
@@ -48,8 +48,8 @@ def predict(
 ) -> None:
     project = open_classifier(data, cfg, weights, t, model)
     names, classifier = project.names(), project.classifier
-    for name, _, pixels in given_images(image):
-        with reporting_time(name):
+    for name, _, pixels in read_given_images(image):
+        with report_time(name):
             (probabilities,) = classifier.probabilities([pixels], classifier.usual_views)
         print(*project.lines(probabilities, names), sep="\n")
 
@@ -70,15 +70,15 @@ def try_layer(
 ) -> None:
     project = open_classifier(data, cfg, weights, t, model)
     net, classifier, names = project.net, project.classifier, project.names()
-    index, s = layer_number(layer, net), net.settings
+    index, s = parse_layer_number(layer, net), net.settings
     engine = open_engine(net, model, [index]).for_still_images()
-    name, _, pixels = next(given_images(image))
+    name, _, pixels = next(read_given_images(image))
     for norm in net.layers[index].modules():
         if isinstance(norm, Normalization):
             for row in zip(norm.mean, norm.variance, norm.scale.detach(), strict=True):
                 print(*(f"{value:f}" for value in row))
-    (x,) = classifier.usual_views(as_input(pixels, s.channels, engine.device), (s.width, s.height))
+    (x,) = classifier.usual_views(to_input(pixels, s.channels, engine.device), (s.width, s.height))
     print(*(f"{value:f}" for value in engine(x)[0].flatten().tolist()), sep="\n")
-    with reporting_time(name):
+    with report_time(name):
         (probabilities,) = classifier.probabilities([pixels], classifier.usual_views)
     print(*project.lines(probabilities, names), sep="\n")

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from dusknet.cli.shipped import SHIPPED
-from dusknet.errors import DusknetError, did_you_mean
-from dusknet.tasks.creating.project import Wishes, create_project
+from dusknet.errors import DusknetError, suggest_spelling
+from dusknet.tasks.creating.project import CreateOptions, create_project
 
 _PRESETS = "tiny", "binary", "classifier"
 
@@ -23,12 +23,12 @@ def new(
 ) -> None:
     cfg = SHIPPED / f"{template}.cfg" if template in _PRESETS else Path(template)
     if not cfg.exists():
-        hint = did_you_mean(template, _PRESETS) or f"; the presets are {', '.join(_PRESETS)}"
+        hint = suggest_spelling(template, _PRESETS) or f"; the presets are {', '.join(_PRESETS)}"
         raise DusknetError(f"is neither a cfg file nor a preset{hint}", template)
-    wishes = Wishes(
+    options = CreateOptions(
         template=cfg, weights=weights, names=Path(names) if names else None, name=name, seed=seed
     )
-    created = create_project(Path(folder), wishes)
+    created = create_project(Path(folder), options)
     files, scoring = (
         " ".join(_quote_for_shell(str(path)) for path in created.files),
         "-map" if created.task == "detector" else "-topk",

@@ -6,19 +6,19 @@ from typing import Any, Unpack
 import numpy as np
 
 from dusknet.cli.project import ModelFlags, open_engine, open_network, open_project
-from dusknet.cli.prompting import Pictures, given_images, reporting_time
-from dusknet.console.lines import detection_lines
+from dusknet.cli.prompting import Pictures, read_given_images, report_time
+from dusknet.console.lines import format_detections
 from dusknet.dialect import PJREDDIE
 from dusknet.drawing.boxes import draw_detections
 from dusknet.errors import DusknetError
 from dusknet.formats.files import report_write_errors
-from dusknet.formats.found import Found
-from dusknet.formats.labels import label_path, write_labels
+from dusknet.formats.found import Boxes
+from dusknet.formats.labels import find_label_path, write_labels
 from dusknet.formats.lists import read_names
 from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.results import JsonFrames
 from dusknet.layers.class_tree import TREE_THRESHOLD
-from dusknet.tasks.detector.finding import USUAL_NMS, Detector, Search, last_head
+from dusknet.tasks.detector.finding import DEFAULT_NMS, DetectOptions, Detector, get_head_options
 
 _YOLOV1_NMS = 0.4
 _PICTURES = "predictions"
@@ -45,8 +45,8 @@ def test(
     **model: Unpack[ModelFlags],
 ) -> None:
     project = open_project(data, cfg, weights, hier, **model)
-    search = Search(
-        project.dialect.detection_thresh if thresh is None else thresh, USUAL_NMS, letter_box
+    search = DetectOptions(
+        project.dialect.detection_thresh if thresh is None else thresh, DEFAULT_NMS, letter_box
     )
     picture, json_file = None, out
     if project.dialect == PJREDDIE:  # There, -out names the picture.
@@ -55,8 +55,8 @@ def test(
     labelled: dict[Path, Path] = {}
 
     with JsonFrames(json_file, project.names) as frames:
-        for number, (name, path, pixels) in enumerate(given_images(image, pictures), 1):
-            with reporting_time(name):
+        for number, (name, path, pixels) in enumerate(read_given_images(image, pictures), 1):
+            with report_time(name):
                 (found,) = project.detector.find([pixels], search)
             shown = _print(found, project.names, ext_output)
             pictures.save(draw_detections(pixels, shown, project.names), path)
@@ -82,28 +82,28 @@ def yolo_test(
     **model: Unpack[ModelFlags],
 ) -> None:
     net = open_network(cfg, weights, model.get("dialect"))
-    classes = last_head(net).classes
+    classes = get_head_options(net).classes
     known = list(_VOC_NAMES) if classes == len(_VOC_NAMES) else [*map(str, range(classes))]
     known = read_names(names, classes) if names else known
     detector = Detector(open_engine(net, model))
     pictures = Pictures(_PICTURES, image, named_by_user=False)
-    for name, path, pixels in given_images(image, pictures):
-        with reporting_time(name):
-            (found,) = detector.find([pixels], Search(thresh, _YOLOV1_NMS))
+    for name, path, pixels in read_given_images(image, pictures):
+        with report_time(name):
+            (found,) = detector.find([pixels], DetectOptions(thresh, _YOLOV1_NMS))
         pictures.save(draw_detections(pixels, _print(found, known, ext_output), known), path)
 
 
-def _print(found: Found, names: list[str], with_boxes: bool) -> Found:
+def _print(found: Boxes, names: list[str], with_boxes: bool) -> Boxes:
     """Print the detections that `dont_show` does not hide, and return those."""
     shown = found.shown(names)
-    for line in detection_lines(shown, names, with_boxes):
+    for line in format_detections(shown, names, with_boxes):
         print(line)
     return shown
 
 
-def _save_labels(image: Path, found: Found, labelled: dict[Path, Path]) -> None:
+def _save_labels(image: Path, found: Boxes, labelled: dict[Path, Path]) -> None:
     """`labelled` maps each label file that has been written to its image."""
-    path = label_path(image)
+    path = find_label_path(image)
     if not (other := labelled.setdefault(path.resolve(), image)).samefile(image):
         raise DusknetError(f"would hold the labels of both {other} and {image}; rename one", path)
     best = found.best_class_of_each_box()

@@ -9,17 +9,17 @@ from typing import Unpack
 import numpy as np
 
 from dusknet.cli.project import ModelFlags, open_project
-from dusknet.console.lines import detection_lines
+from dusknet.console.lines import format_detections
 from dusknet.data.scanning import batch_images
-from dusknet.data.workers import Behind, read_ahead
+from dusknet.data.workers import BackgroundWorker, read_ahead
 from dusknet.drawing.boxes import draw_detections
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.results import JsonFrames
 from dusknet.formats.video import VideoReader, VideoWriter
 from dusknet.layers.class_tree import TREE_THRESHOLD
-from dusknet.tasks.detector.finding import USUAL_NMS, Search
-from dusknet.training.interrupts import Interrupts
+from dusknet.tasks.detector.finding import DEFAULT_NMS, DetectOptions
+from dusknet.training.interrupts import DeferredSignals
 
 
 def demo(
@@ -44,9 +44,9 @@ def demo(
     """One thread decodes, this one detects, and another draws and writes."""
     project = open_project(data, cfg, weights, hier, **model)
     thresh = project.dialect.detection_thresh if thresh is None else thresh
-    search, names = Search(thresh, USUAL_NMS, letter_box), project.names
+    search, names = DetectOptions(thresh, DEFAULT_NMS, letter_box), project.names
 
-    def save(number: int, frame: Pixels, found: Found) -> None:
+    def save(number: int, frame: Pixels, found: Boxes) -> None:
         picture = draw_detections(
             frame, found.take(np.arange(0)) if dontdraw_bbox else found, names
         )
@@ -55,13 +55,13 @@ def demo(
         if prefix:
             write_image(f"{prefix}_{number:08}.jpg", picture)
 
-    with Interrupts() as interrupts, ExitStack() as stack:
+    with DeferredSignals() as interrupts, ExitStack() as stack:
         reader = stack.enter_context(closing(VideoReader(video or c)))
         writer = stack.enter_context(
             VideoWriter(out_filename or "", reader.frames_a_second / (s + 1))
         )
         records = stack.enter_context(JsonFrames(json_file_output, names))
-        behind = stack.enter_context(Behind(project.detector.batch))
+        behind = stack.enter_context(BackgroundWorker(project.detector.batch))
         numbered = islice(reader.read_numbered(), 0, None, s + 1)
         groups = batch_images(numbered, 1 if reader.live else project.detector.batch)
         start, done = perf_counter(), 0
@@ -71,7 +71,7 @@ def demo(
                 shown = found.shown(names)
                 print(
                     f"\nFrame {number}\nObjects:",
-                    *detection_lines(shown, names, ext_output),
+                    *format_detections(shown, names, ext_output),
                     sep="\n",
                 )
                 records.add(number, shown)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dusknet.api.model import load
 from dusknet.compiler.onnx_export import check_onnx_path
-from dusknet.kernels.filters import Border
+from dusknet.kernels.filters import PadValue
 
 
 def export(
@@ -15,7 +15,7 @@ def export(
     raw: bool = False,
     names: str | None = None,
     dialect: str | None = None,
-    xnor_padding: Border = 0,
+    xnor_padding: PadValue = 0,
 ) -> None:
     check_onnx_path(out)
     if names is None and (beside := Path(cfg).with_suffix(".names")).exists():

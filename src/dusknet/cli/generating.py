@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 from dusknet.cli.project import ModelFlags, open_engine, open_network
-from dusknet.cli.prompting import Pictures, given_images, reporting_time
+from dusknet.cli.prompting import Pictures, read_given_images, report_time
 from dusknet.compiler.engine import Engine
-from dusknet.data.fitting import as_input, check_takes_images
-from dusknet.drawing.sheets import tiled
-from dusknet.drawing.tensors import as_picture
+from dusknet.data.fitting import check_takes_images, to_input
+from dusknet.drawing.sheets import tile_pictures
+from dusknet.drawing.tensors import to_picture
 from dusknet.formats.images import write_image
 from dusknet.layers.base import INPUT
-from dusknet.tasks.adversarial.generating import round_trip, unit_noise
-from dusknet.tasks.classifier.views import centre
-from dusknet.training.adversarial import image_layer
+from dusknet.tasks.adversarial.generating import interpolate_noise, sample_noise
+from dusknet.tasks.classifier.views import crop_centre
+from dusknet.training.adversarial import find_image_layer
 
 _OUT = "out"
 _STOPS, _STEPS_BETWEEN_STOPS = 21, 15
 
 
-def test(
+def apply_generator(
     cfg: str,
     weights: str | None = None,
     image: str | None = None,
@@ -35,10 +35,10 @@ def test(
     engine = _generator(cfg, weights, model)
     check_takes_images(engine.net)
     s = engine.net.settings
-    _transform(engine, lambda x: centre(x, (s.width, s.height))[0], image, out)
+    _transform(engine, lambda x: crop_centre(x, (s.width, s.height))[0], image, out)
 
 
-def gan(
+def sample_generator(
     cfg: str,
     weights: str | None = None,
     *,
@@ -48,12 +48,14 @@ def gan(
     **model: Unpack[ModelFlags],
 ) -> None:
     engine = _generator(cfg, weights, model)
-    pictures = [*map(as_picture, engine(_noise(engine, count, seed))[0])]
-    write_image(f"{out}.jpg", tiled(pictures, round(count**0.5)) if count > 1 else pictures[0])
+    pictures = [*map(to_picture, engine(_noise(engine, count, seed))[0])]
+    write_image(
+        f"{out}.jpg", tile_pictures(pictures, round(count**0.5)) if count > 1 else pictures[0]
+    )
     print(f"Wrote {out}.jpg")
 
 
-def inter(
+def interpolate(
     cfg: str,
     weights: str | None = None,
     *,
@@ -62,9 +64,9 @@ def inter(
     **model: Unpack[ModelFlags],
 ) -> None:
     engine = _generator(cfg, weights, model)
-    legs = round_trip(_noise(engine, _STOPS, seed), _STEPS_BETWEEN_STOPS)
+    legs = interpolate_noise(_noise(engine, _STOPS, seed), _STEPS_BETWEEN_STOPS)
     for number, image in enumerate(chain.from_iterable(engine(leg)[0] for leg in legs), 1):
-        write_image(f"{out}{number:05}.jpg", as_picture(image))
+        write_image(f"{out}{number:05}.jpg", to_picture(image))
     print(f"Wrote {out}00001.jpg to {out}{number:05}.jpg")
 
 
@@ -88,10 +90,10 @@ def _transform(
 ) -> None:
     """Run each of the command's images through the network, and save what comes out."""
     pictures = Pictures(out, source, named_by_user=out != _OUT)
-    for name, path, pixels in given_images(source, pictures):
-        with reporting_time(name):
-            x = prepare(as_input(pixels, engine.net.settings.channels, engine.device))
-            picture = as_picture(engine(x)[0][0])
+    for name, path, pixels in read_given_images(source, pictures):
+        with report_time(name):
+            x = prepare(to_input(pixels, engine.net.settings.channels, engine.device))
+            picture = to_picture(engine(x)[0][0])
         pictures.save(picture, path)
         if source is None:  # The next path on standard input will replace that picture.
             pictures.save_in_folder(picture, Path(path.name))
@@ -99,10 +101,10 @@ def _transform(
 
 def _generator(cfg: str, weights: str | None, model: ModelFlags) -> Engine:
     net = open_network(cfg, weights, model.get("dialect"))
-    return open_engine(net, model, [image_layer(net)]).for_still_images()
+    return open_engine(net, model, [find_image_layer(net)]).for_still_images()
 
 
 def _noise(engine: Engine, count: int, seed: int | None) -> Tensor:
     if seed is not None:
         torch.manual_seed(seed)
-    return unit_noise(count, engine.net.shapes[INPUT], torch.device("cpu"))
+    return sample_noise(count, engine.net.shapes[INPUT], torch.device("cpu"))

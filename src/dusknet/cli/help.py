@@ -3,7 +3,7 @@
 from dusknet.cli.commands import COMMANDS
 
 
-def overview() -> str:
+def format_overview() -> str:
     rows = {name: command.summary for name, command in COMMANDS.items()}
     return (
         "dusknet: Darknet for Python, and far faster\n\n"
@@ -12,7 +12,7 @@ def overview() -> str:
     )
 
 
-def command_help(name: str) -> str:
+def format_command_help(name: str) -> str:
     command = COMMANDS[name]
     flags = {each: command.flag(each) for each in command.flags}
     rows = {f"-{each} {flag.value_name}": flag.help for each, flag in flags.items()}

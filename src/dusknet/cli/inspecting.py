@@ -6,13 +6,13 @@ from typing import Unpack
 from dusknet.cli.project import ModelFlags, open_engine, open_network
 from dusknet.compiler import report
 from dusknet.compiler.engine import Engine
-from dusknet.devices import describe
-from dusknet.drawing.tensors import filter_sheet
+from dusknet.devices import describe_device
+from dusknet.drawing.tensors import draw_filters
 from dusknet.errors import DusknetError
 from dusknet.formats.images import write_image
 from dusknet.layers.weighted import WeightedLayer
 from dusknet.network import Network
-from dusknet.timing import median_seconds
+from dusknet.timing import time_on_host
 from dusknet.training.checkpoints import base_name
 
 _SECONDS_TO_TIME = 2
@@ -32,7 +32,7 @@ def speed(
     engine = _announced_engine(cfg, None, batch, model)
     print(report.explain(engine, batch, timed=True))
     time = partial(
-        median_seconds, partial(engine, report.random_images(engine, batch)), engine.device
+        time_on_host, partial(engine, report.make_random_images(engine, batch)), engine.device
     )
     passes = int(count) if count else max(5, round(_SECONDS_TO_TIME / time(1)))
     seconds = time(passes)
@@ -54,7 +54,7 @@ def visualize(cfg: str, weights: str | None = None, *, dialect: str | None = Non
     }
     if not shown:
         raise DusknetError("has no filters larger than 1x1 to show", cfg)
-    write_image(path := f"filters_{base_name(net)}.png", filter_sheet([*shown.values()]))
+    write_image(path := f"filters_{base_name(net)}.png", draw_filters([*shown.values()]))
     print(f"Wrote {path}, with a row for each of the layers {', '.join(map(str, shown))}")
 
 
@@ -63,5 +63,5 @@ def _announced_engine(cfg: str, weights: str | None, batch: int, flags: ModelFla
     if weights is not None:
         net.load_weights(weights)
     engine = open_engine(net, flags)
-    print(f"{cfg}: batch {batch} on {describe(engine.device, engine.dtype)}\n", flush=True)
+    print(f"{cfg}: batch {batch} on {describe_device(engine.device, engine.dtype)}\n", flush=True)
     return engine

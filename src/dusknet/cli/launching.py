@@ -9,15 +9,15 @@ from contextlib import contextmanager
 
 import psutil
 
-from dusknet.data.share import is_one_of_several
+from dusknet.data.share import is_distributed
 
 _SECONDS_TO_FOLLOW = 10
 
 
 @contextmanager
-def with_followers(count: int, argv: list[str]) -> Iterator[None]:
+def spawn_other_ranks(count: int, argv: list[str]) -> Iterator[None]:
     """They find each other as under torchrun; and under torchrun, they are there already."""
-    if count < 2 or is_one_of_several():
+    if count < 2 or is_distributed():
         yield
         return
     with socket.create_server(("127.0.0.1", 0)) as vacant:

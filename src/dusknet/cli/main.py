@@ -11,12 +11,12 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 
 from dusknet import __version__
-from dusknet.cli.help import command_help, overview
-from dusknet.cli.launching import with_followers
+from dusknet.cli.help import format_command_help, format_overview
+from dusknet.cli.launching import spawn_other_ranks
 from dusknet.cli.parsing import find_command, parse
 from dusknet.errors import DusknetError
 from dusknet.formats.overwrite import protect_user_files, record_input
-from dusknet.notices import log, printable
+from dusknet.notices import log, replace_controls
 from dusknet.training.interrupts import ExitOnSignal
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -32,7 +32,7 @@ class _WarningPrinter(logging.Handler):
         # sys.stderr is looked up each time, because a progress bar swaps it.
         kind = "warning: " * (record.levelno >= logging.WARNING)
         with suppress(OSError):  # a lost warning must not end a run
-            print(f"dusknet: {kind}{printable(record.getMessage())}", file=sys.stderr)
+            print(f"dusknet: {kind}{replace_controls(record.getMessage())}", file=sys.stderr)
 
 
 def program() -> int:
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except DusknetError as error:
-        print(f"dusknet: error: {printable(str(error))}", file=sys.stderr)
+        print(f"dusknet: error: {replace_controls(str(error))}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error))):
@@ -104,13 +104,17 @@ def _run(argv: list[str]) -> None:
         print(f"dusknet {__version__}")
     elif not argv or argv[0] == "help" or argv[-1] == "-h" or {"--help", "-help"} & set(argv):
         name = find_command([word for word in argv if word != "help" and word[:1] != "-"])
-        print(command_help(name) if name else overview())
+        print(format_command_help(name) if name else format_overview())
     else:
         call = parse(argv)
         module, function = call.command.function.split(".")
         # Training handles signals itself, once it has something to save.
         signals = nullcontext() if call.command.trains else ExitOnSignal()
-        with with_followers(len(call.flags.get("gpus", ())), argv), protect_user_files(), signals:
+        with (
+            spawn_other_ranks(len(call.flags.get("gpus", ())), argv),
+            protect_user_files(),
+            signals,
+        ):
             with suppress(OSError, ValueError):  # Standard input may be no file at all.
                 record_input(sys.stdin.fileno())
             work = getattr(import_module(f"dusknet.cli.{module}"), function)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from dusknet.cli.project import layer_number, open_network
-from dusknet.cli.prompting import given_images
-from dusknet.data.fitting import as_input, check_takes_images
-from dusknet.devices import choose_device, computing_on
-from dusknet.drawing.tensors import as_picture
+from dusknet.cli.project import open_network, parse_layer_number
+from dusknet.cli.prompting import read_given_images
+from dusknet.data.fitting import check_takes_images, to_input
+from dusknet.devices import choose_device, compute_on
+from dusknet.drawing.tensors import to_picture
 from dusknet.formats.files import make_folder
 from dusknet.formats.images import write_image
-from dusknet.tasks.dreaming import Dream, exciting, matching
+from dusknet.tasks.dreaming import NightmareOptions, amplify_features, reconstruct_image
 from dusknet.training.checkpoints import base_name
 
 
@@ -35,15 +35,15 @@ def nightmare(
     net, where = open_network(cfg, weights, dialect), choose_device(device)
     check_takes_images(net)
     net.eval().requires_grad_(False).to(where).set_time_steps(1)
-    dream = Dream(layer=layer_number(layer, net), **recipe)
-    _, path, pixels = next(given_images(image))
+    dream = NightmareOptions(layer=parse_layer_number(layer, net), **recipe)
+    _, path, pixels = next(read_given_images(image))
     make_folder(Path(prefix))
     random.seed(seed)
     torch.manual_seed(seed)
-    x = as_input(pixels, net.settings.channels, where)
-    results = (matching if reconstruct else exciting)(net, x, dream)
-    with computing_on(where):
+    x = to_input(pixels, net.settings.channels, where)
+    results = (reconstruct_image if reconstruct else amplify_features)(net, x, dream)
+    with compute_on(where):
         for number, result in enumerate(islice(results, rounds)):
             stem = f"{path.name.partition('.')[0]}_{base_name(net)}_{dream.layer}_{number:06}"
-            write_image(Path(prefix, f"{stem}.jpg"), as_picture(result[0]))
+            write_image(Path(prefix, f"{stem}.jpg"), to_picture(result[0]))
             print(number, Path(prefix, stem), flush=True)

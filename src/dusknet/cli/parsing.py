@@ -5,7 +5,7 @@ from typing import Any
 
 from dusknet.cli.commands import COMMANDS, DARKNETS_OTHER_COMMANDS, Command
 from dusknet.cli.flags import FLAGS, IGNORED_FLAGS, UNSUPPORTED_FLAGS
-from dusknet.errors import DusknetError, did_you_mean
+from dusknet.errors import DusknetError, suggest_spelling
 from dusknet.formats.options import parse_option
 from dusknet.notices import log
 
@@ -73,7 +73,7 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
         name, _, attached = word.lstrip("-").partition("=")
         name = name.replace("-", "_")
         if name not in _KNOWN_FLAGS:
-            hint = did_you_mean(f"-{name}", (f"-{known}" for known in _KNOWN_FLAGS))
+            hint = suggest_spelling(f"-{name}", (f"-{known}" for known in _KNOWN_FLAGS))
             raise DusknetError(f"unknown flag {word}{hint}")
         takes_value = _KNOWN_FLAGS[name].kind is not None
         if attached and not takes_value:
@@ -117,5 +117,5 @@ def _unknown_command(words: list[str]) -> DusknetError:
     typed = " ".join(words[:2] if grouped else words[:1])
     if typed in DARKNETS_OTHER_COMMANDS:
         return DusknetError(f"Darknet's `{typed}` is not offered; see `dusknet --help`")
-    hint = did_you_mean(typed, COMMANDS) or did_you_mean(" ".join(words[:2]), COMMANDS)
+    hint = suggest_spelling(typed, COMMANDS) or suggest_spelling(" ".join(words[:2]), COMMANDS)
     return DusknetError(f"there is no command `{typed}`{hint or '; see `dusknet --help`'}")

@@ -9,18 +9,18 @@ from dusknet.dialect import Dialect
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
-from dusknet.kernels.filters import Border
+from dusknet.kernels.filters import PadValue
 from dusknet.layers.class_tree import TREE_THRESHOLD
 from dusknet.network import Network
 from dusknet.notices import log
-from dusknet.tasks.detector.finding import Detector, last_head
+from dusknet.tasks.detector.finding import Detector, get_head_options
 
 
 class ModelFlags(TypedDict, total=False):
     device: str
     precision: str
     dialect: str
-    xnor_padding: Border
+    xnor_padding: PadValue
 
 
 class Project(NamedTuple):
@@ -39,7 +39,7 @@ def open_project(
 ) -> Project:
     data_file, net = DataFile(data), open_network(cfg, weights, flags.get("dialect"))
     net.check_tree_options(hier)
-    names = read_names(data_file.file("names"), last_head(net).classes)
+    names = read_names(data_file.file("names"), get_head_options(net).classes)
     return Project(data_file, names, Detector(open_engine(net, flags)), net.dialect)
 
 
@@ -57,7 +57,7 @@ def open_engine(net: Network, flags: ModelFlags, outputs: Sequence[int] = ()) ->
     return Engine(net, Target.chosen(*chosen), outputs)
 
 
-def layer_number(written: str, net: Network) -> int:
+def parse_layer_number(written: str, net: Network) -> int:
     if not written.isdecimal() or int(written) >= len(net.layers):
         cause = f"has the layers 0 to {len(net.layers) - 1}, so LAYER cannot be {written}"
         raise DusknetError(cause, net.net_section.path)

@@ -14,10 +14,10 @@ from PIL import Image
 from dusknet.errors import DusknetError
 from dusknet.formats.files import find_path, make_folder
 from dusknet.formats.images import Pixels, read_image, write_image
-from dusknet.formats.lists import read_images_in
+from dusknet.formats.lists import list_images
 from dusknet.formats.overwrite import DistinctPaths, record_input
 from dusknet.formats.text import unquote
-from dusknet.notices import log, printable
+from dusknet.notices import log, replace_controls
 
 _PROMPT = "Enter Image Path: "
 _SIGNATURE = b"dusknet"  # The JPEG comment that marks a picture as a result.
@@ -60,7 +60,7 @@ def _write_result(path: Path, picture: Image.Image) -> None:
     write_image(path, picture)
 
 
-def given_images(
+def read_given_images(
     image: str | None, pictures: Pictures | None = None
 ) -> Iterator[tuple[str, Path, Pixels]]:
     """Yield each image's path as written, its path as found, and its pixels.
@@ -92,10 +92,12 @@ def is_folder(name: str) -> bool:
 
 
 @contextmanager
-def reporting_time(name: str) -> Iterator[None]:
+def report_time(name: str) -> Iterator[None]:
     start = perf_counter()
     yield
-    print(f"{printable(name)}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds.")
+    print(
+        f"{replace_controls(name)}: Predicted in {1000 * (perf_counter() - start):f} milli-seconds."
+    )
 
 
 def _is_absent_or_a_result(path: Path) -> bool:
@@ -107,7 +109,7 @@ def _is_absent_or_a_result(path: Path) -> bool:
 
 
 def _list_folder(folder: Path, pictures: Pictures | None) -> list[str]:
-    images = read_images_in(folder)
+    images = list_images(folder)
     if pictures and (results := pictures.folder.absolute()).is_dir():
         others = [each for each in images if results not in each.absolute().parents]
         images = others or images

@@ -9,14 +9,14 @@ from dusknet.cli.detecting import test
 from dusknet.cli.project import ModelFlags
 from dusknet.cli.scoring import mean_average_precision
 from dusknet.devices import choose_device
-from dusknet.tasks.quickstart.project import CFG, DATA, unused_folder, write_project
+from dusknet.tasks.quickstart.project import CFG, DATA, find_unused_folder, write_project
 
 _WEIGHTS, _SAMPLE = "backup/shapes_final.weights", "images/valid_000.jpg"
 
 
 def quickstart(folder: str | None = None, *, seed: int = 0, **model: Unpack[ModelFlags]) -> None:
     choose_device(model.get("device"))  # fail before any file is written
-    project = Path(folder) if folder else unused_folder()
+    project = Path(folder) if folder else find_unused_folder()
     print(f"Drawing a data set in {project}", flush=True)
     write_project(project, seed)
     with chdir(project):

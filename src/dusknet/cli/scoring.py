@@ -3,11 +3,11 @@
 from typing import Unpack
 
 from dusknet.cli.project import ModelFlags, open_project
-from dusknet.console.lines import map_lines, recall_line
+from dusknet.console.lines import format_map, format_recall
 from dusknet.metrics.average_precision import MapOptions
-from dusknet.metrics.coco import CocoTally
+from dusknet.metrics.coco import CocoAccumulator
 from dusknet.metrics.confusion import Confusion
-from dusknet.tasks.detector.finding import Search
+from dusknet.tasks.detector.finding import DetectOptions
 from dusknet.tasks.detector.scoring import ValidationSet, write_submission
 
 _CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
@@ -29,11 +29,11 @@ def mean_average_precision(
     validation = ValidationSet(project.data, project.names)
     options = MapOptions(thresh, iou_thresh, points)
     names = project.names
-    by_coco = CocoTally(len(names)) if coco else None
+    by_coco = CocoAccumulator(len(names)) if coco else None
     confusion = Confusion(len(names), options) if plots else None
     listeners = (each.add for each in (by_coco, confusion) if each)
     report = validation.mean_average_precision(project.detector, options, *listeners)
-    print(*map_lines(report), sep="\n")
+    print(*format_map(report), sep="\n")
     if by_coco:
         print(f"\n{by_coco.summary()}")
     if confusion:
@@ -54,12 +54,12 @@ def valid(
     **model: Unpack[ModelFlags],
 ) -> None:
     project = open_project(data, cfg, weights, **model)
-    search = Search(project.dialect.valid_thresh, project.dialect.valid_nms, letter_box)
+    search = DetectOptions(project.dialect.valid_thresh, project.dialect.valid_nms, letter_box)
     first, *others = write_submission(project.detector, project.data, project.names, search, out)
     print(f"Wrote {first}" + (f" and {len(others)} more" if others else ""))
 
 
 def recall(data: str, cfg: str, weights: str | None = None, **model: Unpack[ModelFlags]) -> None:
     project = open_project(data, cfg, weights, **model)
-    for so_far in ValidationSet(project.data, project.names).running_recall(project.detector):
-        print(recall_line(so_far))
+    for so_far in ValidationSet(project.data, project.names).accumulate_recall(project.detector):
+        print(format_recall(so_far))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dusknet.errors import DusknetError, did_you_mean
+from dusknet.errors import DusknetError, suggest_spelling
 from dusknet.formats.files import write_text
 
 SHIPPED = Path(__file__).parents[1] / "cfg"
@@ -15,7 +15,7 @@ def copy_cfg(*names: str) -> None:
             print(f"{name:14}{text.splitlines()[0].removeprefix('#')}")
     for name in (each.removesuffix(".cfg") for each in names):
         if name not in texts:
-            hint = did_you_mean(name, texts) or "; `dusknet cfg` lists them"
+            hint = suggest_spelling(name, texts) or "; `dusknet cfg` lists them"
             raise DusknetError(f"no cfg is called {name}{hint}")
         if (path := Path(f"{name}.cfg")).exists():
             raise DusknetError("exists already, and is left as it is", path)

@@ -15,7 +15,9 @@ from dusknet.notices import log
 from dusknet.tasks import surgery
 
 
-def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None = None) -> None:
+def keep_first_layers(
+    cfg: str, weights: str, out: str, count: str, *, dialect: str | None = None
+) -> None:
     """The weights need match the cfg only in the layers that are kept."""
     net = Network.from_cfg(cfg, dialect)
     if not count.isdecimal() or not 0 < int(count) <= len(net.layers):
@@ -23,19 +25,19 @@ def partial(cfg: str, weights: str, out: str, count: str, *, dialect: str | None
     kept, (source, _) = net.layers[: int(count)], read_weights(weights)
     if source.records is not None:
         raise DusknetError(weights_io.LOST_BY_PACKING, weights)
-    layout = weights_io.layout_of(source, net.layers, net.dialect, weights)
-    weights_io.fill(kept, source, layout, weights)
-    if len(source.values) not in weights_io.layer_ends(net.layers, layout):
+    layout = weights_io.infer_layout(source, net.layers, net.dialect, weights)
+    weights_io.fill_layers(kept, source, layout, weights)
+    if len(source.values) not in weights_io.count_floats(net.layers, layout):
         log.warning(f"{weights} is not of {cfg}; their first {count} layers must be alike")
-    guessed = weights_io.is_guess(source, kept, net.dialect)
-    write_weights(out, weights_io.snapshot(kept, net.dialect, 0, guessed))
+    guessed = weights_io.is_gate_order_guessed(source, kept, net.dialect)
+    write_weights(out, weights_io.take_snapshot(kept, net.dialect, 0, guessed))
     print(f"Saving weights to {out}")
 
 
 def pack(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> None:
     net = Network.from_cfg(cfg, dialect)
     net.load_weights(weights)
-    records = weights_io.packed_records(net.layers)
+    records = weights_io.pack_records(net.layers)
     if all(record.kind == Kind.FLOATS for record in records):
         raise DusknetError("has no layer with binary=1 or xnor=1, so there is nothing to pack", cfg)
     write_packed(out, records, net.seen)

@@ -20,7 +20,7 @@ from dusknet.tasks.text.training import read_symbols
 _OPENING, _BYTES = "\n\n", 256
 
 
-def generate(
+def generate_text(
     cfg: str,
     weights: str | None = None,
     *,
@@ -49,7 +49,7 @@ def generate(
     print()
 
 
-def valid(
+def validate_text(
     cfg: str,
     weights: str | None = None,
     *,
@@ -73,7 +73,7 @@ def valid(
     elif opening != _OPENING:
         log.warning("-seed has no effect with -tokenized")
     words = np.arange(1, len(text)) if tokenized else 1 + np.isin(text[1:], [*b" \t\n"]).cumsum()
-    for symbols, bits in model.running_surprise(text):
+    for symbols, bits in model.accumulate_cross_entropy(text):
         per_symbol, per_word = torch.tensor([bits / symbols, bits / words[symbols - 1]]).exp2()
         print(
             f"{symbols} BPC: {bits / symbols:.4f}   Perplexity: {per_symbol:.4f}    "

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor
 
-from dusknet.kernels.maps import map_in, map_size, new_memory
+from dusknet.kernels.maps import allocate, count_elements, view_as_buffer
 
 
 class Arena:
@@ -32,14 +32,14 @@ class Arena:
         layout, busy = (margin, channel_multiple), {_memory(each) for each in _tensors(live)}
         is_whole = not margin and shape[1] % channel_multiple == 0
         blocks = self._blocks[dtype if is_whole else (dtype, shape, layout)]
-        size = map_size(shape, *layout)
+        size = count_elements(shape, *layout)
         for block in sorted(blocks, key=len):
             if len(block) >= size and _memory(block) not in busy:
-                free = map_in(block, shape, *layout)
+                free = view_as_buffer(block, shape, *layout)
                 if spent is None or _memory(spent) != _memory(block) or free.is_set_to(spent):
                     return free
-        blocks.append(new_memory(size, dtype, self._device))
-        return map_in(blocks[-1], shape, *layout)
+        blocks.append(allocate(size, dtype, self._device))
+        return view_as_buffer(blocks[-1], shape, *layout)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -8,33 +8,35 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dusknet.compiler.editing import add_after, arguments, calls, replace
+from dusknet.compiler.editing import add_after, find_calls, get_args, replace_node
 from dusknet.compiler.fusing import (
-    SIGNS,
-    as_filters,
+    BITS,
     fuse,
     is_image,
     is_kernel_output,
+    make_conv_spec,
 )
-from dusknet.kernels.filters import Border
-from dusknet.kernels.maps import WORD, words_for
+from dusknet.kernels.filters import PadValue
+from dusknet.kernels.maps import WORD, count_words
 from dusknet.ops.activations import SIGN_KEEPING, activate
 from dusknet.ops.binarize import binarize_inputs
 from dusknet.ops.convolve import Geometry, convolve
 from dusknet.ops.max_pool import max_pool
-from dusknet.ops.signs import join_signs, pack_signs, pool_signs, upsample_signs
+from dusknet.ops.signs import concat_bits, pack_bits, pool_bits, upsample_bits
 from dusknet.ops.upsample import upsample
 
-_ON_SIGNS: dict[object, Callable[..., Tensor]] = {max_pool: pool_signs, upsample: upsample_signs}
+_ON_SIGNS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
 
 
-def xnor_convolutions(graph: Graph) -> list[Node]:
-    return [node for node in calls(graph, convolve) if arguments(node)[0].target is binarize_inputs]
+def find_xnor_convolutions(graph: Graph) -> list[Node]:
+    return [
+        node for node in find_calls(graph, convolve) if get_args(node)[0].target is binarize_inputs
+    ]
 
 
-def pack_convolutions(graph: Graph, border: Border) -> None:
-    for node in xnor_convolutions(graph):
-        signs, weight, bias, geometry = arguments(node)
+def pack_convolutions(graph: Graph, border: PadValue) -> None:
+    for node in find_xnor_convolutions(graph):
+        signs, weight, bias, geometry = get_args(node)
         magnitudes = weight.abs().flatten(1)
         gain = magnitudes.amax(1)
         obstacle = _obstacle(geometry)
@@ -43,23 +45,23 @@ def pack_convolutions(graph: Graph, border: Border) -> None:
         if obstacle:
             node.meta["fallback"] = obstacle
             continue
-        (x,) = arguments(signs)
-        packed = add_after(signs, pack_signs, x, shape=_packed_shape(x))
-        fuse(node, packed, changed(as_filters(weight > 0, gain, bias, geometry), border=border))
+        (x,) = get_args(signs)
+        packed = add_after(signs, pack_bits, x, shape=_packed_shape(x))
+        fuse(node, packed, changed(make_conv_spec(weight > 0, gain, bias, geometry), border=border))
 
 
 def fuse_first_layer(graph: Graph) -> None:
     """The first layer has the largest output of all. Where signs are wanted of it, write those."""
-    for node in calls(graph, convolve):
-        x, weight, bias, geometry = arguments(node)
+    for node in find_calls(graph, convolve):
+        x, weight, bias, geometry = get_args(node)
         if is_image(x) and not _obstacle(geometry) and _leads_to_signs(node):
             # With batch norm's gain taken out again, the weights round as they did in training.
             gain = node.meta.get("gain", torch.ones_like(bias)).abs()
             unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
-            fuse(node, x, as_filters(unfolded, gain, bias, geometry))
+            fuse(node, x, make_conv_spec(unfolded, gain, bias, geometry))
 
 
-def hoist_signs(graph: Graph) -> None:
+def hoist_bit_packing(graph: Graph) -> None:
     """Take each sign as early as it is known. Floats that nothing else reads are then dead."""
     known: dict[Node, Node] = {}
 
@@ -73,13 +75,13 @@ def hoist_signs(graph: Graph) -> None:
                 known[node] = _derive_signs(node, [known[source] for source in sources])
         return known[floats]
 
-    for node in calls(graph, pack_signs):
-        replace(node, signs_of(arguments(node)[0]))
+    for node in find_calls(graph, pack_bits):
+        replace_node(node, signs_of(get_args(node)[0]))
 
 
 def _sign_sources(floats: Node) -> list[Node]:
     """The inputs from whose signs this node's signs follow, if they do."""
-    source, *rest = arguments(floats) or (None,)
+    source, *rest = get_args(floats) or (None,)
     if floats.target in _ON_SIGNS or (floats.target is activate and rest[0] in SIGN_KEEPING):
         return [source]
     if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
@@ -88,22 +90,22 @@ def _sign_sources(floats: Node) -> list[Node]:
 
 
 def _derive_signs(floats: Node, source_signs: list[Node]) -> Node:
-    source, *rest = arguments(floats) or (None,)
+    source, *rest = get_args(floats) or (None,)
     shape = _packed_shape(floats)
     if is_kernel_output(floats):
-        return add_after(floats, getitem, source, SIGNS, shape=shape)
+        return add_after(floats, getitem, source, BITS, shape=shape)
     if not source_signs:
-        return add_after(floats, pack_signs, floats, shape=shape, fallback=_why_floats(floats))
+        return add_after(floats, pack_bits, floats, shape=shape, fallback=_why_floats(floats))
     if floats.target is activate:
         return source_signs[0]
     if floats.target is torch.cat:
-        return add_after(floats, join_signs, source_signs, shape=shape)
+        return add_after(floats, concat_bits, source_signs, shape=shape)
     return add_after(floats, _ON_SIGNS[floats.target], *source_signs, *rest, shape=shape)
 
 
 def _why_floats(node: Node) -> str:
     if node.target is activate:
-        return f"{arguments(node)[1]} does not keep its input's sign"
+        return f"{get_args(node)[1]} does not keep its input's sign"
     if node.target is torch.cat:
         return f"signs are joined only in whole words of {WORD} channels"
     return "the step before makes floats"
@@ -121,7 +123,7 @@ def _leads_to_signs(node: Node) -> bool:
     readers = list(node.users)
     while readers:
         reader = readers.pop()
-        if reader.target is pack_signs:
+        if reader.target is pack_bits:
             return True
         if reader.target in (activate, max_pool):
             readers += reader.users
@@ -130,7 +132,7 @@ def _leads_to_signs(node: Node) -> bool:
 
 def _packed_shape(floats: Node) -> tuple[int, ...]:
     channels, *size = floats.meta["shape"]
-    return words_for(channels), *size
+    return count_words(channels), *size
 
 
 def _fill_words(parts: list[Node]) -> bool:

@@ -6,16 +6,16 @@ from typing import Any
 from torch.fx import Graph, Node
 
 
-def calls(graph: Graph, target: Callable[..., Any]) -> list[Node]:
+def find_calls(graph: Graph, target: Callable[..., Any]) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=target))
 
 
-def arguments(node: Node) -> tuple[Any, ...]:
+def get_args(node: Node) -> tuple[Any, ...]:
     """`node.args`, whose declared type knows no tensors."""
     return node.args
 
 
-def only_user(node: Node, target: Callable[..., Any]) -> Node | None:
+def find_sole_user(node: Node, target: Callable[..., Any]) -> Node | None:
     """The one node that reads this one, if there is just one and it calls `target`."""
     users = list(node.users)
     return users[0] if len(users) == 1 and users[0].target is target else None
@@ -29,7 +29,7 @@ def add_after(node: Node, target: Callable[..., Any], *given: Any, **meta: Any) 
     return added
 
 
-def replace(old: Node, new: Node) -> None:
+def replace_node(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new, lambda user: user is not new)
     if not old.users:
         old.graph.erase_node(old)

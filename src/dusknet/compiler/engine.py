@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from dusknet.compiler.pipeline import Target, compile_network
-from dusknet.compiler.plan import Plan, undisturbed
-from dusknet.devices import raw_stream
+from dusknet.compiler.plan import Plan, reset_torch_modes
+from dusknet.devices import get_raw_stream
 from dusknet.errors import DusknetError
 from dusknet.kernels.cpu.openmp import release_thread_pool
 from dusknet.network import Network
@@ -49,7 +49,7 @@ class Engine:
 
         @lru_cache(_PLANS_KEPT)
         def plan(shape: tuple[int, ...]) -> Plan:
-            with undisturbed(target.device):
+            with reset_torch_modes(target.device):
                 return Plan(program(shape[2:]), shape[0])
 
         self._plan = plan
@@ -82,7 +82,7 @@ class Engine:
             raise DusknetError(cause)
         with self._lock:
             earlier = self._stream
-            if earlier is not None and earlier.cuda_stream != raw_stream(self.device):
+            if earlier is not None and earlier.cuda_stream != get_raw_stream(self.device):
                 self._stream = torch.cuda.current_stream(self.device)
                 self._stream.wait_stream(earlier)
             yield self._plan(tuple(shape))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from dusknet.compiler.editing import arguments
+from dusknet.compiler.editing import get_args
 from dusknet.compiler.fusing import FLOATS
 from dusknet.compiler.lowering import Step
 from dusknet.layers.base import Layer
@@ -15,7 +15,7 @@ from dusknet.ops import maps, signs
 from dusknet.ops.activations import activate
 from dusknet.ops.convolve import convolve
 
-_OF_SIGNS = signs.pack_signs, signs.pool_signs, signs.upsample_signs, signs.join_signs
+_OF_SIGNS = signs.pack_bits, signs.pool_bits, signs.upsample_bits, signs.concat_bits
 
 
 class Row(NamedTuple):
@@ -26,11 +26,11 @@ class Row(NamedTuple):
     nodes: list[Node]
 
 
-def rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
+def list_rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
     """One for each kernel, and one for each layer's run of PyTorch calls."""
 
     def owner(step: Step) -> object:
-        own_row = step.kernel != "PyTorch" or step.node.target in (*_OF_SIGNS, maps.as_map)
+        own_row = step.kernel != "PyTorch" or step.node.target in (*_OF_SIGNS, maps.copy_to_buffer)
         return step.node if own_row else step.node.meta["layers"]
 
     shown = (step for step in steps if step.node.target is not getitem)
@@ -48,7 +48,7 @@ def rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
         )
 
 
-def table(shown: Iterable[Row], seconds: Mapping[Node, float] | None = None) -> str:
+def format_table(shown: Iterable[Row], seconds: Mapping[Node, float] | None = None) -> str:
     lines = [["layers", "work", "output", *["ms"] * bool(seconds), "kernel"]]
     for row in shown:
         time = [f"{1000 * sum(seconds[node] for node in row.nodes):.3f}"] if seconds else []
@@ -60,9 +60,9 @@ def table(shown: Iterable[Row], seconds: Mapping[Node, float] | None = None) -> 
 def _work(nodes: list[Node], layer: Layer) -> str:
     first = nodes[0]
     if first.target is signs.fused_convolve:
-        _, filters, residual = arguments(first)
+        _, filters, residual = get_args(first)
         return f"{'xnor' if filters.binary else 'convolve'} {filters}{' + add' * bool(residual)}"
-    if first.target in (*_OF_SIGNS, maps.as_map):
+    if first.target in (*_OF_SIGNS, maps.copy_to_buffer):
         return _call_name(first)
     if not any(node.target in (convolve, activate) for node in nodes):
         return layer.section.name
@@ -71,10 +71,10 @@ def _work(nodes: list[Node], layer: Layer) -> str:
 
 def _call_name(node: Node) -> str:
     if node.target is convolve:
-        _, weight, _, geometry = arguments(node)
+        _, weight, _, geometry = get_args(node)
         return f"convolve {weight.shape[2]}x{weight.shape[3]}/{geometry.stride[1]}"
     if node.target is activate:
-        return arguments(node)[1]
+        return get_args(node)[1]
     return node.target.__name__.strip("_").replace("_", " ")  # type: ignore[union-attr]
 
 

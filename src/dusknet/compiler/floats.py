@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from dusknet.compiler.editing import add_after, arguments, calls, only_user, replace
-from dusknet.kernels.filters import Border
+from dusknet.compiler.editing import add_after, find_calls, find_sole_user, get_args, replace_node
+from dusknet.kernels.filters import PadValue
 from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.binarize import binarize_inputs
@@ -14,24 +14,24 @@ from dusknet.ops.max_pool import max_pool
 
 
 def fold_batch_norm(graph: Graph) -> None:
-    for node in calls(graph, convolve):
-        if (norm := only_user(node, batch_norm)) is None:
+    for node in find_calls(graph, convolve):
+        if (norm := find_sole_user(node, batch_norm)) is None:
             continue
-        x, weight, bias, geometry = arguments(node)
-        _, scale, shift, (mean, variance), activation, _ = arguments(norm)
+        x, weight, bias, geometry = get_args(node)
+        _, scale, shift, (mean, variance), activation, _ = get_args(norm)
         gain = scale * (variance + EPSILON).rsqrt()
         bias = shift + gain * (-mean if bias is None else bias - mean)
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
         node.meta["gain"] = gain  # for `fuse_first_layer`
-        replace(
+        replace_node(
             norm, node if activation == "linear" else add_after(node, activate, node, activation)
         )
 
 
-def pad_signs(graph: Graph, border: Border) -> None:
+def pad_binary_inputs(graph: Graph, border: PadValue) -> None:
     """Give the XNOR convolutions that stay in floats the border that the packed ones have."""
-    for node in calls(graph, convolve):
-        x, weight, bias, geometry = arguments(node)
+    for node in find_calls(graph, convolve):
+        x, weight, bias, geometry = get_args(node)
         if border and geometry.padding and x.target is binarize_inputs:
             channels, *size = x.meta["shape"]
             shape = channels, *(side + 2 * geometry.padding for side in size)
@@ -42,8 +42,8 @@ def pad_signs(graph: Graph, border: Border) -> None:
 def cascade_pools(graph: Graph) -> None:
     """Of pools that keep one input's size, as SPP's do, each takes up the next smaller's result."""
     latest: dict[Node, tuple[Node, int]] = {}
-    for node in calls(graph, max_pool):
-        x, size, stride, padding = arguments(node)
+    for node in find_calls(graph, max_pool):
+        x, size, stride, padding = get_args(node)
         if stride != (1, 1) or size % 2 == 0 or padding != size - 1:
             continue
         smaller, covered = latest.get(x, (x, 1))
@@ -54,7 +54,7 @@ def cascade_pools(graph: Graph) -> None:
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
     """Last, so that the other passes compute in fp32."""
-    for node in calls(graph, convolve):
-        x, weight, bias, geometry = arguments(node)
+    for node in find_calls(graph, convolve):
+        x, weight, bias, geometry = get_args(node)
         weight = weight.to(dtype, memory_format=torch.channels_last)
         node.args = x, weight, None if bias is None else bias.to(dtype), geometry

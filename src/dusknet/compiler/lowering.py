@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dusknet.compiler.arena import Arena
-from dusknet.compiler.editing import arguments
-from dusknet.compiler.float_maps import is_map
-from dusknet.compiler.fusing import FLOATS, SIGNS, is_kernel_output
+from dusknet.compiler.editing import get_args
+from dusknet.compiler.float_maps import is_buffer
+from dusknet.compiler.fusing import BITS, FLOATS, is_kernel_output
 from dusknet.compiler.pipeline import Program
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.inference import ImageWriter, InferenceKernels
-from dusknet.kernels.maps import Launch, new_map
+from dusknet.kernels.maps import Launch, allocate_buffer
 from dusknet.ops import maps, signs
 
 Values = dict[Node, Any]
@@ -48,7 +48,7 @@ class Lowering:
     def input_map(self, node: Node) -> tuple[Tensor, ImageWriter | None]:
         shape, target = self._shape(node), self._program.target
         if not any(_is_fused(user) and user.args[0] is node for user in node.users):
-            return new_map(shape, target.dtype, target.device), None
+            return allocate_buffer(shape, target.dtype, target.device), None
         home = self._kernels.image_map(shape, target.device, _margin(node))
         writer = self._kernels.image_writer
         return home, writer(home) if writer else None
@@ -59,34 +59,34 @@ class Lowering:
         match node.target:
             case signs.fused_convolve:
                 return self._convolve(node, values, dying)
-            case signs.pack_signs:  # PyTorch's result may be elsewhere each time
-                packed, pack = self._signs(node, values), self._kernels.pack_signs
+            case signs.pack_bits:  # PyTorch's result may be elsewhere each time
+                packed, pack = self._signs(node, values), self._kernels.pack_bits
                 kernel = pack(given[0], packed).kernel
-                (x,) = arguments(node)
+                (x,) = get_args(node)
                 return Step(node, kernel, lambda now: _launch(pack(now[x], packed), packed))
-            case signs.pool_signs:
+            case signs.pool_bits:
                 pooled = self._signs(node, values)
-                return _bound(node, self._kernels.pool_signs(given[0], pooled, *given[1:]), pooled)
-            case signs.upsample_signs:
+                return _bound(node, self._kernels.pool_bits(given[0], pooled, *given[1:]), pooled)
+            case signs.upsample_bits:
                 (small, factor), large = given, self._signs(node, values)
                 blocks = large.unflatten(3, (-1, factor)).unflatten(2, (-1, factor))
                 copy = partial(blocks.copy_, small[:, :, :, None, :, None])
                 return _bound(node, Launch("PyTorch", copy), large)
-            case signs.join_signs:
+            case signs.concat_bits:
                 (parts,), joined = given, self._signs(node, values)
                 places = joined.split([part.shape[1] for part in parts], 1)
                 copies = Launch("PyTorch", lambda: [*map(Tensor.copy_, places, parts)])
                 return _bound(node, copies, joined)
-            case maps.as_map:
-                (x,), home = arguments(node), self._floats(node, list(values.values()))
+            case maps.copy_to_buffer:
+                (x,), home = get_args(node), self._floats(node, list(values.values()))
                 return Step(node, "PyTorch", lambda now: home.copy_(now[x]))
             case maps.resample:
                 assert self._kernels.floats is not None
                 y = self._floats(node, list(values.values()))
                 return _bound(node, self._kernels.floats.resample(given[0], y, *given[1:]), y)
-            case maps.channels_of:
-                return _in_place(node, maps.channels_of(*given))
-            case maps.join_maps:
+            case maps.view_channels:
+                return _in_place(node, maps.view_channels(*given))
+            case maps.concat_buffers:
                 return _in_place(node, self._joined[node])
         if is_kernel_output(node):
             return _in_place(node, _call(node, values))
@@ -98,10 +98,10 @@ class Lowering:
         return self._program.kernels
 
     def _convolve(self, node: Node, values: Values, dying: list[Node]) -> Step:
-        x, filters, residual = arguments(node)
+        x, filters, residual = get_args(node)
         wanted = {user.args[1]: user for user in node.users}
-        packed = self._signs(wanted[SIGNS], values) if SIGNS in wanted else None
-        from_kernel = residual and is_map(residual)
+        packed = self._signs(wanted[BITS], values) if BITS in wanted else None
+        from_kernel = residual and is_buffer(residual)
         # Each lane reads its residuals before it writes, so a last use may be written over.
         spent = residual if from_kernel and residual in dying and residual is not x else None
         if FLOATS in wanted and "place" in wanted[FLOATS].meta:
@@ -136,7 +136,7 @@ class Lowering:
                 if part is not node:
                     self._joined[part] = view
             return view
-        squashed = is_kernel_output(node) and arguments(arguments(node)[0])[1].blend is not None
+        squashed = is_kernel_output(node) and get_args(get_args(node)[0])[1].blend is not None
         dtype = torch.float32 if squashed else self._program.target.dtype
         margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
         multiple = self._kernels.channel_multiple(node.meta["shape"][0])
@@ -158,10 +158,10 @@ def _margin(node: Node) -> int:
     margin, views = 0, [node]
     while views:
         view = views.pop()
-        readers: list[Filters] = [arguments(user)[1] for user in view.users if _is_fused(user)]
+        readers: list[ConvSpec] = [get_args(user)[1] for user in view.users if _is_fused(user)]
         margin = max([margin, *(filters.padding for filters in readers)])
-        views += [user for user in view.users if user.target is maps.channels_of]
-        views += arguments(view)[0] if view.target is maps.join_maps else []
+        views += [user for user in view.users if user.target is maps.view_channels]
+        views += get_args(view)[0] if view.target is maps.concat_buffers else []
     return margin
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Interpreter
 
-from dusknet.compiler.pipeline import Target, float_graph
+from dusknet.compiler.pipeline import Target, trace_float_graph
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import write_atomically
-from dusknet.kernels.filters import Border
+from dusknet.kernels.filters import PadValue
 from dusknet.layers.base import INPUT
 from dusknet.layers.recurrent.base import Recurrent
 from dusknet.network import Network
@@ -27,10 +27,10 @@ _EXPORTER_LOGGERS = "torch.onnx", "onnxscript", "onnx_ir"
 
 
 class _Exported(nn.Module):
-    def __init__(self, net: Network, raw: bool, xnor_padding: Border) -> None:
+    def __init__(self, net: Network, raw: bool, xnor_padding: PadValue) -> None:
         super().__init__()
         target = Target(torch.device("cpu"), torch.float32, xnor_padding)
-        self.net, self._raw, self._graph = net, raw, float_graph(net, target)
+        self.net, self._raw, self._graph = net, raw, trace_float_graph(net, target)
         for node in self._graph.nodes:
             if isinstance(node.args[-1] if node.args else None, Recurrent):
                 node.target = _take_first_step
@@ -69,7 +69,7 @@ def check_onnx_path(path: StrPath) -> None:
 
 
 def export_onnx(
-    net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: Border
+    net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: PadValue
 ) -> None:
     """`net` is in evaluation mode."""
     check_onnx_path(path)

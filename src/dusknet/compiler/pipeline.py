@@ -8,11 +8,11 @@ import torch
 from torch.fx import Graph
 
 from dusknet.compiler import bits, float_maps, floats, rounding
-from dusknet.compiler.editing import calls
+from dusknet.compiler.editing import find_calls
 from dusknet.compiler.trace import trace
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
-from dusknet.kernels.filters import Border
+from dusknet.kernels.filters import PadValue
 from dusknet.kernels.inference import InferenceKernels, Unavailable, inference_kernels
 from dusknet.layers.base import INPUT, Shape
 from dusknet.network import Network
@@ -24,11 +24,11 @@ from dusknet.ops.convolve import convolve
 class Target:
     device: torch.device
     dtype: torch.dtype
-    xnor_padding: Border = 0
+    xnor_padding: PadValue = 0
 
     @classmethod
     def chosen(
-        cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: Border = 0
+        cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: PadValue = 0
     ) -> Self:
         """From what a user wrote, checked."""
         if xnor_padding not in (0, -1):
@@ -58,23 +58,23 @@ def compile_network(
         graph.eliminate_dead_code()
     if takes_image:
         bits.fuse_first_layer(graph)
-    floats.pad_signs(graph, target.xnor_padding)
+    floats.pad_binary_inputs(graph, target.xnor_padding)
     if on_floats:
         floats.cascade_pools(graph)
         float_maps.fuse_convolutions(graph, on_floats.fewest_filters)
-        float_maps.fuse_squashing(graph)
-    bits.hoist_signs(graph)
+        float_maps.fuse_head_activations(graph)
+    bits.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     if on_floats:
-        float_maps.keep_in_maps(graph, on_floats.granule, takes_image)
+        float_maps.keep_in_buffers(graph, on_floats.granule, takes_image)
     floats.cast_weights(graph, target.dtype)
     return Program(graph, target, kernels)
 
 
-def float_graph(net: Network, target: Target) -> Graph:
+def trace_float_graph(net: Network, target: Target) -> Graph:
     """For the cfg's input size, with none of our kernels."""
     graph = _folded(net, target, net.output_layers, net.shapes[INPUT][1:])
-    floats.pad_signs(graph, target.xnor_padding)
+    floats.pad_binary_inputs(graph, target.xnor_padding)
     graph.eliminate_dead_code()
     return graph
 
@@ -90,14 +90,14 @@ def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[in
 
 
 def _kernels_for(graph: Graph, target: Target) -> InferenceKernels | None:
-    needy = bits.xnor_convolutions(graph)
-    if not calls(graph, convolve):
+    needy = bits.find_xnor_convolutions(graph)
+    if not find_calls(graph, convolve):
         return None
     try:
         return inference_kernels(target.device, target.dtype)
     except Unavailable as reason:
         if needy:
             warn_once(f"xnor layers compute in floats, which is slower: {reason}")
-        for node in needy or calls(graph, convolve):
+        for node in needy or find_calls(graph, convolve):
             node.meta["fallback"] = str(reason)
         return None

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from dusknet.compiler.editing import arguments
+from dusknet.compiler.editing import get_args
 from dusknet.compiler.lowering import Fixed, Lowering, Step, Values
 from dusknet.compiler.pipeline import Program
-from dusknet.devices import SETTING_UP, capture, computing_on, on_device
+from dusknet.devices import CAPTURE_LOCK, capture_graph, compute_on, use_device
 
 Visit = Callable[[Step, Values], object]
 Result = TypeVar("Result")
 
 
 @contextmanager
-def undisturbed(device: torch.device) -> Iterator[None]:
+def reset_torch_modes(device: torch.device) -> Iterator[None]:
     """Without the caller's modes. Maps made in inference mode could not be written outside it."""
     no_autocast = torch.autocast(device.type, enabled=False)
-    with torch.inference_mode(False), torch.no_grad(), no_autocast, computing_on(device):
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, compute_on(device):
         yield
 
 
@@ -41,7 +41,7 @@ class Plan:
     def __init__(self, program: Program, images: int) -> None:
         self._lowering, self.kernels = Lowering(program, images), program.kernels
         self._placeholder, *self._nodes, output = program.graph.nodes
-        self._outputs: list[Node] = arguments(output)[0]
+        self._outputs: list[Node] = get_args(output)[0]
         self.input, self.writer = self._lowering.input_map(self._placeholder)
         last_reader = {x: node for node in program.graph.nodes for x in node.all_input_nodes}
         self._dying = {
@@ -68,10 +68,10 @@ class Plan:
             graph.replay()
             return result
         if self.input.is_cuda:
-            with SETTING_UP, on_device(self.input.device):
+            with CAPTURE_LOCK, use_device(self.input.device):
                 result = then(self.walk())
                 if self._lowered:
-                    self._captured[then] = capture(lambda: then(self.walk()))
+                    self._captured[then] = capture_graph(lambda: then(self.walk()))
         else:
             merges = self._lowered and self.input.is_cpu
             result = then(self._walk_merged() if merges else self.walk())
@@ -80,7 +80,7 @@ class Plan:
 
     def walk(self, visit: Visit = _run) -> list[Tensor]:
         values: Values = {self._placeholder: self.input}
-        with undisturbed(self.input.device):
+        with reset_torch_modes(self.input.device):
             for node in self._nodes:
                 if node not in self.steps:
                     self.steps[node] = self._lowering.step(node, values, self._dying[node])
@@ -91,7 +91,7 @@ class Plan:
         self._merged = self._merged or list(self._merge())
         values: Values = {self._placeholder: self.input}
         # Our own kernels know no modes, and setting those costs a small network 5 % of its time.
-        with undisturbed(self.input.device) if self._calls_pytorch else nullcontext():
+        with reset_torch_modes(self.input.device) if self._calls_pytorch else nullcontext():
             for part in self._merged:
                 part(values)
         return [values[node] for node in self._outputs]

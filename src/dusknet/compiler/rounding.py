@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from dusknet.compiler.bits import xnor_convolutions
-from dusknet.compiler.editing import arguments, calls, only_user
+from dusknet.compiler.bits import find_xnor_convolutions
+from dusknet.compiler.editing import find_calls, find_sole_user, get_args
 from dusknet.compiler.fusing import is_image
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.convolve import convolve
@@ -18,11 +18,11 @@ _PAST_A_TIE = 2**-9  # of the way to a half: just more than the error of folding
 
 
 def round_as_in_training(graph: Graph) -> None:
-    binary = xnor_convolutions(graph)
-    for node in calls(graph, convolve) if binary else ():
-        x, weight, bias, geometry = arguments(node)
-        if (node in binary or is_image(x)) and (norm := only_user(node, batch_norm)):
-            _, scale, shift, (mean, variance), *rest = arguments(norm)
+    binary = find_xnor_convolutions(graph)
+    for node in find_calls(graph, convolve) if binary else ():
+        x, weight, bias, geometry = get_args(node)
+        if (node in binary or is_image(x)) and (norm := find_sole_user(node, batch_norm)):
+            _, scale, shift, (mean, variance), *rest = get_args(norm)
             threshold = mean - shift * (variance + EPSILON).sqrt() / scale
             boundary = _between_halves(threshold, scale)
             if node in binary:  # its sums can land on the boundary, and then round to the even half

@@ -35,7 +35,7 @@ def trace(net: Network, nothing: Tensor, outputs: Sequence[int]) -> Graph:
     return recorder.graph
 
 
-def without_constant_work(
+def fold_constants(
     function: Callable[[list[Tensor]], list[Tensor]], nothings: list[Tensor]
 ) -> Callable[[list[Tensor]], list[Tensor]]:
     """`function` for inputs like these empty batches, with what does not depend on them done."""

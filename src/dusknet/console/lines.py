@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.average_precision import MapReport
 from dusknet.metrics.recall import Recall
 
 
-def accuracy_line(accuracy: Accuracy) -> str:
+def format_accuracy(accuracy: Accuracy) -> str:
     figures = ", ".join(f"top {k}: {value:f}" for k, value in accuracy.by_k.items())
     return f"{accuracy.images - 1}: {figures}"
 
 
-def detection_lines(found: Found, names: list[str], with_boxes: bool) -> list[str]:
+def format_detections(found: Boxes, names: list[str], with_boxes: bool) -> list[str]:
     """From left to right. A box's best class comes first."""
     corners = found.corners()
     lines = []
@@ -29,7 +29,7 @@ def detection_lines(found: Found, names: list[str], with_boxes: bool) -> list[st
     return lines
 
 
-def map_lines(report: MapReport) -> list[str]:
+def format_map(report: MapReport) -> list[str]:
     o = report.options
     columns = report.names, report.average_precisions, report.true_positives, report.false_positives
     true, false = sum(report.true_positives), sum(report.false_positives)
@@ -54,7 +54,7 @@ def map_lines(report: MapReport) -> list[str]:
     ]
 
 
-def recall_line(recall: Recall) -> str:
+def format_recall(recall: Recall) -> str:
     truths = max(1, recall.truths)
     return (
         f"{recall.images - 1:5} {recall.covered:5} {recall.truths:5}\t"

@@ -7,22 +7,22 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from dusknet.console.lines import map_lines
-from dusknet.devices import describe
+from dusknet.console.lines import format_map
+from dusknet.devices import describe_device
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.average_precision import MapReport
 from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
-from dusknet.training.history import Iteration
-from dusknet.training.run import Run, Score, Watcher
+from dusknet.training.history import IterationStats
+from dusknet.training.run import Callback, Score, TrainJob
 from dusknet.training.trainer import Trainer
 
 
-def choose_watcher() -> Watcher:
+def choose_progress() -> Callback:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     if sys.stdout is None or getattr(sys.stdout, "closed", False):
-        return Watcher()
-    return BarWatcher(console) if sys.stdout.isatty() or console.is_jupyter else LogWatcher()
+        return Callback()
+    return ProgressBar(console) if sys.stdout.isatty() or console.is_jupyter else ProgressLog()
 
 
 def _say(*lines: str) -> None:
@@ -36,39 +36,39 @@ def _say(*lines: str) -> None:
         warn_once(f"the log cannot be written, and training goes on without it: {error}")
 
 
-class _Announcer(Watcher):
-    def started(self, trainer: Trainer, run: Run) -> None:
+class _Announcer(Callback):
+    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
         net = trainer.net
         self._batch, self._end = net.settings.batch, net.settings.max_batches
         self._run, self._unit = run, "symbols" if run.task == "text" else "images"
         size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
-        means = describe(trainer.device, trainer.dtype)
-        others = f", in {trainer.team.size} processes" * (trainer.team.size > 1)
+        means = describe_device(trainer.device, trainer.dtype)
+        others = f", in {trainer.process_group.size} processes" * (trainer.process_group.size > 1)
         examples = f"{run.examples} {self._unit}"
         _say(f"Training {base_name(net)} ({size}) on {examples} with {means}{others}")
 
-    def _seconds_left(self, iteration: Iteration) -> float:
+    def _seconds_left(self, iteration: IterationStats) -> float:
         return (self._end - iteration.number) * iteration.recent_seconds
 
 
-class LogWatcher(_Announcer):
-    def iterated(self, iteration: Iteration) -> None:
+class ProgressLog(_Announcer):
+    def on_iteration(self, iteration: IterationStats) -> None:
         hours = self._seconds_left(iteration) / 3600
         _say(_iteration_line(iteration, self._run, self._batch, hours))
 
-    def scored(self, name: str, score: Score, best: bool) -> None:
+    def on_validation(self, name: str, score: Score, best: bool) -> None:
         if isinstance(score, Accuracy):
             _say(*(f" accuracy top{k} = {value:f} " for k, value in score.by_k.items()))
         elif isinstance(score, MapReport):
-            _say(*map_lines(score), f" mean_average_precision ({name}) = {score.value:f} ")
+            _say(*format_map(score), f" mean_average_precision ({name}) = {score.value:f} ")
             if best:
                 _say("New best mAP!")
 
-    def saved(self, path: Path) -> None:
+    def on_checkpoint(self, path: Path) -> None:
         _say(f"Saving weights to {path}")
 
 
-class BarWatcher(_Announcer):
+class ProgressBar(_Announcer):
     def __init__(self, console: Console) -> None:
         figures = TextColumn("{task.description}", markup=False)
         self._bar = Progress(
@@ -77,12 +77,12 @@ class BarWatcher(_Announcer):
         self._number = 0
         self._latest_file: Path | None = None
 
-    def started(self, trainer: Trainer, run: Run) -> None:
-        super().started(trainer, run)
+    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
+        super().on_train_start(trainer, run)
         self._task = self._bar.add_task("starting", total=self._end, completed=trainer.iteration)
         self._bar.start()
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self._number = iteration.number
         others = "".join(f"{name} {loss:.3f}  " for name, loss in iteration.other_losses.items())
         figures = (
@@ -92,10 +92,10 @@ class BarWatcher(_Announcer):
         )
         self._bar.update(self._task, completed=iteration.number, description=figures)
 
-    def scored(self, name: str, score: Score, best: bool) -> None:
+    def on_validation(self, name: str, score: Score, best: bool) -> None:
         self._bar.print(f"{self._number:>8}: {name} = {score.value:.2%}{'  best' * best}")
 
-    def saved(self, path: Path) -> None:
+    def on_checkpoint(self, path: Path) -> None:
         self._latest_file = path
 
     def close(self) -> None:
@@ -104,7 +104,7 @@ class BarWatcher(_Announcer):
             _say(f"Latest weights: {self._latest_file}")
 
 
-def _iteration_line(i: Iteration, run: Run, batch: int, hours_left: float) -> str:
+def _iteration_line(i: IterationStats, run: TrainJob, batch: int, hours_left: float) -> str:
     seen, pace = i.number * batch, f"{i.rate:f} rate, {i.seconds:f} seconds"
     losses, epochs = f"{i.loss:f}, {i.average_loss:f} avg", seen / run.examples
     ending = f"{pace}, {seen} images, {hours_left:f} hours left"

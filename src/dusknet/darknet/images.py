@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.fitting import Fit, as_input
+from dusknet.data.fitting import Resize, to_input
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import read_image
 
@@ -37,12 +37,12 @@ def copy_image_from_bytes(image: IMAGE, data: bytes | ctypes.c_char_p) -> None:
 
 
 def load_image(path: StrPath | bytes, w: int = 0, h: int = 0) -> IMAGE:
-    x = as_input(read_image(os.fsdecode(path)), 3, torch.device("cpu"))
-    return _holding(Fit((w, h), (w, h)).apply(x) if w and h else x)
+    x = to_input(read_image(os.fsdecode(path)), 3, torch.device("cpu"))
+    return _holding(Resize((w, h), (w, h)).apply(x) if w and h else x)
 
 
 def letterbox_image(image: IMAGE, w: int, h: int) -> IMAGE:
-    return _holding(Fit.of((image.w, image.h), (w, h), letter_box=True).apply(planes(image)))
+    return _holding(Resize.of((image.w, image.h), (w, h), letter_box=True).apply(planes(image)))
 
 
 def planes(image: IMAGE, shape: tuple[int, ...] | None = None) -> Tensor:

@@ -24,12 +24,12 @@ from dusknet.darknet.boxes import (
     remove_negatives,
 )
 from dusknet.darknet.images import IMAGE, load_image, planes
-from dusknet.data.fitting import Fit, boxes_in_images
+from dusknet.data.fitting import Resize, unletterbox_boxes
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.text import read_lines
 from dusknet.layers.base import INPUT
-from dusknet.tasks.detector.finding import last_head
+from dusknet.tasks.detector.finding import get_head_options
 
 AnyPath = StrPath | bytes
 
@@ -63,12 +63,12 @@ class Net:
         self, size: tuple[int, int], thresh: float, relative: bool, letter_box: bool
     ) -> list[list[Record]]:
         """For each image of this thread's latest run, or of any thread's if it has made none."""
-        last_head(self.engine.net)
+        get_head_options(self.engine.net)
         outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
         if not outputs:
             raise DusknetError("there are no boxes before the first predict_image")
         boxes, objectness, probabilities = self.engine.net.predictions(outputs)
-        boxes = boxes_in_images(boxes, [Fit.of(size, self.size, letter_box)] * len(boxes))
+        boxes = unletterbox_boxes(boxes, [Resize.of(size, self.size, letter_box)] * len(boxes))
         boxes = boxes if relative else boxes * boxes.new_tensor(2 * size)
         scores = objectness[..., None] * probabilities
         rows = torch.cat([boxes, objectness[..., None], scores * (scores > thresh)], -1)
@@ -122,11 +122,11 @@ def network_height(net: Net) -> int:
 
 
 def predict_image(net: Net, image: IMAGE) -> NDArray[np.float32]:
-    return net.run(Fit(net.size, net.size).apply(planes(image)))
+    return net.run(Resize(net.size, net.size).apply(planes(image)))
 
 
 def predict_image_letterbox(net: Net, image: IMAGE) -> NDArray[np.float32]:
-    return net.run(Fit.of((image.w, image.h), net.size, letter_box=True).apply(planes(image)))
+    return net.run(Resize.of((image.w, image.h), net.size, letter_box=True).apply(planes(image)))
 
 
 def get_network_boxes(

@@ -11,7 +11,14 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from dusknet.data.image_store import Source
-from dusknet.data.plan import SMALLEST_QUADRANT, Draw, Floats, Ints, Plan, recoloured_patches
+from dusknet.data.plan import (
+    SMALLEST_QUADRANT,
+    AugmentParams,
+    Floats,
+    Ints,
+    SampleSources,
+    sample_colours,
+)
 from dusknet.layers.head import HeadOptions
 from dusknet.ops.render import Patches
 from dusknet.settings import Settings
@@ -34,13 +41,13 @@ class _Views:
     """(patches, 2, 2): the top left and bottom right of the part of the output that it fills."""
 
 
-class BoxAugmentation:
+class DetectionAugmentation:
     def __init__(self, settings: Settings, head: HeadOptions, most_boxes: int) -> None:
         self._settings, self._head, self._most_boxes = settings, head, most_boxes
         self._most_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
         self._capacity = most_boxes * self._most_patches
 
-    def plan(self, rng: Generator, size: tuple[int, int], draw: Draw) -> Plan:
+    def plan(self, rng: Generator, size: tuple[int, int], draw: SampleSources) -> AugmentParams:
         count = self._settings.batch
         parts = np.where(rng.random(count) < 0.5, self._most_patches, 1)
         first_patch = np.concatenate([[0], parts.cumsum()])
@@ -60,7 +67,7 @@ class BoxAugmentation:
         truth = self._truth(rng, views, sources, owner, size)
         noisy = rng.random(count) < 0.5
         noise = (noisy * min(self._settings.gaussian_noise, 127) / 255).astype(np.float32)
-        return Plan(
+        return AugmentParams(
             size, sources, patches, first_patch, truth, *self._blur(rng, truth, size), noise
         )
 
@@ -105,7 +112,7 @@ class BoxAugmentation:
         count = len(source_sizes)
         corner = views.start + views.shift * views.extent
         step = np.where(views.flipped, -views.extent, views.extent) * source_sizes / size
-        patches = recoloured_patches(rng, self._settings, count)
+        patches = sample_colours(rng, self._settings, count)
         patches["step"] = step
         # Pixels are sampled at their centres.
         corner = np.where(views.flipped, 1 - corner, corner) * source_sizes

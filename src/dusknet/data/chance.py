@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class Purpose(IntEnum):
+class RngStream(IntEnum):
     BATCH = 0
     INPUT_SIZE = 1
     PIXEL_NOISE = 2
@@ -23,11 +23,11 @@ class Purpose(IntEnum):
     REPLACEMENT = 6
 
 
-def numpy_generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+def make_rng(seed: int, purpose: RngStream, *place: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, *place])
 
 
-def reseed(device: torch.device, seed: int, purpose: Purpose, *place: int) -> None:
+def reseed(device: torch.device, seed: int, purpose: RngStream, *place: int) -> None:
     """Seed PyTorch's generator for that device. A CUDA graph reads it anew at each replay."""
     number = int(np.random.SeedSequence([seed, purpose, *place]).generate_state(1, np.uint64)[0])
     if device.type == "cuda":

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from dusknet.data.plan import (
     SMALLEST_QUADRANT,
-    Draw,
+    AugmentParams,
     Floats,
     Ints,
-    Plan,
-    random_scale,
-    recoloured_patches,
+    SampleSources,
+    sample_colours,
+    sample_scales,
 )
 from dusknet.ops.render import Patches
 from dusknet.settings import Settings
@@ -25,14 +25,14 @@ _CUTMIX_SIDES = 0.3, 0.8
 _BLURRED_SHARE, _DEFAULT_BLUR = 0.25, 15
 
 
-class ClassAugmentation:
+class ClassificationAugmentation:
     def __init__(self, settings: Settings, image_classes: Ints, classes: int) -> None:
         self._settings, self._image_classes, self._classes = settings, image_classes, classes
         self._size = np.array([settings.width, settings.height])
         mixes = [_CUTMIX] * settings.cutmix + [_MOSAIC] * settings.mosaic
         self._mixes = np.array(mixes or [_MIXUP if settings.mixup else _PLAIN])
 
-    def plan(self, rng: Generator, draw: Draw) -> Plan:
+    def plan(self, rng: Generator, draw: SampleSources) -> AugmentParams:
         s, count = self._settings, self._settings.batch
         mix = self._mixes[rng.integers(len(self._mixes), size=count)]
         kind = np.where(rng.random(count) < 0.5, mix, _PLAIN)
@@ -41,7 +41,7 @@ class ClassAugmentation:
         nth = np.arange(len(owner)) - first_patch[owner]
         sources = draw(owner)
 
-        patches = recoloured_patches(rng, s, len(owner))
+        patches = sample_colours(rng, s, len(owner))
         self._aim(rng, patches, np.array([source.pixels.shape[1::-1] for source in sources]))
         windows = self._windows(rng, kind[owner], nth, owner)
         patches["window"] = windows.reshape(-1, 4)
@@ -55,14 +55,14 @@ class ClassAugmentation:
         blur = (_DEFAULT_BLUR if s.blur == 1 else s.blur) // 2 * 2 + 1
         blur_sizes = np.where(rng.random(count) < _BLURRED_SHARE, blur, 1)
         spared, noise = np.zeros(count, np.bool_), np.zeros(count, np.float32)
-        return Plan(
+        return AugmentParams(
             (s.width, s.height), sources, patches, first_patch, truth, blur_sizes, spared, noise
         )
 
     def _aim(self, rng: Generator, patches: Patches, source_sizes: Ints) -> None:
         """Scale each source's short side into the crop range, and cut a turned square from it."""
         s, count, side = self._settings, len(patches), self._size.max()
-        aspect = np.ones(count) if s.center else random_scale(rng, s.aspect, count)
+        aspect = np.ones(count) if s.center else sample_scales(rng, s.aspect, count)
         stretch = np.stack([aspect, np.ones(count)], 1)
         short = side if s.center else rng.integers(*s.crop_range, size=count, endpoint=True)
         pitch = (

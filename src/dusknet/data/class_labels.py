@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
-from dusknet.errors import DusknetError, located
+from dusknet.errors import DusknetError, add_location
 from dusknet.formats.lists import read_image_entries
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _AT_AN_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # no letter before it, or none after
@@ -44,10 +44,10 @@ def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages
     if not images:
         number, cause, _ = notes[0]
         raise DusknetError(f"{cause}, and no other line names one class", listing, number)
-    with Tally() as tally:
+    with WarningCounter() as tally:
         for number, cause, skipped in notes:
             kind = "images without one class" if skipped else "classes found inside a word"
-            tally.warn(kind, located(cause + "; skipped" * skipped, listing, number))
+            tally.warn(kind, add_location(cause + "; skipped" * skipped, listing, number))
     return ClassifiedImages(images, np.array(classes))
 
 

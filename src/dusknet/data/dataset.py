@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dusknet.errors import DusknetError, located
-from dusknet.formats.labels import Truth, label_path, read_labels
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.labels import Truth, find_label_path, read_labels
 from dusknet.formats.lists import read_image_list
-from dusknet.notices import Tally, log
+from dusknet.notices import WarningCounter, log
 
 NO_BOXES: Truth = np.empty((0, 5), np.float32)
 
@@ -27,7 +27,7 @@ def read_labelled_images(
 ) -> LabelledImages:
     """Read every label file now, so that all their problems show before any work starts."""
     images, labels = read_image_list(listing), []
-    with Tally() as tally:
+    with WarningCounter() as tally:
         for image in images:
             try:
                 labels.append(read_image_labels(image, classes, tally))
@@ -37,15 +37,17 @@ def read_labelled_images(
                 log.error(str(error))
                 labels.append(NO_BOXES)
     if not any(map(len, labels)):
-        cause = f"none of its images has a label file with a box, such as {label_path(images[0])}"
+        cause = (
+            f"none of its images has a label file with a box, such as {find_label_path(images[0])}"
+        )
         raise DusknetError(cause, listing)
     return LabelledImages(images, labels)
 
 
-def read_image_labels(image: Path, classes: int | None, tally: Tally) -> Truth:
-    path = label_path(image)
+def read_image_labels(image: Path, classes: int | None, tally: WarningCounter) -> Truth:
+    path = find_label_path(image)
     if path.exists():
         return read_labels(path, classes, tally)
     cause = f"has no label file {path}, so it counts as background"
-    tally.warn("images without a label file", located(cause, image))
+    tally.warn("images without a label file", add_location(cause, image))
     return NO_BOXES

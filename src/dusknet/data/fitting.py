@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dusknet.formats.images import Pixels, with_channels
+from dusknet.formats.images import Pixels, convert_channels
 from dusknet.network import Network
 
 LETTERBOX_GREY = 0.5
 
 
 @dataclass(frozen=True)
-class Fit:
+class Resize:
     """The widths and heights of the network's input, and of the image within it."""
 
     outer: tuple[int, int]
@@ -63,26 +63,26 @@ def as_tensor(x: Tensor | ArrayLike) -> Tensor:
     return torch.as_tensor(x)
 
 
-def as_bytes(image: Pixels, channels: int, device: torch.device) -> Tensor:
+def upload_image(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(H, W, channels), contiguous."""
     # For a photo, the driver's own staging is quicker than a copy into pinned memory.
-    pixels = np.ascontiguousarray(with_channels(image, channels))
+    pixels = np.ascontiguousarray(convert_channels(image, channels))
     return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
 
 
-def as_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
+def to_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """(1, channels, H, W) from 0 to 1. The bytes travel, and become floats on the device."""
-    return as_bytes(image, channels, device)[None].permute(0, 3, 1, 2).float().div_(255)
+    return upload_image(image, channels, device)[None].permute(0, 3, 1, 2).float().div_(255)
 
 
-def size_of(image: Tensor) -> tuple[int, int]:
+def get_size(image: Tensor) -> tuple[int, int]:
     return image.shape[-1], image.shape[-2]
 
 
-def boxes_in_images(boxes: Tensor, fits: list[Fit]) -> Tensor:
+def unletterbox_boxes(boxes: Tensor, fits: list[Resize]) -> Tensor:
     """(N, boxes, 4) from fractions of the network's input to fractions of each image."""
     if all(fit.inner == fit.outer for fit in fits):
         return boxes
     shares = [[fit.inner[axis] / fit.outer[axis] for axis in (0, 1)] for fit in fits]
-    share = boxes.new_tensor(shares)[:, None]
-    return torch.cat([(boxes[..., :2] - 0.5) / share + 0.5, boxes[..., 2:] / share], -1)
+    shard = boxes.new_tensor(shares)[:, None]
+    return torch.cat([(boxes[..., :2] - 0.5) / shard + 0.5, boxes[..., 2:] / shard], -1)

@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 
 from dusknet.data.dataset import NO_BOXES, LabelledImages
-from dusknet.data.workers import Expendable, in_groups, usable_cores
+from dusknet.data.workers import DaemonPool, batched, count_cores
 from dusknet.errors import DusknetError
-from dusknet.formats.images import Pixels, read_image, with_channels
+from dusknet.formats.images import Pixels, convert_channels, read_image
 from dusknet.formats.labels import Truth
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _CHUNK = 8  # images to a task: each task is more turns at the GIL
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     """It only holds the place of an image that is unreadable, or is another process's."""
 
 
-def default_cache_bytes() -> int:
+def choose_cache_bytes() -> int:
     """Half of the memory that is free, or that a container allows."""
     memory = psutil.virtual_memory().available
     for limit in _CONTAINER_LIMITS:
@@ -41,7 +41,7 @@ def default_cache_bytes() -> int:
     return memory // 2
 
 
-class ImageStore:
+class ImageCache:
     """Nothing is ever evicted: under random sampling, no policy beats keeping the first."""
 
     def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
@@ -50,9 +50,9 @@ class ImageStore:
         self._room = cache_bytes
         self._kept: dict[int, Source] = {}
         self._lock = Lock()
-        self._tally = Tally(of_this_process=True)
+        self._tally = WarningCounter(of_this_process=True)
         self._unreadable: set[int] = set()
-        self._decoders = Expendable(usable_cores() + 1, "dusknet-decoder")
+        self._decoders = DaemonPool(count_cores() + 1, "dusknet-decoder")
         self._closed = Event()
         self._grey = np.full((1, 1, shape[0]), 128, np.uint8)
 
@@ -65,7 +65,7 @@ class ImageStore:
                 decoded[index] = self._kept.get(index) or self._load(index)
 
         try:
-            for job in [self._decoders.submit(load, each) for each in in_groups(missing, _CHUNK)]:
+            for job in [self._decoders.submit(load, each) for each in batched(missing, _CHUNK)]:
                 job.result(_PATIENCE_SECONDS)
         except TimeoutError:
             stuck = next(index for index in missing if index not in decoded)
@@ -104,7 +104,7 @@ class ImageStore:
     def _load(self, index: int) -> Source:
         path = self._data.images[index]
         try:
-            pixels = with_channels(self._shrink(read_image(path)), self._shape[0])
+            pixels = convert_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
             source = self._stand_in(index, error)
             if getattr(error.__cause__, "errno", None):  # the disk may answer another time

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.box_augmentation import BoxAugmentation
-from dusknet.data.chance import Purpose, numpy_generator, reseed
-from dusknet.data.class_augmentation import ClassAugmentation
+from dusknet.data.box_augmentation import DetectionAugmentation
+from dusknet.data.chance import RngStream, make_rng, reseed
+from dusknet.data.class_augmentation import ClassificationAugmentation
 from dusknet.data.class_labels import ClassifiedImages
 from dusknet.data.dataset import NO_BOXES, LabelledImages
-from dusknet.data.image_store import DETAIL, ImageStore, Source, default_cache_bytes
+from dusknet.data.image_store import DETAIL, ImageCache, Source, choose_cache_bytes
 from dusknet.data.multiscale import InputSizes
-from dusknet.data.plan import Draw, Ints, Plan
+from dusknet.data.plan import AugmentParams, Ints, SampleSources
 from dusknet.data.renderers import choose_renderer
-from dusknet.data.share import WHOLE, Share
-from dusknet.data.uploader import Parcel, Uploader
+from dusknet.data.share import UNSHARDED, Shard
+from dusknet.data.uploader import StagedBatch, Uploader
 from dusknet.data.workers import map_ahead_while
-from dusknet.devices import on_device
+from dusknet.devices import use_device
 from dusknet.layers.head import HeadOptions
-from dusknet.ops.degrade import add_noise, blur, inside_boxes
+from dusknet.ops.degrade import add_noise, blur, mask_boxes
 from dusknet.settings import Settings
 
 Batches = Generator[tuple[Tensor, Tensor], None, None]
@@ -33,56 +33,60 @@ _BATCHES_AHEAD = 4
 _EPOCHS_TO_PRELOAD = 3  # by then, 95 % of the images have been drawn anyway
 
 
-class Feed(NamedTuple):
+class LoaderConfig(NamedTuple):
     iterations: range
     device: torch.device
     dtype: torch.dtype
     seed: int
     cache_bytes: int | None = None
-    share: Share = WHOLE
+    shard: Shard = UNSHARDED
     """Which images of each batch to make."""
     origin: int | None = None
     """The iteration that the run began with, if it is not the first of these."""
 
 
-def detection_batches(
-    data: LabelledImages, settings: Settings, head: HeadOptions, feed: Feed
+def load_detection_batches(
+    data: LabelledImages, settings: Settings, head: HeadOptions, config: LoaderConfig
 ) -> Batches:
-    sizes = InputSizes(settings, head.random, feed.seed, feed.origin or feed.iterations.start)
-    augmentation = BoxAugmentation(settings, head, most_boxes=max(map(len, data.labels)))
+    sizes = InputSizes(settings, head.random, config.seed, config.origin or config.iterations.start)
+    augmentation = DetectionAugmentation(settings, head, most_boxes=max(map(len, data.labels)))
     return _batches(
         data,
         (settings.batch, settings.channels, *sizes.largest[::-1]),
         lambda rng, iteration, draw: augmentation.plan(rng, sizes(iteration), draw),
-        feed,
+        config,
     )
 
 
-def class_batches(data: ClassifiedImages, settings: Settings, classes: int, feed: Feed) -> Batches:
-    augmentation = ClassAugmentation(settings, data.classes, classes)
+def load_classification_batches(
+    data: ClassifiedImages, settings: Settings, classes: int, config: LoaderConfig
+) -> Batches:
+    augmentation = ClassificationAugmentation(settings, data.classes, classes)
     side = max(settings.width, settings.height, math.ceil(settings.crop_range[1] / DETAIL))
     return _batches(
         LabelledImages(data.images, [NO_BOXES] * len(data.images)),
         (settings.batch, settings.channels, side, side),
         lambda rng, _, draw: augmentation.plan(rng, draw),
-        feed,
+        config,
     )
 
 
 def _batches(
     data: LabelledImages,
     largest: tuple[int, int, int, int],
-    plan_for: Callable[[np.random.Generator, int, Draw], Plan],
-    feed: Feed,
+    plan_for: Callable[[np.random.Generator, int, SampleSources], AugmentParams],
+    config: LoaderConfig,
 ) -> Batches:
-    renderer, uploader = choose_renderer(feed.device, largest[1]), Uploader(feed.device)
-    budget = default_cache_bytes() if feed.cache_bytes is None else feed.cache_bytes
-    store, own = ImageStore(data, largest[1:], budget), feed.share.of(largest[0])
-    if feed.share == WHOLE and len(feed.iterations) * largest[0] >= _EPOCHS_TO_PRELOAD * len(data):
+    renderer, uploader = choose_renderer(config.device, largest[1]), Uploader(config.device)
+    budget = choose_cache_bytes() if config.cache_bytes is None else config.cache_bytes
+    store, own = ImageCache(data, largest[1:], budget), config.shard.of(largest[0])
+    if config.shard == UNSHARDED and len(config.iterations) * largest[
+        0
+    ] >= _EPOCHS_TO_PRELOAD * len(data):
         store.preload()
 
-    def prepare(iteration: int) -> tuple[Plan, Parcel]:
-        rng = numpy_generator(feed.seed, Purpose.BATCH, iteration)
+    def prepare(iteration: int) -> tuple[AugmentParams, StagedBatch]:
+        rng = make_rng(config.seed, RngStream.BATCH, iteration)
 
         def draw(owners: Ints) -> list[Source]:
             indices = rng.integers(len(data), size=len(owners)).tolist()
@@ -96,38 +100,46 @@ def _batches(
 
         def draw_again(patch: int) -> Source:
             """Replace an unreadable image, without disturbing the batch's other random choices."""
-            spare_rng = numpy_generator(feed.seed, Purpose.REPLACEMENT, iteration, patch)
+            spare_rng = make_rng(config.seed, RngStream.REPLACEMENT, iteration, patch)
             while True:  # the store raises once most images have proved unreadable
                 (source,) = store.fetch([int(spare_rng.integers(len(data)))])
                 if not source.is_blank:
                     return source
 
         plan = plan_for(rng, iteration, draw).rows(own)
-        with on_device(feed.device):
+        with use_device(config.device):
             tables, pixels = renderer.prepare(plan)
             blurs = plan.blur_sizes, plan.blur_spares_boxes
             return plan, uploader.stage([plan.truth, *blurs, *tables], pixels)
 
     # With no pixels left to touch, threads would only take turns at the GIL with the steps.
     prepared = map_ahead_while(
-        lambda: not renderer.takes_over(store), prepare, feed.iterations, _BATCHES_AHEAD
+        lambda: not renderer.takes_over(store), prepare, config.iterations, _BATCHES_AHEAD
     )
     with closing(store), closing(prepared):
-        for iteration, (plan, parcel) in zip(feed.iterations, prepared, strict=True):
-            with on_device(feed.device):
+        for iteration, (plan, parcel) in zip(config.iterations, prepared, strict=True):
+            with use_device(config.device):
                 truth, blur_sizes, spared, *drawing = uploader.upload(parcel)
-                images = renderer.finish(plan, drawing, feed.dtype)
+                images = renderer.finish(plan, drawing, config.dtype)
                 if plan.blur_sizes.max() > 1:
                     images = _blurred(images, truth, plan, blur_sizes, spared)
                 for row in np.flatnonzero(plan.noise).tolist():
-                    reseed(feed.device, feed.seed, Purpose.PIXEL_NOISE, iteration, own.start + row)
+                    reseed(
+                        config.device,
+                        config.seed,
+                        RngStream.PIXEL_NOISE,
+                        iteration,
+                        own.start + row,
+                    )
                     deviation = images.new_full((1,), float(plan.noise[row]))
                     images[row] = add_noise(images[row, None], deviation)[0]
             yield images, truth
 
 
-def _blurred(images: Tensor, truth: Tensor, plan: Plan, sizes: Tensor, spared: Tensor) -> Tensor:
+def _blurred(
+    images: Tensor, truth: Tensor, plan: AugmentParams, sizes: Tensor, spared: Tensor
+) -> Tensor:
     blurred = blur(images, sizes, int(plan.blur_sizes.max()))
     if not plan.blur_spares_boxes.any():
         return blurred
-    return images.where(inside_boxes(truth, *images.shape[2:]) & spared.view(-1, 1, 1, 1), blurred)
+    return images.where(mask_boxes(truth, *images.shape[2:]) & spared.view(-1, 1, 1, 1), blurred)

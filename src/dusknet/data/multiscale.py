@@ -2,8 +2,8 @@
 
 import math
 
-from dusknet.data.chance import Purpose, numpy_generator
-from dusknet.data.plan import random_scale
+from dusknet.data.chance import RngStream, make_rng
+from dusknet.data.plan import sample_scales
 from dusknet.settings import Settings
 
 _ITERATIONS_A_SIZE = 10
@@ -24,8 +24,8 @@ class InputSizes:
         ending = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
         if not self._range or period == 0 or ending:
             return self.largest
-        rng = numpy_generator(self._seed, Purpose.INPUT_SIZE, period)
-        (scale,) = random_scale(rng, self._range, 1)
+        rng = make_rng(self._seed, RngStream.INPUT_SIZE, period)
+        (scale,) = sample_scales(rng, self._range, 1)
         size = self._scaled(scale)
         grew = any(side > nominal for side, nominal in zip(size, self._nominal, strict=True))
         return self._nominal if scale < 1 and grew else size

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.data.image_store import ImageStore, Source
-from dusknet.data.plan import Ints, Plan
+from dusknet.data.image_store import ImageCache, Source
+from dusknet.data.plan import AugmentParams, Ints
 from dusknet.kernels.maps import round_up
 from dusknet.kernels.support import use_triton
-from dusknet.ops.render import render_plain
+from dusknet.ops.render import render_reference
 
 _STAGING_STEP = 16 << 20  # few distinct sizes, so that the allocators reuse their blocks
 _SMALL_IMAGE_BYTES = 64 << 10
@@ -29,15 +29,15 @@ class Renderer:
     def __init__(self, device: torch.device, channels: int) -> None:
         self._device, self._channels, self._pinned = device, channels, device.type == "cuda"
 
-    def takes_over(self, store: ImageStore) -> bool:
+    def takes_over(self, store: ImageCache) -> bool:
         """Whether it has the store's images on the device, or can now put them there."""
         return False
 
-    def prepare(self, plan: Plan) -> Prepared:
+    def prepare(self, plan: AugmentParams) -> Prepared:
         """The host's share of the work. The result is uploaded."""
         raise NotImplementedError
 
-    def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
 
@@ -48,19 +48,19 @@ def choose_renderer(device: torch.device, channels: int) -> Renderer:
 class HostRenderer(Renderer):
     """OpenCV draws the images."""
 
-    def prepare(self, plan: Plan) -> Prepared:
+    def prepare(self, plan: AugmentParams) -> Prepared:
         width, height = plan.size
         shape = len(plan.truth), height, width, self._channels
         images = torch.empty(shape, dtype=torch.uint8, pin_memory=self._pinned)
         spans = map(slice, plan.first_patch, plan.first_patch[1:])
         for image, span in zip(images.numpy(), spans, strict=True):
             image.fill(0)
-            render_plain(
+            render_reference(
                 [source.pixels for source in plan.sources[span]], plan.patches[span], image
             )
         return Prepared([], [images])
 
-    def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         return uploaded[0].permute(0, 3, 1, 2).to(dtype).div_(255)
 
 
@@ -72,7 +72,7 @@ class DeviceRenderer(Renderer):
         self._resident: list[Tensor] = []
         self._decided = False
 
-    def takes_over(self, store: ImageStore) -> bool:
+    def takes_over(self, store: ImageCache) -> bool:
         if not self._decided and (sources := store.everything()):
             self._decided = True
             self._places, size = _places(sources)
@@ -83,7 +83,7 @@ class DeviceRenderer(Renderer):
                     self._resident = [pixels.to(self._device)]
         return bool(self._resident)
 
-    def prepare(self, plan: Plan) -> Prepared:
+    def prepare(self, plan: AugmentParams) -> Prepared:
         patches = plan.patches.view(np.float32).reshape(len(plan.sources), -1)
         if self._resident:
             places = self._places[[source.number for source in plan.sources]]
@@ -93,7 +93,7 @@ class DeviceRenderer(Renderer):
         room = torch.empty(round_up(size, step), dtype=torch.uint8, pin_memory=self._pinned)
         return Prepared([places, patches, plan.first_patch], [_gathered(plan.sources, room, size)])
 
-    def finish(self, plan: Plan, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         from dusknet.kernels.triton.render import render
 
         places, patches, first_patch, pixels, *_ = uploaded + self._resident

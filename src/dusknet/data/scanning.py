@@ -11,9 +11,9 @@ from PIL import Image
 
 from dusknet.data.workers import map_ahead
 from dusknet.errors import DusknetError
-from dusknet.formats.image_headers import plain_size
+from dusknet.formats.image_headers import parse_image_size
 from dusknet.formats.images import Pixels, read_image
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 from dusknet.settings import Settings
 
 _CPU_PIXELS, _GPU_PIXELS, _MOST_IMAGES = 4 * 416**2, 32 * 416**2, 64
@@ -23,7 +23,7 @@ _HEADER_BYTES, _TRAILER_BYTES = 256 << 10, 16
 Key = TypeVar("Key")
 
 
-def batch_size(settings: Settings, device: torch.device) -> int:
+def choose_batch_size(settings: Settings, device: torch.device) -> int:
     budget = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
     return min(_MOST_IMAGES, max(1, budget // (settings.width * settings.height)))
 
@@ -49,7 +49,7 @@ def batch_images(
         yield batch
 
 
-def readable_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pixels]]:
+def read_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pixels]]:
     """The images by their index, decoded ahead. An unreadable file is warned of."""
     with closing(_read_images(paths, 2 * batch)) as images:
         yield from map(dict, batch_images(images, batch))
@@ -62,7 +62,7 @@ def _read_images(
         return max(_decoded_bytes(path), _READ_AHEAD_BYTES // most_ahead)
 
     results, any_readable = map_ahead(_try_reading, paths, _READ_AHEAD_BYTES, cost), False
-    with Tally(of_this_process=True) as tally, closing(results):
+    with WarningCounter(of_this_process=True) as tally, closing(results):
         for index, result in enumerate(results):
             if isinstance(result, DusknetError):
                 tally.warn("unreadable images", f"{result}; skipped")
@@ -79,7 +79,7 @@ def _decoded_bytes(path: Path) -> int:
         with path.open("rb", buffering=0) as file:
             header = file.read(_HEADER_BYTES)
             file.seek(-_TRAILER_BYTES, os.SEEK_END)
-            width, height = plain_size(header, file.read()) or Image.open(file).size
+            width, height = parse_image_size(header, file.read()) or Image.open(file).size
     except Exception:  # each of Pillow's formats raises its own kinds
         return 0
     return 3 * width * height

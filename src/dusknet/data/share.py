@@ -4,17 +4,19 @@ import os
 from typing import NamedTuple
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     rank: int = 0
-    among: int = 1
+    world_size: int = 1
 
     def of(self, count: int) -> slice:
-        return slice(count * self.rank // self.among, count * (self.rank + 1) // self.among)
+        return slice(
+            count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size
+        )
 
 
-WHOLE = Share()
+UNSHARDED = Shard()
 
 
-def is_one_of_several() -> bool:
+def is_distributed() -> bool:
     """Whether torchrun, or the like, has told this process where to meet the others."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()

@@ -25,7 +25,7 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Parcel(NamedTuple):
+class StagedBatch(NamedTuple):
     """Small arrays travel in one buffer, since a copy costs the host the same at any size."""
 
     packed: Tensor
@@ -39,7 +39,7 @@ class Uploader:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._bulky: deque[torch.cuda.Event] = deque()
 
-    def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> Parcel:
+    def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> StagedBatch:
         """Pinned, as `pixels` must be, or a copy would block. Any thread may call this."""
         starts = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._stream is not None)
@@ -47,9 +47,9 @@ class Uploader:
         for array, start in zip(arrays, starts, strict=False):
             places.append(_Place(start, start + array.nbytes, _DTYPES[array.dtype], array.shape))
             buffer[start : start + array.nbytes] = array.tobytes()  # NumPy would let go of the GIL
-        return Parcel(packed, places, list(pixels))
+        return StagedBatch(packed, places, list(pixels))
 
-    def upload(self, parcel: Parcel) -> list[Tensor]:
+    def upload(self, parcel: StagedBatch) -> list[Tensor]:
         """The arrays, and then the pixels."""
         if self._stream is None:
             tensors = _unpacked(parcel.packed, parcel.places) + parcel.pixels

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 _SECONDS_TO_FINISH = 2
 
 
-def usable_cores() -> int:
+def count_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -28,7 +28,7 @@ def map_ahead(
     cost: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result, None, None]:
     """`map`, in order. The results made before they are asked for cost at most `ahead` in all."""
-    pool = ThreadPoolExecutor(min(ahead, usable_cores()), "dusknet-ahead")
+    pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
     pending: deque[tuple[Future[Result], int]] = deque()
     total = 0
     try:
@@ -54,7 +54,7 @@ def map_ahead_while(
     yield from map(work, rest)
 
 
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)
     while group := list(islice(rest, size)):
         yield group
@@ -69,7 +69,7 @@ def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None
             yield group
 
 
-class Expendable:
+class DaemonPool:
     """A pool that can give up on a thread. One stuck in ThreadPoolExecutor keeps Python alive."""
 
     def __init__(self, threads: int, name: str) -> None:
@@ -99,7 +99,7 @@ class Expendable:
                 future.set_exception(error)
 
 
-class Behind:
+class BackgroundWorker:
     """Does jobs in order on another thread. It holds the caller up once too many are waiting."""
 
     def __init__(self, most_waiting: int) -> None:

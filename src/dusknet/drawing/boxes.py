@@ -5,7 +5,7 @@ from colorsys import hsv_to_rgb
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.formats.labels import Truth
 
@@ -13,7 +13,7 @@ _GOLDEN_TURN = 0.618034  # keeps any number of hues apart
 
 
 def draw_detections(
-    pixels: Pixels, found: Found, names: list[str], with_scores: bool = True
+    pixels: Pixels, found: Boxes, names: list[str], with_scores: bool = True
 ) -> Image.Image:
     picture = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(picture)
@@ -39,7 +39,7 @@ def draw_detections(
 
 def draw_truth(pixels: Pixels, truth: Truth, names: list[str]) -> Image.Image:
     sure, size = np.ones(len(truth), np.float32), (pixels.shape[1], pixels.shape[0])
-    found = Found(truth[:, :4], sure, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
+    found = Boxes(truth[:, :4], sure, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
     return draw_detections(pixels, found, names, with_scores=False)
 
 

@@ -8,7 +8,7 @@ from dusknet.formats.images import Pixels
 _GAUGE_COLOURS = (0.97, "red"), (0.57, "yellow"), (-np.inf, "lime")
 
 
-def captioned(pixels: Pixels, lines: list[str], gauge: float | None = None) -> Pixels:
+def draw_caption(pixels: Pixels, lines: list[str], gauge: float | None = None) -> Pixels:
     """`gauge` is a level from 0 to 1, shown as a bar along the bottom."""
     picture = Image.fromarray(pixels)
     canvas, size = ImageDraw.Draw(picture), max(11, max(picture.size) // 40)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _LOSS_COLOUR, _SCORE_COLOUR = "tab:blue", "tab:red"
 
 
-class Curves(NamedTuple):
+class ChartData(NamedTuple):
     title: str
     iterations: int
     highest_loss: float
@@ -17,7 +17,7 @@ class Curves(NamedTuple):
     scores: list[tuple[int, float]]
 
 
-def draw_chart(curves: Curves) -> bytes:
+def draw_chart(curves: ChartData) -> bytes:
     from matplotlib.figure import Figure
 
     losses, scores = dict(curves.losses), dict(curves.scores)
@@ -45,4 +45,4 @@ def draw_chart(curves: Curves) -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(draw_chart(Curves(*json.load(sys.stdin))))
+    sys.stdout.buffer.write(draw_chart(ChartData(*json.load(sys.stdin))))

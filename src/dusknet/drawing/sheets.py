@@ -7,7 +7,7 @@ from PIL import Image
 _GAP = 2
 
 
-def tiled(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+def tile_pictures(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
     width, height = (max(each.size[axis] for each in pictures) + _GAP for axis in (0, 1))
     rows = -(-len(pictures) // columns)
     sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")

@@ -7,10 +7,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from dusknet.errors import DusknetError, located
+from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import read_bytes
 from dusknet.formats.text import parse_number, read_lines
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 
 class NamedBox(NamedTuple):
@@ -35,7 +35,7 @@ class Annotated:
     boxes: list[NamedBox] = field(default_factory=list)
 
 
-def read_coco(path: Path, tally: Tally) -> tuple[list[Annotated], list[str]]:
+def read_coco(path: Path, tally: WarningCounter) -> tuple[list[Annotated], list[str]]:
     """The images, and the class names by id. Both are empty for any other JSON file."""
     try:
         whole = json.loads(read_bytes(path))
@@ -52,12 +52,16 @@ def read_coco(path: Path, tally: Tally) -> tuple[list[Annotated], list[str]]:
         raise DusknetError(f"is in COCO's format, but {cause}", path) from None
 
 
-def _coco_images(whole: Any, path: Path, tally: Tally) -> tuple[list[Annotated], list[str]]:
+def _coco_images(
+    whole: Any, path: Path, tally: WarningCounter
+) -> tuple[list[Annotated], list[str]]:
     names = {each["id"]: str(each["name"]) for each in whole["categories"]}
     boxes = defaultdict(list)
     for each in whole["annotations"]:
         if each.get("iscrowd"):
-            tally.warn("crowds", located(f"annotation {each.get('id')} is a crowd; skipped", path))
+            tally.warn(
+                "crowds", add_location(f"annotation {each.get('id')} is a crowd; skipped", path)
+            )
             continue
         x, y, w, h = map(float, each["bbox"])
         boxes[each["image_id"]].append(NamedBox(names[each["category_id"]], x, y, x + w, y + h))
@@ -67,7 +71,7 @@ def _coco_images(whole: Any, path: Path, tally: Tally) -> tuple[list[Annotated],
         images.append(Annotated(path, str(each["file_name"]), size, boxes.pop(each["id"], [])))
     for unlisted in boxes:
         cause = f"image_id {unlisted} is not among the images; its boxes are skipped"
-        tally.warn("images that are not listed", located(cause, path))
+        tally.warn("images that are not listed", add_location(cause, path))
     # Some tools list a parent of all the classes as a class.
     parents = {
         each.get("supercategory")

@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from dusknet import limits
-from dusknet.errors import DusknetError, StrPath, did_you_mean, located
+from dusknet.errors import DusknetError, StrPath, add_location, suggest_spelling
 from dusknet.formats.files import find_path
 from dusknet.formats.options import Refused, find_refusal, parse_option
-from dusknet.formats.text import Line, check_decoded, excerpt, read_statements, split_assignment
+from dusknet.formats.text import (
+    Line,
+    check_decoded,
+    quote_excerpt,
+    read_statements,
+    split_assignment,
+)
 from dusknet.notices import log
 
 if TYPE_CHECKING:
@@ -34,7 +40,7 @@ class Section:
         first = self.values.setdefault(key, Line(line.number, value))
         if first.text != value:
             cause = f"{key} was set on line {first.number} already; as in Darknet, the first counts"
-            log.warning(located(cause, self.path, line.number))
+            log.warning(add_location(cause, self.path, line.number))
 
     def read(self, schema: type[Options], **defaults: object) -> Options:
         """Fill a dataclass whose fields are the options. The field `from_` is the key `from`."""
@@ -77,21 +83,21 @@ class Section:
     def warn_of_unread(self, ignored: Collection[str] = ()) -> None:
         for key in self.values:
             if key not in self._known and key not in ignored:
-                hint = did_you_mean(key, self._known)
+                hint = suggest_spelling(key, self._known)
                 self.warn(f"the option {key} is not supported and has no effect{hint}", key)
 
     def error(self, cause: str, key: str | None = None) -> DusknetError:
         return DusknetError(cause, self.path, self._line_of(key))
 
     def warn(self, cause: str, key: str | None = None) -> None:
-        log.warning(located(cause, self.path, self._line_of(key)))
+        log.warning(add_location(cause, self.path, self._line_of(key)))
 
     def _line_of(self, key: str | None) -> int | None:
         return self.values[key].number if key in self.values else self.line
 
     def _misspelling_of(self, key: str) -> str:
         for written, line in self.values.items():
-            if written not in self._known and did_you_mean(written, [key]):
+            if written not in self._known and suggest_spelling(written, [key]):
                 return f", but line {line.number} has {written}="
         return ""
 
@@ -106,7 +112,7 @@ def read_cfg(path: StrPath) -> list[Section]:
         elif sections:
             sections[-1].add(Line(number, text))
         else:
-            raise DusknetError(f"a cfg begins with [net], not {excerpt(text)}", path, number)
+            raise DusknetError(f"a cfg begins with [net], not {quote_excerpt(text)}", path, number)
     if len(sections) < 2:
         raise DusknetError("a cfg needs a [net] section and at least one layer", path)
     if len(sections) - 1 > limits.LAYERS:

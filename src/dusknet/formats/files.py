@@ -65,21 +65,21 @@ def write_together(files: Mapping[Path, Writer]) -> None:
     """
     try:
         for path, write in files.items():
-            with report_write_errors(path), draft_of(path).open("wb") as file:
-                copy_permissions(path, draft_of(path))
+            with report_write_errors(path), get_draft_path(path).open("wb") as file:
+                copy_permissions(path, get_draft_path(path))
                 write(file)
                 _commit(file)
     except DusknetError:
         for path in files:
             with suppress(OSError):
-                draft_of(path).unlink()
+                get_draft_path(path).unlink()
         raise
     for path in files:
         with report_write_errors(path):
-            rename_draft(draft_of(path), path)
+            rename_draft(get_draft_path(path), path)
 
 
-def draft_of(path: Path) -> Path:
+def get_draft_path(path: Path) -> Path:
     target = path.resolve()
     return target.with_name(f".{target.name}.part")
 

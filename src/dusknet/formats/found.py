@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Columns = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]
-"""The first four fields of `Found`."""
+BoxArrays = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]
+"""The first four fields of `Boxes`."""
 
 _TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
 
 
 @dataclass(frozen=True)
-class Found:
+class Boxes:
     """One row for each class that a box carries, best first."""
 
     boxes: NDArray[np.float32]
@@ -27,19 +27,19 @@ class Found:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def take(self, rows: NDArray[np.intp] | NDArray[np.bool_]) -> "Found":
+    def take(self, rows: NDArray[np.intp] | NDArray[np.bool_]) -> "Boxes":
         columns = self.boxes, self.scores, self.classes, self.box_ids
         boxes, scores, classes, box_ids = (column[rows] for column in columns)
-        return Found(boxes, scores, classes, box_ids, self.image_size)  # type: ignore[arg-type]
+        return Boxes(boxes, scores, classes, box_ids, self.image_size)  # type: ignore[arg-type]
 
     def corners(self) -> NDArray[np.float64]:
         """Left, top, right and bottom, in pixels."""
         return self.boxes @ _TO_CORNERS * (*self.image_size, *self.image_size)
 
-    def best_class_of_each_box(self) -> "Found":
+    def best_class_of_each_box(self) -> "Boxes":
         return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))
 
-    def shown(self, names: list[str]) -> "Found":
+    def shown(self, names: list[str]) -> "Boxes":
         """Without the classes that a name starting with `dont_show` hides."""
         hidden = np.array([name.startswith("dont_show") for name in names])
         return self.take(~hidden[self.classes])

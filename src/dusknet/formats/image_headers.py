@@ -9,7 +9,7 @@ _EXIF_MARKER, _SCAN_MARKER, _EXIF_START = 0xE1, 0xDA, b"Exif\0\0"
 _FRAME_MARKERS = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 
 
-def plain_size(start: bytes, end: bytes) -> tuple[int, int] | None:
+def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
     """The stored width and height, if this is a whole JPEG, or a whole PNG with no extras."""
     try:
         if start.startswith(_JPEG_START) and end.endswith(_JPEG_END):

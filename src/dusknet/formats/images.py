@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes, write_atomically
-from dusknet.formats.image_headers import find_jpeg_exif, plain_size
+from dusknet.formats.image_headers import find_jpeg_exif, parse_image_size
 
 Pixels = NDArray[np.uint8]
 
@@ -56,7 +56,7 @@ def read_image(path: StrPath) -> Pixels:
     """The image in RGB. Safe and quick to call from many threads."""
     data = read_bytes(path)
     # OpenCV decodes wholly outside the GIL, but passes a file that is cut short in silence.
-    if size := plain_size(data, data):
+    if size := parse_image_size(data, data):
         _check_size(size, path)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
@@ -132,7 +132,7 @@ def from_pillow(image: Image.Image, path: StrPath | None = None) -> Pixels:
     return _turn_upright(pixels, orientation)
 
 
-def with_channels(pixels: Pixels, channels: int) -> Pixels:
+def convert_channels(pixels: Pixels, channels: int) -> Pixels:
     """RGB pixels for a network that takes three channels or one."""
     if channels == 3:
         return pixels

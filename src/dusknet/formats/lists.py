@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from dusknet.errors import DusknetError, StrPath, located
+from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.formats.files import find_path
 from dusknet.formats.text import read_lines, unquote
-from dusknet.notices import Tally, log, printable, warn_once
+from dusknet.notices import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
@@ -17,12 +17,12 @@ _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cach
 
 
 def read_names(path: StrPath, classes: int) -> list[str]:
-    names = [printable(line.text) for line in read_lines(path)]
+    names = [replace_controls(line.text) for line in read_lines(path)]
     mismatch = f"has {len(names)} names, but the network has classes={classes}"
     if len(names) < classes:
         raise DusknetError(mismatch, path)
     if len(names) > classes:
-        log.warning(located(f"{mismatch}; the first {classes} are used", path))
+        log.warning(add_location(f"{mismatch}; the first {classes} are used", path))
     return names[:classes]
 
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     image: Path
 
 
-def files_in(folder: Path) -> list[Path]:
+def list_files(folder: Path) -> list[Path]:
     """In the folder and below it, without what is hidden or an archiver's leftovers.
 
     Linked folders are searched after the real ones, so a folder that can be reached in several
@@ -54,15 +54,15 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _warn_of_unreadable_folder(error: OSError) -> None:
-    warn_once(located(f"cannot be searched: {error.strerror}; skipped", error.filename))
+    warn_once(add_location(f"cannot be searched: {error.strerror}; skipped", error.filename))
 
 
-def read_images_in(source: StrPath) -> list[Path]:
+def list_images(source: StrPath) -> list[Path]:
     """The images of a list, or those in a folder and below it."""
     path = Path(source)
     if not path.is_dir():
         return read_image_list(path)
-    if images := [each for each in files_in(path) if each.suffix.lower() in _IMAGE_SUFFIXES]:
+    if images := [each for each in list_files(path) if each.suffix.lower() in _IMAGE_SUFFIXES]:
         return images
     raise DusknetError("holds no images", path)
 
@@ -101,10 +101,10 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
     line, written, first = images[0]
     if _is_file(twin := path.parent / written) and not twin.samefile(first):
         cause = f"{written} is taken from the working directory, although {twin} exists too"
-        log.warning(located(cause, path, line))
-    with Tally() as tally:
+        log.warning(add_location(cause, path, line))
+    with WarningCounter() as tally:
         for kind, cause, number in problems:
-            tally.warn(kind, located(f"{cause}; skipped", path, number))
+            tally.warn(kind, add_location(f"{cause}; skipped", path, number))
     return images
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from dusknet.errors import did_you_mean
+from dusknet.errors import suggest_spelling
 from dusknet.formats.text import parse_number
 
 
@@ -58,7 +58,7 @@ def parse_option(text: str, kind: Any) -> Any:
         return tuple(parse_option(item, arguments[0]) for item in text.replace(",", " ").split())
     if origin is Literal:
         if text not in arguments:
-            hint = did_you_mean(text, arguments) or f"; use one of {', '.join(arguments)}"
+            hint = suggest_spelling(text, arguments) or f"; use one of {', '.join(arguments)}"
             raise ValueError(f"is not known{hint}")
         return text
     return text if kind is str else _parse_scalar(text, kind)

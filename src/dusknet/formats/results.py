@@ -13,7 +13,7 @@ import numpy as np
 
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically, write_text
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable
 
 # COCO numbers its 80 classes from 1 to 90, leaving these out.
@@ -22,7 +22,7 @@ _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69
 _COCO_LANDMARKS = {0: "person", 22: "zebra", 79: "toothbrush"}
 _UNFIT_FOR_NAMES = re.compile(r'[/\\:*?"<>|\t]')
 
-Results = Iterable[tuple[int, Found]]
+Results = Iterable[tuple[int, Boxes]]
 """Each image's index in its list, and its detections."""
 
 
@@ -35,7 +35,7 @@ class JsonFrames:
         if path is not None:
             check_replaceable(path)
 
-    def add(self, number: int, found: Found, filename: str | None = None) -> None:
+    def add(self, number: int, found: Boxes, filename: str | None = None) -> None:
         if self._path is None:
             return
         named = {"filename": filename} if filename else {}
@@ -59,7 +59,7 @@ class JsonFrames:
                 self._file.write(b"\n]\n")
 
 
-def _objects(found: Found, names: list[str]) -> list[dict[str, object]]:
+def _objects(found: Boxes, names: list[str]) -> list[dict[str, object]]:
     keys = "center_x", "center_y", "width", "height"
     rows = zip(found.classes.tolist(), found.boxes.tolist(), found.scores.tolist(), strict=True)
     return [

@@ -14,7 +14,7 @@ from dusknet.errors import DusknetError
 Arrays = dict[str, NDArray[np.float32]]
 
 _VERSION = 1
-# The file's key for each field of `Course`. The keys are part of the format, and must not change.
+# The file's key for each field of `RunState`. The keys are part of the format, and must not change.
 _KEYS = {
     "seed": "seed",
     "origin": "origin",
@@ -31,7 +31,7 @@ _KEYS = {
 
 
 @dataclass(kw_only=True)
-class Course:
+class RunState:
     """Where a run stands, apart from its tensors."""
 
     seed: int
@@ -55,21 +55,21 @@ class Course:
 
 
 @dataclass(frozen=True)
-class State:
-    course: Course
+class StateFile:
+    run_state: RunState
     digests: list[str]
     """The SHA-256 of each network's weights file."""
     arrays: Arrays
 
 
-def write_state(file: BinaryIO, state: State) -> None:
-    fields = {_KEYS[name]: value for name, value in vars(state.course).items()}
+def write_state(file: BinaryIO, state: StateFile) -> None:
+    fields = {_KEYS[name]: value for name, value in vars(state.run_state).items()}
     header = {"version": _VERSION, "digests": state.digests, "course": fields}
     text = np.frombuffer(json.dumps(header).encode(), np.uint8)
     np.savez(file, header=text, **state.arrays)  # type: ignore[arg-type]
 
 
-def read_state(path: Path, with_arrays: bool = True) -> State:
+def read_state(path: Path, with_arrays: bool = True) -> StateFile:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             header = json.loads(archive["header"].tobytes())
@@ -78,11 +78,11 @@ def read_state(path: Path, with_arrays: bool = True) -> State:
                 raise DusknetError(cause, path)
             names = [name for name in archive if name != "header" and with_arrays]
             arrays = {name: archive[name].astype(np.float32, copy=False) for name in names}
-        course = Course(**{name: header["course"][key] for name, key in _KEYS.items()})
-        course.losses, course.scores = (
+        run_state = RunState(**{name: header["course"][key] for name, key in _KEYS.items()})
+        run_state.losses, run_state.scores = (
             [(int(iteration), float(value)) for iteration, value in points]
-            for points in (course.losses, course.scores)
+            for points in (run_state.losses, run_state.scores)
         )
-        return State(course, list(header["digests"]), arrays)
+        return StateFile(run_state, list(header["digests"]), arrays)
     except (OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError) as error:
         raise DusknetError(f"is damaged, or no training state ({error})", path) from error

@@ -49,7 +49,7 @@ def read_lines(path: StrPath) -> list[Line]:
 def check_decoded(line: Line, path: StrPath) -> None:
     """Raise if the line has bytes that are not UTF-8, because guessing would garble names."""
     if UNDECODED.search(line.text):
-        shown = excerpt(UNDECODED.sub("?", line.text))
+        shown = quote_excerpt(UNDECODED.sub("?", line.text))
         raise DusknetError(f"{shown} is not UTF-8 text; save the file as UTF-8", path, line.number)
 
 
@@ -63,7 +63,9 @@ def split_assignment(line: Line, path: StrPath) -> tuple[str, str]:
     check_decoded(line, path)
     key, equals, value = line.text.partition("=")
     if not equals or not key:
-        raise DusknetError(f"expected key=value, found {excerpt(line.text)}", path, line.number)
+        raise DusknetError(
+            f"expected key=value, found {quote_excerpt(line.text)}", path, line.number
+        )
     return key.strip(), unquote(value.strip())
 
 
@@ -80,7 +82,7 @@ def parse_number(text: str) -> float:
     return number
 
 
-def excerpt(text: str) -> str:
+def quote_excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 

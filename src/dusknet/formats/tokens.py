@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.text import excerpt, read_lines
+from dusknet.formats.text import quote_excerpt, read_lines
 
 Symbols = NDArray[np.uint8 | np.int32]
 
@@ -23,7 +23,7 @@ def read_tokenized(path: StrPath, symbols: int) -> Symbols:
     for number, text in read_lines(path):
         for word in text.split():
             if not (word.isdecimal() and len(word) < 10 and int(word) < symbols):
-                cause = f"expected a number below inputs={symbols}, found {excerpt(word)}"
+                cause = f"expected a number below inputs={symbols}, found {quote_excerpt(word)}"
                 raise DusknetError(cause, path, number)
             tokens.append(int(word))
     return np.array(tokens, np.int32)

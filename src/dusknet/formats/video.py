@@ -8,7 +8,7 @@ from typing import Self, cast
 
 import cv2
 
-from dusknet.errors import DusknetError, located
+from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import report_write_errors
 from dusknet.formats.images import Pixels
 from dusknet.formats.overwrite import check_replaceable, open_draft, publish, record_input
@@ -53,9 +53,11 @@ class VideoReader:
             raise DusknetError("has no frame that can be decoded", self._name)
         if good < last_good:
             cause = f"{last_good - good} of its frames are damaged, and were skipped"
-            log.warning(located(cause, self._name))
+            log.warning(add_location(cause, self._name))
         if last_good < _WHOLE * promised:
-            log.warning(located(f"ends after {last_good} of its {promised} frames", self._name))
+            log.warning(
+                add_location(f"ends after {last_good} of its {promised} frames", self._name)
+            )
 
     def close(self) -> None:
         self._capture.release()

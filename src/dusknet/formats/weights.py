@@ -55,10 +55,10 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
 
 def write_weights(path: StrPath, weights: Weights) -> None:
     with write_atomically(path) as file:
-        file.writelines(file_parts(weights))
+        file.writelines(serialize_weights(weights))
 
 
-def file_parts(weights: Weights) -> tuple[bytes, memoryview]:
+def serialize_weights(weights: Weights) -> tuple[bytes, memoryview]:
     revision = _ALEXEYABS_REVISION if weights.surely_alexeyabs else 0
     header = _VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen)
     return header, weights.values.astype("<f4", copy=False).data

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from dusknet.kernels.maps import pack_words, round_up
 
-Border = Literal[0, -1]
+PadValue = Literal[0, -1]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
-class Filters:
+class ConvSpec:
     """y = max(z, slope * z) + residual, where z = gain * convolution + bias."""
 
     weight: NDArray[np.bool_] | Floats
@@ -31,7 +31,7 @@ class Filters:
     stride: tuple[int, int]
     padding: int
     slope: float = 1.0
-    border: Border = 0
+    border: PadValue = 0
     """What signs are padded with."""
     curve: str | None = None
     """An activation in place of the slope, for float filters alone."""
@@ -72,7 +72,7 @@ class EdgeTable(NamedTuple):
     """(kinds, filters)"""
 
 
-def bases(filters: Filters, height: int, width: int) -> EdgeTable:
+def tabulate_base_sums(filters: ConvSpec, height: int, width: int) -> EdgeTable:
     """For an input of this size, the sum of a window that has no misses."""
     rows, columns = filters.output_size(height, width)
     length = filters.weight[0].size
@@ -89,18 +89,18 @@ def bases(filters: Filters, height: int, width: int) -> EdgeTable:
     return EdgeTable(kinds.ravel().astype(np.int32), values.astype(np.int32))
 
 
-def most_misses(filters: Filters, height: int, width: int) -> EdgeTable:
+def tabulate_max_mismatches(filters: ConvSpec, height: int, width: int) -> EdgeTable:
     """The most misses for which y is not negative: batch norm, activation and sign in one int."""
     beyond = filters.weight[0].size + 1  # no sum comes this far from 0
     always = (filters.slope == 0) | ((filters.gain == 0) & (filters.bias >= 0))
     with np.errstate(divide="ignore", invalid="ignore"):
         least_sum = np.ceil(-filters.bias.astype(np.float64) / filters.gain)
     least_sum = np.where(always, -beyond, np.nan_to_num(least_sum, nan=beyond))
-    kinds, base = bases(filters, height, width)
+    kinds, base = tabulate_base_sums(filters, height, width)
     return EdgeTable(kinds, (base - least_sum.clip(-beyond, beyond).astype(np.int32)) // 2)
 
 
-def widened(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:
+def pad_filters(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:
     """With filters of zeros appended along the last axis, so that every tile is whole."""
     *others, count = by_filter.shape
     whole = np.zeros((*others, round_up(count, multiple)), by_filter.dtype)
@@ -109,7 +109,7 @@ def widened(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:
 
 
 def _taps_inside(
-    filters: Filters, side: int, outputs: int, stride: int
+    filters: ConvSpec, side: int, outputs: int, stride: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
     """Along one axis: the distinct patterns of taps that lie in the image, and each output's."""
     place = np.arange(outputs)[:, None] * stride - filters.padding + np.arange(filters.size)

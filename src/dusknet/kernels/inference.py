@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dusknet.formats.found import Columns
-from dusknet.kernels.filters import Filters
+from dusknet.formats.found import BoxArrays
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.maps import Launch
-from dusknet.kernels.support import first_line, forced_kernels
+from dusknet.kernels.support import get_forced_kernels, summarize_error
 
 _TURING = (7, 5)
 
-BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], Callable[[], list[Columns]]]
+BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays]]]
 """Starts `ops.best_boxes`. What it returns waits for the result: none if too many boxes pass."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
 """From a head's output, its anchors and `new_coords`, fills the boxes and the scores."""
@@ -43,9 +43,9 @@ class ImageWriter(Protocol):
 class InferenceKernels(NamedTuple):
     """`ops` has the reference of each."""
 
-    convolve: Callable[[Filters, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
-    pack_signs: Callable[[Tensor, Tensor], Launch]
-    pool_signs: Callable[[Tensor, Tensor, int, tuple[int, int], int], Launch]
+    convolve: Callable[[ConvSpec, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
+    pack_bits: Callable[[Tensor, Tensor], Launch]
+    pool_bits: Callable[[Tensor, Tensor, int, tuple[int, int], int], Launch]
     image_type: torch.dtype
     image_map: Callable[[tuple[int, ...], torch.device, int], Tensor]
     """A map of that type, with a margin, laid out as suits a first layer."""
@@ -60,7 +60,7 @@ class InferenceKernels(NamedTuple):
 
 def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKernels:
     """Raises Unavailable."""
-    if forced_kernels() == "plain":
+    if get_forced_kernels() == "plain":
         raise Unavailable("DUSKNET_KERNELS is plain")
     if device.type == "cpu" and dtype != torch.float32:
         raise Unavailable("the CPU's kernels need fp32")
@@ -71,7 +71,7 @@ def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKern
     try:
         return _tried_kernels(device)
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"the kernels cannot be built ({first_line(error)})") from error
+        raise Unavailable(f"the kernels cannot be built ({summarize_error(error)})") from error
 
 
 def kernels_of(kind: str) -> InferenceKernels:
@@ -83,5 +83,5 @@ def _tried_kernels(device: torch.device) -> InferenceKernels:
     """If the smallest kernel builds and runs, so will the others."""
     kernels = kernels_of(device.type)
     x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)
-    kernels.pool_signs(x, pooled, 1, (1, 1), 0).run()
+    kernels.pool_bits(x, pooled, 1, (1, 1), 0).run()
     return kernels

@@ -38,7 +38,7 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def words_for(channels: int) -> int:
+def count_words(channels: int) -> int:
     return -(-channels // WORD)
 
 
@@ -49,7 +49,7 @@ def pack_words(signs: NDArray[np.bool_]) -> NDArray[np.int32]:
     return np.ascontiguousarray(np.pad(octets, spare)).view("<i4")
 
 
-def new_memory(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zeros. On a CPU, a large block gets huge pages where the system offers them."""
     size = count * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
@@ -60,23 +60,25 @@ def new_memory(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.frombuffer(block, dtype=dtype, count=count)
 
 
-def new_map(
+def allocate_buffer(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
     margin: int = 0,
     channel_multiple: int = 1,
 ) -> Tensor:
-    memory = new_memory(map_size(shape, margin, channel_multiple), dtype, device)
-    return map_in(memory, shape, margin, channel_multiple)
+    memory = allocate(count_elements(shape, margin, channel_multiple), dtype, device)
+    return view_as_buffer(memory, shape, margin, channel_multiple)
 
 
-def map_size(shape: tuple[int, ...], margin: int, channel_multiple: int) -> int:
+def count_elements(shape: tuple[int, ...], margin: int, channel_multiple: int) -> int:
     """A vector's spare lanes may be read from past the last pixel."""
     return math.prod(_outer(shape, margin, channel_multiple)) + WORD
 
 
-def map_in(memory: Tensor, shape: tuple[int, ...], margin: int, channel_multiple: int) -> Tensor:
+def view_as_buffer(
+    memory: Tensor, shape: tuple[int, ...], margin: int, channel_multiple: int
+) -> Tensor:
     (_, channels, height, width), outer = shape, _outer(shape, margin, channel_multiple)
     whole = memory[: math.prod(outer)].view(outer).permute(0, 3, 1, 2)
     return whole[:, :channels, margin : margin + height, margin : margin + width]
@@ -87,7 +89,7 @@ def _outer(shape: tuple[int, ...], margin: int, channel_multiple: int) -> tuple[
     return images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
 
 
-def with_margin(x: Tensor, margin: int) -> Tensor:
+def include_halo(x: Tensor, margin: int) -> Tensor:
     """The map and so much of its margin. Raises if that would reach outside its memory."""
     images, channels, height, width = x.shape
     start = int(x.storage_offset()) - margin * (x.stride(2) + x.stride(3))

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dusknet.devices import on_device
+from dusknet.devices import use_device
 from dusknet.errors import DusknetError
 from dusknet.notices import warn_once
 
 
 def use_triton(device: torch.device) -> bool:
     """True on a GPU where Triton works, unless DUSKNET_KERNELS says `plain` or `triton`."""
-    if forced := forced_kernels():
+    if forced := get_forced_kernels():
         return forced == "triton"
     return device.type != "cpu" and _triton_works(device)
 
@@ -24,18 +24,18 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **opti
 
     `kernel[grid](...)` alone would run on the current device, wherever the tensors are.
     """
-    with on_device(first.device):
+    with use_device(first.device):
         kernel[grid](first, *rest, **options)
 
 
-def forced_kernels() -> str | None:
+def get_forced_kernels() -> str | None:
     forced = os.environ.get("DUSKNET_KERNELS")
     if forced and forced not in ("plain", "triton"):
         raise DusknetError(f"DUSKNET_KERNELS must be plain or triton, not {forced!r}")
     return forced
 
 
-def first_line(error: Exception) -> str:
+def summarize_error(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -57,5 +57,5 @@ def _obstacle(device: torch.device) -> str | None:
     except ImportError:
         return "Triton is not installed"
     except Exception as error:  # no C compiler, an old card, a broken cache: each raises its own
-        return f"Triton cannot build kernels here ({first_line(error)})"
+        return f"Triton cannot build kernels here ({summarize_error(error)})"
     return None

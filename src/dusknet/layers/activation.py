@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 from dusknet.ops.activations import Activation, activate
 
 
@@ -14,9 +14,9 @@ class ActivationOptions:
 
 
 class ActivationLayer(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(ActivationOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(ActivationOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         return activate(x, self.options.activation)

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
         return f"{self.width} x {self.height} x {self.channels}"
 
 
-class Layout(NamedTuple):
+class WeightsLayout(NamedTuple):
     """The ways in which weights files for one cfg differ."""
 
     transposed: bool = False
@@ -48,7 +48,7 @@ class WeightBudget:
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildContext:
     """Where a new layer stands: its section, and all that comes before it."""
 
     section: Section
@@ -112,17 +112,17 @@ class Layer(nn.Module):
     """Darknet options that change no result."""
     forks_order_gates_differently: ClassVar[bool] = False
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: BuildContext) -> None:
         super().__init__()
-        self.section = site.section
-        self.common = site.section.read(CommonOptions)
-        self.sources: tuple[int, ...] = (site.previous,)
+        self.section = context.section
+        self.common = context.section.read(CommonOptions)
+        self.sources: tuple[int, ...] = (context.previous,)
 
     def check_trainable(self, subdivisions: int) -> None:
         """Raise if Darknet would train this layer in a way that is not implemented."""
         self.section.check_trainable()
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         """Views of this layer's tensors, in the order and layout of a weights file."""
         return []
 
@@ -135,7 +135,7 @@ class Layer(nn.Module):
         return 0
 
 
-class Progress(NamedTuple):
+class LossContext(NamedTuple):
     """What a loss may need to know besides its input and the truth."""
 
     input_size: tuple[int, int]
@@ -146,7 +146,7 @@ class Progress(NamedTuple):
 class LossLayer(Layer):
     """A layer that compares its input with the truth."""
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         """The negative gradient at `x`, summed over the images, and the cost to report."""
         raise NotImplementedError
 

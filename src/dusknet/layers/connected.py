@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import Positive
-from dusknet.layers.base import Layout, Site
+from dusknet.layers.base import BuildContext, WeightsLayout
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
 
 
@@ -17,13 +17,13 @@ class ConnectedOptions(WeightedOptions):
 
 
 class Connected(WeightedLayer):
-    def __init__(self, site: Site, options: ConnectedOptions | None = None) -> None:
-        options = options or site.section.read(ConnectedOptions)
-        super().__init__(site, options, (options.output, math.prod(site.input)))
+    def __init__(self, context: BuildContext, options: ConnectedOptions | None = None) -> None:
+        options = options or context.section.read(ConnectedOptions)
+        super().__init__(context, options, (options.output, math.prod(context.input)))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.to(x.dtype)
         return F.linear(x.flatten(1), weight.to(x.dtype), bias)[:, :, None, None]
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.bias, self.weight.T if layout.transposed else self.weight, *self.statistics()]

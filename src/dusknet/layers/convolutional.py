@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
-from dusknet.layers.base import Layout, Site
+from dusknet.layers.base import BuildContext, WeightsLayout
 from dusknet.layers.strided import StridedOptions
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
 from dusknet.ops.binarize import binarize_inputs, binarize_weights
@@ -44,19 +44,19 @@ class Convolutional(WeightedLayer):
     # `angle` acts only with `sway` or `stretch_sway`, and no fork uses `dot`.
     ignored_options = ("bin_output", "stream", "wait_stream", "angle", "dot")
 
-    def __init__(self, site: Site, options: ConvolutionalOptions | None = None) -> None:
-        o = options or site.section.read(ConvolutionalOptions)
+    def __init__(self, context: BuildContext, options: ConvolutionalOptions | None = None) -> None:
+        o = options or context.section.read(ConvolutionalOptions)
         if o.cbn:
             o = replace(o, batch_normalize=True)
-        channels = site.input.channels
+        channels = context.input.channels
         if channels % o.groups or o.filters % o.groups:
             cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
-            raise site.section.error(cause, "groups")
-        super().__init__(site, o, (o.filters, channels // o.groups, o.size, o.size))
+            raise context.section.error(cause, "groups")
+        super().__init__(context, o, (o.filters, channels // o.groups, o.size, o.size))
         self.options = o
         self.binary_weights = o.binary or o.xnor
         if o.share_index is not None:
-            self._share_with(site.earlier[site.resolve("share_index", o.share_index)])
+            self._share_with(context.earlier[context.resolve("share_index", o.share_index)])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.options.blurred(super().forward(binarize_inputs(x) if self.options.xnor else x))
@@ -79,7 +79,7 @@ class Convolutional(WeightedLayer):
             )
             raise self.section.error(cause, "cbn")
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         if self.options.share_index is not None:
             return []
         weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight

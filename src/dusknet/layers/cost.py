@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dusknet.devices import full_precision
-from dusknet.layers.base import MASKED, LossLayer, Progress, Site
+from dusknet.devices import to_full_precision
+from dusknet.layers.base import MASKED, BuildContext, LossContext, LossLayer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,17 +24,17 @@ class CostOptions:
 class Cost(LossLayer):
     ignored_options = ("ratio", "noobj")  # `noobj` acts only with type=seg
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(CostOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(CostOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         return x
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         o = self.options
         truth = self.shaped_like(x, truth)
-        error = truth * (1 - o.smooth) + o.smooth / x[0].numel() - full_precision(x)
+        error = truth * (1 - o.smooth) + o.smooth / x[0].numel() - to_full_precision(x)
         if o.type == "masked":
             error = torch.where(truth == MASKED, 0, error)
         if o.type == "L1":

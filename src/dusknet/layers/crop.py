@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,9 @@ class CropOptions:
 
 
 class Crop(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(CropOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(CropOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         o, (height, width) = self.options, x.shape[2:]
@@ -37,7 +37,7 @@ class Crop(Layer):
             cause = f"cannot crop {o.crop_width} x {o.crop_height} from {width} x {height}"
             raise self.section.error(cause, "crop_width")
         if self.training:
-            y = self._random_part(self._recoloured(full_precision(x))).to(x.dtype)
+            y = self._random_part(self._recoloured(to_full_precision(x))).to(x.dtype)
             y = y.contiguous(memory_format=torch.channels_last)
         else:
             top, left = (height - o.crop_height) // 2, (width - o.crop_width) // 2

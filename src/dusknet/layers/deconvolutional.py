@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Layout, Shape, Site
+from dusknet.layers.base import BuildContext, Shape, WeightsLayout
 from dusknet.layers.weighted import WeightedLayer, WeightedOptions
 
 
@@ -21,10 +21,10 @@ class DeconvolutionalOptions(WeightedOptions):
 
 
 class Deconvolutional(WeightedLayer):
-    def __init__(self, site: Site) -> None:
-        o = site.section.read(DeconvolutionalOptions)
-        super().__init__(site, o, (o.filters, site.input.channels, o.size, o.size))
-        self.options, self._input = o, site.input
+    def __init__(self, context: BuildContext) -> None:
+        o = context.section.read(DeconvolutionalOptions)
+        super().__init__(context, o, (o.filters, context.input.channels, o.size, o.size))
+        self.options, self._input = o, context.input
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         o = self.options
@@ -34,7 +34,7 @@ class Deconvolutional(WeightedLayer):
         )
         return F.conv_transpose2d(x, weight, bias, o.stride, o.size // 2 if o.pad else o.padding)
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.bias, *self.statistics(), self.weight.transpose(0, 1)]
 
     def operations(self, output: Shape) -> int:

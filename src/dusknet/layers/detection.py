@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.formats.options import UnsupportedInTraining
-from dusknet.layers.base import Progress, Site
+from dusknet.layers.base import BuildContext, LossContext
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.detection_delta import Cells, DetectionRules, detection_delta
 
@@ -25,19 +25,19 @@ class Detection(Head):
 
     options: DetectionOptions
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(DetectionOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(DetectionOptions)
         if o.coords != 4:
-            raise site.section.error("only coords=4 is supported", "coords")
+            raise context.section.error("only coords=4 is supported", "coords")
         if o.forced and o.num < 2:
-            raise site.section.error("forced=1 needs num=2", "forced")
-        if (needed := o.side**2 * (o.classes + 5 * o.num)) != math.prod(site.input):
+            raise context.section.error("forced=1 needs num=2", "forced")
+        if (needed := o.side**2 * (o.classes + 5 * o.num)) != math.prod(context.input):
             rule = f"side={o.side} squared x (classes={o.classes} + 5 x num={o.num})"
-            raise site.section.error(f"needs {needed} inputs, {rule}, but gets {site.input}")
+            raise context.section.error(f"needs {needed} inputs, {rule}, but gets {context.input}")
 
     def forward(self, x: Tensor) -> Tensor:
-        cells = self._cells(full_precision(x))
+        cells = self._cells(to_full_precision(x))
         if self.options.softmax:
             cells = cells._replace(classes=cells.classes.softmax(-1))
         return cells.flattened()
@@ -51,7 +51,7 @@ class Detection(Head):
         probabilities = cells.classes.repeat_interleave(o.num, 1)
         return Predictions(boxes.flatten(1, 2), cells.objectness.flatten(1), probabilities)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         delta = detection_delta(self._cells(self.forward(x)), truth, self.options).flattened()
         return delta.view(x.shape), delta.square().sum()
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegativeFloat, UnsupportedInTraining
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +19,12 @@ class DropoutOptions:
 class Dropout(Layer):
     ignored_options = ("dropblock_size_rel", "dropblock_size_abs")  # they act only with `dropblock`
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        options = site.section.read(DropoutOptions, probability=site.dialect.dropout)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        options = context.section.read(DropoutOptions, probability=context.dialect.dropout)
         self.probability = options.probability
         if self.probability >= 1:
-            raise site.section.error("probability must be below 1", "probability")
+            raise context.section.error("probability must be below 1", "probability")
 
     def forward(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.probability, self.training)

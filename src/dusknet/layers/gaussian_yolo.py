@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from dusknet.formats.options import UnsupportedInTraining
-from dusknet.layers.base import Progress, Site
+from dusknet.layers.base import BuildContext, LossContext
 from dusknet.layers.head import Predictions
 from dusknet.layers.yolo import Yolo
 from dusknet.ops.gaussian_delta import gaussian_delta, gaussian_outputs, part_deviations
@@ -26,12 +26,12 @@ class GaussianOptions:
 class GaussianYolo(Yolo):
     box_entries = 8
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.uc_normalizer = site.section.read(GaussianOptions).uc_normalizer
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.uc_normalizer = context.section.read(GaussianOptions).uc_normalizer
         for key in _NOT_SUPPORTED:
             if getattr(self.options, key):
-                site.section.warn(f"the option {key} is not supported and has no effect", key)
+                context.section.warn(f"the option {key} is not supported and has no effect", key)
         self.rules = replace(
             self.rules,
             new_coords=False,
@@ -50,7 +50,7 @@ class GaussianYolo(Yolo):
         certainty = 1 - deviations.mean(-1, keepdim=True)
         return Predictions(grid.decode(slots), slots[..., 4], slots[..., 5:] * certainty)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
         delta = gaussian_delta(
             x, truth, matches, grid, self.class_weights, self.rules, self.uc_normalizer

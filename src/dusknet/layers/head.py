@@ -8,7 +8,7 @@ from torch import Tensor
 from dusknet import limits
 from dusknet.errors import DusknetError
 from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat, Range
-from dusknet.layers.base import LossLayer, Shape, Site
+from dusknet.layers.base import BuildContext, LossLayer, Shape
 from dusknet.layers.convolutional import Convolutional
 
 _GREEDY_BETA = 0.6
@@ -50,20 +50,20 @@ class Head(LossLayer):
         """Decode this layer's output, for a network input of that height and width."""
         raise NotImplementedError
 
-    def check_input(self, site: Site, anchors: int) -> None:
+    def check_input(self, context: BuildContext, anchors: int) -> None:
         classes, others = self.options.classes, self.box_entries + 1
         needed = anchors * (classes + others)
-        if site.input.channels == needed:
+        if context.input.channels == needed:
             return
         rule = f"(classes={classes} + {others}) x {anchors} anchors"
-        feeder = site.earlier[-1] if site.earlier else None
+        feeder = context.earlier[-1] if context.earlier else None
         if isinstance(feeder, Convolutional):
             cause = (
-                f"filters={site.input.channels} must be {needed} for the "
+                f"filters={context.input.channels} must be {needed} for the "
                 f"[{self.section.name}] on line {self.section.line}: {rule}"
             )
             raise feeder.section.error(cause, "filters")
-        raise self.section.error(f"needs {needed} channels, {rule}, but gets {site.input}")
+        raise self.section.error(f"needs {needed} channels, {rule}, but gets {context.input}")
 
     def check_truth(self, truth: Tensor) -> None:
         if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dusknet.formats.options import NonNegativeFloat, Positive
-from dusknet.layers.base import Layer, Layout, Site
+from dusknet.layers.base import BuildContext, Layer, WeightsLayout
 from dusknet.ops.primitive import primitive
 
 
@@ -19,15 +19,15 @@ class ImplicitOptions:
 
 
 class Implicit(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = site.section.read(ImplicitOptions)
-        self.weight = site.new_weights((o.filters, o.atoms, 1), o.mean - o.std, o.mean + o.std)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = context.section.read(ImplicitOptions)
+        self.weight = context.new_weights((o.filters, o.atoms, 1), o.mean - o.std, o.mean + o.std)
 
     def forward(self, x: Tensor) -> Tensor:
         return _for_each_image(x, self.weight)
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.weight]
 
     def decayed(self) -> list[Tensor]:

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.layers.base import Layer
 
 
 class L2Norm(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return F.normalize(full_precision(x), dim=1).to(x.dtype)
+        return F.normalize(to_full_precision(x), dim=1).to(x.dtype)

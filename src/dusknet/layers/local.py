@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dusknet.formats.options import Positive
-from dusknet.layers.base import Layer, Layout, Shape, Site
+from dusknet.layers.base import BuildContext, Layer, Shape, WeightsLayout
 from dusknet.layers.weighted import initial_weights
 from dusknet.ops.activations import Activation, activate
 
@@ -23,14 +23,14 @@ class LocalOptions:
 
 
 class Local(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(LocalOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(LocalOptions)
         self._padding = ((o.size - 1) // 2 * o.pad, o.size // 2 * o.pad) * 2
         reach = 1 if o.pad else o.size
-        self._sides = [max(0, (side - reach) // o.stride + 1) for side in site.input[1:]]
-        locations, window = math.prod(self._sides), site.input.channels * o.size**2
-        self.weight = initial_weights(site, (locations, o.filters, window), window)
+        self._sides = [max(0, (side - reach) // o.stride + 1) for side in context.input[1:]]
+        locations, window = math.prod(self._sides), context.input.channels * o.size**2
+        self.weight = initial_weights(context, (locations, o.filters, window), window)
         self.bias = nn.Parameter(torch.zeros(o.filters, locations))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Local(Layer):
         y = torch.bmm(self.weight.to(x.dtype), windows.permute(2, 1, 0)).permute(2, 1, 0)
         return activate((y + self.bias.to(x.dtype)).unflatten(2, self._sides), o.activation)
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.bias, self.weight]
 
     def decayed(self) -> list[Tensor]:

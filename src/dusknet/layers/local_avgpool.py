@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,16 +20,16 @@ class LocalAvgPoolOptions:
 
 
 class LocalAvgPool(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = site.section.read(LocalAvgPoolOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = context.section.read(LocalAvgPoolOptions)
         self.size, self.stride = (
             o.size or o.stride,
             (o.stride_y or o.stride, o.stride_x or o.stride),
         )
         self.padding = self.size - 1 if o.padding is None else o.padding
         if self.padding > 2 * (self.size - 1):
-            raise site.section.error("padding leaves a window with no pixel in it", "padding")
+            raise context.section.error("padding leaves a window with no pixel in it", "padding")
 
     def forward(self, x: Tensor) -> Tensor:
         return self._pooled(x) / self._pooled(torch.ones_like(x[:, :1]))  # padding does not count

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 from dusknet.layers.strided import StridedOptions
 from dusknet.ops.max_pool import max_pool
 
@@ -23,17 +23,17 @@ class MaxPoolOptions(StridedOptions):
 
 
 class MaxPool(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(MaxPoolOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(MaxPoolOptions)
         self.size = o.size or o.stride
         self.padding = self.size - 1 if o.padding is None else o.padding
-        if o.maxpool_depth and site.input.channels % o.out_channels:
-            cause = f"out_channels must divide the {site.input.channels} input channels"
-            raise site.section.error(cause, "out_channels")
+        if o.maxpool_depth and context.input.channels % o.out_channels:
+            cause = f"out_channels must divide the {context.input.channels} input channels"
+            raise context.section.error(cause, "out_channels")
         if o.maxpool_depth and o.antialiasing:
             cause = "antialiasing is not supported together with maxpool_depth"
-            raise site.section.error(cause, "antialiasing")
+            raise context.section.error(cause, "antialiasing")
 
     def forward(self, x: Tensor) -> Tensor:
         o = self.options

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.formats.options import NonNegativeFloat, Positive
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +20,12 @@ class ResponseNormOptions:
 
 
 class ResponseNorm(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(ResponseNormOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(ResponseNormOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         o = self.options
-        squares = F.pad(full_precision(x).square(), (0, 0, 0, 0, (o.size - 1) // 2, o.size // 2))
+        squares = F.pad(to_full_precision(x).square(), (0, 0, 0, 0, (o.size - 1) // 2, o.size // 2))
         sums = squares.unfold(1, o.size, 1).sum(-1)
         return (x * (o.kappa + o.alpha * sums) ** -o.beta).to(x.dtype)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.formats.options import Refused, Unsupported, UnsupportedInTraining
-from dusknet.layers.base import Progress, Shape, Site
+from dusknet.layers.base import BuildContext, LossContext, Shape
 from dusknet.layers.class_tree import ClassTree
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.claims import one_hot
-from dusknet.ops.grid import Grid, per_side
+from dusknet.ops.grid import Grid, normalize_anchors
 from dusknet.ops.region_delta import RegionRules, region_delta
 
 
@@ -32,20 +32,20 @@ class Region(Head):
     options: RegionOptions
     anchors: Tensor
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(RegionOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(RegionOptions)
         if o.coords != 4:
-            raise site.section.error("only coords=4 is supported", "coords")
+            raise context.section.error("only coords=4 is supported", "coords")
         if o.classfix == -1:  # this value also drops boxes whose objectness is below 0.5
-            site.section.refuse("classfix", Refused.ON_LOADING)
+            context.section.refuse("classfix", Refused.ON_LOADING)
         if o.tree:
-            site.section.refuse("tree", Refused.IN_TRAINING)
-        self.check_input(site, o.num)
+            context.section.refuse("tree", Refused.IN_TRAINING)
+        self.check_input(context, o.num)
         self.register_buffer(
             "anchors", torch.tensor(self.anchor_sizes()[: o.num]), persistent=False
         )
-        self.tree = ClassTree(site.section, o.tree, o.classes) if o.tree else None
+        self.tree = ClassTree(context.section, o.tree, o.classes) if o.tree else None
 
     def forward(self, x: Tensor) -> Tensor:
         grid = self._grid(x)
@@ -60,7 +60,7 @@ class Region(Head):
             probabilities = one_hot(chosen, self.options.classes).float()
         return Predictions(grid.decode(slots), slots[..., 4], probabilities)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         grid = self._grid(x)
         outputs = self._activate(grid.to_slots(x))
         delta = region_delta(outputs, truth, grid, progress.seen, self.options)
@@ -74,10 +74,12 @@ class Region(Head):
 
     def _grid(self, x: Tensor) -> Grid:
         rows, columns = x.shape[2:]
-        return Grid(rows, columns, per_side(self.anchors, (rows, columns)))  # they are in cells
+        return Grid(
+            rows, columns, normalize_anchors(self.anchors, (rows, columns))
+        )  # they are in cells
 
     def _activate(self, slots: Tensor) -> Tensor:
-        centre, size, objectness, classes = full_precision(slots).tensor_split((2, 4, 5), -1)
+        centre, size, objectness, classes = to_full_precision(slots).tensor_split((2, 4, 5), -1)
         if self.tree is not None:
             classes = self.tree.softmax(classes)
         else:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,9 @@ class ReorgOptions:
 
 
 class Reorg(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(ReorgOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(ReorgOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.options.extra:

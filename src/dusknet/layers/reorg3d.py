@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dusknet.formats.options import Positive
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +15,9 @@ class Reorg3dOptions:
 
 
 class Reorg3d(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(Reorg3dOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(Reorg3dOptions)
 
     def forward(self, x: Tensor) -> Tensor:
         s, reverse = self.options.stride, self.options.reverse

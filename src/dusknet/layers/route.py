@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Layer, Shape, Site
+from dusknet.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.channel_slice import channel_slice
 
 
@@ -20,14 +20,14 @@ class RouteOptions:
 class Route(Layer):
     ignored_options = ("stream", "wait_stream")
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(RouteOptions)
-        self.sources = tuple(site.resolve("layers", reference) for reference in o.layers)
-        channels = [site.shapes[source].channels for source in self.sources]
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(RouteOptions)
+        self.sources = tuple(context.resolve("layers", reference) for reference in o.layers)
+        channels = [context.shapes[source].channels for source in self.sources]
         if o.group_id >= o.groups or any(count % o.groups for count in channels):
             cause = f"groups={o.groups} must divide the channels and be above group_id"
-            raise site.section.error(cause, "groups")
+            raise context.section.error(cause, "groups")
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if any(x.shape[2:] != inputs[0].shape[2:] for x in inputs):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 from dusknet.ops.activations import Activation, activate
 
 
@@ -15,14 +15,14 @@ class SamOptions:
 
 
 class Sam(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(SamOptions)
-        source = site.resolve("from", self.options.from_)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(SamOptions)
+        source = context.resolve("from", self.options.from_)
         self.sources += (source,)
-        if site.shapes[source] != site.input:
-            cause = f"cannot multiply {site.input} by layer {source}'s {site.shapes[source]}"
-            raise site.section.error(cause, "from")
+        if context.shapes[source] != context.input:
+            cause = f"cannot multiply {context.input} by layer {source}'s {context.shapes[source]}"
+            raise context.section.error(cause, "from")
 
     def forward(self, attention: Tensor, x: Tensor) -> Tensor:
         return activate(x * attention, self.options.activation)

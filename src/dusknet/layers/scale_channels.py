@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dusknet.layers.base import Layer, Shape, Site
+from dusknet.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
 
 
@@ -17,16 +17,16 @@ class ScaleChannelsOptions:
 
 
 class ScaleChannels(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(ScaleChannelsOptions)
-        source = site.resolve("from", self.options.from_)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(ScaleChannelsOptions)
+        source = context.resolve("from", self.options.from_)
         self.sources += (source,)
-        channels, height, width = site.shapes[source]
+        channels, height, width = context.shapes[source]
         needed = Shape(1, height, width) if self.options.scale_wh else Shape(channels, 1, 1)
-        if site.input != needed:
-            cause = f"scaling layer {source} takes {needed} scales, but they are {site.input}"
-            raise site.section.error(cause, "from")
+        if context.input != needed:
+            cause = f"scaling layer {source} takes {needed} scales, but they are {context.input}"
+            raise context.section.error(cause, "from")
 
     def forward(self, scales: Tensor, x: Tensor) -> Tensor:
         return activate(x * scales, self.options.activation)

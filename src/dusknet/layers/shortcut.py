@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from dusknet.layers.base import Layer, Layout, Site
+from dusknet.layers.base import BuildContext, Layer, WeightsLayout
 from dusknet.ops.activations import Activation, activate, normalize_exponential, normalize_positive
 from dusknet.ops.primitive import primitive
 
@@ -24,11 +24,11 @@ class ShortcutOptions:
 
 
 class Shortcut(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(ShortcutOptions)
-        self.sources += tuple(site.resolve("from", reference) for reference in o.from_)
-        columns = site.input.channels if o.weights_type == "per_channel" else 1
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(ShortcutOptions)
+        self.sources += tuple(context.resolve("from", reference) for reference in o.from_)
+        columns = context.input.channels if o.weights_type == "per_channel" else 1
         weight = nn.Parameter(torch.ones(len(self.sources), columns))
         self.weight = None if o.weights_type == "none" else weight
         unscaled = self.weight is None and o.alpha == o.beta == 1
@@ -47,7 +47,7 @@ class Shortcut(Layer):
             x = _add(x, other, o.alpha, o.beta)
         return activate(x, o.activation)
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return self.decayed()
 
     def decayed(self) -> list[Tensor]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.formats.options import Positive, PositiveFloat, Unsupported
-from dusknet.layers.base import MASKED, LossLayer, Progress, Site
+from dusknet.layers.base import MASKED, BuildContext, LossContext, LossLayer
 from dusknet.layers.class_tree import ClassTree
 
 
@@ -22,22 +22,22 @@ class SoftmaxOptions:
 
 
 class Softmax(LossLayer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(SoftmaxOptions)
-        inputs = math.prod(site.input)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(SoftmaxOptions)
+        inputs = math.prod(context.input)
         if inputs % o.groups:
-            raise site.section.error(f"groups must divide the {inputs} inputs", "groups")
-        self.tree = ClassTree(site.section, o.tree, inputs) if o.tree else None
+            raise context.section.error(f"groups must divide the {inputs} inputs", "groups")
+        self.tree = ClassTree(context.section, o.tree, inputs) if o.tree else None
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = full_precision(x).flatten(1) / self.options.temperature
+        logits = to_full_precision(x).flatten(1) / self.options.temperature
         if self.tree is not None:
             return self.tree.softmax(logits)
         groups = self.options.groups
         return logits.unflatten(1, (groups, logits.shape[1] // groups)).softmax(2).flatten(1)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         if self.options.noloss:
             return torch.zeros_like(x), truth.new_zeros(())
         probabilities, truth = self.forward(x), self.shaped_like(x, truth).flatten(1)

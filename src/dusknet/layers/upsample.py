@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.layers.base import Layer, Site
+from dusknet.layers.base import BuildContext, Layer
 from dusknet.ops.upsample import upsample
 
 
@@ -16,11 +16,11 @@ class UpsampleOptions:
 
 
 class Upsample(Layer):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.options = site.section.read(UpsampleOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(UpsampleOptions)
         if self.options.stride == 0:
-            raise site.section.error("stride must not be 0", "stride")
+            raise context.section.error("stride must not be 0", "stride")
 
     def forward(self, x: Tensor) -> Tensor:
         stride, scale = self.options.stride, self.options.scale

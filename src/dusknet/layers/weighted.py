@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dusknet.layers.base import Layer, Shape, Site
+from dusknet.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
 from dusknet.ops.batch_norm import batch_norm
 
@@ -35,9 +35,11 @@ class Normalization(nn.Module):
         return [self.scale, self.mean, self.variance]
 
 
-def initial_weights(site: Site, shape: tuple[int, ...], inputs_to_each: int) -> nn.Parameter:
+def initial_weights(
+    context: BuildContext, shape: tuple[int, ...], inputs_to_each: int
+) -> nn.Parameter:
     limit = math.sqrt(2 / inputs_to_each)
-    return site.new_weights(shape, -limit, limit)
+    return context.new_weights(shape, -limit, limit)
 
 
 class WeightedLayer(Layer):
@@ -46,10 +48,12 @@ class WeightedLayer(Layer):
     It computes in its input's precision, whatever the weights are kept in.
     """
 
-    def __init__(self, site: Site, options: WeightedOptions, shape: tuple[int, ...]) -> None:
-        super().__init__(site)
+    def __init__(
+        self, context: BuildContext, options: WeightedOptions, shape: tuple[int, ...]
+    ) -> None:
+        super().__init__(context)
         self.activation: Activation = options.activation
-        self.weight = initial_weights(site, shape, math.prod(shape[1:]))
+        self.weight = initial_weights(context, shape, math.prod(shape[1:]))
         self.bias = nn.Parameter(torch.zeros(shape[0]))
         self.norm = Normalization(shape[0]) if options.batch_normalize else None
 

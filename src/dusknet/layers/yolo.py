@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, PositiveFloat, UnsupportedInTraining
-from dusknet.layers.base import Progress, Site
+from dusknet.layers.base import BuildContext, LossContext
 from dusknet.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.boxes import shape_similarity
-from dusknet.ops.grid import Grid, per_side
-from dusknet.ops.squash import squash
+from dusknet.ops.grid import Grid, normalize_anchors
+from dusknet.ops.squash import activate_head
 from dusknet.ops.yolo_delta import YoloRules, yolo_delta
 
 IouKind = Literal["iou", "giou", "diou", "ciou"]
@@ -55,26 +55,30 @@ class Yolo(Head):
     gain: Tensor | None
     offset: Tensor
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(YoloOptions)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(YoloOptions)
         mask = o.mask or range(o.num)
-        self.check_input(site, len(mask))
+        self.check_input(context, len(mask))
         anchors = self.anchor_sizes()
         if max(mask) >= len(anchors):
-            raise site.section.error(f"mask must pick anchors from 0 to {len(anchors) - 1}", "mask")
+            raise context.section.error(
+                f"mask must pick anchors from 0 to {len(anchors) - 1}", "mask"
+            )
         self.register_buffer("anchors", torch.tensor(anchors), persistent=False)
         self.register_buffer("mask", torch.tensor(mask), persistent=False)
         self.register_buffer("class_weights", self._class_weights(), persistent=False)
 
         # Of each channel: 0 for the centre, 1 for the size, and more for the scores.
-        pair = (torch.arange(site.input.channels // len(mask)) // 2).tile(len(mask))[:, None, None]
+        pair = (torch.arange(context.input.channels // len(mask)) // 2).tile(len(mask))[
+            :, None, None
+        ]
         gain = torch.where(pair == 0, o.scale_x_y, 1.0)
         self.register_buffer("squashed", None if o.new_coords else pair != 1, persistent=False)
         self.register_buffer("gain", None if o.scale_x_y == 1 else gain, persistent=False)
         self.register_buffer("offset", (1 - gain) / 2, persistent=False)
 
-        dialect = site.dialect
+        dialect = context.dialect
         derived = {
             "iou_normalizer": dialect.iou_normalizer
             if o.iou_normalizer is None
@@ -88,7 +92,7 @@ class Yolo(Head):
         self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
 
     def forward(self, x: Tensor) -> Tensor:
-        return squash(x, self.squashed, self.gain, self.offset)
+        return activate_head(x, self.squashed, self.gain, self.offset)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._grid(output, input_size)
@@ -96,7 +100,7 @@ class Yolo(Head):
         boxes = grid.decode(slots, self.options.new_coords)
         return Predictions(boxes, slots[..., 4], slots[..., 5:])
 
-    def delta(self, x: Tensor, truth: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
         grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
         delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
         o = self.options
@@ -106,12 +110,12 @@ class Yolo(Head):
         return self.anchors[self.mask].tolist()
 
     def _grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
-        return Grid(x.shape[2], x.shape[3], per_side(self.anchors, input_size)[self.mask])
+        return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
 
-    def _matches(self, truth: Tensor, progress: Progress) -> Tensor:
+    def _matches(self, truth: Tensor, progress: LossContext) -> Tensor:
         """Which of this layer's anchors each truth trains. All heads' anchors compete for it."""
         o, size = self.options, truth[:, :, None, 2:4]
-        anchors = per_side(self.anchors, progress.input_size)
+        anchors = normalize_anchors(self.anchors, progress.input_size)
         matches = shape_similarity(anchors[: o.num], size).argmax(-1, keepdim=True) == self.mask
         if o.iou_thresh < 1:
             matches |= shape_similarity(anchors[self.mask], size, o.iou_thresh_kind) > o.iou_thresh

@@ -14,12 +14,12 @@ def fit_anchors(sizes: Sizes, count: int, rng: np.random.Generator) -> tuple[Siz
     """Anchors from smallest to largest, and the boxes' mean IoU with their best one."""
     sample = rng.permutation(sizes)[:_MOST_SAMPLES]
     tries = [_cluster(sample, _spread_out(sample, count, rng)) for _ in range(_RESTARTS)]
-    fits = [float(best_fits(sizes, anchors)[0].mean()) for anchors in tries]
+    fits = [float(match_anchors(sizes, anchors)[0].mean()) for anchors in tries]
     best = tries[int(np.argmax(fits))]
     return best[best.prod(1).argsort()], max(fits)
 
 
-def best_fits(sizes: Sizes, anchors: Sizes) -> tuple[Sizes, NDArray[np.intp]]:
+def match_anchors(sizes: Sizes, anchors: Sizes) -> tuple[Sizes, NDArray[np.intp]]:
     """Each box's IoU with its best anchor, and that anchor."""
     parts = np.array_split(sizes, len(sizes) // _MOST_SAMPLES + 1)
     tables = (_similarity(part, anchors) for part in parts)

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.labels import Truth
-from dusknet.metrics.overlaps import overlaps
+from dusknet.metrics.overlaps import compute_ious
 
 _CURVE_POINTS = 201
 
@@ -41,14 +41,14 @@ class MapReport:
         return sum(self.average_precisions) / len(self.average_precisions)
 
 
-class MapTally:
+class MapAccumulator:
     def __init__(self, names: list[str], options: MapOptions) -> None:
         self._names, self._options = names, options
         self._truths = np.zeros(len(names), np.int64)
         # For each detection: its class, its score, and its IoU if it is true or else 0.
         self._rows = [np.empty((0, 3), np.float32)]
 
-    def add(self, found: Found, truth: Truth, difficult: Truth) -> Found:
+    def add(self, found: Boxes, truth: Truth, difficult: Truth) -> Boxes:
         """Each detection takes its best truth, and is false if a better detection has taken it.
 
         One that matches no truth but a `difficult` box counts for nothing. Returns the others.
@@ -89,10 +89,10 @@ class MapTally:
         )
 
     def _best_matches(
-        self, found: Found, truth: Truth
+        self, found: Boxes, truth: Truth
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
         """Each detection's best IoU with a truth of its class, 0 if too low; and that truth."""
-        fits = overlaps(found, truth)
+        fits = compute_ious(found, truth)
         fits *= (fits > self._options.iou_thresh) & (found.classes[:, None] == truth[:, 4])
         fits = np.pad(fits, ((0, 0), (0, 1)))  # an image may have no truths
         return fits.max(1), fits.argmax(1)

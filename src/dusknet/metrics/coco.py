@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.labels import Truth
 
 
-class CocoTally:
+class CocoAccumulator:
     def __init__(self, classes: int) -> None:
         if not find_spec("pycocotools"):
             raise DusknetError("-coco needs another package: pip install 'dusknet[coco]'")
@@ -21,7 +21,7 @@ class CocoTally:
         self._truths: list[dict[str, Any]] = []
         self._detections: list[dict[str, Any]] = []
 
-    def add(self, found: Found, truth: Truth) -> None:
+    def add(self, found: Boxes, truth: Truth) -> None:
         self._images += 1
         certain = np.ones(len(truth))
         self._append(self._truths, found.image_size, truth[:, :4], truth[:, 4], certain)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.labels import Truth
 from dusknet.ops.boxes import iou
 
 
-def overlaps(found: Found, truth: Truth) -> NDArray[np.float32]:
+def compute_ious(found: Boxes, truth: Truth) -> NDArray[np.float32]:
     return iou(torch.from_numpy(found.boxes)[:, None], torch.from_numpy(truth)[None]).numpy()

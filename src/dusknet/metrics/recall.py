@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.labels import Truth
-from dusknet.metrics.overlaps import overlaps
+from dusknet.metrics.overlaps import compute_ious
 
 _COVERED_IOU = 0.5
 
@@ -17,8 +17,8 @@ class Recall:
     covered: int = 0
     iou_sum: float = 0.0
 
-    def plus(self, proposals: Found, truth: Truth) -> "Recall":
-        best = overlaps(proposals, truth).max(0, initial=0)
+    def plus(self, proposals: Boxes, truth: Truth) -> "Recall":
+        best = compute_ious(proposals, truth).max(0, initial=0)
         return Recall(
             self.images + 1,
             self.proposals + len(proposals),

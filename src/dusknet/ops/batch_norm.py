@@ -16,7 +16,7 @@ from dusknet.ops.activations import Activation, activate
 from dusknet.ops.primitive import primitive
 
 EPSILON = 1e-5
-ROLLING_RATE = 0.01
+MOMENTUM = 0.01
 _FUSED_ACTIVATIONS = "linear", "leaky", "relu", "logistic", "swish", "mish"
 
 
@@ -64,7 +64,7 @@ def batch_norm_into(
     return _FusedBatchNorm.apply(x, scale, bias, residual, rolling, activation, outputs)
 
 
-def without_keeping(y: Tensor) -> AbstractContextManager[object]:
+def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
     """Within this, what would save a fused batch norm's output for backward computes it again."""
     maker: Any = y.grad_fn
     if getattr(maker, "_forward_cls", None) is not _FusedBatchNorm or maker.adds:
@@ -110,12 +110,12 @@ def _normalize_in_pytorch(
     x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor], training: bool
 ) -> Tensor:
     if not x.is_mps:
-        return F.batch_norm(x, *rolling, scale, bias, training, ROLLING_RATE, EPSILON)
+        return F.batch_norm(x, *rolling, scale, bias, training, MOMENTUM, EPSILON)
     # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
     # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
     # The copy also resets strides that would pass for either layout, as those of 1x1 images do.
     plain = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
-    return F.batch_norm(plain, *rolling, scale, bias, training, ROLLING_RATE, EPSILON).to(x.dtype)
+    return F.batch_norm(plain, *rolling, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
 
 
 class _FusedBatchNorm(torch.autograd.Function):
@@ -133,7 +133,7 @@ class _FusedBatchNorm(torch.autograd.Function):
         from dusknet.kernels.triton.batch_norm import batch_norm_forward
 
         statistics = batch_norm_forward(
-            x, scale, bias, rolling, ROLLING_RATE, EPSILON, activation, residual, outputs
+            x, scale, bias, rolling, MOMENTUM, EPSILON, activation, residual, outputs
         )
         ctx.save_for_backward(x, statistics)
         ctx.activation, ctx.adds = activation, residual is not None

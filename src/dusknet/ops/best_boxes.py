@@ -3,13 +3,13 @@
 import numpy as np
 from torch import Tensor
 
-from dusknet.formats.found import Columns
+from dusknet.formats.found import BoxArrays
 from dusknet.ops.nms import nms
 
 
-def best_boxes(
+def select_boxes(
     boxes: Tensor, scores: Tensor, thresh: float, overlap: float, beta: float | None
-) -> list[Columns]:
+) -> list[BoxArrays]:
     """Of (N, boxes, 4) and (N, boxes, classes), what passes the threshold and then NMS.
 
     An `overlap` of 0 turns NMS off.

@@ -13,7 +13,7 @@ from dusknet.ops.boxes import iou
 
 
 @dataclass(frozen=True)
-class Claims:
+class Assignments:
     """Fixed-size (N, claims) columns, in which `valid` marks the claims really made."""
 
     slot: Tensor
@@ -21,10 +21,10 @@ class Claims:
     valid: Tensor
     slots: int
 
-    def then(self, later: "Claims") -> "Claims":
+    def then(self, later: "Assignments") -> "Assignments":
         pairs = (self.slot, later.slot), (self.truth, later.truth), (self.valid, later.valid)
         slot, truth, valid = (torch.cat(pair, 1) for pair in pairs)
-        return Claims(slot, truth, valid, self.slots)
+        return Assignments(slot, truth, valid, self.slots)
 
     @property
     def kind(self) -> Tensor:
@@ -59,12 +59,12 @@ def pick(rows: Tensor, index: Tensor) -> Tensor:
     return rows.gather(1, index[..., None].expand(-1, -1, rows.shape[2]))
 
 
-def real_truths(truth: Tensor, classes: int) -> Tensor:
+def mask_truths(truth: Tensor, classes: int) -> Tensor:
     listed = (truth[..., 0] == 0).cumsum(1) == 0
     return listed & (truth[..., 4] >= 0) & (truth[..., 4] < classes)
 
 
-def best_overlaps(boxes: Tensor, truth: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+def find_best_truths(boxes: Tensor, truth: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """For each box, its best IoU with a real truth of its image, and that truth."""
     overlaps = iou(boxes[:, None], truth[:, :, None])
     best, which = torch.where(real[..., None], overlaps, 0).max(1)

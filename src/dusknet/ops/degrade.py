@@ -22,7 +22,7 @@ def blur(images: Tensor, sizes: Tensor, largest: int) -> Tensor:
     return F.conv2d(planes, taps.mT, groups=len(taps)).reshape(images.shape)
 
 
-def inside_boxes(truth: Tensor, height: int, width: int) -> Tensor:
+def mask_boxes(truth: Tensor, height: int, width: int) -> Tensor:
     """Which pixels some box of `truth` covers: (N, 1, height, width)."""
     low, high = edges(truth)
 

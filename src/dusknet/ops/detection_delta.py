@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dusknet.formats.options import Positive
 from dusknet.ops.boxes import area, iou
-from dusknet.ops.claims import Claims, one_hot, real_truths
+from dusknet.ops.claims import Assignments, mask_truths, one_hot
 
 _SMALLEST_SIDE, _SMALL_AREA = 0.001, 0.1
 
@@ -71,9 +71,9 @@ def detection_delta(outputs: Cells, truth: Tensor, rules: DetectionRules) -> Cel
 
 def _truth_by_cell(truth: Tensor, classes: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
     """Whether a cell has a truth, then its first one's class and box, placed within the cell."""
-    valid = real_truths(truth, classes) & (truth[..., 2:4] >= _SMALLEST_SIDE).all(-1)
+    valid = mask_truths(truth, classes) & (truth[..., 2:4] >= _SMALLEST_SIDE).all(-1)
     place = (truth[..., :2] * side).long().clamp(0, side - 1)
-    claims = Claims(place[..., 1] * side + place[..., 0], truth, valid, side**2)
+    claims = Assignments(place[..., 1] * side + place[..., 0], truth, valid, side**2)
     rows = torch.cat([truth[..., :2] * side - place, truth[..., 2:]], -1)
     first = claims.sum_by_slot(rows, claims.first())
     return claims.any_by_slot(valid)[..., None], first[..., 4].long(), first[..., :4]

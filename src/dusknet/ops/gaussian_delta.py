@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.ops.boxes import area
-from dusknet.ops.claims import Claims, pick
+from dusknet.ops.claims import Assignments, pick
 from dusknet.ops.grid import Grid
 from dusknet.ops.iou_delta import iou_delta
 from dusknet.ops.yolo_delta import YoloRules, slot_deltas, yolo_outputs
@@ -39,7 +39,7 @@ def gaussian_delta(
     outputs, deviations = part_deviations(gaussian_outputs(grid.to_slots(logits), rules.scale_x_y))
     boxes = grid.decode(outputs)
 
-    def box_delta(claims: Claims) -> Tensor:
+    def box_delta(claims: Assignments) -> Tensor:
         """The gradient of the truth's log-likelihood, which fades where that is hopeless."""
         mean, deviation = pick(outputs[..., :4], claims.slot), pick(deviations, claims.slot)
         score = (grid.encode(claims.truth, claims.slot) - mean) / deviation

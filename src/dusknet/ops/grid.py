@@ -54,6 +54,6 @@ class Grid:
         return cell % self.columns, cell // self.columns, self.anchors[slot % len(self.anchors)]
 
 
-def per_side(sizes: Tensor, extent: tuple[int, int]) -> Tensor:
+def normalize_anchors(sizes: Tensor, extent: tuple[int, int]) -> Tensor:
     """Rows of width and height, as fractions of an `extent` given as height and width."""
     return torch.stack([sizes[:, 0] / extent[1], sizes[:, 1] / extent[0]], 1)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 
-def join(whole: Tensor, parts: list[Tensor]) -> Tensor:
+def concat_into(whole: Tensor, parts: list[Tensor]) -> Tensor:
     """`torch.cat(parts, 1)`, in the memory of `whole`."""
-    return _Join.apply([whole], *parts)  # in a list, which autograd does not look into
+    return _ConcatInto.apply([whole], *parts)  # in a list, which autograd does not look into
 
 
-class _Join(torch.autograd.Function):
+class _ConcatInto(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: list[Tensor], *parts: Tensor) -> Tensor:
         ctx.channels = [part.shape[1] for part in parts]

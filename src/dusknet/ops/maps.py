@@ -7,7 +7,7 @@ from dusknet.ops.max_pool import max_pool
 from dusknet.ops.upsample import upsample
 
 
-def as_map(x: Tensor) -> Tensor:
+def copy_to_buffer(x: Tensor) -> Tensor:
     """A copy of what PyTorch has made, in a place that kernels know."""
     return x.clone(memory_format=torch.channels_last)
 
@@ -16,10 +16,10 @@ def resample(x: Tensor, size: int, stride: tuple[int, int], padding: int, repeat
     return upsample(max_pool(x, size, stride, padding), repeats)
 
 
-def channels_of(x: Tensor, start: int, stop: int) -> Tensor:
+def view_channels(x: Tensor, start: int, stop: int) -> Tensor:
     return x[:, start:stop]
 
 
-def join_maps(parts: list[Tensor]) -> Tensor:
+def concat_buffers(parts: list[Tensor]) -> Tensor:
     """No work in a plan, where each part is written straight to its place."""
     return torch.cat(parts, 1)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from dusknet.ops.boxes import iou, shape_similarity
 from dusknet.ops.claims import (
-    Claims,
-    best_overlaps,
+    Assignments,
+    find_best_truths,
     focal_class_delta,
+    mask_truths,
     one_hot,
     pick,
-    real_truths,
 )
 from dusknet.ops.grid import Grid
 
@@ -39,7 +39,7 @@ def region_delta(
     """The delta of activated slots, with the sigmoid's slope in it for x, y and objectness."""
     classes = outputs.shape[2] - 5
     boxes = grid.decode(outputs)
-    real = real_truths(truth, classes)
+    real = mask_truths(truth, classes)
 
     # Each truth claims the one anchor of its cell that is most like it in shape.
     home = grid.home_slots(truth)
@@ -47,7 +47,7 @@ def region_delta(
     if not rules.bias_match:
         shapes = pick(boxes[..., 2:], home.flatten(1)).view(*home.shape, 2)
     choice = shape_similarity(shapes, truth[:, :, None, 2:4]).argmax(-1, keepdim=True)
-    claims = Claims(home.gather(2, choice)[..., 0], truth, real, grid.slots)
+    claims = Assignments(home.gather(2, choice)[..., 0], truth, real, grid.slots)
 
     output = pick(outputs, claims.slot)
     goal = iou(pick(boxes, claims.slot), truth)[..., None] if rules.rescore else 1.0
@@ -60,7 +60,7 @@ def region_delta(
     ]
 
     prior = _PRIOR_WEIGHT * (seen < _PRIOR_IMAGES)
-    best_iou, _ = best_overlaps(boxes, truth, real)
+    best_iou, _ = find_best_truths(boxes, truth, real)
     unclaimed = [
         prior * (0.5 - outputs[..., :2]),
         prior * -outputs[..., 2:4],

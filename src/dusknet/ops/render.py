@@ -32,7 +32,7 @@ Patches = NDArray[Any]
 _HUE_STEPS = 180  # in OpenCV's 8-bit HSV
 
 
-def render_plain(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
+def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
     """Lay one image's patches on `out`, which is (height, width, channels)."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])

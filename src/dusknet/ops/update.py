@@ -10,7 +10,7 @@ from dusknet.kernels.support import use_triton
 BLOCK = 1024
 
 
-class Step(NamedTuple):
+class UpdateArgs(NamedTuple):
     """All on the device, so that an update never waits for the host."""
 
     weights: Tensor
@@ -23,7 +23,7 @@ class Step(NamedTuple):
     """Multiplies the gradients. Zero skips the update, whatever they hold."""
 
 
-def sgd(step: Step, velocities: Tensor, momentum: float) -> None:
+def sgd(step: UpdateArgs, velocities: Tensor, momentum: float) -> None:
     if use_triton(step.weights.device):
         from dusknet.kernels.triton import update
 
@@ -35,7 +35,11 @@ def sgd(step: Step, velocities: Tensor, momentum: float) -> None:
 
 
 def adam(
-    step: Step, moments: Tensor, steps_taken: Tensor, betas: tuple[float, float], epsilon: float
+    step: UpdateArgs,
+    moments: Tensor,
+    steps_taken: Tensor,
+    betas: tuple[float, float],
+    epsilon: float,
 ) -> None:
     """`moments` stacks the gradient's running mean and running square."""
     steps_taken += step.gradient_scale != 0
@@ -52,7 +56,7 @@ def adam(
     step.weights.addcdiv_(rate / corrections[0] * moments[0], spread, value=-1)
 
 
-def _take_gradient(step: Step) -> tuple[Tensor, Tensor, Tensor]:
+def _take_gradient(step: UpdateArgs) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient with its decay, each block's rate, and whether the step counts."""
     gradient = (step.gradients * step.gradient_scale).addcmul_(step.rules[:, 1:], step.weights)
     step.gradients.zero_()

@@ -7,17 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dusknet.devices import full_precision
+from dusknet.devices import to_full_precision
 from dusknet.kernels.support import use_triton
 from dusknet.notices import warn_once
 from dusknet.ops.boxes import area, giou, iou
 from dusknet.ops.claims import (
-    Claims,
-    best_overlaps,
+    Assignments,
+    find_best_truths,
     focal_class_delta,
+    mask_truths,
     one_hot,
     pick,
-    real_truths,
 )
 from dusknet.ops.grid import Grid
 from dusknet.ops.iou_delta import iou_delta
@@ -49,7 +49,7 @@ class YoloRules:
 
 def yolo_outputs(logits: Tensor, scale_x_y: float, new_coords: bool) -> Tensor:
     """Activate slots. Under `new_coords` the convolution before has applied the sigmoid."""
-    outputs = full_precision(logits)
+    outputs = to_full_precision(logits)
     pair = torch.arange(logits.shape[-1], device=logits.device) // 2  # 0: the centre; 1: the size
     if not new_coords:
         outputs = outputs.where(pair == 1, outputs.sigmoid())
@@ -111,14 +111,14 @@ def slot_deltas(
     grid: Grid,
     class_weights: Tensor,
     rules: YoloRules,
-    box_delta: Callable[[Claims], Tensor],
-) -> tuple[Tensor, Tensor, Claims]:
+    box_delta: Callable[[Assignments], Tensor],
+) -> tuple[Tensor, Tensor, Assignments]:
     """The deltas of each slot's box, those of its other entries, and the claims made by shape."""
-    real = real_truths(truth, len(class_weights))
-    best_iou, best_truth = best_overlaps(boxes, truth, real)
+    real = mask_truths(truth, len(class_weights))
+    best_iou, best_truth = find_best_truths(boxes, truth, real)
 
     # A truth claims the anchors of its own cell that match its shape ...
-    claims = by_shape = Claims(
+    claims = by_shape = Assignments(
         slot=grid.home_slots(truth).flatten(1),
         truth=truth[:, :, None].expand(*matches.shape, 5).flatten(1, 2),
         valid=(matches & real[..., None]).flatten(1),
@@ -128,7 +128,7 @@ def slot_deltas(
     close = best_iou > rules.truth_thresh
     if rules.truth_thresh < 1:
         every_slot = torch.arange(grid.slots, device=outputs.device).expand_as(close)
-        claims = Claims(every_slot, best_truth, close, grid.slots).then(by_shape)
+        claims = Assignments(every_slot, best_truth, close, grid.slots).then(by_shape)
 
     classes = _class_deltas(outputs[..., 5:], claims, class_weights, rules)
     if rules.truth_thresh < 1 and rules.objectness_smooth:
@@ -149,7 +149,7 @@ def _box_deltas(
     grid: Grid,
     class_weights: Tensor,
     rules: YoloRules,
-    claims: Claims,
+    claims: Assignments,
 ) -> Tensor:
     output = pick(outputs[..., :4], claims.slot)
     gain = rules.iou_normalizer * class_weights[claims.kind][..., None]
@@ -165,7 +165,7 @@ def _box_deltas(
 
 
 def _class_deltas(
-    scores: Tensor, claims: Claims, class_weights: Tensor, rules: YoloRules
+    scores: Tensor, claims: Assignments, class_weights: Tensor, rules: YoloRules
 ) -> Tensor:
     """A slot's first claim sets the delta of every class. A later one changes only its own."""
     classes, first = len(class_weights), claims.first()
@@ -181,7 +181,7 @@ def _class_deltas(
     return torch.where(joined, (yes - scores) * class_weights, claims.sum_by_slot(opening, first))
 
 
-def _claimed_classes(claims: Claims, chosen: Tensor, classes: int) -> Tensor:
+def _claimed_classes(claims: Assignments, chosen: Tensor, classes: int) -> Tensor:
     return claims.sum_by_slot(one_hot(claims.kind, classes).float(), chosen) > 0
 
 
@@ -189,7 +189,7 @@ def _objectness_deltas(
     outputs: Tensor,
     best_iou: Tensor,
     close: Tensor,
-    by_shape: Claims,
+    by_shape: Assignments,
     class_weights: Tensor,
     rules: YoloRules,
 ) -> Tensor:

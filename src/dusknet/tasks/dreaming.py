@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.data.fitting import Fit, size_of
+from dusknet.data.fitting import Resize, get_size
 from dusknet.layers.base import Shape
 from dusknet.network import Network
 
@@ -17,7 +17,7 @@ _OCTAVE, _JITTER = 4 / 3, 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dream:
+class NightmareOptions:
     layer: int
     iters: int = 10
     rate: float = 0.04
@@ -34,7 +34,7 @@ class Dream:
     smooth: int = 1
 
 
-def exciting(net: Network, image: Tensor, dream: Dream) -> Iterator[Tensor]:
+def amplify_features(net: Network, image: Tensor, dream: NightmareOptions) -> Iterator[Tensor]:
     """The image after each round of amplifying what the layers near `dream.layer` see in it."""
     lowest = dream.layer - dream.range // 2
     layers = range(max(0, lowest), min(len(net.layers), lowest + dream.range))
@@ -54,10 +54,10 @@ def exciting(net: Network, image: Tensor, dream: Dream) -> Iterator[Tensor]:
         image = _drifted(image, dream)
 
 
-def matching(net: Network, original: Tensor, dream: Dream) -> Iterator[Tensor]:
+def reconstruct_image(net: Network, original: Tensor, dream: NightmareOptions) -> Iterator[Tensor]:
     """Noise, after each round of moving it toward the original's output at `dream.layer`."""
     size = net.settings.width, net.settings.height
-    original = Fit.of(size_of(original), size, letter_box=True).apply(original)
+    original = Resize.of(get_size(original), size, letter_box=True).apply(original)
     (goal,) = net.walk(original, [dream.layer])
     image, velocity = torch.rand_like(original), torch.zeros_like(original)
     side = 2 * dream.smooth + 1
@@ -95,10 +95,10 @@ def _resized(image: Tensor, size: tuple[int, ...]) -> Tensor:
     return F.interpolate(image, size, mode="bilinear", align_corners=True)
 
 
-def _drifted(image: Tensor, dream: Dream) -> Tensor:
+def _drifted(image: Tensor, dream: NightmareOptions) -> Tensor:
     if dream.zoom == 1 and not dream.rotate:
         return image
-    (width, height), turn = size_of(image), dream.rotate
+    (width, height), turn = get_size(image), dream.rotate
     cos, sin = dream.zoom * math.cos(turn), dream.zoom * math.sin(turn)
     matrix = image.new_tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
     grid = F.affine_grid(matrix, list(image.shape), align_corners=False)

@@ -11,23 +11,23 @@ import torch
 from dusknet.compiler.engine import Engine
 from dusknet.compiler.pipeline import Target
 from dusknet.data.chance import preserve_generators
-from dusknet.data.image_store import default_cache_bytes
-from dusknet.data.loader import Batches, Feed
+from dusknet.data.image_store import choose_cache_bytes
+from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.devices import DeviceLike
-from dusknet.errors import DusknetError, StrPath, located
+from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.network import Network
 from dusknet.notices import log
-from dusknet.training.distributed import joined
-from dusknet.training.journals import MetricsLog, TensorBoard
+from dusknet.training.distributed import open_process_group
+from dusknet.training.journals import MetricsLogger, TensorBoardLogger
 from dusknet.training.loop import run_training
-from dusknet.training.resuming import Beginning
-from dusknet.training.run import Run, Watcher
-from dusknet.training.team import Team
+from dusknet.training.resuming import ResumeOptions
+from dusknet.training.run import Callback, TrainJob
+from dusknet.training.team import ProcessGroup
 from dusknet.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class TrainOptions:
     device: DeviceLike = None
     gpus: tuple[int, ...] = ()
     """One for each process on this machine."""
@@ -43,11 +43,18 @@ class RunOptions:
     """Darknet writes its charts to the working directory."""
 
 
-class Start:
+class TrainSession:
     """Gives the run its networks, and then sets it going."""
 
-    def __init__(self, options: RunOptions, team: Team, device: torch.device, seed: int) -> None:
-        self._options, self.team, self.device, self._seed = options, team, device, seed
+    def __init__(
+        self, options: TrainOptions, process_group: ProcessGroup, device: torch.device, seed: int
+    ) -> None:
+        self._options, self.process_group, self.device, self._seed = (
+            options,
+            process_group,
+            device,
+            seed,
+        )
         self._weights: list[Path | None] = []
 
     def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
@@ -56,7 +63,7 @@ class Start:
         if self._options.iterations:
             net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
-        if weights is not None and self.team.leads:
+        if weights is not None and self.process_group.is_rank_zero:
             net.load_weights(weights, partial=True)
         if self._options.clear:
             net.seen = 0
@@ -64,32 +71,37 @@ class Start:
         return net.to(self.device)
 
     def trainer(self, net: Network) -> Trainer:
-        return Trainer(net, precision=self._options.precision, team=self.team)
+        return Trainer(net, precision=self._options.precision, process_group=self.process_group)
 
-    def train(self, trainer: Trainer, run: Run, watcher: Watcher) -> Path:
+    def train(self, trainer: Trainer, run: TrainJob, callback: Callback) -> Path:
         o = self._options
         check_iterations(trainer.net, self._weights[0])
-        beginning = Beginning(self._weights, self._seed, seed_is_chosen=o.seed is not None)
-        cache_bytes = default_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
+        beginning = ResumeOptions(self._weights, self._seed, seed_is_chosen=o.seed is not None)
+        cache_bytes = choose_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
 
-        def batches(feed: Feed) -> Batches:
-            return run.batches(feed._replace(cache_bytes=cache_bytes // self.team.on_this_machine))
+        def batches(config: LoaderConfig) -> Batches:
+            return run.batches(
+                config._replace(cache_bytes=cache_bytes // self.process_group.local_world_size)
+            )
 
-        watchers = [watcher, MetricsLog(), *([TensorBoard()] if o.tensorboard else [])]
+        callbacks = [callback, MetricsLogger(), *([TensorBoardLogger()] if o.tensorboard else [])]
         job = replace(run, batches=batches, chart_folder=o.chart_folder.absolute())
-        return run_training(trainer, job, beginning, watchers)
+        return run_training(trainer, job, beginning, callbacks)
 
 
 @contextmanager
-def starting(options: RunOptions) -> Iterator[Start]:
+def open_session(options: TrainOptions) -> Iterator[TrainSession]:
     """Seed PyTorch for the run, and give the caller's generators back as they were afterwards."""
     seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
     if not 0 <= seed < 2**63:
         raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
-    with joined(options.device, options.gpus) as (team, device), preserve_generators(device):
+    with (
+        open_process_group(options.device, options.gpus) as (process_group, device),
+        preserve_generators(device),
+    ):
         # The initial weights are drawn on the CPU. Every later draw seeds its own device first.
         torch.default_generator.manual_seed(seed)
-        yield Start(options, team, device, seed)
+        yield TrainSession(options, process_group, device, seed)
 
 
 def check_batch(net: Network) -> None:
@@ -107,10 +119,10 @@ def check_iterations(net: Network, weights: StrPath | None) -> None:
             f"has had {done} iterations, so max_batches={end} leaves none to take; add -clear "
             "to count from 0"
         )
-        log.warning(located(cause, weights))
+        log.warning(add_location(cause, weights))
 
 
-def train_on_still_images(net: Network) -> None:
+def require_single_frames(net: Network) -> None:
     """Batches are drawn at random, so no state may pass from one image to the next."""
     if net.recurrent and net.settings.time_steps > 1:
         cause = "training on sequences of frames is not supported; set time_steps=1"
@@ -118,6 +130,6 @@ def train_on_still_images(net: Network) -> None:
     net.set_time_steps(1)
 
 
-def engine_so_far(trainer: Trainer) -> Engine:
+def make_engine(trainer: Trainer) -> Engine:
     gc.collect()  # the last engine's graphs are cyclic, and hold a copy of the weights
     return Engine(trainer.net, Target(trainer.device, trainer.dtype))

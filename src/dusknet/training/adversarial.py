@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dusknet.data.chance import Purpose, reseed
-from dusknet.devices import full_precision
+from dusknet.data.chance import RngStream, reseed
+from dusknet.devices import to_full_precision
 from dusknet.errors import DusknetError
 from dusknet.layers.base import INPUT, LossLayer, Shape
 from dusknet.layers.softmax import Softmax
 from dusknet.network import Network
 from dusknet.ops.straight_through import straight_through
-from dusknet.training.schedule import learning_rate
-from dusknet.training.team import ALONE, Team
+from dusknet.training.schedule import compute_learning_rate
+from dusknet.training.team import SINGLE_PROCESS, ProcessGroup
 from dusknet.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
+class AdversarialLoss:
     """What pulls at the generated image, and how the discriminator learns."""
 
     real: float = 1.0
@@ -34,7 +34,7 @@ class Rule:
     """Otherwise the discriminator sees the real images, and then the generated ones."""
 
 
-def image_layer(generator: Network) -> int:
+def find_image_layer(generator: Network) -> int:
     for index in range(len(generator.layers)):
         if generator.shapes[index].channels == 3:
             return index
@@ -49,13 +49,13 @@ class AdversarialTrainer(Trainer):
         self,
         generator: Network,
         discriminator: Network,
-        rule: Rule,
+        rule: AdversarialLoss,
         precision: str | None,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self._rule, self._image_layer = rule, image_layer(generator)
+        self._rule, self._image_layer = rule, find_image_layer(generator)
         _check_pair(generator, discriminator, generator.shapes[self._image_layer])
-        super().__init__(generator, precision=precision, team=team)
+        super().__init__(generator, precision=precision, process_group=process_group)
         self._judge = _Follower(discriminator, self, precision)
         # Its trainer has aliases of its own, so the generator's pass leaves it no gradient.
         discriminator.requires_grad_(False).train()
@@ -67,13 +67,15 @@ class AdversarialTrainer(Trainer):
 
     def step(self, images: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]
         cost = super().step(images, truth)
-        real, generated = map(self.team.concatenate, (truth.to(self._generated), self._generated))
+        real, generated = map(
+            self.process_group.concatenate, (truth.to(self._generated), self._generated)
+        )
         both, costs = torch.cat([real, generated]), []
         if self._seed is not None:
-            reseed(self.device, self._seed, Purpose.SHUFFLE, self.iteration)
+            reseed(self.device, self._seed, RngStream.SHUFFLE, self.iteration)
         choose = torch.randperm if self._rule.shuffles else torch.arange
         for batch in choose(len(both), device=self.device).split(self._judge.net.settings.batch):
-            rows = batch[self.team.share.of(len(batch))]
+            rows = batch[self.process_group.shard.of(len(batch))]
             labels = torch.where(rows < len(real), self._rule.real, self._rule.fake)
             costs.append(self._judge.step(both[rows], labels[:, None].expand(-1, self._verdicts)))
         self.other_costs = {"discriminator": torch.stack(costs).mean()}
@@ -107,13 +109,13 @@ class _Follower(Trainer):
     _role = 1
 
     def __init__(self, net: Network, leader: Trainer, precision: str | None) -> None:
-        super().__init__(net, precision=precision, team=leader.team)
+        super().__init__(net, precision=precision, process_group=leader.process_group)
         self._leader = leader
         self._schedule = replace(net.settings, max_batches=leader.net.settings.max_batches)
 
     @property
     def rate(self) -> float:
-        return self._rate_factor * learning_rate(self._schedule, self._leader.iteration)
+        return self._rate_factor * compute_learning_rate(self._schedule, self._leader.iteration)
 
     def subdivide(self) -> None:
         """The two share the memory, so whichever takes more images at a time gives way."""
@@ -129,7 +131,7 @@ def _feature_error(features: Network, original: Tensor, image: Tensor, weight: f
     root = math.sqrt(weight)  # one at each end keeps the gradient between them in fp16's range
     inputs = original, _weighted(image, root)
     (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in inputs)
-    return _weighted((full_precision(got) - full_precision(wanted)).square().sum(), root / 2)
+    return _weighted((to_full_precision(got) - to_full_precision(wanted)).square().sum(), root / 2)
 
 
 def _weighted(x: Tensor, weight: float) -> Tensor:

@@ -11,7 +11,7 @@ class MovingAverage:
 
     def __init__(self, net: Network) -> None:
         self._alpha = net.settings.ema_alpha
-        self._live = weights_io.stored(net.layers, net.dialect)
+        self._live = weights_io.list_stored_tensors(net.layers, net.dialect)
         self.tensors = [tensor.clone() for tensor in self._live]
 
     def update(self, count: int) -> None:

@@ -10,7 +10,7 @@ from time import monotonic
 from dusknet.drawing import charts
 from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically
-from dusknet.formats.state import Course
+from dusknet.formats.state import RunState
 from dusknet.network import Network
 from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
@@ -28,25 +28,27 @@ class Chart:
         self._drawn = monotonic()
         self._waiter = ThreadPoolExecutor(1, "dusknet-chart")
 
-    def update(self, iteration: int, course: Course) -> None:
+    def update(self, iteration: int, run_state: RunState) -> None:
         rested = monotonic() - self._drawn > _AT_MOST_EVERY_SECONDS
         if iteration == self._settings.max_batches:
-            self._waiter.submit(self._save_own, self._curves(course)).result()
+            self._waiter.submit(self._save_own, self._curves(run_state)).result()
         elif rested and iteration % _EVERY_ITERATIONS == 0:
             self._drawn = monotonic()
-            self._waiter.submit(self._save_anothers, self._curves(course.copy()))
+            self._waiter.submit(self._save_anothers, self._curves(run_state.copy()))
 
     def close(self) -> None:
         self._waiter.shutdown()
 
-    def _curves(self, course: Course) -> charts.Curves:
+    def _curves(self, run_state: RunState) -> charts.ChartData:
         axes = self._settings.max_batches, self._settings.max_chart_loss
-        return charts.Curves(self._title, *axes, course.losses, self._score_name, course.scores)
+        return charts.ChartData(
+            self._title, *axes, run_state.losses, self._score_name, run_state.scores
+        )
 
-    def _save_own(self, curves: charts.Curves) -> None:
+    def _save_own(self, curves: charts.ChartData) -> None:
         self._save(charts.draw_chart(curves))
 
-    def _save_anothers(self, curves: charts.Curves) -> None:
+    def _save_anothers(self, curves: charts.ChartData) -> None:
         command = sys.executable, "-P", "-m", charts.__name__
         drawn = subprocess.run(command, input=json.dumps(curves).encode(), capture_output=True)
         if drawn.returncode == 0:

@@ -23,8 +23,8 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import Writer, make_folder, report_write_errors, write_together
 from dusknet.formats.images import write_image
 from dusknet.formats.overwrite import keep_copy
-from dusknet.formats.state import Course, State, write_state
-from dusknet.formats.weights import Weights, file_parts, read_weights
+from dusknet.formats.state import RunState, StateFile, write_state
+from dusknet.formats.weights import Weights, read_weights, serialize_weights
 from dusknet.network import Network
 from dusknet.notices import log, warn_once
 from dusknet.training.snapshots import Snapshot
@@ -40,7 +40,7 @@ def base_name(net: Network) -> str:
     return net.net_section.path.name.partition(".")[0]
 
 
-class Checkpoints:
+class CheckpointWriter:
     """Writes on a thread of its own, so that the device does not wait for the disk.
 
     With `dot_backup`, BASE.backup follows BASE_last.weights. `samples` is saved beside the weights.
@@ -106,7 +106,9 @@ class Checkpoints:
     def state_path(self) -> Path:
         return self.path(LAST).with_suffix(".state")
 
-    def save(self, tags: list[str], snapshot: Snapshot, course: Course, now: bool) -> list[Path]:
+    def save(
+        self, tags: list[str], snapshot: Snapshot, run_state: RunState, now: bool
+    ) -> list[Path]:
         """Returns the weights files, with the first network's last.
 
         With `now` it waits, and raises what goes wrong. Otherwise training matters more.
@@ -115,7 +117,7 @@ class Checkpoints:
             if LAST in tags and waiting_tags == [LAST]:
                 waiting.cancel()  # a slow disk gets the newest
         files = self._files(tags)
-        job = partial(self._write, files, snapshot, course, self._samples(), tags)
+        job = partial(self._write, files, snapshot, run_state, self._samples(), tags)
         job = partial(self._write_or_rescue, job, snapshot) if now else partial(_or_warn, job)
         self._writing.append((tags, self._writer.submit(job)))
         self._wait(leaving=0 if now else _MOST_WAITING)
@@ -140,7 +142,7 @@ class Checkpoints:
         self,
         files: dict[Path, tuple[int, str]],
         snapshot: Snapshot,
-        course: Course,
+        run_state: RunState,
         picture: Image | None,
         tags: list[str],
     ) -> None:
@@ -160,7 +162,7 @@ class Checkpoints:
         if last:
             arrays = snapshot.arrays.result()
             rest = {name: array for name, array in arrays.items() if not name.endswith(".weights")}
-            state = State(course, [_digest(parts[path]) for path in last], rest)
+            state = StateFile(run_state, [_digest(parts[path]) for path in last], rest)
             # The state takes its name first. From then on, resuming can finish the renames.
             group: dict[Path, Writer] = {self.state_path: lambda file: write_state(file, state)}
             write_together(group | {path: writers[path] for path in last})
@@ -214,7 +216,7 @@ class Checkpoints:
 
     def _serialize(self, snapshot: Snapshot, number: int, array: str) -> FileParts:
         values, seen = snapshot.arrays.result()[f"{number}.{array}"], snapshot.seen[number]
-        return file_parts(replace(self._headers[number], values=values, seen=seen))
+        return serialize_weights(replace(self._headers[number], values=values, seen=seen))
 
     def _lock(self, base: str, locks: ExitStack) -> None:
         """The operating system releases it, however the process ends."""

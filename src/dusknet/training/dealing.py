@@ -4,7 +4,7 @@ from dusknet.network import Network
 from dusknet.notices import log
 
 
-def passes_for_each(net: Network, processes: int) -> int:
+def count_micro_batches(net: Network, processes: int) -> int:
     """How many subdivisions each process runs in an iteration."""
     s = net.settings
     if reads_sequences(net):
@@ -13,14 +13,14 @@ def passes_for_each(net: Network, processes: int) -> int:
         _check_even(net, streams, "streams", s.subdivisions, processes)
         return s.subdivisions
     _check_even(net, s.batch, "images", 1, processes)
-    passes = fewest_passes(s.batch // processes, -(-s.subdivisions // processes))
+    passes = find_next_divisor(s.batch // processes, -(-s.subdivisions // processes))
     if passes * processes != s.subdivisions:
         raised = f"subdivisions={s.subdivisions} is raised to {passes * processes}"
         log.info(f"{raised}, to be dealt among {processes} processes")
     return passes
 
 
-def fewest_passes(images: int, least: int) -> int:
+def find_next_divisor(images: int, least: int) -> int:
     return next(passes for passes in range(least, images + 1) if images % passes == 0)
 
 

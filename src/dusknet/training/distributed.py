@@ -13,20 +13,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dusknet.data.share import Share, is_one_of_several
+from dusknet.data.share import Shard, is_distributed
 from dusknet.devices import DeviceLike, choose_device, find_best_device
 from dusknet.errors import DusknetError
 from dusknet.notices import log
 from dusknet.training.heartbeat import Heartbeat
 from dusknet.training.meeting import connect
-from dusknet.training.team import ALONE, Message, Team, Underway
+from dusknet.training.team import SINGLE_PROCESS, Message, ProcessGroup, Work
 
 
 @contextmanager
-def joined(wanted: DeviceLike, gpus: Sequence[int]) -> Iterator[tuple[Team, torch.device]]:
+def open_process_group(
+    wanted: DeviceLike, gpus: Sequence[int]
+) -> Iterator[tuple[ProcessGroup, torch.device]]:
     """This process's team, and its device."""
-    if not is_one_of_several():
-        yield ALONE, choose_device(wanted)
+    if not is_distributed():
+        yield SINGLE_PROCESS, choose_device(wanted)
         return
     connect()
     with Heartbeat(), _leaving_notices_to_the_leader():
@@ -34,16 +36,16 @@ def joined(wanted: DeviceLike, gpus: Sequence[int]) -> Iterator[tuple[Team, torc
         yield _Processes(device), device
 
 
-class _Processes(Team):
+class _Processes(ProcessGroup):
     """Tensors on a GPU go by NCCL where PyTorch has it (not on Windows), and all else by gloo."""
 
-    connected = True
+    is_connected = True
     _runs = count()  # a program may train twice, and the second run is no restart of the first
 
     def __init__(self, device: torch.device) -> None:
-        self.share = Share(dist.get_rank(), dist.get_world_size())
+        self.shard = Shard(dist.get_rank(), dist.get_world_size())
         self._run = next(self._runs)
-        self.on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._messages = dist.new_group(backend="gloo")
@@ -51,7 +53,7 @@ class _Processes(Team):
         self._tensors = dist.new_group(backend="nccl") if use_nccl else self._messages
         self.mean(torch.zeros(1, device=device))  # NCCL takes its memory while there is some
 
-    def start_sum(self, tensor: Tensor) -> Underway | None:
+    def start_all_reduce(self, tensor: Tensor) -> Work | None:
         return dist.all_reduce(tensor, group=self._tensors, async_op=True)
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -68,8 +70,8 @@ class _Processes(Team):
         dist.all_gather_object(messages, message, self._messages)
         return messages
 
-    def from_leader(self, make: Callable[[], Message]) -> Message:
-        box: list[Any] = [make() if self.leads else None]
+    def broadcast(self, make: Callable[[], Message]) -> Message:
+        box: list[Any] = [make() if self.is_rank_zero else None]
         dist.broadcast_object_list(box, 0, self._messages)
         return box[0]
 
@@ -98,10 +100,10 @@ def _own_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device:
 @contextmanager
 def _leaving_notices_to_the_leader() -> Iterator[None]:
     """Every process reads the same files, and would say the same of them."""
-    leads = dist.get_rank() == 0
+    is_rank_zero = dist.get_rank() == 0
 
     def passes(record: logging.LogRecord) -> bool:
-        return leads or getattr(record, "of_this_process", False)
+        return is_rank_zero or getattr(record, "of_this_process", False)
 
     log.addFilter(passes)
     try:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from dusknet.formats.state import Course
+from dusknet.formats.state import RunState
 from dusknet.network import Network
 from dusknet.notices import log
-from dusknet.training.history import Iteration
+from dusknet.training.history import IterationStats
 
 _HOPELESS_ITERATIONS = 30  # well past what halving the loss scale can need
 _EXPLOSION = 10
@@ -18,24 +18,24 @@ class Diverged(Exception):
     """Its text is the symptom."""
 
 
-class Vigil:
-    def __init__(self, course: Course, loss_should_fall: bool) -> None:
-        self._course, self._loss_should_fall = course, loss_should_fall
+class DivergenceMonitor:
+    def __init__(self, run_state: RunState, loss_should_fall: bool) -> None:
+        self._run_state, self._loss_should_fall = run_state, loss_should_fall
         self._bad_in_a_row, self._has_begun = 0, False
 
-    def is_sound(self, latest: Iteration, is_last: bool) -> bool:
+    def is_sound(self, latest: IterationStats, is_last: bool) -> bool:
         """Whether the weights are worth keeping. Raises Diverged once there is no hope for them."""
-        lowest = self._course.lowest_loss
+        lowest = self._run_state.lowest_loss
         limit = math.inf
         if self._loss_should_fall and lowest is not None:
             limit = max(_EXPLOSION * lowest, _HARMLESS_LOSS)
         is_first, self._has_begun = not self._has_begun, True
         if is_first and limit < latest.loss < math.inf:  # a run resumed with another cfg or data
-            self._course.lowest_loss = self._course.average_loss = latest.loss
+            self._run_state.lowest_loss = self._run_state.average_loss = latest.loss
             return True
         sound = math.isfinite(latest.loss) and latest.loss <= limit
         if sound and (lowest is None or latest.average_loss < lowest):
-            self._course.lowest_loss = latest.average_loss
+            self._run_state.lowest_loss = latest.average_loss
         self._bad_in_a_row = 0 if sound and not latest.skipped else self._bad_in_a_row + 1
         if not sound and (is_last or self._bad_in_a_row >= _HOPELESS_ITERATIONS):
             raise Diverged(f"the loss has risen to {latest.loss:.3g}")
@@ -44,11 +44,13 @@ class Vigil:
         return sound
 
 
-def rate_factor(course: Course) -> float:
-    return 0.5**course.rollbacks
+def get_rate_factor(run_state: RunState) -> float:
+    return 0.5**run_state.rollbacks
 
 
-def set_back(net: Network, symptom: Diverged, now: Course, good: Course, to: int) -> Course:
+def count_rollback(
+    net: Network, symptom: Diverged, now: RunState, good: RunState, to: int
+) -> RunState:
     """The course from that good state on. Raises if there have been tries enough."""
     what = f"training diverged by iteration {net.seen // net.settings.batch}: {symptom}"
     if now.rollbacks >= _MOST_SETBACKS:
@@ -58,6 +60,6 @@ def set_back(net: Network, symptom: Diverged, now: Course, good: Course, to: int
             "are untouched",
             "learning_rate",
         )
-    course = replace(good.copy(), rollbacks=now.rollbacks + 1, best_score=now.best_score)
-    log.warning(f"{what}; going back to iteration {to}, at 1/{2**course.rollbacks} of the rate")
-    return course
+    run_state = replace(good.copy(), rollbacks=now.rollbacks + 1, best_score=now.best_score)
+    log.warning(f"{what}; going back to iteration {to}, at 1/{2**run_state.rollbacks} of the rate")
+    return run_state

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dusknet.network import Network
 from dusknet.training.optimizer import Optimizer
-from dusknet.training.team import Team, Underway
+from dusknet.training.team import ProcessGroup, Work
 
 _MOST_BUCKETS = 6
 
@@ -21,7 +21,7 @@ class _Bucket(NamedTuple):
     filled: torch.cuda.Event | None
 
 
-class GradientExchange:
+class GradientAllReduce:
     """Sends the flat gradient in buckets, from the last layers to the first.
 
     Autograd runs its nodes in the reverse of the order in which they were made. So once it comes to
@@ -32,16 +32,18 @@ class GradientExchange:
     outside the graph, so that one process may record a graph anew without the others.
     """
 
-    def __init__(self, team: Team, net: Network, optimizer: Optimizer) -> None:
-        self._team, device = team, optimizer.gradients.device
-        on_gpu = team.connected and device.type == "cuda"
+    def __init__(self, process_group: ProcessGroup, net: Network, optimizer: Optimizer) -> None:
+        self._group, device = process_group, optimizer.gradients.device
+        on_gpu = process_group.is_connected and device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if on_gpu else None
         self._buckets = [
             _Bucket(layer, gradients, torch.cuda.Event(external=True) if on_gpu else None)
-            for layer, gradients in (buckets(net, optimizer) if team.connected else ())
+            for layer, gradients in (
+                make_buckets(net, optimizer) if process_group.is_connected else ()
+            )
         ]
         self._filled = 0
-        self._underway: list[Underway | None] = []
+        self._underway: list[Work | None] = []
         self.last_pass = False
 
     @contextmanager
@@ -62,7 +64,7 @@ class GradientExchange:
                 for bucket in self._buckets:
                     assert bucket.filled is not None
                     self._stream.wait_event(bucket.filled)
-                    self._underway.append(self._team.start_sum(bucket.gradients))
+                    self._underway.append(self._group.start_all_reduce(bucket.gradients))
         for each in filter(None, self._underway):
             each.wait()
         self._underway.clear()
@@ -76,11 +78,11 @@ class GradientExchange:
             if bucket.filled is not None:
                 bucket.filled.record()
             elif self.last_pass:
-                self._underway.append(self._team.start_sum(bucket.gradients))
+                self._underway.append(self._group.start_all_reduce(bucket.gradients))
         self._filled = max(self._filled, count)
 
 
-def buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
+def make_buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
     """Each takes half of what is left, so that the last, which nothing overlaps, is small."""
     end, buckets_left = len(optimizer.gradients), _MOST_BUCKETS
     for layer, start in reversed(optimizer.first_blocks(net).items()):

@@ -14,7 +14,7 @@ _CALM_STEPS_TO_DOUBLE = 200
 _LARGEST_LOSS_SCALE = 256
 
 
-class GradientGuard:
+class GradScaler:
     """Skips a non-finite gradient, clips a spike, and keeps fp16's gradients within its range.
 
     The IoU losses multiply by exp(output), so one wild box can outweigh a whole batch and send a
@@ -34,10 +34,10 @@ class GradientGuard:
         """The factor that undoes the loss scale and clips. Zero means that the step is skipped."""
         scaled_norm = torch.linalg.vector_norm(gradients)
         if use_triton(gradients.device):
-            from dusknet.kernels.triton.guard import judge
+            from dusknet.kernels.triton.guard import scale_and_clip
 
             rules = _SPIKE, _STEPS_TO_LEARN_TYPICAL, _CALM_STEPS_TO_DOUBLE, _LARGEST_LOSS_SCALE
-            return judge(scaled_norm, self.state, self._scales_loss, rules)
+            return scale_and_clip(scaled_norm, self.state, self._scales_loss, rules)
 
         norm = scaled_norm / self.loss_scale
         finite = norm < math.inf

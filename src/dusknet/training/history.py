@@ -9,7 +9,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from dusknet.formats.state import Course
+from dusknet.formats.state import RunState
 from dusknet.training.trainer import Trainer
 from dusknet.training.transfer import HostCopy
 
@@ -21,7 +21,7 @@ _FEWEST_AHEAD, _MOST_AHEAD = 2, 16
 
 
 @dataclass(frozen=True)
-class Iteration:
+class IterationStats:
     number: int
     loss: float
     average_loss: float
@@ -33,23 +33,26 @@ class Iteration:
     other_losses: dict[str, float]
 
 
-def iterations_ahead(trainer: Trainer) -> int:
+def count_iterations_ahead(trainer: Trainer) -> int:
     """How far the host runs ahead, so that a GPU still has work when a checkpoint delays it."""
     if trainer.device.type != "cuda":
         return 0
-    operations = trainer.net.operations() * trainer.net.settings.batch / trainer.team.size
+    operations = trainer.net.operations() * trainer.net.settings.batch / trainer.process_group.size
     return min(max(int(_OPERATIONS_AHEAD / max(1, operations)), _FEWEST_AHEAD), _MOST_AHEAD)
 
 
 class History:
     """Every process reads the same figures at the same iteration, and so decides alike."""
 
-    def __init__(self, trainer: Trainer, course: Course) -> None:
+    def __init__(self, trainer: Trainer, run_state: RunState) -> None:
         self.has_begun = self.stop_requested = False
-        self._trainer, self._course = trainer, course
+        self._trainer, self._run_state = trainer, run_state
         self._unread: deque[tuple[int, float, HostCopy]] = deque()
         self._clock = deque([perf_counter()], _PACE_WINDOW)
-        self._ahead, self._wish = iterations_ahead(trainer), torch.zeros((), device=trainer.device)
+        self._ahead, self._wish = (
+            count_iterations_ahead(trainer),
+            torch.zeros((), device=trainer.device),
+        )
         self._chart_every = -(-trainer.net.settings.max_batches // _CHART_POINTS)
 
     def record(self, cost: Tensor, wants_to_stop: bool) -> None:
@@ -57,12 +60,14 @@ class History:
         trainer, self.has_begun = self._trainer, True
         if wants_to_stop:
             self._wish.fill_(1)
-            self.stop_requested |= trainer.team.size == 1  # there is no one else to tell
+            self.stop_requested |= trainer.process_group.size == 1  # there is no one else to tell
         others = trainer.other_costs.values()
         figures = torch.stack([cost, trainer.skipped_in_a_row, self._wish, *others])
-        self._unread.append((trainer.iteration, trainer.rate, HostCopy(trainer.team.mean(figures))))
+        self._unread.append(
+            (trainer.iteration, trainer.rate, HostCopy(trainer.process_group.mean(figures)))
+        )
 
-    def read(self, all_of_it: bool) -> Iterator[Iteration]:
+    def read(self, all_of_it: bool) -> Iterator[IterationStats]:
         """The recorded iterations, less the newest on a GPU: those keep it busy meanwhile."""
         while len(self._unread) > (0 if all_of_it else self._ahead):
             number, rate, figures = self._unread.popleft()
@@ -73,13 +78,13 @@ class History:
             self._clock.append(now)
             named = dict(zip(self._trainer.other_costs, others, strict=True))
             average = self._average_with(number, loss)
-            yield Iteration(number, loss, average, rate, skipped > 0, seconds, recent, named)
+            yield IterationStats(number, loss, average, rate, skipped > 0, seconds, recent, named)
 
     def _average_with(self, number: int, loss: float) -> float:
-        course = self._course
+        run_state = self._run_state
         if math.isfinite(loss):
-            previous = loss if course.average_loss is None else course.average_loss
-            course.average_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+            previous = loss if run_state.average_loss is None else run_state.average_loss
+            run_state.average_loss = previous + _LOSS_SMOOTHING * (loss - previous)
             if number % self._chart_every == 0:
-                course.losses.append((number, course.average_loss))
-        return math.nan if course.average_loss is None else course.average_loss
+                run_state.losses.append((number, run_state.average_loss))
+        return math.nan if run_state.average_loss is None else run_state.average_loss

@@ -8,7 +8,7 @@ _SIGNAL_EXIT = 128
 _ENDINGS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
-class Interrupts:
+class DeferredSignals:
     """Records signals, for a loop to act on when it is ready. A second Ctrl-C is not put off."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Interrupts:
         self.heard.append(number)
 
 
-class ExitOnSignal(Interrupts):
+class ExitOnSignal(DeferredSignals):
     """Turns the first signal into an exception at once, so that open files are finished."""
 
     def _hear(self, number: int, frame: object) -> None:

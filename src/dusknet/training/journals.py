@@ -10,15 +10,15 @@ from dusknet.errors import DusknetError
 from dusknet.formats.files import append_lines
 from dusknet.notices import warn_once
 from dusknet.training.checkpoints import base_name
-from dusknet.training.history import Iteration
-from dusknet.training.run import Run, Score, Watcher
+from dusknet.training.history import IterationStats
+from dusknet.training.run import Callback, Score, TrainJob
 from dusknet.training.trainer import Trainer
 
 _VERSION = 1
 _SECONDS_BETWEEN_WRITES = 1
 
 
-class MetricsLog(Watcher):
+class MetricsLogger(Callback):
     """Writes on a thread of its own: a disk that is busy with a checkpoint answers slowly."""
 
     def __init__(self) -> None:
@@ -26,21 +26,25 @@ class MetricsLog(Watcher):
         self._written = monotonic()
         self._writer = ThreadPoolExecutor(1, "dusknet-metrics")
 
-    def started(self, trainer: Trainer, run: Run) -> None:
+    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
         self._path = run.checkpoints.folder / f"{base_name(trainer.net)}_metrics.jsonl"
         self._iteration, s = trainer.iteration, trainer.net.settings
-        recipe = {"batch": s.batch, "max_batches": s.max_batches, "processes": trainer.team.size}
+        recipe = {
+            "batch": s.batch,
+            "max_batches": s.max_batches,
+            "processes": trainer.process_group.size,
+        }
         self._add("start", version=_VERSION, task=run.task, **recipe)
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self._iteration = iteration.number
         figures = {name: _finite(value) for name, value in _figures(iteration).items()}
         self._add("iteration", **figures, skipped=iteration.skipped)
 
-    def scored(self, name: str, score: Score, best: bool) -> None:
+    def on_validation(self, name: str, score: Score, best: bool) -> None:
         self._add("score", name=name, value=score.value, best=best)
 
-    def went_back(self, iteration: int, rate_factor: float) -> None:
+    def on_rollback(self, iteration: int, rate_factor: float) -> None:
         self._iteration = iteration
         self._add("setback", rate_factor=rate_factor)
 
@@ -60,7 +64,7 @@ class MetricsLog(Watcher):
         self._lines, self._written = [], monotonic()
 
 
-class TensorBoard(Watcher):
+class TensorBoardLogger(Callback):
     def __init__(self) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -69,19 +73,19 @@ class TensorBoard(Watcher):
         self._open = SummaryWriter
         self._events: SummaryWriter | None = None
 
-    def started(self, trainer: Trainer, run: Run) -> None:
+    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
         self._folder = run.checkpoints.folder / f"{base_name(trainer.net)}_tensorboard"
-        self.went_back(trainer.iteration, 1)
+        self.on_rollback(trainer.iteration, 1)
 
-    def iterated(self, iteration: Iteration) -> None:
+    def on_iteration(self, iteration: IterationStats) -> None:
         self._iteration = iteration.number
         for name, value in _figures(iteration).items():
             self._add(name, value)
 
-    def scored(self, name: str, score: Score, best: bool) -> None:
+    def on_validation(self, name: str, score: Score, best: bool) -> None:
         self._add(name, score.value)
 
-    def went_back(self, iteration: int, rate_factor: float) -> None:
+    def on_rollback(self, iteration: int, rate_factor: float) -> None:
         """A new file, which tells TensorBoard to drop what the earlier ones hold from here on."""
         self.close()
         self._iteration = iteration
@@ -96,7 +100,7 @@ class TensorBoard(Watcher):
         self._events.add_scalar(name, value, self._iteration)
 
 
-def _figures(i: Iteration) -> dict[str, float]:
+def _figures(i: IterationStats) -> dict[str, float]:
     others = {f"{name}_loss": loss for name, loss in i.other_losses.items()}
     return {
         "loss": i.loss,

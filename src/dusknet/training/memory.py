@@ -14,7 +14,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return bool(_SYMPTOMS.search(str(error)))
 
 
-def with_room(work: Callable[[], Result], make_room: Callable[[], None]) -> Result:
+def retry_on_out_of_memory(work: Callable[[], Result], make_room: Callable[[], None]) -> Result:
     """Try until it fits, or until `make_room` raises."""
     while True:
         try:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dusknet.errors import DusknetError
 from dusknet.layers.base import Layer
 from dusknet.network import Network
-from dusknet.ops.update import BLOCK, Step, adam, sgd
+from dusknet.ops.update import BLOCK, UpdateArgs, adam, sgd
 
 
 class Optimizer:
@@ -65,7 +65,7 @@ class Optimizer:
     def step(self, gradient_scale: Tensor) -> None:
         """`gradient_scale` turns the accumulated gradients into their mean over the batch."""
         s = self._settings
-        step = Step(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
+        step = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
         if s.adam:  # Darknet's epsilon stands beside the summed gradient
             adam(step, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:

@@ -7,9 +7,9 @@ from dusknet.layers.weighted import Normalization
 from dusknet.training.trainer import Trainer
 
 
-class Reconciler:
+class BufferSync:
     def __init__(self, trainer: Trainer) -> None:
-        self._team = trainer.team
+        self._group = trainer.process_group
         self._statistics = [
             tensor
             for net in (each.net for each in trainer.members)
@@ -20,14 +20,14 @@ class Reconciler:
         ]
         self.streams = _state_of_all_streams(trainer)
 
-    def reconcile(self) -> None:
+    def sync_buffers(self) -> None:
         """Make the processes agree."""
-        if not self._team.connected:
+        if not self._group.is_connected:
             return
         for part in self.streams:
-            part.copy_(self._team.concatenate(part[self._team.share.of(len(part))]))
+            part.copy_(self._group.concatenate(part[self._group.shard.of(len(part))]))
         if self._statistics:
-            means = self._team.mean(torch.cat(self._statistics))
+            means = self._group.mean(torch.cat(self._statistics))
             torch._foreach_copy_(self._statistics, means.split([*map(len, self._statistics)]))
 
 
@@ -42,5 +42,7 @@ def _state_of_all_streams(trainer: Trainer) -> list[Tensor]:
         net.eval()(torch.zeros(shape, dtype=trainer.dtype, device=trainer.device))
     whole = [part.zero_() for layer in remembering for part in layer._memory]
     for layer in remembering:
-        layer._memory = tuple(part[trainer.team.share.of(len(part))] for part in layer._memory)
+        layer._memory = tuple(
+            part[trainer.process_group.shard.of(len(part))] for part in layer._memory
+        )
     return whole

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from dusknet.devices import capture
+from dusknet.devices import capture_graph
 
 
-class Replayer:
+class CudaGraphRunner:
     """Calls a function that works by side effect, as one graph for each shape of its inputs.
 
     The very first call runs eagerly, so that whatever the libraries set up once exists before any
@@ -42,5 +42,5 @@ class Replayer:
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
         placeholders = [torch.empty_like(x) for x in inputs]
-        graph, _ = capture(lambda: self._function(*placeholders), self._pool, self._stream)
+        graph, _ = capture_graph(lambda: self._function(*placeholders), self._pool, self._stream)
         return graph, placeholders

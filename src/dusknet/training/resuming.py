@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dusknet.errors import DusknetError, located
-from dusknet.formats.files import draft_of
-from dusknet.formats.state import Arrays, Course, State, read_state
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.files import get_draft_path
+from dusknet.formats.state import Arrays, RunState, StateFile, read_state
 from dusknet.notices import log
-from dusknet.training.checkpoints import BEST, LAST, Checkpoints, digest_file
+from dusknet.training.checkpoints import BEST, LAST, CheckpointWriter, digest_file
 from dusknet.training.snapshots import Snapshots
-from dusknet.training.team import Team
+from dusknet.training.team import ProcessGroup
 
 _AS_DARKNET = "so training goes on as in Darknet: without momentum or chart"
 
 
 @dataclass(frozen=True)
-class Beginning:
+class ResumeOptions:
     """What the user has asked to begin with."""
 
     weights: Sequence[Path | None]
@@ -27,29 +27,35 @@ class Beginning:
     seed_is_chosen: bool
 
 
-def begin(
-    beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, team: Team
-) -> tuple[Course, Arrays | None]:
+def resume(
+    beginning: ResumeOptions,
+    checkpoints: CheckpointWriter,
+    snapshots: Snapshots,
+    process_group: ProcessGroup,
+) -> tuple[RunState, Arrays | None]:
     """Give every process the state that the leader finds.
 
     Also returns the arrays of BASE_best.weights, if the run continues one that may have saved them.
     """
-    find = partial(_first_state, beginning, checkpoints, snapshots, team.launchers())
-    course, seen, arrays, best = team.from_leader(find)
+    find = partial(_first_state, beginning, checkpoints, snapshots, process_group.launchers())
+    run_state, seen, arrays, best = process_group.broadcast(find)
     snapshots.restore(seen, arrays)
-    return course, best
+    return run_state, best
 
 
 def _first_state(
-    beginning: Beginning, checkpoints: Checkpoints, snapshots: Snapshots, launchers: list[str]
-) -> tuple[Course, list[int], Arrays, Arrays | None]:
+    beginning: ResumeOptions,
+    checkpoints: CheckpointWriter,
+    snapshots: Snapshots,
+    launchers: list[str],
+) -> tuple[RunState, list[int], Arrays, Arrays | None]:
     nets, weights = checkpoints.nets, beginning.weights
     last, latest = [checkpoints.path(LAST, net) for net in nets], None
     with suppress(DusknetError):
         latest = read_state(checkpoints.state_path, with_arrays=False)
     if latest:
         _finish_renames(last, latest)
-        if set(launchers) & set(latest.course.launchers):  # torchrun has started this run again
+        if set(launchers) & set(latest.run_state.launchers):  # torchrun has started this run again
             weights = last
     state = _state_of(weights, checkpoints)
     if state and state.digests == [*map(digest_file, last)]:
@@ -60,19 +66,21 @@ def _first_state(
 
     arrays, settings = snapshots.take().arrays.result(), nets[0].settings
     following = nets[0].seen // settings.batch + 1
-    course = Course(seed=beginning.seed, origin=following, learning_rate=settings.learning_rate)
+    run_state = RunState(
+        seed=beginning.seed, origin=following, learning_rate=settings.learning_rate
+    )
     if state:
         log.info(f"going on after iteration {following - 1}, with the state of {weights[0]}")
         arrays |= _fitting(state.arrays, arrays)
-        course = _carried_on(state.course, course, beginning.seed_is_chosen)
+        run_state = _carried_on(state.run_state, run_state, beginning.seed_is_chosen)
     seen = [net.seen for net in nets]
     from_here = bool(weights[0] and seen[0] and weights[0].parent.samefile(checkpoints.folder))
-    has_a_best = bool(state.course.scores) if state else from_here
+    has_a_best = bool(state.run_state.scores) if state else from_here
     best = _load_best(checkpoints, snapshots) if has_a_best else None
-    return replace(course, launchers=launchers), seen, arrays, best
+    return replace(run_state, launchers=launchers), seen, arrays, best
 
 
-def _load_best(checkpoints: Checkpoints, snapshots: Snapshots) -> Arrays | None:
+def _load_best(checkpoints: CheckpointWriter, snapshots: Snapshots) -> Arrays | None:
     """This leaves the best weights in the network, for the caller to restore."""
     try:
         checkpoints.nets[0].load_weights(checkpoints.path(BEST))
@@ -81,7 +89,7 @@ def _load_best(checkpoints: Checkpoints, snapshots: Snapshots) -> Arrays | None:
     return snapshots.take().arrays.result()
 
 
-def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State | None:
+def _state_of(weights: Sequence[Path | None], checkpoints: CheckpointWriter) -> StateFile | None:
     """The one beside the weights; or that of BASE_last.weights, if they are the same bytes."""
     if weights[0] is None or not weights[0].is_file():
         return None
@@ -96,14 +104,14 @@ def _state_of(weights: Sequence[Path | None], checkpoints: Checkpoints) -> State
         log.warning(f"{error}, {_AS_DARKNET}")
         return None
     if checkpoints.nets[0].seen:
-        log.info(located(f"has no {own.name} beside it, {_AS_DARKNET}", weights[0]))
+        log.info(add_location(f"has no {own.name} beside it, {_AS_DARKNET}", weights[0]))
     return None
 
 
-def _finish_renames(last: list[Path], state: State) -> None:
+def _finish_renames(last: list[Path], state: StateFile) -> None:
     """Of a run that was killed after its state had taken its name."""
     for path, digest in zip(last, state.digests, strict=False):
-        if digest_file(draft := draft_of(path)) == digest:
+        if digest_file(draft := get_draft_path(path)) == digest:
             draft.replace(path.resolve())
 
 
@@ -114,7 +122,7 @@ def _fitting(saved: Arrays, fresh: Arrays) -> Arrays:
     return fitting
 
 
-def _carried_on(saved: Course, fresh: Course, seed_is_chosen: bool) -> Course:
+def _carried_on(saved: RunState, fresh: RunState, seed_is_chosen: bool) -> RunState:
     """A new `batch` may have moved the iterations, and a new `learning_rate` gets new tries."""
     return replace(
         saved,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from dusknet.data.loader import Batches, Feed
-from dusknet.data.share import Share
-from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.history import Iteration
+from dusknet.data.loader import Batches, LoaderConfig
+from dusknet.data.share import Shard
+from dusknet.training.checkpoints import CheckpointWriter
+from dusknet.training.history import IterationStats
 from dusknet.training.trainer import Trainer
 
 
@@ -18,36 +18,36 @@ class Score(Protocol):
 
 
 @dataclass(frozen=True)
-class Scoring:
+class Validation:
     name: str
     every: int
-    measure: Callable[[Share], Any]
+    measure: Callable[[Shard], Any]
     """On one process's share of the images."""
     combine: Callable[[list[Any]], Score]
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainJob:
     task: Literal["detector", "classifier", "adversarial", "text"]
     examples: int
     """The images or symbols in an epoch."""
-    batches: Callable[[Feed], Batches]
-    checkpoints: Checkpoints
-    scoring: Scoring | None = None
+    batches: Callable[[LoaderConfig], Batches]
+    checkpoints: CheckpointWriter
+    validation: Validation | None = None
     chart_folder: Path = Path()
 
 
-class Watcher:
+class Callback:
     """Hears how a run goes. This one stays silent."""
 
-    def started(self, trainer: Trainer, run: Run) -> None: ...
+    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None: ...
 
-    def iterated(self, iteration: Iteration) -> None: ...
+    def on_iteration(self, iteration: IterationStats) -> None: ...
 
-    def scored(self, name: str, score: Score, best: bool) -> None: ...
+    def on_validation(self, name: str, score: Score, best: bool) -> None: ...
 
-    def went_back(self, iteration: int, rate_factor: float) -> None: ...
+    def on_rollback(self, iteration: int, rate_factor: float) -> None: ...
 
-    def saved(self, path: Path) -> None: ...
+    def on_checkpoint(self, path: Path) -> None: ...
 
     def close(self) -> None: ...

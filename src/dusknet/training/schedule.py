@@ -6,7 +6,7 @@ import random
 from dusknet.settings import Settings
 
 
-def learning_rate(s: Settings, iteration: int) -> float:
+def compute_learning_rate(s: Settings, iteration: int) -> float:
     """The first update is iteration 1."""
     if iteration < s.burn_in:
         return s.learning_rate * (iteration / s.burn_in) ** s.power
@@ -35,5 +35,5 @@ def _warm_restarts(s: Settings, iteration: int) -> float:
     cycle = s.sgdr_cycle or max(1, s.max_batches)
     while iteration > cycle:
         iteration, cycle = iteration - cycle, cycle * s.sgdr_mult
-    share = (1 + math.cos(math.pi * iteration / cycle)) / 2
-    return s.learning_rate_min + share * (s.learning_rate - s.learning_rate_min)
+    shard = (1 + math.cos(math.pi * iteration / cycle)) / 2
+    return s.learning_rate_min + shard * (s.learning_rate - s.learning_rate_min)

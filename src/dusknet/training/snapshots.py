@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dusknet.formats.state import Arrays
 from dusknet.training.averaging import MovingAverage
-from dusknet.training.reconciling import Reconciler
+from dusknet.training.reconciling import BufferSync
 from dusknet.training.trainer import Trainer
 from dusknet.training.transfer import HostCopy
-from dusknet.weights_io import stored
+from dusknet.weights_io import list_stored_tensors
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,21 @@ class Snapshots:
     """Arrays are named `0.weights`, `1.moments` and so on, by their network."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainers, device, reconciler = trainer.members, trainer.device, Reconciler(trainer)
-        self.reconcile = reconciler.reconcile
+        self._trainers, device, buffer_sync = trainer.members, trainer.device, BufferSync(trainer)
+        self.sync_buffers = buffer_sync.sync_buffers
         self.averages: list[MovingAverage] = []
         self._live: dict[str, list[Tensor]] = {}
         for number, each in enumerate(self._trainers):
-            state = {"weights": stored(each.net.layers, each.net.dialect), **each.state()}
+            state = {
+                "weights": list_stored_tensors(each.net.layers, each.net.dialect),
+                **each.state(),
+            }
             if each.net.settings.ema_alpha:
                 self.averages.append(MovingAverage(each.net))
                 state["average"] = self.averages[-1].tensors
             self._live |= {f"{number}.{name}": tensors for name, tensors in state.items()}
-        if reconciler.streams:
-            self._live["0.streams"] = reconciler.streams
+        if buffer_sync.streams:
+            self._live["0.streams"] = buffer_sync.streams
         self._sizes = {name: sum(map(Tensor.numel, each)) for name, each in self._live.items()}
         self._tensors = [tensor for tensors in self._live.values() for tensor in tensors]
         # Taken now, so that running out of memory at the first step accounts for it.

@@ -5,32 +5,32 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from dusknet.data.share import WHOLE, Share
+from dusknet.data.share import UNSHARDED, Shard
 
 Message = TypeVar("Message")
 
 
-class Underway(Protocol):
+class Work(Protocol):
     def wait(self) -> object: ...
 
 
-class Team:
+class ProcessGroup:
     """This one is a process on its own. Every member of a team must make the same calls."""
 
-    share: Share = WHOLE
-    connected = False
-    on_this_machine = 1
+    shard: Shard = UNSHARDED
+    is_connected = False
+    local_world_size = 1
 
     @property
     def size(self) -> int:
-        return self.share.among
+        return self.shard.world_size
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Only the leader reads and writes checkpoints, and prints."""
-        return self.share.rank == 0
+        return self.shard.rank == 0
 
-    def start_sum(self, tensor: Tensor) -> Underway | None:
+    def start_all_reduce(self, tensor: Tensor) -> Work | None:
         """In place. On a GPU it follows the current stream, and `wait` holds up a stream alone."""
         return None
 
@@ -44,7 +44,7 @@ class Team:
     def gather(self, message: Message) -> list[Message]:
         return [message]
 
-    def from_leader(self, make: Callable[[], Message]) -> Message:
+    def broadcast(self, make: Callable[[], Message]) -> Message:
         return make()
 
     def launchers(self) -> list[str]:
@@ -52,4 +52,4 @@ class Team:
         return []
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()

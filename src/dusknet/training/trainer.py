@@ -8,21 +8,21 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dusknet.data.chance import Purpose, reseed
+from dusknet.data.chance import RngStream, reseed
 from dusknet.data.fitting import as_tensor
-from dusknet.devices import choose_dtype, computing_on
-from dusknet.errors import DusknetError, located
+from dusknet.devices import choose_dtype, compute_on
+from dusknet.errors import DusknetError, add_location
 from dusknet.kernels.cpu.openmp import SpinLimiter
 from dusknet.network import Network
 from dusknet.notices import log
-from dusknet.training.dealing import fewest_passes, passes_for_each, reads_sequences
-from dusknet.training.exchange import GradientExchange
-from dusknet.training.guard import GradientGuard
-from dusknet.training.memory import with_room
+from dusknet.training.dealing import count_micro_batches, find_next_divisor, reads_sequences
+from dusknet.training.exchange import GradientAllReduce
+from dusknet.training.guard import GradScaler
+from dusknet.training.memory import retry_on_out_of_memory
 from dusknet.training.optimizer import Optimizer
-from dusknet.training.replay import Replayer
-from dusknet.training.schedule import learning_rate
-from dusknet.training.team import ALONE, Team
+from dusknet.training.replay import CudaGraphRunner
+from dusknet.training.schedule import compute_learning_rate
+from dusknet.training.team import SINGLE_PROCESS, ProcessGroup
 
 
 class Trainer:
@@ -30,23 +30,29 @@ class Trainer:
 
     _role = 0  # keeps apart the random numbers of networks that train together
 
-    def __init__(self, net: Network, *, precision: str | None = None, team: Team = ALONE) -> None:
+    def __init__(
+        self,
+        net: Network,
+        *,
+        precision: str | None = None,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:
         net.check_trainable()
-        self.net, self.team = net, team
-        self._passes = passes_for_each(net, team.size)
-        self._own_images = net.settings.batch // team.size
+        self.net, self.process_group = net, process_group
+        self._passes = count_micro_batches(net, process_group.size)
+        self._own_images = net.settings.batch // process_group.size
         self._seed: int | None = None
         self._rate_factor = 1.0
         self._optimizer = Optimizer(net)
-        self._exchange = GradientExchange(team, net, self._optimizer)
+        self._exchange = GradientAllReduce(process_group, net, self._optimizer)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
         self._loss = _Loss(net, self._objective).using(self._optimizer.leaves)
-        self._guard = GradientGuard(device, scales_loss=self.dtype == torch.float16)
+        self._guard = GradScaler(device, scales_loss=self.dtype == torch.float16)
         self._cost = torch.zeros((), device=device)
         self._seen = torch.zeros((), dtype=torch.long, device=device)
-        self._accumulate = Replayer(self._forward_and_backward, device)
-        self._update = Replayer(self._apply_gradients, device)
+        self._accumulate = CudaGraphRunner(self._forward_and_backward, device)
+        self._update = CudaGraphRunner(self._apply_gradients, device)
         self._spin_limiter = SpinLimiter() if device.type == "cpu" else None
         self.other_costs: dict[str, Tensor] = {}
 
@@ -58,7 +64,7 @@ class Trainer:
     @property
     def rate(self) -> float:
         """The learning rate of the latest iteration."""
-        return self._rate_factor * learning_rate(self.net.settings, self.iteration)
+        return self._rate_factor * compute_learning_rate(self.net.settings, self.iteration)
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
         """Takes this process's share of the batch, and returns its cost per image."""
@@ -73,12 +79,12 @@ class Trainer:
         if not net.training:
             net.train()
 
-        with computing_on(self.device), torch.enable_grad():
-            with_room(lambda: self._run_passes(images, truth), self._begin_again)
+        with compute_on(self.device), torch.enable_grad():
+            retry_on_out_of_memory(lambda: self._run_passes(images, truth), self._begin_again)
             self._exchange.finish()
             net.seen += net.settings.batch
             self._optimizer.rate.fill_(self.rate)
-            with_room(self._update, self.subdivide)
+            retry_on_out_of_memory(self._update, self.subdivide)
             return self._cost / len(images)
 
     @property
@@ -103,7 +109,7 @@ class Trainer:
     def subdivide(self) -> None:
         """Take fewer images at a time from now on, for want of memory."""
         self.release_memory()
-        net, before = self.net, self._passes * self.team.size
+        net, before = self.net, self._passes * self.process_group.size
         if reads_sequences(net):  # where more subdivisions would mean other batches
             raise net.net_section.error(
                 "the GPU is out of memory: lower batch or time_steps", "batch"
@@ -111,11 +117,11 @@ class Trainer:
         if self._passes == self._own_images:
             cause = "the GPU is out of memory even for one image at a time: lower width and height"
             raise net.net_section.error(cause, "width")
-        self._passes = fewest_passes(self._own_images, self._passes + 1)
-        who = f" of process {self.team.share.rank}" * self.team.connected
-        raised = f"subdivisions={before} is raised to {self._passes * self.team.size}"
+        self._passes = find_next_divisor(self._own_images, self._passes + 1)
+        who = f" of process {self.process_group.shard.rank}" * self.process_group.is_connected
+        raised = f"subdivisions={before} is raised to {self._passes * self.process_group.size}"
         cause = f"the GPU{who} is out of memory, so {raised}"
-        log.warning(located(cause, net.net_section.path), extra={"of_this_process": True})
+        log.warning(add_location(cause, net.net_section.path), extra={"of_this_process": True})
 
     def release_memory(self) -> None:
         """The next steps record their graphs anew."""
@@ -144,10 +150,10 @@ class Trainer:
         """A pass is the same whichever process runs it: it goes by its place in the whole batch."""
         self._cost.zero_()
         held, size = self.net.layers_without_gradient(), len(images) // self._passes
-        first = self.net.seen + self.team.share.of(self.net.settings.batch).start
+        first = self.net.seen + self.process_group.shard.of(self.net.settings.batch).start
         for start in range(0, len(images), size):
             if self._seed is not None:
-                reseed(self.device, self._seed, Purpose.LAYERS, self._role, first + start)
+                reseed(self.device, self._seed, RngStream.LAYERS, self._role, first + start)
             self._seen.fill_(first + start + size)
             self._exchange.last_pass = start + size == len(images)
             self._accumulate(

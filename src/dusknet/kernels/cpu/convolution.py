@@ -14,8 +14,13 @@ from dusknet.kernels.cpu.epilogue import CURVES, Job
 from dusknet.kernels.cpu.jobs import Map
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import FEATURES, HALF, LANES
-from dusknet.kernels.filters import Filters, bases, most_misses, widened
-from dusknet.kernels.maps import Launch, new_memory, with_margin, words_for
+from dusknet.kernels.filters import (
+    ConvSpec,
+    pad_filters,
+    tabulate_base_sums,
+    tabulate_max_mismatches,
+)
+from dusknet.kernels.maps import Launch, allocate, count_words, include_halo
 
 _NAMES = {
     "+avx512vpopcntdq": "AVX-512 VPOPCNTDQ",
@@ -28,11 +33,11 @@ _FEWEST_FOR_WINOGRAD = 32  # channels and filters, below which the transforms co
 _MOST_FOR_WINOGRAD = 512**2  # their product: its weights take four times the memory
 _SMALLEST_SIDE_FOR_WINOGRAD = 7
 # Plans for different batch sizes share their weights.
-_laid_out: WeakKeyDictionary[Filters, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
+_laid_out: WeakKeyDictionary[ConvSpec, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
 
 
 def convolve(
-    filters: Filters,
+    filters: ConvSpec,
     x: Tensor,
     residual: Tensor | None,
     floats: Tensor | None,
@@ -46,19 +51,21 @@ def convolve(
         known[by_winograd, abreast] = laid
 
     image, channel, row, column = x.stride()
-    corner = with_margin(x, filters.padding).data_ptr()
+    corner = include_halo(x, filters.padding).data_ptr()
     windows = Map(corner, image, channel, row * filters.stride[0], column * filters.stride[1])
     taps = np.indices(_window(filters, abreast), np.intp).reshape(3, -1)
     offsets = np.array([row, column, channel], np.intp) @ taps
     signs_only = filters.binary and floats is None and residual is None
-    kinds, table = (most_misses if signs_only else bases)(filters, *x.shape[2:])
+    kinds, table = (tabulate_max_mismatches if signs_only else tabulate_base_sums)(
+        filters, *x.shape[2:]
+    )
     curve = filters.curve if filters.blend is None else "blend"
     by_filter = (
         table if filters.blend is None else np.tile(filters.blend, abreast),
         np.tile(filters.gain, abreast),
         np.tile(filters.bias, abreast),
     )
-    table, gain, bias = (widened(each, LANES) for each in by_filter)
+    table, gain, bias = (pad_filters(each, LANES) for each in by_filter)
     tables = map(_aligned, (kinds * table.shape[1], table, gain, bias))
     constants = [_aligned(offsets), known[by_winograd, abreast], *tables]
 
@@ -78,13 +85,13 @@ def convolve(
     return Launch(f"{name} {INSTRUCTIONS}", Calls.of(module.convolve, job, parts), constants)
 
 
-def _kernel(filters: Filters, job: Job) -> ModuleType:
+def _kernel(filters: ConvSpec, job: Job) -> ModuleType:
     if filters.binary or filters.depthwise:
         return xnor if filters.binary else depthwise
     return first_layer if first_layer.takes(job) else direct
 
 
-def _pixels_abreast(filters: Filters, x: Tensor, *outputs: Tensor | None) -> int:
+def _pixels_abreast(filters: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
     """With few filters, neighbouring pixels share a vector as if they were one with more."""
     lanes = LANES if filters.depthwise else HALF
     abreast, (_, width) = lanes // filters.count, filters.output_size(*x.shape[2:])
@@ -95,14 +102,14 @@ def _pixels_abreast(filters: Filters, x: Tensor, *outputs: Tensor | None) -> int
     return abreast if all(y is None or y.stride(3) == filters.count for y in outputs) else 1
 
 
-def _window(filters: Filters, abreast: int) -> tuple[int, int, int]:
+def _window(filters: ConvSpec, abreast: int) -> tuple[int, int, int]:
     """Its height, width and depth, in words or floats."""
     size, channels = filters.size, filters.weight.shape[-1]
     wider = 0 if filters.depthwise else (abreast - 1) * filters.stride[1]
-    return size, size + wider, words_for(channels) if filters.binary else channels
+    return size, size + wider, count_words(channels) if filters.binary else channels
 
 
-def _suits_winograd(filters: Filters, x: Tensor) -> bool:
+def _suits_winograd(filters: ConvSpec, x: Tensor) -> bool:
     channels, geometry = filters.weight.shape[-1], (filters.size, filters.stride, filters.padding)
     return (
         not filters.binary
@@ -113,7 +120,7 @@ def _suits_winograd(filters: Filters, x: Tensor) -> bool:
     )
 
 
-def _by_tap(filters: Filters, abreast: int) -> Tensor:
+def _by_tap(filters: ConvSpec, abreast: int) -> Tensor:
     if filters.binary:
         weights: NDArray[Any] = filters.words()
     else:
@@ -122,10 +129,12 @@ def _by_tap(filters: Filters, abreast: int) -> Tensor:
             left = 0 if filters.depthwise else pixel * filters.stride[1]
             own[:, :, left : left + filters.size] = filters.weight
         weights = weights.reshape(abreast * filters.count, -1)
-    return _aligned(widened(weights.T, LANES).reshape(weights.shape[1], -1, LANES).swapaxes(0, 1))
+    return _aligned(
+        pad_filters(weights.T, LANES).reshape(weights.shape[1], -1, LANES).swapaxes(0, 1)
+    )
 
 
 def _aligned(array: NDArray[Any]) -> Tensor:
     """A copy that, unlike NumPy's, starts on a cache line."""
     values = torch.from_numpy(array)
-    return new_memory(array.size, values.dtype, values.device).view(array.shape).copy_(values)
+    return allocate(array.size, values.dtype, values.device).view(array.shape).copy_(values)

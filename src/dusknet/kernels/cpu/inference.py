@@ -25,8 +25,8 @@ _FLOATS = FloatKernels(resample.resample, granule=1, need_margins=True, fewest_f
 
 KERNELS = InferenceKernels(
     convolution.convolve,
-    signs.pack_signs,
-    signs.pool_signs,
+    signs.pack_bits,
+    signs.pool_bits,
     image_type=torch.float32,
     image_map=_image_map,
     channel_multiple=_channel_multiple,

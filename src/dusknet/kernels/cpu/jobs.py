@@ -15,7 +15,7 @@ import numpy as np
 from numba.core import event
 from torch import Tensor
 
-from dusknet.notices import note_once
+from dusknet.notices import info_once
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -95,7 +95,7 @@ def compile_once(function: Any, signature: tuple[Any, ...]) -> None:
 
 class _Announcer(event.Listener):
     def on_start(self, _: object) -> None:
-        note_once("compiling the CPU kernels, which takes some seconds the first time")
+        info_once("compiling the CPU kernels, which takes some seconds the first time")
 
     def on_end(self, _: object) -> None:
         pass

@@ -39,7 +39,7 @@ class _Pooling(NamedTuple):
 _PACKING, _POOLING = record_type(_Packing), record_type(_Pooling)
 
 
-def pack_signs(x: Tensor, signs: Tensor) -> Launch:
+def pack_bits(x: Tensor, signs: Tensor) -> Launch:
     """`x` may have any strides."""
     return Launch(
         "Numba",
@@ -47,7 +47,7 @@ def pack_signs(x: Tensor, signs: Tensor) -> Launch:
     )
 
 
-def pool_signs(
+def pool_bits(
     x: Tensor, pooled: Tensor, size: int, stride: tuple[int, int], padding: int
 ) -> Launch:
     """`padding` is the total of both sides."""

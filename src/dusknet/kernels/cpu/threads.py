@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from dusknet.kernels.cpu.jobs import address_of, compile_once, helper, kernel, record_type
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
-from dusknet.kernels.maps import new_memory
+from dusknet.kernels.maps import allocate
 
 SCRATCH_BYTES = 6 << 20
 _MOST_SHARES_A_THREAD = 4
@@ -77,9 +77,7 @@ class Calls:
                 _start_threads()
                 compile_once(_run, (numba.typeof(self._table), *[numba.intp] * 4))
             if len(_Pool.scratch) < threads * SCRATCH_BYTES:
-                _Pool.scratch = new_memory(
-                    threads * SCRATCH_BYTES, torch.uint8, torch.device("cpu")
-                )
+                _Pool.scratch = allocate(threads * SCRATCH_BYTES, torch.uint8, torch.device("cpu"))
             counters = np.zeros((len(self._table), threads + 1, _LINE), np.intp)
             numba.set_num_threads(threads)
             _run(

@@ -25,8 +25,8 @@ from dusknet.kernels.cpu.vectors import (
     splat,
     store,
 )
-from dusknet.kernels.filters import widened
-from dusknet.kernels.maps import new_memory
+from dusknet.kernels.filters import pad_filters
+from dusknet.kernels.maps import allocate
 
 MOST_CHANNELS = 1024  # what the scratch memory holds
 _SIDE, _SPAN, _POINTS = 4, 6, 36
@@ -46,11 +46,11 @@ _FROM_TAPS = (
 def transformed(weight: NDArray[Any]) -> Tensor:
     """(filters, 3, 3, channels) as [group][point][channel][filter]."""
     channels = weight.shape[-1]
-    by_group = torch.from_numpy(widened(weight.transpose(1, 2, 3, 0), LANES)).view(
+    by_group = torch.from_numpy(pad_filters(weight.transpose(1, 2, 3, 0), LANES)).view(
         9, channels, -1, LANES
     )
     both_axes = torch.from_numpy(np.kron(_FROM_TAPS, _FROM_TAPS)).float()
-    points = new_memory(4 * by_group.numel(), torch.float32, by_group.device)
+    points = allocate(4 * by_group.numel(), torch.float32, by_group.device)
     for group, out in zip(
         by_group.unbind(2), points.view(-1, _POINTS, channels * LANES), strict=True
     ):

@@ -9,7 +9,7 @@ from torch import Tensor
 from dusknet.errors import DusknetError
 
 FLOAT_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
-OCTET = 8  # the channels that a thread loads or stores at once
+VEC8 = 8  # the channels that a thread loads or stores at once
 _LIMIT = 2**31  # of anything that a kernel counts
 _THREADS = 256
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.formats.found import Columns
+from dusknet.formats.found import BoxArrays
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.arguments import Divisor, flat_grid
 
@@ -44,7 +44,7 @@ class BoxSelector:
 
     def __call__(
         self, boxes: Tensor, scores: Tensor, thresh: float, overlap: float, beta: float | None
-    ) -> Callable[[], list[Columns]]:
+    ) -> Callable[[], list[BoxArrays]]:
         boxes, scores, job = boxes.contiguous(), scores.contiguous(), self._job
         job.boxes, job.scores, job.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
         job.most_overlap, job.beta = overlap or math.inf, math.nan if beta is None else beta
@@ -53,7 +53,7 @@ class BoxSelector:
         self._suppress()
         return self._collect
 
-    def _collect(self) -> list[Columns]:
+    def _collect(self) -> list[BoxArrays]:
         self._on_host.copy_(self._lists)
         if max(self._passed.tolist()) > _CAPACITY:
             return []

@@ -7,32 +7,32 @@ import torch
 from torch import Tensor
 
 from dusknet.kernels.cuda import direct, driver, octets, pipeline, tuning
-from dusknet.kernels.cuda.arguments import OCTET
-from dusknet.kernels.cuda.ending import Ending
+from dusknet.kernels.cuda.arguments import VEC8
+from dusknet.kernels.cuda.ending import Epilogue
 from dusknet.kernels.cuda.pipeline_tiles import Tile, promising_tiles
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.maps import Launch
 
 _CUDNN = "cuDNN"
 
 
 def convolve(
-    filters: Filters,
+    filters: ConvSpec,
     x: Tensor,
     residual: Tensor | None,
     floats: Tensor | None,
     signs: Tensor | None,
 ) -> Launch:
     """Write either output, or both."""
-    if filters.binary or x.stride(3) < OCTET:  # only an image's pixels are so close
+    if filters.binary or x.stride(3) < VEC8:  # only an image's pixels are so close
         return direct.convolve(filters, x, residual, floats, signs)
-    ending = Ending.of(filters, x, residual, floats, signs)
+    ending = Epilogue.of(filters, x, residual, floats, signs)
     if filters.depthwise:
         return octets.depthwise(filters, x, ending)
 
     pixels, chip = ending.fields.pixels.count, driver.chip(x.device)
     tiles: list[Tile] = promising_tiles(filters, pixels, chip) if x.element_size() == 2 else []
-    rivals: dict[str, Callable[[Filters, Tensor, Ending], Launch]] = {
+    rivals: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
         repr(tile): partial(pipeline.convolve, tile) for tile in tiles
     }
     rivals[_CUDNN] = octets.by_cudnn
@@ -42,13 +42,15 @@ def convolve(
         variants = (pipeline.definitions(tile, ending) for tile in tiles)
         driver.preload("pipeline.cu", variants, x.device)
         spare = None if floats is None else _laid_out_like(floats)
-        trial = Ending.of(filters, x, residual, spare, signs)
+        trial = Epilogue.of(filters, x, residual, spare, signs)
         trial.constants.extend([] if spare is None else [spare])
         return {name: launch(filters, x, trial) for name, launch in rivals.items()}
 
     maps = (len(x) - 1).bit_length(), x.shape[1:], x.stride()  # batches of a like size count as one
     problem = maps, filters.count, str(filters), filters.padding, ending.definitions
-    return rivals[tuning.fastest(problem, list(rivals), on_trial, x.device)](filters, x, ending)
+    return rivals[tuning.choose_fastest(problem, list(rivals), on_trial, x.device)](
+        filters, x, ending
+    )
 
 
 def _laid_out_like(x: Tensor) -> Tensor:

@@ -9,8 +9,15 @@ from torch import Tensor
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.arguments import FLOAT_TYPES, Map, Pixels, countable
 from dusknet.kernels.cuda.tiles import Problem, Tile, choose_tile
-from dusknet.kernels.filters import Filters, Floats, Ints, bases, most_misses, widened
-from dusknet.kernels.maps import Launch, with_margin
+from dusknet.kernels.filters import (
+    ConvSpec,
+    Floats,
+    Ints,
+    pad_filters,
+    tabulate_base_sums,
+    tabulate_max_mismatches,
+)
+from dusknet.kernels.maps import Launch, include_halo
 
 HALVES_TO_A_LOAD = 4
 _FIRST_WITH_AND = 80  # Turing has only XOR, which later chips emulate slowly
@@ -25,7 +32,7 @@ class _Convolution(Structure):
 
 
 def convolve(
-    filters: Filters,
+    filters: ConvSpec,
     x: Tensor,
     residual: Tensor | None,
     floats: Tensor | None,
@@ -38,7 +45,7 @@ def convolve(
     product = "AND" if chip.capability >= _FIRST_WITH_AND else "XOR"
     product = product if filters.binary else "HALVES"
     image, _, row, words = (stride * x.element_size() // 4 for stride in x.stride())
-    corner = with_margin(x, filters.padding).data_ptr()
+    corner = include_halo(x, filters.padding).data_ptr()
     windows = Map(corner, countable(image), 1, row * filters.stride[0], words * filters.stride[1])
     signs_only = filters.binary and floats is None and residual is None
     adds = residual is not None
@@ -76,18 +83,20 @@ def convolve(
 
 
 def _tables(
-    filters: Filters, problem: Problem, tile: Tile, height: int, width: int
+    filters: ConvSpec, problem: Problem, tile: Tile, height: int, width: int
 ) -> tuple[Ints, Ints, Floats, Floats]:
     """The kinds as offsets into the table, the table, the gains and the biases."""
-    kinds, table = (most_misses if problem.signs_only else bases)(filters, height, width)
+    kinds, table = (tabulate_max_mismatches if problem.signs_only else tabulate_base_sums)(
+        filters, height, width
+    )
     if problem.product == "AND":
         set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
         table = table - (set_bits if problem.signs_only else 2 * set_bits).astype(np.int32)
-    table, gain, bias = (widened(x, tile.filters) for x in (table, filters.gain, filters.bias))
+    table, gain, bias = (pad_filters(x, tile.filters) for x in (table, filters.gain, filters.bias))
     return kinds * table.shape[1], table, gain, bias
 
 
-def _dealt(filters: Filters, tile: Tile) -> Ints:
+def _dealt(filters: ConvSpec, tile: Tile) -> Ints:
     """The weights in the order that the tile's kernel describes."""
     if filters.binary:
         words = filters.words()
@@ -96,7 +105,7 @@ def _dealt(filters: Filters, tile: Tile) -> Ints:
         halves = np.pad(filters.weight, [(0, 0)] * 3 + [(0, spare)]).astype(np.float16, order="C")
         words = halves.reshape(filters.count, -1).view(np.int32)
     words = np.pad(
-        widened(words.T, tile.filters).T, [(0, 0), (0, -words.shape[1] % (4 * tile.run))]
+        pad_filters(words.T, tile.filters).T, [(0, 0), (0, -words.shape[1] % (4 * tile.run))]
     )
     # Filter 8a + 2b + c of block k's group g is column 2a + c of that group's tile b.
     # Word 2u + h of the run that lane t loads in stage s is word t of half h of step u.

@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from dusknet.devices import raw_stream
+from dusknet.devices import get_raw_stream
 from dusknet.kernels.cuda.nvrtc import HOPPER, Definitions, cubin
 
 WINDOWS_BYTES = 128
@@ -58,7 +58,7 @@ def bind(
 
     def launch() -> None:
         arguments = c_void_p(addressof(job))
-        shape.hStream = raw_stream(device)
+        shape.hStream = get_raw_stream(device)
         driver.cuCtxPushCurrent(context)  # this thread may have none, or another GPU's
         (status,) = driver.cuLaunchKernelEx(shape, function, addressof(arguments), 0)
         driver.cuCtxPopCurrent()
@@ -73,7 +73,7 @@ def preload(source: str, variants: Iterable[Definitions], device: torch.device) 
         list(threads.map(lambda each: _load(source, tuple(each.items()), device), variants))
 
 
-def describe_windows(
+def encode_im2col_tensor_map(
     x: Tensor, size: int, stride: tuple[int, int], padding: int, pixels: int, depth: int
 ) -> bytes:
     """For Hopper's copy engine, which then fetches so many `pixels` by `depth` channels at once."""

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda.arguments import FLOAT_TYPES, OCTET, Map, Pixels
-from dusknet.kernels.filters import Filters, widened
+from dusknet.kernels.cuda.arguments import FLOAT_TYPES, VEC8, Map, Pixels
+from dusknet.kernels.filters import ConvSpec, pad_filters
 
 _WIDEST_TILE = 256
 
 
-class EndingFields(Structure):
+class EpilogueStruct(Structure):
     _fields_ = (
         *((name, Map) for name in ("residual", "floats", "signs")),
         *(("bias", c_void_p), ("blend", c_void_p)),
@@ -21,15 +21,15 @@ class EndingFields(Structure):
     )
 
 
-class Ending(NamedTuple):
-    fields: EndingFields
+class Epilogue(NamedTuple):
+    fields: EpilogueStruct
     definitions: dict[str, int | str]
     constants: list[Tensor]
 
     @classmethod
     def of(
         cls,
-        filters: Filters,
+        filters: ConvSpec,
         x: Tensor,
         residual: Tensor | None,
         floats: Tensor | None,
@@ -38,10 +38,10 @@ class Ending(NamedTuple):
         output = signs if floats is None else floats
         assert output is not None
         blend = np.zeros((3, 0), np.float32) if filters.blend is None else filters.blend
-        by_octet = widened(blend, _WIDEST_TILE).reshape(3, -1, OCTET).swapaxes(0, 1).copy()
-        tables = widened(filters.bias, _WIDEST_TILE), by_octet
+        by_octet = pad_filters(blend, _WIDEST_TILE).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
+        tables = pad_filters(filters.bias, _WIDEST_TILE), by_octet
         constants = [torch.from_numpy(table).to(x.device) for table in tables]
-        fields = EndingFields(
+        fields = EpilogueStruct(
             *map(Map.of, (residual, floats, signs)),
             *(constant.data_ptr() for constant in constants),
             *(Pixels.of(output), filters.count, filters.slope),
@@ -59,4 +59,4 @@ class Ending(NamedTuple):
     def defined_for(self, tile_filters: int) -> dict[str, int | str]:
         """For a kernel that covers the filters in tiles of so many."""
         overhang = -self.fields.filters % tile_filters
-        return self.definitions | {"OVERHANGS": int(overhang >= OCTET)}
+        return self.definitions | {"OVERHANGS": int(overhang >= VEC8)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from dusknet.kernels.cuda.cache import cached
-from dusknet.notices import note_once
+from dusknet.notices import info_once
 
 Definitions = Mapping[str, int | str]
 
@@ -34,7 +34,7 @@ def version() -> str:
 
 
 def _compile(source: str, options: list[str]) -> bytes:
-    note_once("compiling the GPU kernels, which takes some seconds the first time")
+    info_once("compiling the GPU kernels, which takes some seconds the first time")
     texts, names = list(_texts().values()), [name.encode() for name in _texts()]
     _, program = nvrtc.nvrtcCreateProgram(_texts()[source], b"kernel", len(texts), texts, names)
     try:

@@ -8,21 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import OCTET, Divisor, Map, flat_grid
-from dusknet.kernels.cuda.ending import Ending, EndingFields
+from dusknet.kernels.cuda.arguments import VEC8, Divisor, Map, flat_grid
+from dusknet.kernels.cuda.ending import Epilogue, EpilogueStruct
 from dusknet.kernels.cuda.weights import laid_out
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.maps import WORD, Launch, round_up
 
 
 class _Convolution(Structure):
     _fields_ = (
-        *(("ending", EndingFields), ("input", Map), ("weights", c_void_p), ("octets", Divisor)),
+        *(("ending", EpilogueStruct), ("input", Map), ("weights", c_void_p), ("octets", Divisor)),
         *((name, c_int) for name in ("height", "width", "rows", "columns", "padding")),
     )
 
 
-def depthwise(filters: Filters, x: Tensor, ending: Ending) -> Launch:
+def depthwise(filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
     weights = laid_out(filters, x.device, _by_octet)
     job = _Convolution(ending.fields, Map.of(x), weights.data_ptr(), _octets(ending))
     job.height, job.width = x.shape[2:]
@@ -31,7 +31,7 @@ def depthwise(filters: Filters, x: Tensor, ending: Ending) -> Launch:
     return Launch("CUDA depthwise", call, [weights, *ending.constants])
 
 
-def by_cudnn(filters: Filters, x: Tensor, ending: Ending) -> Launch:
+def by_cudnn(filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
     weights = laid_out(filters, x.device, _as_pytorchs, x.dtype)
     job = _Convolution(ending.fields, octets=_octets(ending))
     finish = _bind(job, ending, 0, x.device)
@@ -45,23 +45,25 @@ def by_cudnn(filters: Filters, x: Tensor, ending: Ending) -> Launch:
     return Launch("cuDNN, then CUDA", call, ending.constants)
 
 
-def _octets(ending: Ending) -> Divisor:
+def _octets(ending: Epilogue) -> Divisor:
     """The spare bits of a word of signs must be cleared too."""
-    multiple = WORD if ending.definitions["WRITES_SIGNS"] else OCTET
-    return Divisor.of(round_up(ending.fields.filters, multiple) // OCTET)
+    multiple = WORD if ending.definitions["WRITES_SIGNS"] else VEC8
+    return Divisor.of(round_up(ending.fields.filters, multiple) // VEC8)
 
 
-def _bind(job: _Convolution, ending: Ending, size: int, device: torch.device) -> Callable[[], None]:
+def _bind(
+    job: _Convolution, ending: Epilogue, size: int, device: torch.device
+) -> Callable[[], None]:
     grid = flat_grid(ending.fields.pixels.count * job.octets.value)
-    definitions = ending.defined_for(OCTET * job.octets.value) | {"SIZE": size}
+    definitions = ending.defined_for(VEC8 * job.octets.value) | {"SIZE": size}
     return driver.bind("octets.cu:convolve", definitions, device, *grid, job, early=True)
 
 
 def _by_octet(weight: Tensor) -> Tensor:
     whole = F.pad(weight.flatten(1), (0, 0, 0, -len(weight) % WORD))
-    return whole.unflatten(0, (-1, OCTET)).mT.contiguous()
+    return whole.unflatten(0, (-1, VEC8)).mT.contiguous()
 
 
 def _as_pytorchs(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    whole = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % OCTET))
+    whole = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % VEC8))
     return whole.to(dtype).permute(0, 3, 1, 2)

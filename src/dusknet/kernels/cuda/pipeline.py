@@ -8,11 +8,11 @@ from torch import Tensor
 
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.arguments import Divisor
-from dusknet.kernels.cuda.ending import Ending, EndingFields
+from dusknet.kernels.cuda.ending import Epilogue, EpilogueStruct
 from dusknet.kernels.cuda.nvrtc import Definitions
 from dusknet.kernels.cuda.pipeline_tiles import Tile
 from dusknet.kernels.cuda.weights import laid_out
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 from dusknet.kernels.maps import Launch
 
 _Windows = c_ubyte * driver.WINDOWS_BYTES
@@ -20,16 +20,16 @@ _Windows = c_ubyte * driver.WINDOWS_BYTES
 
 class _Convolution(Structure):
     _fields_ = (
-        *(("windows", _Windows), ("ending", EndingFields), ("weights", c_void_p)),
+        *(("windows", _Windows), ("ending", EpilogueStruct), ("weights", c_void_p)),
         *(("across", Divisor), ("tiles", c_uint)),
         *((name, c_int) for name in ("channels", "size", "rows", "columns", "padding")),
         ("to_alignment", c_ubyte * 64),
     )
 
 
-def convolve(tile: Tile, filters: Filters, x: Tensor, ending: Ending) -> Launch:
+def convolve(tile: Tile, filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
     geometry = filters.size, filters.stride, filters.padding
-    windows = driver.describe_windows(x, *geometry, tile.pixels, tile.depth)
+    windows = driver.encode_im2col_tensor_map(x, *geometry, tile.pixels, tile.depth)
     weights = laid_out(filters, x.device, _dealt, x.dtype, tile.filters, tile.depth)
     down, across = tile.covering(ending.fields.pixels.count, filters.count)
     job = _Convolution(
@@ -46,7 +46,7 @@ def convolve(tile: Tile, filters: Filters, x: Tensor, ending: Ending) -> Launch:
     return Launch(f"CUDA wgmma, {tile}", call, [weights, *ending.constants])
 
 
-def definitions(tile: Tile, ending: Ending) -> Definitions:
+def definitions(tile: Tile, ending: Epilogue) -> Definitions:
     return ending.defined_for(tile.filters) | tile.definitions
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dusknet.kernels.cuda.driver import Chip
 from dusknet.kernels.cuda.nvrtc import HOPPER
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 
 _SHARED_BYTES, _REGISTERS = 228 << 10, 64 << 10  # of a multiprocessor
 _RESERVED_BYTES, _BARRIER_BYTES, _MOST_STAGES = 1024, 512, 24  # for each block
@@ -20,14 +20,14 @@ class Tile(NamedTuple):
 
     row_tiles: int
     groups: int
-    team: int
+    process_group: int
     teams: int
     resident: int = 1
     depth: int = 64
 
     @property
     def pixels(self) -> int:
-        return 64 * self.row_tiles * self.team
+        return 64 * self.row_tiles * self.process_group
 
     @property
     def filters(self) -> int:
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 128 * self.team * self.teams + (128 if self._trades_registers else 32)
+        return 128 * self.process_group * self.teams + (128 if self._trades_registers else 32)
 
     @property
     def shared_bytes(self) -> int:
@@ -58,7 +58,7 @@ class Tile(NamedTuple):
 
     @property
     def _trades_registers(self) -> bool:
-        return self.resident == 1 and self.team * self.teams > 1
+        return self.resident == 1 and self.process_group * self.teams > 1
 
     @property
     def _stage_bytes(self) -> int:
@@ -79,7 +79,7 @@ _TILES = [
 ]
 
 
-def promising_tiles(filters: Filters, pixels: int, chip: Chip) -> list[Tile]:
+def promising_tiles(filters: ConvSpec, pixels: int, chip: Chip) -> list[Tile]:
     """The few that are worth timing."""
     reach = max(filters.size, filters.padding)
     if chip.capability != HOPPER or max(filters.stride) > _LONGEST_STRIDE or reach > _WIDEST_WINDOW:
@@ -89,7 +89,7 @@ def promising_tiles(filters: Filters, pixels: int, chip: Chip) -> list[Tile]:
         waves = -(-math.prod(tile.covering(pixels, filters.count)) // chip.multiprocessors)
         outputs, loaded = tile.pixels * tile.filters, tile.pixels + tile.filters
         products = filters.weight[0].size * max(outputs / _PRODUCTS, loaded / _LOADS)
-        ending, overlapping = outputs / tile.team / _ENDINGS, tile.teams * tile.resident
+        ending, overlapping = outputs / tile.process_group / _ENDINGS, tile.teams * tile.resident
         if overlapping == 1:
             return waves * (products + ending)
         return waves * max(products, ending / overlapping) + ending

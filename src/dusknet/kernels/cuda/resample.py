@@ -5,7 +5,7 @@ from ctypes import Structure, c_int
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import FLOAT_TYPES, OCTET, Divisor, Map, Pixels, flat_grid
+from dusknet.kernels.cuda.arguments import FLOAT_TYPES, VEC8, Divisor, Map, Pixels, flat_grid
 from dusknet.kernels.maps import Launch
 
 
@@ -21,7 +21,7 @@ def resample(
     x: Tensor, y: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
 ) -> Launch:
     """`padding` is the total of both sides."""
-    pixels, octets = Pixels.of(y), -(-x.shape[1] // OCTET)
+    pixels, octets = Pixels.of(y), -(-x.shape[1] // VEC8)
     maps = Map.of(x), Map.of(y), pixels, Divisor.of(octets), Divisor.of(repeats)
     job = _Resampling(*maps, *x.shape[2:], *stride, padding // 2)
     definitions: dict[str, int | str] = {"Float": FLOAT_TYPES[x.dtype], "SIZE": size}

@@ -24,14 +24,14 @@ class _Pooling(Structure):
     )
 
 
-def pack_signs(x: Tensor, signs: Tensor) -> Launch:
+def pack_bits(x: Tensor, signs: Tensor) -> Launch:
     """`x` may have any strides."""
     octets = Divisor.of(4 * signs.shape[1])
     job = _Packing(Map.of(x), Map.of(signs), Pixels.of(x), octets, x.shape[1])
     return _launch("pack_signs", job, 4 * signs.numel(), x.dtype, x.device)
 
 
-def pool_signs(
+def pool_bits(
     x: Tensor, pooled: Tensor, size: int, stride: tuple[int, int], padding: int
 ) -> Launch:
     """`padding` is the total of both sides."""

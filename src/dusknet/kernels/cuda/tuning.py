@@ -7,14 +7,14 @@ import torch
 from dusknet.kernels.cuda import nvrtc
 from dusknet.kernels.cuda.cache import cached
 from dusknet.kernels.maps import Launch
-from dusknet.notices import note_once
-from dusknet.timing import device_seconds
+from dusknet.notices import info_once
+from dusknet.timing import time_on_device
 
 _RUNS = 3
 _winners: dict[str, str] = {}  # for when the disk keeps nothing
 
 
-def fastest(
+def choose_fastest(
     problem: object,
     names: Sequence[str],
     launches: Callable[[], Mapping[str, Launch]],
@@ -25,8 +25,8 @@ def fastest(
         return names[0]
 
     def race() -> bytes:
-        note_once("timing the GPU kernels on this network's layers, to keep the fastest")
-        seconds = {name: device_seconds(x.run, device, _RUNS) for name, x in launches().items()}
+        info_once("timing the GPU kernels on this network's layers, to keep the fastest")
+        seconds = {name: time_on_device(x.run, device, _RUNS) for name, x in launches().items()}
         return min(seconds, key=seconds.__getitem__).encode()
 
     machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.version()

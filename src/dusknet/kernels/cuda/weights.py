@@ -6,13 +6,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from dusknet.kernels.filters import Filters
+from dusknet.kernels.filters import ConvSpec
 
 _in_use: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 
 def laid_out(
-    filters: Filters, device: torch.device, layout: Callable[..., Tensor], *options: Hashable
+    filters: ConvSpec, device: torch.device, layout: Callable[..., Tensor], *options: Hashable
 ) -> Tensor:
     """`layout(weights times gain, *options)`. Plans for different batch sizes share the result."""
     key = filters, device, layout, options

@@ -8,7 +8,7 @@ from dusknet.kernels.support import launch
 
 
 @triton.jit
-def _judge(
+def _scale_and_clip(
     scaled_norm: tl.tensor,
     state: tl.tensor,
     scale: tl.tensor,
@@ -37,7 +37,9 @@ def _judge(
         tl.store(state + 3, tl.where(stays, calm_steps + 1, 0))
 
 
-def judge(scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: tuple[int, ...]) -> Tensor:
+def scale_and_clip(
+    scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: tuple[int, ...]
+) -> Tensor:
     scale = state.new_empty(())
-    launch(_judge, (1,), scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
+    launch(_scale_and_clip, (1,), scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
     return scale

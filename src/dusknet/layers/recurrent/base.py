@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from dusknet.layers.base import Layer, Layout, Shape, Site
+from dusknet.layers.base import BuildContext, Layer, Shape, WeightsLayout
 from dusknet.layers.weighted import WeightedLayer
 from dusknet.ops.primitive import primitive
 
@@ -20,9 +20,9 @@ class Recurrent(Layer):
     from_input: WeightedLayer
     """The part that reads the input, and so needs no earlier step."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.steps = site.time_steps
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.steps = context.time_steps
         self.remembers = False
         """Whether a call starts from the state that the last one left, instead of from zero."""
         self._memory: State = ()
@@ -49,7 +49,7 @@ class Recurrent(Layer):
     def parts(self) -> list[WeightedLayer]:
         return [part for part in self.children() if isinstance(part, WeightedLayer)]
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [tensor for part in self.parts() for tensor in part.stored(layout)]
 
     def decayed(self) -> list[Tensor]:

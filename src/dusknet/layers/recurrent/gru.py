@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import Positive
-from dusknet.layers.base import Layout, Shape, Site
+from dusknet.layers.base import BuildContext, Shape, WeightsLayout
 from dusknet.layers.recurrent.base import Recurrent, State
 from dusknet.layers.recurrent.parts import DenseParts, split_gates, stored_gates
 
@@ -23,11 +23,14 @@ class Gru(Recurrent):
 
     forks_order_gates_differently = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o, parts = site.section.read(GruOptions), site.section.read(DenseParts)
-        self._squash, on_state = torch.tanh if o.tanh else torch.sigmoid, site.fed(Shape(o.output))
-        self.from_input = parts.make(site, 3 * o.output, "linear")
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o, parts = context.section.read(GruOptions), context.section.read(DenseParts)
+        self._squash, on_state = (
+            torch.tanh if o.tanh else torch.sigmoid,
+            context.fed(Shape(o.output)),
+        )
+        self.from_input = parts.make(context, 3 * o.output, "linear")
         self.from_state = parts.make(on_state, 2 * o.output, "linear")
         self.from_reset_state = parts.make(on_state, o.output, "linear")
 
@@ -41,7 +44,7 @@ class Gru(Recurrent):
         candidate = self._squash(candidate + self.from_reset_state(reset * last))
         return (candidate.lerp(last, update),)
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         on_input = stored_gates(self.from_input, layout, range(3), 3)
         on_state = stored_gates(self.from_state, layout, range(2), 2)
         on_state += self.from_reset_state.stored(layout)

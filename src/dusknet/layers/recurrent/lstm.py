@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported
-from dusknet.layers.base import Layout, Shape, Site
+from dusknet.layers.base import BuildContext, Shape, WeightsLayout
 from dusknet.layers.recurrent.base import Recurrent, State
 from dusknet.layers.recurrent.parts import (
     ConvolutionalParts,
@@ -41,11 +41,11 @@ class Lstm(Recurrent):
     states = 2
     forks_order_gates_differently = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        size, parts = site.section.read(LstmOptions).output, site.section.read(DenseParts)
-        self.from_state = parts.make(site.fed(Shape(size)), 4 * size, "linear")
-        self.from_input = parts.make(site, 4 * size, "linear")
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        size, parts = context.section.read(LstmOptions).output, context.section.read(DenseParts)
+        self.from_state = parts.make(context.fed(Shape(size)), 4 * size, "linear")
+        self.from_input = parts.make(context, 4 * size, "linear")
 
     def blank(self, driven: Tensor) -> Tensor:
         return torch.zeros_like(split_gates(driven, 4)[0])
@@ -56,7 +56,7 @@ class Lstm(Recurrent):
         cell = torch.addcmul(keep.sigmoid() * cell, admit.sigmoid(), candidate.tanh())
         return show.sigmoid() * cell.tanh(), cell
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         order = _PJREDDIES_ORDER if layout.pjreddies_gates else _GATES
         return [t for part in self.parts() for t in stored_gates(part, layout, order, 4)]
 
@@ -65,20 +65,20 @@ class ConvLstm(Recurrent):
     ignored_options = ("shortcut", "time_normalizer")  # they act only with `bottleneck`
     states = 2
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        o = self.options = site.section.read(ConvLstmOptions)
-        parts, on_state = site.section.read(ConvolutionalParts), site.fed(Shape(o.output))
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(ConvLstmOptions)
+        parts, on_state = context.section.read(ConvolutionalParts), context.fed(Shape(o.output))
         if o.output % parts.groups:
-            raise site.section.error(f"groups must divide output={o.output}", "groups")
+            raise context.section.error(f"groups must divide output={o.output}", "groups")
         self._groups, self._limit = parts.groups, o.state_constrain
         if self._limit is None:
-            self._limit = _LIMIT_FOR_EACH_STEP * site.time_steps
+            self._limit = _LIMIT_FOR_EACH_STEP * context.time_steps
         if o.peephole:
             self.from_last_cell = parts.make(on_state, 2 * o.output, o.activation)
             self.from_cell = parts.make(on_state, o.output, o.activation)
         self.from_state = parts.make(on_state, 4 * o.output, o.activation)
-        self.from_input = parts.make(site, 4 * o.output, o.activation)
+        self.from_input = parts.make(context, 4 * o.output, o.activation)
 
     def blank(self, driven: Tensor) -> Tensor:
         return torch.zeros_like(split_gates(driven, 4)[0])
@@ -97,7 +97,7 @@ class ConvLstm(Recurrent):
         hidden = show.sigmoid() * activate(cell, o.lstm_activation)
         return hidden, cell.clamp(-self._limit, self._limit) if self._limit else cell
 
-    def stored(self, layout: Layout) -> list[Tensor]:
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
         tensors = []
         for part in self.parts():
             gates = len(part.bias) // self.options.output

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Layout, Site
+from dusknet.layers.base import BuildContext, WeightsLayout
 from dusknet.layers.connected import Connected, ConnectedOptions
 from dusknet.layers.convolutional import Convolutional, ConvolutionalOptions
 from dusknet.layers.weighted import WeightedLayer
@@ -17,11 +17,11 @@ from dusknet.ops.activations import Activation
 class DenseParts:
     batch_normalize: bool = False
 
-    def make(self, site: Site, outputs: int, activation: Activation) -> WeightedLayer:
+    def make(self, context: BuildContext, outputs: int, activation: Activation) -> WeightedLayer:
         options = ConnectedOptions(
             output=outputs, activation=activation, batch_normalize=self.batch_normalize
         )
-        return Connected(site, options)
+        return Connected(context, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +35,9 @@ class ConvolutionalParts:
     padding: NonNegative = 0
     xnor: bool = False
 
-    def make(self, site: Site, outputs: int, activation: Activation) -> WeightedLayer:
+    def make(self, context: BuildContext, outputs: int, activation: Activation) -> WeightedLayer:
         options = ConvolutionalOptions(filters=outputs, activation=activation, **vars(self))
-        return Convolutional(site, options)
+        return Convolutional(context, options)
 
 
 def split_gates(y: Tensor, gates: int, groups: int = 1) -> list[Tensor]:
@@ -47,7 +47,7 @@ def split_gates(y: Tensor, gates: int, groups: int = 1) -> list[Tensor]:
 
 
 def stored_gates(
-    part: WeightedLayer, layout: Layout, order: Iterable[int], gates: int, groups: int = 1
+    part: WeightedLayer, layout: WeightsLayout, order: Iterable[int], gates: int, groups: int = 1
 ) -> list[Tensor]:
     """A weights file holds each of those gates as a layer of its own."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive
-from dusknet.layers.base import Shape, Site
+from dusknet.layers.base import BuildContext, Shape
 from dusknet.layers.recurrent.base import Recurrent, State, each_step
 from dusknet.layers.recurrent.parts import ConvolutionalParts, DenseParts
 from dusknet.ops.activations import Activation
@@ -40,15 +40,15 @@ class PjreddiesOptions:
 class _Simple(Recurrent):
     def __init__(
         self,
-        site: Site,
+        context: BuildContext,
         o: RnnOptions,
         parts: DenseParts | ConvolutionalParts,
         state_activation: Activation,
     ) -> None:
-        super().__init__(site)
+        super().__init__(context)
         self.shortcut, hidden = o.shortcut, o.hidden or o.output
-        on_state = site.fed(Shape(hidden))
-        self.from_input = parts.make(site, hidden, o.activation)
+        on_state = context.fed(Shape(hidden))
+        self.from_input = parts.make(context, hidden, o.activation)
         self.from_state = parts.make(on_state, hidden, state_activation)
         self.to_output = parts.make(on_state, o.output, o.activation)
 
@@ -62,16 +62,16 @@ class _Simple(Recurrent):
 
 
 class Rnn(_Simple):
-    def __init__(self, site: Site) -> None:
-        o, parts = site.section.read(DenseOptions), site.section.read(DenseParts)
-        super().__init__(site, o, parts, _STATE_ACTIVATIONS.get(o.logistic, o.activation))
+    def __init__(self, context: BuildContext) -> None:
+        o, parts = context.section.read(DenseOptions), context.section.read(DenseParts)
+        super().__init__(context, o, parts, _STATE_ACTIVATIONS.get(o.logistic, o.activation))
 
 
 class Crnn(_Simple):
-    def __init__(self, site: Site) -> None:
-        o, parts = site.section.read(RnnOptions), site.section.read(ConvolutionalParts)
-        his = site.section.read(PjreddiesOptions)
+    def __init__(self, context: BuildContext) -> None:
+        o, parts = context.section.read(RnnOptions), context.section.read(ConvolutionalParts)
+        his = context.section.read(PjreddiesOptions)
         if his.output_filters or his.hidden_filters:
             o = replace(o, output=his.output_filters or o.output, hidden=his.hidden_filters)
             parts = replace(parts, pad=True)
-        super().__init__(site, o, parts, o.activation)
+        super().__init__(context, o, parts, o.activation)

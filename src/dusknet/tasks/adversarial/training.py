@@ -13,35 +13,35 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from dusknet.data.chance import Purpose, reseed
+from dusknet.data.chance import RngStream, reseed
 from dusknet.data.class_labels import ClassifiedImages
 from dusknet.data.fitting import check_takes_images
-from dusknet.data.loader import Batches, Feed, class_batches
-from dusknet.devices import computing_on
-from dusknet.drawing.sheets import tiled
-from dusknet.drawing.tensors import as_picture
-from dusknet.errors import DusknetError, located
-from dusknet.formats.lists import read_images_in
+from dusknet.data.loader import Batches, LoaderConfig, load_classification_batches
+from dusknet.devices import compute_on
+from dusknet.drawing.sheets import tile_pictures
+from dusknet.drawing.tensors import to_picture
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.lists import list_images
 from dusknet.layers.base import INPUT, LossLayer, Shape
 from dusknet.network import Network
 from dusknet.notices import log
 from dusknet.settings import Settings
-from dusknet.tasks.adversarial.generating import unit_noise
-from dusknet.tasks.starting import RunOptions, Start, starting
-from dusknet.training.adversarial import AdversarialTrainer, Rule, image_layer
-from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.run import Run, Watcher
+from dusknet.tasks.adversarial.generating import sample_noise
+from dusknet.tasks.starting import TrainOptions, TrainSession, open_session
+from dusknet.training.adversarial import AdversarialLoss, AdversarialTrainer, find_image_layer
+from dusknet.training.checkpoints import CheckpointWriter
+from dusknet.training.run import Callback, TrainJob
 
 _COLUMNS, _ROWS_OF_NOISE = 8, 4
 
 
-class Files(NamedTuple):
+class NetworkFiles(NamedTuple):
     cfg: str
     weights: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdversarialOptions(RunOptions):
+class AdversarialOptions(TrainOptions):
     file: str
     """A list or a folder of training images."""
     backup: str = "backup"
@@ -56,42 +56,52 @@ class StyleOptions(AdversarialOptions):
 
 
 def train_image_to_image(
-    generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
+    generator: NetworkFiles,
+    discriminator: NetworkFiles,
+    options: AdversarialOptions,
+    callback: Callback,
 ) -> Path:
     """The generator gets each real image at its own size, and in grey if it takes one channel."""
-    with starting(options) as start:
+    with open_session(options) as start:
         pair = _Pair(start, generator, discriminator, options)
         check_takes_images(pair.generator)
-        rule = Rule(own_loss=True, adversarial_weight=options.adversarial_weight)
+        rule = AdversarialLoss(own_loss=True, adversarial_weight=options.adversarial_weight)
         shape = pair.generator.shapes[INPUT]
 
         def reduced(real: Tensor) -> Tensor:
             if shape.channels == 1:
-                real = in_grey(real)
+                real = to_grey(real)
             return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
 
-        return pair.train(rule, partial(pair.from_real, reduced), watcher)
+        return pair.train(rule, partial(pair.from_real, reduced), callback)
 
 
 def train_from_noise(
-    generator: Files, discriminator: Files, options: AdversarialOptions, watcher: Watcher
+    generator: NetworkFiles,
+    discriminator: NetworkFiles,
+    options: AdversarialOptions,
+    callback: Callback,
 ) -> Path:
-    with starting(options) as start:
+    with open_session(options) as start:
         pair = _Pair(start, generator, discriminator, options)
-        rule = Rule(shuffles=False, adversarial_weight=options.adversarial_weight)
-        return pair.train(rule, pair.from_noise, watcher)
+        rule = AdversarialLoss(shuffles=False, adversarial_weight=options.adversarial_weight)
+        return pair.train(rule, pair.from_noise, callback)
 
 
 def train_style(
-    features: Files, generator: Files, discriminator: Files, options: StyleOptions, watcher: Watcher
+    features: NetworkFiles,
+    generator: NetworkFiles,
+    discriminator: NetworkFiles,
+    options: StyleOptions,
+    callback: Callback,
 ) -> Path:
-    with starting(options) as start:
+    with open_session(options) as start:
         pair = _Pair(start, generator, discriminator, options)
         if (shape := pair.generator.shapes[INPUT]) != pair.image:
             cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
             raise pair.generator.net_section.error(cause, "width")
-        styles = read_images_in(options.style)
-        rule = Rule(
+        styles = list_images(options.style)
+        rule = AdversarialLoss(
             real=0.99,
             fake=0.01,
             adversarial_weight=options.adversarial_weight,
@@ -99,73 +109,83 @@ def train_style(
             feature_weight=options.feature_weight,
         )
 
-        def batches(feed: Feed) -> Batches:
-            contents = pair.crops(pair.images, pair.generator.settings, feed)
+        def batches(config: LoaderConfig) -> Batches:
+            contents = pair.crops(pair.images, pair.generator.settings, config)
             examples = pair.crops(
-                styles, pair.generator.settings, feed._replace(seed=feed.seed + 1)
+                styles, pair.generator.settings, config._replace(seed=config.seed + 1)
             )
             with closing(contents), closing(examples):
                 yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
 
-        return pair.train(rule, batches, watcher)
+        return pair.train(rule, batches, callback)
 
 
-def in_grey(images: Tensor) -> Tensor:
+def to_grey(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, 1)
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 class _Pair:
     def __init__(
-        self, start: Start, generator: Files, discriminator: Files, options: AdversarialOptions
+        self,
+        start: TrainSession,
+        generator: NetworkFiles,
+        discriminator: NetworkFiles,
+        options: AdversarialOptions,
     ) -> None:
         self._start, self._options = start, options
         self.device = start.device
         self.generator = start.network(*generator)
         self.discriminator = start.network(*discriminator)
-        self._layer = image_layer(self.generator)
+        self._layer = find_image_layer(self.generator)
         self.image = self.generator.shapes[self._layer]
         if not any(list(each.parameters()) for each in self.generator.layers[: self._layer + 1]):
             cause = "this first layer with three channels is the image, but no weights lead to it"
             raise self.generator.layers[self._layer].section.error(cause)
-        self.images = read_images_in(options.file)
+        self.images = list_images(options.file)
         self._shown: tuple[Tensor, Tensor] | None = None
 
-    def crops(self, images: list[Path], recipe: Settings, feed: Feed) -> Batches:
+    def crops(self, images: list[Path], recipe: Settings, config: LoaderConfig) -> Batches:
         """Augmented as a classifier's are, at the size of the generated image."""
         channels, height, width = self.image
         batch = self.generator.settings.batch
         settings = replace(recipe, channels=channels, height=height, width=width, batch=batch)
-        return class_batches(
-            ClassifiedImages(images, np.zeros(len(images), int)), settings, 1, feed
+        return load_classification_batches(
+            ClassifiedImages(images, np.zeros(len(images), int)), settings, 1, config
         )
 
-    def from_real(self, inputs: Callable[[Tensor], Tensor], feed: Feed) -> Batches:
-        with closing(self.crops(self.images, self.generator.settings, feed)) as crops:
+    def from_real(self, inputs: Callable[[Tensor], Tensor], config: LoaderConfig) -> Batches:
+        with closing(self.crops(self.images, self.generator.settings, config)) as crops:
             yield from ((inputs(real), real) for real, _ in crops)
 
-    def from_noise(self, feed: Feed) -> Batches:
+    def from_noise(self, config: LoaderConfig) -> Batches:
         batch, shape = self.generator.settings.batch, self.generator.shapes[INPUT]
-        with closing(self.crops(self.images, self.discriminator.settings, feed)) as crops:
-            for iteration, (real, _) in zip(feed.iterations, crops, strict=True):
-                reseed(self.device, feed.seed, Purpose.GENERATOR_INPUT, iteration)
-                yield unit_noise(batch, shape, self.device)[feed.share.of(batch)], real
+        with closing(self.crops(self.images, self.discriminator.settings, config)) as crops:
+            for iteration, (real, _) in zip(config.iterations, crops, strict=True):
+                reseed(self.device, config.seed, RngStream.GENERATOR_INPUT, iteration)
+                yield sample_noise(batch, shape, self.device)[config.shard.of(batch)], real
 
-    def train(self, rule: Rule, batches: Callable[[Feed], Batches], watcher: Watcher) -> Path:
+    def train(
+        self, rule: AdversarialLoss, batches: Callable[[LoaderConfig], Batches], callback: Callback
+    ) -> Path:
         later = self.generator.layers[self._layer + 1 :]
         if not rule.own_loss and any(not isinstance(each, LossLayer) for each in later):
             later[0].section.warn(
                 "the image is taken before this layer, so the rest is not trained"
             )
         nets = self.generator, self.discriminator
-        trainer = AdversarialTrainer(*nets, rule, self._options.precision, self._start.team)
-        checkpoints = Checkpoints(nets, Path(self._options.backup), samples=self._samples)
+        trainer = AdversarialTrainer(
+            *nets, rule, self._options.precision, self._start.process_group
+        )
+        checkpoints = CheckpointWriter(nets, Path(self._options.backup), samples=self._samples)
         keeping = partial(self._keeping_the_first, batches)
-        run = Run("adversarial", len(self.images), keeping, checkpoints)
-        return self._start.train(trainer, run, watcher)
+        run = TrainJob("adversarial", len(self.images), keeping, checkpoints)
+        return self._start.train(trainer, run, callback)
 
-    def _keeping_the_first(self, batches: Callable[[Feed], Batches], feed: Feed) -> Batches:
-        with closing(batches(feed)) as made:
+    def _keeping_the_first(
+        self, batches: Callable[[LoaderConfig], Batches], config: LoaderConfig
+    ) -> Batches:
+        with closing(batches(config)) as made:
             for batch in made:
                 self._shown = self._shown or batch
                 yield batch
@@ -177,14 +197,14 @@ class _Pair:
         inputs, real = self._shown
         from_noise = min(inputs.shape[2:]) == 1 or inputs.shape[1] not in (1, 3)
         inputs = inputs[: _COLUMNS * (_ROWS_OF_NOISE if from_noise else 1)].float()
-        with torch.no_grad(), computing_on(self.device):
+        with torch.no_grad(), compute_on(self.device):
             (made,) = self.generator.eval().walk(inputs, [self._layer])
         rows = [made] if from_noise else [F.interpolate(inputs, made.shape[2:]), made]
         images = [image for row in (*rows, real[:_COLUMNS]) for image in row]
-        return tiled([*map(as_picture, images)], min(_COLUMNS, len(real)))
+        return tile_pictures([*map(to_picture, images)], min(_COLUMNS, len(real)))
 
 
-def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network:
+def _feature_network(files: NetworkFiles, image: Shape, dialect: str | None) -> Network:
     # Random filters must be the same in every process, and on resuming.
     torch.default_generator.manual_seed(0)
     net = Network.from_cfg(files.cfg, dialect)
@@ -192,7 +212,7 @@ def _feature_network(files: Files, image: Shape, dialect: str | None) -> Network
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)
     if files.weights is None:
         log.warning(
-            located("has no weights, so the features are those of random filters", files.cfg)
+            add_location("has no weights, so the features are those of random filters", files.cfg)
         )
     else:
         net.load_weights(files.weights)

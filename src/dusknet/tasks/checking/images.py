@@ -6,23 +6,23 @@ from pathlib import Path
 from zlib import crc32
 
 from dusknet import limits
-from dusknet.errors import DusknetError, located
-from dusknet.formats.image_headers import plain_size
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.image_headers import parse_image_size
 from dusknet.formats.images import read_image
-from dusknet.notices import Tally
+from dusknet.notices import WarningCounter
 
 Fingerprints = dict[tuple[int, int], Path]
 
 _START, _END = 1 << 16, 16
 
 
-def examine_images(images: list[Path], decode: bool, tally: Tally) -> Fingerprints:
+def examine_images(images: list[Path], decode: bool, tally: WarningCounter) -> Fingerprints:
     """Unless asked, a file is decoded only if its two ends leave a doubt."""
     prints: Fingerprints = {}
     for image in images:
         try:
             start, end, length = _ends(image)
-            size = None if decode else plain_size(start, end)
+            size = None if decode else parse_image_size(start, end)
             if size is None or size[0] * size[1] > limits.IMAGE_PIXELS:
                 read_image(image)
         except DusknetError as error:
@@ -32,12 +32,12 @@ def examine_images(images: list[Path], decode: bool, tally: Tally) -> Fingerprin
     return prints
 
 
-def warn_of_overlap(train: Fingerprints, valid: Fingerprints, tally: Tally) -> None:
+def warn_of_overlap(train: Fingerprints, valid: Fingerprints, tally: WarningCounter) -> None:
     for key, image in valid.items():
         if (twin := train.get(key)) and filecmp.cmp(image, twin, shallow=False):
             cause = "is trained on too" + f", as {twin}" * (twin != image)
             tally.warn(
-                "images in both splits", located(f"{cause}, which flatters the score", image)
+                "images in both splits", add_location(f"{cause}, which flatters the score", image)
             )
 
 

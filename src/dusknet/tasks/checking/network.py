@@ -6,9 +6,9 @@ from typing import Any
 
 from dusknet.network import Network
 from dusknet.tasks.checking.findings import Findings
-from dusknet.tasks.classifier.guessing import class_count
-from dusknet.tasks.detector.finding import last_head
-from dusknet.tasks.starting import check_batch, check_iterations, train_on_still_images
+from dusknet.tasks.classifier.guessing import count_classes
+from dusknet.tasks.detector.finding import get_head_options
+from dusknet.tasks.starting import check_batch, check_iterations, require_single_frames
 
 
 def examine(cfg: str, weights: str | None = None) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def examine(cfg: str, weights: str | None = None) -> dict[str, Any]:
             check_batch(net)
         with findings.gathering():
             net.check_trainable()
-            train_on_still_images(net)
+            require_single_frames(net)
         with findings.gathering():
             if weights:
                 net.load_weights(weights, partial=True)
@@ -39,7 +39,7 @@ def _facts(net: Network) -> dict[str, Any]:
         for index, head in net.heads.items()
         for anchor in head.own_anchors()
     }
-    classes = last_head(net).classes if net.heads else class_count(net)
+    classes = get_head_options(net).classes if net.heads else count_classes(net)
     return {
         "detects": bool(net.heads),
         "classes": classes,

@@ -15,16 +15,16 @@ from PIL import Image
 from dusknet.data.class_labels import read_classified_images
 from dusknet.data.dataset import NO_BOXES, read_labelled_images
 from dusknet.drawing.boxes import draw_truth
-from dusknet.drawing.captions import captioned
-from dusknet.drawing.sheets import tiled
-from dusknet.errors import DusknetError, located
+from dusknet.drawing.captions import draw_caption
+from dusknet.drawing.sheets import tile_pictures
+from dusknet.errors import DusknetError, add_location
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import read_image
 from dusknet.formats.labels import Truth
 from dusknet.formats.lists import read_names
 from dusknet.formats.text import read_lines
-from dusknet.metrics.anchors import best_fits
-from dusknet.notices import Tally, log
+from dusknet.metrics.anchors import match_anchors
+from dusknet.notices import WarningCounter, log
 from dusknet.tasks.checking.findings import Finding, Findings
 from dusknet.tasks.checking.images import examine_images, warn_of_overlap
 
@@ -63,7 +63,7 @@ class BoxSizes:
     mean_fit: float
 
 
-class Checkup:
+class ProjectCheck:
     def __init__(self, data: str, cfg: str, weights: str | None, decode: bool) -> None:
         self.findings = findings = Findings()
         self.names: list[str] = []
@@ -86,10 +86,10 @@ class Checkup:
                 pixels = np.asarray(picture.resize([max(1, int(scale * n)) for n in picture.size]))
                 if split.labels is None:
                     name = self.names[split.classes[number]]
-                    pictures.append(Image.fromarray(captioned(pixels, [name])))
+                    pictures.append(Image.fromarray(draw_caption(pixels, [name])))
                 else:
                     pictures.append(draw_truth(pixels, split.labels[number], self.names))
-        return tiled(pictures, _COLUMNS) if pictures else None
+        return tile_pictures(pictures, _COLUMNS) if pictures else None
 
     def _examine_network(self, cfg: str, weights: str | None) -> NetworkFacts:
         command = [sys.executable, "-m", f"{__package__}.network", cfg, *filter(None, [weights])]
@@ -97,7 +97,7 @@ class Checkup:
         if result.returncode:
             last_words = result.stderr.strip().rpartition("\n")[2]
             with self.findings.gathering():
-                log.error(located(f"could not be checked: {last_words}", cfg))
+                log.error(add_location(f"could not be checked: {last_words}", cfg))
             return NetworkFacts()
         answer = json.loads(result.stdout)
         self.findings.found |= dict.fromkeys(Finding(*each) for each in answer["findings"])
@@ -115,7 +115,7 @@ class Checkup:
             with self.findings.gathering():
                 listing = data.file(key) if key == "train" else data.validation_list()
                 self._read_split(key, listing, classes, detects)
-        with Tally() as tally:
+        with WarningCounter() as tally:
             prints = [examine_images(each.images, decode, tally) for each in self.splits.values()]
             if len(prints) == 2 and data.options.valid:
                 warn_of_overlap(prints[0], prints[1], tally)
@@ -134,24 +134,24 @@ class Checkup:
             self.splits[key] = Split(classified.images, classified.classes)
 
     def _examine_training_set(self, train: Split, listing: Path) -> None:
-        with Tally() as tally:
+        with WarningCounter() as tally:
             for absent in sorted({*range(len(self.names))} - {*np.unique(train.classes)}):
                 cause = f"has no example of class {absent}, {self.names[absent]}"
-                tally.warn("classes without examples", located(cause, listing))
+                tally.warn("classes without examples", add_location(cause, listing))
         if not (self._net.anchors and self._net.size):
             return
         sizes = np.concatenate(train.labels or [NO_BOXES])[:, 2:4] * np.array(self._net.size)
         anchors = np.array(sorted(self._net.anchors, key=np.prod)) * self._net.size
-        fits, best = best_fits(sizes, anchors)
+        fits, best = match_anchors(sizes, anchors)
         percentiles = np.percentile(sizes, (5, 50, 95), axis=0)
         counts = np.bincount(best, minlength=len(anchors))
         self.box_sizes = BoxSizes(percentiles, anchors, counts, float(fits.mean()))
         idle = np.reshape(self._net.idle_anchors, (-1, 2))
-        untrained = best_fits(sizes, np.vstack([anchors, idle]))[1] >= len(anchors)
+        untrained = match_anchors(sizes, np.vstack([anchors, idle]))[1] >= len(anchors)
         for share, flaw in (
             (untrained.mean(), "fit an anchor best that is in no mask=, and may not be trained on"),
             ((fits < _POOR_FIT).mean(), "fit no anchor well; see `dusknet detector calc_anchors`"),
             ((sizes.min(1) < _TINY_PIXELS).mean(), f"are under {_TINY_PIXELS} pixels in the input"),
         ):
             if share > _NOTABLE_SHARE:
-                log.warning(located(f"{share:.0%} of its boxes {flaw}", listing))
+                log.warning(add_location(f"{share:.0%} of its boxes {flaw}", listing))

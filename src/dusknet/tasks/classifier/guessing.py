@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
-from dusknet.data.fitting import as_input, check_takes_images
-from dusknet.data.scanning import batch_size, readable_batches
+from dusknet.data.fitting import check_takes_images, to_input
+from dusknet.data.scanning import choose_batch_size, read_batches
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels
 from dusknet.network import Network
-from dusknet.tasks.classifier.views import Views, centre, letter_boxed
+from dusknet.tasks.classifier.views import Views, crop_centre, letterbox
 
 
-def class_count(net: Network) -> int:
+def count_classes(net: Network) -> int:
     """Raises if the network is no classifier."""
     if net.heads:
         raise DusknetError("is a detector, not a classifier", net.net_section.path)
@@ -27,18 +27,18 @@ def class_count(net: Network) -> int:
 
 class Classifier:
     def __init__(self, engine: Engine) -> None:
-        self.classes = class_count(engine.net)
+        self.classes = count_classes(engine.net)
         self._engine, self._net = engine.for_still_images(), engine.net
-        self.batch = batch_size(engine.net.settings, engine.device)
+        self.batch = choose_batch_size(engine.net.settings, engine.device)
         boxed = engine.net.dialect.letter_box
-        self.usual_views: Views = letter_boxed if boxed else centre
+        self.usual_views: Views = letterbox if boxed else crop_centre
 
     def probabilities(self, images: Sequence[Pixels], views: Views) -> Tensor:
         """(images, classes), on the host. Views of one size run together."""
         s, device = self._net.settings, self._engine.device
         by_size: dict[torch.Size, list[tuple[int, Tensor]]] = defaultdict(list)
         for number, image in enumerate(images):
-            for view in views(as_input(image, s.channels, device), (s.width, s.height)):
+            for view in views(to_input(image, s.channels, device), (s.width, s.height)):
                 by_size[view.shape].append((number, view))
 
         totals, counts = torch.zeros(len(images), self.classes), torch.zeros(len(images), 1)
@@ -52,7 +52,7 @@ class Classifier:
 
     def scan(self, paths: Sequence[Path], views: Views) -> Iterator[tuple[int, Tensor]]:
         """Each readable file's index and probabilities."""
-        for images in readable_batches(paths, self.batch):
+        for images in read_batches(paths, self.batch):
             yield from zip(images, self.probabilities([*images.values()], views), strict=True)
 
     def _answers(self, inputs: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Classifier:
         return output.cpu()
 
 
-def best(probabilities: Tensor, top: int) -> list[tuple[int, float]]:
+def take_top_k(probabilities: Tensor, top: int) -> list[tuple[int, float]]:
     """The likeliest classes, in order, with their probabilities."""
     values, classes = probabilities.topk(min(top, len(probabilities)))
     return list(zip(classes.tolist(), values.tolist(), strict=True))

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.data.dataset import read_image_labels
-from dusknet.errors import DusknetError, located
+from dusknet.errors import DusknetError, add_location
 from dusknet.formats.annotations import Annotated, read_coco, read_voc
 from dusknet.formats.images import StoredImage, inspect_image
-from dusknet.formats.labels import Truth, label_path
-from dusknet.notices import Tally, log
-from dusknet.tasks.creating.splitting import split_named
+from dusknet.formats.labels import Truth, find_label_path
+from dusknet.notices import WarningCounter, log
+from dusknet.tasks.creating.splitting import parse_split_name
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Imported:
 def import_boxes(folder: Path, files: list[Path], images: list[Path], names: list[str]) -> Imported:
     """Darknet's label files win over the other formats, and are never changed."""
     labels, converted, difficult = {}, [], {}
-    with Tally() as tally:
+    with WarningCounter() as tally:
         foreign, their_names = _foreign(files, images, tally)
         names = names or their_names
         numbers = {name: number for number, name in enumerate(names)}
-        label_files = {image: label_path(image) for image in images}
+        label_files = {image: find_label_path(image) for image in images}
         _check_label_files_differ(label_files, foreign)
         for image, own in label_files.items():
             entry, theirs = foreign.get(image), None
@@ -52,7 +52,7 @@ def import_boxes(folder: Path, files: list[Path], images: list[Path], names: lis
                 cause = (
                     f"has other classes than {entry.source}, and is used; delete it to convert anew"
                 )
-                tally.warn("label files that disagree", located(cause, own))
+                tally.warn("label files that disagree", add_location(cause, own))
     if not any(map(len, labels.values())):
         cause = "holds no boxes in Darknet's, COCO's or VOC's format; for folders of classes, add"
         raise DusknetError(f"{cause} -from classifier", folder)
@@ -60,7 +60,7 @@ def import_boxes(folder: Path, files: list[Path], images: list[Path], names: lis
         classes = 1 + int(max(truth[:, 4].max(initial=0) for truth in labels.values()))
         names = [f"class{number}" for number in range(classes)]
         cause = "holds no file of names, so the classes are numbered; see -names"
-        log.warning(located(cause, folder))
+        log.warning(add_location(cause, folder))
     sources = {image: entry.source for image, entry in foreign.items()}
     return Imported(names, labels, converted, sources, difficult)
 
@@ -78,7 +78,7 @@ def _check_label_files_differ(
 
 
 def _foreign(
-    files: list[Path], images: list[Path], tally: Tally
+    files: list[Path], images: list[Path], tally: WarningCounter
 ) -> tuple[dict[Path, Annotated], list[str]]:
     entries: list[Annotated] = []
     names: list[str] = []
@@ -103,10 +103,10 @@ def _foreign(
         matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
         if len(matches) != 1:
             cause = f"{len(matches)} images match {named}, so its boxes are skipped"
-            tally.warn("annotations without one image", located(cause, entry.source))
+            tally.warn("annotations without one image", add_location(cause, entry.source))
         elif (first := found.setdefault(matches[0], entry)).boxes != entry.boxes:
             cause = f"{first.source} has other boxes for {named}, and those are used"
-            tally.warn("images annotated twice", located(cause, entry.source))
+            tally.warn("images annotated twice", add_location(cause, entry.source))
     return found, list(dict.fromkeys(names))
 
 
@@ -140,7 +140,7 @@ def _get_part(image: Path, position: int) -> str | None:
 
 
 def _get_split(image: Path) -> str | None:
-    return split_named(*image.parent.parts[::-1])
+    return parse_split_name(*image.parent.parts[::-1])
 
 
 def _find_candidates(entry: Annotated, index: _ImageIndex) -> list[list[Path]]:
@@ -160,11 +160,11 @@ def _nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
             if len(group.images) == 1 or not (alike := group.select(_get_part, part, position)):
                 break
             group = alike
-    return (group.select(_get_split, split_named(source.stem)) or group).images
+    return (group.select(_get_split, parse_split_name(source.stem)) or group).images
 
 
 def _as_truth(
-    entry: Annotated, image: Path, numbers: dict[str, int], tally: Tally
+    entry: Annotated, image: Path, numbers: dict[str, int], tally: WarningCounter
 ) -> tuple[Truth, Truth]:
     """Return the plain boxes and the difficult ones, as fractions of the upright image."""
     stored = inspect_image(image)
@@ -179,7 +179,7 @@ def _as_truth(
         else:
             flaw = "has no area in the image" if name in numbers else "is not among the names"
             cause = f"the box {name!r} at {corners} in {image.name} {flaw}; skipped"
-            tally.warn("unusable boxes", located(cause, entry.source))
+            tally.warn("unusable boxes", add_location(cause, entry.source))
     return np.array(plain, np.float32).reshape(-1, 5), np.array(difficult, np.float32).reshape(
         -1, 5
     )

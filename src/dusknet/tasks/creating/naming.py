@@ -15,7 +15,7 @@ _NAMES_KEY = re.compile(r"""(?m)(^|[{,]\s*)["']?names["']?\s*:""")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
-def names_among(files: list[Path]) -> list[str]:
+def find_class_names(files: list[Path]) -> list[str]:
     found = [(path, names) for path in files if (names := _read_names_if_any(path))]
     for path, names in found[1:]:
         if names != found[0][1]:
@@ -23,7 +23,7 @@ def names_among(files: list[Path]) -> list[str]:
     return found[0][1] if found else []
 
 
-def names_in(path: Path) -> list[str]:
+def read_class_names(path: Path) -> list[str]:
     """One a line, or those under `names` in a YAML file, or those that a .data file points to."""
     if path.suffix.lower() in _YAML_SUFFIXES:
         return _read_yaml_names(path)

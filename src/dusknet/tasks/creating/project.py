@@ -12,21 +12,21 @@ from dusknet.data.dataset import NO_BOXES
 from dusknet.errors import DusknetError
 from dusknet.formats.cfg_editing import CfgText
 from dusknet.formats.files import make_folder, write_text
-from dusknet.formats.labels import Truth, label_path, write_labels
-from dusknet.formats.lists import files_in, read_images_in
+from dusknet.formats.labels import Truth, find_label_path, write_labels
+from dusknet.formats.lists import list_files, list_images
 from dusknet.formats.text import UNDECODED
 from dusknet.network import Network
-from dusknet.notices import quietly
+from dusknet.notices import silence_log
 from dusknet.tasks.creating import tailoring
 from dusknet.tasks.creating.importing import Imported, import_boxes
-from dusknet.tasks.creating.naming import names_among, names_in
-from dusknet.tasks.creating.splitting import split, split_named, voc_splits
+from dusknet.tasks.creating.naming import find_class_names, read_class_names
+from dusknet.tasks.creating.splitting import parse_split_name, read_voc_splits, split_images
 
 _MASK_FOLDERS = "SegmentationClass", "SegmentationObject"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class CreateOptions:
     template: Path
     weights: str | None = None
     """Made for the template."""
@@ -36,17 +36,17 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Created:
+class CreatedProject:
     task: str
     files: list[Path]
     """The .data file, the cfg, and any weights to start from."""
     notes: list[str]
 
 
-def create_project(folder: Path, wishes: Wishes) -> Created:
+def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     if not folder.is_dir():
         raise DusknetError("is not a folder", folder)
-    base = re.sub(r"[^\w-]+", "_", wishes.name or folder.resolve().name)
+    base = re.sub(r"[^\w-]+", "_", options.name or folder.resolve().name)
     endings = ".data", ".cfg", ".names", "_train.txt", "_valid.txt", ".start.weights"
     data, cfg, names_file, train_file, valid_file, start = files = [
         folder / (base + e) for e in endings
@@ -55,10 +55,10 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     difficult_file = difficult_folder.with_suffix(".txt")
     if taken := next(filter(Path.exists, [*files, difficult_folder, difficult_file]), None):
         raise DusknetError("exists already; give the project another -name", taken)
-    template, text = Network.from_cfg(wishes.template), CfgText(wishes.template)
-    if wishes.weights:
-        template.load_weights(wishes.weights, partial=True)
-    images = [each for each in read_images_in(folder) if each.parent.name not in _MASK_FOLDERS]
+    template, text = Network.from_cfg(options.template), CfgText(options.template)
+    if options.weights:
+        template.load_weights(options.weights, partial=True)
+    images = [each for each in list_images(folder) if each.parent.name not in _MASK_FOLDERS]
     if len(images) < 2:
         raise DusknetError("needs at least two images: one to train on and one to score", folder)
     for image in images:
@@ -67,28 +67,32 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
             raise DusknetError(cause, UNDECODED.sub("?", str(image)))
 
     difficult: list[Truth] = []
-    conversions, names = {}, names_in(wishes.names) if wishes.names else []
+    conversions, names = {}, read_class_names(options.names) if options.names else []
     if template.heads:
-        present = files_in(folder)
-        imported = import_boxes(folder, present, images, names or names_among(present))
+        present = list_files(folder)
+        imported = import_boxes(folder, present, images, names or find_class_names(present))
         names, named = imported.names, _splits_named(folder, present, imported)
-        train, valid, rule = split(
-            named, lambda image: len(imported.labels[image]) > 0, wishes.seed
+        train, valid, rule = split_images(
+            named, lambda image: len(imported.labels[image]) > 0, options.seed
         )
         truth = np.concatenate([imported.labels[image] for image in train])
         if not len(truth):
             raise DusknetError("has boxes only in images that are kept for scoring", folder)
-        tailoring.fit_detector(text, template, len(names), truth, wishes.seed)
-        conversions = {label_path(image): imported.labels[image] for image in imported.converted}
+        tailoring.fit_detector(text, template, len(names), truth, options.seed)
+        conversions = {
+            find_label_path(image): imported.labels[image] for image in imported.converted
+        }
         difficult = [imported.difficult.get(image, NO_BOXES) for image in valid]
     else:
         names = _classes(folder, images, names)
         outer = {each: each.relative_to(folder).parent.parts for each in images}
-        named = {each: split_named(*(n for n in outer[each] if n not in names)) for each in images}
-        train, valid, rule = split(named, bool, wishes.seed)
+        named = {
+            each: parse_split_name(*(n for n in outer[each] if n not in names)) for each in images
+        }
+        train, valid, rule = split_images(named, bool, options.seed)
         tailoring.fit_classifier(text, template, len(names))
     iterations = tailoring.set_schedule(text, template, len(train), len(names))
-    net = _built(str(text), wishes.template)
+    net = _built(str(text), options.template)
 
     make_folder(folder)
     for path, boxes in conversions.items():
@@ -112,12 +116,12 @@ def create_project(folder: Path, wishes: Wishes) -> Created:
     ]
     if conversions:
         notes.append(f"Wrote {len(conversions)} label files, such as {next(iter(conversions))}")
-    if wishes.weights:
+    if options.weights:
         fresh = ", ".join(map(str, tailoring.carry_over(template, net))) or "none"
-        notes.append(f"The layers that do not fit {wishes.weights} start afresh: {fresh}")
+        notes.append(f"The layers that do not fit {options.weights} start afresh: {fresh}")
         net.save_weights(start)
     task = "detector" if net.heads else "classifier"
-    return Created(task, [data, cfg, *[start] * bool(wishes.weights)], notes)
+    return CreatedProject(task, [data, cfg, *[start] * bool(options.weights)], notes)
 
 
 def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
@@ -130,19 +134,19 @@ def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
 
 
 def _splits_named(folder: Path, files: list[Path], imported: Imported) -> dict[Path, str | None]:
-    by_stem, named = voc_splits(files), {}
+    by_stem, named = read_voc_splits(files), {}
     for image in imported.labels:
         source = imported.sources.get(image)
         whole_set = [source.stem] if source and source.suffix.lower() == ".json" else []
         folders = image.relative_to(folder).parent.parts
-        named[image] = split_named(*folders, *whole_set) or by_stem.get(image.stem)
+        named[image] = parse_split_name(*folders, *whole_set) or by_stem.get(image.stem)
     return named
 
 
 def _classes(folder: Path, images: list[Path], names: list[str]) -> list[str]:
     """Those of the images' folders, unless they are given."""
     homes = sorted({image.parent.name for image in images if image.parent != folder})
-    names = names or ([] if all(map(split_named, homes)) else homes)
+    names = names or ([] if all(map(parse_split_name, homes)) else homes)
     if len(names) < 2:
         raise DusknetError("needs a folder for each of two classes or more, or else -names", folder)
     finder = ClassFinder(names)
@@ -153,7 +157,7 @@ def _classes(folder: Path, images: list[Path], names: list[str]) -> list[str]:
 
 def _built(text: str, template: Path) -> Network:
     """Proves the new cfg before anything is written."""
-    with TemporaryDirectory() as scratch, quietly():
+    with TemporaryDirectory() as scratch, silence_log():
         write_text(path := Path(scratch, "new.cfg"), text)
         try:
             net = Network.from_cfg(path)

@@ -18,19 +18,21 @@ class Split(NamedTuple):
     rule: str
 
 
-def split_named(*names: str) -> str | None:
+def parse_split_name(*names: str) -> str | None:
     """Which of train, val and test is a word of the first name that has one."""
     return next((match[1].lower() for name in names if (match := _SPLIT.search(name))), None)
 
 
-def voc_splits(files: list[Path]) -> dict[str, str]:
+def read_voc_splits(files: list[Path]) -> dict[str, str]:
     """By image stem, from Pascal VOC's ImageSets."""
     lists = (each for each in files if each.parts[-3:-1] == ("ImageSets", "Main"))
     wanted = (each for each in lists if each.name in ("val.txt", "test.txt"))
     return {line.text: each.stem for each in wanted for line in read_lines(each)}
 
 
-def split(named: Mapping[Path, str | None], scorable: Callable[[Path], bool], seed: int) -> Split:
+def split_images(
+    named: Mapping[Path, str | None], scorable: Callable[[Path], bool], seed: int
+) -> Split:
     """As the names say, or else at random. A `test` beside a `val` is left out."""
     train, val, test = (
         [image for image, name in named.items() if (name or "train") == wanted]

@@ -9,7 +9,7 @@ import torch
 from dusknet.errors import DusknetError
 from dusknet.formats.cfg_editing import CfgText
 from dusknet.formats.labels import Truth
-from dusknet.layers.base import Layout
+from dusknet.layers.base import WeightsLayout
 from dusknet.layers.connected import Connected
 from dusknet.layers.detection import Detection
 from dusknet.layers.softmax import Softmax
@@ -71,7 +71,7 @@ def carry_over(old: Network, new: Network) -> list[int]:
     """Copy the weights of each layer whose shapes are unchanged. Returns the other layers."""
     fresh = []
     for index, layers in enumerate(zip(old.layers, new.layers, strict=True)):
-        pairs = list(zip(*(layer.stored(Layout()) for layer in layers), strict=True))
+        pairs = list(zip(*(layer.stored(WeightsLayout()) for layer in layers), strict=True))
         if all(source.shape == target.shape for source, target in pairs):
             for source, target in pairs:
                 target.copy_(source)

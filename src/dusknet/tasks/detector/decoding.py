@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dusknet.compiler.trace import without_constant_work
+from dusknet.compiler.trace import fold_constants
 from dusknet.kernels.inference import YoloKernel
 from dusknet.layers.base import INPUT
 from dusknet.layers.yolo import Yolo
 from dusknet.network import Network
-from dusknet.ops.grid import per_side
+from dusknet.ops.grid import normalize_anchors
 
 Decoder = Callable[[list[Tensor]], list[Tensor]]
 
 
-def decoder(
+def make_decoder(
     net: Network, device: torch.device, proposals: bool, kernel: YoloKernel | None = None
 ) -> Decoder:
     """With `proposals`, a box's one score is its objectness."""
@@ -34,12 +34,12 @@ def _by_pytorch(net: Network, device: torch.device, proposals: bool) -> Decoder:
         return [boxes, scores if proposals else scores * probabilities]
 
     nothings = [torch.empty(0, *net.shapes[index], device=device) for index in net.heads]
-    return without_constant_work(decode, nothings)
+    return fold_constants(decode, nothings)
 
 
 def _by_kernel(heads: list[Yolo], input_size: tuple[int, int], kernel: YoloKernel) -> Decoder:
     """One launch a head, where PyTorch takes ten."""
-    anchors = [per_side(head.anchors.float(), input_size)[head.mask] for head in heads]
+    anchors = [normalize_anchors(head.anchors.float(), input_size)[head.mask] for head in heads]
 
     def decode(outputs: list[Tensor]) -> list[Tensor]:
         slots = [len(own) * x.shape[2:].numel() for own, x in zip(anchors, outputs, strict=True)]

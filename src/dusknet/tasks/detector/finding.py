@@ -10,31 +10,31 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from dusknet.compiler.engine import Engine
-from dusknet.compiler.plan import Plan, undisturbed
+from dusknet.compiler.plan import Plan, reset_torch_modes
 from dusknet.data.fitting import (
     LETTERBOX_GREY,
-    Fit,
-    as_bytes,
-    as_input,
-    boxes_in_images,
+    Resize,
     check_takes_images,
+    to_input,
+    unletterbox_boxes,
+    upload_image,
 )
-from dusknet.data.scanning import batch_size, readable_batches
+from dusknet.data.scanning import choose_batch_size, read_batches
 from dusknet.errors import DusknetError
-from dusknet.formats.found import Found
+from dusknet.formats.found import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.kernels.inference import BoxSelector
 from dusknet.layers.base import INPUT
 from dusknet.layers.head import HeadOptions
 from dusknet.network import Network
-from dusknet.ops.best_boxes import best_boxes
-from dusknet.tasks.detector.decoding import decoder
+from dusknet.ops.best_boxes import select_boxes
+from dusknet.tasks.detector.decoding import make_decoder
 
-USUAL_NMS = 0.45
+DEFAULT_NMS = 0.45
 
 
 @dataclass(frozen=True)
-class Search:
+class DetectOptions:
     thresh: float
     nms: float
     letter_box: bool = False
@@ -48,7 +48,7 @@ class Search:
                 raise DusknetError(f"{name} must be from 0 to 1, not {value}")
 
 
-def last_head(net: Network) -> HeadOptions:
+def get_head_options(net: Network) -> HeadOptions:
     """The options that speak for the whole detector. Raises if the network is none."""
     if not net.heads:
         raise DusknetError("is not a detector: it has no [yolo] or the like", net.net_section.path)
@@ -67,21 +67,21 @@ def last_head(net: Network) -> HeadOptions:
 class Detector:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._net = engine.for_still_images(), engine.net
-        self._head = last_head(engine.net)
+        self._head = get_head_options(engine.net)
         self._size = engine.net.settings.width, engine.net.settings.height
-        self._decoder = cache(partial(decoder, engine.net, engine.device))
+        self._decoder = cache(partial(make_decoder, engine.net, engine.device))
         self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
-        self.batch = batch_size(engine.net.settings, engine.device)
+        self.batch = choose_batch_size(engine.net.settings, engine.device)
 
-    def find(self, images: Sequence[Pixels], search: Search) -> list[Found]:
+    def find(self, images: Sequence[Pixels], search: DetectOptions) -> list[Boxes]:
         """What is in these RGB images, run as one batch."""
         with self.finding(images, search) as results:
             return results()
 
     @contextmanager
     def finding(
-        self, images: Sequence[Pixels], search: Search
-    ) -> Iterator[Callable[[], list[Found]]]:
+        self, images: Sequence[Pixels], search: DetectOptions
+    ) -> Iterator[Callable[[], list[Boxes]]]:
         """`find` in two halves, between which a GPU works and the host is free."""
         fits, sizes = self._fits(images, search), [image.shape[1::-1] for image in images]
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
@@ -92,14 +92,18 @@ class Detector:
             selector = self._selector(plan, scores, search)
             yield self._selecting(boxes, scores, fits, sizes, search, selector)
 
-    def scan(self, paths: Sequence[Path], search: Search) -> Iterator[tuple[int, Found]]:
+    def scan(self, paths: Sequence[Path], search: DetectOptions) -> Iterator[tuple[int, Boxes]]:
         """Each readable file's index and boxes."""
-        for images in readable_batches(paths, self.batch):
+        for images in read_batches(paths, self.batch):
             yield from zip(images, self.find(list(images.values()), search), strict=True)
 
     def select(
-        self, outputs: list[Tensor], fits: list[Fit], sizes: list[tuple[int, int]], search: Search
-    ) -> list[Found]:
+        self,
+        outputs: list[Tensor],
+        fits: list[Resize],
+        sizes: list[tuple[int, int]],
+        search: DetectOptions,
+    ) -> list[Boxes]:
         """Decode the heads' outputs, and keep what passes the threshold and NMS."""
         boxes, scores = self._decoder(search.proposals)(outputs)
         return self._selecting(boxes, scores, fits, sizes, search, None)()
@@ -108,37 +112,37 @@ class Detector:
         self,
         boxes: Tensor,
         scores: Tensor,
-        fits: list[Fit],
+        fits: list[Resize],
         sizes: list[tuple[int, int]],
-        search: Search,
+        search: DetectOptions,
         selector: BoxSelector | None,
-    ) -> Callable[[], list[Found]]:
+    ) -> Callable[[], list[Boxes]]:
         beta = None if search.proposals else self._head.nms_beta
-        given = boxes_in_images(boxes, fits), scores, search.thresh, search.nms, beta
+        given = unletterbox_boxes(boxes, fits), scores, search.thresh, search.nms, beta
         selected = selector(*given) if selector else list
 
-        def results() -> list[Found]:
-            found = selected() or best_boxes(*given)
-            return [Found(*columns, size) for columns, size in zip(found, sizes, strict=True)]
+        def results() -> list[Boxes]:
+            found = selected() or select_boxes(*given)
+            return [Boxes(*columns, size) for columns, size in zip(found, sizes, strict=True)]
 
         return results
 
-    def _selector(self, plan: Plan, scores: Tensor, search: Search) -> BoxSelector | None:
+    def _selector(self, plan: Plan, scores: Tensor, search: DetectOptions) -> BoxSelector | None:
         if not (plan.kernels and plan.kernels.box_selector):
             return None
         if search.proposals not in (known := self._selectors.setdefault(plan, {})):
-            with undisturbed(scores.device):
+            with reset_torch_modes(scores.device):
                 known[search.proposals] = plan.kernels.box_selector(scores.shape, scores.device)
         return known[search.proposals]
 
-    def _fits(self, images: Sequence[Pixels], search: Search) -> list[Fit]:
+    def _fits(self, images: Sequence[Pixels], search: DetectOptions) -> list[Resize]:
         net = self._net
         letter_box = search.letter_box or net.settings.letter_box or net.dialect.letter_box
-        return [Fit.of(image.shape[1::-1], self._size, letter_box) for image in images]
+        return [Resize.of(image.shape[1::-1], self._size, letter_box) for image in images]
 
-    def _load(self, plan: Plan, index: int, fit: Fit, image: Pixels) -> None:
+    def _load(self, plan: Plan, index: int, fit: Resize, image: Pixels) -> None:
         channels, device = self._net.settings.channels, self._engine.device
         if plan.writer:
-            plan.writer.fit(index, as_bytes(image, channels, device), fit.inner, LETTERBOX_GREY)
+            plan.writer.fit(index, upload_image(image, channels, device), fit.inner, LETTERBOX_GREY)
         else:
-            plan.input[index].copy_(fit.apply(as_input(image, channels, device))[0])
+            plan.input[index].copy_(fit.apply(to_input(image, channels, device))[0])

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dusknet.data.dataset import NO_BOXES, read_image_labels, read_labelled_images
-from dusknet.data.share import WHOLE, Share
+from dusknet.data.share import UNSHARDED, Shard
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import make_folder
-from dusknet.formats.found import Found
-from dusknet.formats.labels import Truth, label_path
+from dusknet.formats.found import Boxes
+from dusknet.formats.labels import Truth, find_label_path
 from dusknet.formats.lists import read_entries, read_image_list
 from dusknet.formats.results import write_coco, write_voc
-from dusknet.metrics.average_precision import MapOptions, MapReport, MapTally
+from dusknet.metrics.average_precision import MapAccumulator, MapOptions, MapReport
 from dusknet.metrics.recall import Recall
-from dusknet.notices import Tally
-from dusknet.tasks.detector.finding import Detector, Search
+from dusknet.notices import WarningCounter
+from dusknet.tasks.detector.finding import DetectOptions, Detector
 
-_MAP_SEARCH = Search(thresh=0.005, nms=0.45)
-_RECALL_SEARCH = Search(thresh=0.001, nms=0.4, proposals=True)
+_MAP_SEARCH = DetectOptions(thresh=0.005, nms=0.45)
+_RECALL_SEARCH = DetectOptions(thresh=0.001, nms=0.4, proposals=True)
 
 
 class ValidationSet:
@@ -30,19 +30,19 @@ class ValidationSet:
             self._difficult = self._read_difficult(data)
 
     def mean_average_precision(
-        self, detector: Detector, options: MapOptions, *others: Callable[[Found, Truth], None]
+        self, detector: Detector, options: MapOptions, *others: Callable[[Boxes, Truth], None]
     ) -> MapReport:
         """`others` hear of each image's detections and truth too."""
-        return self.tally(detector, options, WHOLE, *others).report()
+        return self.tally(detector, options, UNSHARDED, *others).report()
 
     def tally(
         self,
         detector: Detector,
         options: MapOptions,
-        share: Share,
-        *others: Callable[[Found, Truth], None],
-    ) -> MapTally:
-        tally, own = MapTally(self._names, options), share.of(len(self._data))
+        shard: Shard,
+        *others: Callable[[Boxes, Truth], None],
+    ) -> MapAccumulator:
+        tally, own = MapAccumulator(self._names, options), shard.of(len(self._data))
         labels, difficult = self._data.labels[own], self._difficult[own]
         for index, found in detector.scan(self._data.images[own], _MAP_SEARCH):
             counted = tally.add(found, labels[index], difficult[index])
@@ -50,7 +50,7 @@ class ValidationSet:
                 other(counted, labels[index])
         return tally
 
-    def running_recall(self, detector: Detector) -> Iterator[Recall]:
+    def accumulate_recall(self, detector: Detector) -> Iterator[Recall]:
         recall = Recall()
         for index, proposals in detector.scan(self._data.images, _RECALL_SEARCH):
             recall = recall.plus(proposals, self._data.labels[index])
@@ -66,16 +66,16 @@ class ValidationSet:
         # Pair the lines before leaving out missing images, which would shift the later ones.
         paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
         boxes = []
-        with Tally() as tally:
+        with WarningCounter() as tally:
             for path in (paired[image] for image in self._data.images):
                 # The image need not exist, so its label file tells what the path is relative to.
-                image = path if label_path(path).exists() else listing.parent / path
+                image = path if find_label_path(path).exists() else listing.parent / path
                 boxes.append(read_image_labels(image, len(self._names), tally))
         return boxes
 
 
 def write_submission(
-    detector: Detector, data: DataFile, names: list[str], search: Search, stem: str | None
+    detector: Detector, data: DataFile, names: list[str], search: DetectOptions, stem: str | None
 ) -> list[Path]:
     """Save the detections on `valid` for outside scoring, in the format that `eval` names."""
     kind = data.options.eval

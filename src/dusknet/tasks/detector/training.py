@@ -5,21 +5,21 @@ from functools import partial, reduce
 from pathlib import Path
 
 from dusknet.data.dataset import read_labelled_images
-from dusknet.data.loader import detection_batches
+from dusknet.data.loader import load_detection_batches
 from dusknet.errors import StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
-from dusknet.metrics.average_precision import MapOptions, MapTally
-from dusknet.tasks.detector.finding import Detector, last_head
+from dusknet.metrics.average_precision import MapAccumulator, MapOptions
+from dusknet.tasks.detector.finding import Detector, get_head_options
 from dusknet.tasks.detector.scoring import ValidationSet
-from dusknet.tasks.starting import RunOptions, engine_so_far, starting, train_on_still_images
-from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.run import Run, Scoring, Watcher
+from dusknet.tasks.starting import TrainOptions, make_engine, open_session, require_single_frames
+from dusknet.training.checkpoints import CheckpointWriter
+from dusknet.training.run import Callback, TrainJob, Validation
 from dusknet.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectorOptions(RunOptions):
+class DetectorTrainOptions(TrainOptions):
     map: bool = False
     map_epochs: int = 4
     map_options: MapOptions = field(default_factory=MapOptions)
@@ -29,15 +29,15 @@ def train_detector(
     data_path: StrPath,
     cfg: StrPath,
     weights: StrPath | None,
-    options: DetectorOptions,
-    watcher: Watcher,
+    options: DetectorTrainOptions,
+    callback: Callback,
 ) -> Path:
     """Every input is read and checked before the first step."""
-    with starting(options) as start:
+    with open_session(options) as start:
         data = DataFile(data_path)
         net = start.network(cfg, weights)
-        head = last_head(net)
-        train_on_still_images(net)
+        head = get_head_options(net)
+        require_single_frames(net)
         for key in "cutmix", "label_smooth_eps":
             if getattr(net.settings, key):
                 net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
@@ -48,19 +48,23 @@ def train_detector(
         images = read_labelled_images(data.file("train"), head.classes)
 
         trainer = start.trainer(net)
-        batches = partial(detection_batches, images, net.settings, head)
-        scoring = _scoring(trainer, data, len(images), options) if options.map else None
-        run = Run("detector", len(images), batches, Checkpoints.of_project(net, data), scoring)
-        return start.train(trainer, run, watcher)
+        batches = partial(load_detection_batches, images, net.settings, head)
+        validation = _make_validation(trainer, data, len(images), options) if options.map else None
+        run = TrainJob(
+            "detector", len(images), batches, CheckpointWriter.of_project(net, data), validation
+        )
+        return start.train(trainer, run, callback)
 
 
-def _scoring(trainer: Trainer, data: DataFile, images: int, options: DetectorOptions) -> Scoring:
-    validation = ValidationSet(data, read_names(data.file("names"), last_head(trainer.net).classes))
-    return Scoring(
+def _make_validation(
+    trainer: Trainer, data: DataFile, images: int, options: DetectorTrainOptions
+) -> Validation:
+    validation = ValidationSet(
+        data, read_names(data.file("names"), get_head_options(trainer.net).classes)
+    )
+    return Validation(
         f"mAP@{options.map_options.iou_thresh:.2f}",
         options.map_epochs * images // trainer.net.settings.batch,
-        lambda share: validation.tally(
-            Detector(engine_so_far(trainer)), options.map_options, share
-        ),
-        lambda tallies: reduce(MapTally.merge, tallies).report(),
+        lambda shard: validation.tally(Detector(make_engine(trainer)), options.map_options, shard),
+        lambda tallies: reduce(MapAccumulator.merge, tallies).report(),
     )

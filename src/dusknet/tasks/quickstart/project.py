@@ -16,7 +16,7 @@ DATA, CFG = "shapes.data", "shapes.cfg"
 _SPLITS = {"train": 300, "valid": 60}
 
 
-def unused_folder() -> Path:
+def find_unused_folder() -> Path:
     names = (f"dusknet-quickstart{f'-{n}' if n > 1 else ''}" for n in count(1))
     return next(path for path in map(Path, names) if not path.exists())
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dusknet.devices import computing_on
+from dusknet.devices import compute_on
 from dusknet.errors import DusknetError
 from dusknet.layers.base import INPUT
 from dusknet.layers.softmax import Softmax
@@ -19,7 +19,7 @@ _WINDOW = 1000
 _NEGLIGIBLE = 1e-4
 
 
-def symbol_count(net: Network) -> int:
+def count_symbols(net: Network) -> int:
     """Raises unless the network maps one symbol to the probabilities of the next."""
     shape, outputs = net.shapes[INPUT], math.prod(net.shapes[len(net.layers) - 1])
     if shape != (outputs, 1, 1) or not any(isinstance(each, Softmax) for each in net.layers):
@@ -28,11 +28,11 @@ def symbol_count(net: Network) -> int:
     return outputs
 
 
-def as_inputs(symbols: Tensor, count: int) -> Tensor:
+def to_one_hot(symbols: Tensor, count: int) -> Tensor:
     return one_hot(symbols.flatten(), count).float()[:, :, None, None]
 
 
-class Surprise(NamedTuple):
+class CrossEntropy(NamedTuple):
     symbols: int
     bits: float
 
@@ -41,14 +41,14 @@ class TextModel:
     """Follows one text: each call goes on from the last."""
 
     def __init__(self, net: Network, device: torch.device) -> None:
-        self.symbols = symbol_count(net)
+        self.symbols = count_symbols(net)
         self._net, self._device = net.eval().requires_grad_(False).to(device), device
 
     def read(self, text: Tensor) -> Tensor:
         """The probabilities of what follows each symbol."""
         self._net.set_time_steps(len(text), remembering=True)
-        with computing_on(self._device):
-            return self._net(as_inputs(text.to(self._device), self.symbols))[0].flatten(1)
+        with compute_on(self._device):
+            return self._net(to_one_hot(text.to(self._device), self.symbols))[0].flatten(1)
 
     def generate(self, opening: Tensor, temperature: float) -> Iterator[int]:
         for layer in self._net.layers:
@@ -61,11 +61,11 @@ class TextModel:
             opening = odds.where(odds >= min(_NEGLIGIBLE, float(odds.max())), 0).multinomial(1)
             yield int(opening)
 
-    def running_surprise(self, text: Tensor) -> Iterator[Surprise]:
+    def accumulate_cross_entropy(self, text: Tensor) -> Iterator[CrossEntropy]:
         """Over every symbol but the first."""
         bits = 0.0
         for start in range(0, len(text) - 1, _WINDOW):
             window = text[start : start + _WINDOW + 1].long()
             odds = self.read(window[:-1]).cpu().gather(1, window[1:, None])
             bits -= float(odds.clamp(min=1e-38).log2().sum())
-            yield Surprise(start + len(odds), bits)
+            yield CrossEntropy(start + len(odds), bits)

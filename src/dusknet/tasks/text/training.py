@@ -8,25 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.chance import Purpose, numpy_generator
-from dusknet.data.loader import Batches, Feed
+from dusknet.data.chance import RngStream, make_rng
+from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.data.uploader import Uploader
-from dusknet.devices import on_device
+from dusknet.devices import use_device
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes
 from dusknet.formats.tokens import bytes_as_symbols, read_tokenized
 from dusknet.network import Network
-from dusknet.tasks.starting import RunOptions, starting
-from dusknet.tasks.text.model import as_inputs, symbol_count
-from dusknet.training.checkpoints import Checkpoints
-from dusknet.training.run import Run, Watcher
+from dusknet.tasks.starting import TrainOptions, open_session
+from dusknet.tasks.text.model import count_symbols, to_one_hot
+from dusknet.training.checkpoints import CheckpointWriter
+from dusknet.training.run import Callback, TrainJob
 
 _RESTART_CHANCE = 1 / 64
 _ITERATIONS_TO_FORGET = 2000  # the chance that a stream lasts so long is 2e-14
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextOptions(RunOptions):
+class TextOptions(TrainOptions):
     file: str = "data/shakespeare.txt"
     tokenized: bool = False
     backup: str = "backup"
@@ -39,39 +39,41 @@ def read_symbols(path: StrPath, count: int, tokenized: bool) -> Tensor:
 
 
 def train_on_text(
-    cfg: StrPath, weights: StrPath | None, options: TextOptions, watcher: Watcher
+    cfg: StrPath, weights: StrPath | None, options: TextOptions, callback: Callback
 ) -> Path:
-    with starting(options) as start:
+    with open_session(options) as start:
         net = start.network(cfg, weights)
-        text = read_symbols(options.file, symbol_count(net), options.tokenized)
+        text = read_symbols(options.file, count_symbols(net), options.tokenized)
         if len(text) < 2:
             raise DusknetError("has no text to train on", options.file)
         net.set_time_steps(net.settings.time_steps, remembering=True)
         batches = partial(_windows, net, text.to(start.device))
-        checkpoints = Checkpoints([net], Path(options.backup), dot_backup=True)
+        checkpoints = CheckpointWriter([net], Path(options.backup), dot_backup=True)
         return start.train(
-            start.trainer(net), Run("text", len(text), batches, checkpoints), watcher
+            start.trainer(net), TrainJob("text", len(text), batches, checkpoints), callback
         )
 
 
-def _windows(net: Network, text: Tensor, feed: Feed) -> Batches:
+def _windows(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
     """Streams read on through the text, a window a subdivision. Now and then one starts afresh.
 
     Where they stand follows from the seed, so a resumed run retraces their latest moves.
     """
-    s, count, uploader = net.settings, symbol_count(net), Uploader(feed.device)
+    s, count, uploader = net.settings, count_symbols(net), Uploader(config.device)
     steps = s.subdivisions * s.time_steps
     streams, ahead = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]
-    own, places = feed.share.of(streams), np.zeros(streams, np.int64)
-    first = max(feed.origin or feed.iterations.start, feed.iterations.start - _ITERATIONS_TO_FORGET)
-    for iteration in range(first, feed.iterations.stop):
-        rng = numpy_generator(feed.seed, Purpose.BATCH, iteration)
+    own, places = config.shard.of(streams), np.zeros(streams, np.int64)
+    first = max(
+        config.origin or config.iterations.start, config.iterations.start - _ITERATIONS_TO_FORGET
+    )
+    for iteration in range(first, config.iterations.stop):
+        rng = make_rng(config.seed, RngStream.BATCH, iteration)
         restarts = (rng.random(streams) < _RESTART_CHANCE) | (iteration == first)
         places = np.where(restarts, rng.integers(len(text), size=streams), places + steps)
-        if iteration in feed.iterations:
-            with on_device(feed.device):
+        if iteration in config.iterations:
+            with use_device(config.device):
                 starts, afresh = uploader.upload(uploader.stage([places[own], restarts[own]]))
             for layer in net.recurrent:
                 layer.forget(afresh)
             symbols = text[(starts + ahead) % len(text)]
-            yield as_inputs(symbols[:-1], count), as_inputs(symbols[1:], count)
+            yield to_one_hot(symbols[:-1], count), to_one_hot(symbols[1:], count)
