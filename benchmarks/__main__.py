@@ -14,7 +14,7 @@ from benchmarks import (
     recipe,
     scaling,
 )
-from dusknet.data.workers import count_cores
+from dusknet.data.prefetch import count_cores
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 import dusknet
-from dusknet.cli.shipped import copy_cfg
-from dusknet.data.class_labels import ClassifiedImages
+from dusknet.cli.cfg import copy_cfg
+from dusknet.data.datasets import ClassifiedImages
 from dusknet.data.loader import LoaderConfig, load_classification_batches
 from dusknet.formats.lists import list_images
-from dusknet.layers.base import INPUT
-from dusknet.settings import Settings
-from dusknet.tasks.adversarial import training
-from dusknet.tasks.adversarial.generating import sample_noise
-from dusknet.tasks.adversarial.training import AdversarialOptions, NetworkFiles, StyleOptions
+from dusknet.model.layers.base import INPUT
+from dusknet.model.settings import Settings
+from dusknet.tasks import adversarial
+from dusknet.tasks.adversarial import AdversarialOptions, NetworkFiles, StyleOptions, sample_noise
+from dusknet.training.callbacks.base import Callback
 from dusknet.training.history import IterationStats
-from dusknet.training.run import Callback
 
 _SAMPLES, _CPU = 256, torch.device("cpu")
 
@@ -53,13 +52,13 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
     styled = StyleOptions(file=str(photos), style=str(style), iterations=iterations, seed=0)
     crops = _crops(photos, 64, 160)
     runs = {
-        colorizer: (training.train_image_to_image, (colorizer, critic, on_photos), crops),
+        colorizer: (adversarial.train_image_to_image, (colorizer, critic, on_photos), crops),
         stylizer: (
-            training.train_style,
+            adversarial.train_style,
             (features, stylizer, critic, styled),
             _crops(style, 64, 160),
         ),
-        gan: (training.train_from_noise, (gan, gan_critic, on_small), _crops(small, 32, 32)),
+        gan: (adversarial.train_from_noise, (gan, gan_critic, on_small), _crops(small, 32, 32)),
     }
     with chdir(out):
         copy_cfg(*names)
@@ -88,7 +87,7 @@ def _crops(source: Path, side: int, most: int) -> Tensor:
 
 def _made(cfg: str, weights: Path | None, photos: Tensor) -> Tensor:
     shape = dusknet.Network.from_cfg(cfg).shapes[INPUT]
-    inputs = {1: training.to_grey(photos), 3: photos}.get(shape.channels)
+    inputs = {1: adversarial.to_grey(photos), 3: photos}.get(shape.channels)
     return dusknet.load(cfg, weights)(
         sample_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs
     )[0]

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from benchmarks.peers import Work, keeping
 from benchmarks.rounds import in_turns
 from dusknet import Network
-from dusknet.compiler.pipeline import Target
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.inference import inference_kernels
-from dusknet.kernels.maps import allocate_buffer, count_words
-from dusknet.layers.convolutional import Convolutional
-from dusknet.ops.signs import pack_bits
-from dusknet.timing import time_on_device
+from dusknet.devices import time_on_device
+from dusknet.graph.compile import Target
+from dusknet.kernels.backend import inference_kernels
+from dusknet.kernels.buffers import allocate_buffer, count_words
+from dusknet.kernels.specs import ConvSpec
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.ops.binary import pack_bits
 
 
 class Problem(NamedTuple):

@@ -23,10 +23,10 @@ from benchmarks.results import Entrant, Result
 from benchmarks.rounds import in_turns
 from benchmarks.twin import FloatTwin
 from dusknet import Network
-from dusknet.layers.base import INPUT, Layer
-from dusknet.layers.convolutional import Convolutional
-from dusknet.tasks.starting import TrainOptions
-from dusknet.timing import time_on_host
+from dusknet.devices import time_on_host
+from dusknet.model.layers.base import INPUT, Layer
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.tasks.base import TrainOptions
 
 _CPU_PEERS = {
     "ONNX Runtime": peers.onnx_runtime,

@@ -12,13 +12,14 @@ from unittest.mock import patch
 import psutil
 import torch
 
-from dusknet.api.training import train_with_callback
+from dusknet.api.train import train_with_callback
 from dusknet.data.loader import LoaderConfig
-from dusknet.tasks.starting import TrainOptions
+from dusknet.devices import HostCopy
+from dusknet.tasks.base import TrainOptions
+from dusknet.training.callbacks.base import Callback
 from dusknet.training.history import IterationStats, count_iterations_ahead
-from dusknet.training.run import Callback, TrainJob
+from dusknet.training.job import TrainJob
 from dusknet.training.trainer import Trainer
-from dusknet.training.transfer import HostCopy
 
 _WARM_UP = 200
 _SAMPLES = 10
@@ -58,7 +59,7 @@ def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
         def loop(trainer: Trainer, run: TrainJob, *_: object) -> None:
             unguarded.append(_bare_seconds(trainer, run, bare))
 
-        with patch("dusknet.tasks.starting.run_training", loop):
+        with patch("dusknet.tasks.base.run_training", loop):
             train_with_callback(data, cfg, None, options, False, Callback())
 
     with TemporaryDirectory() as folder, chdir(folder):

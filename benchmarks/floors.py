@@ -6,9 +6,8 @@ from functools import cache
 import torch
 
 from dusknet import Network
-from dusknet.devices import choose_dtype
-from dusknet.layers.convolutional import Convolutional
-from dusknet.timing import time_on_host
+from dusknet.devices import choose_dtype, time_on_host
+from dusknet.model.layers.convolutional import Convolutional
 
 _RUNS = 5
 

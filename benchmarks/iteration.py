@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from dusknet.api.training import train_with_callback
-from dusknet.tasks.starting import TrainOptions
+from dusknet.api.train import train_with_callback
+from dusknet.tasks.base import TrainOptions
+from dusknet.training.callbacks.base import Callback
 from dusknet.training.history import IterationStats
-from dusknet.training.run import Callback
 
 _WARM_UP = 30
 _PROFILED = 10

@@ -15,7 +15,7 @@ from dusknet import Network
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
-from dusknet.training.checkpoints import LAST, CheckpointWriter
+from dusknet.training.checkpoint.writer import LAST, CheckpointWriter
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from dusknet import Network
-from dusknet.data.dataset import LabelledImages, read_labelled_images
+from dusknet.data.datasets import LabelledImages, read_labelled_images
 from dusknet.data.loader import LoaderConfig, load_detection_batches
 from dusknet.devices import choose_device, choose_dtype
 from dusknet.formats.datafile import DataFile
-from dusknet.tasks.detector.finding import get_head_options
+from dusknet.inference.detector import get_head_options
 
 _WARM_UP = 10
 

@@ -14,19 +14,19 @@ from time import perf_counter
 import torch
 
 from dusknet import Network
-from dusknet.cli.classifying import open_classifier
-from dusknet.cli.project import open_project
-from dusknet.compiler.engine import Engine
-from dusknet.compiler.pipeline import Target
-from dusknet.data.class_labels import read_classified_images
-from dusknet.data.fitting import Resize, to_input
-from dusknet.formats.found import Boxes
+from dusknet.cli.classifier import open_classifier
+from dusknet.cli.inputs import open_project
+from dusknet.data.datasets import read_classified_images
+from dusknet.data.resize import Resize, to_input
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels
-from dusknet.metrics.average_precision import MapOptions
-from dusknet.tasks.classifier.scoring import accumulate_accuracy
-from dusknet.tasks.classifier.views import crop_centre
-from dusknet.tasks.detector.finding import DetectOptions, Detector
-from dusknet.tasks.detector.scoring import ValidationSet
+from dusknet.graph.compile import Target
+from dusknet.inference.classifier import crop_centre
+from dusknet.inference.detector import DetectOptions, Detector
+from dusknet.inference.engine import Engine
+from dusknet.metrics.detection import MapOptions
+from dusknet.tasks.classifier import accumulate_accuracy
+from dusknet.tasks.detector import ValidationSet
 
 _IOUS = 0.5, 0.75
 

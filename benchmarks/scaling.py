@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from dusknet import Network
-from dusknet.training.exchange import make_buckets
+from dusknet.training.distributed.sync import make_buckets
 from dusknet.training.optimizer import Optimizer
 
 # Assumed, not measured: GPUs, bus bandwidth in GB/s, and a collective's latency in microseconds.

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dusknet import Network
-from dusknet.layers.base import INPUT
-from dusknet.layers.convolutional import Convolutional
-from dusknet.layers.head import Head
-from dusknet.layers.maxpool import MaxPool
-from dusknet.layers.route import Route
+from dusknet.model.layers.base import INPUT
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.model.layers.head import Head
+from dusknet.model.layers.maxpool import MaxPool
+from dusknet.model.layers.route import Route
 from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON
 

@@ -9,14 +9,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from dusknet.dialect import ALEXEYAB
 from dusknet.formats.cfg import Section
 from dusknet.formats.options import Refused, find_refusal
 from dusknet.formats.text import Line
-from dusknet.layers import LAYERS
-from dusknet.layers.base import INPUT, BuildContext, CommonOptions, Shape, WeightBudget
+from dusknet.model.dialect import ALEXEYAB
+from dusknet.model.layers import LAYERS
+from dusknet.model.layers.base import INPUT, BuildContext, CommonOptions, Shape, WeightBudget
+from dusknet.model.settings import IGNORED_OPTIONS, read_settings
 from dusknet.ops.activations import Activation
-from dusknet.settings import IGNORED_OPTIONS, read_settings
 
 PAGE = Path(__file__).with_name("cfg.md")
 _INPUT = Shape(50)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dusknet.notices import warn_once
+from dusknet.log import warn_once
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -57,7 +57,7 @@ def any_path(request, monkeypatch):
 @pytest.fixture
 def cuda_path(monkeypatch):
     """On the GPU, or else emulated."""
-    from dusknet.kernels.inference import kernels_of
+    from dusknet.kernels.backend import kernels_of
 
     if HAS_GPU:
         return kernels_of("cuda"), torch.device("cuda", 0)
@@ -65,11 +65,11 @@ def cuda_path(monkeypatch):
         pytest.skip("emulating CUDA takes cuda-bindings and g++")
     from support import emulator
 
-    from dusknet.kernels.cuda import driver, tuning
+    from dusknet.kernels.cuda import autotune, driver
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
     monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.describe_windows)
-    monkeypatch.setattr(tuning, "choose_fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
     return kernels_of("cuda"), torch.device("cpu")
 

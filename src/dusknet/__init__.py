@@ -8,9 +8,8 @@ from dusknet.errors import DusknetError
 if TYPE_CHECKING:
     from dusknet.api.detections import Detection, Detections
     from dusknet.api.model import Classification, Model, load
-    from dusknet.api.trainer import Trainer
-    from dusknet.api.training import train
-    from dusknet.network import Network
+    from dusknet.api.train import Trainer, train
+    from dusknet.model.network import Network
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,10 +30,10 @@ _HOMES = {
     "Detection": "dusknet.api.detections",
     "Detections": "dusknet.api.detections",
     "Model": "dusknet.api.model",
-    "Network": "dusknet.network",
-    "Trainer": "dusknet.api.trainer",
+    "Network": "dusknet.model.network",
+    "Trainer": "dusknet.api.train",
     "load": "dusknet.api.model",
-    "train": "dusknet.api.training",
+    "train": "dusknet.api.train",
 }
 
 

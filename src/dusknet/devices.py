@@ -1,25 +1,29 @@
-"""Choosing the device and the precision to compute in."""
+"""Devices and precision, CUDA graph capture, copies to the host, and timing."""
 
 import gc
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from statistics import median
 from threading import Lock, RLock
+from time import perf_counter
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from dusknet.errors import DusknetError
-from dusknet.notices import warn_once
+from dusknet.log import warn_once
 
 DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
-
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
 CAPTURE_LOCK = RLock()
 """Setting up work on a GPU waits for the whole device, which would break another's capture."""
+_WARM_UP = 3
+_IN_ONE_GRAPH = 20
 
 
 def choose_device(wanted: DeviceLike) -> torch.device:
@@ -183,3 +187,62 @@ def to_full_precision(x: torch.Tensor) -> torch.Tensor:
 def get_raw_stream(device: torch.device) -> int:
     """The handle of this thread's current stream, without the public call's microseconds."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def time_on_host(work: Callable[[], object], device: torch.device, runs: int) -> float:
+    """As the host sees it: from the call until the device has finished."""
+    synchronize = torch.get_device_module(device.type).synchronize
+    seconds = []
+    with use_device(device):  # `synchronize` waits for the current device.
+        for _ in range(_WARM_UP + runs):
+            start = perf_counter()
+            work()
+            synchronize()
+            seconds.append(perf_counter() - start)
+    return median(seconds[_WARM_UP:])
+
+
+def time_on_device(work: Callable[[], object], device: torch.device, runs: int) -> float:
+    """On a GPU, without the host's share: the work is repeated inside a CUDA graph."""
+    if device.type != "cuda":
+        return time_on_host(work, device, runs)
+    with use_device(device):  # The capture and the events use the current device.
+        return _time_in_graph(work, runs)
+
+
+def _time_in_graph(work: Callable[[], object], runs: int) -> float:
+    def repeat() -> None:
+        for _ in range(_IN_ONE_GRAPH):
+            work()
+
+    work()
+    with warnings.catch_warnings(action="ignore"):  # of an empty graph, where the work is a view
+        graph, _ = capture_graph(repeat)
+    seconds = []
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(runs):
+        graph.replay()  # keeps the device busy while the host queues the rest
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        seconds.append(start.elapsed_time(end) / 1000 / _IN_ONE_GRAPH)
+    return median(seconds)
+
+
+class HostCopy:
+    """Follows the work that is queued so far. On a stream of its own, it holds up no later work."""
+
+    def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
+        self._arrived = torch.cuda.Event(blocking=True) if tensor.is_cuda else None
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+            if self._arrived is not None:
+                self._arrived.record(torch.cuda.current_stream(tensor.device))
+
+    def wait(self) -> Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy

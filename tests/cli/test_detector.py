@@ -10,7 +10,7 @@ import pytest
 from support.projects import edit
 
 import dusknet
-from dusknet.metrics.confusion import Confusion
+from dusknet.metrics.detection import Confusion
 
 MODEL = "obj.data net.cfg net.weights"
 BOX_LINE = r"(red|green): \d+%\t\(left_x: +(-?\d+)   top_y: +-?\d+   width: +\d+   height: +\d+\)"

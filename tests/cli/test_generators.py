@@ -12,7 +12,7 @@ from support.projects import cfg_text
 from dusknet import Network
 from dusknet.formats.images import read_image
 from dusknet.formats.weights import read_weights
-from dusknet.tasks.adversarial.generating import interpolate_noise
+from dusknet.tasks.adversarial import interpolate_noise
 
 IMAGE = "images/0.png"
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dusknet.cli import creating
+from dusknet.cli import create
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from dusknet.cli import creating
 def test_paths_are_quoted_for_the_platforms_shell(monkeypatch, capsys, platform, path, printed):
     created = SimpleNamespace(files=[path], task="detector", notes=[])
     with monkeypatch.context() as patch:
-        patch.setattr(creating, "create_project", lambda *_: created)
+        patch.setattr(create, "create_project", lambda *_: created)
         patch.setattr(sys, "platform", platform)
-        creating.new("photos")
+        create.new("photos")
     assert f"  dusknet check {printed}\n" in capsys.readouterr().out

@@ -8,10 +8,10 @@ from PIL import Image
 from rich.console import Console
 from support.projects import edit
 
-from dusknet.console.watchers import ProgressBar
 from dusknet.formats.weights import read_weights
-from dusknet.tasks.detector.training import DetectorTrainOptions, train_detector
-from dusknet.training.run import Callback
+from dusknet.tasks.detector import DetectorTrainOptions, train_detector
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.callbacks.progress import ProgressBar
 
 TRAIN = "detector train obj.data net.cfg"
 HALVINGS = ["1/2", "1/4", "1/8", "1/16"]

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dusknet.data.workers import BackgroundWorker, read_ahead
-from dusknet.formats.found import Boxes
+from dusknet.data.prefetch import BackgroundWorker, read_ahead
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import read_image, write_image
 from dusknet.formats.video import VideoReader, VideoWriter
-from dusknet.metrics.average_precision import MapOptions
 from dusknet.metrics.coco import CocoAccumulator
-from dusknet.metrics.confusion import Confusion
+from dusknet.metrics.detection import Confusion, MapOptions
 
 MODEL = "obj.data net.cfg net.weights"
 

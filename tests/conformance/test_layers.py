@@ -3,10 +3,10 @@ import torch
 from support.recordings import Case, case_names, error
 
 import dusknet
-from dusknet.compiler.engine import Engine
-from dusknet.compiler.pipeline import Target
 from dusknet.devices import compute_on
 from dusknet.formats.weights import read_weights
+from dusknet.graph.compile import Target
+from dusknet.inference.engine import Engine
 
 every_case = pytest.mark.parametrize("name", case_names("layers"))
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 from support.recordings import Case, case_names, error
 
-from dusknet.compiler.engine import Engine
-from dusknet.compiler.pipeline import Target
-from dusknet.data.fitting import Resize
-from dusknet.tasks.detector.finding import DetectOptions, Detector
+from dusknet.data.resize import Resize
+from dusknet.graph.compile import Target
+from dusknet.inference.detector import DetectOptions, Detector
+from dusknet.inference.engine import Engine
 
 
 @pytest.fixture(params=["cpu", "cuda kernels"])
@@ -15,8 +15,8 @@ def target(request, monkeypatch):
     if request.param == "cpu":
         return Target.chosen("cpu")
     kernels, device = request.getfixturevalue("cuda_path")
-    monkeypatch.setattr("dusknet.compiler.pipeline.inference_kernels", lambda *_: kernels)
-    monkeypatch.delattr("dusknet.tasks.detector.finding.best_boxes")
+    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.delattr("dusknet.inference.detector.best_boxes")
     return Target(device, torch.float32)
 
 

@@ -7,8 +7,8 @@ from support.recordings import Case, case_names, error
 from dusknet import Trainer
 from dusknet.devices import compute_on
 from dusknet.formats.cfg import read_cfg
-from dusknet.layers.base import LossContext, LossLayer, WeightsLayout
-from dusknet.settings import read_settings
+from dusknet.model.layers.base import LossContext, LossLayer, WeightsLayout
+from dusknet.model.settings import read_settings
 from dusknet.training.schedule import compute_learning_rate
 
 every_case = pytest.mark.parametrize("name", case_names("training"))

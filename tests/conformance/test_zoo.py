@@ -11,8 +11,8 @@ import torch
 from support.recordings import error
 
 import dusknet
-from dusknet.layers.base import WeightsLayout
-from dusknet.weights_io import count_floats
+from dusknet.model.layers.base import WeightsLayout
+from dusknet.model.weights_io import count_floats
 
 
 def entries(having=None):

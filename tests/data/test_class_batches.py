@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from support.launches import launching
 
-from dusknet.data.class_labels import ClassifiedImages
+from dusknet.data.datasets import ClassifiedImages
 from dusknet.data.loader import LoaderConfig, load_classification_batches
-from dusknet.settings import Settings
+from dusknet.model.settings import Settings
 
 BASE = Settings(width=32, height=32, channels=3, batch=64, min_crop=32, max_crop=32, flip=False)
 RAMPS = np.dstack([*np.meshgrid(*[np.arange(64) * 4] * 2), np.zeros((64, 64))]).astype(np.uint8)

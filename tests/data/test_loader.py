@@ -7,13 +7,14 @@ from PIL import Image
 from support.launches import launching
 
 from dusknet import DusknetError
-from dusknet.data import image_store, renderers
-from dusknet.data.dataset import read_labelled_images
+from dusknet.data import cache
+from dusknet.data.augment import render
+from dusknet.data.datasets import read_labelled_images
 from dusknet.data.loader import LoaderConfig, load_detection_batches
-from dusknet.data.share import UNSHARDED, Shard
-from dusknet.layers.head import HeadOptions
-from dusknet.ops.degrade import mask_boxes
-from dusknet.settings import Settings
+from dusknet.data.shard import UNSHARDED, Shard
+from dusknet.model.layers.head import HeadOptions
+from dusknet.model.settings import Settings
+from dusknet.ops.augment import mask_boxes
 
 BASE = Settings(width=96, height=64, channels=3, batch=16, max_batches=1000)
 CPU = torch.device("cpu")
@@ -141,8 +142,8 @@ def test_shares_make_up_the_whole_batch(project, layout):
 
 
 def test_a_process_decodes_only_its_share(project, monkeypatch):
-    decoded, read = [], image_store.read_image
-    monkeypatch.setattr(image_store, "read_image", lambda path: decoded.append(path) or read(path))
+    decoded, read = [], cache.read_image
+    monkeypatch.setattr(cache, "read_image", lambda path: decoded.append(path) or read(path))
     batches(5, shard=Shard(3, 16), cache_bytes=0)
     assert len(decoded) == 5
 
@@ -154,7 +155,7 @@ def test_images_that_fit_stay_on_the_device(project, triton_device, monkeypatch)
     Path("images/5.png").write_text("no picture")
     options = {"device": triton_device, "batch": 4, "width": 16, "height": 8, "mosaic": True}
     streamed = batches(16, cache_bytes=0, **options)
-    gathers, gather = [], renderers._gathered
-    monkeypatch.setattr(renderers, "_gathered", lambda *each: gathers.append(each) or gather(*each))
+    gathers, gather = [], render._gathered
+    monkeypatch.setattr(render, "_gathered", lambda *each: gathers.append(each) or gather(*each))
     torch.testing.assert_close(batches(16, **options), streamed, atol=0, rtol=0)
     assert len(gathers) < 12

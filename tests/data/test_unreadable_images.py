@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 
 from dusknet import DusknetError
-from dusknet.data.class_labels import ClassifiedImages
+from dusknet.data.datasets import ClassifiedImages
 from dusknet.data.loader import LoaderConfig, load_classification_batches
-from dusknet.data.share import Shard
-from dusknet.settings import Settings
+from dusknet.data.shard import Shard
+from dusknet.model.settings import Settings
 
 SETTINGS = Settings(width=8, height=8, channels=3, batch=32, min_crop=8, max_crop=8, mixup=1)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.projects import TINY_CFG, network_from
 
 from dusknet import DusknetError
-from dusknet.layers import LAYERS as KNOWN_LAYERS
+from dusknet.model.layers import LAYERS as KNOWN_LAYERS
 
 
 def line_of(text, cfg):

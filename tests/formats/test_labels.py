@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from dusknet.formats.labels import find_label_path, read_labels
-from dusknet.notices import WarningCounter
+from dusknet.log import WarningCounter
 
 
 @pytest.mark.parametrize(

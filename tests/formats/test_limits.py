@@ -17,7 +17,7 @@ from dusknet import DusknetError, Network
 from dusknet.formats.images import read_image
 from dusknet.formats.labels import read_labels
 from dusknet.formats.packed import MAGIC
-from dusknet.notices import WarningCounter
+from dusknet.log import WarningCounter
 
 NET = "[net] width=8 height=8 channels=3"
 seeded = settings(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dusknet.kernels.inference import kernels_of
+from dusknet.kernels.backend import kernels_of
 
 
 @pytest.fixture(params=["cpu", "cuda", "turing"])
@@ -14,5 +14,5 @@ def binary_path(request):
 
 @pytest.fixture
 def turing_path(cuda_path, monkeypatch):
-    monkeypatch.setattr("dusknet.kernels.cuda.direct._FIRST_WITH_AND", 1000)
+    monkeypatch.setattr("dusknet.kernels.cuda.conv_direct._FIRST_WITH_AND", 1000)
     return cuda_path

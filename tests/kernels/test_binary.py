@@ -15,9 +15,9 @@ from support.convolutions import (
 )
 from support.recordings import error
 
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import allocate_buffer
-from dusknet.ops import signs
+from dusknet.kernels.buffers import allocate_buffer
+from dusknet.kernels.specs import ConvSpec
+from dusknet.ops import binary, fused
 
 CASES = 36 if torch.cuda.is_available() else 18  # each is compiled anew
 
@@ -37,8 +37,8 @@ def test_integer_thresholds_give_the_floats_signs(binary_path, seed):
 def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_floats):
     filters, x = random_case(seed)
     filters = with_epilogue(filters)
-    residual = torch.randint(-9, 9, signs.fused_convolve(x, filters, None)[0].shape) / 4
-    want, want_bits = signs.fused_convolve(x, filters, residual)
+    residual = torch.randint(-9, 9, fused.fused_convolve(x, filters, None)[0].shape) / 4
+    want, want_bits = fused.fused_convolve(x, filters, residual)
     floats = torch.float32 if writes_floats else None
     got, bits = convolved(binary_path, filters, x, floats, True, residual)
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
@@ -47,9 +47,9 @@ def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_float
 def test_two_minus_zeros_add_up_to_a_positive(binary_path):
     filters, x = random_case(2)
     filters = replace(with_epilogue(filters), slope=0.0)
-    residual = torch.full(signs.fused_convolve(x, filters, None)[0].shape, -0.0)
+    residual = torch.full(fused.fused_convolve(x, filters, None)[0].shape, -0.0)
     _, bits = convolved(binary_path, filters, x, None, True, residual)
-    assert torch.equal(bits, signs.pack_bits(torch.ones_like(residual)))
+    assert torch.equal(bits, binary.pack_bits(torch.ones_like(residual)))
 
 
 # Channels, filters and sides that reach each kind of tile on a chip of one multiprocessor.
@@ -65,9 +65,9 @@ def test_the_tiles_of_a_busy_chip(cuda_path, monkeypatch, channels, count, side,
     monkeypatch.setattr(driver, "chip", lambda _: chip)
     weight = np.random.default_rng(0).random((count, 3, 3, channels)) < 0.5
     filters = with_epilogue(ConvSpec(weight, None, None, stride=(1, 1), padding=1))
-    x = signs.pack_bits(torch.randn(1, channels, side, side))
+    x = binary.pack_bits(torch.randn(1, channels, side, side))
     residual = torch.randint(-9, 9, (1, count, side, side)) / 4 if shortcut else None
-    want, want_bits = signs.fused_convolve(x, filters, residual)
+    want, want_bits = fused.fused_convolve(x, filters, residual)
     got, bits = convolved(
         cuda_path, filters, x, torch.float32 if shortcut else None, True, residual
     )
@@ -78,9 +78,9 @@ def test_the_tiles_of_a_busy_chip(cuda_path, monkeypatch, channels, count, side,
 def test_short_floats_are_rounded_once(cuda_path, dtype):
     filters, x = random_case(3)
     filters = with_epilogue(filters)
-    residual = torch.randint(-9, 9, signs.fused_convolve(x, filters, None)[0].shape).to(dtype)
+    residual = torch.randint(-9, 9, fused.fused_convolve(x, filters, None)[0].shape).to(dtype)
     got, _ = convolved(cuda_path, filters, x, dtype, residual=residual)
-    assert torch.equal(got, signs.fused_convolve(x, filters, residual)[0].to(dtype))
+    assert torch.equal(got, fused.fused_convolve(x, filters, residual)[0].to(dtype))
 
 
 @pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])
@@ -92,7 +92,7 @@ def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, wri
     filters = replace(random_case(0)[0], weight=weight.astype(np.float32), gain=ones, bias=-ones)
     filters = replace(filters, stride=stride, padding=size // 2, border=0, slope=0.125)
     x = (torch.randint(16, (2, channels, 5, 41)) / 16).to(dtype)
-    want, want_bits = signs.fused_convolve(x, filters, None)
+    want, want_bits = fused.fused_convolve(x, filters, None)
     got, bits = convolved(binary_path, filters, x, dtype if writes_floats else None, packed=True)
     assert torch.equal(bits, want_bits) and (got is None or error(got, want) < 1e-3)
 
@@ -102,7 +102,7 @@ def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, wri
 def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
     kernels, device = binary_path
     x = torch.randn(2, channels, 5, 7).round().contiguous(memory_format=layout)
-    want = signs.pack_bits(x)
+    want = binary.pack_bits(x)
     x, got = x.to(device), allocate_buffer(want.shape, torch.int32, device, margin=1)
     kernels.pack_bits(x, got).run()
     assert torch.equal(got.cpu(), want)
@@ -111,8 +111,8 @@ def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
 @pytest.mark.parametrize("window", [(2, (2, 2), 1), (2, (1, 1), 1), (5, (1, 3), 4), (3, (2, 2), 0)])
 def test_pooling(binary_path, window):
     kernels, device = binary_path
-    x = signs.pack_bits(torch.randn(2, 70, 7, 9) - 1.5)
-    want = signs.pool_bits(x, *window)
+    x = binary.pack_bits(torch.randn(2, 70, 7, 9) - 1.5)
+    want = binary.pool_bits(x, *window)
     x, got = as_map(x, device), allocate_buffer(want.shape, torch.int32, device, margin=1)
     kernels.pool_bits(x, got, *window).run()
     assert torch.equal(got.cpu(), want)

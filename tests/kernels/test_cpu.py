@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.convolutions import check_sums
 
-from dusknet.kernels.inference import kernels_of
+from dusknet.kernels.backend import kernels_of
 
 PATH = kernels_of("cpu"), torch.device("cpu")
 

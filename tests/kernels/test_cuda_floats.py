@@ -9,16 +9,16 @@ from support.convolutions import convolved
 from support.projects import cfg_text, network_from
 from support.recordings import error
 
-from dusknet.data.fitting import Resize, to_input
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import allocate_buffer, count_words
-from dusknet.ops import maps, signs
-from dusknet.ops.best_boxes import select_boxes
-from dusknet.tasks.detector.decoding import make_decoder
+from dusknet.data.resize import Resize, to_input
+from dusknet.inference.detector import make_decoder
+from dusknet.kernels.buffers import allocate_buffer, count_words
+from dusknet.kernels.specs import ConvSpec
+from dusknet.ops import binary, fused
+from dusknet.ops.nms import select_boxes
 
 pytest.importorskip("cuda.bindings")
 
-from dusknet.kernels.cuda import pipeline_tiles as tiles
+from dusknet.kernels.cuda import conv_tma as tiles
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Channels, filters (0 for depthwise), size, stride, padding, height, width.
@@ -64,12 +64,12 @@ def check(path, shape, ending, dtype=torch.float16):
     bits = allocate_buffer(
         (2, count_words(filters.count), *size), torch.int32, device, margin=1
     ).fill_(-1)
-    want, _ = signs.fused_convolve(x, filters, residual)
+    want, _ = fused.fused_convolve(x, filters, residual)
 
     launch = kernels.convolve(filters, x, residual, y, bits if ending == "signs" else None)
     launch.run()
     assert error(y, want) < TOLERANCE[dtype]
-    assert ending != "signs" or torch.equal(bits, signs.pack_bits(y))
+    assert ending != "signs" or torch.equal(bits, binary.pack_bits(y))
     for beside in slice(8), slice(8 + (filters.count + 7) // 8 * 8, None):
         assert torch.equal(whole[:, beside], before[:, beside]), "it wrote outside its map"
     return launch.kernel
@@ -78,13 +78,13 @@ def check(path, shape, ending, dtype=torch.float16):
 @pytest.fixture
 def only_tile(cuda_path, monkeypatch):
     """Forces a tile, on a chip so small that a block goes round its ring many times."""
-    from dusknet.kernels.cuda import driver, tuning
+    from dusknet.kernels.cuda import autotune, driver
 
     chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
     if chip.capability != 90:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(driver, "chip", lambda _: chip)
-    monkeypatch.setattr(tuning, "choose_fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
     return lambda tile: monkeypatch.setattr(tiles, "_TILES", [tile])
 
 
@@ -119,13 +119,13 @@ def test_cudnn_with_our_ending(cuda_path, name, ending):
 
 @pytest.mark.gpu
 def test_the_trials_leave_the_shortcut_alone_and_are_remembered(cuda_path, tmp_path, monkeypatch):
-    from dusknet.kernels.cuda import tuning
+    from dusknet.kernels.cuda import autotune
 
     monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(autotune, "_winners", {})
     winner = check(cuda_path, SHAPES["ragged"], "shortcut")
-    tuning._winners.clear()
-    monkeypatch.delattr(tuning, "device_seconds")
+    autotune._winners.clear()
+    monkeypatch.delattr(autotune, "device_seconds")
     assert check(cuda_path, SHAPES["ragged"], "shortcut") == winner
 
 
@@ -133,7 +133,7 @@ def test_a_first_layer_with_a_curve(cuda_path):
     filters = replace(random_filters(3, 32, 3, (2, 2), 1), curve="mish")
     x = torch.randn(2, 3, 9, 14).half()
     got, _ = convolved(cuda_path, filters, x, torch.float16)
-    assert error(got, signs.fused_convolve(x, filters, None)[0]) < TOLERANCE[torch.float16]
+    assert error(got, fused.fused_convolve(x, filters, None)[0]) < TOLERANCE[torch.float16]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_first_layer_with_a_curve(cuda_path):
 def test_resampling(cuda_path, geometry):
     kernels, device = cuda_path
     _, x = part_of_a_map((2, 21, 7, 9), torch.float16, device)
-    want = maps.resample(x.sub_(3), *geometry)
+    want = fused.resample(x.sub_(3), *geometry)
     _, got = part_of_a_map(want.shape, x.dtype, device)
     kernels.floats.resample(x, got, *geometry).run()
     assert torch.equal(got, want)

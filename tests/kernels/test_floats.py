@@ -6,11 +6,11 @@ import torch
 from support.float_layers import CASES, check_convolution
 from support.recordings import error
 
+from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.cpu.convolution import convolve
 from dusknet.kernels.cpu.resample import resample
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import allocate_buffer
-from dusknet.ops import maps
+from dusknet.kernels.specs import ConvSpec
+from dusknet.ops import fused
 from dusknet.ops.activations import activate
 
 
@@ -36,7 +36,7 @@ def test_curves_hold_over_the_whole_range(curve):
 @pytest.mark.parametrize("channels", [3, 40])
 def test_resampling(channels, geometry):
     x = allocate_buffer((2, channels, 7, 9), torch.float32, torch.device("cpu"), 1).normal_(-3)
-    want = maps.resample(x, *geometry)
+    want = fused.resample(x, *geometry)
     got = allocate_buffer(want.shape, torch.float32, x.device)
     resample(x, got, *geometry).run()
     assert error(got, want) == 0

@@ -36,7 +36,7 @@ def test_the_probe_runs_on_the_device_in_question(launches, monkeypatch):
 
 
 def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
-    from dusknet.kernels.triton import batch_norm, guard, max_pool, render, update, yolo_delta
+    from dusknet.kernels.triton import batch_norm, max_pool, optim, render, yolo_delta
 
     def ones(*shape):
         return torch.ones(shape).as_subclass(OnSecondGpu)
@@ -49,7 +49,7 @@ def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
     max_pool.max_pool_backward(*max_pool.max_pool_forward(x, 2, 2, 0), x.shape, 2, 2, 0)
     yolo_delta.yolo_delta(x, ones(2, 1, 5), ones(2, 1, 1), ones(1, 2), ones(1))
     render.render(row, matrix, matrix, row, (1, 3, 4, 4), x.dtype)
-    guard.scale_and_clip(row, row, False, ())
-    update.sgd((matrix,), matrix, 0.9)
-    update.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8)
+    optim.scale_and_clip(row, row, False, ())
+    optim.sgd((matrix,), matrix, 0.9)
+    optim.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8)
     assert len(launches) == 13 and all(devices == {1} for devices in launches.values()), launches

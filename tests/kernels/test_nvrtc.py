@@ -7,15 +7,15 @@ import pytest
 import torch
 from support.convolutions import convolved, random_case
 
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.inference import kernels_of
-from dusknet.kernels.maps import allocate_buffer
+from dusknet.kernels.backend import kernels_of
+from dusknet.kernels.buffers import allocate_buffer
+from dusknet.kernels.specs import ConvSpec
 
 pytest.importorskip("cuda.bindings")
 
 from dusknet.kernels.cuda import driver, nvrtc
 
-SIGNS = "signs.cu", {"Float": "Half"}
+SIGNS = "bits.cu", {"Float": "Half"}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     monkeypatch.setattr(driver, "bind", compile_only)
     monkeypatch.setattr(driver, "encode_im2col_tensor_map", lambda *_: b"")
     monkeypatch.setattr(
-        "dusknet.kernels.cuda.tuning.choose_fastest", lambda _, names, *rest: names[0]
+        "dusknet.kernels.cuda.autotune.choose_fastest", lambda _, names, *rest: names[0]
     )
     path = kernels_of("cuda"), torch.device("cpu")
     filters, x = random_case(7)
@@ -58,7 +58,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     path[0].decode_yolo(*map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1))
 
     sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
-    for_hopper = set() if capability == 90 else {"wgmma.cu", "pipeline.cu"}
+    for_hopper = set() if capability == 90 else {"wgmma.cu", "conv_tma.cu"}
     assert {kernel.split(":")[0] for kernel in kernels} == sources - for_hopper
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dusknet.kernels import support
+from dusknet.kernels import backend
 
 KERNELS = {
     *("_sum_moments", "_finish_moments", "_normalize"),
@@ -48,16 +48,16 @@ def test_batch_norm_fits_in_shared_memory(triton_device, capability, precision, 
 @pytest.mark.parametrize(("kind", "reason"), [("cuda", "not installed"), ("mps", "run on mps")])
 def test_without_triton_the_plain_path_says_so_once(monkeypatch, caplog, kind, reason):
     monkeypatch.setitem(sys.modules, "dusknet.kernels.triton.probe", None)
-    monkeypatch.setattr(support, "_triton_works", support._triton_works.__wrapped__)
-    assert not any(support.use_triton(torch.device(kind)) for _ in range(3))
+    monkeypatch.setattr(backend, "_triton_works", backend._triton_works.__wrapped__)
+    assert not any(backend.use_triton(torch.device(kind)) for _ in range(3))
     (record,) = caplog.records
     assert record.levelno == logging.WARNING and reason in record.message
 
 
 def test_the_cpu_needs_no_excuse(caplog):
-    assert not support.use_triton(torch.device("cpu")) and not caplog.records
+    assert not backend.use_triton(torch.device("cpu")) and not caplog.records
 
 
 @pytest.mark.gpu
 def test_triton_is_the_default_on_a_gpu():
-    assert support.use_triton(torch.device("cuda", 0))
+    assert backend.use_triton(torch.device("cuda", 0))

@@ -18,7 +18,7 @@ from projects import TINY_CFG, network_from
 from triton.backends.compiler import GPUTarget
 
 from dusknet import Trainer
-from dusknet.data.dataset import read_labelled_images
+from dusknet.data.datasets import read_labelled_images
 from dusknet.data.loader import LoaderConfig, load_detection_batches
 from dusknet.devices import PRECISIONS
 from dusknet.kernels.triton.batch_norm import batch_norm_backward

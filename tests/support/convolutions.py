@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import allocate_buffer, count_words
-from dusknet.ops import signs
+from dusknet.kernels.buffers import allocate_buffer, count_words
+from dusknet.kernels.specs import ConvSpec
+from dusknet.ops import binary, fused
 
 CHANNELS = 1, 31, 33, 96, 32, 64, 128, 512, 200
 
@@ -26,7 +26,7 @@ def random_case(seed):
         border=int(rng.choice([0, 0, -1])),
     )
     shape = rng.integers(1, 4), channels, *rng.integers(size, size + 9, 2)
-    return filters, signs.pack_bits(torch.from_numpy(rng.normal(size=shape)))
+    return filters, binary.pack_bits(torch.from_numpy(rng.normal(size=shape)))
 
 
 def with_epilogue(filters, slope=0.125):
@@ -64,11 +64,11 @@ def convolved(path, filters, x, floats=None, packed=False, residual=None):
 def check_sums(path, seed):
     filters, x = random_case(seed)
     sums, _ = convolved(path, filters, x, torch.float32)
-    assert torch.equal(sums.double(), signs.fused_convolve(x, filters, None)[0])
+    assert torch.equal(sums.double(), fused.fused_convolve(x, filters, None)[0])
 
 
 def check_thresholds(path, seed):
     filters, x = random_case(seed)
     filters = with_epilogue(filters, slope=0 if seed % 7 == 3 else 0.125)
     _, bits = convolved(path, filters, x, packed=True)
-    assert torch.equal(bits, signs.fused_convolve(x, filters, None)[1])
+    assert torch.equal(bits, fused.fused_convolve(x, filters, None)[1])

@@ -1,6 +1,6 @@
 // Stands in for hopper.cuh. Copies and products are done at once, and nothing is swizzled.
 #pragma once
-#include "maps.cuh"
+#include "structs.cuh"
 
 struct Barrier {
   unsigned char arrivals, missing, parity;

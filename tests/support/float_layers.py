@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from support.recordings import error
 
+from dusknet.kernels.buffers import allocate_buffer, include_halo
 from dusknet.kernels.cpu.convolution import convolve
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import allocate_buffer, include_halo
-from dusknet.ops.signs import fused_convolve
+from dusknet.kernels.specs import ConvSpec
+from dusknet.ops.fused import fused_convolve
 
 # Channels, filters (0 for depthwise), size, stride, height, width.
 CASES = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.runs import write_runs
 
-from dusknet.drawing import charts
+from dusknet.viz import plots
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def runs(tmp_path, monkeypatch):
     """
     monkeypatch.chdir(tmp_path)
     write_runs(tmp_path)
-    monkeypatch.setattr(charts, "draw_chart", lambda *_: b"")  # takes longer than most runs here
+    monkeypatch.setattr(plots, "draw_chart", lambda *_: b"")  # takes longer than most runs here
     threads = torch.get_num_threads()
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from support.fake_gpus import fake_gpus
 
-from dusknet.training import distributed
+from dusknet.training.distributed import group
 
 
 @pytest.fixture
 def backends(monkeypatch):
     """Makes this the first of two processes. Lists the backend of each all-reduce."""
     used = []
-    monkeypatch.setattr(distributed, "is_one_of_several", lambda: True)
-    monkeypatch.setattr(distributed, "connect", Mock())
-    monkeypatch.setattr(distributed, "Heartbeat", nullcontext)
+    monkeypatch.setattr(group, "is_one_of_several", lambda: True)
+    monkeypatch.setattr(group, "connect", Mock())
+    monkeypatch.setattr(group, "Heartbeat", nullcontext)
     monkeypatch.setattr(dist, "get_rank", lambda: 0)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "new_group", lambda backend: backend)
@@ -31,12 +31,12 @@ def backends(monkeypatch):
 def test_gpus_use_gloo_where_there_is_no_nccl(backends, monkeypatch, has_nccl, backend):
     fake_gpus(monkeypatch)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
-    with distributed.open_process_group(None, [1, 0]) as (process_group, device):
+    with group.open_process_group(None, [1, 0]) as (process_group, device):
         process_group.start_all_reduce(torch.ones(1))
     assert device == torch.device("cuda", 1) and set(backends) == {backend}
 
 
 def test_processes_use_the_cpu_if_the_gpus_are_too_old(backends, monkeypatch):
     fake_gpus(monkeypatch, [(6, 1), (6, 1)])
-    with distributed.open_process_group(None, []) as (_, device):
+    with group.open_process_group(None, []) as (_, device):
         assert device == torch.device("cpu") and set(backends) == {"gloo"}

@@ -6,9 +6,9 @@ from support.projects import TINY_CFG, network_from
 from support.recordings import error
 
 from dusknet import DusknetError
-from dusknet.training.guard import GradScaler
+from dusknet.model.weights_io import take_snapshot
+from dusknet.training.grad_scaler import GradScaler
 from dusknet.training.trainer import Trainer
-from dusknet.weights_io import take_snapshot
 
 
 def batch(height=32, width=64):

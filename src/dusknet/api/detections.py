@@ -10,10 +10,10 @@ from typing import Self, overload
 
 from PIL import Image
 
-from dusknet.drawing.boxes import draw_detections
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.found import Boxes
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels, read_image, write_image
+from dusknet.viz.draw import draw_detections
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -17,20 +16,20 @@ from PIL import Image
 from torch import Tensor
 
 from dusknet.api.detections import Detections, ImageFile
-from dusknet.compiler.engine import Engine
-from dusknet.compiler.pipeline import Target
-from dusknet.compiler.report import explain
-from dusknet.data.chance import SkipRandomWeights
-from dusknet.data.fitting import as_tensor
-from dusknet.data.scanning import batch_images
+from dusknet.data.resize import as_tensor
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import read_names
-from dusknet.network import Network
-from dusknet.tasks.classifier.guessing import Classifier, take_top_k
-from dusknet.tasks.detector.finding import DetectOptions, Detector
+from dusknet.graph.compile import Target
+from dusknet.inference.classifier import Classifier, take_top_k
+from dusknet.inference.detector import DetectOptions, Detector
+from dusknet.inference.engine import Engine
+from dusknet.inference.explain import explain
+from dusknet.inference.stream import batch_images
+from dusknet.model.loading import load_network
+from dusknet.model.network import Network
 
 ImageLike = StrPath | Pixels | Image.Image
 
@@ -67,15 +66,6 @@ def load(
     target = Target.chosen(device, precision, xnor_padding)
     net = load_network(cfg, weights, dialect)
     return Model(Engine(net, target), _class_names(net, names))
-
-
-def load_network(cfg: StrPath, weights: StrPath | None, dialect: str | None = None) -> Network:
-    """With weights, this draws nothing from PyTorch's random generator."""
-    with nullcontext() if weights is None else SkipRandomWeights():
-        net = Network.from_cfg(cfg, dialect)
-    if weights is not None:
-        net.load_weights(weights)
-    return net
 
 
 class Model:
@@ -161,7 +151,7 @@ class Model:
 
     def export(self, path: StrPath, *, raw: bool = False) -> None:
         """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
-        from dusknet.compiler.onnx_export import export_onnx
+        from dusknet.graph.onnx_export import export_onnx
 
         export_onnx(self._engine.net, self.names, path, raw, self._engine.target.xnor_padding)
 

@@ -36,64 +36,64 @@ class Command:
 
     @property
     def trains(self) -> bool:
-        return self.function.startswith("training.")
+        return self.function.startswith("train.")
 
     def flag(self, name: str) -> Flag:
         return self.meanings.get(name) or FLAGS[name]
 
 
 def _on_a_list(summary: str, function: str, *flags: str) -> Command:
-    return Command("DATA CFG [WEIGHTS]", summary, f"classifier_lists.{function}", (*flags, *_MODEL))
+    return Command("DATA CFG [WEIGHTS]", summary, f"classifier.{function}", (*flags, *_MODEL))
 
 
 def _on_a_video(summary: str, function: str) -> Command:
     flags = "t", "c", "out_filename", *_MODEL
-    return Command("DATA CFG [WEIGHTS] [VIDEO]", summary, f"classifier_video.{function}", flags)
+    return Command("DATA CFG [WEIGHTS] [VIDEO]", summary, f"classifier.{function}", flags)
 
 
 def _weight_tool(summary: str, function: str) -> Command:
-    return Command("CFG WEIGHTS OUT", summary, f"weight_tools.{function}", ("dialect",))
+    return Command("CFG WEIGHTS OUT", summary, f"model.{function}", ("dialect",))
 
 
 _TRAIN_CLASSIFIER = Command(
-    "DATA CFG [WEIGHTS]", "train a classifier", "training.classifier", ("topk", *_TRAINING)
+    "DATA CFG [WEIGHTS]", "train a classifier", "train.classifier", ("topk", *_TRAINING)
 )
 
 COMMANDS = {
     "quickstart": Command(
         "[FOLDER]",
         "draw a small data set, train on it and score it; needs no download",
-        "quickstart.quickstart",
+        "create.quickstart",
         ("seed", *DEVICE_FLAGS, "precision"),
     ),
     "new": Command(
         "FOLDER",
         "make a project of a folder of labelled images",
-        "creating.new",
+        "create.new",
         ("from", "weights", "names", "name", "seed"),
     ),
     "check": Command(
         "DATA CFG [WEIGHTS]",
         "report all that is wrong with a project",
-        "checking.check",
+        "check.check",
         ("decode",),
     ),
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
         "train a detector, from scratch or from whole or partial weights",
-        "training.detector",
+        "train.detector",
         ("map", "mAP_epochs", "thresh", "iou_thresh", "points", *_TRAINING),
     ),
     "detector test": Command(
         "DATA CFG [WEIGHTS] [IMAGE]",
         "detect in an image, a folder, or the paths on standard input",
-        "detecting.test",
+        "detector.test",
         _DETECTING,
     ),
     "detector demo": Command(
         "DATA CFG [WEIGHTS] [VIDEO]",
         "detect in a video, or with a camera",
-        "detector_video.demo",
+        "detector.demo",
         (
             *("thresh", "ext_output", "letter_box", "c", "s", "time_limit_sec", "out_filename"),
             *("json_file_output", "prefix", "dontdraw_bbox", "hier", *_MODEL),
@@ -103,34 +103,34 @@ COMMANDS = {
     "detector map": Command(
         "DATA CFG [WEIGHTS]",
         "mean average precision on the valid images",
-        "scoring.mean_average_precision",
+        "detector.mean_average_precision",
         ("thresh", "iou_thresh", "points", "coco", "plots", *_MODEL),
     ),
     "detector valid": Command(
         "DATA CFG [WEIGHTS]",
         "save the detections on the valid images for VOC or COCO scoring",
-        "scoring.valid",
+        "detector.valid",
         ("out", "letter_box", *_MODEL),
     ),
     "detector recall": Command(
         "DATA CFG [WEIGHTS]",
         "how many objects some box covers, whatever its class",
-        "scoring.recall",
+        "detector.recall",
         _MODEL,
     ),
     "detector calc_anchors": Command(
         "DATA",
         "fit anchors to the training boxes",
-        "anchors.calc_anchors",
+        "check.calc_anchors",
         ("num_of_clusters", "width", "height", "seed"),
     ),
     "detect": Command(
-        "CFG WEIGHTS [IMAGE]", "`detector test` with cfg/coco.data", "detecting.detect", _DETECTING
+        "CFG WEIGHTS [IMAGE]", "`detector test` with cfg/coco.data", "detector.detect", _DETECTING
     ),
     "yolo test": Command(
         "CFG [WEIGHTS] [IMAGE]",
         "detect with YOLOv1",
-        "detecting.yolo_test",
+        "detector.yolo_test",
         ("thresh", "names", "ext_output", *DEVICE_FLAGS, "precision", "xnor_padding"),
         YOLO_FLAGS,
     ),
@@ -139,7 +139,7 @@ COMMANDS = {
     "classifier predict": Command(
         "DATA CFG [WEIGHTS] [IMAGE]",
         "the best classes of an image, or of the paths on standard input",
-        "classifying.predict",
+        "classifier.predict",
         ("t", *_MODEL),
     ),
     "classifier valid": _on_a_list("accuracy on the centres of the valid images", "valid", "t"),
@@ -152,7 +152,7 @@ COMMANDS = {
     "classifier try": Command(
         "DATA CFG WEIGHTS IMAGE LAYER",
         "one layer's batch-norm statistics and outputs",
-        "classifying.try_layer",
+        "classifier.try_layer",
         ("t", *_MODEL),
     ),
     "classifier demo": _on_a_video("the best classes of each frame of a video or camera", "demo"),
@@ -160,62 +160,62 @@ COMMANDS = {
     "classify": Command(
         "CFG WEIGHTS [IMAGE]",
         "`classifier predict` with cfg/imagenet1k.data and five classes",
-        "classifying.classify",
+        "classifier.classify",
         ("t", *_MODEL),
     ),
     "lsd train2": Command(
         "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train an image-to-image generator against a discriminator",
-        "training.image_to_image",
+        "train.image_to_image",
         _ADVERSARIAL,
         needs=("file",),
     ),
     "lsd train3": Command(
         "FCFG [FWEIGHTS] GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train style transfer, with a frozen feature network",
-        "training.style",
+        "train.style",
         ("style", "feature_weight", *_ADVERSARIAL),
         needs=("file", "style"),
     ),
     "lsd traingan": Command(
         "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train a generator that starts from noise",
-        "training.from_noise",
+        "train.from_noise",
         _ADVERSARIAL,
         needs=("file",),
     ),
     "lsd test": Command(
         "CFG [WEIGHTS] [IMAGE]",
         "apply a generator to an image",
-        "generating.apply_generator",
+        "generate.apply_generator",
         ("out", *_MODEL),
         PICTURE_FLAGS,
     ),
     "lsd gan": Command(
         "CFG [WEIGHTS]",
         "make an image from noise",
-        "generating.sample_generator",
+        "generate.sample_generator",
         ("count", "out", "seed", *_MODEL),
         PICTURE_FLAGS,
     ),
     "lsd inter": Command(
         "CFG [WEIGHTS]",
         "the frames of a round trip through the noise",
-        "generating.interpolate",
+        "generate.interpolate",
         ("out", "seed", *_MODEL),
         PICTURE_FLAGS,
     ),
     "super test": Command(
         "CFG [WEIGHTS] [IMAGE]",
         "enlarge an image",
-        "generating.enlarge",
+        "generate.enlarge",
         ("out", *_MODEL),
         PICTURE_FLAGS,
     ),
     "nightmare": Command(
         "CFG WEIGHTS IMAGE LAYER",
         "amplify what a layer sees in an image",
-        "nightmare.nightmare",
+        "generate.nightmare",
         (
             *("rounds", "iters", "rate", "range", "octaves", "thresh", "norm", "zoom", "rotate"),
             *("prefix", "reconstruct", "momentum", "lambda", "smooth", "seed", *_PLAIN),
@@ -225,47 +225,47 @@ COMMANDS = {
     "rnn train": Command(
         "CFG [WEIGHTS]",
         "train a recurrent network on a text",
-        "training.text",
+        "train.text",
         ("file", "tokenized", "backup", "b", "clear", "srand", "tensorboard", *_NETWORK),
         TEXT_FLAGS,
     ),
     "rnn generate": Command(
         "CFG [WEIGHTS]",
         "write text",
-        "writing.generate_text",
+        "generate.generate_text",
         ("len", "temp", "seed", "srand", "tokens", *_PLAIN),
         TEXT_FLAGS,
     ),
     "rnn valid": Command(
         "CFG [WEIGHTS]",
         "bits a symbol and perplexity on a text",
-        "writing.validate_text",
+        "generate.validate_text",
         ("file", "tokenized", "seed", *_PLAIN),
         TEXT_FLAGS,
     ),
     "cfg": Command(
         "[NAME...]",
         "list the cfg files that come with dusknet, or copy some here",
-        "shipped.copy_cfg",
+        "cfg.copy_cfg",
     ),
     "export": Command(
         "CFG WEIGHTS OUT",
         "write an ONNX file",
-        "exporting.export",
+        "model.export",
         ("raw", "names", "dialect", "xnor_padding"),
         EXPORT_FLAGS,
     ),
     "partial": Command(
         "CFG WEIGHTS OUT N",
         "keep the weights of the first N layers, to train from",
-        "weight_tools.keep_first_layers",
+        "model.keep_first_layers",
         ("dialect",),
     ),
     "pack": _weight_tool("store binary layers at one bit a weight", "pack"),
     "average": Command(
         "CFG OUT WEIGHTS...",
         "the mean of several weights files",
-        "weight_tools.average",
+        "model.average",
         ("dialect",),
     ),
     "denormalize": _weight_tool("fold batch norm into the weights", "denormalize"),
@@ -273,18 +273,18 @@ COMMANDS = {
     "normalize": _weight_tool("add batch norm to the layers that lack it", "normalize"),
     "rescale": _weight_tool("from inputs of -1 to 1 to inputs of 0 to 1", "rescale"),
     "rgbgr": _weight_tool("swap the input's red and blue", "rgbgr"),
-    "ops": Command("CFG", "count floating-point operations", "inspecting.ops"),
-    "visualize": Command("CFG [WEIGHTS]", "draw the filters", "inspecting.visualize", ("dialect",)),
+    "ops": Command("CFG", "count floating-point operations", "model.ops"),
+    "visualize": Command("CFG [WEIGHTS]", "draw the filters", "model.visualize", ("dialect",)),
     "explain": Command(
         "CFG [WEIGHTS]",
         "show each step of inference, its kernel, and why any is a fallback",
-        "inspecting.explain",
+        "model.explain",
         ("batch", *_MODEL),
     ),
     "speed": Command(
         "CFG [N]",
         "time each step, and N whole forward passes (as many as fit in two seconds)",
-        "inspecting.speed",
+        "model.speed",
         ("batch", *_MODEL),
     ),
 }

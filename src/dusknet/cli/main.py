@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point: it prints the help, or runs a command and reports its errors."""
 
 import errno
 import gc
@@ -11,13 +11,13 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 
 from dusknet import __version__
-from dusknet.cli.help import format_command_help, format_overview
-from dusknet.cli.launching import spawn_other_ranks
+from dusknet.cli.commands import COMMANDS
 from dusknet.cli.parsing import find_command, parse
+from dusknet.cli.spawn import spawn_other_ranks
 from dusknet.errors import DusknetError
 from dusknet.formats.overwrite import protect_user_files, record_input
-from dusknet.notices import log, replace_controls
-from dusknet.training.interrupts import ExitOnSignal
+from dusknet.log import log, replace_controls
+from dusknet.training.signals import ExitOnSignal
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -119,3 +119,25 @@ def _run(argv: list[str]) -> None:
                 record_input(sys.stdin.fileno())
             work = getattr(import_module(f"dusknet.cli.{module}"), function)
             work(*call.arguments, **call.flags)
+
+
+def format_overview() -> str:
+    rows = {name: command.summary for name, command in COMMANDS.items()}
+    return (
+        "dusknet: Darknet for Python, and far faster\n\n"
+        f"usage: dusknet COMMAND ARGUMENTS [flags]\n\n{_table(rows)}\n\n"
+        "`dusknet COMMAND --help` lists a command's arguments and flags."
+    )
+
+
+def format_command_help(name: str) -> str:
+    command = COMMANDS[name]
+    flags = {each: command.flag(each) for each in command.flags}
+    rows = {f"-{each} {flag.value_name}": flag.help for each, flag in flags.items()}
+    usage = f"usage: dusknet {name} {command.arguments} [flags]"
+    return f"{usage}\n\n{command.summary}\n\n{_table(rows)}".rstrip()
+
+
+def _table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"  {key:{width}}  {text}" for key, text in rows.items())

@@ -7,7 +7,7 @@ from dusknet.cli.commands import COMMANDS, DARKNETS_OTHER_COMMANDS, Command
 from dusknet.cli.flags import FLAGS, IGNORED_FLAGS, UNSUPPORTED_FLAGS
 from dusknet.errors import DusknetError, suggest_spelling
 from dusknet.formats.options import parse_option
-from dusknet.notices import log
+from dusknet.log import log
 
 _KNOWN_FLAGS = FLAGS | IGNORED_FLAGS | UNSUPPORTED_FLAGS
 _LEFT_OUT = "-"

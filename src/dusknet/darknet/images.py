@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.fitting import Resize, to_input
+from dusknet.data.resize import Resize, to_input
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import read_image
 

@@ -10,9 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.api import model
-from dusknet.compiler.engine import Engine
-from dusknet.compiler.pipeline import Target
 from dusknet.darknet.boxes import (
     BOX,
     Box,
@@ -24,12 +21,15 @@ from dusknet.darknet.boxes import (
     remove_negatives,
 )
 from dusknet.darknet.images import IMAGE, load_image, planes
-from dusknet.data.fitting import Resize, unletterbox_boxes
+from dusknet.data.resize import Resize, unletterbox_boxes
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.text import read_lines
-from dusknet.layers.base import INPUT
-from dusknet.tasks.detector.finding import get_head_options
+from dusknet.graph.compile import Target
+from dusknet.inference.detector import get_head_options
+from dusknet.inference.engine import Engine
+from dusknet.model import loading
+from dusknet.model.layers.base import INPUT
 
 AnyPath = StrPath | bytes
 
@@ -49,7 +49,7 @@ class Net:
     """Of those that are loaded from now on."""
 
     def __init__(self, cfg: AnyPath, weights: AnyPath | None) -> None:
-        net = model.load_network(os.fsdecode(cfg), os.fsdecode(weights) if weights else None)
+        net = loading.load_network(os.fsdecode(cfg), os.fsdecode(weights) if weights else None)
         self.engine = Engine(net, Target.chosen(self.device)).for_still_images()
         self.size = net.settings.width, net.settings.height
         self._this_thread = local()

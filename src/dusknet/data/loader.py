@@ -9,22 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.data.box_augmentation import DetectionAugmentation
-from dusknet.data.chance import RngStream, make_rng, reseed
-from dusknet.data.class_augmentation import ClassificationAugmentation
-from dusknet.data.class_labels import ClassifiedImages
-from dusknet.data.dataset import NO_BOXES, LabelledImages
-from dusknet.data.image_store import DETAIL, ImageCache, Source, choose_cache_bytes
-from dusknet.data.multiscale import InputSizes
-from dusknet.data.plan import AugmentParams, Ints, SampleSources
-from dusknet.data.renderers import choose_renderer
-from dusknet.data.share import UNSHARDED, Shard
+from dusknet.data.augment.classification import ClassificationAugmentation
+from dusknet.data.augment.detection import DetectionAugmentation
+from dusknet.data.augment.params import AugmentParams, InputSizes, Ints, SampleSources
+from dusknet.data.augment.render import choose_renderer
+from dusknet.data.cache import DETAIL, ImageCache, Source, choose_cache_bytes
+from dusknet.data.datasets import NO_BOXES, ClassifiedImages, LabelledImages
+from dusknet.data.prefetch import map_ahead_while
+from dusknet.data.rng import RngStream, make_rng, reseed
+from dusknet.data.shard import UNSHARDED, Shard
 from dusknet.data.uploader import StagedBatch, Uploader
-from dusknet.data.workers import map_ahead_while
 from dusknet.devices import use_device
-from dusknet.layers.head import HeadOptions
-from dusknet.ops.degrade import add_noise, blur, mask_boxes
-from dusknet.settings import Settings
+from dusknet.model.layers.head import HeadOptions
+from dusknet.model.settings import Settings
+from dusknet.ops.augment import add_noise, blur, mask_boxes
 
 Batches = Generator[tuple[Tensor, Tensor], None, None]
 """Inputs and truth."""

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.kernels.maps import round_up
+from dusknet.kernels.buffers import round_up
 
 _ALIGNMENT = 64
 _BULKY_BYTES = 8 << 20

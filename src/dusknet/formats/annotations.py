@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import read_bytes
 from dusknet.formats.text import parse_number, read_lines
-from dusknet.notices import WarningCounter
+from dusknet.log import WarningCounter
 
 
 class NamedBox(NamedTuple):

@@ -1,4 +1,4 @@
-"""Files of `key=value` options: a cfg's [sections], and the single section of a .data file."""
+"""Reading and editing files of `key=value` options: cfg files and .data files."""
 
 from collections.abc import Collection
 from dataclasses import MISSING, dataclass, field, fields
@@ -13,10 +13,11 @@ from dusknet.formats.text import (
     Line,
     check_decoded,
     quote_excerpt,
+    read_all_lines,
     read_statements,
     split_assignment,
 )
-from dusknet.notices import log
+from dusknet.log import log
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -118,3 +119,25 @@ def read_cfg(path: StrPath) -> list[Section]:
     if len(sections) - 1 > limits.LAYERS:
         raise sections[limits.LAYERS + 1].error(f"a cfg may have at most {limits.LAYERS} layers")
     return sections
+
+
+class CfgText:
+    def __init__(self, path: Path) -> None:
+        self._lines: list[str | None] = [*read_all_lines(path)]
+        self._added: dict[int, dict[str, object]] = {}
+
+    def set(self, section: Section, **options: object) -> None:
+        """A value of None removes the option."""
+        for key, value in options.items():
+            if key in section.values:
+                line = None if value is None else f"{key}={value}"
+                self._lines[section.values[key].number - 1] = line
+            elif value is not None:
+                self._added.setdefault(section.line or 0, {})[key] = value
+
+    def __str__(self) -> str:
+        lines = []
+        for number, line in enumerate(self._lines, 1):
+            lines += [] if line is None else [line]
+            lines += [f"{key}={value}" for key, value in self._added.get(number, {}).items()]
+        return "\n".join(lines).rstrip() + "\n"

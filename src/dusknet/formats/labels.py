@@ -9,7 +9,7 @@ from dusknet import limits
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import write_text
 from dusknet.formats.text import parse_number, quote_excerpt, read_statements
-from dusknet.notices import WarningCounter
+from dusknet.log import WarningCounter
 
 Truth = NDArray[np.float32]
 """Rows of x, y, w, h, class."""

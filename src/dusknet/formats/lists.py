@@ -1,19 +1,23 @@
-"""Files with one entry a line: class names and image paths."""
+"""Files that list things: class names, image paths, class trees and tokens."""
 
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.formats.files import find_path
-from dusknet.formats.text import read_lines, unquote
-from dusknet.notices import WarningCounter, log, replace_controls, warn_once
+from dusknet.formats.text import quote_excerpt, read_lines, unquote
+from dusknet.log import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".gif"),
 }
 _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
+Symbols = NDArray[np.uint8 | np.int32]
 
 
 def read_names(path: StrPath, classes: int) -> list[str]:
@@ -113,3 +117,39 @@ def _is_file(path: Path) -> bool:
         return path.is_file()
     except OSError:  # an overlong name, say
         return False
+
+
+def read_tree(path: StrPath, classes: int) -> list[int]:
+    """Each class's parent. Siblings stand together, after their parent."""
+    parents: list[int] = []
+    for number, text in read_lines(path):
+        word = text.split()[-1]
+        if word != "-1" and not (word.isdecimal() and int(word) < len(parents)):
+            cause = (
+                f"expected a name and the number of an earlier class, found {quote_excerpt(text)}"
+            )
+            raise DusknetError(cause, path, number)
+        parents.append(int(word))
+    if len(parents) != classes:
+        raise DusknetError(f"has {len(parents)} classes, but the layer has {classes}", path)
+    return parents
+
+
+def bytes_as_symbols(data: bytes, symbols: int, path: StrPath) -> Symbols:
+    values = np.frombuffer(data, np.uint8)
+    if len(wrong := np.flatnonzero(values >= symbols)):
+        cause = f"has the byte {values[wrong[0]]}, but the network has only inputs={symbols}"
+        raise DusknetError(cause, path, data.count(b"\n", 0, wrong[0]) + 1)
+    return values
+
+
+def read_tokenized(path: StrPath, symbols: int) -> Symbols:
+    """Numbers with spaces or line ends between them."""
+    tokens = []
+    for number, text in read_lines(path):
+        for word in text.split():
+            if not (word.isdecimal() and len(word) < 10 and int(word) < symbols):
+                cause = f"expected a number below inputs={symbols}, found {quote_excerpt(word)}"
+                raise DusknetError(cause, path, number)
+            tokens.append(int(word))
+    return np.array(tokens, np.int32)

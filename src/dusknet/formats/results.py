@@ -1,4 +1,4 @@
-"""Detections for other programs: Darknet's JSON, and the Pascal VOC and COCO submission files."""
+"""Results in the forms that other programs parse: Darknet's lines and JSON, VOC and COCO."""
 
 import json
 import os
@@ -7,21 +7,24 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 import numpy as np
 
 from dusknet.errors import DusknetError
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.files import write_atomically, write_text
-from dusknet.formats.found import Boxes
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable
+
+if TYPE_CHECKING:
+    from dusknet.metrics.accuracy import Accuracy
+    from dusknet.metrics.detection import MapReport, Recall
 
 # COCO numbers its 80 classes from 1 to 90, leaving these out.
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 # These classes are spelled alike in all the common forms of coco.names.
 _COCO_LANDMARKS = {0: "person", 22: "zebra", 79: "toothbrush"}
 _UNFIT_FOR_NAMES = re.compile(r'[/\\:*?"<>|\t]')
-
 Results = Iterable[tuple[int, Boxes]]
 """Each image's index in its list, and its detections."""
 
@@ -141,4 +144,59 @@ def _parse_coco_ids(images: Sequence[Path]) -> list[int]:
 def _are_coco_classes(names: list[str]) -> bool:
     return len(names) == len(_COCO_IDS) and all(
         names[index].lower() == name for index, name in _COCO_LANDMARKS.items()
+    )
+
+
+def format_accuracy(accuracy: "Accuracy") -> str:
+    figures = ", ".join(f"top {k}: {value:f}" for k, value in accuracy.by_k.items())
+    return f"{accuracy.images - 1}: {figures}"
+
+
+def format_detections(found: Boxes, names: list[str], with_boxes: bool) -> list[str]:
+    """From left to right. A box's best class comes first."""
+    corners = found.corners()
+    lines = []
+    for row in np.lexsort((found.box_ids, corners[:, 0])):
+        line = f"{names[found.classes[row]]}: {found.scores[row]:.0%}"
+        if with_boxes:
+            left, top, right, bottom = corners[row]
+            line += (
+                f"\t(left_x: {left:4.0f}   top_y: {top:4.0f}   "
+                f"width: {right - left:4.0f}   height: {bottom - top:4.0f})"
+            )
+        lines.append(line)
+    return lines
+
+
+def format_map(report: "MapReport") -> list[str]:
+    o = report.options
+    columns = report.names, report.average_precisions, report.true_positives, report.false_positives
+    true, false = sum(report.true_positives), sum(report.false_positives)
+    precision, recall = true / max(1, true + false), true / max(1, report.truths)
+    f1 = 2 * true / max(1, true + false + report.truths)
+    method = f"{o.points} Recall-points" if o.points else "Area-Under-Curve for each unique Recall"
+    return [
+        f" detections_count = {report.detections}, unique_truth_count = {report.truths}",
+        *(
+            f"class_id = {kind}, name = {name}, ap = {ap:.2%}   \t (TP = {tp}, FP = {fp}) "
+            for kind, (name, ap, tp, fp) in enumerate(zip(*columns, strict=True))
+        ),
+        "",
+        f" for conf_thresh = {o.thresh:.2f}, precision = {precision:.2f}, recall = {recall:.2f}, "
+        f"F1-score = {f1:.2f} ",
+        f" for conf_thresh = {o.thresh:.2f}, TP = {true}, FP = {false}, "
+        f"FN = {report.truths - true}, average IoU = {100 * report.mean_iou:.2f} % ",
+        "",
+        f" IoU threshold = {100 * o.iou_thresh:.0f} %, used {method} ",
+        f" mean average precision (mAP@{o.iou_thresh:.2f}) = {report.value:f}, "
+        f"or {100 * report.value:.2f} % ",
+    ]
+
+
+def format_recall(recall: "Recall") -> str:
+    truths = max(1, recall.truths)
+    return (
+        f"{recall.images - 1:5} {recall.covered:5} {recall.truths:5}\t"
+        f"RPs/Img: {recall.proposals / recall.images:.2f}\t"
+        f"IOU: {recall.iou_sum / truths:.2%}\tRecall:{recall.covered / truths:.2%}"
     )

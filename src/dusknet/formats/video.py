@@ -12,7 +12,7 @@ from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import report_write_errors
 from dusknet.formats.images import Pixels
 from dusknet.formats.overwrite import check_replaceable, open_draft, publish, record_input
-from dusknet.notices import log
+from dusknet.log import log
 
 _USUAL_RATE = 25
 _WHOLE = 0.95  # many containers only estimate their count of frames

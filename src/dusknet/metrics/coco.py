@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError
-from dusknet.formats.found import Boxes
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.labels import Truth
 
 

@@ -1,4 +1,4 @@
-"""Darknet's activation functions."""
+"""Darknet's activation functions, and the activation of a [yolo] head."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dusknet.devices import to_full_precision
 from dusknet.ops.primitive import primitive
 
 Activation = Literal[
@@ -15,18 +16,15 @@ Activation = Literal[
     "relu6", "relie", "revleaky", "ramp", "tanh", "loggy", "hardtan", "lhtan", "plse", "stair",
     "normalize_channels", "normalize_channels_softmax", "normalize_channels_softmax_maxval",
 ]  # fmt: skip
-
 SLOPES: dict[Activation, float] = {
     "linear": 1.0, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0.0,
 }  # fmt: skip
 """The activations that are max(x, slope * x)."""
-
 SIGN_KEEPING: tuple[Activation, ...] = (
     "linear", "leaky", "revleaky", "relie", "ramp", "swish", "mish", "elu", "selu", "tanh", "loggy",
     "hardtan", "lhtan",
 )  # fmt: skip
 """The activations that are negative exactly where their input is."""
-
 _SUM_EPSILON = 1e-4
 
 
@@ -86,3 +84,18 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "normalize_channels_softmax": _normalize_raw_exponential,
     "normalize_channels_softmax_maxval": normalize_exponential,
 }
+
+
+@primitive
+def activate_head(x: Tensor, chosen: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
+    """The others are (C, 1, 1). None stands for no channel, and for no linear map."""
+    y = to_full_precision(x)
+    y = y if chosen is None else y.sigmoid().where(chosen, y)
+    return y if gain is None else torch.addcmul(offset, y, gain)
+
+
+def to_head_coefficients(chosen: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
+    """The same as rows a, b and c, for each channel's a * sigmoid(x) + b * x + c."""
+    share = torch.zeros_like(offset) if chosen is None else chosen.to(offset)
+    scale = 1 if gain is None else gain
+    return torch.stack([scale * share, scale * (1 - share), offset]).flatten(1).float()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
-from dusknet.kernels.support import use_triton
+from dusknet.kernels.backend import use_triton
 from dusknet.ops.activations import Activation, activate
 from dusknet.ops.primitive import primitive
 

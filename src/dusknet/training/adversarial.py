@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dusknet.data.chance import RngStream, reseed
+from dusknet.data.rng import RngStream, reseed
 from dusknet.devices import to_full_precision
 from dusknet.errors import DusknetError
-from dusknet.layers.base import INPUT, LossLayer, Shape
-from dusknet.layers.softmax import Softmax
-from dusknet.network import Network
+from dusknet.model.layers.base import INPUT, LossLayer, Shape
+from dusknet.model.layers.softmax import Softmax
+from dusknet.model.network import Network
 from dusknet.ops.straight_through import straight_through
+from dusknet.training.distributed.group import SINGLE_PROCESS, ProcessGroup
 from dusknet.training.schedule import compute_learning_rate
-from dusknet.training.team import SINGLE_PROCESS, ProcessGroup
 from dusknet.training.trainer import Trainer
 
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from dusknet.formats.state import RunState
-from dusknet.network import Network
-from dusknet.notices import log
+from dusknet.log import log
+from dusknet.model.network import Network
 from dusknet.training.history import IterationStats
 
 _HOPELESS_ITERATIONS = 30  # well past what halving the loss scale can need

@@ -9,9 +9,9 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from dusknet.devices import HostCopy
 from dusknet.formats.state import RunState
 from dusknet.training.trainer import Trainer
-from dusknet.training.transfer import HostCopy
 
 _LOSS_SMOOTHING = 0.1
 _PACE_WINDOW = 100

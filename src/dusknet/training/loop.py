@@ -10,16 +10,17 @@ from torch import Tensor
 from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.errors import DusknetError
 from dusknet.formats.state import Arrays, RunState
-from dusknet.notices import log
-from dusknet.training.chart import Chart
-from dusknet.training.checkpoints import BEST, FINAL, LAST
+from dusknet.log import log
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.callbacks.chart import Chart
+from dusknet.training.checkpoint.resume import ResumeOptions, resume
+from dusknet.training.checkpoint.snapshot import Snapshot, Snapshots
+from dusknet.training.checkpoint.writer import BEST, FINAL, LAST
 from dusknet.training.divergence import Diverged, DivergenceMonitor, count_rollback, get_rate_factor
 from dusknet.training.history import History
-from dusknet.training.interrupts import DeferredSignals
-from dusknet.training.memory import is_out_of_memory
-from dusknet.training.resuming import ResumeOptions, resume
-from dusknet.training.run import Callback, Score, TrainJob, Validation
-from dusknet.training.snapshots import Snapshot, Snapshots
+from dusknet.training.job import Score, TrainJob, Validation
+from dusknet.training.microbatch import is_out_of_memory
+from dusknet.training.signals import DeferredSignals
 from dusknet.training.trainer import Trainer
 
 _FEWEST_ITERATIONS_BETWEEN_SCORES = 100

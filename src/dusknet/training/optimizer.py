@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from dusknet.errors import DusknetError
-from dusknet.layers.base import Layer
-from dusknet.network import Network
-from dusknet.ops.update import BLOCK, UpdateArgs, adam, sgd
+from dusknet.model.layers.base import Layer
+from dusknet.model.network import Network
+from dusknet.ops.optim import BLOCK, UpdateArgs, adam, sgd
 
 
 class Optimizer:

@@ -3,7 +3,7 @@
 import math
 import random
 
-from dusknet.settings import Settings
+from dusknet.model.settings import Settings
 
 
 def compute_learning_rate(s: Settings, iteration: int) -> float:

@@ -8,21 +8,25 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dusknet.data.chance import RngStream, reseed
-from dusknet.data.fitting import as_tensor
+from dusknet.data.resize import as_tensor
+from dusknet.data.rng import RngStream, reseed
 from dusknet.devices import choose_dtype, compute_on
 from dusknet.errors import DusknetError, add_location
 from dusknet.kernels.cpu.openmp import SpinLimiter
-from dusknet.network import Network
-from dusknet.notices import log
-from dusknet.training.dealing import count_micro_batches, find_next_divisor, reads_sequences
-from dusknet.training.exchange import GradientAllReduce
-from dusknet.training.guard import GradScaler
-from dusknet.training.memory import retry_on_out_of_memory
+from dusknet.log import log
+from dusknet.model.network import Network
+from dusknet.training.cuda_graph import CudaGraphRunner
+from dusknet.training.distributed.group import SINGLE_PROCESS, ProcessGroup
+from dusknet.training.distributed.sync import GradientAllReduce
+from dusknet.training.grad_scaler import GradScaler
+from dusknet.training.microbatch import (
+    count_micro_batches,
+    find_next_divisor,
+    reads_sequences,
+    retry_on_out_of_memory,
+)
 from dusknet.training.optimizer import Optimizer
-from dusknet.training.replay import CudaGraphRunner
 from dusknet.training.schedule import compute_learning_rate
-from dusknet.training.team import SINGLE_PROCESS, ProcessGroup
 
 
 class Trainer:

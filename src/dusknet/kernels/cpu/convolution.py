@@ -9,18 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.kernels.buffers import Launch, allocate, count_words, include_halo
 from dusknet.kernels.cpu import depthwise, direct, first_layer, winograd, xnor
 from dusknet.kernels.cpu.epilogue import CURVES, Job
 from dusknet.kernels.cpu.jobs import Map
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import FEATURES, HALF, LANES
-from dusknet.kernels.filters import (
-    ConvSpec,
-    pad_filters,
-    tabulate_base_sums,
-    tabulate_max_mismatches,
-)
-from dusknet.kernels.maps import Launch, allocate, count_words, include_halo
+from dusknet.kernels.specs import ConvSpec, pad_filters
+from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
 _NAMES = {
     "+avx512vpopcntdq": "AVX-512 VPOPCNTDQ",

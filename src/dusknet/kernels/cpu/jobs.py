@@ -15,7 +15,7 @@ import numpy as np
 from numba.core import event
 from torch import Tensor
 
-from dusknet.notices import info_once
+from dusknet.log import info_once
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")

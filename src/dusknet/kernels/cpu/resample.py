@@ -6,11 +6,11 @@ import numpy as np
 from numba import carray
 from torch import Tensor
 
+from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cpu.epilogue import every
 from dusknet.kernels.cpu.jobs import Map, kernel, place, record_type, share_of
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import LANES, load, maximum, pointer, store_first
-from dusknet.kernels.maps import Launch
 
 
 class _Job(NamedTuple):

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dusknet.kernels.buffers import allocate
 from dusknet.kernels.cpu.jobs import address_of, compile_once, helper, kernel, record_type
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
-from dusknet.kernels.maps import allocate
 
 SCRATCH_BYTES = 6 << 20
 _MOST_SHARES_A_THREAD = 4

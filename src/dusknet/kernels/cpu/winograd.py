@@ -12,6 +12,7 @@ from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.kernels.buffers import allocate
 from dusknet.kernels.cpu.epilogue import JOB, Job, every, finish
 from dusknet.kernels.cpu.jobs import helper, inlined, kernel, place, share_of
 from dusknet.kernels.cpu.strips import Pointer
@@ -25,8 +26,7 @@ from dusknet.kernels.cpu.vectors import (
     splat,
     store,
 )
-from dusknet.kernels.filters import pad_filters
-from dusknet.kernels.maps import allocate
+from dusknet.kernels.specs import pad_filters
 
 MOST_CHANNELS = 1024  # what the scratch memory holds
 _SIDE, _SPAN, _POINTS = 4, 6, 36

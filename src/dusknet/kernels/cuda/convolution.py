@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda import direct, driver, octets, pipeline, tuning
-from dusknet.kernels.cuda.arguments import VEC8
-from dusknet.kernels.cuda.ending import Epilogue
-from dusknet.kernels.cuda.pipeline_tiles import Tile, promising_tiles
-from dusknet.kernels.filters import ConvSpec
-from dusknet.kernels.maps import Launch
+from dusknet.kernels.buffers import Launch
+from dusknet.kernels.cuda import autotune, conv_direct, conv_tma, conv_vec8, driver
+from dusknet.kernels.cuda.conv_tma import Tile, promising_tiles
+from dusknet.kernels.cuda.epilogue import Epilogue
+from dusknet.kernels.cuda.structs import VEC8
+from dusknet.kernels.specs import ConvSpec
 
 _CUDNN = "cuDNN"
 
@@ -25,22 +25,22 @@ def convolve(
 ) -> Launch:
     """Write either output, or both."""
     if filters.binary or x.stride(3) < VEC8:  # only an image's pixels are so close
-        return direct.convolve(filters, x, residual, floats, signs)
+        return conv_direct.convolve(filters, x, residual, floats, signs)
     ending = Epilogue.of(filters, x, residual, floats, signs)
     if filters.depthwise:
-        return octets.depthwise(filters, x, ending)
+        return conv_vec8.depthwise(filters, x, ending)
 
     pixels, chip = ending.fields.pixels.count, driver.chip(x.device)
     tiles: list[Tile] = promising_tiles(filters, pixels, chip) if x.element_size() == 2 else []
     rivals: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
-        repr(tile): partial(pipeline.convolve, tile) for tile in tiles
+        repr(tile): partial(conv_tma.convolve, tile) for tile in tiles
     }
-    rivals[_CUDNN] = octets.by_cudnn
+    rivals[_CUDNN] = conv_vec8.by_cudnn
 
     def on_trial() -> dict[str, Launch]:
         """They leave the real floats alone, which may hold the residual."""
-        variants = (pipeline.definitions(tile, ending) for tile in tiles)
-        driver.preload("pipeline.cu", variants, x.device)
+        variants = (conv_tma.definitions(tile, ending) for tile in tiles)
+        driver.preload("conv_tma.cu", variants, x.device)
         spare = None if floats is None else _laid_out_like(floats)
         trial = Epilogue.of(filters, x, residual, spare, signs)
         trial.constants.extend([] if spare is None else [spare])
@@ -48,7 +48,7 @@ def convolve(
 
     maps = (len(x) - 1).bit_length(), x.shape[1:], x.stride()  # batches of a like size count as one
     problem = maps, filters.count, str(filters), filters.padding, ending.definitions
-    return rivals[tuning.choose_fastest(problem, list(rivals), on_trial, x.device)](
+    return rivals[autotune.choose_fastest(problem, list(rivals), on_trial, x.device)](
         filters, x, ending
     )
 

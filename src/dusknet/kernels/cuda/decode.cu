@@ -1,5 +1,5 @@
 // From a [yolo] layer's output to its boxes and their scores. A thread takes one score.
-#include "maps.cuh"
+#include "structs.cuh"
 
 struct Decoding {
   Map<const float> outputs;

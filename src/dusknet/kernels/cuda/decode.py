@@ -5,7 +5,7 @@ from ctypes import Structure, c_float, c_int, c_uint, c_void_p
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import Divisor, Map, Pixels, flat_grid
+from dusknet.kernels.cuda.structs import Divisor, Map, Pixels, flat_grid
 
 
 class _Decoding(Structure):

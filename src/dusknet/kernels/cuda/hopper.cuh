@@ -1,7 +1,7 @@
-// The PTX of pipeline.cu: barriers, the copy engine and wgmma. The tests swap this file for one
+// The PTX of conv_tma.cu: barriers, the copy engine and wgmma. The tests swap this file for one
 // that runs on a CPU.
 #pragma once
-#include "maps.cuh"
+#include "structs.cuh"
 
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);

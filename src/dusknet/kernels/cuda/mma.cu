@@ -1,6 +1,6 @@
 // Convolution by mma.sync. Operands go straight from L1 to registers, with no shared memory and no
 // barrier. The weights lie as [group][stage][column tile][lane].
-#include "tile.cuh"
+#include "conv_direct.cuh"
 
 struct Operands {
   Words rows[ROWS], columns[COLUMN_TILES];

@@ -8,7 +8,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from dusknet.kernels.cuda.cache import cached
-from dusknet.notices import info_once
+from dusknet.log import info_once
 
 Definitions = Mapping[str, int | str]
 

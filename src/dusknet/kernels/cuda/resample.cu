@@ -1,5 +1,5 @@
 // Max pooling by a window of SIZE, then upsampling. A thread takes eight channels of one pixel.
-#include "maps.cuh"
+#include "structs.cuh"
 
 struct Resampling {
   Map<const Float> input;

@@ -4,9 +4,9 @@ from ctypes import Structure, c_int
 
 from torch import Tensor
 
+from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.arguments import FLOAT_TYPES, VEC8, Divisor, Map, Pixels, flat_grid
-from dusknet.kernels.maps import Launch
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Divisor, Map, Pixels, flat_grid
 
 
 class _Resampling(Structure):

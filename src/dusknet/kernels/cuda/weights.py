@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from dusknet.kernels.filters import ConvSpec
+from dusknet.kernels.specs import ConvSpec
 
 _in_use: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 

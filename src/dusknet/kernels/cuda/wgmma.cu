@@ -3,7 +3,7 @@
 // one multiplies, the others load or finish.
 //
 // The weights lie as [block][step][column tile][half][column][word]: wgmma's unswizzled layout.
-#include "tile.cuh"
+#include "conv_direct.cuh"
 
 static_assert(PRODUCT == AND && ROW_TILES == 1 && GROUPS % 2 == 0 && WARPS % 4 == 0);
 

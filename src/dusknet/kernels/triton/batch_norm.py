@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dusknet.kernels.support import launch
+from dusknet.kernels.backend import launch
 from dusknet.kernels.triton.activations import activate
 from dusknet.kernels.triton.rows import (
     as_bands,

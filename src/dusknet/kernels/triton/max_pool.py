@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dusknet.kernels.support import launch
+from dusknet.kernels.backend import launch
 from dusknet.kernels.triton.rows import (
     empty_channels_last,
     load_tile,

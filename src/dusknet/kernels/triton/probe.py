@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dusknet.kernels.support import launch
+from dusknet.kernels.backend import launch
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dusknet.kernels.support import launch
+from dusknet.kernels.backend import launch
 from dusknet.kernels.triton.iou_delta import Box, iou_delta, overlap_ratio
 from dusknet.kernels.triton.rows import channels_last
 

@@ -1,0 +1,117 @@
+"""Training, either from a project's files or step by step in the caller's own loop."""
+
+import random
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dusknet.devices import DeviceLike
+from dusknet.errors import StrPath
+from dusknet.formats.cfg import read_cfg
+from dusknet.model.layers import LAYERS
+from dusknet.model.layers.head import Head
+from dusknet.model.network import Network
+from dusknet.tasks.base import TrainOptions
+from dusknet.tasks.classifier import ClassifierTrainOptions, train_classifier
+from dusknet.tasks.detector import DetectorTrainOptions, train_detector
+from dusknet.training import trainer
+from dusknet.training.callbacks.base import Callback
+
+
+def train(
+    data: StrPath,
+    cfg: StrPath,
+    weights: StrPath | None = None,
+    *,
+    map: bool = False,
+    clear: bool = False,
+    seed: int | None = None,
+    cache_mb: int | None = None,
+    device: DeviceLike = None,
+    precision: str | None = None,
+    dialect: str | None = None,
+    tensorboard: bool = False,
+    quiet: bool = False,
+) -> Path:
+    """Do what `detector train` or `classifier train` does, and return the final weights' path.
+
+    Args:
+        weights: Where to start from. They may cover only the first layers. With their .state
+            file beside them, the run goes on exactly.
+        map: Score the `valid` images as training goes, and keep the best weights.
+        clear: Count iterations from 0, whatever the weights have seen.
+        seed: Fixes the initial weights and every batch.
+        cache_mb: Memory for decoded images; half of what is free by default.
+        tensorboard: Log for TensorBoard too, in the backup folder.
+        quiet: Print no progress. Warnings still go to the `dusknet` logger.
+    """
+    options = TrainOptions(
+        clear=clear,
+        seed=seed,
+        cache_mb=cache_mb,
+        device=device,
+        precision=precision,
+        dialect=dialect,
+        tensorboard=tensorboard,
+    )
+    return train_with_callback(
+        data, cfg, weights, options, map, Callback() if quiet else _make_watcher()
+    )
+
+
+def _make_watcher() -> Callback:
+    state = random.getstate()
+    from dusknet.training.callbacks.progress import choose_progress
+
+    random.setstate(state)  # importing rich draws a number from the caller's generator
+    return choose_progress()
+
+
+def train_with_callback(
+    data: StrPath,
+    cfg: StrPath,
+    weights: StrPath | None,
+    run: TrainOptions,
+    scored: bool,
+    callback: Callback,
+) -> Path:
+    if any(issubclass(LAYERS.get(section.name, object), Head) for section in read_cfg(cfg)):
+        return train_detector(
+            data, cfg, weights, DetectorTrainOptions(map=scored, **vars(run)), callback
+        )
+    return train_classifier(
+        data, cfg, weights, ClassifierTrainOptions(topk=scored, **vars(run)), callback
+    )
+
+
+class Trainer:
+    """Trains a network by its cfg's recipe, on the device that the network is on.
+
+    Weights, batch-norm statistics and losses are fp32. `precision` is that of the activations:
+    "fp16" by default on a GPU and "fp32" on a CPU.
+    """
+
+    def __init__(self, net: Network, *, precision: str | None = None) -> None:
+        self._trainer = trainer.Trainer(net, precision=precision)
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations are done, going by the images that the network has seen."""
+        return self._trainer.iteration
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the latest iteration."""
+        return self._trainer.rate
+
+    def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
+        """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
+
+        `images` is (N, C, H, W) from 0 to 1. A detector's `truth` is (N, boxes, 5): centre x,
+        centre y, width and height as fractions of the image, and class; a row whose x is 0 ends
+        an image's list. Other networks' truth has the shape of their output.
+
+        Returns the cost per image, on the device. Nothing waits for it until it is read.
+        """
+        return self._trainer.step(images, truth)

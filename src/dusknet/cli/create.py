@@ -1,0 +1,73 @@
+"""The commands that create a project: `new` and `quickstart`."""
+
+import re
+import shlex
+import sys
+from contextlib import chdir
+from pathlib import Path
+from typing import Unpack
+
+from dusknet.cli import train
+from dusknet.cli.cfg import SHIPPED
+from dusknet.cli.detector import mean_average_precision, test
+from dusknet.cli.inputs import ModelFlags
+from dusknet.devices import choose_device
+from dusknet.errors import DusknetError, suggest_spelling
+from dusknet.project.create import CreateOptions, create_project
+from dusknet.project.quickstart import CFG, DATA, find_unused_folder, write_project
+
+_PRESETS = "tiny", "binary", "classifier"
+_WEIGHTS, _SAMPLE = "backup/shapes_final.weights", "images/valid_000.jpg"
+
+
+def new(
+    folder: str,
+    *,
+    template: str = _PRESETS[0],
+    weights: str | None = None,
+    names: str | None = None,
+    name: str | None = None,
+    seed: int = 0,
+) -> None:
+    cfg = SHIPPED / f"{template}.cfg" if template in _PRESETS else Path(template)
+    if not cfg.exists():
+        hint = suggest_spelling(template, _PRESETS) or f"; the presets are {', '.join(_PRESETS)}"
+        raise DusknetError(f"is neither a cfg file nor a preset{hint}", template)
+    options = CreateOptions(
+        template=cfg, weights=weights, names=Path(names) if names else None, name=name, seed=seed
+    )
+    created = create_project(Path(folder), options)
+    files, scoring = (
+        " ".join(_quote_for_shell(str(path)) for path in created.files),
+        "-map" if created.task == "detector" else "-topk",
+    )
+    print(*created.notes, "\nNext:", sep="\n")
+    print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {scoring}")
+
+
+def _quote_for_shell(path: str) -> str:
+    if sys.platform != "win32":
+        return shlex.quote(path)
+    # cmd.exe knows only double quotes, which PowerShell takes too and no Windows path contains.
+    # subprocess.list2cmdline would leave characters such as & and ( for the shell to act on.
+    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
+
+
+def quickstart(folder: str | None = None, *, seed: int = 0, **model: Unpack[ModelFlags]) -> None:
+    choose_device(model.get("device"))  # fail before any file is written
+    project = Path(folder) if folder else find_unused_folder()
+    print(f"Drawing a data set in {project}", flush=True)
+    write_project(project, seed)
+    with chdir(project):
+        _announce(f"train {DATA} {CFG} -map")
+        train.detector(DATA, CFG, map=True, seed=seed, **model)
+        _announce(f"test {DATA} {CFG} {_WEIGHTS} {_SAMPLE}")
+        test(DATA, CFG, _WEIGHTS, _SAMPLE, **model)
+        _announce(f"map {DATA} {CFG} {_WEIGHTS}")
+        mean_average_precision(DATA, CFG, _WEIGHTS, **model)
+    print(f"\nSee {project / 'predictions.jpg'} and {project / 'chart.png'}.")
+    print(f"{project} is an ordinary Darknet project: the commands above work inside it.")
+
+
+def _announce(command: str) -> None:
+    print(f"\n$ dusknet detector {command}", flush=True)

@@ -1,0 +1,232 @@
+"""The commands that make pictures and text: `lsd`, `super`, `nightmare` and `rnn`."""
+
+import os
+import random
+import sys
+from collections.abc import Callable
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.cli.inputs import (
+    ModelFlags,
+    Pictures,
+    open_engine,
+    open_network,
+    parse_layer_number,
+    read_given_images,
+    report_time,
+)
+from dusknet.data.resize import check_takes_images, to_input
+from dusknet.devices import choose_device, compute_on
+from dusknet.errors import DusknetError
+from dusknet.formats.files import make_folder
+from dusknet.formats.images import write_image
+from dusknet.formats.lists import bytes_as_symbols, read_names
+from dusknet.inference.classifier import crop_centre
+from dusknet.inference.engine import Engine
+from dusknet.log import log
+from dusknet.model.layers.base import INPUT
+from dusknet.tasks.adversarial import interpolate_noise, sample_noise
+from dusknet.tasks.nightmare import NightmareOptions, amplify_features, reconstruct_image
+from dusknet.tasks.text import TextModel, read_symbols
+from dusknet.training.adversarial import find_image_layer
+from dusknet.training.checkpoint.writer import base_name
+from dusknet.viz.draw import tile_pictures
+from dusknet.viz.tensors import to_picture
+
+_OUT = "out"
+_STOPS, _STEPS_BETWEEN_STOPS = 21, 15
+_OPENING, _BYTES = "\n\n", 256
+
+
+def apply_generator(
+    cfg: str,
+    weights: str | None = None,
+    image: str | None = None,
+    *,
+    out: str = _OUT,
+    **model: Unpack[ModelFlags],
+) -> None:
+    engine = _generator(cfg, weights, model)
+    check_takes_images(engine.net)
+    s = engine.net.settings
+    _transform(engine, lambda x: crop_centre(x, (s.width, s.height))[0], image, out)
+
+
+def sample_generator(
+    cfg: str,
+    weights: str | None = None,
+    *,
+    count: int = 1,
+    out: str = _OUT,
+    seed: int | None = None,
+    **model: Unpack[ModelFlags],
+) -> None:
+    engine = _generator(cfg, weights, model)
+    pictures = [*map(to_picture, engine(_noise(engine, count, seed))[0])]
+    write_image(
+        f"{out}.jpg", tile_pictures(pictures, round(count**0.5)) if count > 1 else pictures[0]
+    )
+    print(f"Wrote {out}.jpg")
+
+
+def interpolate(
+    cfg: str,
+    weights: str | None = None,
+    *,
+    out: str = _OUT,
+    seed: int | None = None,
+    **model: Unpack[ModelFlags],
+) -> None:
+    engine = _generator(cfg, weights, model)
+    legs = interpolate_noise(_noise(engine, _STOPS, seed), _STEPS_BETWEEN_STOPS)
+    for number, image in enumerate(chain.from_iterable(engine(leg)[0] for leg in legs), 1):
+        write_image(f"{out}{number:05}.jpg", to_picture(image))
+    print(f"Wrote {out}00001.jpg to {out}{number:05}.jpg")
+
+
+def enlarge(
+    cfg: str,
+    weights: str | None = None,
+    image: str | None = None,
+    *,
+    out: str = _OUT,
+    **model: Unpack[ModelFlags],
+) -> None:
+    net = open_network(cfg, weights, model.get("dialect"))
+    check_takes_images(net)
+    if (last := net.shapes[len(net.layers) - 1]).channels not in (1, 3):
+        raise net.layers[-1].section.error(f"the last layer makes {last}, which is no image")
+    _transform(open_engine(net, model).for_still_images(), lambda x: x, image, out)
+
+
+def _transform(
+    engine: Engine, prepare: Callable[[Tensor], Tensor], source: str | None, out: str
+) -> None:
+    """Run each of the command's images through the network, and save what comes out."""
+    pictures = Pictures(out, source, named_by_user=out != _OUT)
+    for name, path, pixels in read_given_images(source, pictures):
+        with report_time(name):
+            x = prepare(to_input(pixels, engine.net.settings.channels, engine.device))
+            picture = to_picture(engine(x)[0][0])
+        pictures.save(picture, path)
+        if source is None:  # The next path on standard input will replace that picture.
+            pictures.save_in_folder(picture, Path(path.name))
+
+
+def _generator(cfg: str, weights: str | None, model: ModelFlags) -> Engine:
+    net = open_network(cfg, weights, model.get("dialect"))
+    return open_engine(net, model, [find_image_layer(net)]).for_still_images()
+
+
+def _noise(engine: Engine, count: int, seed: int | None) -> Tensor:
+    if seed is not None:
+        torch.manual_seed(seed)
+    return sample_noise(count, engine.net.shapes[INPUT], torch.device("cpu"))
+
+
+def nightmare(
+    cfg: str,
+    weights: str,
+    image: str,
+    layer: str,
+    *,
+    rounds: int = 1,
+    reconstruct: bool = False,
+    prefix: str = ".",
+    seed: int = 0,
+    device: str | None = None,
+    dialect: str | None = None,
+    **recipe: Any,
+) -> None:
+    net, where = open_network(cfg, weights, dialect), choose_device(device)
+    check_takes_images(net)
+    net.eval().requires_grad_(False).to(where).set_time_steps(1)
+    dream = NightmareOptions(layer=parse_layer_number(layer, net), **recipe)
+    _, path, pixels = next(read_given_images(image))
+    make_folder(Path(prefix))
+    random.seed(seed)
+    torch.manual_seed(seed)
+    x = to_input(pixels, net.settings.channels, where)
+    results = (reconstruct_image if reconstruct else amplify_features)(net, x, dream)
+    with compute_on(where):
+        for number, result in enumerate(islice(results, rounds)):
+            stem = f"{path.name.partition('.')[0]}_{base_name(net)}_{dream.layer}_{number:06}"
+            write_image(Path(prefix, f"{stem}.jpg"), to_picture(result[0]))
+            print(number, Path(prefix, stem), flush=True)
+
+
+def generate_text(
+    cfg: str,
+    weights: str | None = None,
+    *,
+    length: int = 1000,
+    temp: float = 0.7,
+    opening: str = _OPENING,
+    seed: int | None = None,
+    tokens: str | None = None,
+    device: str | None = None,
+    dialect: str | None = None,
+) -> None:
+    model = TextModel(open_network(cfg, weights, dialect), choose_device(device))
+    if tokens:
+        words = read_names(tokens, model.symbols)
+        spelled, start = [f"{word} ".encode() for word in words], _as_tokens(opening, words, tokens)
+    elif model.symbols <= _BYTES:
+        spelled, start = [bytes([n]) for n in range(_BYTES)], _as_symbols(opening, model)
+    else:
+        raise DusknetError(f"has {model.symbols} symbols, so -tokens must name them", cfg)
+    if seed is not None:
+        torch.manual_seed(seed)
+    sys.stdout.flush()
+    for symbol in chain(start.tolist(), islice(model.generate(start, temp), length)):
+        sys.stdout.buffer.write(spelled[symbol])
+        sys.stdout.buffer.flush()
+    print()
+
+
+def validate_text(
+    cfg: str,
+    weights: str | None = None,
+    *,
+    file: str | None = None,
+    tokenized: bool = False,
+    opening: str = _OPENING,
+    device: str | None = None,
+    dialect: str | None = None,
+) -> None:
+    model = TextModel(open_network(cfg, weights, dialect), choose_device(device))
+    if tokenized and not file:
+        raise DusknetError("-tokenized needs -file")
+    if file:
+        text = read_symbols(file, model.symbols, tokenized)
+    else:
+        text = torch.tensor(bytes_as_symbols(sys.stdin.buffer.read(), model.symbols, "the input"))
+    if len(text) < 2:
+        raise DusknetError("has no text to score", file or "the input")
+    if not tokenized:
+        model.read(_as_symbols(opening, model))
+    elif opening != _OPENING:
+        log.warning("-seed has no effect with -tokenized")
+    words = np.arange(1, len(text)) if tokenized else 1 + np.isin(text[1:], [*b" \t\n"]).cumsum()
+    for symbols, bits in model.accumulate_cross_entropy(text):
+        per_symbol, per_word = torch.tensor([bits / symbols, bits / words[symbols - 1]]).exp2()
+        print(
+            f"{symbols} BPC: {bits / symbols:.4f}   Perplexity: {per_symbol:.4f}    "
+            f"Word Perplexity: {per_word:.6g}"
+        )
+
+
+def _as_symbols(opening: str, model: TextModel) -> Tensor:
+    return torch.tensor(bytes_as_symbols(os.fsencode(opening), model.symbols, "-seed"))
+
+
+def _as_tokens(opening: str, words: list[str], listing: str) -> Tensor:
+    if unknown := [word for word in opening.split() if word not in words]:
+        raise DusknetError(f"has no token {unknown[0]}, which -seed holds", listing)
+    return torch.tensor([words.index(word) for word in opening.split()] or [0])

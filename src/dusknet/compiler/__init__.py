@@ -1,1 +1,0 @@
-"""Turning a network into the fastest thing that gives the same outputs."""

@@ -1,1 +1,0 @@
-"""What is printed: the lines that scripts parse, and the progress of training."""

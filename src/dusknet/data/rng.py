@@ -1,0 +1,42 @@
+"""Randomness that depends on the seed and on what it is for, and not on what was drawn before.
+
+So a run has no generator state to save, and any process can draw any part of any iteration.
+"""
+
+from contextlib import AbstractContextManager
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class RngStream(IntEnum):
+    BATCH = 0
+    INPUT_SIZE = 1
+    PIXEL_NOISE = 2
+    LAYERS = 3
+    GENERATOR_INPUT = 4
+    SHUFFLE = 5
+    REPLACEMENT = 6
+
+
+def make_rng(seed: int, purpose: RngStream, *place: int) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose, *place])
+
+
+def reseed(device: torch.device, seed: int, purpose: RngStream, *place: int) -> None:
+    """Seed PyTorch's generator for that device. A CUDA graph reads it anew at each replay."""
+    number = int(np.random.SeedSequence([seed, purpose, *place]).generate_state(1, np.uint64)[0])
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(number)
+    elif device.type == "mps":
+        torch.mps.manual_seed(number)
+    else:
+        torch.default_generator.manual_seed(number)
+
+
+def preserve_generators(device: torch.device) -> AbstractContextManager[None]:
+    """On exit, restore PyTorch's generators for the CPU and for this device."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([], device_type="cpu")
+    return torch.random.fork_rng([device], device_type=device.type)

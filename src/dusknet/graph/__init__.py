@@ -1,0 +1,1 @@
+"""Tracing a network into a graph, optimising that graph, and exporting it."""

@@ -1,0 +1,117 @@
+"""Writing a network as an ONNX file."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Interpreter
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.files import write_atomically
+from dusknet.graph.compile import Target, trace_float_graph
+from dusknet.kernels.specs import PadValue
+from dusknet.model.layers.base import INPUT
+from dusknet.model.layers.recurrent.base import Recurrent
+from dusknet.model.network import Network
+
+_OPSET = 18
+_MOST_BYTES = 2**31  # of one protocol buffer
+_EXPORTER_LOGGERS = "torch.onnx", "onnxscript", "onnx_ir"
+
+
+class _Exported(nn.Module):
+    def __init__(self, net: Network, raw: bool, xnor_padding: PadValue) -> None:
+        super().__init__()
+        target = Target(torch.device("cpu"), torch.float32, xnor_padding)
+        self.net, self._raw, self._graph = net, raw, trace_float_graph(net, target)
+        for node in self._graph.nodes:
+            if isinstance(node.args[-1] if node.args else None, Recurrent):
+                node.target = _take_first_step
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = Interpreter(self, graph=self._graph).run(images)
+        if self._raw:
+            return tuple(outputs)
+        if not self.net.heads:
+            return (self.net.class_probabilities(outputs[0]) if self.classifies else outputs[0],)
+        boxes, objectness, probabilities = self.net.predictions(outputs)
+        return boxes, objectness[..., None] * probabilities
+
+    @property
+    def classifies(self) -> bool:
+        return self.net.shapes[len(self.net.layers) - 1][1:] == (1, 1)
+
+    def output_names(self) -> list[str]:
+        if self._raw:
+            return [f"layer{index}" for index in self.net.output_layers]
+        return (
+            ["boxes", "scores"] if self.net.heads else ["scores" if self.classifies else "output"]
+        )
+
+
+def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
+    """One step from a zero state. The layer's own loop over time would fix the batch size."""
+    driven = layer.from_input(x)
+    hidden, *_ = layer.step(driven, (layer.blank(driven),) * layer.states)
+    return layer.read_out([hidden])
+
+
+def check_onnx_path(path: StrPath) -> None:
+    if Path(path).suffix.lower() != ".onnx":
+        raise DusknetError("export writes ONNX only, so the name must end in .onnx", path)
+
+
+def export_onnx(
+    net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: PadValue
+) -> None:
+    """`net` is in evaluation mode."""
+    check_onnx_path(path)
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
+    if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MOST_BYTES:
+        raise DusknetError("has too many weights for one ONNX file", net.net_section.path)
+    net = deepcopy(net).cpu()
+    module = _Exported(net, raw, xnor_padding).eval()
+    with _silence_exporter(), torch.no_grad():
+        program = torch.onnx.export(
+            module,
+            (torch.zeros(2, *net.shapes[INPUT]),),
+            input_names=["images"],
+            output_names=module.output_names(),
+            opset_version=_OPSET,
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    model.producer_name, model.producer_version = "dusknet", ""
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the user's paths
+    facts: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
+    if net.heads or module.classifies:
+        facts["names"] = names
+    for key, value in facts.items():
+        model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
+    with write_atomically(path) as file:
+        file.write(model.SerializeToString())
+
+
+@contextmanager
+def _silence_exporter() -> Iterator[None]:
+    """Hide the exporter's warnings about its own internals, but not the host program's logging."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _EXPORTER_LOGGERS)}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

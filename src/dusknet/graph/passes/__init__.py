@@ -1,0 +1,1 @@
+"""The optimisation passes. They match primitives, never layers."""

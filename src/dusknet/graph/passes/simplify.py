@@ -1,0 +1,60 @@
+"""The passes over float convolutions and pools."""
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from dusknet.graph.edit import add_after, find_calls, find_sole_user, get_args, replace_node
+from dusknet.kernels.specs import PadValue
+from dusknet.ops.activations import activate
+from dusknet.ops.batch_norm import EPSILON, batch_norm
+from dusknet.ops.binary import binarize_inputs
+from dusknet.ops.convolve import convolve
+from dusknet.ops.resample import max_pool
+
+
+def fold_batch_norm(graph: Graph) -> None:
+    for node in find_calls(graph, convolve):
+        if (norm := find_sole_user(node, batch_norm)) is None:
+            continue
+        x, weight, bias, geometry = get_args(node)
+        _, scale, shift, (mean, variance), activation, _ = get_args(norm)
+        gain = scale * (variance + EPSILON).rsqrt()
+        bias = shift + gain * (-mean if bias is None else bias - mean)
+        node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
+        node.meta["gain"] = gain  # for `fuse_first_layer`
+        replace_node(
+            norm, node if activation == "linear" else add_after(node, activate, node, activation)
+        )
+
+
+def pad_binary_inputs(graph: Graph, border: PadValue) -> None:
+    """Give the XNOR convolutions that stay in floats the border that the packed ones have."""
+    for node in find_calls(graph, convolve):
+        x, weight, bias, geometry = get_args(node)
+        if border and geometry.padding and x.target is binarize_inputs:
+            channels, *size = x.meta["shape"]
+            shape = channels, *(side + 2 * geometry.padding for side in size)
+            padded = add_after(x, F.pad, x, [geometry.padding] * 4, "constant", border, shape=shape)
+            node.args = padded, weight, bias, geometry._replace(padding=0)
+
+
+def cascade_pools(graph: Graph) -> None:
+    """Of pools that keep one input's size, as SPP's do, each takes up the next smaller's result."""
+    latest: dict[Node, tuple[Node, int]] = {}
+    for node in find_calls(graph, max_pool):
+        x, size, stride, padding = get_args(node)
+        if stride != (1, 1) or size % 2 == 0 or padding != size - 1:
+            continue
+        smaller, covered = latest.get(x, (x, 1))
+        if covered < size:
+            node.args = smaller, size - covered + 1, stride, size - covered
+            latest[x] = node, size
+
+
+def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
+    """Last, so that the other passes compute in fp32."""
+    for node in find_calls(graph, convolve):
+        x, weight, bias, geometry = get_args(node)
+        weight = weight.to(dtype, memory_format=torch.channels_last)
+        node.args = x, weight, None if bias is None else bias.to(dtype), geometry

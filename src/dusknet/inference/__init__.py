@@ -1,0 +1,1 @@
+"""Running a compiled network on tensors, images and video."""

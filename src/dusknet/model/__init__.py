@@ -1,0 +1,1 @@
+"""A Darknet network as a PyTorch module: its layers, settings and weights."""

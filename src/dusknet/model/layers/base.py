@@ -1,0 +1,179 @@
+"""What every layer has in common."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from dusknet import limits
+from dusknet.formats.cfg import Section
+from dusknet.formats.options import (
+    NonNegative,
+    NonNegativeFloat,
+    Positive,
+    Unsupported,
+    UnsupportedInTraining,
+)
+from dusknet.model.dialect import Dialect
+from dusknet.ops.resample import antialias
+
+INPUT = -1
+"""The index of the network's input, among those of the layers' outputs."""
+MASKED = -1234
+"""A truth value that [softmax] and a masked [cost] leave out."""
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int = 1
+    width: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.width} x {self.height} x {self.channels}"
+
+
+class WeightsLayout(NamedTuple):
+    """The ways in which weights files for one cfg differ."""
+
+    transposed: bool = False
+    """[connected] weights are stored input by input, as before files had versions."""
+    pjreddies_gates: bool = False
+    batchnorm_bias: bool = True
+
+
+@dataclass
+class WeightBudget:
+    left: int = limits.WEIGHTS
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """Where a new layer stands: its section, and all that comes before it."""
+
+    section: Section
+    dialect: Dialect
+    earlier: Sequence["Layer"]
+    shapes: dict[int, Shape]
+    time_steps: int
+    budget: WeightBudget
+
+    @property
+    def previous(self) -> int:
+        return len(self.earlier) - 1
+
+    @property
+    def input(self) -> Shape:
+        return self.shapes[self.previous]
+
+    def fed(self, shape: Shape) -> Self:
+        """The same place with another input, for a layer inside this one."""
+        return replace(self, shapes=self.shapes | {self.previous: shape})
+
+    def new_weights(self, shape: tuple[int, ...], low: float, high: float) -> nn.Parameter:
+        """Uniformly random."""
+        self.budget.left -= math.prod(shape)
+        if self.budget.left < 0:
+            cause = f"its {math.prod(shape):,} weights pass a network's limit of {limits.WEIGHTS:,}"
+            raise self.section.error(f"[{self.section.name}] is too large: {cause}")
+        return nn.Parameter(torch.empty(shape).uniform_(low, high))
+
+    def resolve(self, key: str, reference: int) -> int:
+        """The index of an earlier layer. A negative reference counts back from this one."""
+        index = reference + len(self.earlier) if reference < 0 else reference
+        if not 0 <= index < len(self.earlier):
+            cause = f"{key}={reference} is not an earlier layer; this is layer {len(self.earlier)}"
+            raise self.section.error(cause, key)
+        return index
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions:
+    learning_rate: NonNegativeFloat = 1.0
+    """This layer's multiple of the network's rate."""
+    stopbackward: NonNegative = 0
+    """1 freezes the layers up to here. A larger number holds them until that iteration."""
+    dontload: Unsupported[bool] = False
+    dontloadscales: Unsupported[bool] = False
+    numload: Unsupported[int] = 0
+    dontsave: UnsupportedInTraining[bool] = False
+    onlyforward: UnsupportedInTraining[bool] = False
+    dont_update: UnsupportedInTraining[int] = 0
+    burnin_update: UnsupportedInTraining[int] = 0
+    train_only_bn: UnsupportedInTraining[bool] = False
+    clip: UnsupportedInTraining[float] = 0
+    truth: UnsupportedInTraining[bool] = False
+
+
+class Layer(nn.Module):
+    """One cfg section. `forward` takes the outputs of `sources`, and alone decides the shape."""
+
+    ignored_options: ClassVar[tuple[str, ...]] = ()
+    """Darknet options that change no result."""
+    forks_order_gates_differently: ClassVar[bool] = False
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__()
+        self.section = context.section
+        self.common = context.section.read(CommonOptions)
+        self.sources: tuple[int, ...] = (context.previous,)
+
+    def check_trainable(self, subdivisions: int) -> None:
+        """Raise if Darknet would train this layer in a way that is not implemented."""
+        self.section.check_trainable()
+
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+        """Views of this layer's tensors, in the order and layout of a weights file."""
+        return []
+
+    def decayed(self) -> list[Tensor]:
+        """The parameters that SGD's weight decay applies to."""
+        return []
+
+    def operations(self, output: Shape) -> int:
+        """Floating-point operations for one image."""
+        return 0
+
+
+class LossContext(NamedTuple):
+    """What a loss may need to know besides its input and the truth."""
+
+    input_size: tuple[int, int]
+    """The height and width of the network's input."""
+    seen: Tensor
+
+
+class LossLayer(Layer):
+    """A layer that compares its input with the truth."""
+
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+        """The negative gradient at `x`, summed over the images, and the cost to report."""
+        raise NotImplementedError
+
+    def shaped_like(self, x: Tensor, truth: Tensor) -> Tensor:
+        if truth.numel() != x.numel():
+            cause = f"gets {x[0].numel()} values an input, but the truth has {truth[0].numel()}"
+            raise self.section.error(f"[{self.section.name}] {cause}")
+        return truth.reshape(x.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StridedOptions:
+    stride: Positive = 1
+    stride_x: Positive | None = None
+    stride_y: Positive | None = None
+    antialiasing: NonNegative = 0
+    """Slide by one, and leave the stride to a blur afterwards."""
+
+    @property
+    def own_stride(self) -> tuple[int, int]:
+        return (1, 1) if self.antialiasing else self._strides
+
+    def blurred(self, y: Tensor) -> Tensor:
+        return antialias(y, self.antialiasing, self._strides) if self.antialiasing else y
+
+    @property
+    def _strides(self) -> tuple[int, int]:
+        return self.stride_y or self.stride, self.stride_x or self.stride

@@ -1,0 +1,101 @@
+"""[convolutional]"""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
+from dusknet.model.layers.base import BuildContext, StridedOptions, WeightsLayout
+from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions
+from dusknet.ops.binary import binarize_inputs, binarize_weights
+from dusknet.ops.convolve import Geometry, convolve
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionalOptions(WeightedOptions, StridedOptions):
+    filters: Positive = 1
+    size: Positive = 1
+    groups: Positive = 1
+    dilation: Positive = 1
+    pad: bool = False
+    """Pad by half the size. Overrides `padding`."""
+    padding: NonNegative = 0
+    binary: bool = False
+    xnor: bool = False
+    flipped: bool = False
+    """The weights file has the filters as its last axis."""
+    share_index: int | None = None
+    """Use that layer's weights and store none."""
+    cbn: bool = False
+    """Cross mini-batch normalisation. It implies batch norm, and trains if `subdivisions=1`."""
+    coordconv: Unsupported[bool] = False
+    assisted_excitation: UnsupportedInTraining[float] = 0
+    sway: UnsupportedInTraining[bool] = False
+    rotate: UnsupportedInTraining[bool] = False
+    stretch: UnsupportedInTraining[bool] = False
+    stretch_sway: UnsupportedInTraining[bool] = False
+    grad_centr: UnsupportedInTraining[bool] = False
+    reverse: UnsupportedInTraining[float] = 0
+    smooth: UnsupportedInTraining[float] = 0
+
+
+class Convolutional(WeightedLayer):
+    # `angle` acts only with `sway` or `stretch_sway`, and no fork uses `dot`.
+    ignored_options = ("bin_output", "stream", "wait_stream", "angle", "dot")
+
+    def __init__(self, context: BuildContext, options: ConvolutionalOptions | None = None) -> None:
+        o = options or context.section.read(ConvolutionalOptions)
+        if o.cbn:
+            o = replace(o, batch_normalize=True)
+        channels = context.input.channels
+        if channels % o.groups or o.filters % o.groups:
+            cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
+            raise context.section.error(cause, "groups")
+        super().__init__(context, o, (o.filters, channels // o.groups, o.size, o.size))
+        self.options = o
+        self.binary_weights = o.binary or o.xnor
+        if o.share_index is not None:
+            self._share_with(context.earlier[context.resolve("share_index", o.share_index)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.options.blurred(super().forward(binarize_inputs(x) if self.options.xnor else x))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        o = self.options
+        dilation = o.dilation if o.size > 1 else 1
+        padding = dilation * (o.size // 2 if o.pad else o.padding)
+        return convolve(x, weight, bias, Geometry(o.own_stride, padding, dilation, o.groups))
+
+    def effective_weight(self) -> Tensor:
+        return binarize_weights(self.weight) if self.binary_weights else self.weight
+
+    def check_trainable(self, subdivisions: int) -> None:
+        super().check_trainable(subdivisions)
+        if self.options.cbn and subdivisions > 1:
+            cause = (
+                "cbn=1 pools batch statistics over subdivisions, which is not supported in "
+                "training; write batch_normalize=1 in its place, which reads the same weights"
+            )
+            raise self.section.error(cause, "cbn")
+
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+        if self.options.share_index is not None:
+            return []
+        weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight
+        return [self.bias, *self.statistics(), weight]
+
+    def extra_repr(self) -> str:
+        o = self.options
+        groups = f"/{o.groups}" if o.groups > 1 else ""
+        binary = " xnor" if o.xnor else " binary" if o.binary else ""
+        return f"{o.filters}{groups}{binary} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
+
+    def _share_with(self, owner: object) -> None:
+        if not (
+            isinstance(owner, Convolutional)
+            and owner.weight.shape == self.weight.shape
+            and (owner.norm is None) == (self.norm is None)
+        ):
+            cause = "share_index must name a convolution with the same filters, size and batch norm"
+            raise self.section.error(cause, "share_index")
+        self.weight, self.bias, self.norm = owner.weight, owner.bias, owner.norm

@@ -1,0 +1,49 @@
+"""[cost]: a loss on its input, which it passes on unchanged."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from dusknet.devices import to_full_precision
+from dusknet.model.layers.base import MASKED, BuildContext, LossContext, LossLayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostOptions:
+    type: Literal["sse", "masked", "smooth", "L1"] = "sse"
+    scale: float = 1.0
+    """Multiplies the gradient but not the cost."""
+    smooth: float = 0.0
+    """Label smoothing."""
+    thresh: float = 0.0
+    """A delta below this, over the number of inputs, is dropped."""
+
+
+class Cost(LossLayer):
+    ignored_options = ("ratio", "noobj")  # `noobj` acts only with type=seg
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.options = context.section.read(CostOptions)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+        o = self.options
+        truth = self.shaped_like(x, truth)
+        error = truth * (1 - o.smooth) + o.smooth / x[0].numel() - to_full_precision(x)
+        if o.type == "masked":
+            error = torch.where(truth == MASKED, 0, error)
+        if o.type == "L1":
+            delta, cost = torch.where(error > 0, 1.0, -1.0), error.abs()
+        elif o.type == "smooth":
+            delta = error.clamp(-1, 1)
+            cost = delta * (2 * error - delta)
+        else:
+            delta, cost = error, error.square()
+        if o.thresh:
+            delta = delta.where(delta.abs() >= abs(o.thresh) / x[0].numel(), 0)
+        return o.scale * delta, cost.sum()

@@ -1,0 +1,58 @@
+"""[Gaussian_yolo]: [yolo], with an uncertainty after each of a box's four values."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor
+
+from dusknet.formats.options import UnsupportedInTraining
+from dusknet.model.layers.base import BuildContext, LossContext
+from dusknet.model.layers.head import Predictions
+from dusknet.model.layers.yolo import Yolo
+from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, part_deviations
+
+# Darknet reads these in [yolo] only, so they change nothing there either.
+_NOT_SUPPORTED = "new_coords", "focal_loss"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianOptions:
+    uc_normalizer: float = 1.0
+    """The weight of the uncertainties' deltas."""
+    yolo_point: Literal["center"] = "center"
+    objectness_smooth: UnsupportedInTraining[bool] = False
+
+
+class GaussianYolo(Yolo):
+    box_entries = 8
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.uc_normalizer = context.section.read(GaussianOptions).uc_normalizer
+        for key in _NOT_SUPPORTED:
+            if getattr(self.options, key):
+                context.section.warn(f"the option {key} is not supported and has no effect", key)
+        self.rules = replace(
+            self.rules,
+            new_coords=False,
+            focal_loss=False,
+            objectness_smooth=False,
+            average_boxes=True,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        entries = x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
+        return gaussian_outputs(entries, self.rules.scale_x_y).movedim(-1, 2).flatten(1, 2)
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        grid = self._grid(output, input_size)
+        slots, deviations = part_deviations(grid.to_slots(output))
+        certainty = 1 - deviations.mean(-1, keepdim=True)
+        return Predictions(grid.decode(slots), slots[..., 4], slots[..., 5:] * certainty)
+
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
+        delta = gaussian_delta(
+            x, truth, matches, grid, self.class_weights, self.rules, self.uc_normalizer
+        )
+        return delta * self.options.delta_normalizer, delta.square().sum()

@@ -1,0 +1,95 @@
+"""What the detection layers have in common."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from torch import Tensor
+
+from dusknet import limits
+from dusknet.errors import DusknetError
+from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat, Range
+from dusknet.model.layers.base import BuildContext, LossLayer, Shape
+from dusknet.model.layers.convolutional import Convolutional
+
+_GREEDY_BETA = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions:
+    classes: Positive = 20
+    num: Annotated[int, Range(1, most=limits.ANCHORS)] = 1
+    anchors: tuple[PositiveFloat, ...] = ()
+    nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = "default"
+    beta_nms: float = 0.6
+    # Training takes these three from the network's last head.
+    jitter: NonNegativeFloat = 0.2
+    resize: PositiveFloat = 1.0
+    random: NonNegativeFloat = 0.0
+
+    @property
+    def nms_beta(self) -> float | None:
+        """The power of the distance penalty in NMS, if it has one."""
+        return {"greedynms": _GREEDY_BETA, "diounms": self.beta_nms}.get(self.nms_kind)
+
+
+class Predictions(NamedTuple):
+    """Each (N, boxes, ...)."""
+
+    boxes: Tensor
+    objectness: Tensor
+    class_probabilities: Tensor
+
+
+class Head(LossLayer):
+    """A layer whose output is boxes."""
+
+    options: HeadOptions
+    box_entries: ClassVar[int] = 4
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        """Decode this layer's output, for a network input of that height and width."""
+        raise NotImplementedError
+
+    def check_input(self, context: BuildContext, anchors: int) -> None:
+        classes, others = self.options.classes, self.box_entries + 1
+        needed = anchors * (classes + others)
+        if context.input.channels == needed:
+            return
+        rule = f"(classes={classes} + {others}) x {anchors} anchors"
+        feeder = context.earlier[-1] if context.earlier else None
+        if isinstance(feeder, Convolutional):
+            cause = (
+                f"filters={context.input.channels} must be {needed} for the "
+                f"[{self.section.name}] on line {self.section.line}: {rule}"
+            )
+            raise feeder.section.error(cause, "filters")
+        raise self.section.error(f"needs {needed} channels, {rule}, but gets {context.input}")
+
+    def check_truth(self, truth: Tensor) -> None:
+        if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:
+            raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
+        if not truth.is_cpu:  # reading it would stall the device
+            return
+        classes, last = truth[..., 4][truth[..., 0] != 0], self.options.classes - 1
+        if len(wrong := classes[(classes < 0) | (classes > last)]):
+            raise DusknetError(f"the truth has class {wrong[0]:g}; the network's are 0 to {last}")
+
+    def anchor_sizes(self) -> list[tuple[float, float]]:
+        values, num = self.options.anchors or (0.5,) * 2 * self.options.num, self.options.num
+        if len(values) != 2 * num:
+            cause = f"num={num} needs {2 * num} numbers in anchors, but there are {len(values)}"
+            if len(values) < 2 * num:
+                raise self.section.error(cause, "anchors")
+            self.section.warn(f"{cause}; training assigns boxes to the first {num}", "anchors")
+        return list(zip(values[::2], values[1::2], strict=False))
+
+    def own_anchors(self) -> list[tuple[float, float]]:
+        """Those that this layer predicts from."""
+        return []
+
+    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+        """The whole image's width and height, as the cfg's anchors are measured."""
+        return input_size[::-1]
+
+    def extra_repr(self) -> str:
+        return f"{self.options.classes} classes"

@@ -1,0 +1,58 @@
+"""The connected or convolutional layers that a cell is made of."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, Positive
+from dusknet.model.layers.base import BuildContext, WeightsLayout
+from dusknet.model.layers.connected import Connected, ConnectedOptions
+from dusknet.model.layers.convolutional import Convolutional, ConvolutionalOptions
+from dusknet.model.layers.weighted import WeightedLayer
+from dusknet.ops.activations import Activation
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseParts:
+    batch_normalize: bool = False
+
+    def make(self, context: BuildContext, outputs: int, activation: Activation) -> WeightedLayer:
+        options = ConnectedOptions(
+            output=outputs, activation=activation, batch_normalize=self.batch_normalize
+        )
+        return Connected(context, options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionalParts:
+    batch_normalize: bool = False
+    size: Positive = 3
+    stride: Positive = 1
+    dilation: Positive = 1
+    groups: Positive = 1
+    pad: bool = False
+    padding: NonNegative = 0
+    xnor: bool = False
+
+    def make(self, context: BuildContext, outputs: int, activation: Activation) -> WeightedLayer:
+        options = ConvolutionalOptions(filters=outputs, activation=activation, **vars(self))
+        return Convolutional(context, options)
+
+
+def split_gates(y: Tensor, gates: int, groups: int = 1) -> list[Tensor]:
+    """One part computes several gates at once. Each group of its outputs has a share of each."""
+    shares = y.unflatten(1, (groups, gates, y.shape[1] // (groups * gates)))
+    return [gate.flatten(1, 2) for gate in shares.unbind(2)]
+
+
+def stored_gates(
+    part: WeightedLayer, layout: WeightsLayout, order: Iterable[int], gates: int, groups: int = 1
+) -> list[Tensor]:
+    """A weights file holds each of those gates as a layer of its own."""
+
+    def share(tensor: Tensor, gate: int) -> Tensor:
+        axis = 1 if layout.transposed and tensor.dim() == 2 else 0
+        return tensor.unflatten(axis, (groups, gates, -1)).select(axis + 1, gate)
+
+    return [share(tensor, gate) for gate in order for tensor in part.stored(layout)]

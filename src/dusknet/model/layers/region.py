@@ -1,0 +1,87 @@
+"""[region]: the head of YOLOv2."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dusknet.devices import to_full_precision
+from dusknet.formats.options import Refused, Unsupported, UnsupportedInTraining
+from dusknet.model.layers.base import BuildContext, LossContext, Shape
+from dusknet.model.layers.class_tree import ClassTree
+from dusknet.model.layers.head import Head, HeadOptions, Predictions
+from dusknet.ops.grid import Grid, normalize_anchors
+from dusknet.ops.losses.assign import one_hot
+from dusknet.ops.losses.region import RegionRules, region_delta
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionOptions(HeadOptions, RegionRules):
+    coords: int = 4
+    softmax: bool = False
+    tree: str | None = None
+    """For detection only: training refuses it."""
+    background: Unsupported[bool] = False
+    map: UnsupportedInTraining[str] = ""
+    classfix: UnsupportedInTraining[int] = 0
+
+
+class Region(Head):
+    ignored_options = ("max", "absolute", "log", "sqrt", "mask_scale")
+
+    options: RegionOptions
+    anchors: Tensor
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(RegionOptions)
+        if o.coords != 4:
+            raise context.section.error("only coords=4 is supported", "coords")
+        if o.classfix == -1:  # this value also drops boxes whose objectness is below 0.5
+            context.section.refuse("classfix", Refused.ON_LOADING)
+        if o.tree:
+            context.section.refuse("tree", Refused.IN_TRAINING)
+        self.check_input(context, o.num)
+        self.register_buffer(
+            "anchors", torch.tensor(self.anchor_sizes()[: o.num]), persistent=False
+        )
+        self.tree = ClassTree(context.section, o.tree, o.classes) if o.tree else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = self._grid(x)
+        return grid.from_slots(self._activate(grid.to_slots(x)))
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        grid = self._grid(output)
+        slots = grid.to_slots(output)
+        probabilities = slots[..., 5:]
+        if self.tree is not None:
+            chosen = self.tree.most_specific(probabilities)
+            probabilities = one_hot(chosen, self.options.classes).float()
+        return Predictions(grid.decode(slots), slots[..., 4], probabilities)
+
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+        grid = self._grid(x)
+        outputs = self._activate(grid.to_slots(x))
+        delta = region_delta(outputs, truth, grid, progress.seen, self.options)
+        return grid.from_slots(delta), delta.square().sum()
+
+    def own_anchors(self) -> list[tuple[float, float]]:
+        return self.anchors.tolist()
+
+    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+        return output.width, output.height
+
+    def _grid(self, x: Tensor) -> Grid:
+        rows, columns = x.shape[2:]
+        return Grid(
+            rows, columns, normalize_anchors(self.anchors, (rows, columns))
+        )  # they are in cells
+
+    def _activate(self, slots: Tensor) -> Tensor:
+        centre, size, objectness, classes = to_full_precision(slots).tensor_split((2, 4, 5), -1)
+        if self.tree is not None:
+            classes = self.tree.softmax(classes)
+        else:
+            classes = classes.softmax(-1) if self.options.softmax else classes.sigmoid()
+        return torch.cat([centre.sigmoid(), size, objectness.sigmoid(), classes], -1)

@@ -1,0 +1,86 @@
+"""[shortcut]: earlier outputs added to the previous one, whose shape the result keeps."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from dusknet.model.layers.base import BuildContext, Layer, WeightsLayout
+from dusknet.ops.activations import Activation, activate, normalize_exponential, normalize_positive
+from dusknet.ops.primitive import primitive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortcutOptions:
+    from_: tuple[int, ...]
+    activation: Activation = "linear"
+    alpha: float = 1.0
+    """Multiplies the previous output, where something is added to it."""
+    beta: float = 1.0
+    """Multiplies what is added."""
+    weights_type: Literal["none", "per_feature", "per_layer", "per_channel"] = "none"
+    weights_normalization: Literal["none", "relu", "avg_relu", "softmax"] = "none"
+
+
+class Shortcut(Layer):
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(ShortcutOptions)
+        self.sources += tuple(context.resolve("from", reference) for reference in o.from_)
+        columns = context.input.channels if o.weights_type == "per_channel" else 1
+        weight = nn.Parameter(torch.ones(len(self.sources), columns))
+        self.weight = None if o.weights_type == "none" else weight
+        unscaled = self.weight is None and o.alpha == o.beta == 1
+        self.plain = unscaled and len(o.from_) == 1 and o.activation == "linear"
+
+    def forward(self, x: Tensor, *others: Tensor) -> Tensor:
+        o = self.options
+        if self.weight is not None:
+            weights = self._normalized(self.weight).to(x.dtype)[:, :, None, None]
+            x = x * weights[0]
+            others = tuple(
+                other[:, : x.shape[1]] * weight[: other.shape[1]]
+                for other, weight in zip(others, weights[1:], strict=True)
+            )
+        for other in others:
+            x = _add(x, other, o.alpha, o.beta)
+        return activate(x, o.activation)
+
+    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+        return self.decayed()
+
+    def decayed(self) -> list[Tensor]:
+        return [] if self.weight is None else [self.weight]
+
+    def extra_repr(self) -> str:
+        return " ".join(map(str, self.sources[1:]))
+
+    def _normalized(self, weight: Tensor) -> Tensor:
+        match self.options.weights_normalization:
+            case "none":
+                return weight
+            case "softmax":
+                return normalize_exponential(weight, dim=0)
+            case _:
+                return normalize_positive(weight, dim=0)
+
+
+def _add(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
+    if x.shape != other.shape:
+        return _add_overlap(x, other, alpha, beta)
+    return torch.add(x if alpha == 1 else alpha * x, other, alpha=beta)
+
+
+@primitive
+def _add_overlap(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
+    """Add the channels that both have, striding over whichever map is the larger."""
+    channels, height, width = map(min, x.shape[1:], other.shape[1:])
+
+    def common(whole: Tensor) -> Tensor:
+        step = whole.shape[3] // width
+        return whole[:, :channels, : height * step : step, : width * step : step]
+
+    total = x.clone()
+    common(total).copy_(alpha * common(x) + beta * common(other))
+    return total

@@ -1,0 +1,140 @@
+"""[yolo]: the head of YOLOv3 and all that follow it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dusknet.formats.options import NonNegative, PositiveFloat, UnsupportedInTraining
+from dusknet.model.layers.base import BuildContext, LossContext
+from dusknet.model.layers.head import Head, HeadOptions, Predictions
+from dusknet.ops.activations import activate_head
+from dusknet.ops.boxes import shape_similarity
+from dusknet.ops.grid import Grid, normalize_anchors
+from dusknet.ops.losses.yolo import YoloRules, yolo_delta
+
+IouKind = Literal["iou", "giou", "diou", "ciou"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class YoloOptions(HeadOptions):
+    mask: tuple[NonNegative, ...] = ()
+    """Which anchors this layer predicts: all by default."""
+    scale_x_y: float = 1.0
+    new_coords: bool = False
+    ignore_thresh: float = 0.5
+    truth_thresh: float = 1.0
+    iou_thresh: float = 1.0
+    """A truth also trains every anchor whose shape is more like its own than this."""
+    iou_thresh_kind: IouKind = "iou"
+    iou_loss: Literal["mse", IouKind] = "mse"
+    iou_normalizer: float | None = None
+    obj_normalizer: float = 1.0
+    cls_normalizer: float = 1.0
+    """Has no effect without `counters_per_class`."""
+    delta_normalizer: float = 1.0
+    max_delta: PositiveFloat = 3e38
+    label_smooth_eps: float = 0.0
+    counters_per_class: tuple[NonNegative, ...] = ()
+    objectness_smooth: bool = False
+    focal_loss: bool = False
+    show_details: bool = True
+    """Changes only the cost that is reported."""
+    map: UnsupportedInTraining[str] = ""
+
+
+class Yolo(Head):
+    ignored_options = ("max",)  # every box of an image is trained on, however many
+
+    options: YoloOptions
+    anchors: Tensor
+    mask: Tensor
+    class_weights: Tensor
+    squashed: Tensor | None
+    gain: Tensor | None
+    offset: Tensor
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        o = self.options = context.section.read(YoloOptions)
+        mask = o.mask or range(o.num)
+        self.check_input(context, len(mask))
+        anchors = self.anchor_sizes()
+        if max(mask) >= len(anchors):
+            raise context.section.error(
+                f"mask must pick anchors from 0 to {len(anchors) - 1}", "mask"
+            )
+        self.register_buffer("anchors", torch.tensor(anchors), persistent=False)
+        self.register_buffer("mask", torch.tensor(mask), persistent=False)
+        self.register_buffer("class_weights", self._class_weights(), persistent=False)
+
+        # Of each channel: 0 for the centre, 1 for the size, and more for the scores.
+        pair = (torch.arange(context.input.channels // len(mask)) // 2).tile(len(mask))[
+            :, None, None
+        ]
+        gain = torch.where(pair == 0, o.scale_x_y, 1.0)
+        self.register_buffer("squashed", None if o.new_coords else pair != 1, persistent=False)
+        self.register_buffer("gain", None if o.scale_x_y == 1 else gain, persistent=False)
+        self.register_buffer("offset", (1 - gain) / 2, persistent=False)
+
+        dialect = context.dialect
+        derived = {
+            "iou_normalizer": dialect.iou_normalizer
+            if o.iou_normalizer is None
+            else o.iou_normalizer,
+            "cls_normalizer": o.cls_normalizer if o.counters_per_class else 1.0,
+            "ignore_needs_class": dialect.ignore_needs_class,
+            "colliding_boxes_add": dialect.colliding_boxes_add,
+            "average_boxes": o.iou_thresh < 1,
+        }
+        given: dict[str, Any] = vars(o) | derived
+        self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate_head(x, self.squashed, self.gain, self.offset)
+
+    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+        grid = self._grid(output, input_size)
+        slots = grid.to_slots(output)
+        boxes = grid.decode(slots, self.options.new_coords)
+        return Predictions(boxes, slots[..., 4], slots[..., 5:])
+
+    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
+        delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
+        o = self.options
+        return delta if o.delta_normalizer == 1 else delta * o.delta_normalizer, self._cost(sums)
+
+    def own_anchors(self) -> list[tuple[float, float]]:
+        return self.anchors[self.mask].tolist()
+
+    def _grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
+        return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
+
+    def _matches(self, truth: Tensor, progress: LossContext) -> Tensor:
+        """Which of this layer's anchors each truth trains. All heads' anchors compete for it."""
+        o, size = self.options, truth[:, :, None, 2:4]
+        anchors = normalize_anchors(self.anchors, progress.input_size)
+        matches = shape_similarity(anchors[: o.num], size).argmax(-1, keepdim=True) == self.mask
+        if o.iou_thresh < 1:
+            matches |= shape_similarity(anchors[self.mask], size, o.iou_thresh_kind) > o.iou_thresh
+        return matches
+
+    def _cost(self, sums: Tensor) -> Tensor:
+        box_squares, other_squares, misfit, claims = sums
+        rules = self.rules
+        if rules.iou_loss == "mse" or not self.options.show_details:
+            return box_squares + other_squares
+        mean_misfit = misfit / claims.clamp(min=1)
+        return rules.obj_normalizer * other_squares + rules.iou_normalizer * mean_misfit
+
+    def _class_weights(self) -> Tensor:
+        """Rarer classes count for more."""
+        o = self.options
+        counters = torch.tensor(o.counters_per_class or [1] * o.classes).clamp(min=1)
+        if len(counters) != o.classes:
+            cause = f"counters_per_class has {len(counters)} numbers, but classes={o.classes}"
+            raise self.section.error(cause, "counters_per_class")
+        weights = counters.max() / counters
+        return weights.clamp(max=o.max_delta) if o.counters_per_class else weights

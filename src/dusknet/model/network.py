@@ -1,0 +1,264 @@
+"""A cfg's layers, wired together."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dusknet import limits
+from dusknet.errors import DusknetError, StrPath, suggest_spelling
+from dusknet.formats.cfg import Section, read_cfg
+from dusknet.formats.weights import Weights, write_weights
+from dusknet.model import weights_io
+from dusknet.model.concat_fusion import ConcatFusion
+from dusknet.model.dialect import Dialect, choose_dialect
+from dusknet.model.layers import LAYERS, OTHER_FORKS_LAYERS
+from dusknet.model.layers.base import (
+    INPUT,
+    BuildContext,
+    Layer,
+    LossContext,
+    LossLayer,
+    Shape,
+    WeightBudget,
+)
+from dusknet.model.layers.class_tree import TREE_THRESHOLD, ClassTree
+from dusknet.model.layers.head import Head, Predictions
+from dusknet.model.layers.recurrent.base import Recurrent
+from dusknet.model.layers.softmax import Softmax
+from dusknet.model.layers.yolo import Yolo
+from dusknet.model.settings import read_settings
+from dusknet.ops.straight_through import inject_delta, straight_through
+
+
+class Network(nn.Module):
+    """A Darknet network as an ordinary PyTorch module. Build one with `from_cfg`."""
+
+    seen: int
+    """How many images it has been trained on. Weights files carry this."""
+
+    def __init__(self, sections: Sequence[Section], dialect: Dialect) -> None:
+        super().__init__()
+        self.net_section, *layer_sections = sections
+        self.settings = s = read_settings(self.net_section)
+        self.dialect = dialect
+        self.seen, self._gates_guessed = 0, False
+        self.shapes = {INPUT: _within_limits(Shape(s.channels, s.height, s.width), sections[0])}
+        self.layers: list[Layer] = []
+        budget = WeightBudget()
+        samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
+        for index, section in enumerate(layer_sections):
+            context = BuildContext(section, dialect, self.layers, self.shapes, s.time_steps, budget)
+            layer, samples[index] = _build(context, samples)
+            self.shapes[index] = _within_limits(Shape(*samples[index].shape[1:]), section)
+            self.layers.append(layer)
+            self.add_module(str(index), layer)
+
+        self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
+        self.recurrent = [layer for layer in self.layers if isinstance(layer, Recurrent)]
+        self.output_layers = list(self.heads) or [len(self.layers) - 1]
+        self._last_reader = {
+            source: index for index, layer in enumerate(self.layers) for source in layer.sources
+        }
+        marked = (i for i, layer in enumerate(self.layers) if layer.common.stopbackward == 1)
+        self.frozen = self.layers[: max(marked, default=0)]
+        self.train()
+
+    @classmethod
+    def from_cfg(cls, cfg: StrPath, dialect: str | None = None) -> Self:
+        """The network that the cfg file describes, with random weights."""
+        sections = read_cfg(cfg)
+        return cls(sections, choose_dialect(dialect, sections))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """The output of each detection head, or of the last layer if there is none."""
+        return self.walk(x, keep=self.output_layers)
+
+    def layer_outputs(self, x: Tensor) -> list[Tensor]:
+        """The output of every layer, in the cfg's order."""
+        return self.walk(x, keep=range(len(self.layers)))
+
+    def predictions(self, outputs: list[Tensor]) -> Predictions:
+        """All heads' boxes, from their outputs for an input of the cfg's size."""
+        size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
+        by_head = [head.predictions(output, size) for head, output in heads]
+        return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
+
+    def idle_anchors(self) -> set[tuple[float, float]]:
+        """Those that boxes are assigned to, although no head's mask holds them."""
+        yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
+        listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
+        return listed - {(w, h) for head in yolos for w, h in head.own_anchors()}
+
+    def class_probabilities(self, output: Tensor) -> Tensor:
+        tree = self.class_tree
+        return output.flatten(1) if tree is None else tree.absolute(output.flatten(1))
+
+    @property
+    def class_tree(self) -> ClassTree | None:
+        return next((each.tree for each in self.layers[::-1] if isinstance(each, Softmax)), None)
+
+    def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
+        """Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
+
+        `stopbackward=N` and [region] go by `self.seen`, which is the caller's to advance.
+        `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
+        """
+        self.check_trainable()
+        cost, _ = self.loss_and_output(x, truth, seen, len(self.layers) - 1)
+        if cost is None:
+            raise DusknetError("has no layer with a loss to train on", self.net_section.path)
+        return cost
+
+    def loss_and_output(
+        self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
+    ) -> tuple[Tensor | None, Tensor]:
+        """`loss`, if there is truth and a layer for it, and the output of layer `wanted`."""
+        self.check_input(x)
+        if seen is None:
+            seen = torch.full((), self.seen, device=x.device)
+        progress = LossContext((x.shape[2], x.shape[3]), seen)
+        held = self.layers_without_gradient()
+        costs, kept = [], (wanted, len(self.layers) - 1)
+        outlets = ConcatFusion(self.layers, self.shapes, kept)
+
+        def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+            if truth is None or not isinstance(layer, LossLayer):
+                with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
+                    return outlets.call(index, layer, inputs)
+            (logits,) = inputs
+            costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, progress)))
+            if index not in self._last_reader:
+                return logits
+            # Later layers' deltas pass through a loss layer as they are.
+            output = layer(logits.detach())
+            return straight_through(output, logits.reshape(output.shape))
+
+        output, _ = self.walk(x, kept, visit)
+        if not costs:
+            return None, output
+        total = torch.stack(costs).sum()
+        return straight_through(total / len(costs), total), output  # costs average, deltas add
+
+    def check_trainable(self) -> None:
+        """Raise if the cfg asks for a way of training that is not implemented."""
+        self.net_section.check_trainable()
+        for layer in self.layers:
+            layer.check_trainable(self.settings.subdivisions)
+
+    def check_tree_options(self, threshold: float, class_map: object = None) -> None:
+        """Darknet's `hier` and `map` matter only to a head with a class tree."""
+        for head in self.heads.values():
+            if getattr(head, "tree", None) and (threshold != TREE_THRESHOLD or class_map):
+                cause = f"a class tree is supported only with hier={TREE_THRESHOLD} and no map"
+                raise head.section.error(cause, "tree")
+
+    def check_input(self, x: Tensor) -> None:
+        if x.dim() != 4 or x.shape[1] != self.settings.channels:
+            expected = f"(N, {self.settings.channels}, H, W)"
+            raise DusknetError(f"the network takes {expected} images, not {tuple(x.shape)}")
+        if not x.is_floating_point():
+            raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
+
+    def shape_at(self, index: int, given: Shape) -> Shape:
+        """That layer's shape for another input. Raises if a layer cannot take that."""
+
+        def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
+            with _fitting(layer.section, Shape(*inputs[0].shape[1:])):
+                return layer(*inputs)
+
+        if given == self.shapes[INPUT]:
+            return self.shapes[index]
+        like = next(self.parameters(), torch.empty(0))
+        return Shape(*self.walk(like.new_empty(0, *given), [index], visit)[0].shape[1:])
+
+    def operations(self) -> int:
+        """Floating-point operations for one input."""
+        return sum(layer.operations(self.shapes[i]) for i, layer in enumerate(self.layers))
+
+    def layers_without_gradient(self) -> int:
+        """How many of the first layers `stopbackward` shields at the current iteration."""
+        iteration = self.seen // self.settings.batch
+        stops = (layer.common.stopbackward for layer in self.layers)
+        return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
+
+    def set_time_steps(self, steps: int, *, remembering: bool = False) -> None:
+        """How many steps a batch holds, and whether the state lasts from one batch to the next."""
+        for layer in self.recurrent:
+            layer.steps, layer.remembers = steps, remembering
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.frozen:
+            layer.eval()
+        return self
+
+    def load_weights(self, path: StrPath, *, partial: bool = False) -> int:
+        """Load a weights file, and return how many layers it covers.
+
+        With `partial` it may hold only the first ones; the rest stay as they are.
+        """
+        cfg = self.net_section.path
+        loaded = weights_io.load(self.layers, path, cfg, self.dialect, partial)
+        covered, self.seen, self._gates_guessed = loaded
+        return covered
+
+    def save_weights(self, path: StrPath) -> None:
+        weights = self.snapshot()
+        if not np.isfinite(weights.values).all():
+            raise DusknetError("is not written, because the weights hold NaN or infinity", path)
+        write_weights(path, weights)
+
+    def snapshot(self) -> Weights:
+        """A copy, on the host, of what a weights file holds."""
+        return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
+
+    def walk(
+        self,
+        x: Tensor,
+        keep: Sequence[int],
+        visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
+    ) -> list[Tensor]:
+        """Visit the layers up to the last one kept, dropping each output after its last use."""
+        self.check_input(x)
+        outputs = {INPUT: x}
+        for index, layer in enumerate(self.layers[: max(keep) + 1]):
+            outputs[index] = visit(index, layer, [outputs[source] for source in layer.sources])
+            for source in set(layer.sources):
+                if self._last_reader[source] == index and source not in keep:
+                    del outputs[source]
+        return [outputs[index] for index in keep]
+
+
+def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
+    """The section's layer, and its output for a batch of no images: a shape at no cost."""
+    section = context.section
+    if section.name not in LAYERS:
+        hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)
+        raise section.error(f"the layer [{section.name}] is not supported{hint}")
+    with _fitting(section, context.input):
+        layer = LAYERS[section.name](context).eval()
+        output = layer(*(samples[source] for source in layer.sources))
+    section.warn_of_unread(layer.ignored_options)
+    return layer, output
+
+
+def _within_limits(shape: Shape, section: Section) -> Shape:
+    if not 0 < math.prod(shape) <= limits.LAYER_OUTPUTS or shape.channels > limits.CHANNELS:
+        bounds = f"1 to {limits.LAYER_OUTPUTS:,} values in at most {limits.CHANNELS:,} channels"
+        raise section.error(f"[{section.name}] makes {shape}, but the limit is {bounds}")
+    return shape
+
+
+@contextmanager
+def _fitting(section: Section, given: Shape) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except (RuntimeError, ValueError, IndexError) as error:  # the last two: a flat input
+        reason = str(error).partition("\n")[0]
+        raise section.error(f"[{section.name}] does not fit its {given} input: {reason}") from None

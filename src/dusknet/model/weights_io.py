@@ -1,0 +1,175 @@
+"""Moving a network's tensors to and from the flat floats of a weights file."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.formats.packed import Kind, Record
+from dusknet.formats.weights import Weights, read_weights
+from dusknet.log import warn_once
+from dusknet.model.dialect import PJREDDIE, Dialect
+from dusknet.model.layers.base import Layer, WeightsLayout
+from dusknet.model.layers.batchnorm import BatchNorm
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.ops.binary import binarize_weights
+
+LOST_BY_PACKING = (
+    "is packed, and has lost the real weights that training and editing need; give the .weights "
+    "file that it was made from"
+)
+
+
+def load(
+    layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
+) -> tuple[int, int, bool]:
+    """Returns the layers that the file covers, the images seen, and `is_gate_order_guessed`."""
+    weights, size = read_weights(path)
+    layout = infer_layout(weights, layers, dialect, path)
+    sizes = [weights.file_bytes(end) for end in count_floats(layers, layout)]
+    if weights.records is not None:
+        _check_packed(weights.records, layers, path, cfg, partial)
+        size = sizes[-1]
+    elif size != sizes[-1] and not (partial and size in sizes and len(weights.values)):
+        raise DusknetError(_explain_size(size, sizes, cfg), path)
+    covered = bisect_right(sizes, size)
+    fill_layers(layers[:covered], weights, layout, path)
+    return covered, weights.seen, is_gate_order_guessed(weights, layers, dialect)
+
+
+def infer_layout(
+    weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath
+) -> WeightsLayout:
+    """The header and the size tell what they can, and the dialect the rest."""
+    layout = WeightsLayout(weights.transposed)
+    if weights.surely_alexeyabs:
+        if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
+            warn_once(
+                add_location("has AlexeyAB's header, so its gates are read in his order", path)
+            )
+        return layout
+    if is_gate_order_guessed(weights, layers, dialect):
+        cause = (
+            "does not tell which Darknet wrote it, and they store gates in different orders: it is "
+            "read as AlexeyAB's. For pjreddie's, add -dialect pjreddie"
+        )
+        warn_once(add_location(cause, path))
+    lean = layout._replace(batchnorm_bias=False)
+    if count_floats(layers, lean)[-1] == len(weights.values):
+        layout = lean
+    return layout._replace(pjreddies_gates=dialect == PJREDDIE)
+
+
+def is_gate_order_guessed(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
+    """Whether nothing tells the order of the file's gates."""
+    return dialect.assumed and not weights.surely_alexeyabs and _gate_order_matters(layers)
+
+
+def fill_layers(
+    layers: Sequence[Layer], weights: Weights, layout: WeightsLayout, path: StrPath
+) -> None:
+    """Give these layers the file's first floats."""
+    ends = [0, *count_floats(layers, layout)]
+    if len(weights.values) < ends[-1]:
+        held = bisect_right(ends, len(weights.values)) - 1
+        raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
+    if not (finite := np.isfinite(weights.values[: ends[-1]])).all():
+        layer = bisect_right(ends, int(finite.argmin())) - 1
+        cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
+        raise DusknetError(cause, path)
+    values = torch.from_numpy(weights.values[: ends[-1]].astype(np.float32))
+    with torch.no_grad():
+        if not layout.batchnorm_bias:
+            for bias in (each.bias for each in layers if isinstance(each, BatchNorm)):
+                bias.zero_()
+        tensors = [tensor for layer in layers for tensor in layer.stored(layout)]
+        for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
+    """How many floats there are up to the end of each layer."""
+    return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
+
+
+def take_snapshot(
+    layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
+) -> Weights:
+    """A copy, on the host, of that dialect's weights file. Its header vouches for no guess."""
+    parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
+    values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
+    doubtful = guessed or _written_layout(layers, dialect).pjreddies_gates
+    return Weights(values.numpy(), seen, surely_alexeyabs=not doubtful)
+
+
+def list_stored_tensors(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
+    """Views of the live tensors, as that dialect's weights file orders them."""
+    layout = _written_layout(layers, dialect)
+    tensors = [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
+    _check_all_stored(layers, tensors)
+    return tensors
+
+
+def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
+    """A parameter that `Layer.list_stored_tensors` leaves out would be trained, but never saved."""
+    addresses = {tensor.data_ptr() for tensor in tensors}
+    for layer in layers:
+        for name, parameter in layer.named_parameters():
+            if parameter.data_ptr() not in addresses:
+                raise layer.section.error(f"a weights file has no place for the parameter {name}")
+
+
+def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> WeightsLayout:
+    return WeightsLayout(pjreddies_gates=dialect == PJREDDIE and _gate_order_matters(layers))
+
+
+def _gate_order_matters(layers: Sequence[Layer]) -> bool:
+    return any(layer.forks_order_gates_differently for layer in layers)
+
+
+def pack_records(layers: Sequence[Layer]) -> list[Record]:
+    records = []
+    for kind, tensor in _packing(layers):
+        rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
+        values = rows.detach().cpu().numpy()
+        records.append(Record(kind, values.T if kind == Kind.SIGNS_BY_COLUMN else values))
+    return records
+
+
+def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
+    """How each stored tensor is packed. Binary weights that a float layer shares stay whole."""
+    convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
+    needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
+    for layer in layers:
+        tensors = layer.stored(WeightsLayout())
+        if not tensors or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
+            yield from ((Kind.FLOATS, tensor) for tensor in tensors)
+            continue
+        yield from ((Kind.FLOATS, tensor) for tensor in tensors[:-1])
+        yield Kind.SIGNS_BY_COLUMN if layer.options.flipped else Kind.SIGNS_BY_ROW, layer.weight
+
+
+def _check_packed(
+    records: Sequence[Record], layers: Sequence[Layer], path: StrPath, cfg: Path, partial: bool
+) -> None:
+    if partial:
+        raise DusknetError(LOST_BY_PACKING, path)
+    needed = [(kind, tensor.numel()) for kind, tensor in _packing(layers)]
+    if [(record.kind, record.values.size) for record in records] != needed:
+        raise DusknetError(f"was packed from another cfg than {cfg}", path)
+
+
+def _explain_size(size: int, sizes: list[int], cfg: Path) -> str:
+    mismatch = f"has {size} bytes, but {cfg} needs {sizes[-1]}"
+    if size in sizes:
+        return f"{mismatch}: it holds only the first layers, which is a start for training"
+    cut_short = "the file is cut short, or " if size < sizes[-1] else ""
+    return (
+        f"{mismatch}: {cut_short}it belongs to another cfg or another number of classes "
+        "(`dusknet partial` keeps a model's first layers to train from)"
+    )

@@ -1,0 +1,1 @@
+"""The detection losses, each of which returns Darknet's delta."""

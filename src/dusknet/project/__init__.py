@@ -1,0 +1,1 @@
+"""Creating, checking and editing the files of a Darknet project."""

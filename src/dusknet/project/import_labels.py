@@ -1,0 +1,268 @@
+"""Finding a folder's boxes and class names, in whatever format they are."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+
+from dusknet.data.datasets import read_image_labels
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.annotations import Annotated, read_coco, read_voc
+from dusknet.formats.datafile import DataFile
+from dusknet.formats.images import StoredImage, inspect_image
+from dusknet.formats.labels import Truth, find_label_path
+from dusknet.formats.text import UNDECODED, check_decoded, read_lines, read_statements, read_text
+from dusknet.log import WarningCounter, log
+
+_LISTS = "classes.txt", "_darknet.labels", "labels.txt"
+_YAML_SUFFIXES = ".yaml", ".yml"
+_NAMES_KEY = re.compile(r"""(?m)(^|[{,]\s*)["']?names["']?\s*:""")
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+
+
+@dataclass(frozen=True)
+class Imported:
+    names: list[str]
+    labels: dict[Path, Truth]
+    converted: list[Path]
+    """The images whose labels are in no Darknet label file yet."""
+    sources: dict[Path, Path]
+    """The file in another format that labels an image."""
+    difficult: dict[Path, Truth]
+    """The boxes that VOC marks as difficult, which are not among `labels`."""
+
+
+def import_boxes(folder: Path, files: list[Path], images: list[Path], names: list[str]) -> Imported:
+    """Darknet's label files win over the other formats, and are never changed."""
+    labels, converted, difficult = {}, [], {}
+    with WarningCounter() as tally:
+        foreign, their_names = _foreign(files, images, tally)
+        names = names or their_names
+        numbers = {name: number for number, name in enumerate(names)}
+        label_files = {image: find_label_path(image) for image in images}
+        _check_label_files_differ(label_files, foreign)
+        for image, own in label_files.items():
+            entry, theirs = foreign.get(image), None
+            if entry:
+                theirs, difficult[image] = _as_truth(entry, image, numbers, tally)
+            if theirs is not None and not own.exists():
+                labels[image] = theirs
+                converted.append(image)
+                continue
+            ours = labels[image] = read_image_labels(image, len(names) or None, tally)
+            if entry and theirs is not None and sorted(theirs[:, 4]) != sorted(ours[:, 4]):
+                cause = (
+                    f"has other classes than {entry.source}, and is used; delete it to convert anew"
+                )
+                tally.warn("label files that disagree", add_location(cause, own))
+    if not any(map(len, labels.values())):
+        cause = "holds no boxes in Darknet's, COCO's or VOC's format; for folders of classes, add"
+        raise DusknetError(f"{cause} -from classifier", folder)
+    if not names:
+        classes = 1 + int(max(truth[:, 4].max(initial=0) for truth in labels.values()))
+        names = [f"class{number}" for number in range(classes)]
+        cause = "holds no file of names, so the classes are numbered; see -names"
+        log.warning(add_location(cause, folder))
+    sources = {image: entry.source for image, entry in foreign.items()}
+    return Imported(names, labels, converted, sources, difficult)
+
+
+def _check_label_files_differ(
+    label_files: dict[Path, Path], foreign: dict[Path, Annotated]
+) -> None:
+    """Refuse images such as dog.png and dog.jpg, which Darknet gives the same boxes."""
+    owners: dict[Path, Path] = {}
+    for image, path in label_files.items():
+        other = owners.setdefault(path, image)
+        if other != image and (image in foreign or other in foreign or path.exists()):
+            cause = f"would share the label file {path} with {other}; rename or remove one of them"
+            raise DusknetError(cause, image)
+
+
+def _foreign(
+    files: list[Path], images: list[Path], tally: WarningCounter
+) -> tuple[dict[Path, Annotated], list[str]]:
+    entries: list[Annotated] = []
+    names: list[str] = []
+    for path in files:
+        try:
+            if path.suffix.lower() == ".json":
+                more, their_names = read_coco(path, tally)
+                entries += more
+                names += their_names
+            elif path.suffix.lower() == ".xml" and (entry := read_voc(path)):
+                entries.append(entry)
+        except DusknetError as error:
+            tally.warn("unreadable annotation files", f"{error}; skipped")
+    names += sorted({box.name for entry in entries for box in entry.boxes})
+
+    index = _ImageIndex(images)
+    choices = [(entry, _find_candidates(entry, index)) for entry in entries]
+    found: dict[Path, Annotated] = {}
+    # dog.png.xml may label dog.png.jpg or dog.png, so it takes the one that no other file does.
+    for entry, candidates in sorted(choices, key=lambda choice: len(choice[1])):
+        free = [matches for matches in candidates if matches[0] not in found]
+        matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
+        if len(matches) != 1:
+            cause = f"{len(matches)} images match {named}, so its boxes are skipped"
+            tally.warn("annotations without one image", add_location(cause, entry.source))
+        elif (first := found.setdefault(matches[0], entry)).boxes != entry.boxes:
+            cause = f"{first.source} has other boxes for {named}, and those are used"
+            tally.warn("images annotated twice", add_location(cause, entry.source))
+    return found, list(dict.fromkeys(names))
+
+
+class _ImageIndex:
+    """A set of images that is narrowed down by one property of their paths at a time.
+
+    Each grouping is computed once, so a search takes no longer when many images share a name.
+    """
+
+    def __init__(self, images: list[Path]) -> None:
+        self.images = images
+        self._groups: dict[Hashable, dict[object, _ImageIndex]] = {}
+
+    def select(self, key: Callable[..., object], value: object, *args: int) -> "_ImageIndex | None":
+        """Return the images for which `key(image, *args)` is `value`, or None if there are none."""
+        if (key, args) not in self._groups:
+            groups = defaultdict(list)
+            for image in self.images:
+                groups[key(image, *args)].append(image)
+            self._groups[key, args] = {each: _ImageIndex(group) for each, group in groups.items()}
+        return self._groups[key, args].get(value)
+
+
+def _get_stem(image: Path) -> str:
+    return image.stem
+
+
+def _get_part(image: Path, position: int) -> str | None:
+    parts = image.parts
+    return parts[position] if -len(parts) <= position < len(parts) else None
+
+
+def _get_split(image: Path) -> str | None:
+    return parse_split_name(*image.parent.parts[::-1])
+
+
+def _find_candidates(entry: Annotated, index: _ImageIndex) -> list[list[Path]]:
+    """Return the best matching images for each way to read the entry's name, likeliest first."""
+    source, named = entry.source, Path(entry.image.replace("\\", "/"))
+    groups = [index.select(_get_stem, named.stem)]
+    if not any(groups) and source.suffix.lower() == ".xml":
+        groups = [index.select(_get_stem, source.stem), index.select(_get_part, source.stem, -1)]
+    return [_nearest(group, source, named) for group in groups if group]
+
+
+def _nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
+    """Of images with one stem, those most like the name, nearest the source, and of its split."""
+    from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(named.parts))]
+    for parts in from_the_end, list(enumerate(source.parts)):
+        for position, part in parts:
+            if len(group.images) == 1 or not (alike := group.select(_get_part, part, position)):
+                break
+            group = alike
+    return (group.select(_get_split, parse_split_name(source.stem)) or group).images
+
+
+def _as_truth(
+    entry: Annotated, image: Path, numbers: dict[str, int], tally: WarningCounter
+) -> tuple[Truth, Truth]:
+    """Return the plain boxes and the difficult ones, as fractions of the upright image."""
+    stored = inspect_image(image)
+    plain: list[list[float]] = []
+    difficult: list[list[float]] = []
+    for box in entry.boxes:
+        name, corners = box.name, [box.left, box.top, box.right, box.bottom]
+        low, high = _place_upright(np.reshape(corners, (2, 2)), entry.size, stored)
+        if name in numbers and math.isfinite(sum(corners)) and (high > low).all():
+            rows = difficult if box.difficult else plain
+            rows.append([*(low + high) / 2, *high - low, numbers[name]])
+        else:
+            flaw = "has no area in the image" if name in numbers else "is not among the names"
+            cause = f"the box {name!r} at {corners} in {image.name} {flaw}; skipped"
+            tally.warn("unusable boxes", add_location(cause, entry.source))
+    return np.array(plain, np.float32).reshape(-1, 5), np.array(difficult, np.float32).reshape(
+        -1, 5
+    )
+
+
+def _place_upright(
+    corners: NDArray[np.float64], size: tuple[float, float], stored: StoredImage
+) -> NDArray[np.float64]:
+    """Convert a box's two corners from pixels to fractions of the image that `read_image` gives.
+
+    `size` is that of the image as the labelling tool showed it. If it is the upright size with
+    width and height swapped, the tool turned the image differently, and the box is turned to fit.
+    """
+    upright = stored.size[::-1] if stored.orientation.transpose else stored.size
+    points = (corners / (size if min(size) > 0 else upright)).clip(0, 1)
+    if size != upright[::-1] or size == upright:
+        return points
+    if stored.orientation.transpose:  # the tool ignored the EXIF tag
+        return np.sort(abs(np.array(stored.orientation[1:]) - points[:, ::-1]), 0)
+    if stored.pillow_orientation.transpose:  # the tool followed XMP
+        return np.sort(abs(np.array(stored.pillow_orientation[1:]) - points)[:, ::-1], 0)
+    return points
+
+
+def find_class_names(files: list[Path]) -> list[str]:
+    found = [(path, names) for path in files if (names := _read_names_if_any(path))]
+    for path, names in found[1:]:
+        if names != found[0][1]:
+            raise DusknetError(f"differs from {found[0][0]}; choose the names with -names", path)
+    return found[0][1] if found else []
+
+
+def read_class_names(path: Path) -> list[str]:
+    """One a line, or those under `names` in a YAML file, or those that a .data file points to."""
+    if path.suffix.lower() in _YAML_SUFFIXES:
+        return _read_yaml_names(path)
+    if path.suffix.lower() == ".data":
+        path = DataFile(path).file("names", "labels")
+    if names := [line.text for line in read_lines(path)]:
+        return names
+    raise DusknetError("holds no names", path)
+
+
+def _read_names_if_any(path: Path) -> list[str]:
+    """A YAML file without the key `names` is about something else, and may be in any state."""
+    suffix = path.suffix.lower()
+    if suffix in _YAML_SUFFIXES and _NAMES_KEY.search(read_text(path)):
+        return _read_yaml_names(path)
+    if suffix == ".names" or path.name in _LISTS:
+        return [line.text for line in read_lines(path)]
+    return []
+
+
+def _read_yaml_names(path: Path) -> list[str]:
+    text = UNDECODED.sub(_REPLACEMENT, read_text(path))  # PyYAML rejects them even in a comment
+    try:
+        whole = yaml.load(text, yaml.BaseLoader)  # which leaves "no" and "1" as text
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise DusknetError(f"is not valid YAML: {error.problem}", path, line) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise DusknetError(f"is not valid YAML: {str(error).splitlines()[0]}", path) from None
+    names = whole.get("names") if isinstance(whole, dict) else None
+    if isinstance(names, dict):
+        names = [names.get(str(number)) for number in range(len(names))]
+    if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):
+        cause = "needs `names:` with a list of names, or with a name for each number from 0"
+        raise DusknetError(cause, path)
+    if any(_REPLACEMENT in name for name in names):
+        for statement in read_statements(path):
+            check_decoded(statement, path)
+    return names
+
+
+def parse_split_name(*names: str) -> str | None:
+    """Which of train, val and test is a word of the first name that has one."""
+    return next((match[1].lower() for name in names if (match := _SPLIT.search(name))), None)

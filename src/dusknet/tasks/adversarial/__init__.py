@@ -1,1 +1,0 @@
-"""Training generators against discriminators, and running them."""

@@ -1,0 +1,135 @@
+"""What every kind of training begins with."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from dusknet.data.cache import choose_cache_bytes
+from dusknet.data.loader import Batches, LoaderConfig
+from dusknet.data.rng import preserve_generators
+from dusknet.devices import DeviceLike
+from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.graph.compile import Target
+from dusknet.inference.engine import Engine
+from dusknet.log import log
+from dusknet.model.network import Network
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.callbacks.loggers import MetricsLogger, TensorBoardLogger
+from dusknet.training.checkpoint.resume import ResumeOptions
+from dusknet.training.distributed.group import ProcessGroup, open_process_group
+from dusknet.training.job import TrainJob
+from dusknet.training.loop import run_training
+from dusknet.training.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    device: DeviceLike = None
+    gpus: tuple[int, ...] = ()
+    """One for each process on this machine."""
+    precision: str | None = None
+    dialect: str | None = None
+    seed: int | None = None
+    clear: bool = False
+    cache_mb: int | None = None
+    iterations: int | None = None
+    """In place of the cfg's `max_batches`."""
+    tensorboard: bool = False
+    chart_folder: Path = Path()
+    """Darknet writes its charts to the working directory."""
+
+
+class TrainSession:
+    """Gives the run its networks, and then sets it going."""
+
+    def __init__(
+        self, options: TrainOptions, process_group: ProcessGroup, device: torch.device, seed: int
+    ) -> None:
+        self._options, self.process_group, self.device, self._seed = (
+            options,
+            process_group,
+            device,
+            seed,
+        )
+        self._weights: list[Path | None] = []
+
+    def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
+        """The leader alone reads the weights, so other machines need no copy of them."""
+        net = Network.from_cfg(cfg, self._options.dialect)
+        if self._options.iterations:
+            net.settings = replace(net.settings, max_batches=self._options.iterations)
+        check_batch(net)
+        if weights is not None and self.process_group.is_rank_zero:
+            net.load_weights(weights, partial=True)
+        if self._options.clear:
+            net.seen = 0
+        self._weights.append(None if weights is None or self._options.clear else Path(weights))
+        return net.to(self.device)
+
+    def trainer(self, net: Network) -> Trainer:
+        return Trainer(net, precision=self._options.precision, process_group=self.process_group)
+
+    def train(self, trainer: Trainer, run: TrainJob, callback: Callback) -> Path:
+        o = self._options
+        check_iterations(trainer.net, self._weights[0])
+        beginning = ResumeOptions(self._weights, self._seed, seed_is_chosen=o.seed is not None)
+        cache_bytes = choose_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
+
+        def batches(config: LoaderConfig) -> Batches:
+            return run.batches(
+                config._replace(cache_bytes=cache_bytes // self.process_group.local_world_size)
+            )
+
+        callbacks = [callback, MetricsLogger(), *([TensorBoardLogger()] if o.tensorboard else [])]
+        job = replace(run, batches=batches, chart_folder=o.chart_folder.absolute())
+        return run_training(trainer, job, beginning, callbacks)
+
+
+@contextmanager
+def open_session(options: TrainOptions) -> Iterator[TrainSession]:
+    """Seed PyTorch for the run, and give the caller's generators back as they were afterwards."""
+    seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
+    if not 0 <= seed < 2**63:
+        raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
+    with (
+        open_process_group(options.device, options.gpus) as (process_group, device),
+        preserve_generators(device),
+    ):
+        # The initial weights are drawn on the CPU. Every later draw seeds its own device first.
+        torch.default_generator.manual_seed(seed)
+        yield TrainSession(options, process_group, device, seed)
+
+
+def check_batch(net: Network) -> None:
+    if net.settings.batch == 1:
+        cause = "batch=1 is the setting for testing; to train, set batch=64 or so"
+        raise net.net_section.error(cause, "batch")
+
+
+def check_iterations(net: Network, weights: StrPath | None) -> None:
+    done, end = net.seen // net.settings.batch, net.settings.max_batches
+    if end == 0:
+        raise net.net_section.error("training needs max_batches, above 0", "max_batches")
+    if done >= end:
+        cause = (
+            f"has had {done} iterations, so max_batches={end} leaves none to take; add -clear "
+            "to count from 0"
+        )
+        log.warning(add_location(cause, weights))
+
+
+def require_single_frames(net: Network) -> None:
+    """Batches are drawn at random, so no state may pass from one image to the next."""
+    if net.recurrent and net.settings.time_steps > 1:
+        cause = "training on sequences of frames is not supported; set time_steps=1"
+        raise net.net_section.error(cause, "time_steps")
+    net.set_time_steps(1)
+
+
+def make_engine(trainer: Trainer) -> Engine:
+    gc.collect()  # the last engine's graphs are cyclic, and hold a copy of the weights
+    return Engine(trainer.net, Target(trainer.device, trainer.dtype))

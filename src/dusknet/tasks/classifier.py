@@ -1,0 +1,91 @@
+"""Evaluating and training a classifier on a project's images."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+
+from dusknet.data.datasets import ClassifiedImages, read_classified_images
+from dusknet.data.loader import Batches, LoaderConfig, load_classification_batches
+from dusknet.data.shard import Shard
+from dusknet.errors import StrPath
+from dusknet.formats.datafile import DataFile
+from dusknet.formats.lists import read_names
+from dusknet.inference.classifier import Classifier, Views, count_classes, crop_centre, take_top_k
+from dusknet.metrics.accuracy import Accuracy
+from dusknet.model.network import Network
+from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.checkpoint.writer import CheckpointWriter
+from dusknet.training.job import TrainJob, Validation
+from dusknet.training.trainer import Trainer
+
+_EPOCHS_BETWEEN_SCORES, _USUAL_TOP = 2, 5
+
+
+def accumulate_accuracy(
+    classifier: Classifier, data: ClassifiedImages, top: int, views: Views
+) -> Iterator[Accuracy]:
+    accuracy = Accuracy(min(top, classifier.classes))
+    for index, probabilities in classifier.scan(data.images, views):
+        guesses = [kind for kind, _ in take_top_k(probabilities, top)]
+        yield (accuracy := accuracy.plus(guesses, int(data.classes[index])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierTrainOptions(TrainOptions):
+    topk: bool = False
+
+
+def train_classifier(
+    data_path: StrPath,
+    cfg: StrPath,
+    weights: StrPath | None,
+    options: ClassifierTrainOptions,
+    callback: Callback,
+) -> Path:
+    """Every input is read and checked before the first step."""
+    with open_session(options) as start:
+        data = DataFile(data_path)
+        net = start.network(cfg, weights)
+        classes = count_classes(net)
+        require_single_frames(net)
+        if data.options.classes not in (None, classes):
+            cause = f"classes = {data.options.classes}, but {cfg} has {classes} outputs"
+            raise data.section.error(cause, "classes")
+        labels = read_names(data.file("labels", "names"), classes)
+        images = read_classified_images(data.file("train"), labels)
+
+        trainer = start.trainer(net)
+        batches = partial(_batches, images, net, classes)
+        count = len(images.images)
+        scoring = _make_validation(trainer, data, labels, count) if options.topk else None
+        run = TrainJob(
+            "classifier", count, batches, CheckpointWriter.of_project(net, data), scoring
+        )
+        return start.train(trainer, run, callback)
+
+
+def _batches(data: ClassifiedImages, net: Network, classes: int, config: LoaderConfig) -> Batches:
+    tree = net.class_tree
+    with closing(load_classification_batches(data, net.settings, classes, config)) as batches:
+        for images, truth in batches:
+            yield images, truth if tree is None else tree.conditional_truth(truth)
+
+
+def _make_validation(
+    trainer: Trainer, data: DataFile, labels: list[str], images: int
+) -> Validation:
+    validation = read_classified_images(data.validation_list(), labels)
+    top = data.options.top or (_USUAL_TOP if len(labels) > _USUAL_TOP else 1)
+
+    def measure(shard: Shard) -> Accuracy:
+        classifier, own = Classifier(make_engine(trainer)), shard.of(len(validation.images))
+        images = ClassifiedImages(validation.images[own], validation.classes[own])
+        running = deque(accumulate_accuracy(classifier, images, top, crop_centre), 1)
+        return running.pop() if running else Accuracy(top)
+
+    every = _EPOCHS_BETWEEN_SCORES * images // trainer.net.settings.batch
+    return Validation("top1", every, measure, partial(reduce, Accuracy.merge))

@@ -1,1 +1,0 @@
-"""Classifying images, scoring a classifier, and training one."""

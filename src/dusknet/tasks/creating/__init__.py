@@ -1,1 +1,0 @@
-"""Making a project from a folder of labelled images."""

@@ -1,0 +1,150 @@
+"""Evaluating and training a detector on a project's images."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from pathlib import Path
+
+from dusknet.data.datasets import NO_BOXES, read_image_labels, read_labelled_images
+from dusknet.data.loader import load_detection_batches
+from dusknet.data.shard import UNSHARDED, Shard
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.boxes import Boxes
+from dusknet.formats.datafile import DataFile
+from dusknet.formats.files import make_folder
+from dusknet.formats.labels import Truth, find_label_path
+from dusknet.formats.lists import read_entries, read_image_list, read_names
+from dusknet.formats.results import write_coco, write_voc
+from dusknet.inference.detector import DetectOptions, Detector, get_head_options
+from dusknet.log import WarningCounter
+from dusknet.metrics.detection import MapAccumulator, MapOptions, MapReport, Recall
+from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.checkpoint.writer import CheckpointWriter
+from dusknet.training.job import TrainJob, Validation
+from dusknet.training.trainer import Trainer
+
+_MAP_SEARCH = DetectOptions(thresh=0.005, nms=0.45)
+_RECALL_SEARCH = DetectOptions(thresh=0.001, nms=0.4, proposals=True)
+
+
+class ValidationSet:
+    def __init__(self, data: DataFile, names: list[str]) -> None:
+        self._names = names
+        self._data = read_labelled_images(data.validation_list(), len(names))
+        self._difficult = [NO_BOXES] * len(self._data)
+        if data.options.difficult:
+            self._difficult = self._read_difficult(data)
+
+    def mean_average_precision(
+        self, detector: Detector, options: MapOptions, *others: Callable[[Boxes, Truth], None]
+    ) -> MapReport:
+        """`others` hear of each image's detections and truth too."""
+        return self.tally(detector, options, UNSHARDED, *others).report()
+
+    def tally(
+        self,
+        detector: Detector,
+        options: MapOptions,
+        shard: Shard,
+        *others: Callable[[Boxes, Truth], None],
+    ) -> MapAccumulator:
+        tally, own = MapAccumulator(self._names, options), shard.of(len(self._data))
+        labels, difficult = self._data.labels[own], self._difficult[own]
+        for index, found in detector.scan(self._data.images[own], _MAP_SEARCH):
+            counted = tally.add(found, labels[index], difficult[index])
+            for other in others:
+                other(counted, labels[index])
+        return tally
+
+    def accumulate_recall(self, detector: Detector) -> Iterator[Recall]:
+        recall = Recall()
+        for index, proposals in detector.scan(self._data.images, _RECALL_SEARCH):
+            recall = recall.plus(proposals, self._data.labels[index])
+            yield recall
+
+    def _read_difficult(self, data: DataFile) -> list[Truth]:
+        """A list parallel to `valid`, of which only the label files need exist."""
+        listing = data.file("difficult")
+        entries, valid = read_entries(listing), read_entries(data.file("valid", "train"))
+        if len(entries) != len(valid):
+            cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
+            raise DusknetError(cause, listing)
+        # Pair the lines before leaving out missing images, which would shift the later ones.
+        paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
+        boxes = []
+        with WarningCounter() as tally:
+            for path in (paired[image] for image in self._data.images):
+                # The image need not exist, so its label file tells what the path is relative to.
+                image = path if find_label_path(path).exists() else listing.parent / path
+                boxes.append(read_image_labels(image, len(self._names), tally))
+        return boxes
+
+
+def write_submission(
+    detector: Detector, data: DataFile, names: list[str], search: DetectOptions, stem: str | None
+) -> list[Path]:
+    """Save the detections on `valid` for outside scoring, in the format that `eval` names."""
+    kind = data.options.eval
+    if kind not in ("voc", "coco"):
+        raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
+    images = list(dict.fromkeys(read_image_list(data.validation_list())))
+    make_folder(folder := data.folder("results"))
+    results = detector.scan(images, search)
+    if kind == "voc":
+        return write_voc(images, results, names, folder, stem or "comp4_det_test_")
+    path = folder / f"{stem or 'coco_results'}.json"
+    write_coco(images, results, names, path)
+    return [path]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorTrainOptions(TrainOptions):
+    map: bool = False
+    map_epochs: int = 4
+    map_options: MapOptions = field(default_factory=MapOptions)
+
+
+def train_detector(
+    data_path: StrPath,
+    cfg: StrPath,
+    weights: StrPath | None,
+    options: DetectorTrainOptions,
+    callback: Callback,
+) -> Path:
+    """Every input is read and checked before the first step."""
+    with open_session(options) as start:
+        data = DataFile(data_path)
+        net = start.network(cfg, weights)
+        head = get_head_options(net)
+        require_single_frames(net)
+        for key in "cutmix", "label_smooth_eps":
+            if getattr(net.settings, key):
+                net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
+        if data.options.classes not in (None, head.classes):
+            data.section.warn(
+                f"{cfg} has classes={head.classes}, and that is what counts", "classes"
+            )
+        images = read_labelled_images(data.file("train"), head.classes)
+
+        trainer = start.trainer(net)
+        batches = partial(load_detection_batches, images, net.settings, head)
+        validation = _make_validation(trainer, data, len(images), options) if options.map else None
+        run = TrainJob(
+            "detector", len(images), batches, CheckpointWriter.of_project(net, data), validation
+        )
+        return start.train(trainer, run, callback)
+
+
+def _make_validation(
+    trainer: Trainer, data: DataFile, images: int, options: DetectorTrainOptions
+) -> Validation:
+    validation = ValidationSet(
+        data, read_names(data.file("names"), get_head_options(trainer.net).classes)
+    )
+    return Validation(
+        f"mAP@{options.map_options.iou_thresh:.2f}",
+        options.map_epochs * images // trainer.net.settings.batch,
+        lambda shard: validation.tally(Detector(make_engine(trainer)), options.map_options, shard),
+        lambda tallies: reduce(MapAccumulator.merge, tallies).report(),
+    )

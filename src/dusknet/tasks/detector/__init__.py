@@ -1,1 +1,0 @@
-"""Finding boxes, scoring them, and learning to."""

@@ -1,1 +1,0 @@
-"""Recurrent networks that predict the next symbol of a text."""

@@ -1,0 +1,1 @@
+"""The observers of training: progress, logs and the chart."""

@@ -1,0 +1,1 @@
+"""Taking snapshots of a run, writing them as checkpoints, and resuming from those."""

@@ -1,0 +1,74 @@
+"""Drawing boxes and captions on images, and tiling pictures into a sheet."""
+
+from collections.abc import Sequence
+from colorsys import hsv_to_rgb
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dusknet.formats.boxes import Boxes
+from dusknet.formats.images import Pixels
+from dusknet.formats.labels import Truth
+
+_GOLDEN_TURN = 0.618034  # keeps any number of hues apart
+_GAUGE_COLOURS = (0.97, "red"), (0.57, "yellow"), (-np.inf, "lime")
+_GAP = 2
+
+
+def draw_detections(
+    pixels: Pixels, found: Boxes, names: list[str], with_scores: bool = True
+) -> Image.Image:
+    picture = Image.fromarray(pixels)
+    canvas = ImageDraw.Draw(picture)
+    font_size = max(11, max(picture.size) // 50)
+    font = ImageFont.load_default(font_size)
+
+    boxes = found.best_class_of_each_box()
+    corners = np.clip(boxes.corners(), 0, np.tile(picture.size, 2) - 1)
+    for row in reversed(range(len(boxes))):  # the surest is drawn last, on top
+        left, top, right, bottom = corners[row].tolist()
+        colour = _class_colour(int(boxes.classes[row]))
+        canvas.rectangle((left, top, right, bottom), outline=colour, width=max(1, font_size // 6))
+
+        carried = found.take(found.box_ids == boxes.box_ids[row])
+        scored = zip(carried.classes, carried.scores, strict=True)
+        label = ", ".join(names[kind] + f" {score:.0%}" * with_scores for kind, score in scored)
+        width, height = font.getlength(label) + 4, font_size + 3
+        x, y = max(0, min(left, picture.width - width)), max(0, top - height)
+        canvas.rectangle((x, y, x + width, y + height), fill=colour)
+        canvas.text((x + 2, y), label, fill="black", font=font)
+    return picture
+
+
+def draw_truth(pixels: Pixels, truth: Truth, names: list[str]) -> Image.Image:
+    sure, size = np.ones(len(truth), np.float32), (pixels.shape[1], pixels.shape[0])
+    found = Boxes(truth[:, :4], sure, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
+    return draw_detections(pixels, found, names, with_scores=False)
+
+
+def _class_colour(kind: int) -> tuple[int, ...]:
+    return tuple(round(255 * level) for level in hsv_to_rgb(kind * _GOLDEN_TURN % 1, 0.6, 1))
+
+
+def draw_caption(pixels: Pixels, lines: list[str], gauge: float | None = None) -> Pixels:
+    """`gauge` is a level from 0 to 1, shown as a bar along the bottom."""
+    picture = Image.fromarray(pixels)
+    canvas, size = ImageDraw.Draw(picture), max(11, max(picture.size) // 40)
+    font = ImageFont.load_default(size)
+    canvas.text((4, 2), "\n".join(lines), "white", font, stroke_width=2, stroke_fill="black")
+    if gauge is not None:
+        colour = next(colour for level, colour in _GAUGE_COLOURS if gauge > level)
+        width, height = picture.size
+        canvas.rectangle((0, height - size, width, height), "black")
+        canvas.rectangle((0, height - size, max(0, gauge) * width, height), colour)
+    return np.asarray(picture)
+
+
+def tile_pictures(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    width, height = (max(each.size[axis] for each in pictures) + _GAP for axis in (0, 1))
+    rows = -(-len(pictures) // columns)
+    sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
+    for number, picture in enumerate(pictures):
+        row, column = divmod(number, columns)
+        sheet.paste(picture, (_GAP + column * width, _GAP + row * height))
+    return sheet

@@ -1,0 +1,25 @@
+import cv2
+import numpy as np
+import torch
+
+from dusknet.ops.augment import add_noise, blur, mask_boxes
+
+
+def test_each_image_gets_its_own_blur(device):
+    images, sizes = torch.rand(3, 3, 20, 24), [1, 11, 17]
+    blurred = blur(images.to(device), torch.tensor(sizes, device=device), 17).cpu()
+    for image, got, size in zip(images, blurred, sizes, strict=True):
+        want = cv2.GaussianBlur(image.permute(1, 2, 0).numpy(), (size, size), 0)
+        np.testing.assert_allclose(got.permute(1, 2, 0), want, atol=2e-3)
+
+
+def test_inside_boxes():
+    truth = torch.tensor([[[0.25, 0.5, 0.5, 0.5, 0], [0, 0, 0, 0, 0]]])
+    want = torch.zeros(1, 1, 4, 8, dtype=torch.bool)
+    want[..., 1:3, :4] = True
+    assert torch.equal(mask_boxes(truth, 4, 8), want)
+
+
+def test_noise_has_each_images_deviation():
+    noisy = add_noise(torch.full((2, 3, 64, 64), 0.5), torch.tensor([0, 0.1]))
+    torch.testing.assert_close(noisy.std((1, 2, 3)), torch.tensor([0, 0.1]), atol=3e-3, rtol=0)
