@@ -14,7 +14,7 @@ from benchmarks.rounds import in_turns
 from dusknet import Network
 from dusknet.devices import time_on_device
 from dusknet.graph.compile import Target
-from dusknet.kernels.backend import inference_kernels
+from dusknet.kernels.backend import get_backend
 from dusknet.kernels.buffers import allocate_buffer, count_words
 from dusknet.kernels.specs import ConvSpec
 from dusknet.model.layers.convolutional import Convolutional
@@ -71,9 +71,7 @@ def _rivals(problem: Problem, batch: int, target: Target) -> tuple[Work, Work, i
     new_signs = partial(allocate_buffer, dtype=torch.int32, device=target.device, margin=1)
     signs = new_signs((batch, count_words(channels), height, width)).copy_(pack_bits(x))
     output = new_signs((batch, count_words(count), *filters.output_size(height, width)))
-    launch = inference_kernels(target.device, target.dtype).convolve(
-        filters, signs, None, None, output
-    )
+    launch = get_backend(target.device, target.dtype).convolve(filters, signs, None, None, output)
     return (
         keeping(launch.run, signs, output),
         partial(F.conv2d, x, weight, None, stride, 1),

@@ -57,10 +57,10 @@ def any_path(request, monkeypatch):
 @pytest.fixture
 def cuda_path(monkeypatch):
     """On the GPU, or else emulated."""
-    from dusknet.kernels.backend import kernels_of
+    from dusknet.kernels.backend import import_backend
 
     if HAS_GPU:
-        return kernels_of("cuda"), torch.device("cuda", 0)
+        return import_backend("cuda"), torch.device("cuda", 0)
     if not (find_spec("cuda") and shutil.which("g++")):
         pytest.skip("emulating CUDA takes cuda-bindings and g++")
     from support import emulator
@@ -71,7 +71,7 @@ def cuda_path(monkeypatch):
     monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.describe_windows)
     monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
-    return kernels_of("cuda"), torch.device("cpu")
+    return import_backend("cuda"), torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

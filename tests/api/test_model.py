@@ -117,7 +117,7 @@ def test_the_gpus_way_to_detect_agrees_with_the_cpus(project, cuda_path, monkeyp
     options = {"thresh": scores[widest : widest + 2].mean(), "nms": 0.3, "letter_box": letter_box}
     wanted = exact.detect(images, **options)
     assert 5 < sum(map(len, wanted)) < sum(map(len, exact.detect(images, **options | {"nms": 0})))
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     monkeypatch.delattr("dusknet.inference.detector.best_boxes")
     monkeypatch.delattr("dusknet.inference.detector.as_input")
     model = dusknet.load("net.cfg", "net.weights", device=device, precision="fp16")

@@ -15,7 +15,7 @@ def target(request, monkeypatch):
     if request.param == "cpu":
         return Target.chosen("cpu")
     kernels, device = request.getfixturevalue("cuda_path")
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     monkeypatch.delattr("dusknet.inference.detector.best_boxes")
     return Target(device, torch.float32)
 

@@ -91,7 +91,7 @@ def test_odd_networks(tmp_path, device, name):
 @pytest.mark.parametrize("name", ["residual", "joined", "a float shortcut"])
 def test_the_gpus_plan_without_a_gpu(tmp_path, cuda_path, monkeypatch, name):
     kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     sections = ODD_NETWORKS.get(name) or NETWORKS[name][0]
     assert "Numba" not in explain(compare(binary_network(tmp_path, *sections), device), 1)
 
@@ -121,7 +121,7 @@ def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, ca
 
 def test_half_precision_takes_the_signs_of_training(tmp_path, cuda_path, monkeypatch):
     kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     net = binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
     x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half(), net.layers[0]
     first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)  # so that sums crowd the thresholds
@@ -135,7 +135,7 @@ def test_half_precision_takes_the_signs_of_training(tmp_path, cuda_path, monkeyp
 @pytest.mark.parametrize("mean", [6.005, 6.0078125], ids=["sums tie", "a half"])
 def test_half_precision_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
     kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     net = binary_network(tmp_path, XNOR(8) + " size=2", XNOR(8))
     first, x = net.layers[0], torch.randn(2, 3, 12, 20).half()
     first.weight.sign_().mul_(1 + 2**-10)  # six of these lie midway between two halves

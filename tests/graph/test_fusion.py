@@ -8,10 +8,10 @@ from support.recordings import error
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
-from dusknet.kernels.backend import kernels_of
+from dusknet.kernels.backend import import_backend
 from dusknet.ops.fused import resample
 
-pytestmark = pytest.mark.skipif(not kernels_of("cpu").floats, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not import_backend("cpu").floats, reason="needs AVX2")
 
 TOLERANCES = {"fp32": 5e-5, "fp16": 1e-2, "bf16": 8e-2}
 SPREAD = "[maxpool] stride=1 size={}".format
@@ -99,7 +99,7 @@ def test_on_a_gpu(tmp_path, name, precision):
 )
 def test_the_gpus_plan_without_a_gpu(tmp_path, cuda_path, monkeypatch, name, by_pytorch):
     kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.inference_kernels", lambda *_: kernels)
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     net, x = binary_network(tmp_path, *ALL_OURS[name]), torch.rand(1, 3, 12, 20)
     engine = Engine(net, Target.chosen(device, "fp16"))
     assert error(engine(x)[0], net(x)[0]) < TOLERANCES["fp16"]

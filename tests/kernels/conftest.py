@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from dusknet.kernels.backend import kernels_of
+from dusknet.kernels.backend import import_backend
 
 
 @pytest.fixture(params=["cpu", "cuda", "turing"])
 def binary_path(request):
     """Each set of binary kernels, and where its maps lie."""
     if request.param == "cpu":
-        return kernels_of("cpu"), torch.device("cpu")
+        return import_backend("cpu"), torch.device("cpu")
     return request.getfixturevalue(f"{request.param}_path")
 
 

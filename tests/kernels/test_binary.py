@@ -89,8 +89,8 @@ def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, wri
     dtype = binary_path[0].image_type
     weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
     ones = np.ones(count, np.float32)
-    filters = replace(random_case(0)[0], weight=weight.astype(np.float32), gain=ones, bias=-ones)
-    filters = replace(filters, stride=stride, padding=size // 2, border=0, slope=0.125)
+    filters = replace(random_case(0)[0], weight=weight.astype(np.float32), scale=ones, bias=-ones)
+    filters = replace(filters, stride=stride, padding=size // 2, pad_value=0, slope=0.125)
     x = (torch.randint(16, (2, channels, 5, 41)) / 16).to(dtype)
     want, want_bits = fused.fused_convolve(x, filters, None)
     got, bits = convolved(binary_path, filters, x, dtype if writes_floats else None, packed=True)

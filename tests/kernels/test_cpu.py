@@ -9,9 +9,9 @@ import pytest
 import torch
 from support.convolutions import check_sums
 
-from dusknet.kernels.backend import kernels_of
+from dusknet.kernels.backend import import_backend
 
-PATH = kernels_of("cpu"), torch.device("cpu")
+PATH = import_backend("cpu"), torch.device("cpu")
 
 FOR_AVX2 = """
 import torch

@@ -52,9 +52,11 @@ def check(path, shape, ending, dtype=torch.float16):
     (kernels, device), (channels, *_, height, width) = path, shape
     filters = random_filters(*shape[:5])
     if ending == "blend":
-        filters = replace(filters, blend=np.random.default_rng(1).random((3, filters.count), "f"))
+        filters = replace(
+            filters, head_activation=np.random.default_rng(1).random((3, filters.count), "f")
+        )
     elif ending in ("mish", "swish", "logistic"):
-        filters = replace(filters, curve=ending)
+        filters = replace(filters, activation=ending)
 
     _, x = part_of_a_map((2, channels, height, width), dtype, device)
     size = filters.output_size(height, width)
@@ -130,7 +132,7 @@ def test_the_trials_leave_the_shortcut_alone_and_are_remembered(cuda_path, tmp_p
 
 
 def test_a_first_layer_with_a_curve(cuda_path):
-    filters = replace(random_filters(3, 32, 3, (2, 2), 1), curve="mish")
+    filters = replace(random_filters(3, 32, 3, (2, 2), 1), activation="mish")
     x = torch.randn(2, 3, 9, 14).half()
     got, _ = convolved(cuda_path, filters, x, torch.float16)
     assert error(got, fused.fused_convolve(x, filters, None)[0]) < TOLERANCE[torch.float16]
@@ -153,7 +155,7 @@ def test_loading_floats(cuda_path, dtype):
     kernels, device = cuda_path
     x = torch.rand(7, 2, 9, 3).half().to(dtype).permute(1, 3, 0, 2)
     home = kernels.image_map(x.shape, device, 1)
-    kernels.image_writer(home).load(x)
+    kernels.detection.make_image_writer(home).load(x)
     assert torch.equal(home.cpu(), x.half()) and home._base.count_nonzero() == x.count_nonzero()
 
 
@@ -164,7 +166,7 @@ def test_fitting_bytes(cuda_path, shape, letter_box):
     image = torch.randint(256, shape, dtype=torch.uint8)
     fit = Resize.of((shape[1], shape[0]), (24, 16), letter_box)
     home = kernels.image_map((2, shape[2], 16, 24), device, 1)
-    kernels.image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
+    kernels.detection.make_image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
     want = fit.apply(to_input(image.numpy(), 3, image.device))
     assert error(home[1:], want) < 5e-4 and not home[0].any()
 
@@ -181,7 +183,7 @@ def test_decoding_boxes(cuda_path, tmp_path, layout, images):
     net = network_from(tmp_path, cfg_text(*sections)).to(device)
     outputs = [torch.rand(images, *net.shapes[index], device=device) for index in net.heads]
     outputs = [output.contiguous(memory_format=layout) for output in outputs]
-    got = make_decoder(net, device, False, kernels.decode_yolo)(outputs)
+    got = make_decoder(net, device, False, kernels.detection.decode_yolo)(outputs)
     torch.testing.assert_close(got, make_decoder(net, device, False)(outputs))
 
 
@@ -191,7 +193,7 @@ def test_selecting_boxes(cuda_path, nms, beta):
     boxes = torch.rand(3, 150, 4) * torch.tensor([0.5, 0.5, 0.2, 0.2]) + 0.2
     scores = (torch.rand(3, 150, 3) * 50).round() / 50  # with ties
     boxes[0, 3, 2], scores[1] = torch.inf, 0
-    select = kernels.box_selector(scores.shape, device)
+    select = kernels.detection.make_box_selector(scores.shape, device)
     select(boxes.to(device), scores.to(device), 0.1, 0.9, None)
     got = select(boxes.to(device), scores.to(device), 0.4, nms, beta)()
     np.testing.assert_equal(got, select_boxes(boxes, scores, 0.4, nms, beta))
@@ -201,7 +203,7 @@ def test_selecting_boxes(cuda_path, nms, beta):
 def test_too_many_candidates_are_left_to_pytorch(cuda_path):
     kernels, device = cuda_path
     boxes, scores = torch.rand(2, 1025, 4, device=device), torch.ones(2, 1025, 1, device=device)
-    select = kernels.box_selector(scores.shape, device)
-    assert not select(boxes, scores, 0.5, 0.5, None)()
+    select = kernels.detection.make_box_selector(scores.shape, device)
+    assert select(boxes, scores, 0.5, 0.5, None)() is None
     scores[:, 7] = 0
     assert len(select(boxes, scores, 0.5, 0.5, None)()) == 2

@@ -20,14 +20,14 @@ def test_convolution(case, seed):
     check_convolution(case, seed)
 
 
-@pytest.mark.parametrize("curve", ["logistic", "swish", "mish"])
-def test_curves_hold_over_the_whole_range(curve):
+@pytest.mark.parametrize("activation", ["logistic", "swish", "mish"])
+def test_curves_hold_over_the_whole_range(activation):
     x, y = (allocate_buffer((1, 1, 1, 4001), torch.float32, torch.device("cpu")) for _ in range(2))
     x.copy_(torch.linspace(-2, 2, 4001) ** 7)
     one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
-    filters = ConvSpec(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, curve=curve)
+    filters = ConvSpec(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, activation=activation)
     convolve(filters, x, None, y, None).run()
-    torch.testing.assert_close(y, activate(x, curve), rtol=1e-5, atol=1e-20)
+    torch.testing.assert_close(y, activate(x, activation), rtol=1e-5, atol=1e-20)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.convolutions import convolved, random_case
 
-from dusknet.kernels.backend import kernels_of
+from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 
@@ -39,7 +39,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     monkeypatch.setattr(
         "dusknet.kernels.cuda.autotune.choose_fastest", lambda _, names, *rest: names[0]
     )
-    path = kernels_of("cuda"), torch.device("cpu")
+    path = import_backend("cuda"), torch.device("cpu")
     filters, x = random_case(7)
     convolved(path, filters, x, packed=True)
     convolved(path, filters, x, torch.float16, packed=True)
@@ -49,13 +49,15 @@ def test_every_kernel_compiles(monkeypatch, capability):
     convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
     path[0].pool_bits(x, x, 1, (1, 1), 0)
     halves = allocate_buffer((1, 8, 4, 4), torch.float16, x.device)
-    floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), curve="mish")
+    floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), activation="mish")
     for filters in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
         path[0].convolve(filters, halves, halves, halves, None)
     path[0].floats.resample(halves, halves, 3, (1, 1), 2, 1)
-    path[0].image_writer(halves).load(halves)
-    path[0].box_selector((1, 1, 1), x.device)
-    path[0].decode_yolo(*map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1))
+    path[0].detection.make_image_writer(halves).load(halves)
+    path[0].detection.make_box_selector((1, 1, 1), x.device)
+    path[0].detection.decode_yolo(
+        *map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1)
+    )
 
     sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
     for_hopper = set() if capability == 90 else {"wgmma.cu", "conv_tma.cu"}

@@ -23,7 +23,7 @@ def random_case(seed):
         np.zeros(count, np.float32),
         stride=tuple(rng.choice([1, 1, 2, 3], 2).tolist()),
         padding=int(rng.choice([0, size // 2, size // 2, size])),
-        border=int(rng.choice([0, 0, -1])),
+        pad_value=int(rng.choice([0, 0, -1])),
     )
     shape = rng.integers(1, 4), channels, *rng.integers(size, size + 9, 2)
     return filters, binary.pack_bits(torch.from_numpy(rng.normal(size=shape)))
@@ -34,7 +34,7 @@ def with_epilogue(filters, slope=0.125):
     rng = np.random.default_rng(0)
     gain = rng.integers(0, 5, filters.count).astype(np.float32) / 8
     bias = rng.integers(-6, 7, filters.count).astype(np.float32) / 4
-    return replace(filters, gain=gain, bias=bias, slope=slope)
+    return replace(filters, scale=gain, bias=bias, slope=slope)
 
 
 def as_map(values, device, margin=0, multiple=1):

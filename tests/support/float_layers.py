@@ -34,10 +34,13 @@ def check_convolution(case, seed):
     rng, cpu, padding = np.random.default_rng(seed), torch.device("cpu"), size // 2
     shape = (count, size, size, channels) if count else (channels, size, size, 1)
     weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
-    gain, bias, *blend = rng.random((5, shape[0]), np.float32)
+    gain, bias, *head_activation = rng.random((5, shape[0]), np.float32)
     filters = ConvSpec(weight, gain, bias, (stride, stride), padding, 0.1, depthwise=not count)
     filters = replace(
-        filters, **{2: {"curve": "mish"}, 3: {"blend": np.array(blend)}}.get(seed, {})
+        filters,
+        **{2: {"activation": "mish"}, 3: {"head_activation": np.array(head_activation)}}.get(
+            seed, {}
+        ),
     )
 
     spare, output = 3 * (seed == 3), filters.output_size(*sides)

@@ -17,7 +17,7 @@ def test_the_triton_kernel_decides_as_pytorch_does(triton_device, monkeypatch, s
         guard, rows = GradScaler(triton_device, scales_loss), []
         guard.loss_scale.fill_(256 if scales_loss else 1)
         for norm in NORMS:
-            scale = guard.gradient_scale(norm * guard.loss_scale[None])
+            scale = guard.compute_scale(norm * guard.loss_scale[None])
             rows.append([scale.item(), *guard.state.tolist()])
         return torch.tensor(rows)
 

@@ -104,14 +104,14 @@ def test_refuses_a_wrong_batch(tmp_path, change, message):
 def test_guard_clips_only_a_spike():
     guard = GradScaler(torch.device("cpu"), scales_loss=False)
     norms = [1.0] * 12 + [1000.0, 5.0]
-    scales = [float(guard.gradient_scale(torch.tensor([norm]))) for norm in norms]
+    scales = [float(guard.compute_scale(torch.tensor([norm]))) for norm in norms]
     assert scales == pytest.approx([1] * 12 + [0.01, 1])
 
 
 def test_guard_halves_the_loss_scale_on_overflow_and_wins_it_back():
     guard = GradScaler(torch.device("cpu"), scales_loss=True)
-    assert guard.gradient_scale(torch.tensor([torch.inf])) == 0 and guard.loss_scale == 0.5
-    assert {float(guard.gradient_scale(torch.ones(1))) for _ in range(200)} == {2}
+    assert guard.compute_scale(torch.tensor([torch.inf])) == 0 and guard.loss_scale == 0.5
+    assert {float(guard.compute_scale(torch.ones(1))) for _ in range(200)} == {2}
     assert guard.loss_scale == 1
 
 

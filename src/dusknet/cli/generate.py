@@ -35,7 +35,6 @@ from dusknet.tasks.adversarial import interpolate_noise, sample_noise
 from dusknet.tasks.nightmare import NightmareOptions, amplify_features, reconstruct_image
 from dusknet.tasks.text import TextModel, read_symbols
 from dusknet.training.adversarial import find_image_layer
-from dusknet.training.checkpoint.writer import base_name
 from dusknet.viz.draw import tile_pictures
 from dusknet.viz.tensors import to_picture
 
@@ -156,7 +155,7 @@ def nightmare(
     results = (reconstruct_image if reconstruct else amplify_features)(net, x, dream)
     with compute_on(where):
         for number, result in enumerate(islice(results, rounds)):
-            stem = f"{path.name.partition('.')[0]}_{base_name(net)}_{dream.layer}_{number:06}"
+            stem = f"{path.name.partition('.')[0]}_{net.base_name}_{dream.layer}_{number:06}"
             write_image(Path(prefix, f"{stem}.jpg"), to_picture(result[0]))
             print(number, Path(prefix, stem), flush=True)
 

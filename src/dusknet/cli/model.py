@@ -24,7 +24,6 @@ from dusknet.model import weights_io
 from dusknet.model.layers.weighted import WeightedLayer
 from dusknet.model.network import Network
 from dusknet.project import edit_weights
-from dusknet.training.checkpoint.writer import base_name
 from dusknet.viz.tensors import draw_filters
 
 _SECONDS_TO_TIME = 2
@@ -66,7 +65,7 @@ def visualize(cfg: str, weights: str | None = None, *, dialect: str | None = Non
     }
     if not shown:
         raise DusknetError("has no filters larger than 1x1 to show", cfg)
-    write_image(path := f"filters_{base_name(net)}.png", draw_filters([*shown.values()]))
+    write_image(path := f"filters_{net.base_name}.png", draw_filters([*shown.values()]))
     print(f"Wrote {path}, with a row for each of the layers {', '.join(map(str, shown))}")
 
 

@@ -12,7 +12,7 @@ from dusknet.errors import DusknetError
 from dusknet.graph.edit import find_calls
 from dusknet.graph.passes import binary, concat, fuse_conv, simplify
 from dusknet.graph.trace import trace
-from dusknet.kernels.backend import InferenceKernels, Unavailable, inference_kernels
+from dusknet.kernels.backend import Backend, Unavailable, get_backend
 from dusknet.kernels.specs import PadValue
 from dusknet.log import warn_once
 from dusknet.model.layers.base import INPUT, Shape
@@ -43,7 +43,7 @@ class Program:
 
     graph: Graph
     target: Target
-    kernels: InferenceKernels | None
+    backend: Backend | None
 
 
 def compile_network(
@@ -89,12 +89,12 @@ def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[in
     return graph
 
 
-def _kernels_for(graph: Graph, target: Target) -> InferenceKernels | None:
+def _kernels_for(graph: Graph, target: Target) -> Backend | None:
     needy = binary.find_xnor_convolutions(graph)
     if not find_calls(graph, convolve):
         return None
     try:
-        return inference_kernels(target.device, target.dtype)
+        return get_backend(target.device, target.dtype)
     except Unavailable as reason:
         if needy:
             warn_once(f"xnor layers compute in floats, which is slower: {reason}")

@@ -91,7 +91,8 @@ class Detector:
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
             for index, (fit, image) in enumerate(zip(fits, images, strict=True)):
                 self._load(plan, index, fit, image)
-            kernel = plan.kernels and plan.kernels.decode_yolo
+            detection = plan.backend and plan.backend.detection
+            kernel = detection and detection.decode_yolo
             boxes, scores = plan.run(self._decoder(search.proposals, kernel))
             selector = self._selector(plan, scores, search)
             yield self._selecting(boxes, scores, fits, sizes, search, selector)
@@ -123,7 +124,7 @@ class Detector:
     ) -> Callable[[], list[Boxes]]:
         beta = None if search.proposals else self._head.nms_beta
         given = unletterbox_boxes(boxes, fits), scores, search.thresh, search.nms, beta
-        selected = selector(*given) if selector else list
+        selected = selector(*given) if selector else lambda: None
 
         def results() -> list[Boxes]:
             found = selected() or select_boxes(*given)
@@ -132,11 +133,13 @@ class Detector:
         return results
 
     def _selector(self, plan: Plan, scores: Tensor, search: DetectOptions) -> BoxSelector | None:
-        if not (plan.kernels and plan.kernels.box_selector):
+        if not (plan.backend and plan.backend.detection):
             return None
         if search.proposals not in (known := self._selectors.setdefault(plan, {})):
             with reset_torch_modes(scores.device):
-                known[search.proposals] = plan.kernels.box_selector(scores.shape, scores.device)
+                known[search.proposals] = plan.backend.detection.make_box_selector(
+                    scores.shape, scores.device
+                )
         return known[search.proposals]
 
     def _fits(self, images: Sequence[Pixels], search: DetectOptions) -> list[Resize]:

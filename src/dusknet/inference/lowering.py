@@ -14,7 +14,7 @@ from dusknet.graph.edit import get_args
 from dusknet.graph.passes.concat import is_buffer
 from dusknet.graph.passes.fuse_conv import BITS, FLOATS, is_kernel_output
 from dusknet.inference.arena import Arena
-from dusknet.kernels.backend import ImageWriter, InferenceKernels
+from dusknet.kernels.backend import Backend, ImageWriter
 from dusknet.kernels.buffers import Launch, allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
@@ -50,8 +50,8 @@ class Lowering:
         if not any(_is_fused(user) and user.args[0] is node for user in node.users):
             return allocate_buffer(shape, target.dtype, target.device), None
         home = self._kernels.image_map(shape, target.device, _margin(node))
-        writer = self._kernels.image_writer
-        return home, writer(home) if writer else None
+        detection = self._kernels.detection
+        return home, detection.make_image_writer(home) if detection else None
 
     def step(self, node: Node, values: Values, dying: list[Node]) -> Step:
         """`values` are those that are live before the node, and `dying` is read last by it."""
@@ -93,9 +93,9 @@ class Lowering:
         return Step(node, "PyTorch", partial(_call, node))
 
     @property
-    def _kernels(self) -> InferenceKernels:
-        assert self._program.kernels is not None
-        return self._program.kernels
+    def _kernels(self) -> Backend:
+        assert self._program.backend is not None
+        return self._program.backend
 
     def _convolve(self, node: Node, values: Values, dying: list[Node]) -> Step:
         x, filters, residual = get_args(node)
@@ -136,7 +136,9 @@ class Lowering:
                 if part is not node:
                     self._joined[part] = view
             return view
-        squashed = is_kernel_output(node) and get_args(get_args(node)[0])[1].blend is not None
+        squashed = (
+            is_kernel_output(node) and get_args(get_args(node)[0])[1].head_activation is not None
+        )
         dtype = torch.float32 if squashed else self._program.target.dtype
         margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
         multiple = self._kernels.channel_multiple(node.meta["shape"][0])

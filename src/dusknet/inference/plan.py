@@ -39,7 +39,7 @@ class Plan:
     """
 
     def __init__(self, program: Program, images: int) -> None:
-        self._lowering, self.kernels = Lowering(program, images), program.kernels
+        self._lowering, self.backend = Lowering(program, images), program.backend
         self._placeholder, *self._nodes, output = program.graph.nodes
         self._outputs: list[Node] = get_args(output)[0]
         self.input, self.writer = self._lowering.input_map(self._placeholder)

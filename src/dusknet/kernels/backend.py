@@ -17,8 +17,10 @@ from dusknet.kernels.specs import ConvSpec
 from dusknet.log import warn_once
 
 _TURING = (7, 5)
-BoxSelector = Callable[[Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays]]]
-"""Starts `ops.best_boxes`. What it returns waits for the result: none if too many boxes pass."""
+BoxSelector = Callable[
+    [Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays] | None]
+]
+"""Starts NMS. What it returns waits for the result, which is None if too many boxes pass."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
 """From a head's output, its anchors and `new_coords`, fills the boxes and the scores."""
 
@@ -42,7 +44,15 @@ class ImageWriter(Protocol):
     def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None: ...
 
 
-class InferenceKernels(NamedTuple):
+class DetectionKernels(NamedTuple):
+    """Resizing, box decoding and NMS on the device."""
+
+    make_image_writer: Callable[[Tensor], ImageWriter]
+    decode_yolo: YoloKernel
+    make_box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector]
+
+
+class Backend(NamedTuple):
     """`ops` has the reference of each."""
 
     convolve: Callable[[ConvSpec, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
@@ -55,12 +65,10 @@ class InferenceKernels(NamedTuple):
     """What a pixel of so many output channels is padded to a multiple of."""
     floats: FloatKernels | None
     """Present where `convolve` beats PyTorch on floats too."""
-    image_writer: Callable[[Tensor], ImageWriter] | None = None
-    decode_yolo: YoloKernel | None = None
-    box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector] | None = None
+    detection: DetectionKernels | None = None
 
 
-def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKernels:
+def get_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     """Raises Unavailable."""
     if get_forced_kernels() == "plain":
         raise Unavailable("DUSKNET_KERNELS is plain")
@@ -76,14 +84,14 @@ def inference_kernels(device: torch.device, dtype: torch.dtype) -> InferenceKern
         raise Unavailable(f"the kernels cannot be built ({summarize_error(error)})") from error
 
 
-def kernels_of(kind: str) -> InferenceKernels:
-    return import_module(f"dusknet.kernels.{kind}.backend").KERNELS
+def import_backend(kind: str) -> Backend:
+    return import_module(f"dusknet.kernels.{kind}.backend").BACKEND
 
 
 @cache
-def _tried_kernels(device: torch.device) -> InferenceKernels:
+def _tried_kernels(device: torch.device) -> Backend:
     """If the smallest kernel builds and runs, so will the others."""
-    kernels = kernels_of(device.type)
+    kernels = import_backend(device.type)
     x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)
     kernels.pool_bits(x, pooled, 1, (1, 1), 0).run()
     return kernels

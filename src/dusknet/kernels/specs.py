@@ -19,17 +19,17 @@ class ConvSpec:
 
     weight: NDArray[np.bool_] | Floats
     """(filters, size, size, channels). Booleans are signs, and take a map of signs."""
-    gain: Floats
+    scale: Floats
     """Never negative: a filter's signs are flipped instead."""
     bias: Floats
     stride: tuple[int, int]
     padding: int
     slope: float = 1.0
-    border: PadValue = 0
+    pad_value: PadValue = 0
     """What signs are padded with."""
-    curve: str | None = None
+    activation: str | None = None
     """An activation in place of the slope, for float filters alone."""
-    blend: Floats | None = None
+    head_activation: Floats | None = None
     """Likewise: rows a, b and c, for each filter's a * sigmoid(z) + b * z + c."""
     depthwise: bool = False
     """Each filter reads its own channel."""

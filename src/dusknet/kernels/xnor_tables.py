@@ -25,7 +25,7 @@ def tabulate_base_sums(filters: ConvSpec, height: int, width: int) -> EdgeTable:
     """For an input of this size, the sum of a window that has no misses."""
     rows, columns = filters.output_size(height, width)
     length = filters.weight[0].size
-    if filters.border == -1 or not filters.binary:
+    if filters.pad_value == -1 or not filters.binary:
         values = np.full((1, filters.count), length, np.int32)
         return EdgeTable(np.zeros(rows * columns, np.int32), values)
 
@@ -41,9 +41,9 @@ def tabulate_base_sums(filters: ConvSpec, height: int, width: int) -> EdgeTable:
 def tabulate_max_mismatches(filters: ConvSpec, height: int, width: int) -> EdgeTable:
     """The most misses for which y is not negative: batch norm, activation and sign in one int."""
     beyond = filters.weight[0].size + 1  # no sum comes this far from 0
-    always = (filters.slope == 0) | ((filters.gain == 0) & (filters.bias >= 0))
+    always = (filters.slope == 0) | ((filters.scale == 0) & (filters.bias >= 0))
     with np.errstate(divide="ignore", invalid="ignore"):
-        least_sum = np.ceil(-filters.bias.astype(np.float64) / filters.gain)
+        least_sum = np.ceil(-filters.bias.astype(np.float64) / filters.scale)
     least_sum = np.where(always, -beyond, np.nan_to_num(least_sum, nan=beyond))
     kinds, base = tabulate_base_sums(filters, height, width)
     return EdgeTable(kinds, (base - least_sum.clip(-beyond, beyond).astype(np.int32)) // 2)

@@ -74,6 +74,11 @@ class Network(nn.Module):
         sections = read_cfg(cfg)
         return cls(sections, choose_dialect(dialect, sections))
 
+    @property
+    def base_name(self) -> str:
+        """The cfg's name up to its first dot, after which Darknet names a run's files."""
+        return self.net_section.path.name.partition(".")[0]
+
     def forward(self, x: Tensor) -> list[Tensor]:
         """The output of each detection head, or of the last layer if there is none."""
         return self.walk(x, keep=self.output_layers)

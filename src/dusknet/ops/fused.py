@@ -35,17 +35,17 @@ def fused_convolve(x: Tensor, filters: ConvSpec, residual: Tensor | None) -> tup
     """The result in doubles, and its signs."""
     weight, gain, bias = (
         torch.from_numpy(array).to(x.device, torch.float64)
-        for array in (filters.weight, filters.gain, filters.bias)
+        for array in (filters.weight, filters.scale, filters.bias)
     )
     if filters.binary:
         x, weight = unpack_bits(x)[:, : weight.shape[-1]], 2 * weight - 1
     groups = filters.count if filters.depthwise else 1
-    padded = F.pad(x.double(), [filters.padding] * 4, value=filters.border)
+    padded = F.pad(x.double(), [filters.padding] * 4, value=filters.pad_value)
     sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, filters.stride, groups=groups)
     z = gain[:, None, None] * sums + bias[:, None, None]
-    y = activate(z, filters.curve) if filters.curve else z.maximum(filters.slope * z)  # type: ignore[arg-type]
-    if filters.blend is not None:
-        a, b, c = torch.from_numpy(filters.blend).to(z)[:, :, None, None]
+    y = activate(z, filters.activation) if filters.activation else z.maximum(filters.slope * z)  # type: ignore[arg-type]
+    if filters.head_activation is not None:
+        a, b, c = torch.from_numpy(filters.head_activation).to(z)[:, :, None, None]
         y = a * z.sigmoid() + b * z + c
     y = y if residual is None else y + residual
     return y, pack_bits(y)

@@ -1,17 +1,11 @@
-"""Deciding, on the device, how much of a gradient to believe."""
-
-import math
+"""Loss scaling and gradient clipping, decided on the device so that the host never waits."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.kernels.backend import use_triton
+from dusknet.ops.optim import ClipRules, scale_and_clip
 
-_SPIKE = 10
-_STEPS_TO_LEARN_TYPICAL = 10
-_CALM_STEPS_TO_DOUBLE = 200
-_LARGEST_LOSS_SCALE = 256
+_RULES = ClipRules(spike=10, warm_up_steps=10, growth_interval=200, max_loss_scale=256)
 
 
 class GradScaler:
@@ -23,38 +17,11 @@ class GradScaler:
 
     def __init__(self, device: torch.device, scales_loss: bool) -> None:
         self._scales_loss = scales_loss
-        # Deltas are summed over the batch, not averaged, so 1 is already a fair scale.
+        # Deltas are summed over the batch, not averaged, so 1 is already a fair loss scale.
         self.state = torch.tensor([1.0, 0, 0, 0, 0], device=device)
-        self.loss_scale, self.typical_norm, self.steps, self.calm_steps, self.skipped_in_a_row = (
-            self.state
-        )
-        self._doubling, self._halving = torch.tensor([2, 0.5], device=device)
+        self.loss_scale, *_, self.skipped_in_a_row = self.state
 
-    def gradient_scale(self, gradients: Tensor) -> Tensor:
-        """The factor that undoes the loss scale and clips. Zero means that the step is skipped."""
-        scaled_norm = torch.linalg.vector_norm(gradients)
-        if use_triton(gradients.device):
-            from dusknet.kernels.triton.optim import scale_and_clip
-
-            rules = _SPIKE, _STEPS_TO_LEARN_TYPICAL, _CALM_STEPS_TO_DOUBLE, _LARGEST_LOSS_SCALE
-            return scale_and_clip(scaled_norm, self.state, self._scales_loss, rules)
-
-        norm = scaled_norm / self.loss_scale
-        finite = norm < math.inf
-        learnt = self.steps >= _STEPS_TO_LEARN_TYPICAL
-        limit = F.threshold(_SPIKE * self.typical_norm * learnt, 0, math.inf)  # 0 is no limit
-        scale = ((limit / norm).clamp(max=1) / self.loss_scale).nan_to_num(0)
-
-        self.steps += finite
-        self.skipped_in_a_row.add_(1).masked_fill_(finite, 0)
-        believed = torch.where(finite, norm.minimum(limit), self.typical_norm)
-        self.typical_norm.lerp_(believed, self.steps.clamp(1, _STEPS_TO_LEARN_TYPICAL).reciprocal())
-        if self._scales_loss:
-            self._adapt_loss_scale(finite)
-        return scale
-
-    def _adapt_loss_scale(self, finite: Tensor) -> None:
-        self.calm_steps.add_(1).mul_(finite).remainder_(_CALM_STEPS_TO_DOUBLE)
-        changed = self.loss_scale * torch.where(finite, self._doubling, self._halving)
-        torch.where(self.calm_steps == 0, changed, self.loss_scale, out=self.loss_scale)
-        self.loss_scale.clamp_(max=_LARGEST_LOSS_SCALE)
+    def compute_scale(self, gradients: Tensor) -> Tensor:
+        """Return the factor that undoes the loss scale and clips. Zero means a skipped step."""
+        norm = torch.linalg.vector_norm(gradients)
+        return scale_and_clip(norm, self.state, self._scales_loss, _RULES)

@@ -176,7 +176,7 @@ class Trainer:
         self._cost += cost.detach()
 
     def _apply_gradients(self) -> None:
-        scale = self._guard.gradient_scale(self._optimizer.gradients)
+        scale = self._guard.compute_scale(self._optimizer.gradients)
         self._optimizer.step(scale / self.net.settings.batch)
 
 

@@ -32,7 +32,7 @@ def find_xnor_convolutions(graph: Graph) -> list[Node]:
     ]
 
 
-def pack_convolutions(graph: Graph, border: PadValue) -> None:
+def pack_convolutions(graph: Graph, pad_value: PadValue) -> None:
     for node in find_xnor_convolutions(graph):
         signs, weight, bias, geometry = get_args(node)
         magnitudes = weight.abs().flatten(1)
@@ -45,7 +45,11 @@ def pack_convolutions(graph: Graph, border: PadValue) -> None:
             continue
         (x,) = get_args(signs)
         packed = add_after(signs, pack_bits, x, shape=_packed_shape(x))
-        fuse(node, packed, changed(make_conv_spec(weight > 0, gain, bias, geometry), border=border))
+        fuse(
+            node,
+            packed,
+            changed(make_conv_spec(weight > 0, gain, bias, geometry), pad_value=pad_value),
+        )
 
 
 def fuse_first_layer(graph: Graph) -> None:

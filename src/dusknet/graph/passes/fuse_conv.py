@@ -49,7 +49,7 @@ def fuse(node: Node, x: Node, filters: ConvSpec, curves: bool = False) -> None:
     if activation := find_sole_user(floats, activate):
         _, name = get_args(activation)
         if name in SLOPES or (curves and name in _CURVES):
-            ending = {"slope": SLOPES[name]} if name in SLOPES else {"curve": name}
+            ending = {"slope": SLOPES[name]} if name in SLOPES else {"activation": name}
             fused.update_arg(1, changed(filters, **ending))  # type: ignore[arg-type]
             replace_node(activation, floats)
     total = find_sole_user(floats, torch.add)
@@ -78,15 +78,17 @@ def fuse_head_activations(graph: Graph) -> None:
         is_output = all(user.op == "output" for user in node.users)
         if not (is_output and is_kernel_output(x) and find_sole_user(x, activate_head)):
             continue
-        (fused, _), blend = get_args(x), to_head_coefficients(*options).numpy(force=True)
+        (fused, _), head_activation = get_args(x), to_head_coefficients(*options).numpy(force=True)
         source, filters, residual = get_args(fused)
-        if filters.curve == "logistic" and not blend[0].any():  # the sigmoid came before
-            blend, filters = blend[[1, 0, 2]], changed(filters, curve=None)
         if (
-            not (filters.binary or filters.curve or residual or is_image(source))
+            filters.activation == "logistic" and not head_activation[0].any()
+        ):  # the sigmoid came before
+            head_activation, filters = head_activation[[1, 0, 2]], changed(filters, activation=None)
+        if (
+            not (filters.binary or filters.activation or residual or is_image(source))
             and filters.slope == 1
         ):
-            fused.update_arg(1, changed(filters, blend=blend))
+            fused.update_arg(1, changed(filters, head_activation=head_activation))
             fused.meta["layers"] = fused.meta["layers"] | node.meta["layers"]
             replace_node(node, x)
 

@@ -28,14 +28,16 @@ def fold_batch_norm(graph: Graph) -> None:
         )
 
 
-def pad_binary_inputs(graph: Graph, border: PadValue) -> None:
+def pad_binary_inputs(graph: Graph, pad_value: PadValue) -> None:
     """Give the XNOR convolutions that stay in floats the border that the packed ones have."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
-        if border and geometry.padding and x.target is binarize_inputs:
+        if pad_value and geometry.padding and x.target is binarize_inputs:
             channels, *size = x.meta["shape"]
             shape = channels, *(side + 2 * geometry.padding for side in size)
-            padded = add_after(x, F.pad, x, [geometry.padding] * 4, "constant", border, shape=shape)
+            padded = add_after(
+                x, F.pad, x, [geometry.padding] * 4, "constant", pad_value, shape=shape
+            )
             node.args = padded, weight, bias, geometry._replace(padding=0)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dusknet.kernels.backend import FloatKernels, InferenceKernels
+from dusknet.kernels.backend import Backend, FloatKernels
 from dusknet.kernels.cpu import bits, convolution, resample
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
 
@@ -23,7 +23,7 @@ def _image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Ten
 
 _FLOATS = FloatKernels(resample.resample, granule=1, need_margins=True, fewest_filters=16)
 
-KERNELS = InferenceKernels(
+BACKEND = Backend(
     convolution.convolve,
     bits.pack_bits,
     bits.pool_bits,

@@ -55,10 +55,10 @@ def convolve(
     kinds, table = (tabulate_max_mismatches if signs_only else tabulate_base_sums)(
         filters, *x.shape[2:]
     )
-    curve = filters.curve if filters.blend is None else "blend"
+    activation = filters.activation if filters.head_activation is None else "blend"
     by_filter = (
-        table if filters.blend is None else np.tile(filters.blend, abreast),
-        np.tile(filters.gain, abreast),
+        table if filters.head_activation is None else np.tile(filters.head_activation, abreast),
+        np.tile(filters.scale, abreast),
         np.tile(filters.bias, abreast),
     )
     table, gain, bias = (pad_filters(each, LANES) for each in by_filter)
@@ -72,7 +72,7 @@ def convolve(
             *(len(x), height, width // abreast, filters.count * abreast),
             *(each._replace(column=each.column * abreast) for each in places),
             x.shape[1] if by_winograd else len(offsets),
-            *(filters.slope, CURVES.index(curve)),
+            *(filters.slope, CURVES.index(activation)),
             *(constant.data_ptr() for constant in constants),
         )
     )

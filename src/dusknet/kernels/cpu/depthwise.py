@@ -26,7 +26,9 @@ _WIDTH = LANES if HAS_AVX512 else 8  # the channels of which nine taps fit in re
 @kernel
 def convolve(address: Any, share: int, shares: int, _: int) -> None:
     job: Job = carray(address, 1, JOB)[0]
-    usual = job.taps == _USUAL_TAPS and not (job.curve or job.residual.origin or job.signs.origin)
+    usual = job.taps == _USUAL_TAPS and not (
+        job.activation or job.residual.origin or job.signs.origin
+    )
     for line in share_of(job.images * job.height, share, shares):
         image, row = divmod(line, job.height)
         if usual:
@@ -40,7 +42,7 @@ def convolve(address: Any, share: int, shares: int, _: int) -> None:
 @helper
 def _usual_row(job: Job, image: int, row: int, first: int) -> None:
     (group, lane), slope = divmod(first, LANES), first_lanes(splat(job.slope), _WIDTH)
-    gain, bias = _narrow(job.gain, first), _narrow(job.bias, first)
+    gain, bias = _narrow(job.scale, first), _narrow(job.bias, first)
     weights, offsets = on_stack(_USUAL_TAPS, bias), on_stack(_USUAL_TAPS, np.intp(0))
     for tap in range(_USUAL_TAPS):
         weights[tap] = gain * _narrow(job.weights, LANES * (group * _USUAL_TAPS + tap) + lane)

@@ -52,7 +52,7 @@ def convolve(address: Any, share: int, shares: int, scratch: int) -> None:
 
 @inlined
 def _is_plain(job: Job) -> bool:
-    return not (job.curve or job.signs.origin)
+    return not (job.activation or job.signs.origin)
 
 
 @helper
@@ -110,7 +110,7 @@ def _finish_plainly(
     """`finish`, straight from the registers."""
     adds = job.residual.origin != 0
     slope = first_lanes(splat(job.slope), lanes)
-    gain = first_lanes(load(pointer(job.gain, np.float32), first), lanes)
+    gain = first_lanes(load(pointer(job.scale, np.float32), first), lanes)
     bias = first_lanes(load(pointer(job.bias, np.float32), first), lanes)
     floats, real = pointer(job.floats.origin + 4 * first, np.float32), job.filters - first
     residual = pointer(job.residual.origin + 4 * first, np.float32)

@@ -35,7 +35,7 @@ class Job(NamedTuple):
     taps: int
     """The words or floats in a window."""
     slope: float
-    curve: int
+    activation: int
     # The rest are addresses.
     offsets: int
     """Of each tap, from the window's corner."""
@@ -44,7 +44,7 @@ class Job(NamedTuple):
     kinds: int
     table: int
     """[kind][filter]: the most misses if only signs are written, or else the bases; or a blend."""
-    gain: int
+    scale: int
     bias: int
 
 
@@ -55,9 +55,9 @@ JOB = record_type(Job)
 def finish(job: Job, residual: int, floats: int, signs: int, group: int, sums: Any) -> None:
     """The three numbers are the pixel's place in each map."""
     first = LANES * group
-    z = sums * load(pointer(job.gain, np.float32), first)
+    z = sums * load(pointer(job.scale, np.float32), first)
     z = z + load(pointer(job.bias, np.float32), first)
-    y = _curved(job, z, first) if job.curve else maximum(z, z * splat(job.slope))
+    y = _curved(job, z, first) if job.activation else maximum(z, z * splat(job.slope))
     if job.residual.origin:
         y = y + load(pointer(job.residual.origin, np.float32), residual + first)
     if job.floats.origin:
@@ -79,14 +79,14 @@ def every(value: float) -> Any:
 
 @helper
 def _curved(job: Job, z: Any, first: int) -> Any:
-    e, curve = _exp(z), job.curve
-    if curve == _MISH:  # tanh(log(1 + e)), multiplied out
+    e, activation = _exp(z), job.activation
+    if activation == _MISH:  # tanh(log(1 + e)), multiplied out
         e = e * (e + every(2))
-    share = e / (e + every(2 if curve == _MISH else 1))
-    if curve == _BLEND:
+    share = e / (e + every(2 if activation == _MISH else 1))
+    if activation == _BLEND:
         rows, width = pointer(job.table + 4 * first, np.float32), -(-job.filters // LANES) * LANES
         return load(rows, 0) * share + load(rows, width) * z + load(rows, 2 * width)
-    return z * share if curve in (_SWISH, _MISH) else share
+    return z * share if activation in (_SWISH, _MISH) else share
 
 
 @helper

@@ -27,7 +27,7 @@ _FILTERS = 8 if HAS_AVX512 else 2  # at once
 
 def takes(job: Job) -> bool:
     """Both maps must have their pixels side by side, which means one word to a pixel."""
-    signs_only = not (job.curve or job.floats.origin or job.residual.origin)
+    signs_only = not (job.activation or job.floats.origin or job.residual.origin)
     in_rows = job.windows.column == job.signs.column == 1 and job.width >= LANES
     return signs_only and in_rows and job.slope > 0
 
@@ -43,7 +43,7 @@ def convolve(address: Any, share: int, shares: int, _: int) -> None:
 def _convolve_line(job: Job, line: int) -> None:
     image, row = divmod(line, job.height)
     offsets, weights = pointer(job.offsets, np.intp), pointer(job.weights, np.float32)
-    gain, bias = pointer(job.gain, np.float32), pointer(job.bias, np.float32)
+    gain, bias = pointer(job.scale, np.float32), pointer(job.bias, np.float32)
     zeros, real = splat(np.float32(0)), splat(np.int32((1 << job.filters) - 1))
     sums = on_stack(_FILTERS, zeros)
     for start in range(0, job.width, LANES):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dusknet.kernels.backend import FloatKernels, InferenceKernels
+from dusknet.kernels.backend import Backend, DetectionKernels, FloatKernels
 from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.cuda import bits, convolution, decode, nms, preprocess, resample
 from dusknet.kernels.cuda.conv_direct import HALVES_TO_A_LOAD
@@ -14,7 +14,7 @@ def _image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Ten
     return allocate_buffer(shape, torch.float16, device, margin, HALVES_TO_A_LOAD)
 
 
-KERNELS = InferenceKernels(
+BACKEND = Backend(
     convolution.convolve,
     bits.pack_bits,
     bits.pool_bits,
@@ -22,7 +22,5 @@ KERNELS = InferenceKernels(
     image_map=_image_map,
     channel_multiple=lambda _: VEC8,
     floats=FloatKernels(resample.resample, granule=VEC8, need_margins=False, fewest_filters=1),
-    image_writer=preprocess.ImageWriter,
-    decode_yolo=decode.decode_yolo,
-    box_selector=nms.BoxSelector,
+    detection=DetectionKernels(preprocess.ImageWriter, decode.decode_yolo, nms.BoxSelector),
 )

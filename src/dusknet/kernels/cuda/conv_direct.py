@@ -130,7 +130,7 @@ def convolve(
         "FILTERS": filters.count,
         **{name.upper(): int(value) for name, value in tile._asdict().items()},
         "Float": "float" if floating is None else FLOAT_TYPES[floating.dtype],
-        "CURVE": filters.curve or "none",
+        "CURVE": filters.activation or "none",
         "WRITES_FLOATS": int(floats is not None),
         "ADDS_RESIDUAL": int(adds),
         "WRITES_SIGNS": int(signs is not None),
@@ -154,7 +154,7 @@ def _tables(
     if problem.product == "AND":
         set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
         table = table - (set_bits if problem.signs_only else 2 * set_bits).astype(np.int32)
-    table, gain, bias = (pad_filters(x, tile.filters) for x in (table, filters.gain, filters.bias))
+    table, gain, bias = (pad_filters(x, tile.filters) for x in (table, filters.scale, filters.bias))
     return kinds * table.shape[1], table, gain, bias
 
 

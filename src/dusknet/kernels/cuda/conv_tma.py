@@ -31,14 +31,14 @@ class Tile(NamedTuple):
 
     row_tiles: int
     groups: int
-    process_group: int
+    team: int
     teams: int
     resident: int = 1
     depth: int = 64
 
     @property
     def pixels(self) -> int:
-        return 64 * self.row_tiles * self.process_group
+        return 64 * self.row_tiles * self.team
 
     @property
     def filters(self) -> int:
@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 128 * self.process_group * self.teams + (128 if self._trades_registers else 32)
+        return 128 * self.team * self.teams + (128 if self._trades_registers else 32)
 
     @property
     def shared_bytes(self) -> int:
@@ -69,7 +69,7 @@ class Tile(NamedTuple):
 
     @property
     def _trades_registers(self) -> bool:
-        return self.resident == 1 and self.process_group * self.teams > 1
+        return self.resident == 1 and self.team * self.teams > 1
 
     @property
     def _stage_bytes(self) -> int:
@@ -100,7 +100,7 @@ def promising_tiles(filters: ConvSpec, pixels: int, chip: Chip) -> list[Tile]:
         waves = -(-math.prod(tile.covering(pixels, filters.count)) // chip.multiprocessors)
         outputs, loaded = tile.pixels * tile.filters, tile.pixels + tile.filters
         products = filters.weight[0].size * max(outputs / _PRODUCTS, loaded / _LOADS)
-        ending, overlapping = outputs / tile.process_group / _ENDINGS, tile.teams * tile.resident
+        ending, overlapping = outputs / tile.team / _ENDINGS, tile.teams * tile.resident
         if overlapping == 1:
             return waves * (products + ending)
         return waves * max(products, ending / overlapping) + ending

@@ -37,8 +37,14 @@ class Epilogue(NamedTuple):
     ) -> Self:
         output = signs if floats is None else floats
         assert output is not None
-        blend = np.zeros((3, 0), np.float32) if filters.blend is None else filters.blend
-        by_octet = pad_filters(blend, _WIDEST_TILE).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
+        head_activation = (
+            np.zeros((3, 0), np.float32)
+            if filters.head_activation is None
+            else filters.head_activation
+        )
+        by_octet = (
+            pad_filters(head_activation, _WIDEST_TILE).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
+        )
         tables = pad_filters(filters.bias, _WIDEST_TILE), by_octet
         constants = [torch.from_numpy(table).to(x.device) for table in tables]
         fields = EpilogueStruct(
@@ -49,7 +55,7 @@ class Epilogue(NamedTuple):
         definitions: dict[str, int | str] = {
             "Float": FLOAT_TYPES[x.dtype],
             "Output": FLOAT_TYPES[(x if floats is None else floats).dtype],
-            "CURVE": (filters.curve or "none") if filters.blend is None else "blend",
+            "CURVE": (filters.activation or "none") if filters.head_activation is None else "blend",
             "WRITES_FLOATS": int(floats is not None),
             "ADDS_RESIDUAL": int(residual is not None),
             "WRITES_SIGNS": int(signs is not None),

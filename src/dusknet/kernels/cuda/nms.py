@@ -42,7 +42,7 @@ class BoxSelector:
 
     def __call__(
         self, boxes: Tensor, scores: Tensor, thresh: float, overlap: float, beta: float | None
-    ) -> Callable[[], list[BoxArrays]]:
+    ) -> Callable[[], list[BoxArrays] | None]:
         boxes, scores, job = boxes.contiguous(), scores.contiguous(), self._job
         job.boxes, job.scores, job.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
         job.most_overlap, job.beta = overlap or math.inf, math.nan if beta is None else beta
@@ -51,10 +51,10 @@ class BoxSelector:
         self._suppress()
         return self._collect
 
-    def _collect(self) -> list[BoxArrays]:
+    def _collect(self) -> list[BoxArrays] | None:
         self._on_host.copy_(self._lists)
         if max(self._passed.tolist()) > _CAPACITY:
-            return []
+            return None
         kept = (self._rows[image, :count] for image, count in enumerate(self._kept.tolist()))
         return [
             (x["box"].copy(), x["score"].copy(), x["kind"].astype("i8"), x["number"].astype("i8"))

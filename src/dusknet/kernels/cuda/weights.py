@@ -17,6 +17,6 @@ def laid_out(
     """`layout(weights times gain, *options)`. Plans for different batch sizes share the result."""
     key = filters, device, layout, options
     if (found := _in_use.get(key)) is None:
-        weight, gain = (torch.from_numpy(x).to(device) for x in (filters.weight, filters.gain))
+        weight, gain = (torch.from_numpy(x).to(device) for x in (filters.weight, filters.scale))
         found = _in_use[key] = layout(weight * gain[:, None, None, None], *options)
     return found

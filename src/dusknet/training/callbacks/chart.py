@@ -12,7 +12,6 @@ from dusknet.formats.files import write_atomically
 from dusknet.formats.state import RunState
 from dusknet.log import warn_once
 from dusknet.model.network import Network
-from dusknet.training.checkpoint.writer import base_name
 from dusknet.viz import plots
 
 _EVERY_ITERATIONS = 100
@@ -24,7 +23,7 @@ class Chart:
 
     def __init__(self, net: Network, score_name: str | None, folder: Path) -> None:
         self._folder = folder
-        self._settings, self._title, self._score_name = net.settings, base_name(net), score_name
+        self._settings, self._title, self._score_name = net.settings, net.base_name, score_name
         self._drawn = monotonic()
         self._waiter = ThreadPoolExecutor(1, "dusknet-chart")
 

@@ -10,7 +10,6 @@ from dusknet.errors import DusknetError
 from dusknet.formats.files import append_lines
 from dusknet.log import warn_once
 from dusknet.training.callbacks.base import Callback
-from dusknet.training.checkpoint.writer import base_name
 from dusknet.training.history import IterationStats
 from dusknet.training.job import Score, TrainJob
 from dusknet.training.trainer import Trainer
@@ -28,7 +27,7 @@ class MetricsLogger(Callback):
         self._writer = ThreadPoolExecutor(1, "dusknet-metrics")
 
     def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        self._path = run.checkpoints.folder / f"{base_name(trainer.net)}_metrics.jsonl"
+        self._path = run.checkpoints.folder / f"{trainer.net.base_name}_metrics.jsonl"
         self._iteration, s = trainer.iteration, trainer.net.settings
         recipe = {
             "batch": s.batch,
@@ -75,7 +74,7 @@ class TensorBoardLogger(Callback):
         self._events: SummaryWriter | None = None
 
     def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        self._folder = run.checkpoints.folder / f"{base_name(trainer.net)}_tensorboard"
+        self._folder = run.checkpoints.folder / f"{trainer.net.base_name}_tensorboard"
         self.on_rollback(trainer.iteration, 1)
 
     def on_iteration(self, iteration: IterationStats) -> None:

@@ -13,7 +13,6 @@ from dusknet.log import warn_once
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.detection import MapReport
 from dusknet.training.callbacks.base import Callback
-from dusknet.training.checkpoint.writer import base_name
 from dusknet.training.history import IterationStats
 from dusknet.training.job import Score, TrainJob
 from dusknet.training.trainer import Trainer
@@ -46,7 +45,7 @@ class _Announcer(Callback):
         means = describe_device(trainer.device, trainer.dtype)
         others = f", in {trainer.process_group.size} processes" * (trainer.process_group.size > 1)
         examples = f"{run.examples} {self._unit}"
-        _say(f"Training {base_name(net)} ({size}) on {examples} with {means}{others}")
+        _say(f"Training {net.base_name} ({size}) on {examples} with {means}{others}")
 
     def _seconds_left(self, iteration: IterationStats) -> float:
         return (self._end - iteration.number) * iteration.recent_seconds

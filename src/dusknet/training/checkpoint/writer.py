@@ -35,11 +35,6 @@ _MOST_WAITING = 2
 FileParts = Sequence[bytes | memoryview]
 
 
-def base_name(net: Network) -> str:
-    """The cfg's name up to its first dot, which Darknet names a run's files after."""
-    return net.net_section.path.name.partition(".")[0]
-
-
 class CheckpointWriter:
     """Writes on a thread of its own, so that the device does not wait for the disk.
 
@@ -67,7 +62,7 @@ class CheckpointWriter:
         self._own: set[Path] = set()  # These files are this run's, so it may replace them.
         self._best: FileParts | None = None
         self._best_is_saved = False
-        if len({base_name(net) for net in nets}) < len(nets):
+        if len({net.base_name for net in nets}) < len(nets):
             cause = "the cfg files' names are alike up to the first dot, so their weights would be"
             raise DusknetError(cause, nets[-1].net_section.path)
 
@@ -85,7 +80,7 @@ class CheckpointWriter:
         self._headers = [replace(net.snapshot(), values=np.empty(0, "f4")) for net in self.nets]
         with ExitStack() as locks, self._writer:
             for net in self.nets:
-                self._lock(base_name(net), locks)
+                self._lock(net.base_name, locks)
             yield
             self._wait(leaving=0)
 
@@ -99,7 +94,7 @@ class CheckpointWriter:
         return [LAST, *tags] if tags or iteration % self._last_every == 0 else []
 
     def path(self, tag: str, net: Network | None = None) -> Path:
-        base = base_name(net or self.nets[0])
+        base = (net or self.nets[0]).base_name
         return self.folder / (f"{base}.backup" if tag == _BACKUP else f"{base}_{tag}.weights")
 
     @property
@@ -186,7 +181,7 @@ class CheckpointWriter:
 
     def _name_earlier_file(self, path: Path) -> Path:
         """BASE_last.weights becomes BASE_stopped_N.weights, and BASE_X becomes BASE_stopped_N_X."""
-        base = max((b for b in map(base_name, self.nets) if path.name.startswith(b)), key=len)
+        base = max((n.base_name for n in self.nets if path.name.startswith(n.base_name)), key=len)
         rest = path.name.removeprefix(base).removeprefix(f"_{LAST}")
         return path.with_name(f"{base}_{self._earlier_tag}{rest}")
 

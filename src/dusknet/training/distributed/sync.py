@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from dusknet.model.layers.weighted import Normalization
 from dusknet.model.network import Network
 from dusknet.training.distributed.group import ProcessGroup, Work
 from dusknet.training.optimizer import Optimizer
-from dusknet.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from dusknet.training.trainer import Trainer
 
 _MOST_BUCKETS = 6
 
@@ -94,7 +96,7 @@ def make_buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module
 
 
 class BufferSync:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self._group = trainer.process_group
         self._statistics = [
             tensor
@@ -117,7 +119,7 @@ class BufferSync:
             torch._foreach_copy_(self._statistics, means.split([*map(len, self._statistics)]))
 
 
-def _state_of_all_streams(trainer: Trainer) -> list[Tensor]:
+def _state_of_all_streams(trainer: "Trainer") -> list[Tensor]:
     """The layers are left with views of this process's rows."""
     net, s = trainer.net, trainer.net.settings
     remembering = [layer for layer in net.recurrent if layer.remembers]
@@ -126,9 +128,9 @@ def _state_of_all_streams(trainer: Trainer) -> list[Tensor]:
     with torch.no_grad():  # a pass makes the layers set up their state
         shape = s.batch // s.subdivisions, s.channels, s.height, s.width
         net.eval()(torch.zeros(shape, dtype=trainer.dtype, device=trainer.device))
-    whole = [part.zero_() for layer in remembering for part in layer._memory]
+    whole = [part.zero_() for layer in remembering for part in layer.memory]
     for layer in remembering:
-        layer._memory = tuple(
-            part[trainer.process_group.shard.of(len(part))] for part in layer._memory
+        layer.memory = tuple(
+            part[trainer.process_group.shard.of(len(part))] for part in layer.memory
         )
     return whole

@@ -25,7 +25,7 @@ class Recurrent(Layer):
         self.steps = context.time_steps
         self.remembers = False
         """Whether a call starts from the state that the last one left, instead of from zero."""
-        self._memory: State = ()
+        self.memory: State = ()
 
     def blank(self, driven: Tensor) -> Tensor:
         """A part of the state at its start, given one step's output of `from_input`."""
@@ -43,7 +43,7 @@ class Recurrent(Layer):
 
     def forget(self, streams: Tensor) -> None:
         """Zero the remembered state of the streams that this mask marks."""
-        for part in self._memory:
+        for part in self.memory:
             part.masked_fill_(streams.view(-1, 1, 1, 1), 0)
 
     def parts(self) -> list[WeightedLayer]:
@@ -67,14 +67,14 @@ class Recurrent(Layer):
         state = blank = (self.blank(driven[0]),) * self.states
         remembers = self.remembers and len(x) > 0
         if remembers:
-            self._memory = self._memory or tuple(part.clone() for part in blank)
-            state = tuple(part.clone() for part in self._memory)
+            self.memory = self.memory or tuple(part.clone() for part in blank)
+            state = tuple(part.clone() for part in self.memory)
         hidden = []
         for one in driven:
             state = self.step(one, state)
             hidden.append(state[0])
         if remembers:  # in place, for CUDA graphs; and an overflow must not be carried on
-            for kept, latest in zip(self._memory, state, strict=True):
+            for kept, latest in zip(self.memory, state, strict=True):
                 kept.copy_(latest.detach().nan_to_num(0, 0, 0))
         return self.read_out(hidden)
 
