@@ -118,8 +118,8 @@ def test_the_gpus_way_to_detect_agrees_with_the_cpus(project, cuda_path, monkeyp
     wanted = exact.detect(images, **options)
     assert 5 < sum(map(len, wanted)) < sum(map(len, exact.detect(images, **options | {"nms": 0})))
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
-    monkeypatch.delattr("dusknet.inference.detector.best_boxes")
-    monkeypatch.delattr("dusknet.inference.detector.as_input")
+    monkeypatch.delattr("dusknet.inference.detector.select_boxes")
+    monkeypatch.delattr("dusknet.inference.detector.to_input")
     model = dusknet.load("net.cfg", "net.weights", device=device, precision="fp16")
     for run in range(3):  # lowered, captured, replayed
         with torch.inference_mode(run == 0):

@@ -16,7 +16,7 @@ def target(request, monkeypatch):
         return Target.chosen("cpu")
     kernels, device = request.getfixturevalue("cuda_path")
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
-    monkeypatch.delattr("dusknet.inference.detector.best_boxes")
+    monkeypatch.delattr("dusknet.inference.detector.select_boxes")
     return Target(device, torch.float32)
 
 
