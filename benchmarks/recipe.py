@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from argparse import ArgumentParser
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
@@ -13,17 +12,12 @@ from time import perf_counter
 
 import torch
 
-from dusknet import Network
-from dusknet.cli.classifier import open_classifier
-from dusknet.cli.inputs import open_project
+from dusknet import Network, load
 from dusknet.data.datasets import read_classified_images
-from dusknet.data.resize import Resize, to_input
-from dusknet.formats.boxes import Boxes
-from dusknet.formats.images import Pixels
-from dusknet.graph.compile import Target
+from dusknet.formats.datafile import DataFile
 from dusknet.inference.classifier import crop_centre
-from dusknet.inference.detector import DetectOptions, Detector
-from dusknet.inference.engine import Engine
+from dusknet.inference.detector import DetectOptions, Detector, make_decoder
+from dusknet.inference.plan import Plan
 from dusknet.metrics.detection import MapOptions
 from dusknet.tasks.classifier import accumulate_accuracy
 from dusknet.tasks.detector import ValidationSet
@@ -43,7 +37,7 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     data, cfg = data.resolve(), cfg.resolve()
     scores: list[dict[str, float]] = []
     detects = bool(Network.from_cfg(cfg).heads)
-    task, score = ("detector", _detector_scores) if detects else ("classifier", _classifier_scores)
+    task, score = ("detector", _score_detector) if detects else ("classifier", _score_classifier)
     command = [sys.executable, "-m", "dusknet", task, "train", str(data), str(cfg)]
     with TemporaryDirectory() as folder:
         caches = "DUSKNET_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR"
@@ -61,31 +55,28 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
 
 
 class _AsInTraining(Detector):
-    def find(self, images: Sequence[Pixels], search: DetectOptions) -> list[Boxes]:
-        net, engine, fits = self._net, self._engine, self._fits(images, search)
-        inputs = (to_input(image, net.settings.channels, engine.device) for image in images)
-        x = torch.cat([*map(Resize.apply, fits, inputs)]).to(engine.dtype)
-        return self.select(net(x), fits, [x.shape[1::-1] for x in images], search)
+    """Runs the layers as training does, in floats and with batch norm unfolded."""
+
+    def forward(self, plan: Plan, options: DetectOptions) -> list[torch.Tensor]:
+        return make_decoder(self._net, plan.input.device, False)(self._net(plan.input))
 
 
-def _detector_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
-    project = open_project(str(data), str(cfg), str(weights))
-    score = ValidationSet(project.data, project.names).mean_average_precision
+def _score_detector(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
+    model = load(cfg, weights, data)
+    score = ValidationSet(DataFile(data), model.names).mean_average_precision
     scores = {
-        f"mAP@{iou}": score(project.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
+        f"mAP@{iou}": score(model.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
     }
-    if b"xnor" in cfg.read_bytes():
-        net = Network.from_cfg(cfg)
-        net.load_weights(weights)
-        unpacked = _AsInTraining(Engine(net, Target.chosen()))
+    if "xnor" in cfg.read_text():
+        unpacked = _AsInTraining(model.engine)
         scores["mAP@0.5 by the training-time forward"] = score(unpacked, MapOptions()).value
     return scores
 
 
-def _classifier_scores(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
-    project = open_classifier(str(data), str(cfg), str(weights), 1, {})
-    images = read_classified_images(project.data.validation_list(), project.names())
-    *_, accuracy = accumulate_accuracy(project.classifier, images, 1, crop_centre)
+def _score_classifier(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
+    model = load(cfg, weights, data)
+    images = read_classified_images(DataFile(data).validation_list(), model.names)
+    *_, accuracy = accumulate_accuracy(model.classifier, images, 1, crop_centre)
     return {"top-1": accuracy.value}
 
 

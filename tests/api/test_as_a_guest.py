@@ -92,7 +92,7 @@ def check_in_child():
 
 expected = results()
 check_in_child()
-with detector._engine.plan((1, 3, 32, 64)):  # as if another thread were in the middle of a call
+with detector.engine.plan((1, 3, 32, 64)):  # as if another thread were in the middle of a call
     check_in_child()
 print(results() == expected, torch.get_num_threads())
 """

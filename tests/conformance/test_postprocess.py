@@ -23,16 +23,23 @@ def target(request, monkeypatch):
 @pytest.mark.parametrize("stage", ["candidates", "kept"])
 @pytest.mark.parametrize("name", case_names("postprocess"))
 def test_boxes(recordings, name, stage, target, monkeypatch):
-    """The recording starts from the resized input, so that takes the place of preprocessing."""
+    """The recording starts from the resized input, so that replaces the preprocessed image."""
     case = Case(recordings / "postprocess" / name)
     notes, x = case.notes, case.arrays["input"]
-    monkeypatch.setattr(Detector, "_load", lambda _, plan, *rest: plan.input.copy_(x))
+    preprocess = Detector.preprocess
+
+    def load_recorded_input(detector, plan, images, options):
+        resizes = preprocess(detector, plan, images, options)
+        plan.input.copy_(x)
+        return resizes
+
+    monkeypatch.setattr(Detector, "preprocess", load_recorded_input)
     image = np.zeros((notes["image_height"], notes["image_width"], 3), np.uint8)
-    search = DetectOptions(
+    options = DetectOptions(
         notes["thresh"], notes["nms"] if stage == "kept" else 0, notes["letterbox"]
     )
-    (found,) = Detector(Engine(case.network(), target)).find([image], search)
-    rows = np.column_stack([found.boxes, found.scores, found.classes])
+    (boxes,) = Detector(Engine(case.network(), target)).predict([image], options)
+    rows = np.column_stack([boxes.boxes, boxes.scores, boxes.classes])
     assert rows.shape == case.arrays[stage].shape
     assert error(rows, case.arrays[stage]) <= case.tolerance
 

@@ -40,13 +40,13 @@ def test_each_thread_gets_its_own_boxes(net, monkeypatch, find):
     paths = ["images/0.png", "images/1.png"]
     expected = [find(net, path) for path in paths]
     assert expected[0] != expected[1]
-    both_have_run, records = Barrier(2, timeout=60), Net.records
+    both_have_run, records = Barrier(2, timeout=60), Net.decode
 
     def records_after_both(*arguments, **keywords):
         both_have_run.wait()
         return records(*arguments, **keywords)
 
-    monkeypatch.setattr(Net, "records", records_after_both)
+    monkeypatch.setattr(Net, "decode", records_after_both)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(find, [net] * 2, paths)) == expected
 

@@ -187,7 +187,7 @@ def test_out_of_memory_gives_the_run_with_more_subdivisions(runs, run, monkeypat
 
 @pytest.mark.parametrize(
     ("owner", "method", "spared", "warnings"),
-    [(Uploader, "upload", 5, 1), (Classifier, "probabilities", 0, 0)],
+    [(Uploader, "upload", 5, 1), (Classifier, "predict", 0, 0)],
 )
 def test_out_of_memory_outside_the_step(runs, run, monkeypatch, owner, method, spared, warnings):
     calls, work = count(), getattr(owner, method)

@@ -1,1 +1,1 @@
-"""What `import dusknet` offers."""
+"""The Python interface, which `import dusknet` exports."""

@@ -1,4 +1,4 @@
-"""What `Model.detect` returns."""
+"""The results that `Model.detect` returns."""
 
 import json
 import stat
@@ -22,7 +22,7 @@ class Detection:
     class_id: int
     confidence: float
     box: tuple[float, float, float, float]
-    """Left, top, right and bottom in the image's pixels. As in Darknet, it may stick out."""
+    """Left, top, right and bottom in the image's pixels. They may lie outside the image."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class ImageFile:
 
     @classmethod
     def find(cls, path: StrPath) -> Self | None:
-        """The file as it is now. None if it is missing, or cannot be read twice, like a pipe."""
+        """Describe the file, or return None if it is missing or, like a pipe, can be read once."""
         try:
             status = (real_path := Path(path).resolve()).stat()
-        except (OSError, ValueError, RuntimeError):  # the last is a loop of links
+        except (OSError, ValueError, RuntimeError):  # A loop of links raises RuntimeError.
             return None
         is_regular = stat.S_ISREG(status.st_mode)
         return cls(real_path, status.st_size, status.st_mtime_ns) if is_regular else None
@@ -53,11 +53,11 @@ class ImageFile:
 class Detections(Sequence[Detection]):
     """The objects in one image, most confident first."""
 
-    def __init__(self, image: ImageFile | Pixels, found: Boxes, names: list[str]) -> None:
-        self._image, self._found, self._names = image, found, names
-        kinds, scores = found.classes.tolist(), found.scores.tolist()
-        boxes = zip(*found.corners().T.tolist(), strict=True)
-        self._items = list(map(Detection, [names[kind] for kind in kinds], kinds, scores, boxes))
+    def __init__(self, image: ImageFile | Pixels, boxes: Boxes, names: list[str]) -> None:
+        self._image, self._boxes, self._names = image, boxes, names
+        ids, scores = boxes.classes.tolist(), boxes.scores.tolist()
+        corners = zip(*boxes.corners().T.tolist(), strict=True)
+        self._items = list(map(Detection, [names[i] for i in ids], ids, scores, corners))
 
     def __len__(self) -> int:
         return len(self._items)
@@ -76,16 +76,16 @@ class Detections(Sequence[Detection]):
         return f"Detections({self._items})"
 
     def plot(self) -> Image.Image:
-        """A copy of the image with the boxes drawn on it. An image file is read again for this."""
+        """Return a copy of the image with the boxes drawn on it. An image file is read again."""
         pixels = self._image.read() if isinstance(self._image, ImageFile) else self._image
-        return draw_detections(pixels, self._found.shown(self._names), self._names)
+        return draw_detections(pixels, self._boxes.shown(self._names), self._names)
 
     def save(self, path: StrPath) -> None:
         """Write `plot()` to an image file."""
         write_image(path, self.plot())
 
     def to_json(self) -> str:
-        """A list of objects with the fields of `Detection`."""
+        """Return a JSON list of objects that have the fields of `Detection`."""
         return json.dumps([asdict(detection) for detection in self], ensure_ascii=False)
 
     def _repr_png_(self) -> bytes:

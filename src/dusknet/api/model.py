@@ -29,7 +29,6 @@ from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 from dusknet.inference.stream import batch_images
 from dusknet.model.loading import load_network
-from dusknet.model.network import Network
 
 ImageLike = StrPath | Pixels | Image.Image
 
@@ -54,39 +53,55 @@ def load(
     """Load a Darknet model for inference.
 
     Args:
-        weights: A .weights file, or one from `dusknet pack`. Random weights if left out.
+        weights: A .weights file, or one from `dusknet pack`. Without it, they are random.
         names: A names file, a .data file that names one, or the names themselves. Classes are
             numbered without it.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
-        dialect: "alexeyab" or "pjreddie"; by default what the files tell, or else the first.
+        dialect: "alexeyab" or "pjreddie"; by default what the files tell, or else "alexeyab".
         xnor_padding: What xnor layers see past the image's edge: 0, as in training, or -1, as in
             Darknet's packed inference.
     """
     target = Target.chosen(device, precision, xnor_padding)
-    net = load_network(cfg, weights, dialect)
-    return Model(Engine(net, target), _class_names(net, names))
+    model = Model(Engine(load_network(cfg, weights, dialect), target))
+    if names is not None:
+        model.names = _resolve_names(names, len(model.names))
+    return model
 
 
 class Model:
-    """A network ready for inference. `dusknet.load` makes one."""
+    """A network that is ready for inference. `dusknet.load` makes one."""
 
-    names: list[str]
-
-    def __init__(self, engine: Engine, names: list[str]) -> None:
-        self._engine, self.names = engine, names
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
 
     def __getstate__(self) -> dict[str, object]:
-        """Leave out the cached detector and classifier, which a copy makes again on first use."""
-        return {"_engine": self._engine, "names": self.names}
+        """Leave out the detector and the classifier, which a copy makes again on first use."""
+        return {"engine": self.engine, "names": self.names}
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The class names. Until they are set, the classes are numbered."""
+        net = self.engine.net
+        outputs = math.prod(net.shapes[len(net.layers) - 1])
+        classes = list(net.heads.values())[-1].options.classes if net.heads else outputs
+        return [str(class_id) for class_id in range(classes)]
 
     @property
     def device(self) -> torch.device:
-        return self._engine.device
+        return self.engine.device
+
+    @cached_property
+    def detector(self) -> Detector:
+        return Detector(self.engine)
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        return Classifier(self.engine)
 
     def __call__(self, x: Tensor | ArrayLike) -> list[Tensor]:
-        """Each head's output, or else the last layer's, for (N, C, H, W) floats from 0 to 1."""
-        return self._engine(as_tensor(x))
+        """Return each head's output, or else the last layer's, for (N, C, H, W) floats in 0..1."""
+        return self.engine(as_tensor(x))
 
     @overload
     def detect(
@@ -109,20 +124,19 @@ class Model:
         *,
         letter_box: bool = False,
     ) -> Detections | list[Detections]:
-        """Find objects in a file, an 8-bit RGB array or a PIL image. A list gives a list.
+        """Find objects in a file, an 8-bit RGB array or a PIL image, or in each of a list.
 
         `letter_box` keeps the aspect ratio even if the cfg does not ask for that.
         """
         if not isinstance(image, list | tuple):
             return self.detect([image], thresh, nms, letter_box=letter_box)[0]
-        detector = self._detector
+        options = DetectOptions(thresh, nms, letter_box)
         results: list[Detections] = []
-        for batch in batch_images(map(_open_image, image), detector.batch):
-            images = [pixels for _, pixels in batch]
-            with detector.finding(images, DetectOptions(thresh, nms, letter_box)) as finds:
-                # Copies, so that a result still plots right after the caller has reused its buffer.
-                kept = [file or pixels.copy() for file, pixels in batch]
-                results += map(Detections, kept, finds(), repeat(self.names))
+        for batch in batch_images(map(_open_image, image), self.detector.batch_size):
+            with self.detector.submit([pixels for _, pixels in batch], options) as wait_for_boxes:
+                # An array is copied, so that it can be plotted after the caller has reused it.
+                sources = [file or pixels.copy() for file, pixels in batch]
+                results += map(Detections, sources, wait_for_boxes(), repeat(self.names))
         return results
 
     @overload
@@ -134,63 +148,48 @@ class Model:
     def classify(
         self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...], top: int = 5
     ) -> list[Classification] | list[list[Classification]]:
-        """The `top` likeliest classes of an image, best first. A list gives a list."""
+        """Return an image's `top` likeliest classes, best first. A list of images gives a list."""
         if not isinstance(image, list | tuple):
             return self.classify([image], top)[0]
         if top < 1:
             raise DusknetError(f"top must be at least 1, not {top}")
-        classifier, views = self._classifier, self._classifier.usual_views
+        classifier = self.classifier
         return [
-            [
-                Classification(self.names[kind], kind, p)
-                for kind, p in take_top_k(probabilities, top)
-            ]
-            for batch in batch_images(map(_open_image, image), classifier.batch)
-            for probabilities in classifier.probabilities([pixels for _, pixels in batch], views)
+            [Classification(self.names[i], i, p) for i, p in take_top_k(probabilities, top)]
+            for batch in batch_images(map(_open_image, image), classifier.batch_size)
+            for probabilities in classifier.predict([x for _, x in batch], classifier.default_views)
         ]
 
     def export(self, path: StrPath, *, raw: bool = False) -> None:
         """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
         from dusknet.graph.onnx_export import export_onnx
 
-        export_onnx(self._engine.net, self.names, path, raw, self._engine.target.xnor_padding)
+        export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
 
     def explain(self) -> str:
-        """Each step for one image of the cfg's size, its kernel, and why any is a fallback."""
-        return explain(self._engine, batch=1)
-
-    @cached_property
-    def _detector(self) -> Detector:
-        return Detector(self._engine)
-
-    @cached_property
-    def _classifier(self) -> Classifier:
-        return Classifier(self._engine)
+        """Return a table of the steps for one image, their kernels, and why any is a fallback."""
+        return explain(self.engine, batch=1)
 
 
-def _class_names(net: Network, names: StrPath | Sequence[str] | None) -> list[str]:
-    outputs = math.prod(net.shapes[len(net.layers) - 1])
-    classes = list(net.heads.values())[-1].options.classes if net.heads else outputs
-    if names is None:
-        return [str(number) for number in range(classes)]
-    if isinstance(names, str | PathLike):
-        is_data_file = Path(names).suffix.lower() == ".data"
-        return read_names(
-            DataFile(names).file("names", "labels") if is_data_file else names, classes
-        )
-    if len(names) != classes:
-        raise DusknetError(f"{len(names)} names were given, but the network has {classes} classes")
-    return list(names)
+def _resolve_names(names: StrPath | Sequence[str], classes: int) -> list[str]:
+    if not isinstance(names, str | PathLike):
+        if len(names) != classes:
+            cause = f"{len(names)} names were given, but the network has {classes} classes"
+            raise DusknetError(cause)
+        return list(names)
+    if Path(names).suffix.lower() == ".data":
+        names = DataFile(names).file("names", "labels")
+    return read_names(names, classes)
 
 
 def _open_image(image: ImageLike) -> tuple[ImageFile | None, Pixels]:
-    """The file that the image can be read from again, if there is one, and its pixels."""
+    """Return the file that the image can be read from again, if there is one, and its pixels."""
     if isinstance(image, str | PathLike):
         return ImageFile.find(image), read_image(image)
-    return None, _as_pixels(image)
+    return None, _convert_to_rgb(image)
 
 
-def _as_pixels(image: Pixels | Image.Image) -> Pixels:
+def _convert_to_rgb(image: Pixels | Image.Image) -> Pixels:
     if isinstance(image, Image.Image):
         return from_pillow(image)
     pixels = np.asarray(image)

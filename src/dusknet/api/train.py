@@ -37,9 +37,9 @@ def train(
     """Do what `detector train` or `classifier train` does, and return the final weights' path.
 
     Args:
-        weights: Where to start from. They may cover only the first layers. With their .state
-            file beside them, the run goes on exactly.
-        map: Score the `valid` images as training goes, and keep the best weights.
+        weights: The weights to start from, which may cover only the first layers. If their .state
+            file lies beside them, the run is resumed exactly.
+        map: Validate on the `valid` images during training, and keep the best weights.
         clear: Count iterations from 0, whatever the weights have seen.
         seed: Fixes the initial weights and every batch.
         cache_mb: Memory for decoded images; half of what is free by default.
@@ -55,34 +55,32 @@ def train(
         dialect=dialect,
         tensorboard=tensorboard,
     )
-    return train_with_callback(
-        data, cfg, weights, options, map, Callback() if quiet else _make_watcher()
-    )
-
-
-def _make_watcher() -> Callback:
-    state = random.getstate()
-    from dusknet.training.callbacks.progress import choose_progress
-
-    random.setstate(state)  # importing rich draws a number from the caller's generator
-    return choose_progress()
+    callback = Callback() if quiet else _make_progress()
+    return train_with_callback(data, cfg, weights, options, map, callback)
 
 
 def train_with_callback(
     data: StrPath,
     cfg: StrPath,
     weights: StrPath | None,
-    run: TrainOptions,
-    scored: bool,
+    options: TrainOptions,
+    validate: bool,
     callback: Callback,
 ) -> Path:
+    """Train a detector if the cfg has a detection layer, and otherwise a classifier."""
     if any(issubclass(LAYERS.get(section.name, object), Head) for section in read_cfg(cfg)):
-        return train_detector(
-            data, cfg, weights, DetectorTrainOptions(map=scored, **vars(run)), callback
-        )
-    return train_classifier(
-        data, cfg, weights, ClassifierTrainOptions(topk=scored, **vars(run)), callback
-    )
+        for_detector = DetectorTrainOptions(map=validate, **vars(options))
+        return train_detector(data, cfg, weights, for_detector, callback)
+    for_classifier = ClassifierTrainOptions(topk=validate, **vars(options))
+    return train_classifier(data, cfg, weights, for_classifier, callback)
+
+
+def _make_progress() -> Callback:
+    state = random.getstate()  # Importing rich draws a number from the caller's generator.
+    from dusknet.training.callbacks.progress import choose_progress
+
+    random.setstate(state)
+    return choose_progress()
 
 
 class Trainer:
@@ -97,7 +95,7 @@ class Trainer:
 
     @property
     def iteration(self) -> int:
-        """How many iterations are done, going by the images that the network has seen."""
+        """The number of iterations done, computed from the images that the network has seen."""
         return self._trainer.iteration
 
     @property
@@ -112,6 +110,6 @@ class Trainer:
         centre y, width and height as fractions of the image, and class; a row whose x is 0 ends
         an image's list. Other networks' truth has the shape of their output.
 
-        Returns the cost per image, on the device. Nothing waits for it until it is read.
+        Returns the cost per image, on the device. The host does not wait until it is read.
         """
         return self._trainer.step(images, truth)

@@ -1,1 +1,1 @@
-"""The command line: from words to calls."""
+"""The command line. It parses the arguments, calls the packages below and prints the results."""

@@ -1,4 +1,4 @@
-"""`cfg`: the networks that come with dusknet."""
+"""The `cfg` command, which lists and copies the networks that come with dusknet."""
 
 from pathlib import Path
 

@@ -15,28 +15,28 @@ from dusknet.log import replace_controls
 from dusknet.metrics.anchors import fit_anchors
 from dusknet.project.check.project import BoxSizes, ProjectCheck
 
-_WIDEST_GRID = 32  # a smaller "width" is in cells, for [region], and needs decimals
+_WIDEST_GRID = 32  # A -width up to this counts [region]'s cells, so its anchors need decimals.
 
 
 def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = False) -> None:
-    checkup, stem = (
-        ProjectCheck(data, cfg, weights, decode),
-        f"check_{Path(cfg).name.partition('.')[0]}",
-    )
-    if checkup.splits:
-        print(*_class_table(checkup), "", sep="\n")
-    if checkup.box_sizes:
-        print(*_size_table(checkup.box_sizes), "", sep="\n")
-    if sheet := checkup.sample_sheet():
+    report = ProjectCheck(data, cfg, weights, decode)
+    stem = f"check_{Path(cfg).name.partition('.')[0]}"
+    if report.splits:
+        print(*_format_class_table(report), "", sep="\n")
+    if report.box_sizes:
+        print(*_format_size_table(report.box_sizes), "", sep="\n")
+    if sheet := report.sample_sheet():
         write_image(f"{stem}.jpg", sheet)
         print(f"Wrote {stem}.jpg, with some of the labelled images")
 
-    found = sorted(checkup.findings.found, key=lambda each: each.level != logging.ERROR)
-    lines = [f"{'error' if level == logging.ERROR else 'warning'}: {text}" for level, text in found]
-    for (level, _), line in zip(found, lines, strict=True):
+    findings = sorted(report.findings.found, key=lambda each: each.level != logging.ERROR)
+    lines = [
+        f"{'error' if level == logging.ERROR else 'warning'}: {text}" for level, text in findings
+    ]
+    for (level, _), line in zip(findings, lines, strict=True):
         if level > logging.DEBUG:
             print(replace_controls(line))
-    counts = Counter(level for level, _ in found)
+    counts = Counter(level for level, _ in findings)
     if counts[logging.DEBUG]:
         write_text(f"{stem}.txt", "".join(f"{line}\n" for line in lines))
         print(f"Wrote {stem}.txt, with all of them")
@@ -46,19 +46,19 @@ def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = Fal
         raise DusknetError("this project cannot be trained as it is")
 
 
-def _class_table(checkup: ProjectCheck) -> list[str]:
-    splits, classes = checkup.splits, len(checkup.names)
+def _format_class_table(report: ProjectCheck) -> list[str]:
+    splits, classes = report.splits, len(report.names)
     counts = [np.bincount(each.classes, minlength=classes) for each in splits.values()]
     rows = [
         ("", *splits),
         ("images", *(len(each.images) for each in splits.values())),
-        *zip((f"{n} {name}" for n, name in enumerate(checkup.names)), *counts, strict=True),
+        *zip((f"{n} {name}" for n, name in enumerate(report.names)), *counts, strict=True),
     ]
     width = max(len(row[0]) for row in rows)
     return [name.ljust(width) + "".join(f"{cell:>9}" for cell in cells) for name, *cells in rows]
 
 
-def _size_table(sizes: BoxSizes) -> list[str]:
+def _format_size_table(sizes: BoxSizes) -> list[str]:
     small, median, large = (f"{width:.0f} x {height:.0f}" for width, height in sizes.sides)
     pairs = zip(sizes.anchors, sizes.best_for, strict=True)
     return [
@@ -83,9 +83,8 @@ def calc_anchors(
     images = read_labelled_images(listing, classes)
     truth = np.concatenate(images.labels)
     if len(truth) < num_of_clusters:
-        raise DusknetError(
-            f"has {len(truth)} boxes, too few for {num_of_clusters} anchors", listing
-        )
+        cause = f"has {len(truth)} boxes, too few for {num_of_clusters} anchors"
+        raise DusknetError(cause, listing)
     print(f" num_of_clusters = {num_of_clusters}, width = {width}, height = {height}")
     print(f" read {len(truth)} boxes from {len(images)} images\n")
 
@@ -94,7 +93,7 @@ def calc_anchors(
     counts = np.bincount(truth[:, 4].astype(np.int64), minlength=classes or 0)
     counters = f"counters_per_class = {', '.join(map(str, counts))}"
     number = "3.0f" if width > _WIDEST_GRID else ".4f"
-    anchors = anchors.clip(1 if width > _WIDEST_GRID else 1e-4)  # a cfg takes no anchor of 0
+    anchors = anchors.clip(1 if width > _WIDEST_GRID else 1e-4)  # A cfg takes no anchor of 0.
     pairs = ", ".join(f"{w:{number}},{h:{number}}" for w, h in anchors)
     write_text("counters_per_class.txt", counters)
     write_text("anchors.txt", pairs)

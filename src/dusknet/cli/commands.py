@@ -1,4 +1,7 @@
-"""Every command, declared once. Their code is imported only when it runs: --help needs no torch."""
+"""The declarations of all commands.
+
+A command's module is imported only when the command runs, so that --help need not import torch.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,10 +20,10 @@ from dusknet.cli.flags import (
 
 _NETWORK = (*DEVICE_FLAGS, "precision", "dialect")
 _MODEL = (*_NETWORK, "xnor_padding")
-_DETECTING = ("thresh", "hier", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
+_DETECTION = ("thresh", "hier", "ext_output", "letter_box", "out", "save_labels", *_MODEL)
 _TRAINING = ("b", "clear", "seed", "cache_mb", "tensorboard", *_NETWORK)
 _ADVERSARIAL = ("file", "backup", "adversarial_weight", *_TRAINING)
-_PLAIN = (*DEVICE_FLAGS, "dialect")
+_FP32_NETWORK = (*DEVICE_FLAGS, "dialect")
 
 
 @dataclass(frozen=True)
@@ -30,33 +33,33 @@ class Command:
     function: str
     """`module.function` within this package. It takes the arguments, then the flags by name."""
     flags: tuple[str, ...] = ()
-    meanings: Mapping[str, Flag] = field(default_factory=dict)
-    """The flags that mean something else here."""
-    needs: tuple[str, ...] = ()
+    overrides: Mapping[str, Flag] = field(default_factory=dict)
+    """The flags that mean something else for this command than they do in `FLAGS`."""
+    required_flags: tuple[str, ...] = ()
 
     @property
     def trains(self) -> bool:
         return self.function.startswith("train.")
 
-    def flag(self, name: str) -> Flag:
-        return self.meanings.get(name) or FLAGS[name]
+    def get_flag(self, name: str) -> Flag:
+        return self.overrides.get(name) or FLAGS[name]
 
 
-def _on_a_list(summary: str, function: str, *flags: str) -> Command:
-    return Command("DATA CFG [WEIGHTS]", summary, f"classifier.{function}", (*flags, *_MODEL))
+def _make_list_command(summary: str, function: str, *flags: str) -> Command:
+    return Command("DATA CFG [WEIGHTS]", summary, f"evaluate.{function}", (*flags, *_MODEL))
 
 
-def _on_a_video(summary: str, function: str) -> Command:
+def _make_video_command(summary: str, function: str) -> Command:
     flags = "t", "c", "out_filename", *_MODEL
     return Command("DATA CFG [WEIGHTS] [VIDEO]", summary, f"classifier.{function}", flags)
 
 
-def _weight_tool(summary: str, function: str) -> Command:
+def _make_weight_tool(summary: str, function: str) -> Command:
     return Command("CFG WEIGHTS OUT", summary, f"model.{function}", ("dialect",))
 
 
 _TRAIN_CLASSIFIER = Command(
-    "DATA CFG [WEIGHTS]", "train a classifier", "train.classifier", ("topk", *_TRAINING)
+    "DATA CFG [WEIGHTS]", "train a classifier", "train.run_classifier", ("topk", *_TRAINING)
 )
 
 COMMANDS = {
@@ -81,14 +84,14 @@ COMMANDS = {
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
         "train a detector, from scratch or from whole or partial weights",
-        "train.detector",
+        "train.run_detector",
         ("map", "mAP_epochs", "thresh", "iou_thresh", "points", *_TRAINING),
     ),
     "detector test": Command(
         "DATA CFG [WEIGHTS] [IMAGE]",
         "detect in an image, a folder, or the paths on standard input",
         "detector.test",
-        _DETECTING,
+        _DETECTION,
     ),
     "detector demo": Command(
         "DATA CFG [WEIGHTS] [VIDEO]",
@@ -103,19 +106,19 @@ COMMANDS = {
     "detector map": Command(
         "DATA CFG [WEIGHTS]",
         "mean average precision on the valid images",
-        "detector.mean_average_precision",
+        "evaluate.measure_map",
         ("thresh", "iou_thresh", "points", "coco", "plots", *_MODEL),
     ),
     "detector valid": Command(
         "DATA CFG [WEIGHTS]",
         "save the detections on the valid images for VOC or COCO scoring",
-        "detector.valid",
+        "evaluate.save_detections",
         ("out", "letter_box", *_MODEL),
     ),
     "detector recall": Command(
         "DATA CFG [WEIGHTS]",
         "how many objects some box covers, whatever its class",
-        "detector.recall",
+        "evaluate.measure_recall",
         _MODEL,
     ),
     "detector calc_anchors": Command(
@@ -125,12 +128,12 @@ COMMANDS = {
         ("num_of_clusters", "width", "height", "seed"),
     ),
     "detect": Command(
-        "CFG WEIGHTS [IMAGE]", "`detector test` with cfg/coco.data", "detector.detect", _DETECTING
+        "CFG WEIGHTS [IMAGE]", "`detector test` with cfg/coco.data", "detector.detect", _DETECTION
     ),
     "yolo test": Command(
         "CFG [WEIGHTS] [IMAGE]",
         "detect with YOLOv1",
-        "detector.yolo_test",
+        "detector.test_yolov1",
         ("thresh", "names", "ext_output", *DEVICE_FLAGS, "precision", "xnor_padding"),
         YOLO_FLAGS,
     ),
@@ -142,21 +145,35 @@ COMMANDS = {
         "classifier.predict",
         ("t", *_MODEL),
     ),
-    "classifier valid": _on_a_list("accuracy on the centres of the valid images", "valid", "t"),
-    "classifier validcrop": _on_a_list("the same on the images, stretched", "valid_stretched", "t"),
-    "classifier valid10": _on_a_list("the same on ten crops", "valid_ten_crops", "t"),
-    "classifier validfull": _on_a_list("the same on the whole images", "valid_whole", "t"),
-    "classifier validmulti": _on_a_list("the same at five scales", "valid_many_scales", "t"),
-    "classifier test": _on_a_list("every output for each test image", "test"),
-    "classifier label": _on_a_list("the best class of each test image", "label"),
+    "classifier valid": _make_list_command(
+        "accuracy on the centres of the valid images", "validate_centres", "t"
+    ),
+    "classifier validcrop": _make_list_command(
+        "the same on the images, stretched", "validate_stretched", "t"
+    ),
+    "classifier valid10": _make_list_command("the same on ten crops", "validate_ten_crops", "t"),
+    "classifier validfull": _make_list_command(
+        "the same on the whole images", "validate_whole", "t"
+    ),
+    "classifier validmulti": _make_list_command(
+        "the same at five scales", "validate_five_scales", "t"
+    ),
+    "classifier test": _make_list_command(
+        "every output for each test image", "print_probabilities"
+    ),
+    "classifier label": _make_list_command("the best class of each test image", "print_labels"),
     "classifier try": Command(
         "DATA CFG WEIGHTS IMAGE LAYER",
         "one layer's batch-norm statistics and outputs",
-        "classifier.try_layer",
+        "classifier.inspect_layer",
         ("t", *_MODEL),
     ),
-    "classifier demo": _on_a_video("the best classes of each frame of a video or camera", "demo"),
-    "classifier threat": _on_a_video("the same, with a smoothed gauge of three classes", "threat"),
+    "classifier demo": _make_video_command(
+        "the best classes of each frame of a video or camera", "demo"
+    ),
+    "classifier threat": _make_video_command(
+        "the same, with a smoothed gauge of three classes", "gauge_threat"
+    ),
     "classify": Command(
         "CFG WEIGHTS [IMAGE]",
         "`classifier predict` with cfg/imagenet1k.data and five classes",
@@ -166,23 +183,23 @@ COMMANDS = {
     "lsd train2": Command(
         "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train an image-to-image generator against a discriminator",
-        "train.image_to_image",
+        "train.run_image_to_image",
         _ADVERSARIAL,
-        needs=("file",),
+        required_flags=("file",),
     ),
     "lsd train3": Command(
         "FCFG [FWEIGHTS] GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train style transfer, with a frozen feature network",
-        "train.style",
+        "train.run_style",
         ("style", "feature_weight", *_ADVERSARIAL),
-        needs=("file", "style"),
+        required_flags=("file", "style"),
     ),
     "lsd traingan": Command(
         "GCFG [GWEIGHTS] ACFG [AWEIGHTS]",
         "train a generator that starts from noise",
-        "train.from_noise",
+        "train.run_from_noise",
         _ADVERSARIAL,
-        needs=("file",),
+        required_flags=("file",),
     ),
     "lsd test": Command(
         "CFG [WEIGHTS] [IMAGE]",
@@ -218,14 +235,14 @@ COMMANDS = {
         "generate.nightmare",
         (
             *("rounds", "iters", "rate", "range", "octaves", "thresh", "norm", "zoom", "rotate"),
-            *("prefix", "reconstruct", "momentum", "lambda", "smooth", "seed", *_PLAIN),
+            *("prefix", "reconstruct", "momentum", "lambda", "smooth", "seed", *_FP32_NETWORK),
         ),
         NIGHTMARE_FLAGS,
     ),
     "rnn train": Command(
         "CFG [WEIGHTS]",
         "train a recurrent network on a text",
-        "train.text",
+        "train.run_text",
         ("file", "tokenized", "backup", "b", "clear", "srand", "tensorboard", *_NETWORK),
         TEXT_FLAGS,
     ),
@@ -233,14 +250,14 @@ COMMANDS = {
         "CFG [WEIGHTS]",
         "write text",
         "generate.generate_text",
-        ("len", "temp", "seed", "srand", "tokens", *_PLAIN),
+        ("len", "temp", "seed", "srand", "tokens", *_FP32_NETWORK),
         TEXT_FLAGS,
     ),
     "rnn valid": Command(
         "CFG [WEIGHTS]",
         "bits a symbol and perplexity on a text",
         "generate.validate_text",
-        ("file", "tokenized", "seed", *_PLAIN),
+        ("file", "tokenized", "seed", *_FP32_NETWORK),
         TEXT_FLAGS,
     ),
     "cfg": Command(
@@ -261,30 +278,30 @@ COMMANDS = {
         "model.keep_first_layers",
         ("dialect",),
     ),
-    "pack": _weight_tool("store binary layers at one bit a weight", "pack"),
+    "pack": _make_weight_tool("store binary layers at one bit a weight", "pack"),
     "average": Command(
         "CFG OUT WEIGHTS...",
         "the mean of several weights files",
         "model.average",
         ("dialect",),
     ),
-    "denormalize": _weight_tool("fold batch norm into the weights", "denormalize"),
-    "reset": _weight_tool("the same, but for the unchanged cfg", "reset"),
-    "normalize": _weight_tool("add batch norm to the layers that lack it", "normalize"),
-    "rescale": _weight_tool("from inputs of -1 to 1 to inputs of 0 to 1", "rescale"),
-    "rgbgr": _weight_tool("swap the input's red and blue", "rgbgr"),
-    "ops": Command("CFG", "count floating-point operations", "model.ops"),
+    "denormalize": _make_weight_tool("fold batch norm into the weights", "denormalize"),
+    "reset": _make_weight_tool("the same, but for the unchanged cfg", "reset"),
+    "normalize": _make_weight_tool("add batch norm to the layers that lack it", "normalize"),
+    "rescale": _make_weight_tool("from inputs of -1 to 1 to inputs of 0 to 1", "rescale"),
+    "rgbgr": _make_weight_tool("swap the input's red and blue", "swap_red_and_blue"),
+    "ops": Command("CFG", "count floating-point operations", "model.count_operations"),
     "visualize": Command("CFG [WEIGHTS]", "draw the filters", "model.visualize", ("dialect",)),
     "explain": Command(
         "CFG [WEIGHTS]",
         "show each step of inference, its kernel, and why any is a fallback",
-        "model.explain",
+        "model.print_plan",
         ("batch", *_MODEL),
     ),
     "speed": Command(
         "CFG [N]",
         "time each step, and N whole forward passes (as many as fit in two seconds)",
-        "model.speed",
+        "model.measure_speed",
         ("batch", *_MODEL),
     ),
 }

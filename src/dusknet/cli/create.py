@@ -9,7 +9,8 @@ from typing import Unpack
 
 from dusknet.cli import train
 from dusknet.cli.cfg import SHIPPED
-from dusknet.cli.detector import mean_average_precision, test
+from dusknet.cli.detector import test
+from dusknet.cli.evaluate import measure_map
 from dusknet.cli.inputs import ModelFlags
 from dusknet.devices import choose_device
 from dusknet.errors import DusknetError, suggest_spelling
@@ -37,12 +38,10 @@ def new(
         template=cfg, weights=weights, names=Path(names) if names else None, name=name, seed=seed
     )
     created = create_project(Path(folder), options)
-    files, scoring = (
-        " ".join(_quote_for_shell(str(path)) for path in created.files),
-        "-map" if created.task == "detector" else "-topk",
-    )
+    files = " ".join(_quote_for_shell(str(path)) for path in created.files)
+    validate = "-map" if created.task == "detector" else "-topk"
     print(*created.notes, "\nNext:", sep="\n")
-    print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {scoring}")
+    print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {validate}")
 
 
 def _quote_for_shell(path: str) -> str:
@@ -53,18 +52,18 @@ def _quote_for_shell(path: str) -> str:
     return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
 
 
-def quickstart(folder: str | None = None, *, seed: int = 0, **model: Unpack[ModelFlags]) -> None:
-    choose_device(model.get("device"))  # fail before any file is written
+def quickstart(folder: str | None = None, *, seed: int = 0, **flags: Unpack[ModelFlags]) -> None:
+    choose_device(flags.get("device"))  # A wrong device must fail before any file is written.
     project = Path(folder) if folder else find_unused_folder()
     print(f"Drawing a data set in {project}", flush=True)
     write_project(project, seed)
     with chdir(project):
         _announce(f"train {DATA} {CFG} -map")
-        train.detector(DATA, CFG, map=True, seed=seed, **model)
+        train.run_detector(DATA, CFG, map=True, seed=seed, **flags)
         _announce(f"test {DATA} {CFG} {_WEIGHTS} {_SAMPLE}")
-        test(DATA, CFG, _WEIGHTS, _SAMPLE, **model)
+        test(DATA, CFG, _WEIGHTS, _SAMPLE, **flags)
         _announce(f"map {DATA} {CFG} {_WEIGHTS}")
-        mean_average_precision(DATA, CFG, _WEIGHTS, **model)
+        measure_map(DATA, CFG, _WEIGHTS, **flags)
     print(f"\nSee {project / 'predictions.jpg'} and {project / 'chart.png'}.")
     print(f"{project} is an ordinary Darknet project: the commands above work inside it.")
 

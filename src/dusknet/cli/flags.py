@@ -1,4 +1,4 @@
-"""Every flag, declared once."""
+"""The declarations of all flags. commands.py says which commands take each."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -17,10 +17,10 @@ from dusknet.formats.options import (
 class Flag:
     help: str = ""
     kind: Any = None
-    """The type of its value, as `parse_option` reads it. A switch has none."""
+    """The type of the flag's value, as `parse_option` reads it. A switch has none."""
     value_name: str = ""
     keyword: str = ""
-    """What the command's function calls it, if not by its name."""
+    """The command function's keyword for the flag, if that differs from the flag's name."""
 
 
 FLAGS = {
@@ -108,10 +108,10 @@ FLAGS = {
     "smooth": Flag("how far -reconstruct smooths, in pixels (1)", NonNegative, "N"),
 }
 
-# What some of those mean to one family of commands.
+# These replace the flags of the same names for one family of commands.
 TEXT_FLAGS = {
     "file": Flag("the text (train: data/shakespeare.txt; valid: standard input)", str, "FILE"),
-    "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "opening"),
+    "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "prompt"),
 }
 DEMO_FLAGS = {"prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P")}
 EXPORT_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}
@@ -121,13 +121,13 @@ YOLO_FLAGS = {"thresh": Flag("the lowest score that counts as a detection (0.2)"
 
 DEVICE_FLAGS = "device", "i", "gpus", "nogpu"
 
-# dusknet opens no windows and has no C code to debug, so these need no word.
+# These are ignored silently, because dusknet opens no windows and has no C code to debug.
 IGNORED_FLAGS = {
     **dict.fromkeys(("dont_show", "show", "fullscreen", "dontuse_opencv", "display"), Flag()),
     **dict.fromkeys(("benchmark", "benchmark_layers", "cuda_debug_sync"), Flag()),
     **dict.fromkeys(("avgframes", "avg", "w", "h", "fps"), Flag(kind=str)),
 }
-# Tutorials carry these, so the command goes on, with a warning.
+# These are not implemented. Tutorials use them, so a command warns and goes on.
 UNSUPPORTED_FLAGS = {
     "show_imgs": Flag(),
     **dict.fromkeys(("mjpeg_port", "json_port", "http_post_host", "chart"), Flag(kind=str)),

@@ -15,11 +15,11 @@ from torch import Tensor
 from dusknet.cli.inputs import (
     ModelFlags,
     Pictures,
-    open_engine,
-    open_network,
+    load_model,
     parse_layer_number,
     read_given_images,
     report_time,
+    warn_if_random,
 )
 from dusknet.data.resize import check_takes_images, to_input
 from dusknet.devices import choose_device, compute_on
@@ -31,6 +31,7 @@ from dusknet.inference.classifier import crop_centre
 from dusknet.inference.engine import Engine
 from dusknet.log import log
 from dusknet.model.layers.base import INPUT
+from dusknet.model.loading import load_network
 from dusknet.tasks.adversarial import interpolate_noise, sample_noise
 from dusknet.tasks.nightmare import NightmareOptions, amplify_features, reconstruct_image
 from dusknet.tasks.text import TextModel, read_symbols
@@ -39,8 +40,9 @@ from dusknet.viz.draw import tile_pictures
 from dusknet.viz.tensors import to_picture
 
 _OUT = "out"
-_STOPS, _STEPS_BETWEEN_STOPS = 21, 15
-_OPENING, _BYTES = "\n\n", 256
+_KEYFRAMES, _FRAMES_PER_KEYFRAME = 21, 15
+_DEFAULT_PROMPT = "\n\n"
+_BYTE_VALUES = 256
 
 
 def apply_generator(
@@ -49,12 +51,12 @@ def apply_generator(
     image: str | None = None,
     *,
     out: str = _OUT,
-    **model: Unpack[ModelFlags],
+    **flags: Unpack[ModelFlags],
 ) -> None:
-    engine = _generator(cfg, weights, model)
+    engine = _load_generator(cfg, weights, flags)
     check_takes_images(engine.net)
-    s = engine.net.settings
-    _transform(engine, lambda x: crop_centre(x, (s.width, s.height))[0], image, out)
+    size = engine.net.settings.width, engine.net.settings.height
+    _transform(engine, lambda x: crop_centre(x, size)[0], image, out)
 
 
 def sample_generator(
@@ -64,13 +66,12 @@ def sample_generator(
     count: int = 1,
     out: str = _OUT,
     seed: int | None = None,
-    **model: Unpack[ModelFlags],
+    **flags: Unpack[ModelFlags],
 ) -> None:
-    engine = _generator(cfg, weights, model)
-    pictures = [*map(to_picture, engine(_noise(engine, count, seed))[0])]
-    write_image(
-        f"{out}.jpg", tile_pictures(pictures, round(count**0.5)) if count > 1 else pictures[0]
-    )
+    engine = _load_generator(cfg, weights, flags)
+    pictures = [*map(to_picture, engine(_sample_inputs(engine, count, seed))[0])]
+    sheet = tile_pictures(pictures, round(count**0.5)) if count > 1 else pictures[0]
+    write_image(f"{out}.jpg", sheet)
     print(f"Wrote {out}.jpg")
 
 
@@ -80,11 +81,11 @@ def interpolate(
     *,
     out: str = _OUT,
     seed: int | None = None,
-    **model: Unpack[ModelFlags],
+    **flags: Unpack[ModelFlags],
 ) -> None:
-    engine = _generator(cfg, weights, model)
-    legs = interpolate_noise(_noise(engine, _STOPS, seed), _STEPS_BETWEEN_STOPS)
-    for number, image in enumerate(chain.from_iterable(engine(leg)[0] for leg in legs), 1):
+    engine = _load_generator(cfg, weights, flags)
+    batches = interpolate_noise(_sample_inputs(engine, _KEYFRAMES, seed), _FRAMES_PER_KEYFRAME)
+    for number, image in enumerate(chain.from_iterable(engine(x)[0] for x in batches), 1):
         write_image(f"{out}{number:05}.jpg", to_picture(image))
     print(f"Wrote {out}00001.jpg to {out}{number:05}.jpg")
 
@@ -95,13 +96,13 @@ def enlarge(
     image: str | None = None,
     *,
     out: str = _OUT,
-    **model: Unpack[ModelFlags],
+    **flags: Unpack[ModelFlags],
 ) -> None:
-    net = open_network(cfg, weights, model.get("dialect"))
-    check_takes_images(net)
+    engine = load_model(cfg, weights, flags).engine
+    check_takes_images(net := engine.net)
     if (last := net.shapes[len(net.layers) - 1]).channels not in (1, 3):
         raise net.layers[-1].section.error(f"the last layer makes {last}, which is no image")
-    _transform(open_engine(net, model).for_still_images(), lambda x: x, image, out)
+    _transform(engine.for_still_images(), lambda x: x, image, out)
 
 
 def _transform(
@@ -118,12 +119,13 @@ def _transform(
             pictures.save_in_folder(picture, Path(path.name))
 
 
-def _generator(cfg: str, weights: str | None, model: ModelFlags) -> Engine:
-    net = open_network(cfg, weights, model.get("dialect"))
-    return open_engine(net, model, [find_image_layer(net)]).for_still_images()
+def _load_generator(cfg: str, weights: str | None, flags: ModelFlags) -> Engine:
+    """Return an engine that stops at the layer whose output is the generated image."""
+    whole = load_model(cfg, weights, flags).engine
+    return Engine(whole.net, whole.target, [find_image_layer(whole.net)]).for_still_images()
 
 
-def _noise(engine: Engine, count: int, seed: int | None) -> Tensor:
+def _sample_inputs(engine: Engine, count: int, seed: int | None) -> Tensor:
     if seed is not None:
         torch.manual_seed(seed)
     return sample_noise(count, engine.net.shapes[INPUT], torch.device("cpu"))
@@ -141,21 +143,21 @@ def nightmare(
     seed: int = 0,
     device: str | None = None,
     dialect: str | None = None,
-    **recipe: Any,
+    **flags: Any,
 ) -> None:
-    net, where = open_network(cfg, weights, dialect), choose_device(device)
+    net, where = load_network(cfg, weights, dialect), choose_device(device)
     check_takes_images(net)
     net.eval().requires_grad_(False).to(where).set_time_steps(1)
-    dream = NightmareOptions(layer=parse_layer_number(layer, net), **recipe)
+    options = NightmareOptions(layer=parse_layer_number(layer, net), **flags)
     _, path, pixels = next(read_given_images(image))
     make_folder(Path(prefix))
     random.seed(seed)
     torch.manual_seed(seed)
     x = to_input(pixels, net.settings.channels, where)
-    results = (reconstruct_image if reconstruct else amplify_features)(net, x, dream)
+    results = (reconstruct_image if reconstruct else amplify_features)(net, x, options)
     with compute_on(where):
         for number, result in enumerate(islice(results, rounds)):
-            stem = f"{path.name.partition('.')[0]}_{net.base_name}_{dream.layer}_{number:06}"
+            stem = f"{path.name.partition('.')[0]}_{net.base_name}_{options.layer}_{number:06}"
             write_image(Path(prefix, f"{stem}.jpg"), to_picture(result[0]))
             print(number, Path(prefix, stem), flush=True)
 
@@ -166,25 +168,27 @@ def generate_text(
     *,
     length: int = 1000,
     temp: float = 0.7,
-    opening: str = _OPENING,
+    prompt: str = _DEFAULT_PROMPT,
     seed: int | None = None,
     tokens: str | None = None,
     device: str | None = None,
     dialect: str | None = None,
 ) -> None:
-    model = TextModel(open_network(cfg, weights, dialect), choose_device(device))
+    model = _load_text_model(cfg, weights, dialect, device)
     if tokens:
         words = read_names(tokens, model.symbols)
-        spelled, start = [f"{word} ".encode() for word in words], _as_tokens(opening, words, tokens)
-    elif model.symbols <= _BYTES:
-        spelled, start = [bytes([n]) for n in range(_BYTES)], _as_symbols(opening, model)
+        spellings = [f"{word} ".encode() for word in words]
+        start = _encode_tokens(prompt, words, tokens)
+    elif model.symbols <= _BYTE_VALUES:
+        spellings = [bytes([n]) for n in range(_BYTE_VALUES)]
+        start = _encode_bytes(prompt, model)
     else:
         raise DusknetError(f"has {model.symbols} symbols, so -tokens must name them", cfg)
     if seed is not None:
         torch.manual_seed(seed)
     sys.stdout.flush()
     for symbol in chain(start.tolist(), islice(model.generate(start, temp), length)):
-        sys.stdout.buffer.write(spelled[symbol])
+        sys.stdout.buffer.write(spellings[symbol])
         sys.stdout.buffer.flush()
     print()
 
@@ -195,11 +199,11 @@ def validate_text(
     *,
     file: str | None = None,
     tokenized: bool = False,
-    opening: str = _OPENING,
+    prompt: str = _DEFAULT_PROMPT,
     device: str | None = None,
     dialect: str | None = None,
 ) -> None:
-    model = TextModel(open_network(cfg, weights, dialect), choose_device(device))
+    model = _load_text_model(cfg, weights, dialect, device)
     if tokenized and not file:
         raise DusknetError("-tokenized needs -file")
     if file:
@@ -209,8 +213,8 @@ def validate_text(
     if len(text) < 2:
         raise DusknetError("has no text to score", file or "the input")
     if not tokenized:
-        model.read(_as_symbols(opening, model))
-    elif opening != _OPENING:
+        model.read(_encode_bytes(prompt, model))
+    elif prompt != _DEFAULT_PROMPT:
         log.warning("-seed has no effect with -tokenized")
     words = np.arange(1, len(text)) if tokenized else 1 + np.isin(text[1:], [*b" \t\n"]).cumsum()
     for symbols, bits in model.accumulate_cross_entropy(text):
@@ -221,11 +225,19 @@ def validate_text(
         )
 
 
-def _as_symbols(opening: str, model: TextModel) -> Tensor:
-    return torch.tensor(bytes_as_symbols(os.fsencode(opening), model.symbols, "-seed"))
+def _load_text_model(
+    cfg: str, weights: str | None, dialect: str | None, device: str | None
+) -> TextModel:
+    net = load_network(cfg, weights, dialect)
+    warn_if_random(weights)
+    return TextModel(net, choose_device(device))
 
 
-def _as_tokens(opening: str, words: list[str], listing: str) -> Tensor:
-    if unknown := [word for word in opening.split() if word not in words]:
+def _encode_bytes(prompt: str, model: TextModel) -> Tensor:
+    return torch.tensor(bytes_as_symbols(os.fsencode(prompt), model.symbols, "-seed"))
+
+
+def _encode_tokens(prompt: str, words: list[str], listing: str) -> Tensor:
+    if unknown := [word for word in prompt.split() if word not in words]:
         raise DusknetError(f"has no token {unknown[0]}, which -seed holds", listing)
-    return torch.tensor([words.index(word) for word in opening.split()] or [0])
+    return torch.tensor([words.index(word) for word in prompt.split()] or [0])

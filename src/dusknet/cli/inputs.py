@@ -1,17 +1,18 @@
-"""The models and images that a command's arguments name."""
+"""The models and images that a command's arguments name, and the pictures made from them."""
 
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader, TextIOWrapper, UnsupportedOperation
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple, TypedDict, Unpack
+from typing import Literal, TypedDict
 
 from PIL import Image
 
+from dusknet.api.model import Model, load
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import find_path, make_folder
@@ -19,76 +20,57 @@ from dusknet.formats.images import Pixels, read_image, write_image
 from dusknet.formats.lists import list_images, read_names
 from dusknet.formats.overwrite import DistinctPaths, record_input
 from dusknet.formats.text import unquote
-from dusknet.graph.compile import Target
-from dusknet.inference.detector import Detector, get_head_options
-from dusknet.inference.engine import Engine
-from dusknet.kernels.specs import PadValue
 from dusknet.log import log, replace_controls
-from dusknet.model.dialect import Dialect
-from dusknet.model.layers.class_tree import TREE_THRESHOLD
 from dusknet.model.network import Network
 
 _PROMPT = "Enter Image Path: "
-_SIGNATURE = b"dusknet"  # The JPEG comment that marks a picture as a result.
+_SIGNATURE = b"dusknet"  # This JPEG comment marks a picture as a result, and not a user's photo.
 
 
 class ModelFlags(TypedDict, total=False):
+    """The flags that are passed on to `dusknet.load`."""
+
     device: str
     precision: str
     dialect: str
-    xnor_padding: PadValue
+    xnor_padding: Literal[0, -1]
 
 
-class Project(NamedTuple):
-    data: DataFile
-    names: list[str]
-    detector: Detector
-    dialect: Dialect
+def load_model(cfg: str, weights: str | None, flags: ModelFlags) -> Model:
+    model = load(cfg, weights, **flags)
+    warn_if_random(weights)
+    return model
 
 
-def open_project(
-    data: str,
-    cfg: str,
-    weights: str | None,
-    hier: float = TREE_THRESHOLD,
-    **flags: Unpack[ModelFlags],
-) -> Project:
-    data_file, net = DataFile(data), open_network(cfg, weights, flags.get("dialect"))
-    net.check_tree_options(hier)
-    names = read_names(data_file.file("names"), get_head_options(net).classes)
-    return Project(data_file, names, Detector(open_engine(net, flags)), net.dialect)
+def load_detector(data: DataFile, cfg: str, weights: str | None, flags: ModelFlags) -> Model:
+    model = load_model(cfg, weights, flags)
+    classes = model.detector.classes
+    model.names = read_names(data.file("names"), classes)
+    return model
 
 
-def open_network(cfg: str, weights: str | None, dialect: str | None) -> Network:
-    net = Network.from_cfg(cfg, dialect)
+def warn_if_random(weights: str | None) -> None:
     if weights is None:
         log.warning("no weights were given, so the network's are random")
-    else:
-        net.load_weights(weights)
-    return net
 
 
-def open_engine(net: Network, flags: ModelFlags, outputs: Sequence[int] = ()) -> Engine:
-    chosen = flags.get("device"), flags.get("precision"), flags.get("xnor_padding", 0)
-    return Engine(net, Target.chosen(*chosen), outputs)
-
-
-def parse_layer_number(written: str, net: Network) -> int:
-    if not written.isdecimal() or int(written) >= len(net.layers):
-        cause = f"has the layers 0 to {len(net.layers) - 1}, so LAYER cannot be {written}"
+def parse_layer_number(text: str, net: Network) -> int:
+    if not text.isdecimal() or int(text) >= len(net.layers):
+        cause = f"has the layers 0 to {len(net.layers) - 1}, so LAYER cannot be {text}"
         raise DusknetError(cause, net.net_section.path)
-    return int(written)
+    return int(text)
 
 
 class Pictures:
     """Writes a picture for each of a command's images.
 
-    It goes to NAME.jpg, as in Darknet. The images of a folder each get one in the folder NAME.
+    As in Darknet, each picture replaces NAME.jpg. The images of a folder get one each in
+    the folder NAME instead.
     """
 
     def __init__(self, name: str, source: str | None, named_by_user: bool) -> None:
         self.folder, self._latest = Path(name), Path(f"{name}.jpg")
-        self._source_folder = source if source and is_folder(source) else None
+        self._source_folder = source if source and _is_folder(source) else None
         self._paths = DistinctPaths()
         if named_by_user and source is None and not _is_absent_or_a_result(self._latest):
             cause = "would be lost, and may be among the images to come; name another output"
@@ -106,7 +88,7 @@ class Pictures:
         _write_result(path, picture)
 
     def is_latest(self, path: Path) -> bool:
-        """Whether that file is NAME.jpg, holding a result."""
+        """Whether `path` is NAME.jpg, and holds a picture that dusknet drew."""
         return os.path.realpath(path) == os.path.realpath(self._latest) and (
             path.exists() and _is_absent_or_a_result(path)
         )
@@ -120,13 +102,14 @@ def _write_result(path: Path, picture: Image.Image) -> None:
 def read_given_images(
     image: str | None, pictures: Pictures | None = None
 ) -> Iterator[tuple[str, Path, Pixels]]:
-    """Yield each image's path as written, its path as found, and its pixels.
+    """Read an image, a folder of images, or else the paths on standard input.
 
-    Unreadable images are an error only at the end. The command's own `pictures` are left out.
+    Yields each image's path as written, its resolved path, and its pixels. Unreadable images are
+    an error only at the end. The command's own `pictures` are left out.
     """
     unreadable = 0
-    in_folder = _list_folder(Path(image), pictures) if image and is_folder(image) else []
-    for name in in_folder or ([image] if image else _asked_for_paths()):
+    in_folder = _list_folder(Path(image), pictures) if image and _is_folder(image) else []
+    for name in in_folder or ([image] if image else _prompt_for_paths()):
         path = find_path(name, beside=Path())
         try:
             if not image and pictures and pictures.is_latest(path):
@@ -144,8 +127,8 @@ def read_given_images(
         raise DusknetError(f"{unreadable} of the images could not be read")
 
 
-def is_folder(name: str) -> bool:
-    return os.path.isdir(name)  # noqa: PTH112  (Path.is_dir raises on an overlong name)
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(name)  # noqa: PTH112  (Path.is_dir raises on an overlong name.)
 
 
 @contextmanager
@@ -176,10 +159,10 @@ def _list_folder(folder: Path, pictures: Pictures | None) -> list[str]:
     return [*map(str, images)]
 
 
-def _asked_for_paths() -> Iterator[str]:
+def _prompt_for_paths() -> Iterator[str]:
     print(_PROMPT, end="", flush=True)
     if isinstance(sys.stdin, TextIOWrapper) and isinstance(sys.stdin.buffer, BufferedReader):
-        with suppress(UnsupportedOperation):  # it has been read from
+        with suppress(UnsupportedOperation):  # The encoding is fixed once reading has begun.
             encoding = json.detect_encoding(sys.stdin.buffer.peek())
             sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
     for line in sys.stdin:

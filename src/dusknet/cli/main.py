@@ -21,25 +21,25 @@ from dusknet.training.signals import ExitOnSignal
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-# What printing raises on a full disk, a terminal that has gone, or a descriptor that is closed.
+# Printing raises these on a full disk, a terminal that has gone, or a closed descriptor.
 _OUTPUT_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF
-# PyTorch's words on a GPU, on Linux and macOS, on Windows, and for a size that is absurd.
+# PyTorch's messages for a GPU, for Linux and macOS, for Windows, and for an overflowing size.
 _OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory|size calculation overflowed"
 
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a progress bar swaps it.
-        kind = "warning: " * (record.levelno >= logging.WARNING)
-        with suppress(OSError):  # a lost warning must not end a run
-            print(f"dusknet: {kind}{replace_controls(record.getMessage())}", file=sys.stderr)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # A warning that cannot be printed must not end a run.
+            print(f"dusknet: {prefix}{replace_controls(record.getMessage())}", file=sys.stderr)
 
 
 def program() -> int:
-    """`main` in a process of its own.
+    """Run `main` as the `dusknet` program, with little garbage collection.
 
-    Looking for garbage among PyTorch's and Numba's objects, as they are imported and again at the
-    exit, would take a quarter of a short command's time.
+    Collecting among PyTorch's and Numba's many objects, as they are imported and again at exit,
+    would take a quarter of a short command's time.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = main()
@@ -53,9 +53,10 @@ def main(argv: list[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(printer)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Windows would write a file or pipe in a code page that lacks most scripts.
+        # Windows would write a file or pipe in a code page that lacks most scripts. Elsewhere, a
+        # class name that the terminal cannot show must not end the command.
         encoding = "utf-8" if sys.platform == "win32" else None
-        sys.stdout.reconfigure(encoding=encoding, errors="replace")  # A name must not end a run.
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")
     try:
         _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -70,9 +71,9 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("dusknet: interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except SystemExit as ending:  # a run that SIGTERM has stopped, or whose leader tells why
-        return int(ending.code or 0)
-    except BrokenPipeError:  # `| head`
+    except SystemExit as stop:  # A signal stopped the command, or rank 0 has printed the error.
+        return int(stop.code or 0)
+    except BrokenPipeError:  # The reader has gone, as with `| head`.
         _discard_output()
         return _PIPE_CLOSED
     except OSError as error:
@@ -95,7 +96,7 @@ def _open_closed_streams() -> None:
 
 
 def _discard_output() -> None:
-    """Or Python would complain of it once more as it exits."""
+    """Send standard output to the null device, so that flushing it at exit does not fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -104,7 +105,7 @@ def _run(argv: list[str]) -> None:
         print(f"dusknet {__version__}")
     elif not argv or argv[0] == "help" or argv[-1] == "-h" or {"--help", "-help"} & set(argv):
         name = find_command([word for word in argv if word != "help" and word[:1] != "-"])
-        print(format_command_help(name) if name else format_overview())
+        print(_format_command_help(name) if name else _format_overview())
     else:
         call = parse(argv)
         module, function = call.command.function.split(".")
@@ -121,23 +122,23 @@ def _run(argv: list[str]) -> None:
             work(*call.arguments, **call.flags)
 
 
-def format_overview() -> str:
+def _format_overview() -> str:
     rows = {name: command.summary for name, command in COMMANDS.items()}
     return (
         "dusknet: Darknet for Python, and far faster\n\n"
-        f"usage: dusknet COMMAND ARGUMENTS [flags]\n\n{_table(rows)}\n\n"
+        f"usage: dusknet COMMAND ARGUMENTS [flags]\n\n{_format_table(rows)}\n\n"
         "`dusknet COMMAND --help` lists a command's arguments and flags."
     )
 
 
-def format_command_help(name: str) -> str:
+def _format_command_help(name: str) -> str:
     command = COMMANDS[name]
-    flags = {each: command.flag(each) for each in command.flags}
+    flags = {each: command.get_flag(each) for each in command.flags}
     rows = {f"-{each} {flag.value_name}": flag.help for each, flag in flags.items()}
     usage = f"usage: dusknet {name} {command.arguments} [flags]"
-    return f"{usage}\n\n{command.summary}\n\n{_table(rows)}".rstrip()
+    return f"{usage}\n\n{command.summary}\n\n{_format_table(rows)}".rstrip()
 
 
-def _table(rows: dict[str, str]) -> str:
+def _format_table(rows: dict[str, str]) -> str:
     width = max(map(len, rows), default=0)
     return "\n".join(f"  {key:{width}}  {text}" for key, text in rows.items())

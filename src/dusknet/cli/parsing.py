@@ -1,4 +1,7 @@
-"""Darknet's command line: flags have one dash and may stand anywhere, unlike argparse's."""
+"""Parsing Darknet's command line, whose flags have one dash and may stand anywhere.
+
+argparse cannot do this job, because it would read a typing mistake such as `-clera` as `-c lera`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +13,7 @@ from dusknet.formats.options import parse_option
 from dusknet.log import log
 
 _KNOWN_FLAGS = FLAGS | IGNORED_FLAGS | UNSUPPORTED_FLAGS
-_LEFT_OUT = "-"
+_NO_WEIGHTS = "-"
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ def parse(argv: list[str]) -> Call:
     words, given = _split(argv)
     name = find_command(words)
     if name is None:
-        raise _unknown_command(words)
+        raise _report_unknown_command(words)
     command, arguments = COMMANDS[name], words[len(name.split()) :]
 
     usage, expected = f"usage: dusknet {name} {command.arguments}", command.arguments.split()
@@ -36,23 +39,22 @@ def parse(argv: list[str]) -> Call:
     if spare := arguments[len(expected) :]:
         log.warning(f"spare words are ignored: {' '.join(spare)}")
     kept = [
-        None if word == _LEFT_OUT and place.endswith("WEIGHTS]") else word
-        for word, place in zip(arguments, expected, strict=False)
+        None if word == _NO_WEIGHTS and placeholder.endswith("WEIGHTS]") else word
+        for word, placeholder in zip(arguments, expected, strict=False)
     ]
-    return Call(command, kept, _with_one_device_flag(_flags(name, given), command.trains))
+    return Call(command, kept, _merge_device_flags(_parse_flags(name, given), command.trains))
 
 
-def _flags(name: str, given: dict[str, str]) -> dict[str, Any]:
+def _parse_flags(name: str, given: dict[str, str]) -> dict[str, Any]:
     command, flags = COMMANDS[name], {}
-    for each in command.needs:
+    for each in command.required_flags:
         if each not in given:
-            raise DusknetError(f"-{each} is missing: {command.flag(each).help}")
+            raise DusknetError(f"-{each} is missing: {command.get_flag(each).help}")
     for each, text in given.items():
         if each in command.flags:
-            flag = command.flag(each)
-            flags[flag.keyword or each.lower()] = (
-                _value(each, text, flag.kind) if flag.kind else True
-            )
+            flag = command.get_flag(each)
+            value = _parse_value(each, text, flag.kind) if flag.kind else True
+            flags[flag.keyword or each.lower()] = value
         elif each not in IGNORED_FLAGS:
             log.warning(f"-{each} has no effect on `dusknet {name}`")
     return flags
@@ -63,11 +65,12 @@ def find_command(words: list[str]) -> str | None:
 
 
 def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Separate the positional words from the flags and their values."""
     words: list[str] = []
     flags: dict[str, str] = {}
     rest = iter(argv)
     for word in rest:
-        if not word.startswith("-") or word == _LEFT_OUT or word[1:].isdigit():
+        if not word.startswith("-") or word == _NO_WEIGHTS or word[1:].isdigit():
             words.append(word)
             continue
         name, _, attached = word.lstrip("-").partition("=")
@@ -85,7 +88,7 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     return words, flags
 
 
-def _value(name: str, text: str, kind: Any) -> Any:
+def _parse_value(name: str, text: str, kind: Any) -> Any:
     if kind is not str and not text.strip(", "):
         raise DusknetError(f"-{name} needs a value")
     try:
@@ -94,8 +97,8 @@ def _value(name: str, text: str, kind: Any) -> Any:
         raise DusknetError(f"-{name} {text} {error}") from None
 
 
-def _with_one_device_flag(flags: dict[str, Any], trains: bool) -> dict[str, Any]:
-    """Or, to train on several GPUs, with those."""
+def _merge_device_flags(flags: dict[str, Any], trains: bool) -> dict[str, Any]:
+    """Replace -i, -nogpu and -gpus by `device`. Only training on several GPUs keeps `gpus`."""
     gpus = flags.pop("gpus", ())
     if len(set(gpus)) < len(gpus):
         raise DusknetError("-gpus names a GPU twice")
@@ -112,7 +115,7 @@ def _with_one_device_flag(flags: dict[str, Any], trains: bool) -> dict[str, Any]
     return flags
 
 
-def _unknown_command(words: list[str]) -> DusknetError:
+def _report_unknown_command(words: list[str]) -> DusknetError:
     grouped = any(name.startswith(f"{words[0]} ") for name in COMMANDS) if words else False
     typed = " ".join(words[:2] if grouped else words[:1])
     if typed in DARKNETS_OTHER_COMMANDS:

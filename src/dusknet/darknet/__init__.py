@@ -41,7 +41,7 @@ from dusknet.darknet.networks import (
 
 
 def free_image(*_: object) -> None:
-    """Python frees what is no longer used."""
+    """Do nothing, because Python frees memory itself."""
 
 
 free_network_ptr = free_detections = free_batch_detections = free_ptrs = free_image

@@ -1,4 +1,4 @@
-"""Darknet's detections, as records and as tuples."""
+"""The detections of darknet.py, and its functions that filter, print and draw them."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ Colour = tuple[int, int, int]
 
 
 class BOX(NamedTuple):
-    """The centre and the size."""
+    """A box, given by its centre and its size."""
 
     x: float
     y: float
@@ -40,38 +40,38 @@ class Record:
 
 
 def do_nms_sort(dets: Sequence[Record], total: int, classes: int, thresh: float) -> None:
-    """Within each class."""
+    """Apply NMS within each class, by setting the suppressed scores to 0."""
     if records := dets[:total]:
         scores = torch.from_numpy(np.stack([record.prob[:classes] for record in records]))
-        rows, kinds = scores.nonzero(as_tuple=True)
-        kept = nms(_boxes(records)[rows], scores[rows, kinds], kinds, thresh)
-        for lost in {*range(len(rows))} - {*kept.tolist()}:
-            records[int(rows[lost])].prob[int(kinds[lost])] = 0
+        rows, class_ids = scores.nonzero(as_tuple=True)
+        kept = nms(_stack_boxes(records)[rows], scores[rows, class_ids], class_ids, thresh)
+        for suppressed in {*range(len(rows))} - {*kept.tolist()}:
+            records[int(rows[suppressed])].prob[int(class_ids[suppressed])] = 0
 
 
 def do_nms_obj(dets: Sequence[Record], total: int, classes: int, thresh: float) -> None:
-    """By objectness, whatever the class."""
+    """Apply class-agnostic NMS by objectness, by setting the suppressed scores to 0."""
     if records := dets[:total]:
         scores = torch.tensor([record.objectness for record in records])
-        kept = nms(_boxes(records), scores, torch.zeros(len(records)), thresh)
-        for lost in {*range(len(records))} - {*kept.tolist()}:
-            records[lost].objectness = records[lost].prob[:] = 0
+        kept = nms(_stack_boxes(records), scores, torch.zeros(len(records)), thresh)
+        for suppressed in {*range(len(records))} - {*kept.tolist()}:
+            records[suppressed].objectness = records[suppressed].prob[:] = 0
 
 
 def remove_negatives(
     detections: Sequence[Record], class_names: Sequence[Name], num: int
 ) -> list[tuple[Name, float, Box]]:
     return [
-        (class_names[kind], float(record.prob[kind]), record.bbox[:])
+        (class_names[class_id], float(record.prob[class_id]), record.bbox[:])
         for record in detections[:num]
-        for kind in np.flatnonzero(record.prob[: len(class_names)]).tolist()
+        for class_id in np.flatnonzero(record.prob[: len(class_names)]).tolist()
     ]
 
 
 def remove_negatives_faster(
     detections: Sequence[Record], class_names: Sequence[Name], num: int
 ) -> list[tuple[Name, float, Box]]:
-    """Only each box's best class."""
+    """Like `remove_negatives`, but list only each box's best class."""
     return [
         (class_names[record.best_class_idx], float(record.prob.max()), record.bbox[:])
         for record in detections[:num]
@@ -80,12 +80,12 @@ def remove_negatives_faster(
 
 
 def decode_detection(detections: Sequence[tuple[Any, float, Box]]) -> list[tuple[str, str, Box]]:
-    """The confidence becomes a string in percent."""
+    """Turn each confidence into a string in percent."""
     return [(str(name), str(round(100 * score, 2)), box) for name, score, box in detections]
 
 
 def bbox2points(bbox: Box) -> tuple[int, ...]:
-    """Left, top, right and bottom."""
+    """Return a box's left, top, right and bottom, in whole pixels."""
     return tuple(
         round(bbox[axis] + side * bbox[2 + axis]) for side in (-0.5, 0.5) for axis in (0, 1)
     )
@@ -107,13 +107,13 @@ def draw_boxes(
 
 
 def print_detections(detections: Sequence[tuple[str, str, Box]], coordinates: bool = False) -> None:
-    """As in Darknet, `left_x` and `top_y` are the centre."""
-    place = (
+    """Print the detections. As in Darknet, `left_x` and `top_y` are really the centre."""
+    box_format = (
         "    (left_x: {:.0f}   top_y:  {:.0f}   width:   {:.0f}   height:  {:.0f})" * coordinates
     )
-    lines = (f"{name}: {percent}%{place.format(*box)}" for name, percent, box in detections)
+    lines = (f"{name}: {percent}%{box_format.format(*box)}" for name, percent, box in detections)
     print("\nObjects:", *lines, sep="\n")
 
 
-def _boxes(records: Sequence[Record]) -> torch.Tensor:
+def _stack_boxes(records: Sequence[Record]) -> torch.Tensor:
     return torch.tensor([record.bbox for record in records])

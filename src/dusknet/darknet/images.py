@@ -1,4 +1,4 @@
-"""Darknet's images: planar RGB floats from 0 to 1."""
+"""The images of darknet.py, which are planar RGB floats from 0 to 1."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _Floats = ctypes.POINTER(ctypes.c_float)
 
 
 class IMAGE(ctypes.Structure):
-    """A C structure, because scripts build their own around a NumPy array's pointer."""
+    """This is a C structure, because scripts build their own around a NumPy array's pointer."""
 
     _fields_ = (*((side, ctypes.c_int) for side in "whc"), ("data", _Floats))
 
@@ -25,34 +25,36 @@ def make_image(w: int, h: int, c: int) -> IMAGE:
 
 
 def copy_image_from_bytes(image: IMAGE, data: bytes | ctypes.c_char_p) -> None:
-    """From interleaved 8-bit pixels."""
+    """Fill the image from interleaved 8-bit pixels."""
     needed = image.w * image.h * image.c
     raw = ctypes.string_at(data, needed) if isinstance(data, ctypes.c_char_p) else data
     if len(pixels := np.frombuffer(raw, np.uint8)) != needed:
         shape = f"{image.w} x {image.h} x {image.c}"
         raise DusknetError(f"an image of {shape} takes {needed} bytes, not {len(pixels)}")
-    planes(image)[0] = torch.from_numpy(
+    view_as_tensor(image)[0] = torch.from_numpy(
         pixels.reshape(image.h, image.w, -1).transpose(2, 0, 1) / 255
     )
 
 
 def load_image(path: StrPath | bytes, w: int = 0, h: int = 0) -> IMAGE:
     x = to_input(read_image(os.fsdecode(path)), 3, torch.device("cpu"))
-    return _holding(Resize((w, h), (w, h)).apply(x) if w and h else x)
+    return _copy_to_image(Resize((w, h), (w, h)).apply(x) if w and h else x)
 
 
 def letterbox_image(image: IMAGE, w: int, h: int) -> IMAGE:
-    return _holding(Resize.of((image.w, image.h), (w, h), letter_box=True).apply(planes(image)))
+    return _copy_to_image(
+        Resize.of((image.w, image.h), (w, h), letter_box=True).apply(view_as_tensor(image))
+    )
 
 
-def planes(image: IMAGE, shape: tuple[int, ...] | None = None) -> Tensor:
-    """A view of its floats: (1, c, h, w), unless it holds a batch of that shape."""
+def view_as_tensor(image: IMAGE, shape: tuple[int, ...] | None = None) -> Tensor:
+    """View the image's floats as (1, c, h, w), or as `shape` if it holds a batch."""
     return torch.from_numpy(
         np.ctypeslib.as_array(image.data, shape or (1, image.c, image.h, image.w))
     )
 
 
-def _holding(x: Tensor) -> IMAGE:
+def _copy_to_image(x: Tensor) -> IMAGE:
     image = make_image(*x.shape[:0:-1])
-    planes(image).copy_(x)
+    view_as_tensor(image).copy_(x)
     return image

@@ -1,4 +1,4 @@
-"""Darknet's networks, which remember their latest output."""
+"""The functions of darknet.py that load and run networks."""
 
 import os
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.api.model import load
 from dusknet.darknet.boxes import (
     BOX,
     Box,
@@ -20,15 +21,12 @@ from dusknet.darknet.boxes import (
     do_nms_sort,
     remove_negatives,
 )
-from dusknet.darknet.images import IMAGE, load_image, planes
+from dusknet.darknet.images import IMAGE, load_image, view_as_tensor
 from dusknet.data.resize import Resize, unletterbox_boxes
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.text import read_lines
-from dusknet.graph.compile import Target
 from dusknet.inference.detector import get_head_options
-from dusknet.inference.engine import Engine
-from dusknet.model import loading
 from dusknet.model.layers.base import INPUT
 
 AnyPath = StrPath | bytes
@@ -45,13 +43,16 @@ class BatchEntry(NamedTuple):
 
 
 class Net:
+    """A loaded network. Like Darknet's, it remembers its latest outputs for `get_network_boxes`."""
+
     device: str | None = None
-    """Of those that are loaded from now on."""
+    """The device of the networks that are loaded from now on, which `set_gpu` chooses."""
 
     def __init__(self, cfg: AnyPath, weights: AnyPath | None) -> None:
-        net = loading.load_network(os.fsdecode(cfg), os.fsdecode(weights) if weights else None)
-        self.engine = Engine(net, Target.chosen(self.device)).for_still_images()
-        self.size = net.settings.width, net.settings.height
+        weights_path = os.fsdecode(weights) if weights else None
+        model = load(os.fsdecode(cfg), weights_path, device=self.device)
+        self.engine = model.engine.for_still_images()
+        self.size = self.engine.net.settings.width, self.engine.net.settings.height
         self._this_thread = local()
         self._latest_outputs: list[Tensor] = []
 
@@ -59,11 +60,11 @@ class Net:
         outputs = self._this_thread.outputs = self._latest_outputs = self.engine(x)
         return outputs[-1].flatten().numpy(force=True)
 
-    def records(
+    def decode(
         self, size: tuple[int, int], thresh: float, relative: bool, letter_box: bool
     ) -> list[list[Record]]:
-        """For each image of this thread's latest run, or of any thread's if it has made none."""
-        get_head_options(self.engine.net)
+        """Decode the boxes of this thread's latest run, or of any thread's if it has made none."""
+        get_head_options(self.engine.net)  # This raises if the network is no detector.
         outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
         if not outputs:
             raise DusknetError("there are no boxes before the first predict_image")
@@ -86,7 +87,7 @@ def set_gpu(n: int) -> None:
 
 
 def init_cpu() -> None:
-    """Nothing needs setting up."""
+    """Do nothing, because dusknet needs no setting up."""
 
 
 def load_net(cfg: AnyPath, weights: AnyPath | None, clear: int = 0) -> Net:
@@ -94,7 +95,7 @@ def load_net(cfg: AnyPath, weights: AnyPath | None, clear: int = 0) -> Net:
 
 
 def load_net_custom(cfg: AnyPath, weights: AnyPath | None, clear: int = 0, batch: int = 1) -> Net:
-    """Any batch runs, whatever `batch` says."""
+    """Load a network. It runs batches of any size, so `batch` is ignored."""
     return Net(cfg, weights)
 
 
@@ -122,11 +123,13 @@ def network_height(net: Net) -> int:
 
 
 def predict_image(net: Net, image: IMAGE) -> NDArray[np.float32]:
-    return net.run(Resize(net.size, net.size).apply(planes(image)))
+    return net.run(Resize(net.size, net.size).apply(view_as_tensor(image)))
 
 
 def predict_image_letterbox(net: Net, image: IMAGE) -> NDArray[np.float32]:
-    return net.run(Resize.of((image.w, image.h), net.size, letter_box=True).apply(planes(image)))
+    return net.run(
+        Resize.of((image.w, image.h), net.size, letter_box=True).apply(view_as_tensor(image))
+    )
 
 
 def get_network_boxes(
@@ -140,9 +143,9 @@ def get_network_boxes(
     num: Any,
     letter: int = 0,
 ) -> list[Record]:
-    """`num` points to an integer, which is set to their count."""
+    """Return the boxes of the latest prediction, and store their count through the pointer `num`."""
     net.engine.net.check_tree_options(hier, map)
-    records = net.records((w, h), thresh, bool(relative), bool(letter))[0]
+    records = net.decode((w, h), thresh, bool(relative), bool(letter))[0]
     if num is not None:
         num[0] = len(records)
     return records
@@ -160,10 +163,10 @@ def network_predict_batch(
     relative: int,
     letter: int,
 ) -> list[BatchEntry]:
-    """`image` points to so many images of the network's size, whatever size it claims."""
+    """Detect in a batch. `image.data` must hold `batch_size` images of the network's size."""
     net.engine.net.check_tree_options(hier, map)
-    net.run(planes(image, (batch_size, *net.engine.net.shapes[INPUT])))
-    by_image = net.records((w, h), thresh, bool(relative), bool(letter))
+    net.run(view_as_tensor(image, (batch_size, *net.engine.net.shapes[INPUT])))
+    by_image = net.decode((w, h), thresh, bool(relative), bool(letter))
     return [BatchEntry(len(records), records) for records in by_image]
 
 
@@ -175,14 +178,14 @@ def detect_image(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[str, str, Box]]:
-    """In ascending order of the confidence, which is a string."""
+    """Detect as AlexeyAB's module does: the confidence is a string, and sorts in ascending order."""
     network.engine.net.check_tree_options(hier_thresh)
     predict_image(network, image)
-    (records,) = network.records((image.w, image.h), thresh, relative=False, letter_box=False)
+    (records,) = network.decode((image.w, image.h), thresh, relative=False, letter_box=False)
     if nms:
         do_nms_sort(records, len(records), len(class_names), nms)
-    found = decode_detection(remove_negatives(records, class_names, len(records)))
-    return sorted(found, key=lambda each: each[1])
+    detections = decode_detection(remove_negatives(records, class_names, len(records)))
+    return sorted(detections, key=lambda each: each[1])
 
 
 def detect(
@@ -193,10 +196,10 @@ def detect(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[bytes, float, Box]]:
-    """pjreddie's: letterboxed, suppressed across classes, and best first."""
+    """Detect as pjreddie's module does: letterboxed, with class-agnostic NMS, and best first."""
     net.engine.net.check_tree_options(hier_thresh)
     predict_image_letterbox(net, loaded := load_image(image))
-    (records,) = net.records((loaded.w, loaded.h), thresh, relative=False, letter_box=True)
+    (records,) = net.decode((loaded.w, loaded.h), thresh, relative=False, letter_box=True)
     if nms:
         do_nms_obj(records, len(records), meta.classes, nms)
     return sorted(remove_negatives(records, meta.names, len(records)), key=lambda each: -each[1])

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,12 +18,12 @@ from dusknet.data.resize import (
     upload_image,
 )
 from dusknet.errors import DusknetError
-from dusknet.formats.boxes import Boxes
+from dusknet.formats.boxes import BoxArrays, Boxes
 from dusknet.formats.images import Pixels
 from dusknet.graph.trace import fold_constants
 from dusknet.inference.engine import Engine
 from dusknet.inference.plan import Plan, reset_torch_modes
-from dusknet.inference.stream import choose_batch_size, read_batches
+from dusknet.inference.stream import choose_batch_size
 from dusknet.kernels.backend import BoxSelector, YoloKernel
 from dusknet.model.layers.base import INPUT
 from dusknet.model.layers.head import HeadOptions
@@ -35,12 +34,13 @@ from dusknet.ops.nms import select_boxes
 
 DEFAULT_NMS = 0.45
 Decoder = Callable[[list[Tensor]], list[Tensor]]
+"""Turns the heads' outputs into boxes (N, boxes, 4) and scores (N, boxes, classes)."""
 
 
 @dataclass(frozen=True)
 class DetectOptions:
     thresh: float
-    nms: float
+    nms: float = DEFAULT_NMS
     letter_box: bool = False
     """Keep the aspect ratio even if neither the cfg nor the dialect asks for it."""
     proposals: bool = False
@@ -53,9 +53,11 @@ class DetectOptions:
 
 
 def get_head_options(net: Network) -> HeadOptions:
-    """The options that speak for the whole detector. Raises if the network is none."""
+    """Return the last head's options, which apply to all. Raise if the network is no detector."""
     if not net.heads:
-        raise DusknetError("is not a detector: it has no [yolo] or the like", net.net_section.path)
+        raise DusknetError(
+            "is not a detector: it has no [yolo] or other detection layer", net.net_section.path
+        )
     *others, last = net.heads.values()
     for head in others:
         if head.options.classes != last.options.classes:
@@ -69,124 +71,112 @@ def get_head_options(net: Network) -> HeadOptions:
 
 
 class Detector:
+    """The `Predictor` that finds boxes."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._net = engine.for_still_images(), engine.net
         self._head = get_head_options(engine.net)
-        self._size = engine.net.settings.width, engine.net.settings.height
-        self._decoder = cache(partial(make_decoder, engine.net, engine.device))
+        # A plan keeps one CUDA graph for each decoder object, so decoders must be reused.
+        self._get_decoder = cache(partial(make_decoder, engine.net, engine.device))
         self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
-        self.batch = choose_batch_size(engine.net.settings, engine.device)
+        self.classes = self._head.classes
+        self.batch_size = choose_batch_size(engine.net.settings, engine.device)
 
-    def find(self, images: Sequence[Pixels], search: DetectOptions) -> list[Boxes]:
-        """What is in these RGB images, run as one batch."""
-        with self.finding(images, search) as results:
-            return results()
+    def predict(self, images: Sequence[Pixels], options: DetectOptions) -> list[Boxes]:
+        with self.submit(images, options) as wait_for_boxes:
+            return wait_for_boxes()
 
     @contextmanager
-    def finding(
-        self, images: Sequence[Pixels], search: DetectOptions
+    def submit(
+        self, images: Sequence[Pixels], options: DetectOptions
     ) -> Iterator[Callable[[], list[Boxes]]]:
-        """`find` in two halves, between which a GPU works and the host is free."""
-        fits, sizes = self._fits(images, search), [image.shape[1::-1] for image in images]
+        """Start `predict`, so that the caller can do other work while a GPU computes.
+
+        The plan is locked until the block ends, so the result must be taken inside it.
+        """
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
-            for index, (fit, image) in enumerate(zip(fits, images, strict=True)):
-                self._load(plan, index, fit, image)
-            detection = plan.backend and plan.backend.detection
-            kernel = detection and detection.decode_yolo
-            boxes, scores = plan.run(self._decoder(search.proposals, kernel))
-            selector = self._selector(plan, scores, search)
-            yield self._selecting(boxes, scores, fits, sizes, search, selector)
+            resizes = self.preprocess(plan, images, options)
+            boxes, scores = self.forward(plan, options)
+            wait = self.postprocess(plan, unletterbox_boxes(boxes, resizes), scores, options)
+            sizes = [image.shape[1::-1] for image in images]
+            yield lambda: [Boxes(*arrays, size) for arrays, size in zip(wait(), sizes, strict=True)]
 
-    def scan(self, paths: Sequence[Path], search: DetectOptions) -> Iterator[tuple[int, Boxes]]:
-        """Each readable file's index and boxes."""
-        for images in read_batches(paths, self.batch):
-            yield from zip(images, self.find(list(images.values()), search), strict=True)
+    def preprocess(
+        self, plan: Plan, images: Sequence[Pixels], options: DetectOptions
+    ) -> list[Resize]:
+        """Resize the images straight into the plan's input buffer."""
+        settings, device = self._net.settings, self._engine.device
+        letter_box = options.letter_box or settings.letter_box or self._net.dialect.letter_box
+        size = settings.width, settings.height
+        resizes = [Resize.of(image.shape[1::-1], size, letter_box) for image in images]
+        for index, (resize, image) in enumerate(zip(resizes, images, strict=True)):
+            if plan.writer:
+                uploaded = upload_image(image, settings.channels, device)
+                plan.writer.fit(index, uploaded, resize.inner, LETTERBOX_GREY)
+            else:
+                plan.input[index].copy_(resize.apply(to_input(image, settings.channels, device))[0])
+        return resizes
 
-    def select(
-        self,
-        outputs: list[Tensor],
-        fits: list[Resize],
-        sizes: list[tuple[int, int]],
-        search: DetectOptions,
-    ) -> list[Boxes]:
-        """Decode the heads' outputs, and keep what passes the threshold and NMS."""
-        boxes, scores = self._decoder(search.proposals)(outputs)
-        return self._selecting(boxes, scores, fits, sizes, search, None)()
+    def forward(self, plan: Plan, options: DetectOptions) -> list[Tensor]:
+        """Run the network and decode its boxes and scores. On a GPU this is one CUDA graph."""
+        kernels = plan.backend.detection if plan.backend else None
+        return plan.run(self._get_decoder(options.proposals, kernels and kernels.decode_yolo))
 
-    def _selecting(
-        self,
-        boxes: Tensor,
-        scores: Tensor,
-        fits: list[Resize],
-        sizes: list[tuple[int, int]],
-        search: DetectOptions,
-        selector: BoxSelector | None,
-    ) -> Callable[[], list[Boxes]]:
-        beta = None if search.proposals else self._head.nms_beta
-        given = unletterbox_boxes(boxes, fits), scores, search.thresh, search.nms, beta
-        selected = selector(*given) if selector else lambda: None
-
-        def results() -> list[Boxes]:
-            found = selected() or select_boxes(*given)
-            return [Boxes(*columns, size) for columns, size in zip(found, sizes, strict=True)]
-
-        return results
-
-    def _selector(self, plan: Plan, scores: Tensor, search: DetectOptions) -> BoxSelector | None:
-        if not (plan.backend and plan.backend.detection):
-            return None
-        if search.proposals not in (known := self._selectors.setdefault(plan, {})):
+    def postprocess(
+        self, plan: Plan, boxes: Tensor, scores: Tensor, options: DetectOptions
+    ) -> Callable[[], list[BoxArrays]]:
+        """Start thresholding and NMS, and return a function that waits for their result."""
+        beta = None if options.proposals else self._head.nms_beta
+        arguments = boxes, scores, options.thresh, options.nms, beta
+        kernels = plan.backend.detection if plan.backend else None
+        if kernels is None:
+            return partial(select_boxes, *arguments)
+        selectors = self._selectors.setdefault(plan, {})
+        if options.proposals not in selectors:
             with reset_torch_modes(scores.device):
-                known[search.proposals] = plan.backend.detection.make_box_selector(
+                selectors[options.proposals] = kernels.make_box_selector(
                     scores.shape, scores.device
                 )
-        return known[search.proposals]
-
-    def _fits(self, images: Sequence[Pixels], search: DetectOptions) -> list[Resize]:
-        net = self._net
-        letter_box = search.letter_box or net.settings.letter_box or net.dialect.letter_box
-        return [Resize.of(image.shape[1::-1], self._size, letter_box) for image in images]
-
-    def _load(self, plan: Plan, index: int, fit: Resize, image: Pixels) -> None:
-        channels, device = self._net.settings.channels, self._engine.device
-        if plan.writer:
-            plan.writer.fit(index, upload_image(image, channels, device), fit.inner, LETTERBOX_GREY)
-        else:
-            plan.input[index].copy_(fit.apply(to_input(image, channels, device))[0])
+        wait = selectors[options.proposals](*arguments)
+        # The kernel gives None if more boxes pass the threshold than it can hold.
+        return lambda: wait() or select_boxes(*arguments)
 
 
 def make_decoder(
     net: Network, device: torch.device, proposals: bool, kernel: YoloKernel | None = None
 ) -> Decoder:
-    """With `proposals`, a box's one score is its objectness."""
+    """Choose how to decode the heads. With `proposals`, a box's only score is its objectness."""
     yolos = [head for head in net.heads.values() if type(head) is Yolo]
     if kernel and not proposals and len(yolos) == len(net.heads):
-        decode = _by_kernel(yolos, net.shapes[INPUT][1:], kernel)
+        decode = _make_kernel_decoder(yolos, net.shapes[INPUT][1:], kernel)
     else:
-        decode = _by_pytorch(net, device, proposals)
+        decode = _make_pytorch_decoder(net, device, proposals)
     return lambda outputs: decode([output.float() for output in outputs])
 
 
-def _by_pytorch(net: Network, device: torch.device, proposals: bool) -> Decoder:
+def _make_pytorch_decoder(net: Network, device: torch.device, proposals: bool) -> Decoder:
     def decode(outputs: list[Tensor]) -> list[Tensor]:
         boxes, objectness, probabilities = net.predictions(outputs)
         scores = objectness[..., None]
         return [boxes, scores if proposals else scores * probabilities]
 
-    nothings = [torch.empty(0, *net.shapes[index], device=device) for index in net.heads]
-    return fold_constants(decode, nothings)
+    empty_batches = [torch.empty(0, *net.shapes[index], device=device) for index in net.heads]
+    return fold_constants(decode, empty_batches)
 
 
-def _by_kernel(heads: list[Yolo], input_size: tuple[int, int], kernel: YoloKernel) -> Decoder:
-    """One launch a head, where PyTorch takes ten."""
+def _make_kernel_decoder(
+    heads: list[Yolo], input_size: tuple[int, int], kernel: YoloKernel
+) -> Decoder:
+    """Decode each head in one kernel launch, where PyTorch would take about ten."""
     anchors = [normalize_anchors(head.anchors.float(), input_size)[head.mask] for head in heads]
 
     def decode(outputs: list[Tensor]) -> list[Tensor]:
-        slots = [len(own) * x.shape[2:].numel() for own, x in zip(anchors, outputs, strict=True)]
-        whole = len(outputs[0]), sum(slots)
-        boxes, scores = (outputs[0].new_empty(*whole, n) for n in (4, heads[0].options.classes))
-        parts = boxes.split(slots, 1), scores.split(slots, 1)
-        for head, own, output, *results in zip(heads, anchors, outputs, *parts, strict=True):
+        counts = [len(own) * x.shape[2:].numel() for own, x in zip(anchors, outputs, strict=True)]
+        shape = len(outputs[0]), sum(counts)
+        boxes = outputs[0].new_empty(*shape, 4)
+        scores = outputs[0].new_empty(*shape, heads[0].options.classes)
+        slices = boxes.split(counts, 1), scores.split(counts, 1)
+        for head, own, output, *results in zip(heads, anchors, outputs, *slices, strict=True):
             kernel(output, own, head.options.new_coords, *results)
         return [boxes, scores]
 

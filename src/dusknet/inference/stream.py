@@ -1,70 +1,107 @@
-"""Reading a list of images for inference."""
+"""Running a predictor over many images: batching, and decoding ahead on other threads."""
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from PIL import Image
 
-from dusknet.data.prefetch import map_ahead
+from dusknet.data.prefetch import map_ahead, read_ahead
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels, parse_image_size, read_image
+from dusknet.formats.video import VideoReader
 from dusknet.log import WarningCounter
 from dusknet.model.settings import Settings
 
-_CPU_PIXELS, _GPU_PIXELS, _MOST_IMAGES = 4 * 416**2, 32 * 416**2, 64
-_BATCH_BYTES, _READ_AHEAD_BYTES = 128 << 20, 256 << 20  # of decoded pixels
+Options = TypeVar("Options", contravariant=True)
+Result = TypeVar("Result")
+Key = TypeVar("Key")
+Frame = tuple[int, Pixels]
+"""An image, with its index in a list or its number in a video."""
+
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 4 * 416**2, 32 * 416**2, 64
+# These two limit the memory that decoded images take, however large the photos are.
+_BATCH_BYTES, _READ_AHEAD_BYTES = 128 << 20, 256 << 20
 _HEADER_BYTES, _TRAILER_BYTES = 256 << 10, 16
 
-Key = TypeVar("Key")
+
+class Predictor(Protocol[Options, Result]):
+    """Turns a batch of RGB images into a result for each. See `Detector` and `Classifier`."""
+
+    batch_size: int
+
+    def predict(self, images: Sequence[Pixels], options: Options, /) -> list[Result]: ...
+
+
+def stream(
+    predictor: Predictor[Options, Result], batches: Iterable[list[Frame]], options: Options
+) -> Iterator[tuple[Frame, Result]]:
+    """Run each batch, and yield its frames one by one with their results."""
+    for batch in batches:
+        results = predictor.predict([pixels for _, pixels in batch], options)
+        yield from zip(batch, results, strict=True)
+
+
+def stream_files(
+    predictor: Predictor[Options, Result], paths: Sequence[Path], options: Options
+) -> Iterator[tuple[int, Result]]:
+    """Yield each file's index and result. An unreadable file is skipped with a warning."""
+    with closing(_read_images(paths, 2 * predictor.batch_size)) as images:
+        batches = batch_images(images, predictor.batch_size)
+        for (index, _), result in stream(predictor, batches, options):
+            yield index, result
+
+
+def stream_video(
+    predictor: Predictor[Options, Result], video: VideoReader, options: Options, step: int = 1
+) -> Generator[tuple[Frame, Result], None, None]:
+    """Yield every `step`th frame with its result, while another thread decodes the next batch."""
+    frames = islice(video.read_numbered(), 0, None, step)
+    batch_size = 1 if video.live else predictor.batch_size  # Filling a batch would add latency.
+    with closing(read_ahead(batch_images(frames, batch_size))) as batches:
+        yield from stream(predictor, batches, options)
 
 
 def choose_batch_size(settings: Settings, device: torch.device) -> int:
-    budget = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
-    return min(_MOST_IMAGES, max(1, budget // (settings.width * settings.height)))
+    pixels = _CPU_BATCH_PIXELS if device.type == "cpu" else _GPU_BATCH_PIXELS
+    return min(_MAX_BATCH_SIZE, max(1, pixels // (settings.width * settings.height)))
 
 
 def batch_images(
     images: Iterable[tuple[Key, Pixels]], size: int
 ) -> Iterator[list[tuple[Key, Pixels]]]:
-    """Batches of `size` images, or of fewer where those would take too much memory.
+    """Group images into batches of `size`, or of fewer where that would take too much memory.
 
-    A batch that is cut short has a power of two of images, since each size is compiled separately.
+    Every batch size is compiled separately, so a batch is only ever cut to a power of two.
     """
     batch: list[tuple[Key, Pixels]] = []
-    held = 0
+    batch_bytes = 0
     for image in images:
         batch.append(image)
-        held += image[1].nbytes
-        while len(batch) == size or held > _BATCH_BYTES:
+        batch_bytes += image[1].nbytes
+        while len(batch) == size or batch_bytes > _BATCH_BYTES:
             count = size if len(batch) == size else 1 << (len(batch).bit_length() - 1)
             yield batch[:count]
             del batch[:count]
-            held = sum(pixels.nbytes for _, pixels in batch)
+            batch_bytes = sum(pixels.nbytes for _, pixels in batch)
     if batch:
         yield batch
 
 
-def read_batches(paths: Sequence[Path], batch: int) -> Iterator[dict[int, Pixels]]:
-    """The images by their index, decoded ahead. An unreadable file is warned of."""
-    with closing(_read_images(paths, 2 * batch)) as images:
-        yield from map(dict, batch_images(images, batch))
+def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None, None]:
+    def estimate_cost(path: Path) -> int:
+        return max(_estimate_decoded_bytes(path), _READ_AHEAD_BYTES // max_ahead)
 
-
-def _read_images(
-    paths: Sequence[Path], most_ahead: int
-) -> Generator[tuple[int, Pixels], None, None]:
-    def cost(path: Path) -> int:
-        return max(_decoded_bytes(path), _READ_AHEAD_BYTES // most_ahead)
-
-    results, any_readable = map_ahead(_try_reading, paths, _READ_AHEAD_BYTES, cost), False
-    with WarningCounter(of_this_process=True) as tally, closing(results):
+    results = map_ahead(_try_to_read, paths, _READ_AHEAD_BYTES, estimate_cost)
+    any_readable = False
+    with WarningCounter(of_this_process=True) as warnings, closing(results):
         for index, result in enumerate(results):
             if isinstance(result, DusknetError):
-                tally.warn("unreadable images", f"{result}; skipped")
+                warnings.warn("unreadable images", f"{result}; skipped")
             else:
                 any_readable = True
                 yield index, result
@@ -72,19 +109,19 @@ def _read_images(
         raise DusknetError(f"none of the {len(paths)} images can be read")
 
 
-def _decoded_bytes(path: Path) -> int:
-    """From the header alone. It is 0 for a bad file, which reading it will report."""
+def _estimate_decoded_bytes(path: Path) -> int:
+    """Read the size from the file's header. A bad file gives 0, and is reported when decoded."""
     try:
         with path.open("rb", buffering=0) as file:
             header = file.read(_HEADER_BYTES)
             file.seek(-_TRAILER_BYTES, os.SEEK_END)
             width, height = parse_image_size(header, file.read()) or Image.open(file).size
-    except Exception:  # each of Pillow's formats raises its own kinds
+    except Exception:  # Each of Pillow's formats raises its own exception types.
         return 0
     return 3 * width * height
 
 
-def _try_reading(path: Path) -> Pixels | DusknetError:
+def _try_to_read(path: Path) -> Pixels | DusknetError:
     try:
         return read_image(path)
     except DusknetError as error:

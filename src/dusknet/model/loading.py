@@ -11,20 +11,30 @@ from dusknet.errors import StrPath
 from dusknet.model.network import Network
 
 
-def load_network(cfg: StrPath, weights: StrPath | None, dialect: str | None = None) -> Network:
-    """With weights, this draws nothing from PyTorch's random generator."""
-    with nullcontext() if weights is None else SkipRandomWeights():
+def load_network(
+    cfg: StrPath,
+    weights: StrPath | None = None,
+    dialect: str | None = None,
+    *,
+    partial: bool = False,
+) -> Network:
+    """Build the network that a cfg describes, and load its weights if there are any.
+
+    With `partial`, the file may hold only the first layers, and the others get random weights.
+    Loading a whole file draws nothing from PyTorch's random generator.
+    """
+    with nullcontext() if weights is None or partial else _SkipRandomWeights():
         net = Network.from_cfg(cfg, dialect)
     if weights is not None:
-        net.load_weights(weights)
+        net.load_weights(weights, partial=partial)
     return net
 
 
-class SkipRandomWeights(TorchFunctionMode):
-    """Networks built within this get zeros for weights, and so draw no random numbers.
+class _SkipRandomWeights(TorchFunctionMode):
+    """Makes new layers fill their weights with zeros, instead of drawing random numbers.
 
-    It is for networks that are about to be loaded from a file. Unlike restoring the generator
-    afterwards, it cannot make another thread's random numbers repeat.
+    Saving and restoring the generator would not do, because another thread that draws numbers in
+    the meantime would see them repeat.
     """
 
     def __torch_function__(

@@ -1,10 +1,16 @@
-"""Edits to a network's weights."""
+"""The weight tools: cutting, packing and averaging weights files, and editing a network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 
-from dusknet.errors import DusknetError
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.packed import Kind, write_packed
+from dusknet.formats.weights import Weights, read_weights
+from dusknet.log import log
+from dusknet.model import weights_io
 from dusknet.model.layers.activation import ActivationLayer
 from dusknet.model.layers.avgpool import AvgPool
 from dusknet.model.layers.base import Layer
@@ -24,10 +30,49 @@ from dusknet.model.network import Network
 from dusknet.ops.batch_norm import EPSILON
 
 
+def load_editable_weights(net: Network, path: StrPath) -> None:
+    """Load weights for all the layers, refusing a packed file as training does."""
+    if (layers := net.load_weights(path, partial=True)) < len(net.layers):
+        raise DusknetError(f"holds only the first {layers} layers of {net.net_section.path}", path)
+
+
+def keep_first_layers(net: Network, path: StrPath, count: int) -> Weights:
+    """Return the weights of the first layers. The file need match the network only in those."""
+    layers, (source, _) = net.layers[:count], read_weights(path)
+    if source.records is not None:
+        raise DusknetError(weights_io.LOST_BY_PACKING, path)
+    layout = weights_io.infer_layout(source, net.layers, net.dialect, path)
+    weights_io.fill_layers(layers, source, layout, path)
+    if len(source.values) not in weights_io.count_floats(net.layers, layout):
+        cfg = net.net_section.path
+        log.warning(f"{path} is not of {cfg}; their first {count} layers must be alike")
+    is_guessed = weights_io.is_gate_order_guessed(source, layers, net.dialect)
+    return weights_io.take_snapshot(layers, net.dialect, 0, is_guessed)
+
+
+def average_weights(net: Network, paths: Sequence[StrPath]) -> Weights:
+    """Return the mean of the files, with the first file's count of images seen."""
+    total, seen = np.zeros(()), []
+    for path in paths:
+        load_editable_weights(net, path)
+        weights = net.snapshot()
+        total = total + weights.values.astype(np.float64)
+        seen.append(weights.seen)
+    return replace(weights, values=(total / len(paths)).astype(np.float32), seen=seen[0])
+
+
+def save_packed(net: Network, path: StrPath) -> None:
+    records = weights_io.pack_records(net.layers)
+    if all(record.kind == Kind.FLOATS for record in records):
+        cause = "has no layer with binary=1 or xnor=1, so there is nothing to pack"
+        raise DusknetError(cause, net.net_section.path)
+    write_packed(path, records, net.seen)
+
+
 @torch.no_grad()
 def reset_batch_norm(net: Network) -> None:
-    """Fold it into the weights, and leave one that changes nothing."""
-    for layer, norm in _normalized(net):
+    """Fold batch norm into the weights, and leave in its place one that changes nothing."""
+    for layer, norm in _find_batch_norms(net):
         gain = norm.scale * (norm.variance + EPSILON).rsqrt()
         layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.dim() - 1)))
         layer.bias.sub_(gain * norm.mean)
@@ -36,7 +81,7 @@ def reset_batch_norm(net: Network) -> None:
 
 def remove_batch_norm(net: Network) -> None:
     reset_batch_norm(net)
-    for layer, _ in list(_normalized(net)):
+    for layer, _ in list(_find_batch_norms(net)):
         layer.norm = None
 
 
@@ -50,25 +95,25 @@ def add_batch_norm(net: Network) -> None:
 
 @torch.no_grad()
 def swap_red_and_blue(net: Network) -> None:
-    weight = _first_convolution(net, _commutes_with_channel_swap).weight
+    weight = _find_first_convolution(net, _commutes_with_channel_swap).weight
     weight.copy_(weight.flip(1))
 
 
 @torch.no_grad()
 def rescale_input(net: Network) -> None:
-    """A network for inputs x from -1 to 1 becomes one for (x + 1) / 2."""
-    layer = _first_convolution(net, _commutes_with_rescaling)
+    """Turn a network for inputs from -1 to 1 into one for inputs from 0 to 1."""
+    layer = _find_first_convolution(net, _commutes_with_rescaling)
     if layer.options.xnor:
         raise layer.section.error("takes only its input's signs, so it cannot be rescaled", "xnor")
-    surplus = layer.effective_weight().sum((1, 2, 3))
+    weight_sums = layer.effective_weight().sum((1, 2, 3))
     layer.weight.mul_(2)
     if layer.norm is None:
-        layer.bias.sub_(surplus)
+        layer.bias.sub_(weight_sums)
     else:
-        layer.norm.mean.add_(surplus)
+        layer.norm.mean.add_(weight_sums)
 
 
-def _normalized(net: Network) -> Iterator[tuple[WeightedLayer, Normalization]]:
+def _find_batch_norms(net: Network) -> Iterator[tuple[WeightedLayer, Normalization]]:
     for layer in net.modules():
         if isinstance(layer, WeightedLayer) and layer.norm is not None:
             yield layer, layer.norm
@@ -81,12 +126,12 @@ def _make_neutral(norm: Normalization) -> None:
 
 
 def _commutes_with_rescaling(layer: Layer) -> bool:
-    """Whether 2x - 1 may as well be taken of the layer's output as of its input."""
+    """Whether mapping x to 2x - 1 gives the same result before the layer as after it."""
     match layer:
         case ActivationLayer():
             return layer.options.activation == "linear"
         case MaxPool():
-            return not layer.options.antialiasing  # the blur pads with zeros
+            return not layer.options.antialiasing  # Its blur pads with zeros.
         case Upsample():
             return layer.options.stride > 0 and layer.options.scale == 1
     return isinstance(layer, Empty | Dropout | Crop | AvgPool | LocalAvgPool | Route)
@@ -104,7 +149,7 @@ def _commutes_with_channel_swap(layer: Layer) -> bool:
     return _commutes_with_rescaling(layer)
 
 
-def _first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convolutional:
+def _find_first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convolutional:
     """Find the convolution that can absorb a change to the image.
 
     The change must reach it intact, so every earlier layer must commute with the change.
@@ -112,15 +157,9 @@ def _first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convo
     first = next((layer for layer in net.layers if list(layer.parameters())), None)
     if first is None:
         raise DusknetError("has no convolution", net.net_section.path)
-    if not isinstance(first, Convolutional) or (first.weight.shape[1], first.options.groups) != (
-        3,
-        1,
-    ):
+    if not isinstance(first, Convolutional) or not _takes_three_channels(first):
         raise first.section.error("the first layer with weights must convolve three channels")
-    if (
-        sum(each.weight is first.weight for each in net.layers if isinstance(each, Convolutional))
-        > 1
-    ):
+    if sum(getattr(layer, "weight", None) is first.weight for layer in net.layers) > 1:
         raise first.section.error("a later layer shares these weights, and would change too")
     index = net.layers.index(first)
     for layer in net.layers[:index]:
@@ -129,7 +168,10 @@ def _first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convo
             raise layer.section.error(f"[{layer.section.name}] {cause}")
     for layer in net.layers[index + 1 :]:
         if min(layer.sources) < index:
-            raise layer.section.error(
-                "reads the image past the first convolution, and would change"
-            )
+            cause = "reads the image past the first convolution, and would change"
+            raise layer.section.error(cause)
     return first
+
+
+def _takes_three_channels(layer: Convolutional) -> bool:
+    return layer.weight.shape[1] == 3 and layer.options.groups == 1

@@ -24,6 +24,7 @@ from dusknet.errors import DusknetError, add_location
 from dusknet.formats.lists import list_images
 from dusknet.log import log
 from dusknet.model.layers.base import INPUT, LossLayer, Shape
+from dusknet.model.loading import load_network
 from dusknet.model.network import Network
 from dusknet.model.settings import Settings
 from dusknet.tasks.base import TrainOptions, TrainSession, open_session
@@ -222,14 +223,12 @@ class _Pair:
 def _feature_network(files: NetworkFiles, image: Shape, dialect: str | None) -> Network:
     # Random filters must be the same in every process, and on resuming.
     torch.default_generator.manual_seed(0)
-    net = Network.from_cfg(files.cfg, dialect)
+    net = load_network(files.cfg, files.weights, dialect)
     if len(net.layers) < 2:
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)
     if files.weights is None:
         log.warning(
             add_location("has no weights, so the features are those of random filters", files.cfg)
         )
-    else:
-        net.load_weights(files.weights)
     net.eval().shape_at(len(net.layers) - 2, image)
     return net

@@ -16,6 +16,7 @@ from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.log import log
+from dusknet.model.loading import load_network
 from dusknet.model.network import Network
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.callbacks.loggers import MetricsLogger, TensorBoardLogger
@@ -59,12 +60,11 @@ class TrainSession:
 
     def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
         """The leader alone reads the weights, so other machines need no copy of them."""
-        net = Network.from_cfg(cfg, self._options.dialect)
+        own_weights = weights if self.process_group.is_rank_zero else None
+        net = load_network(cfg, own_weights, self._options.dialect, partial=True)
         if self._options.iterations:
             net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
-        if weights is not None and self.process_group.is_rank_zero:
-            net.load_weights(weights, partial=True)
         if self._options.clear:
             net.seen = 0
         self._weights.append(None if weights is None or self._options.clear else Path(weights))

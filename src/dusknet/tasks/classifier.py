@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
 
+from torch import Tensor
+
 from dusknet.data.datasets import ClassifiedImages, read_classified_images
 from dusknet.data.loader import Batches, LoaderConfig, load_classification_batches
 from dusknet.data.shard import Shard
 from dusknet.errors import StrPath
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.lists import read_names
+from dusknet.formats.lists import read_entries, read_names, select_images
 from dusknet.inference.classifier import Classifier, Views, count_classes, crop_centre, take_top_k
+from dusknet.inference.stream import stream_files
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.model.network import Network
 from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
@@ -29,9 +32,25 @@ def accumulate_accuracy(
     classifier: Classifier, data: ClassifiedImages, top: int, views: Views
 ) -> Iterator[Accuracy]:
     accuracy = Accuracy(min(top, classifier.classes))
-    for index, probabilities in classifier.scan(data.images, views):
+    for index, probabilities in stream_files(classifier, data.images, views):
         guesses = [kind for kind, _ in take_top_k(probabilities, top)]
         yield (accuracy := accuracy.plus(guesses, int(data.classes[index])))
+
+
+def classify_list(
+    classifier: Classifier, listing: Path, views: Views
+) -> Iterator[tuple[Path, Tensor | None]]:
+    """Yield a result for every entry of a list, so that the output lines up with the list.
+
+    The probabilities are None for an image that is missing or cannot be decoded.
+    """
+    entries = read_entries(listing)
+    images, remaining = select_images(entries, listing), iter(entries)
+    for index, probabilities in stream_files(classifier, [each.image for each in images], views):
+        while (entry := next(remaining)) != images[index]:
+            yield entry.image, None
+        yield entry.image, probabilities
+    yield from ((entry.image, None) for entry in remaining)
 
 
 @dataclass(frozen=True, kw_only=True)

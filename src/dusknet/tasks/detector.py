@@ -16,6 +16,7 @@ from dusknet.formats.labels import Truth, find_label_path
 from dusknet.formats.lists import read_entries, read_image_list, read_names
 from dusknet.formats.results import write_coco, write_voc
 from dusknet.inference.detector import DetectOptions, Detector, get_head_options
+from dusknet.inference.stream import stream_files
 from dusknet.log import WarningCounter
 from dusknet.metrics.detection import MapAccumulator, MapOptions, MapReport, Recall
 from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
@@ -51,7 +52,7 @@ class ValidationSet:
     ) -> MapAccumulator:
         tally, own = MapAccumulator(self._names, options), shard.of(len(self._data))
         labels, difficult = self._data.labels[own], self._difficult[own]
-        for index, found in detector.scan(self._data.images[own], _MAP_SEARCH):
+        for index, found in stream_files(detector, self._data.images[own], _MAP_SEARCH):
             counted = tally.add(found, labels[index], difficult[index])
             for other in others:
                 other(counted, labels[index])
@@ -59,7 +60,7 @@ class ValidationSet:
 
     def accumulate_recall(self, detector: Detector) -> Iterator[Recall]:
         recall = Recall()
-        for index, proposals in detector.scan(self._data.images, _RECALL_SEARCH):
+        for index, proposals in stream_files(detector, self._data.images, _RECALL_SEARCH):
             recall = recall.plus(proposals, self._data.labels[index])
             yield recall
 
@@ -90,7 +91,7 @@ def write_submission(
         raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
     images = list(dict.fromkeys(read_image_list(data.validation_list())))
     make_folder(folder := data.folder("results"))
-    results = detector.scan(images, search)
+    results = stream_files(detector, images, search)
     if kind == "voc":
         return write_voc(images, results, names, folder, stem or "comp4_det_test_")
     path = folder / f"{stem or 'coco_results'}.json"

@@ -1,0 +1,11 @@
+from .api.detections import Detection as Detection
+from .api.detections import Detections as Detections
+from .api.model import Classification as Classification
+from .api.model import Model as Model
+from .api.model import load as load
+from .api.train import Trainer as Trainer
+from .api.train import train as train
+from .errors import DusknetError as DusknetError
+from .model.network import Network as Network
+
+__version__: str

@@ -1,0 +1,114 @@
+"""The commands that run a model over one of a project's lists of images."""
+
+from functools import partial
+from typing import Unpack
+
+from dusknet.cli.inputs import ModelFlags, load_detector, load_model
+from dusknet.data.datasets import read_classified_images
+from dusknet.formats.datafile import DataFile
+from dusknet.formats.lists import read_names
+from dusknet.formats.results import format_accuracy, format_map, format_recall
+from dusknet.inference import classifier as views
+from dusknet.inference.detector import DetectOptions
+from dusknet.metrics.coco import CocoAccumulator
+from dusknet.metrics.detection import Confusion, MapOptions
+from dusknet.tasks.classifier import accumulate_accuracy, classify_list
+from dusknet.tasks.detector import ValidationSet, write_submission
+from dusknet.viz.plots import plot_confusion, plot_precision_recall
+
+_CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
+
+
+def measure_map(
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    *,
+    thresh: float = MapOptions.thresh,
+    iou_thresh: float = MapOptions.iou_thresh,
+    points: int = MapOptions.points,
+    coco: bool = False,
+    plots: bool = False,
+    **flags: Unpack[ModelFlags],
+) -> None:
+    model = load_detector(project := DataFile(data), cfg, weights, flags)
+    names, options = model.names, MapOptions(thresh, iou_thresh, points)
+    validation = ValidationSet(project, names)
+    coco_metrics = CocoAccumulator(len(names)) if coco else None
+    confusion = Confusion(len(names), options) if plots else None
+    listeners = (each.add for each in (coco_metrics, confusion) if each)
+    report = validation.mean_average_precision(model.detector, options, *listeners)
+    print(*format_map(report), sep="\n")
+    if coco_metrics:
+        print(f"\n{coco_metrics.summary()}")
+    if confusion:
+        plot_precision_recall(_CURVES, report.curves, names, report.average_precisions)
+        plot_confusion(_CONFUSION, confusion.counts, names)
+        print(f"\nWrote {_CURVES} and {_CONFUSION}")
+
+
+def save_detections(
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    *,
+    out: str | None = None,
+    letter_box: bool = False,
+    **flags: Unpack[ModelFlags],
+) -> None:
+    model = load_detector(project := DataFile(data), cfg, weights, flags)
+    dialect = model.engine.net.dialect
+    options = DetectOptions(dialect.valid_thresh, dialect.valid_nms, letter_box)
+    first, *others = write_submission(model.detector, project, model.names, options, out)
+    print(f"Wrote {first}" + (f" and {len(others)} more" if others else ""))
+
+
+def measure_recall(
+    data: str, cfg: str, weights: str | None = None, **flags: Unpack[ModelFlags]
+) -> None:
+    model = load_detector(project := DataFile(data), cfg, weights, flags)
+    for so_far in ValidationSet(project, model.names).accumulate_recall(model.detector):
+        print(format_recall(so_far))
+
+
+def _measure_accuracy(
+    make_views: views.Views,
+    data: str,
+    cfg: str,
+    weights: str | None = None,
+    *,
+    t: int | None = None,
+    **flags: Unpack[ModelFlags],
+) -> None:
+    project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
+    labels = read_names(project.file("labels", "names"), classifier.classes)
+    images = read_classified_images(project.validation_list(), labels)
+    for so_far in accumulate_accuracy(
+        classifier, images, t or project.options.top or 1, make_views
+    ):
+        print(format_accuracy(so_far))
+
+
+validate_centres = partial(_measure_accuracy, views.crop_centre)
+validate_stretched = partial(_measure_accuracy, views.stretch)
+validate_ten_crops = partial(_measure_accuracy, views.crop_ten)
+validate_whole = partial(_measure_accuracy, views.scale_to_cover)
+validate_five_scales = partial(_measure_accuracy, views.scale_five_ways)
+
+
+def print_probabilities(
+    data: str, cfg: str, weights: str | None = None, **flags: Unpack[ModelFlags]
+) -> None:
+    project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
+    for path, probabilities in classify_list(classifier, project.file("test"), views.stretch):
+        values = [] if probabilities is None else probabilities.tolist()
+        print(path, *(f"{value:g}" for value in values), sep="\t")
+
+
+def print_labels(
+    data: str, cfg: str, weights: str | None = None, **flags: Unpack[ModelFlags]
+) -> None:
+    project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
+    names = read_names(project.file("names", "labels"), classifier.classes)
+    for _, probabilities in classify_list(classifier, project.file("test"), views.crop_centre):
+        print("" if probabilities is None else names[int(probabilities.argmax())])
