@@ -17,12 +17,12 @@ FOR_AVX2 = """
 import torch
 from support.convolutions import check_sums, check_thresholds
 from support.float_layers import CASES, check_convolution
-from dusknet.kernels.inference import kernels_of
+from dusknet.kernels.backend import import_backend
 from dusknet.kernels.cpu.xnor import convolve
 
 for seed in range(36):
     for check in check_sums, check_thresholds:
-        check((kernels_of("cpu"), torch.device("cpu")), seed)
+        check((import_backend("cpu"), torch.device("cpu")), seed)
 for case in CASES:
     for seed in range(4):
         check_convolution(case, seed)
@@ -55,11 +55,11 @@ def test_obeys_pytorchs_number_of_threads():
 
 POOLING = """
 import os, torch
-from dusknet.kernels.cpu.signs import pool_signs
+from dusknet.kernels.cpu.bits import pool_bits
 
 def pool():
     x, pooled = torch.ones(1, 1, 8, 8).int(), torch.zeros(1, 1, 4, 4).int()
-    pool_signs(x, pooled, 2, (2, 2), 0).run()
+    pool_bits(x, pooled, 2, (2, 2), 0).run()
     return int(not pooled.all())
 
 assert pool() == 0
@@ -80,7 +80,7 @@ def test_survives_a_fork_and_a_damaged_cache(tmp_path):
     subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
 
 
-# Numba 0.61 has no setting that takes away its places for a cache.
+# Numba 0.61 has no setting that removes every cache folder, so the script clears its locators.
 WITHOUT_A_CACHE = """
 from numba.core.caching import CacheImpl
 from dusknet.cli.main import main

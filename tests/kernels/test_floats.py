@@ -1,4 +1,4 @@
-"""The CPU's float kernels against the plain references."""
+"""The CPU's float kernels against the PyTorch references."""
 
 import numpy as np
 import pytest
@@ -21,12 +21,12 @@ def test_convolution(case, seed):
 
 
 @pytest.mark.parametrize("activation", ["logistic", "swish", "mish"])
-def test_curves_hold_over_the_whole_range(activation):
+def test_activations_are_accurate_over_the_whole_range(activation):
     x, y = (allocate_buffer((1, 1, 1, 4001), torch.float32, torch.device("cpu")) for _ in range(2))
     x.copy_(torch.linspace(-2, 2, 4001) ** 7)
     one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
-    filters = ConvSpec(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, activation=activation)
-    convolve(filters, x, None, y, None).run()
+    conv = ConvSpec(one.reshape(1, 1, 1, 1), one, zero, (1, 1), 0, activation=activation)
+    convolve(conv, x, None, y, None).run()
     torch.testing.assert_close(y, activate(x, activation), rtol=1e-5, atol=1e-20)
 
 

@@ -1,4 +1,4 @@
-"""Triton launches on the current device, so that has to be the tensors' own."""
+"""Triton launches on the current device, so each launch must first select its tensors' device."""
 
 import pytest
 import torch
@@ -8,14 +8,14 @@ SECOND = torch.device("cuda", 1)
 
 
 class OnSecondGpu(torch.Tensor):
-    """Claims to be on GPU 1, as does whatever is computed from it."""
+    """A CPU tensor that reports GPU 1 as its device, as do the tensors computed from it."""
 
     device = SECOND
 
 
 @pytest.fixture
 def launches(triton_device, monkeypatch):
-    """Maps each kernel that is launched to the current devices of its launches. None is run."""
+    """Record the current device at each launch, by kernel name, without running the kernel."""
     from triton.runtime.jit import KernelInterface
 
     gpus, seen = fake_gpus(monkeypatch), {}

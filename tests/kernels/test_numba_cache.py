@@ -10,11 +10,11 @@ import dusknet
 
 POOLING = """
 import logging, sys, torch
-from dusknet.kernels.cpu.signs import pool_signs
+from dusknet.kernels.cpu.bits import pool_bits
 
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 x, pooled = torch.ones(1, 1, 8, 8).int(), torch.zeros(1, 1, 4, 4).int()
-pool_signs(x, pooled, 2, (2, 2), 0).run()
+pool_bits(x, pooled, 2, (2, 2), 0).run()
 print(int(pooled.sum()))
 """
 
@@ -25,12 +25,12 @@ def test_a_changed_helper_reaches_the_kernels_that_inline_it(tmp_path):
     env = os.environ | {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
 
     def pool():
-        """The sum of the output, and whether anything had to be compiled."""
+        """Return the sum of the output, and whether anything had to be compiled."""
         printed = subprocess.check_output([sys.executable, "-c", POOLING], env=env, text=True)
         return int(printed.split()[-1]), "compiling" in printed
 
     assert pool() == (16, True)
     assert pool() == (16, False)
     with (package / "kernels/cpu/jobs.py").open("a", encoding="utf-8") as helpers:
-        helpers.write("\n@inlined\ndef share_of(items, share, shares):\n    return range(0)\n")
+        helpers.write("\n@inlined\ndef get_chunk(items, chunk, chunks):\n    return range(0)\n")
     assert pool() == (0, True)

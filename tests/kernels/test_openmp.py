@@ -6,11 +6,11 @@ import pytest
 
 ON_A_MAC = """
 import sys, numba, torch
-from dusknet.kernels.cpu.signs import pool_signs
+from dusknet.kernels.cpu.bits import pool_bits
 
 sys.platform = "darwin"
 x, pooled = torch.ones(1, 1, 8, 8).int(), torch.zeros(1, 1, 4, 4).int()
-pool_signs(x, pooled, 2, (2, 2), 0).run()
+pool_bits(x, pooled, 2, (2, 2), 0).run()
 assert pooled.all() and numba.threading_layer() != "omp"
 assert "numba.np.ufunc.omppool" not in sys.modules
 """

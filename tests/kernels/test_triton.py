@@ -12,16 +12,16 @@ from dusknet.kernels import backend
 KERNELS = {
     *("_sum_moments", "_finish_moments", "_normalize"),
     *("_sum_gradients", "_finish_gradients", "_input_gradient"),
-    *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta", "_judge"),
+    *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta", "_scale_and_clip"),
 }
 
 
-# The most that one block may have, by compute capability.
+# The most shared memory that one block may use, by compute capability.
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
 def compile_kernels(capability, *arguments):
-    """The name of each launch's kernel, and the shared memory that it needs."""
+    """Return the name of each launch's kernel, and the shared memory that it needs."""
     script = Path(__file__).parents[1] / "support/compile_kernels.py"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, script, *map(str, (capability, *arguments))]
@@ -37,16 +37,16 @@ def test_every_kernel_compiles_once_for_all_sizes(project, triton_device, capabi
 
 
 @pytest.mark.parametrize(
-    ("capability", "precision", "bands"),
+    ("capability", "precision", "readers"),
     [(75, "fp32", [8]), (86, "fp32", [5, 6, 12]), (120, "fp32", [6]), (120, "fp16", [12])],
 )
-def test_batch_norm_fits_in_shared_memory(triton_device, capability, precision, bands):
-    launches = compile_kernels(capability, precision, *bands)
+def test_batch_norm_fits_in_shared_memory(triton_device, capability, precision, readers):
+    launches = compile_kernels(capability, precision, *readers)
     assert max(size for _, size in launches) <= SHARED_BYTES[capability]
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("cuda", "not installed"), ("mps", "run on mps")])
-def test_without_triton_the_plain_path_says_so_once(monkeypatch, caplog, kind, reason):
+def test_without_triton_the_pytorch_fallback_warns_once(monkeypatch, caplog, kind, reason):
     monkeypatch.setitem(sys.modules, "dusknet.kernels.triton.probe", None)
     monkeypatch.setattr(backend, "_triton_works", backend._triton_works.__wrapped__)
     assert not any(backend.use_triton(torch.device(kind)) for _ in range(3))
@@ -54,7 +54,7 @@ def test_without_triton_the_plain_path_says_so_once(monkeypatch, caplog, kind, r
     assert record.levelno == logging.WARNING and reason in record.message
 
 
-def test_the_cpu_needs_no_excuse(caplog):
+def test_the_cpu_uses_pytorch_without_a_warning(caplog):
     assert not backend.use_triton(torch.device("cpu")) and not caplog.records
 
 

@@ -13,7 +13,7 @@ def test_each_image_gets_its_own_blur(device):
         np.testing.assert_allclose(got.permute(1, 2, 0), want, atol=2e-3)
 
 
-def test_inside_boxes():
+def test_the_box_mask_covers_the_pixels_inside_the_boxes():
     truth = torch.tensor([[[0.25, 0.5, 0.5, 0.5, 0], [0, 0, 0, 0, 0]]])
     want = torch.zeros(1, 1, 4, 8, dtype=torch.bool)
     want[..., 1:3, :4] = True

@@ -6,22 +6,22 @@ from support.recordings import error
 from dusknet.ops.batch_norm import batch_norm
 
 
-def results(x, dy, activation, training=True):
-    """The output, the three gradients and the two rolling statistics."""
+def run_batch_norm(x, dy, activation, training=True):
+    """Return the output, the three gradients and the two running statistics."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     ramp = torch.linspace(-1, 1.5, x.shape[1], dtype=dtype, device=x.device)
     x, scale, bias = (t.clone().requires_grad_() for t in (x, ramp + 0.1, ramp.flip(0)))
-    rolling = ramp.clone(), ramp.exp()
-    y = batch_norm(x, scale, bias, rolling, activation, training)
-    return y, *torch.autograd.grad(y, (x, scale, bias), dy), *rolling
+    running = ramp.clone(), ramp.exp()
+    y = batch_norm(x, scale, bias, running, activation, training)
+    return y, *torch.autograd.grad(y, (x, scale, bias), dy), *running
 
 
 def check(x, dy, activation, tolerance):
     from dusknet.kernels.triton import batch_norm as kernels
 
     with launching(kernels._normalize, kernels._input_gradient):
-        got = results(x, dy, activation)
-    want = results(x.double().cpu(), dy.double().cpu(), activation)
+        got = run_batch_norm(x, dy, activation)
+    want = run_batch_norm(x.double().cpu(), dy.double().cpu(), activation)
     assert got[0].dtype == got[1].dtype == x.dtype
     assert all(error(a, b) <= tolerance for a, b in zip(got, want, strict=True))
 
@@ -47,8 +47,8 @@ def test_more_tiles_than_summing_programs(triton_device, monkeypatch):
 
 def test_half_precision_with_a_gradient_sliced_from_a_route(triton_device):
     x = torch.randn(2, 16, 6, 5, device=triton_device).half()
-    joined = torch.randn(2, 6, 5, 40, device=triton_device).half().permute(0, 3, 1, 2)
-    check(x, joined[:, 3:19], "mish", 2e-3)
+    concat = torch.randn(2, 6, 5, 40, device=triton_device).half().permute(0, 3, 1, 2)
+    check(x, concat[:, 3:19], "mish", 2e-3)
 
 
 def test_a_mean_far_from_zero_does_not_cancel_the_variance(triton_device):
@@ -62,18 +62,18 @@ def test_a_real_layers_size(dtype, tolerance):
     check(*torch.randn(2, 8, 128, 52, 52, device="cuda", dtype=dtype), "mish", tolerance)
 
 
-def test_an_overflow_leaves_the_rolling_statistics_alone(any_path):
+def test_an_overflow_leaves_the_running_statistics_alone(any_path):
     x = torch.randn(2, 2, 3, 3, device=any_path)
     x[0, 0, 0, 0] = torch.inf
-    *_, mean, variance = results(x, torch.ones_like(x), "leaky")
+    *_, mean, variance = run_batch_norm(x, torch.ones_like(x), "leaky")
     assert mean[0] == -1 and mean[1] != 1.5 and variance.isfinite().all()
 
 
-def test_one_value_a_channel_gives_the_bias(any_path):
+def test_one_value_per_channel_gives_the_bias(any_path):
     x = torch.randn(1, 2, 1, 1, device=any_path)
-    y, dx, _, dbias, *rolling = results(x, torch.ones_like(x), "linear")
+    y, dx, _, dbias, *running = run_batch_norm(x, torch.ones_like(x), "linear")
     assert y.flatten().tolist() == pytest.approx([1.5, -1], abs=1e-4)
-    assert dbias.tolist() == [1, 1] and not dx.any() and torch.stack(rolling).isfinite().all()
+    assert dbias.tolist() == [1, 1] and not dx.any() and torch.stack(running).isfinite().all()
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -89,9 +89,9 @@ def test_an_apple_gpu_gets_a_contiguous_input_of_the_parameters_type(
         inputs.append((x.dtype, x.stride()))
         return real_batch_norm(x, *rest, **options)
 
-    want = results(x.double(), dy.double(), "leaky", training)
+    want = run_batch_norm(x.double(), dy.double(), "leaky", training)
     monkeypatch.setattr(torch.Tensor, "is_mps", True)
     monkeypatch.setattr(torch.nn.functional, "batch_norm", spy)
-    got = results(x, dy, "leaky", training)
+    got = run_batch_norm(x, dy, "leaky", training)
     assert inputs == [(torch.float32, (3 * size**2, size**2, size, 1))] and got[0].dtype == dtype
     assert all(error(a, b) <= 2e-3 for a, b in zip(got, want, strict=True))

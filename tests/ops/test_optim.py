@@ -9,10 +9,10 @@ RATE, RULES = 0.1, [(1.0, 0.01), (0.5, 0.0)]
 @pytest.mark.parametrize("kind", ["sgd", "adam"])
 def test_equals_torch_optim_and_skips_on_request(any_path, kind):
     weights = torch.randn(2, BLOCK, device=any_path)
-    twins = [row.clone().requires_grad_() for row in weights]
+    references = [row.clone().requires_grad_() for row in weights]
     groups = [
-        {"params": [twin], "lr": RATE * multiple, "weight_decay": decay}
-        for twin, (multiple, decay) in zip(twins, RULES, strict=True)
+        {"params": [reference], "lr": RATE * multiple, "weight_decay": decay}
+        for reference, (multiple, decay) in zip(references, RULES, strict=True)
     ]
     peer = torch.optim.SGD(groups, momentum=0.9) if kind == "sgd" else torch.optim.Adam(groups)
     moments, taken = weights.new_zeros(2, 2, BLOCK), weights.new_zeros(())
@@ -20,8 +20,8 @@ def test_equals_torch_optim_and_skips_on_request(any_path, kind):
     for scale in 0, 0.5, 0.5, 0, 0.25:
         gradients = torch.randn_like(weights) if scale else torch.full_like(weights, torch.nan)
         if scale:
-            for twin, gradient in zip(twins, gradients, strict=True):
-                twin.grad = gradient * scale
+            for reference, gradient in zip(references, gradients, strict=True):
+                reference.grad = gradient * scale
             peer.step()
         step = UpdateArgs(weights, gradients, *map(weights.new_tensor, (RULES, RATE, scale)))
         if kind == "sgd":
@@ -29,4 +29,4 @@ def test_equals_torch_optim_and_skips_on_request(any_path, kind):
         else:
             adam(step, moments, taken, (0.9, 0.999), 1e-8)
         assert not gradients.any()
-        torch.testing.assert_close(weights, torch.stack(twins).detach(), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(weights, torch.stack(references).detach(), atol=1e-4, rtol=1e-4)

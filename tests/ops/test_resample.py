@@ -13,7 +13,7 @@ from dusknet.ops.resample import max_pool
 def test_kernel_equals_pytorch(triton_device, size, stride, padding, channels):
     from dusknet.kernels.triton import max_pool as kernels
 
-    # Whole numbers: full of ties, and their sums are exact.
+    # Small whole numbers give many ties for the maximum, and their sums are exact.
     wide = torch.randint(-9, 3, (2, 7, 6, channels + 5), device=triton_device).permute(0, 3, 1, 2)
     results = []
     with launching(kernels._pool, kernels._unpool):

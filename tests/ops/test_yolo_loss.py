@@ -19,13 +19,13 @@ def head(folder, options, classes=3, dialect=None):
 
 
 def crowded_truth(classes):
-    """A full list whose boxes pile up in few cells, a short list, and an empty one."""
+    """Return three images' truths: a full list crowded into few cells, a short list and none."""
     truth = torch.rand(3, 12, 5) * torch.tensor([0.2, 0.3, 0.5, 0.6, classes]) + 0.02
     truth[..., 4] = truth[..., 4].floor()
     truth[1, :, :2] += 0.65
-    truth[1, 0, :2] = 1  # on the far edge
-    truth[1, 1, 4] = classes  # no such class
-    truth[1, 5, 0] = truth[2, 0, 0] = 0  # the rows after the end are garbage
+    truth[1, 0, :2] = 1  # This centre lies on the image's far edge.
+    truth[1, 1, 4] = classes  # This class id is out of range.
+    truth[1, 5, 0] = truth[2, 0, 0] = 0  # An x of 0 ends the list, so later rows are ignored.
     return truth
 
 
@@ -58,7 +58,7 @@ def test_kernel_equals_the_reference(
         assert error(ours, reference) <= 1e-4
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy warns in Triton's interpreter.
 def test_an_overflowing_box_gives_a_finite_delta(any_path, tmp_path):
     layer = head(tmp_path, "iou_loss=ciou").to(any_path)
     x = torch.full((3, 24, ROWS, COLUMNS), 200.0, device=any_path)

@@ -1,11 +1,13 @@
-"""Compile, for a GPU that need not be there, every kernel that training launches.
+"""Compile every Triton kernel that training launches, for a GPU that need not be present.
 
-The interpreter runs Python that the compiler refuses, so passing it is not enough.
-Fails if another size of input compiles anything more, as `random=1` would then do.
-Prints each launch's kernel and the bytes of shared memory that it needs.
-usage: compile_kernels.py CAPABILITY PRECISION [BANDS...]
-Run it in a tiny project, with DUSKNET_KERNELS=triton. With BANDS, it compiles only batch norm's
-backward pass, for outputs that so many layers read.
+Triton's interpreter accepts code that its compiler refuses, so interpreted tests are not enough.
+This script prints each launch's kernel and its bytes of shared memory. It fails if a new input
+size, as with `random=1`, compiles anything more.
+
+Usage: compile_kernels.py CAPABILITY PRECISION [READERS...]
+
+Run it in a tiny project, with DUSKNET_KERNELS=triton. With READERS, it compiles only batch norm's
+backward pass, for an output that is read by that many layers.
 """
 
 import sys
@@ -63,14 +65,14 @@ def compile_training(precision):
         assert len(compiled) == count
 
 
-def compile_batch_norm_backward(precision, bands):
+def compile_batch_norm_backward(precision, readers):
     x = torch.zeros(2, 8, 8, 64, dtype=PRECISIONS[precision]).permute(0, 3, 1, 2)
-    batch_norm_backward([(0, x)] * bands, x, torch.zeros(4, 64), "leaky")
+    batch_norm_backward([(0, x)] * readers, x, torch.zeros(4, 64), "leaky")
 
 
 triton.JITFunction.run = compile_only
-precision, *band_counts = sys.argv[2:]
-for bands in band_counts:
-    compile_batch_norm_backward(precision, int(bands))
-if not band_counts:
+precision, *reader_counts = sys.argv[2:]
+for readers in reader_counts:
+    compile_batch_norm_backward(precision, int(readers))
+if not reader_counts:
     compile_training(precision)

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def launching(*kernels):
-    """Fails unless each of the Triton kernels is launched inside the block."""
+    """Fail unless each of the Triton kernels is launched inside the block."""
     launched = set()
     for kernel in kernels:
         kernel.add_pre_run_hook(lambda *_, kernel=kernel, **__: launched.add(id(kernel)))

@@ -1,1 +1,1 @@
-"""Primitives, one a file: the plain PyTorch reference, the backward pass, the choice of kernel."""
+"""Tensor operations in PyTorch, which are also the kernels' references. Some dispatch to Triton."""

@@ -33,23 +33,43 @@ def activate(x: Tensor, name: Activation) -> Tensor:
     return _FUNCTIONS[name](x)
 
 
+@primitive
+def activate_head(x: Tensor, mask: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
+    """Apply a sigmoid to the channels in `mask`, then multiply by `gain` and add `offset`.
+
+    Each is (C, 1, 1). A `mask` of None skips the sigmoid, and a `gain` of None the affine step.
+    """
+    y = to_full_precision(x)
+    y = y if mask is None else y.sigmoid().where(mask, y)
+    return y if gain is None else torch.addcmul(offset, y, gain)
+
+
+def to_head_coefficients(mask: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
+    """Express `activate_head` as rows a, b and c of each channel's a * sigmoid(x) + b * x + c."""
+    selected = torch.zeros_like(offset) if mask is None else mask.to(offset)
+    scale = 1 if gain is None else gain
+    return torch.stack([scale * selected, scale * (1 - selected), offset]).flatten(1).float()
+
+
 def normalize_positive(x: Tensor, dim: int = 1) -> Tensor:
     positive = x.relu()
     return positive / (positive.sum(dim, keepdim=True) + _SUM_EPSILON)
 
 
 def normalize_exponential(x: Tensor, dim: int = 1) -> Tensor:
-    """A softmax with an epsilon in its sum, taken after the largest value is subtracted."""
+    """Apply a softmax that subtracts the maximum and then adds an epsilon to the denominator."""
     return normalize_positive((x - x.amax(dim, keepdim=True)).exp(), dim)
 
 
 def _normalize_raw_exponential(x: Tensor) -> Tensor:
-    """The epsilon counts before any subtraction: it is one more logit."""
+    """Apply exp(x) / (sum(exp(x)) + epsilon) stably, by treating epsilon as one more logit."""
     epsilon = torch.full_like(x[:, :1], _SUM_EPSILON).log()
     return torch.cat([x, epsilon], 1).softmax(1)[:, :-1]
 
 
-def _bent(x: Tensor, low: float, high: float, inner_slope: float, outer_slope: float) -> Tensor:
+def _piecewise_linear(
+    x: Tensor, low: float, high: float, inner_slope: float, outer_slope: float
+) -> Tensor:
     inner = x.clamp(low, high)
     return inner_slope * inner + outer_slope * (x - inner)
 
@@ -77,25 +97,10 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "loggy": lambda x: torch.tanh(x / 2),
     "hardtan": F.hardtanh,
-    "lhtan": lambda x: _bent(x, 0, 1, 1, 0.001),
-    "plse": lambda x: _bent(x, -4, 4, 0.125, 0.01) + 0.5,
+    "lhtan": lambda x: _piecewise_linear(x, 0, 1, 1, 0.001),
+    "plse": lambda x: _piecewise_linear(x, -4, 4, 0.125, 0.01) + 0.5,
     "stair": _stair,
     "normalize_channels": normalize_positive,
     "normalize_channels_softmax": _normalize_raw_exponential,
     "normalize_channels_softmax_maxval": normalize_exponential,
 }
-
-
-@primitive
-def activate_head(x: Tensor, chosen: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
-    """The others are (C, 1, 1). None stands for no channel, and for no linear map."""
-    y = to_full_precision(x)
-    y = y if chosen is None else y.sigmoid().where(chosen, y)
-    return y if gain is None else torch.addcmul(offset, y, gain)
-
-
-def to_head_coefficients(chosen: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
-    """The same as rows a, b and c, for each channel's a * sigmoid(x) + b * x + c."""
-    share = torch.zeros_like(offset) if chosen is None else chosen.to(offset)
-    scale = 1 if gain is None else gain
-    return torch.stack([scale * share, scale * (1 - share), offset]).flatten(1).float()

@@ -1,7 +1,7 @@
 """Rendering, blurring and adding noise to a batch of augmented images.
 
-An image is a stack of patches, each a recoloured, resampled source seen through a window. One patch
-makes an ordinary image, a half-opaque second one a mixup, and four windows a mosaic.
+An image is drawn as a stack of patches. Each patch is a resampled, recoloured source image, clipped
+to a window. An ordinary image has one patch, mixup adds a half-opaque one, and a mosaic has four.
 """
 
 from collections.abc import Sequence
@@ -22,21 +22,21 @@ PATCH = np.dtype(
         # The output's pixel (x, y) shows the source at step * (x, y) + shear * (y, x) + origin.
         ("step", "f4", 2),
         ("origin", "f4", 2),
-        ("window", "f4", 4),  # left, top, right, bottom in the output
-        ("fill", "f4", 3),  # the colour beyond the source's edges, from 0 to 255
-        ("hue", "f4"),  # added, in turns of the colour wheel
-        ("saturation", "f4"),  # multiplied
-        ("exposure", "f4"),  # multiplied
+        ("window", "f4", 4),  # The left, top, right and bottom edges in the output.
+        ("fill", "f4", 3),  # The colour beyond the source's edges, from 0 to 255.
+        ("hue", "f4"),  # The hue shift, in turns of the colour wheel.
+        ("saturation", "f4"),  # The factor for HSV saturation.
+        ("exposure", "f4"),  # The factor for HSV value.
         ("opacity", "f4"),
         ("shear", "f4", 2),
     ]
 )
 Patches = NDArray[Any]
-_HUE_STEPS = 180  # in OpenCV's 8-bit HSV
+_HUE_STEPS = 180  # The number of hues in OpenCV's 8-bit HSV.
 
 
 def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
-    """Lay one image's patches on `out`, which is (height, width, channels)."""
+    """Draw one image's patches on `out`, which is (height, width, channels)."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])
         (step_x, step_y), (shear_x, shear_y) = step, shear = patch["step"], patch["shear"]
@@ -55,24 +55,12 @@ def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -
         window[:] = np.atleast_3d(cv2.addWeighted(window, 1 - opacity, view, opacity, 0))
 
 
-def _recolour(view: NDArray[Any], hue: float, saturation: float, exposure: float) -> NDArray[Any]:
-    if (hue, saturation, exposure) == (0, 1, 1):
-        return view
-    if view.ndim == 2:
-        return cv2.convertScaleAbs(view, alpha=float(exposure))
-    levels = np.arange(256)
-    turned = np.round(levels + hue * _HUE_STEPS) % _HUE_STEPS
-    table = np.dstack([turned, levels * saturation, levels * exposure]).round().clip(max=255)
-    hsv = cv2.LUT(cv2.cvtColor(view, cv2.COLOR_RGB2HSV), table.astype(np.uint8))
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
-
-
 def blur(images: Tensor, sizes: Tensor, largest: int) -> Tensor:
-    """A Gaussian blur of each image with its own odd kernel size. Size 1 changes nothing."""
+    """Blur each image with a Gaussian of its own odd kernel size. Size 1 changes nothing."""
     count, channels, height, width = images.shape
     reach = min(largest // 2, height - 1, width - 1)
     offset = torch.arange(-reach, reach + 1, device=images.device)
-    sigma = 0.3 * ((sizes[:, None] - 1) / 2 - 1) + 0.8  # OpenCV's rule, which Darknet relies on
+    sigma = 0.3 * ((sizes[:, None] - 1) / 2 - 1) + 0.8  # Darknet uses OpenCV's default sigma.
     taps = (-0.5 * (offset / sigma).square()).exp() * (offset.abs() <= sizes[:, None] // 2)
     taps = (taps / taps.sum(1, keepdim=True)).to(images.dtype)
     taps = taps[:, None].expand(-1, channels, -1).reshape(count * channels, 1, 1, -1)
@@ -83,7 +71,7 @@ def blur(images: Tensor, sizes: Tensor, largest: int) -> Tensor:
 
 
 def mask_boxes(truth: Tensor, height: int, width: int) -> Tensor:
-    """Which pixels some box of `truth` covers: (N, 1, height, width)."""
+    """Return an (N, 1, height, width) mask of the pixels that any box of `truth` covers."""
     low, high = edges(truth)
 
     def within(axis: int, size: int) -> Tensor:
@@ -96,3 +84,15 @@ def mask_boxes(truth: Tensor, height: int, width: int) -> Tensor:
 def add_noise(images: Tensor, deviations: Tensor) -> Tensor:
     noise = torch.randn_like(images) * deviations.to(images.dtype)[:, None, None, None]
     return (images + noise).clamp_(0, 1)
+
+
+def _recolour(view: NDArray[Any], hue: float, saturation: float, exposure: float) -> NDArray[Any]:
+    if (hue, saturation, exposure) == (0, 1, 1):
+        return view
+    if view.ndim == 2:
+        return cv2.convertScaleAbs(view, alpha=float(exposure))
+    levels = np.arange(256)
+    turned = np.round(levels + hue * _HUE_STEPS) % _HUE_STEPS
+    table = np.dstack([turned, levels * saturation, levels * exposure]).round().clip(max=255)
+    hsv = cv2.LUT(cv2.cvtColor(view, cv2.COLOR_RGB2HSV), table.astype(np.uint8))
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)

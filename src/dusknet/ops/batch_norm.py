@@ -25,23 +25,23 @@ def batch_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
-    rolling: tuple[Tensor, Tensor],
+    running: tuple[Tensor, Tensor],
     activation: Activation,
     training: bool,
 ) -> Tensor:
-    """In training, normalise by the batch and move the `rolling` mean and variance toward it."""
+    """Normalise and activate. Training uses batch statistics and updates the `running` ones."""
     if not training:
-        return activate(_normalize_in_pytorch(x, scale, bias, rolling, training), activation)
+        return activate(_normalize_in_pytorch(x, scale, bias, running, training), activation)
     if is_fused(x, activation, training):
         y = torch.empty_like(x, memory_format=torch.channels_last)
-        return batch_norm_into([(0, y)], None, x, scale, bias, rolling, activation)[0]
+        return batch_norm_into([(0, y)], None, x, scale, bias, running, activation)[0]
     if is_fused(x, "linear", training):
-        return activate(batch_norm(x, scale, bias, rolling, "linear", training), activation)
-    return activate(_by_the_batch(x, scale, bias, rolling), activation)
+        return activate(batch_norm(x, scale, bias, running, "linear", training), activation)
+    return activate(_normalize_by_batch(x, scale, bias, running), activation)
 
 
 def is_fused(x: Tensor, activation: Activation, training: bool) -> bool:
-    """Whether our kernels do all of it."""
+    """Whether the Triton kernels can compute both the batch norm and this activation."""
     suits = training and activation in _FUSED_ACTIVATIONS and x.dtype != torch.float64
     return suits and use_triton(x.device)
 
@@ -52,70 +52,75 @@ def batch_norm_into(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
-    rolling: tuple[Tensor, Tensor],
+    running: tuple[Tensor, Tensor],
     activation: Activation,
 ) -> tuple[Tensor, ...]:
-    """`batch_norm` where it `is_fused`. Returns the outputs, filled and known to autograd.
+    """Run a batch norm that `is_fused` into `outputs`, and return them attached to autograd.
 
-    Each is channels-last, and receives as many channels as it has, from the one named beside it.
-    With a `residual` to add, there must be one output, of all channels.
+    Each output is (first channel, channels-last tensor), and receives as many channels as the
+    tensor has. With a `residual` to add, there must be a single output that has all the channels.
     """
     x = x.contiguous(memory_format=torch.channels_last)
-    return _FusedBatchNorm.apply(x, scale, bias, residual, rolling, activation, outputs)
+    return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, outputs)
 
 
 def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
-    """Within this, what would save a fused batch norm's output for backward computes it again."""
-    maker: Any = y.grad_fn
-    if getattr(maker, "_forward_cls", None) is not _FusedBatchNorm or maker.adds:
+    """Return a context in which autograd recomputes `y`, a fused output, instead of saving it."""
+    node: Any = y.grad_fn
+    if getattr(node, "_forward_cls", None) is not _FusedBatchNorm or node.has_residual:
         return nullcontext()
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # checkpointing, say
+    # Do not override saved-tensor hooks that are already active, such as those of checkpointing.
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
         return nullcontext()
-    start, shape, identity = maker.starts[y.output_nr], y.shape, id(y)
+    start, shape, identity = node.starts[y.output_nr], y.shape, id(y)
 
-    def again() -> Tensor:
+    def recompute() -> Tensor:
         from dusknet.kernels.triton.batch_norm import normalize
         from dusknet.kernels.triton.rows import empty_channels_last
 
-        x, statistics = maker.saved_tensors
-        anew = empty_channels_last(shape, x.dtype, x.device)
-        normalize(x, statistics, maker.activation, None, [(start, anew)])
-        return anew
+        x, statistics = node.saved_tensors
+        out = empty_channels_last(shape, x.dtype, x.device)
+        normalize(x, statistics, node.activation, None, [(start, out)])
+        return out
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:
-        return again if id(saved) == identity else partial(_intact, saved.detach(), saved._version)
+        if id(saved) == identity:
+            return recompute
+        return partial(_check_unchanged, saved.detach(), saved._version)
 
     return saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-def _intact(saved: Tensor, version: int) -> Tensor:
-    """Autograd leaves this check to whoever hooks its saving."""
+def _check_unchanged(saved: Tensor, version: int) -> Tensor:
+    """Check for in-place changes, which autograd does not do under saved-tensor hooks."""
     if saved._version != version:
         raise RuntimeError("a tensor that the backward pass needs has been changed in place")
     return saved
 
 
-def _by_the_batch(x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor]) -> Tensor:
-    if x.numel() == len(scale):  # one value a channel, which PyTorch refuses
-        return _by_the_batch(torch.cat([x, x]), scale, bias, rolling)[:1]
-    mean, variance = (each.clone() for each in rolling)
+def _normalize_by_batch(
+    x: Tensor, scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor]
+) -> Tensor:
+    if x.numel() == len(scale):  # PyTorch refuses a batch with only one value per channel.
+        return _normalize_by_batch(torch.cat([x, x]), scale, bias, running)[:1]
+    mean, variance = (each.clone() for each in running)
     normal = _normalize_in_pytorch(x, scale, bias, (mean, variance), training=True)
-    finite = (mean + variance).isfinite()  # one overflow would spoil them for good
-    for kept, moved in zip(rolling, (mean, variance), strict=True):
+    finite = (mean + variance).isfinite()  # An overflow must not reach the running statistics.
+    for kept, moved in zip(running, (mean, variance), strict=True):
         kept.copy_(moved.where(finite, kept))
     return normal
 
 
 def _normalize_in_pytorch(
-    x: Tensor, scale: Tensor, bias: Tensor, rolling: tuple[Tensor, Tensor], training: bool
+    x: Tensor, scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor], training: bool
 ) -> Tensor:
     if not x.is_mps:
-        return F.batch_norm(x, *rolling, scale, bias, training, MOMENTUM, EPSILON)
+        return F.batch_norm(x, *running, scale, bias, training, MOMENTUM, EPSILON)
     # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
     # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
-    # The copy also resets strides that would pass for either layout, as those of 1x1 images do.
-    plain = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
-    return F.batch_norm(plain, *rolling, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
+    # The copy also resets strides that fit both layouts, as those of 1x1 images do.
+    copied = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
+    return F.batch_norm(copied, *running, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
 
 
 class _FusedBatchNorm(torch.autograd.Function):
@@ -126,17 +131,17 @@ class _FusedBatchNorm(torch.autograd.Function):
         scale: Tensor,
         bias: Tensor,
         residual: Tensor | None,
-        rolling: tuple[Tensor, Tensor],
+        running: tuple[Tensor, Tensor],
         activation: Activation,
         outputs: Sequence[tuple[int, Tensor]],
     ) -> tuple[Tensor, ...]:
         from dusknet.kernels.triton.batch_norm import batch_norm_forward
 
         statistics = batch_norm_forward(
-            x, scale, bias, rolling, MOMENTUM, EPSILON, activation, residual, outputs
+            x, scale, bias, running, MOMENTUM, EPSILON, activation, residual, outputs
         )
         ctx.save_for_backward(x, statistics)
-        ctx.activation, ctx.adds = activation, residual is not None
+        ctx.activation, ctx.has_residual = activation, residual is not None
         ctx.starts, written = zip(*outputs, strict=True)
         return written
 
@@ -148,4 +153,4 @@ class _FusedBatchNorm(torch.autograd.Function):
         x, statistics = ctx.saved_tensors
         given = list(zip(ctx.starts, dys, strict=True))
         gradients = batch_norm_backward(given, x, statistics, ctx.activation)
-        return *gradients, dys[0] if ctx.adds else None, None, None, None
+        return *gradients, dys[0] if ctx.has_residual else None, None, None, None

@@ -1,6 +1,6 @@
-"""Concatenating and slicing channels in training.
+"""Concatenating and slicing channels in training, with channels-last gradients.
 
-Plain slicing would hand back a channels-first gradient, which every layer before it then converts.
+PyTorch's own slicing returns a channels-first gradient, which the earlier layers would convert.
 """
 
 from typing import Any
@@ -10,8 +10,14 @@ from torch import Tensor
 
 
 def concat_into(whole: Tensor, parts: list[Tensor]) -> Tensor:
-    """`torch.cat(parts, 1)`, in the memory of `whole`."""
-    return _ConcatInto.apply([whole], *parts)  # in a list, which autograd does not look into
+    """Compute `torch.cat(parts, 1)` in `whole`, copying only the parts not already there."""
+    return _ConcatInto.apply([whole], *parts)  # The list hides `whole` from autograd.
+
+
+def channel_slice(x: Tensor, start: int, stop: int) -> Tensor:
+    if stop - start == x.shape[1]:
+        return x
+    return _ChannelSlice.apply(x, start, stop) if x.requires_grad else x[:, start:stop]
 
 
 class _ConcatInto(torch.autograd.Function):
@@ -19,20 +25,14 @@ class _ConcatInto(torch.autograd.Function):
     def forward(ctx: Any, hidden: list[Tensor], *parts: Tensor) -> Tensor:
         ctx.channels = [part.shape[1] for part in parts]
         (whole,) = hidden
-        for place, part in zip(whole.split(ctx.channels, 1), parts, strict=True):
-            if place.data_ptr() != part.data_ptr():
-                place.copy_(part)
+        for target, part in zip(whole.split(ctx.channels, 1), parts, strict=True):
+            if target.data_ptr() != part.data_ptr():
+                target.copy_(part)
         return whole
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return None, *dy.split(ctx.channels, 1)
-
-
-def channel_slice(x: Tensor, start: int, stop: int) -> Tensor:
-    if stop - start == x.shape[1]:
-        return x
-    return _ChannelSlice.apply(x, start, stop) if x.requires_grad else x[:, start:stop]
 
 
 class _ChannelSlice(torch.autograd.Function):

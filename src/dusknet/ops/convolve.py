@@ -20,8 +20,9 @@ class Geometry(NamedTuple):
 
 @primitive
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """In the precision of `x`, whatever the weights are kept in."""
-    # oneDNN's gradient of a strided 1x1 window over under a block of channels corrupts memory.
+    """Convolve in the dtype of `x`, casting the weight and bias if they have another."""
+    # oneDNN's backward pass corrupts memory for a strided 1x1 convolution of under 16 channels,
+    # so the stride is applied by slicing instead.
     thin = weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2:] == (1, 1) and not geometry.padding
     if thin and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
         down, across = geometry.stride

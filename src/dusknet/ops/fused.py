@@ -6,15 +6,12 @@ from torch import Tensor
 
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops.activations import activate
-from dusknet.ops.binary import (
-    pack_bits,
-    unpack_bits,
-)
+from dusknet.ops.binary import pack_bits, unpack_bits
 from dusknet.ops.resample import max_pool, upsample
 
 
 def copy_to_buffer(x: Tensor) -> Tensor:
-    """A copy of what PyTorch has made, in a place that kernels know."""
+    """Copy a result of PyTorch into a buffer, whose fixed address the kernels can read."""
     return x.clone(memory_format=torch.channels_last)
 
 
@@ -27,25 +24,25 @@ def view_channels(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def concat_buffers(parts: list[Tensor]) -> Tensor:
-    """No work in a plan, where each part is written straight to its place."""
+    """Concatenate channels. A plan does no work here: each part is written to its concat slice."""
     return torch.cat(parts, 1)
 
 
-def fused_convolve(x: Tensor, filters: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The result in doubles, and its signs."""
-    weight, gain, bias = (
+def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the convolution with its epilogue, both in float64 and as packed bits."""
+    weight, scale, bias = (
         torch.from_numpy(array).to(x.device, torch.float64)
-        for array in (filters.weight, filters.scale, filters.bias)
+        for array in (conv.weight, conv.scale, conv.bias)
     )
-    if filters.binary:
+    if conv.binary:
         x, weight = unpack_bits(x)[:, : weight.shape[-1]], 2 * weight - 1
-    groups = filters.count if filters.depthwise else 1
-    padded = F.pad(x.double(), [filters.padding] * 4, value=filters.pad_value)
-    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, filters.stride, groups=groups)
-    z = gain[:, None, None] * sums + bias[:, None, None]
-    y = activate(z, filters.activation) if filters.activation else z.maximum(filters.slope * z)  # type: ignore[arg-type]
-    if filters.head_activation is not None:
-        a, b, c = torch.from_numpy(filters.head_activation).to(z)[:, :, None, None]
+    groups = conv.count if conv.depthwise else 1
+    padded = F.pad(x.double(), [conv.padding] * 4, value=conv.pad_value)
+    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, conv.stride, groups=groups)
+    z = scale[:, None, None] * sums + bias[:, None, None]
+    y = activate(z, conv.activation) if conv.activation else z.maximum(conv.slope * z)  # type: ignore[arg-type]
+    if conv.head_activation is not None:
+        a, b, c = torch.from_numpy(conv.head_activation).to(z)[:, :, None, None]
         y = a * z.sigmoid() + b * z + c
     y = y if residual is None else y + residual
     return y, pack_bits(y)

@@ -1,4 +1,7 @@
-"""SGD and Adam on flat buffers of shape (blocks, BLOCK). No block spans two parameters."""
+"""SGD, Adam, and gradient scaling and clipping.
+
+Parameters lie in flat buffers of shape (blocks, BLOCK), and no block spans two parameters.
+"""
 
 import math
 from typing import NamedTuple
@@ -13,65 +16,65 @@ BLOCK = 1024
 
 
 class UpdateArgs(NamedTuple):
-    """All on the device, so that an update never waits for the host."""
+    """The arguments of an update. All are device tensors, so it needs no host synchronisation."""
 
     weights: Tensor
     gradients: Tensor
-    """Cleared by the update."""
+    """The accumulated gradients, which the update clears."""
     rules: Tensor
-    """For each block, its multiple of the rate and its weight decay."""
+    """For each block, its learning rate multiplier and its weight decay."""
     rate: Tensor
     gradient_scale: Tensor
-    """Multiplies the gradients. Zero skips the update, whatever they hold."""
-
-
-def sgd(step: UpdateArgs, velocities: Tensor, momentum: float) -> None:
-    if use_triton(step.weights.device):
-        from dusknet.kernels.triton import optim
-
-        optim.sgd(step, velocities, momentum)
-        return
-    gradient, rate, taken = _take_gradient(step)
-    torch.where(taken, gradient.add_(velocities, alpha=momentum), velocities, out=velocities)
-    step.weights.addcmul_(rate, velocities, value=-1)
-
-
-def adam(
-    step: UpdateArgs,
-    moments: Tensor,
-    steps_taken: Tensor,
-    betas: tuple[float, float],
-    epsilon: float,
-) -> None:
-    """`moments` stacks the gradient's running mean and running square."""
-    steps_taken += step.gradient_scale != 0
-    corrections = torch.stack([1 - beta ** steps_taken.clamp(min=1) for beta in betas])
-    if use_triton(step.weights.device):
-        from dusknet.kernels.triton import optim
-
-        optim.adam(step, moments, corrections, betas, epsilon)
-        return
-    gradient, rate, taken = _take_gradient(step)
-    for moment, sample, beta in zip(moments, (gradient, gradient.square()), betas, strict=True):
-        torch.where(taken, moment.lerp(sample, 1 - beta), moment, out=moment)
-    spread = (moments[1] / corrections[1]).sqrt_().add_(epsilon)
-    step.weights.addcdiv_(rate / corrections[0] * moments[0], spread, value=-1)
+    """The factor for the gradients. Zero skips the update, even if the gradients are NaN."""
 
 
 class ClipRules(NamedTuple):
     spike: int
     """A gradient is clipped to this multiple of the typical norm."""
     warm_up_steps: int
-    """The typical norm is a running mean over so many steps, and nothing is clipped before then."""
+    """The number of steps that the typical norm averages. No gradient is clipped before then."""
     growth_interval: int
-    """The loss scale doubles after so many finite steps in a row."""
+    """The loss scale doubles after this many finite steps in a row."""
     max_loss_scale: int
+
+
+def sgd(args: UpdateArgs, velocities: Tensor, momentum: float) -> None:
+    if use_triton(args.weights.device):
+        from dusknet.kernels.triton import optim
+
+        optim.sgd(args, velocities, momentum)
+        return
+    gradient, rate, enabled = _take_gradient(args)
+    torch.where(enabled, gradient.add_(velocities, alpha=momentum), velocities, out=velocities)
+    args.weights.addcmul_(rate, velocities, value=-1)
+
+
+def adam(
+    args: UpdateArgs,
+    moments: Tensor,
+    steps_taken: Tensor,
+    betas: tuple[float, float],
+    epsilon: float,
+) -> None:
+    """Take one Adam step. `moments` stacks the running means of the gradient and its square."""
+    steps_taken += args.gradient_scale != 0
+    corrections = torch.stack([1 - beta ** steps_taken.clamp(min=1) for beta in betas])
+    if use_triton(args.weights.device):
+        from dusknet.kernels.triton import optim
+
+        optim.adam(args, moments, corrections, betas, epsilon)
+        return
+    gradient, rate, enabled = _take_gradient(args)
+    for moment, sample, beta in zip(moments, (gradient, gradient.square()), betas, strict=True):
+        torch.where(enabled, moment.lerp(sample, 1 - beta), moment, out=moment)
+    denominator = (moments[1] / corrections[1]).sqrt_().add_(epsilon)
+    args.weights.addcdiv_(rate / corrections[0] * moments[0], denominator, value=-1)
 
 
 def scale_and_clip(
     scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: ClipRules
 ) -> Tensor:
-    """Return the factor for a gradient of that norm, and update `state` in place.
+    """Return the factor that unscales and clips the gradient, and update `state` in place.
 
     `state` holds the loss scale, the typical norm, and the counts of finite steps, of steps since
     the loss scale changed, and of steps skipped in a row.
@@ -99,9 +102,9 @@ def scale_and_clip(
     return scale
 
 
-def _take_gradient(step: UpdateArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient with its decay, each block's rate, and whether the step counts."""
-    gradient = (step.gradients * step.gradient_scale).addcmul_(step.rules[:, 1:], step.weights)
-    step.gradients.zero_()
-    taken = step.gradient_scale != 0
-    return gradient, step.rate * taken * step.rules[:, :1], taken
+def _take_gradient(args: UpdateArgs) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the scaled gradient with weight decay, each block's rate, and whether to update."""
+    gradient = (args.gradients * args.gradient_scale).addcmul_(args.rules[:, 1:], args.weights)
+    args.gradients.zero_()
+    enabled = args.gradient_scale != 0
+    return gradient, args.rate * enabled * args.rules[:, :1], enabled

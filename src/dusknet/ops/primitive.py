@@ -1,4 +1,4 @@
-"""Marking the functions that the compiler sees whole."""
+"""The decorator for operations that a traced graph holds as single nodes."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def primitive(function: Function) -> Function:
-    """A trace records one call of this function, and not the PyTorch calls inside it."""
+    """Make a trace record `function` as one call, instead of the PyTorch calls inside it."""
 
     @wraps(function)
     def traceable(x: Tensor, /, *arguments: Any, **keywords: Any) -> Any:

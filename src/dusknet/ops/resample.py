@@ -20,7 +20,7 @@ def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Ten
             return _MaxPool.apply(x, size, stride[0], padding)
 
     before = padding // 2
-    # PyTorch pads both ends alike, which saves a copy whenever it gives as many windows.
+    # PyTorch's symmetric padding avoids a padded copy, so use it if the output size is the same.
     if before <= size // 2 and all(
         (side + padding - size) // step == (side + 2 * before - size) // step
         for side, step in zip(x.shape[2:], stride, strict=True)
@@ -28,6 +28,18 @@ def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Ten
         return F.max_pool2d(x, size, stride, before)
     padded = F.pad(x, (before, padding - before) * 2, value=-torch.inf)
     return F.max_pool2d(padded, size, stride)
+
+
+@primitive
+def upsample(x: Tensor, factor: int) -> Tensor:
+    return F.interpolate(x, (x.shape[2] * factor, x.shape[3] * factor))
+
+
+def antialias(x: Tensor, kind: int, stride: tuple[int, int]) -> Tensor:
+    """Blur and subsample: a 2x2 mean if `kind` is 2, or else the 3x3 binomial filter."""
+    if kind != 2:  # The binomial filter equals two 2x2 means in a row.
+        x = F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)
+    return F.avg_pool2d(x, 2, stride)
 
 
 class _MaxPool(torch.autograd.Function):
@@ -46,15 +58,3 @@ class _MaxPool(torch.autograd.Function):
         from dusknet.kernels.triton.max_pool import max_pool_backward
 
         return max_pool_backward(dy, ctx.saved_tensors[0], *ctx.geometry), None, None, None
-
-
-@primitive
-def upsample(x: Tensor, factor: int) -> Tensor:
-    return F.interpolate(x, (x.shape[2] * factor, x.shape[3] * factor))
-
-
-def antialias(x: Tensor, kind: int, stride: tuple[int, int]) -> Tensor:
-    """Kind 2 is a 2x2 mean. Any other is the 3x3 binomial blur, which is that mean twice."""
-    if kind != 2:
-        x = F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)
-    return F.avg_pool2d(x, 2, stride)

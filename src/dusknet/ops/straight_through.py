@@ -1,4 +1,4 @@
-"""Values whose gradient is declared, not derived."""
+"""Autograd functions whose gradient is given explicitly instead of being derived."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def straight_through(value: Tensor, source: Tensor) -> Tensor:
-    """`value`, whose gradient goes to `source` unchanged."""
+    """Return `value`, and send its gradient to `source` unchanged in the backward pass."""
     return _StraightThrough.apply(value.detach(), source)
 
 
 def inject_delta(x: Tensor, delta: Tensor, cost: Tensor) -> Tensor:
-    """`cost`, whose gradient at `x` is minus `delta`. Darknet's deltas are no cost's derivative."""
+    """Return `cost` with -`delta` as its gradient at `x`: Darknet's deltas are not derivatives."""
     return _InjectDelta.apply(x, delta, cost)
 
 

@@ -1,1 +1,1 @@
-"""Kernels in Numba, for whatever vector instructions the CPU has."""
+"""CPU inference kernels, which Numba compiles for the vector instructions of the host."""

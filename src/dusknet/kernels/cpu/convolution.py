@@ -1,4 +1,4 @@
-"""Choosing a convolution's kernel, and laying out its constants."""
+"""The choice of a CPU kernel for a convolution, and the layout of its weights and constants."""
 
 from types import ModuleType
 from typing import Any
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch, allocate, count_words, include_halo
 from dusknet.kernels.cpu import depthwise, direct, first_layer, winograd, xnor
-from dusknet.kernels.cpu.epilogue import CURVES, Job
-from dusknet.kernels.cpu.jobs import Map
+from dusknet.kernels.cpu.epilogue import ACTIVATIONS, Job
+from dusknet.kernels.cpu.jobs import Buffer
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.cpu.vectors import FEATURES, HALF, LANES
 from dusknet.kernels.specs import ConvSpec, pad_filters
@@ -25,112 +25,113 @@ _NAMES = {
     "+neon": "NEON",
 }
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
-_FEWEST_FOR_WINOGRAD = 32  # channels and filters, below which the transforms cost too much
-_MOST_FOR_WINOGRAD = 512**2  # their product: its weights take four times the memory
-_SMALLEST_SIDE_FOR_WINOGRAD = 7
-# Plans for different batch sizes share their weights.
-_laid_out: WeakKeyDictionary[ConvSpec, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
+# With fewer channels or filters, Winograd's transforms cost more than they save.
+_WINOGRAD_MIN_CHANNELS = 32
+# The limit on channels times filters, because Winograd's weights take four times the memory.
+_WINOGRAD_MAX_PRODUCT = 512**2
+_WINOGRAD_MIN_SIDE = 7
+# Plans for different batch sizes share the laid-out weights through this cache.
+_weight_cache: WeakKeyDictionary[ConvSpec, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
 
 
 def convolve(
-    filters: ConvSpec,
-    x: Tensor,
-    residual: Tensor | None,
-    floats: Tensor | None,
-    signs: Tensor | None,
+    conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, bits: Tensor | None
 ) -> Launch:
-    """Write either output, or both."""
-    by_winograd = signs is None and _suits_winograd(filters, x)
-    abreast = 1 if signs is not None else _pixels_abreast(filters, x, residual, floats)
-    if (by_winograd, abreast) not in (known := _laid_out.setdefault(filters, {})):
-        laid = winograd.transformed(filters.weight) if by_winograd else _by_tap(filters, abreast)
-        known[by_winograd, abreast] = laid
+    """Bind a convolution that writes floats to `out`, packed bits to `bits`, or both."""
+    use_winograd = bits is None and _suits_winograd(conv, x)
+    pixels = 1 if bits is not None else _count_pixels_per_vector(conv, x, residual, out)
+    layouts, key = _weight_cache.setdefault(conv, {}), (use_winograd, pixels)
+    if key not in layouts:
+        layouts[key] = (
+            winograd.transform_weights(conv.weight) if use_winograd else _lay_out(conv, pixels)
+        )
 
     image, channel, row, column = x.stride()
-    corner = include_halo(x, filters.padding).data_ptr()
-    windows = Map(corner, image, channel, row * filters.stride[0], column * filters.stride[1])
-    taps = np.indices(_window(filters, abreast), np.intp).reshape(3, -1)
+    corner = include_halo(x, conv.padding).data_ptr()
+    windows = Buffer(corner, image, channel, row * conv.stride[0], column * conv.stride[1])
+    taps = np.indices(_measure_window(conv, pixels), np.intp).reshape(3, -1)
     offsets = np.array([row, column, channel], np.intp) @ taps
-    signs_only = filters.binary and floats is None and residual is None
-    kinds, table = (tabulate_max_mismatches if signs_only else tabulate_base_sums)(
-        filters, *x.shape[2:]
-    )
-    activation = filters.activation if filters.head_activation is None else "blend"
-    by_filter = (
-        table if filters.head_activation is None else np.tile(filters.head_activation, abreast),
-        np.tile(filters.scale, abreast),
-        np.tile(filters.bias, abreast),
-    )
-    table, gain, bias = (pad_filters(each, LANES) for each in by_filter)
-    tables = map(_aligned, (kinds * table.shape[1], table, gain, bias))
-    constants = [_aligned(offsets), known[by_winograd, abreast], *tables]
+    bits_only = conv.binary and out is None and residual is None
+    tabulate = tabulate_max_mismatches if bits_only else tabulate_base_sums
+    table_rows, table = tabulate(conv, *x.shape[2:])
+    activation = conv.activation
+    if conv.head_activation is not None:
+        activation, table = "head", np.tile(conv.head_activation, pixels)
+    by_filter = table, np.tile(conv.scale, pixels), np.tile(conv.bias, pixels)
+    table, scale, bias = (pad_filters(each, LANES) for each in by_filter)
+    tables = map(_copy_aligned, (table_rows * table.shape[1], table, scale, bias))
+    constants = [_copy_aligned(offsets), layouts[key], *tables]
 
-    height, width = filters.output_size(*x.shape[2:])
-    places = windows, Map.of(residual), Map.of(floats), Map.of(signs)
+    height, width = conv.output_size(*x.shape[2:])
+    buffers = windows, Buffer.of(residual), Buffer.of(out), Buffer.of(bits)
     job = Job._make(
         (
-            *(len(x), height, width // abreast, filters.count * abreast),
-            *(each._replace(column=each.column * abreast) for each in places),
-            x.shape[1] if by_winograd else len(offsets),
-            *(filters.slope, CURVES.index(activation)),
+            *(len(x), height, width // pixels, conv.count * pixels),
+            *(each._replace(column=each.column * pixels) for each in buffers),
+            x.shape[1] if use_winograd else len(offsets),
+            *(conv.slope, ACTIVATIONS.index(activation)),
             *(constant.data_ptr() for constant in constants),
         )
     )
-    module, name = (winograd, "Numba Winograd") if by_winograd else (_kernel(filters, job), "Numba")
-    parts = winograd.block_count(job) if by_winograd else len(x) * height * -(-job.filters // LANES)
-    return Launch(f"{name} {INSTRUCTIONS}", Calls.of(module.convolve, job, parts), constants)
+    if use_winograd:
+        calls = Calls.of(winograd.convolve, job, winograd.count_blocks(job))
+        return Launch(f"Numba Winograd {INSTRUCTIONS}", calls, constants)
+    parts = len(x) * height * -(-job.filters // LANES)
+    calls = Calls.of(_choose_kernel(conv, job).convolve, job, parts)
+    return Launch(f"Numba {INSTRUCTIONS}", calls, constants)
 
 
-def _kernel(filters: ConvSpec, job: Job) -> ModuleType:
-    if filters.binary or filters.depthwise:
-        return xnor if filters.binary else depthwise
-    return first_layer if first_layer.takes(job) else direct
+def _choose_kernel(conv: ConvSpec, job: Job) -> ModuleType:
+    if conv.binary or conv.depthwise:
+        return xnor if conv.binary else depthwise
+    return first_layer if first_layer.supports(job) else direct
 
 
-def _pixels_abreast(filters: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
-    """With few filters, neighbouring pixels share a vector as if they were one with more."""
-    lanes = LANES if filters.depthwise else HALF
-    abreast, (_, width) = lanes // filters.count, filters.output_size(*x.shape[2:])
-    if filters.binary or lanes % filters.count or width % abreast:
+def _count_pixels_per_vector(conv: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
+    """Count the adjacent pixels that run as one pixel with more filters, to fill a vector."""
+    lanes = LANES if conv.depthwise else HALF
+    _, width = conv.output_size(*x.shape[2:])
+    pixels = lanes // conv.count
+    if conv.binary or lanes % conv.count or width % pixels:
         return 1
-    if filters.depthwise and (filters.stride[1] > 1 or x.stride(3) != filters.count):
+    if conv.depthwise and (conv.stride[1] > 1 or x.stride(3) != conv.count):
         return 1
-    return abreast if all(y is None or y.stride(3) == filters.count for y in outputs) else 1
+    return pixels if all(y is None or y.stride(3) == conv.count for y in outputs) else 1
 
 
-def _window(filters: ConvSpec, abreast: int) -> tuple[int, int, int]:
-    """Its height, width and depth, in words or floats."""
-    size, channels = filters.size, filters.weight.shape[-1]
-    wider = 0 if filters.depthwise else (abreast - 1) * filters.stride[1]
-    return size, size + wider, count_words(channels) if filters.binary else channels
+def _measure_window(conv: ConvSpec, pixels: int) -> tuple[int, int, int]:
+    """Return the height, width and depth of the input that `pixels` adjacent outputs read."""
+    size, channels = conv.size, conv.weight.shape[-1]
+    wider = 0 if conv.depthwise else (pixels - 1) * conv.stride[1]
+    return size, size + wider, count_words(channels) if conv.binary else channels
 
 
-def _suits_winograd(filters: ConvSpec, x: Tensor) -> bool:
-    channels, geometry = filters.weight.shape[-1], (filters.size, filters.stride, filters.padding)
+def _suits_winograd(conv: ConvSpec, x: Tensor) -> bool:
+    channels = conv.weight.shape[-1]
     return (
-        not filters.binary
-        and geometry == (3, (1, 1), 1)
-        and min(channels, filters.count) >= _FEWEST_FOR_WINOGRAD
-        and channels <= min(winograd.MOST_CHANNELS, _MOST_FOR_WINOGRAD // filters.count)
-        and min(x.shape[2:]) >= _SMALLEST_SIDE_FOR_WINOGRAD
+        not conv.binary
+        and (conv.size, conv.stride, conv.padding) == (3, (1, 1), 1)
+        and min(channels, conv.count) >= _WINOGRAD_MIN_CHANNELS
+        and channels <= min(winograd.MAX_CHANNELS, _WINOGRAD_MAX_PRODUCT // conv.count)
+        and min(x.shape[2:]) >= _WINOGRAD_MIN_SIDE
     )
 
 
-def _by_tap(filters: ConvSpec, abreast: int) -> Tensor:
-    if filters.binary:
-        weights: NDArray[Any] = filters.words()
+def _lay_out(conv: ConvSpec, pixels: int) -> Tensor:
+    """Arrange the weights as [group][tap][filter], with a copy for each pixel of a vector."""
+    if conv.binary:
+        weights: NDArray[Any] = conv.words()
     else:
-        weights = np.zeros((abreast, filters.count, *_window(filters, abreast)), np.float32)
-        for pixel, own in enumerate(weights):
-            left = 0 if filters.depthwise else pixel * filters.stride[1]
-            own[:, :, left : left + filters.size] = filters.weight
-        weights = weights.reshape(abreast * filters.count, -1)
-    return _aligned(
-        pad_filters(weights.T, LANES).reshape(weights.shape[1], -1, LANES).swapaxes(0, 1)
-    )
+        weights = np.zeros((pixels, conv.count, *_measure_window(conv, pixels)), np.float32)
+        for pixel in range(pixels):
+            left = 0 if conv.depthwise else pixel * conv.stride[1]
+            weights[pixel, :, :, left : left + conv.size] = conv.weight
+        weights = weights.reshape(pixels * conv.count, -1)
+    by_tap = pad_filters(weights.T, LANES).reshape(weights.shape[1], -1, LANES)
+    return _copy_aligned(by_tap.swapaxes(0, 1))
 
 
-def _aligned(array: NDArray[Any]) -> Tensor:
-    """A copy that, unlike NumPy's, starts on a cache line."""
+def _copy_aligned(array: NDArray[Any]) -> Tensor:
+    """Copy `array` to memory that starts on a cache line, which NumPy does not guarantee."""
     values = torch.from_numpy(array)
     return allocate(array.size, values.dtype, values.device).view(array.shape).copy_(values)

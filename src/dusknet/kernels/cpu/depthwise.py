@@ -1,80 +1,77 @@
-"""Depthwise convolution: a lane is a channel, and a 3x3 filter stays in registers for a row."""
+"""Depthwise convolution, in which each vector lane computes one channel."""
 
 from typing import Any
 
 import numpy as np
 from numba import carray
 
-from dusknet.kernels.cpu.epilogue import JOB, Job, every, finish
-from dusknet.kernels.cpu.jobs import helper, inlined, kernel, place, share_of
+from dusknet.kernels.cpu.epilogue import JOB, Job, apply_epilogue, full
+from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel, locate
 from dusknet.kernels.cpu.vectors import (
     HAS_AVX512,
     LANES,
-    first_lanes,
+    alloca,
     load,
     maximum,
-    on_stack,
+    narrow,
     pointer,
     splat,
     store_first,
 )
 
-_USUAL_TAPS = 9
-_WIDTH = LANES if HAS_AVX512 else 8  # the channels of which nine taps fit in registers
+_TAPS_3X3 = 9
+_WIDTH = LANES if HAS_AVX512 else 8  # The number of channels whose nine taps fit in registers.
 
 
 @kernel
-def convolve(address: Any, share: int, shares: int, _: int) -> None:
+def convolve(address: Any, chunk: int, chunks: int, _: int) -> None:
     job: Job = carray(address, 1, JOB)[0]
-    usual = job.taps == _USUAL_TAPS and not (
-        job.activation or job.residual.origin or job.signs.origin
-    )
-    for line in share_of(job.images * job.height, share, shares):
+    has_extras = job.activation or job.residual.address or job.bits.address
+    is_simple_3x3 = job.taps == _TAPS_3X3 and not has_extras
+    for line in get_chunk(job.images * job.height, chunk, chunks):
         image, row = divmod(line, job.height)
-        if usual:
+        if is_simple_3x3:
             for first in range(0, job.filters, _WIDTH):
-                _usual_row(job, image, row, first)
+                _convolve_row_3x3(job, image, row, first)
         else:
             for group in range(-(-job.filters // LANES)):
-                _any_row(job, image, row, group)
+                _convolve_row(job, image, row, group)
 
 
 @helper
-def _usual_row(job: Job, image: int, row: int, first: int) -> None:
-    (group, lane), slope = divmod(first, LANES), first_lanes(splat(job.slope), _WIDTH)
-    gain, bias = _narrow(job.scale, first), _narrow(job.bias, first)
-    weights, offsets = on_stack(_USUAL_TAPS, bias), on_stack(_USUAL_TAPS, np.intp(0))
-    for tap in range(_USUAL_TAPS):
-        weights[tap] = gain * _narrow(job.weights, LANES * (group * _USUAL_TAPS + tap) + lane)
+def _convolve_row_3x3(job: Job, image: int, row: int, first: int) -> None:
+    """Compute a row of a 3x3 layer with a simple epilogue, keeping the weights in registers."""
+    group, lane = divmod(first, LANES)
+    slope = narrow(splat(job.slope), _WIDTH)
+    scale, bias = _load_narrow(job.scale, first), _load_narrow(job.bias, first)
+    weights, offsets = alloca(_TAPS_3X3, bias), alloca(_TAPS_3X3, np.intp(0))
+    for tap in range(_TAPS_3X3):
+        weights[tap] = scale * _load_narrow(job.weights, LANES * (group * _TAPS_3X3 + tap) + lane)
         offsets[tap] = pointer(job.offsets, np.intp)[tap]
-    source = job.windows.origin + 4 * (place(job.windows, image, row, 0) + first)
-    target = pointer(job.floats.origin + 4 * (place(job.floats, image, row, 0) + first), np.float32)
-    step, target_step, real = 4 * job.windows.column, job.floats.column, job.filters - first
+    source = job.windows.address + 4 * (locate(job.windows, image, row, 0) + first)
+    target = pointer(job.out.address + 4 * (locate(job.out, image, row, 0) + first), np.float32)
+    step, target_step = 4 * job.windows.column, job.out.column
+    valid = job.filters - first
     for column in range(job.width):
         z = bias
-        for tap in range(_USUAL_TAPS):
-            z = z + _narrow(source + column * step, offsets[tap]) * weights[tap]
-        store_first(target, column * target_step, maximum(z, z * slope), real)
+        for tap in range(_TAPS_3X3):
+            z = z + _load_narrow(source + column * step, offsets[tap]) * weights[tap]
+        store_first(target, column * target_step, maximum(z, z * slope), valid)
 
 
 @inlined
-def _narrow(address: int, index: int) -> Any:
-    return first_lanes(load(pointer(address, np.float32), index), _WIDTH)
+def _load_narrow(address: int, index: int) -> Any:
+    return narrow(load(pointer(address, np.float32), index), _WIDTH)
 
 
 @helper
-def _any_row(job: Job, image: int, row: int, group: int) -> None:
+def _convolve_row(job: Job, image: int, row: int, group: int) -> None:
     weights = pointer(job.weights + 4 * LANES * job.taps * group, np.float32)
-    offsets, source = pointer(job.offsets, np.intp), pointer(job.windows.origin, np.float32)
+    offsets, source = pointer(job.offsets, np.intp), pointer(job.windows.address, np.float32)
     for column in range(job.width):
-        corner, sums = place(job.windows, image, row, column) + LANES * group, every(0)
+        corner, sums = locate(job.windows, image, row, column) + LANES * group, full(0)
         for tap in range(job.taps):
             sums = sums + load(source, corner + offsets[tap]) * load(weights, LANES * tap)
-        finish(
-            job,
-            place(job.residual, image, row, column),
-            place(job.floats, image, row, column),
-            place(job.signs, image, row, column),
-            group,
-            sums,
-        )
+        residual = locate(job.residual, image, row, column)
+        out, bits = locate(job.out, image, row, column), locate(job.bits, image, row, column)
+        apply_epilogue(job, residual, out, bits, group, sums)

@@ -1,7 +1,7 @@
-"""Direct convolution of floats, a tile of some pixels by 32 filters at a time.
+"""Direct float convolution, computed in tiles of a few pixels by a group of 32 filters.
 
-Each value of a pixel's window is broadcast against that tap of the 32 filters, so a tile's sums
-stay in registers from its first tap to its epilogue.
+Each input value of a pixel's window is broadcast and multiplied by that tap of the 32 filters, so a
+tile's sums stay in registers from the first tap to the epilogue.
 """
 
 from typing import Any
@@ -9,25 +9,18 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from dusknet.kernels.cpu.epilogue import JOB, Job, every, finish
-from dusknet.kernels.cpu.jobs import helper, inlined, kernel, share_of
-from dusknet.kernels.cpu.strips import (
-    TILE,
-    WIDE_TILE,
-    Pointer,
-    Strip,
-    locate,
-    strip_at,
-    strip_count,
-)
+from dusknet.kernels.cpu.epilogue import JOB, Job, apply_epilogue, full
+from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel
+from dusknet.kernels.cpu.strips import TILE, WIDE_TILE, Strip, count_strips, fill_strip, view_strip
 from dusknet.kernels.cpu.vectors import (
     HALF,
     HAS_AVX512,
     LANES,
-    first_lanes,
+    Pointer,
+    alloca,
     load,
     maximum,
-    on_stack,
+    narrow,
     pointer,
     splat,
     store_first,
@@ -35,89 +28,84 @@ from dusknet.kernels.cpu.vectors import (
 
 
 @kernel
-def convolve(address: Any, share: int, shares: int, scratch: int) -> None:
+def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
     job: Job = carray(address, 1, JOB)[0]
-    strip, groups, count = strip_at(scratch), -(-job.filters // LANES), 0
-    for item in share_of(strip_count(job) * groups, share, shares):
+    strip, count = view_strip(scratch), 0
+    groups = -(-job.filters // LANES)
+    for item in get_chunk(count_strips(job) * groups, chunk, chunks):
         if item % groups == 0 or count == 0:
-            count = locate(job, strip, item // groups)
+            count = fill_strip(job, strip, item // groups)
         first = item % groups * LANES
-        # With AVX2's sixteen registers, a whole group's weights leave room for too few sums.
-        if _is_plain(job) and (job.filters - first <= HALF or not HAS_AVX512):
+        # AVX2 has only 16 registers, and the weights of 32 filters would leave too few for sums.
+        if _is_simple(job) and (job.filters - first <= HALF or not HAS_AVX512):
             for half in range(first, min(first + LANES, job.filters), HALF):
-                _half_a_group(job, strip, count, half)
+                _convolve_half_group(job, strip, count, half)
         else:
-            _whole_group(job, strip, count, item % groups)
+            _convolve_group(job, strip, count, item % groups)
 
 
 @inlined
-def _is_plain(job: Job) -> bool:
-    return not (job.activation or job.signs.origin)
+def _is_simple(job: Job) -> bool:
+    """Whether the epilogue is simple: a leaky slope, perhaps a residual, and only float output."""
+    return not (job.activation or job.bits.address)
 
 
 @helper
-def _whole_group(job: Job, strip: Strip, count: int, group: int) -> None:
-    sums, totals = on_stack(TILE, every(0)), on_stack(TILE, every(0))
+def _convolve_group(job: Job, strip: Strip, count: int, group: int) -> None:
+    sums, totals = alloca(TILE, full(0)), alloca(TILE, full(0))
     for start in range(0, count, TILE):
         _accumulate(TILE, LANES, sums, job, strip, start, LANES * group)
-        if _is_plain(job):
-            _finish_plainly(TILE, LANES, sums, job, strip, start, count, LANES * group)
+        if _is_simple(job):
+            _apply_simple_epilogue(TILE, LANES, sums, job, strip, start, count, LANES * group)
             continue
-        for pixel in range(TILE):  # `sums` would leave its registers if a variable indexed it
+        # Copy `sums`, because indexing it with a variable would move it out of the registers.
+        for pixel in range(TILE):
             totals[pixel] = sums[pixel]
         for i in range(start, min(start + TILE, count)):
-            finish(
-                job, strip.residual[i], strip.floats[i], strip.signs[i], group, totals[i - start]
-            )
+            total = totals[i - start]
+            apply_epilogue(job, strip.residual[i], strip.out[i], strip.bits[i], group, total)
 
 
 @helper
-def _half_a_group(job: Job, strip: Strip, count: int, first: int) -> None:
-    """Vectors of half the width leave room for more pixels."""
-    sums = on_stack(WIDE_TILE, first_lanes(every(0), HALF))
+def _convolve_half_group(job: Job, strip: Strip, count: int, first: int) -> None:
+    """Convolve a strip with 16 filters. Half-width vectors leave registers for more pixels."""
+    sums = alloca(WIDE_TILE, narrow(full(0), HALF))
     for start in range(0, count, WIDE_TILE):
         _accumulate(WIDE_TILE, HALF, sums, job, strip, start, first)
-        _finish_plainly(WIDE_TILE, HALF, sums, job, strip, start, count, first)
+        _apply_simple_epilogue(WIDE_TILE, HALF, sums, job, strip, start, count, first)
 
 
 @inlined
 def _accumulate(
-    pixels: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, first: int
+    tile: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, first: int
 ) -> None:
     offsets = pointer(job.offsets, np.intp)
     group, lane = divmod(first, LANES)
     weights = pointer(job.weights + 4 * (LANES * job.taps * group + lane), np.float32)
-    for pixel in range(pixels):
-        sums[pixel] = first_lanes(every(0), lanes)
+    for pixel in range(tile):
+        sums[pixel] = narrow(full(0), lanes)
     for tap in range(job.taps):
-        weight = first_lanes(load(weights, LANES * tap), lanes)
-        for pixel in range(pixels):
+        weight = narrow(load(weights, LANES * tap), lanes)
+        for pixel in range(tile):
             window = pointer(strip.windows[start + pixel], np.float32)
-            sums[pixel] = sums[pixel] + first_lanes(splat(window[offsets[tap]]), lanes) * weight
+            sums[pixel] = sums[pixel] + narrow(splat(window[offsets[tap]]), lanes) * weight
 
 
 @inlined
-def _finish_plainly(
-    pixels: int,
-    lanes: int,
-    sums: Pointer,
-    job: Job,
-    strip: Strip,
-    start: int,
-    count: int,
-    first: int,
+def _apply_simple_epilogue(
+    tile: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, end: int, first: int
 ) -> None:
-    """`finish`, straight from the registers."""
-    adds = job.residual.origin != 0
-    slope = first_lanes(splat(job.slope), lanes)
-    gain = first_lanes(load(pointer(job.scale, np.float32), first), lanes)
-    bias = first_lanes(load(pointer(job.bias, np.float32), first), lanes)
-    floats, real = pointer(job.floats.origin + 4 * first, np.float32), job.filters - first
-    residual = pointer(job.residual.origin + 4 * first, np.float32)
-    for pixel in range(pixels):
-        if start + pixel < count:
-            z = sums[pixel] * gain + bias
+    """Apply a simple epilogue straight from the registers, to the tile's pixels before `end`."""
+    has_residual = job.residual.address != 0
+    slope = narrow(splat(job.slope), lanes)
+    scale = narrow(load(pointer(job.scale, np.float32), first), lanes)
+    bias = narrow(load(pointer(job.bias, np.float32), first), lanes)
+    out, valid = pointer(job.out.address + 4 * first, np.float32), job.filters - first
+    residual = pointer(job.residual.address + 4 * first, np.float32)
+    for pixel in range(tile):
+        if start + pixel < end:
+            z = sums[pixel] * scale + bias
             y = maximum(z, z * slope)
-            if adds:
-                y = y + first_lanes(load(residual, strip.residual[start + pixel]), lanes)
-            store_first(floats, strip.floats[start + pixel], y, real)
+            if has_residual:
+                y = y + narrow(load(residual, strip.residual[start + pixel]), lanes)
+            store_first(out, strip.out[start + pixel], y, valid)

@@ -1,13 +1,16 @@
-"""A convolution's job, and what becomes of its sums."""
+"""The arguments of the convolution kernels, and the epilogue that the kernels share.
+
+The epilogue applies the scale, bias, activation and residual, and stores floats or packed bits.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dusknet.kernels.cpu.jobs import Map, helper, inlined, record_type
+from dusknet.kernels.cpu.jobs import Buffer, helper, inlined, to_dtype
 from dusknet.kernels.cpu.vectors import (
     LANES,
-    at_least,
+    compare_ge,
     load,
     maximum,
     pointer,
@@ -16,86 +19,83 @@ from dusknet.kernels.cpu.vectors import (
     store_first,
 )
 
-CURVES = None, "logistic", "swish", "mish", "blend"
-_SWISH, _MISH, _BLEND = range(2, 5)
-_ROUNDER = 1.5 * 2**23  # adding this leaves a float32 no bits for a fraction
+ACTIVATIONS = None, "logistic", "swish", "mish", "head"
+_SWISH, _MISH, _HEAD = range(2, 5)
+_ROUNDER = 1.5 * 2**23  # Adding and then subtracting this number rounds a float32 to an integer.
 
 
 class Job(NamedTuple):
+    """The arguments of a convolution kernel. The fields from `offsets` on are addresses."""
+
     images: int
     height: int
     width: int
     filters: int
-    windows: Map
-    """The top left corner of each output pixel's window."""
-    residual: Map
-    """May be `floats` itself."""
-    floats: Map
-    signs: Map
-    taps: int
-    """The words or floats in a window."""
+    windows: (
+        Buffer  # The input, indexed by output pixel: the top left corner of the pixel's window.
+    )
+    residual: Buffer  # The residual may be the same buffer as `out`.
+    out: Buffer
+    bits: Buffer
+    taps: int  # The number of floats, or of words of packed bits, in a window.
     slope: float
-    activation: int
-    # The rest are addresses.
-    offsets: int
-    """Of each tap, from the window's corner."""
-    weights: int
-    """[group][tap][filter]"""
-    kinds: int
-    table: int
-    """[kind][filter]: the most misses if only signs are written, or else the bases; or a blend."""
+    activation: int  # An index into ACTIVATIONS, where 0 means max(z, slope * z).
+    offsets: int  # The offset of each tap from the corner of its window.
+    weights: int  # The weights, as [group][tap][filter], where a group is 32 filters.
+    table_rows: int  # For each output pixel, the offset of its row in an XNOR `table`.
+    table: int  # A table from xnor_tables.py, or the three rows of a head activation.
     scale: int
     bias: int
 
 
-JOB = record_type(Job)
+JOB = to_dtype(Job)
 
 
 @inlined
-def finish(job: Job, residual: int, floats: int, signs: int, group: int, sums: Any) -> None:
-    """The three numbers are the pixel's place in each map."""
+def apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
+    """Finish one pixel's sums. `residual`, `out` and `bits` are its offsets in those buffers."""
     first = LANES * group
     z = sums * load(pointer(job.scale, np.float32), first)
     z = z + load(pointer(job.bias, np.float32), first)
-    y = _curved(job, z, first) if job.activation else maximum(z, z * splat(job.slope))
-    if job.residual.origin:
-        y = y + load(pointer(job.residual.origin, np.float32), residual + first)
-    if job.floats.origin:
-        store_first(pointer(job.floats.origin, np.float32), floats + first, y, job.filters - first)
-    if job.signs.origin:
-        store_signs(job, signs, group, at_least(y, every(0)))
+    y = _activate(job, z, first) if job.activation else maximum(z, z * splat(job.slope))
+    if job.residual.address:
+        y = y + load(pointer(job.residual.address, np.float32), residual + first)
+    if job.out.address:
+        store_first(pointer(job.out.address, np.float32), out + first, y, job.filters - first)
+    if job.bits.address:
+        store_bits(job, bits, group, compare_ge(y, full(0)))
 
 
 @inlined
-def store_signs(job: Job, signs: int, group: int, word: int) -> None:
-    real = min(job.filters - LANES * group, LANES)
-    pointer(job.signs.origin, np.int32)[signs + group] = word & ((1 << real) - 1)
+def store_bits(job: Job, bits: int, group: int, word: int) -> None:
+    valid = min(job.filters - LANES * group, LANES)
+    pointer(job.bits.address, np.int32)[bits + group] = word & ((1 << valid) - 1)
 
 
 @helper
-def every(value: float) -> Any:
+def full(value: float) -> Any:
     return splat(np.float32(value))
 
 
 @helper
-def _curved(job: Job, z: Any, first: int) -> Any:
+def _activate(job: Job, z: Any, first: int) -> Any:
     e, activation = _exp(z), job.activation
-    if activation == _MISH:  # tanh(log(1 + e)), multiplied out
-        e = e * (e + every(2))
-    share = e / (e + every(2 if activation == _MISH else 1))
-    if activation == _BLEND:
+    if activation == _MISH:  # tanh(log(1 + e)) equals n / (n + 2), where n = e * (e + 2).
+        e = e * (e + full(2))
+    gate = e / (e + full(2 if activation == _MISH else 1))
+    if activation == _HEAD:
         rows, width = pointer(job.table + 4 * first, np.float32), -(-job.filters // LANES) * LANES
-        return load(rows, 0) * share + load(rows, width) * z + load(rows, 2 * width)
-    return z * share if activation in (_SWISH, _MISH) else share
+        return load(rows, 0) * gate + load(rows, width) * z + load(rows, 2 * width)
+    return z * gate if activation in (_SWISH, _MISH) else gate
 
 
 @helper
 def _exp(z: Any) -> Any:
-    """Cut off where its square would overflow, and where it is 0 beside 1."""
-    z = every(0) - maximum(every(-40), every(0) - maximum(every(-80), z))
-    whole = z * every(1 / np.log(2)) + every(_ROUNDER) - every(_ROUNDER)
-    rest = z - whole * every(np.log(2))
-    series = every(1 / 720)
+    """Approximate exp(z), with z clamped to [-80, 40] so that the result's square is finite."""
+    z = full(0) - maximum(full(-40), full(0) - maximum(full(-80), z))
+    whole = z * full(1 / np.log(2)) + full(_ROUNDER) - full(_ROUNDER)
+    rest = z - whole * full(np.log(2))
+    series = full(1 / 720)
     for term in 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0:
-        series = series * rest + every(term)
+        series = series * rest + full(term)
     return series * power_of_two(whole)

@@ -1,7 +1,7 @@
-"""The signs of a few float filters, 32 pixels of a row at a time.
+"""A float convolution with few filters that outputs only packed bits: a binary net's first layer.
 
-With so few filters and taps, direct.py would waste lanes and spend most of its time finishing
-pixels. Here a lane is a pixel, and each filter adds one bit to a vector of words.
+With so few filters and taps, direct.py would waste lanes and spend most of its time in the
+epilogue. Here each lane is one of 32 pixels of a row, and each filter sets one bit in every lane.
 """
 
 from typing import Any
@@ -10,32 +10,32 @@ import numpy as np
 from numba import carray
 
 from dusknet.kernels.cpu.epilogue import JOB, Job
-from dusknet.kernels.cpu.jobs import helper, kernel, place, share_of
+from dusknet.kernels.cpu.jobs import get_chunk, helper, kernel, locate
 from dusknet.kernels.cpu.vectors import (
     HAS_AVX512,
     LANES,
+    alloca,
     load,
-    on_stack,
     pointer,
     splat,
     store,
-    unless_negative,
+    zero_if_negative,
 )
 
-_FILTERS = 8 if HAS_AVX512 else 2  # at once
+_FILTERS = 8 if HAS_AVX512 else 2  # The number of filters that are computed together.
 
 
-def takes(job: Job) -> bool:
-    """Both maps must have their pixels side by side, which means one word to a pixel."""
-    signs_only = not (job.activation or job.floats.origin or job.residual.origin)
-    in_rows = job.windows.column == job.signs.column == 1 and job.width >= LANES
-    return signs_only and in_rows and job.slope > 0
+def supports(job: Job) -> bool:
+    """Whether this kernel can run `job`. Both buffers must have a column stride of 1."""
+    bits_only = not (job.activation or job.out.address or job.residual.address)
+    in_rows = job.windows.column == job.bits.column == 1 and job.width >= LANES
+    return bits_only and in_rows and job.slope > 0
 
 
 @kernel
-def convolve(address: Any, share: int, shares: int, _: int) -> None:
+def convolve(address: Any, chunk: int, chunks: int, _: int) -> None:
     job: Job = carray(address, 1, JOB)[0]
-    for line in share_of(job.images * job.height, share, shares):
+    for line in get_chunk(job.images * job.height, chunk, chunks):
         _convolve_line(job, line)
 
 
@@ -43,14 +43,13 @@ def convolve(address: Any, share: int, shares: int, _: int) -> None:
 def _convolve_line(job: Job, line: int) -> None:
     image, row = divmod(line, job.height)
     offsets, weights = pointer(job.offsets, np.intp), pointer(job.weights, np.float32)
-    gain, bias = pointer(job.scale, np.float32), pointer(job.bias, np.float32)
-    zeros, real = splat(np.float32(0)), splat(np.int32((1 << job.filters) - 1))
-    sums = on_stack(_FILTERS, zeros)
+    scale, bias = pointer(job.scale, np.float32), pointer(job.bias, np.float32)
+    zeros, valid = splat(np.float32(0)), splat(np.int32((1 << job.filters) - 1))
+    sums = alloca(_FILTERS, zeros)
     for start in range(0, job.width, LANES):
-        column = min(start, job.width - LANES)  # the last vector overlaps the one before
-        window = pointer(
-            job.windows.origin + 4 * place(job.windows, image, row, column), np.float32
-        )
+        column = min(start, job.width - LANES)  # The last vector may overlap the previous one.
+        corner = locate(job.windows, image, row, column)
+        window = pointer(job.windows.address + 4 * corner, np.float32)
         words = splat(np.int32(0))
         for first in range(0, job.filters, _FILTERS):
             for i in range(_FILTERS):
@@ -60,8 +59,7 @@ def _convolve_line(job: Job, line: int) -> None:
                 for i in range(_FILTERS):
                     sums[i] = sums[i] + pixels * splat(weights[LANES * tap + first + i])
             for i in range(_FILTERS):
-                z = sums[i] * splat(gain[first + i]) + splat(bias[first + i])
-                words = words | unless_negative(z, splat(np.int32(1 << (first + i))))
-        store(
-            pointer(job.signs.origin, np.int32), place(job.signs, image, row, column), words & real
-        )
+                z = sums[i] * splat(scale[first + i]) + splat(bias[first + i])
+                words = words | zero_if_negative(z, splat(np.int32(1 << (first + i))))
+        at = locate(job.bits, image, row, column)
+        store(pointer(job.bits.address, np.int32), at, words & valid)

@@ -1,7 +1,8 @@
-"""Describing work to Numba's kernels.
+"""The calling convention of the Numba kernels, and their compilation and caching.
 
-A kernel is `kernel(job, share, shares, scratch)`: it does one thread's share of the job at that
-address, and may use the memory at `scratch`.
+Every kernel is called as `kernel(address, chunk, chunks, scratch)`. It reads its job, a record of
+arguments, from `address`, and does part number `chunk` of `chunks` equal parts of the work.
+`scratch` is the address of the calling thread's scratch memory.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ inlined = numba.njit(inline="always")
 
 @cache
 def _hash_sources() -> str:
-    """A hash of every module that a kernel can take code or constants from."""
+    """Hash every module that a kernel can take code or constants from."""
     folder = Path(__file__).parent
     paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
     return sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
@@ -41,14 +42,14 @@ def kernel(function: Callable[..., None], **options: bool) -> Any:
     function.__qualname__ += f"_{_hash_sources()}"
     try:
         return numba.njit(function, cache=True, error_model="numpy", **options)
-    except RuntimeError:  # no folder takes the cache
+    except RuntimeError:  # Numba found no writable folder for its cache.
         return numba.njit(function, error_model="numpy", **options)
 
 
-class Map(NamedTuple):
-    """An address, which is 0 for a map that is absent, and the strides."""
+class Buffer(NamedTuple):
+    """A buffer as a kernel sees it: the address (0 if absent) and the strides in elements."""
 
-    origin: int = 0
+    address: int = 0
     image: int = 0
     channel: int = 0
     row: int = 0
@@ -60,40 +61,42 @@ class Map(NamedTuple):
 
 
 @inlined
-def place(where: Map, image: int, row: int, column: int) -> int:
-    return image * where.image + row * where.row + column * where.column
+def locate(buffer: Buffer, image: int, row: int, column: int) -> int:
+    """Return a pixel's offset in `buffer`, in elements."""
+    return image * buffer.image + row * buffer.row + column * buffer.column
 
 
 @inlined
-def share_of(items: int, share: int, shares: int) -> range:
-    return range(items * share // shares, items * (share + 1) // shares)
+def get_chunk(items: int, chunk: int, chunks: int) -> range:
+    return range(items * chunk // chunks, items * (chunk + 1) // chunks)
 
 
 @cache
-def record_type(kind: type) -> np.dtype[Any]:
-    """How a NamedTuple lies in memory."""
-    if not issubclass(kind, tuple):
-        return np.dtype(np.float32 if kind is float else np.intp)
-    fields = [(name, record_type(each)) for name, each in get_type_hints(kind).items()]
+def to_dtype(cls: type) -> np.dtype[Any]:
+    """Return the NumPy dtype that lays out a NamedTuple class as a C struct."""
+    if not issubclass(cls, tuple):
+        return np.dtype(np.float32 if cls is float else np.intp)
+    fields = [(name, to_dtype(each)) for name, each in get_type_hints(cls).items()]
     return np.dtype(fields, align=True)
 
 
 @cache
-def address_of(function: Any) -> int:
+def get_address(function: Any) -> int:
+    """Return the address of a kernel's machine code, compiling the kernel if necessary."""
     compile_once(function, _SIGNATURE)
     return numba.types.CompileResultWAP(function.overloads[_SIGNATURE]).__wrapper_address__()
 
 
 def compile_once(function: Any, signature: tuple[Any, ...]) -> None:
-    with event.install_listener("numba:compile", _Announcer()):
+    with event.install_listener("numba:compile", _CompileListener()):
         try:
             function.compile(signature)
-        except Exception:  # unpickling a damaged cache may raise anything; this discards it
+        except Exception:  # A damaged cache can raise any error. Recompiling discards the cache.
             function.recompile()
             function.compile(signature)
 
 
-class _Announcer(event.Listener):
+class _CompileListener(event.Listener):
     def on_start(self, _: object) -> None:
         info_once("compiling the CPU kernels, which takes some seconds the first time")
 

@@ -1,4 +1,4 @@
-"""Working around two habits of GNU OpenMP, which runs PyTorch's CPU threads on Linux."""
+"""Workarounds for forking and spin-waiting in GNU OpenMP, which runs PyTorch's Linux threads."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ _RUNTIME: Any = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else N
 _OMP_PAUSE_SOFT = 1
 _SECONDS_BETWEEN_CHECKS = 0.25
 _CHECKS_TO_RECOVER = 4
-_CONTENDED_SHARE = 0.25  # of one core's time
+_CONTENDED_FRACTION = 0.25  # The fraction of one core's time that counts as contention.
 
 
 def release_thread_pool() -> None:
@@ -38,7 +38,7 @@ class SpinLimiter:
 
     GOMP_SPINCOUNT is read only as PyTorch is imported, and would slow an idle machine and the host
     program too. However, the runtime all but stops spinning while it has more threads than there
-    are cores. So this parks a pool of idle threads for as long as the contention lasts. The work
+    are cores. So this class parks a pool of idle threads while the contention lasts. The work
     is divided as before, so results do not change.
     """
 
@@ -47,15 +47,15 @@ class SpinLimiter:
         self._limit_until = 0.0
 
     def update(self) -> None:
-        """Call this before each step. The limit lapses by itself once the calls stop."""
+        """Check for contention before a training step. The limit expires once the calls stop."""
         now = monotonic()
         elapsed = now - self._checked_at
         if elapsed < _SECONDS_BETWEEN_CHECKS or not hasattr(_RUNTIME, "GOMP_parallel"):
             return
         contention, threads = _measure_contention(), torch.get_num_threads()
-        # Both must grow: our own loader also makes threads wait, and others may use spare cores.
+        # Both totals must grow: our loader also causes waits, and others may use only idle cores.
         growth = min(new - old for new, old in zip(contention, self._contention, strict=True))
-        if threads > 1 and growth > _CONTENDED_SHARE * elapsed:
+        if threads > 1 and growth > _CONTENDED_FRACTION * elapsed:
             is_limited = now < self._limit_until
             self._limit_until = now + _CHECKS_TO_RECOVER * elapsed
             if not is_limited:
@@ -67,19 +67,19 @@ class SpinLimiter:
         # The runtime does not count a pool's first thread. Any harmless C function does as the job.
         _RUNTIME.GOMP_parallel(_RUNTIME.omp_get_thread_num, None, spare_cores + 2, 0)
         while (remaining := self._limit_until - monotonic()) > 0:
-            sleep(remaining)  # the pool ends with this thread
+            sleep(remaining)  # The parked pool ends when this thread does.
 
 
 def _measure_contention() -> tuple[float, float]:
-    """Running totals of the seconds that our threads waited for a core, and that others used."""
-    with suppress(OSError):  # a sandbox may hide /proc
+    """Return the total seconds that our threads waited for a core, and that other processes ran."""
+    with suppress(OSError):  # A sandbox may hide /proc.
         if sys.platform == "linux":
             return _seconds_waited_for_cores(), _seconds_used_by_others()
     return 0, 0
 
 
 def _seconds_used_by_others() -> float:
-    """On the cores that this process may use, since an arbitrary start."""
+    """Return the CPU time of other processes on our cores, counted from an arbitrary start."""
     usable = os.sched_getaffinity(0)
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in usable]
     # Linux measures idle time exactly, whereas it only samples busy time.
@@ -90,6 +90,6 @@ def _seconds_used_by_others() -> float:
 def _seconds_waited_for_cores() -> float:
     nanoseconds = 0
     for thread in Path("/proc/self/task").glob("*"):
-        with suppress(OSError, IndexError):  # the thread may have ended
+        with suppress(OSError, IndexError):  # The thread may have ended.
             nanoseconds += int((thread / "schedstat").read_bytes().split()[1])
     return nanoseconds / 1e9

@@ -1,37 +1,36 @@
-"""Cutting a convolution's pixels into strips, which meet one group of filters at a time."""
+"""The division of a convolution's output into strips of consecutive pixels.
 
-from typing import Any, NamedTuple
+A kernel runs a whole strip against one group of 32 filters, whose weights thus stay in L1 cache.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from dusknet.kernels.cpu.epilogue import Job
-from dusknet.kernels.cpu.jobs import helper, inlined, place
-from dusknet.kernels.cpu.vectors import HAS_AVX512, pointer
-
-Pointer = Any
+from dusknet.kernels.cpu.jobs import helper, inlined, locate
+from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
 
 TILE = 6 if HAS_AVX512 else 2
-"""Pixels. Their sums take 12 of AVX-512's 32 registers, or 8 of AVX2's 16."""
+"""The pixels in a tile of 32 filters. The sums take 12 AVX-512 registers or 8 AVX2 registers."""
 WIDE_TILE = 12 if HAS_AVX512 else 6
-"""Pixels by half as many filters, which take 12 registers."""
-_MOST = 96
-"""The most pixels that pass one group of filters, which stays in L1, before the next group."""
+"""The pixels in a tile of 16 filters. The sums take 12 registers."""
+_MAX_PIXELS = 96
 
 
 class Strip(NamedTuple):
-    """Where each of its pixels lies in each map."""
+    """For each pixel of a strip, its window's address and its offset in each other buffer."""
 
     windows: Pointer
     residual: Pointer
-    floats: Pointer
-    signs: Pointer
-    numbers: Pointer
-    """Within its image."""
+    out: Pointer
+    bits: Pointer
+    indices: Pointer  # The index of each pixel within its image.
 
 
 @helper
-def strip_at(scratch: int) -> Strip:
-    size = 8 * _MOST
+def view_strip(scratch: int) -> Strip:
+    size = 8 * _MAX_PIXELS
     return Strip(
         pointer(scratch, np.intp),
         pointer(scratch + size, np.intp),
@@ -42,38 +41,36 @@ def strip_at(scratch: int) -> Strip:
 
 
 @inlined
-def strip_count(job: Job) -> int:
-    return -(-job.images * job.height * job.width // _MOST)
+def count_strips(job: Job) -> int:
+    return -(-job.images * job.height * job.width // _MAX_PIXELS)
 
 
 @helper
-def locate(job: Job, strip: Strip, number: int) -> int:
-    """Fill in that strip, and return its length. All are about as long, and are whole tiles."""
+def fill_strip(job: Job, strip: Strip, number: int) -> int:
+    """Fill in strip `number` and return its length. Strips divide the tiles about evenly."""
     pixels = job.images * job.height * job.width
-    tiles, strips = -(-pixels // TILE), strip_count(job)
+    tiles, strips = -(-pixels // TILE), count_strips(job)
     first = tiles * number // strips * TILE
     count = min(tiles * (number + 1) // strips * TILE, pixels) - first
     done = 0
     while done < count:
         line, column = divmod(first + done, job.width)
         image, row = divmod(line, job.height)
-        run, start = min(count - done, job.width - column), row * job.width + column
-        corner = job.windows.origin + 4 * place(job.windows, image, row, column)
-        _count_up(strip.windows, done, run, corner, 4 * job.windows.column)
-        _count_up(
-            strip.residual, done, run, place(job.residual, image, row, column), job.residual.column
-        )
-        _count_up(strip.floats, done, run, place(job.floats, image, row, column), job.floats.column)
-        _count_up(strip.signs, done, run, place(job.signs, image, row, column), job.signs.column)
-        _count_up(strip.numbers, done, run, start, 1)
+        run = min(count - done, job.width - column)
+        corner = job.windows.address + 4 * locate(job.windows, image, row, column)
+        residual = locate(job.residual, image, row, column)
+        _fill_range(strip.windows, done, run, corner, 4 * job.windows.column)
+        _fill_range(strip.residual, done, run, residual, job.residual.column)
+        _fill_range(strip.out, done, run, locate(job.out, image, row, column), job.out.column)
+        _fill_range(strip.bits, done, run, locate(job.bits, image, row, column), job.bits.column)
+        _fill_range(strip.indices, done, run, row * job.width + column, 1)
         done += run
-    _count_up(
-        strip.windows, count, -count % WIDE_TILE, strip.windows[0], 0
-    )  # a last tile's spare pixels
+    # The last tile may be incomplete, so give its unused pixels a window that is safe to read.
+    _fill_range(strip.windows, count, -count % WIDE_TILE, strip.windows[0], 0)
     return count
 
 
 @helper
-def _count_up(values: Pointer, at: int, count: int, start: int, step: int) -> None:
+def _fill_range(values: Pointer, at: int, count: int, start: int, step: int) -> None:
     for i in range(count):
         values[at + i] = start + i * step

@@ -1,8 +1,8 @@
-"""Running kernels on PyTorch's number of threads, with no Python between them.
+"""Running a sequence of kernels on PyTorch's number of threads, with no Python between them.
 
-Each job is cut into a few shares a thread. A thread does its own and then any that are left of the
-others', and goes on to the next job once all are done. So it never waits for a thread to arrive,
-and a slow core holds up no more than one share.
+Each job is cut into a few chunks per thread. A thread runs its own chunks, steals any that other
+threads have not started, and moves to the next job once all chunks are done. A thread that starts
+late therefore delays no other, and a slow core delays only the chunk that it is running.
 """
 
 import ctypes
@@ -19,12 +19,12 @@ import torch
 from numpy.typing import NDArray
 
 from dusknet.kernels.buffers import allocate
-from dusknet.kernels.cpu.jobs import address_of, compile_once, helper, kernel, record_type
+from dusknet.kernels.cpu.jobs import compile_once, get_address, helper, kernel, to_dtype
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
 
 SCRATCH_BYTES = 6 << 20
-_MOST_SHARES_A_THREAD = 4
-_LINE = 8  # counters to a cache line
+_MAX_CHUNKS_PER_THREAD = 4
+_LINE = 8  # The number of 8-byte counters in a cache line.
 _SPINS_BEFORE_YIELDING = 20_000
 _SYSTEM: Any = getattr(ctypes, "windll", None)
 _YIELD = _SYSTEM.kernel32.SwitchToThread if _SYSTEM else ctypes.CDLL(None).sched_yield
@@ -32,36 +32,36 @@ _YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 
 class _Pool:
-    """Numba's threads. Its fallback pool aborts if it is entered twice, and OpenMP after a fork."""
+    """Numba's thread pool, which aborts if entered twice (workqueue) or after a fork (OpenMP)."""
 
-    turn, size = Lock(), numba.config.NUMBA_NUM_THREADS
+    lock = Lock()
+    size = numba.config.NUMBA_NUM_THREADS
     scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @classmethod
-    def abandon(cls) -> None:
-        cls.turn, cls.size = Lock(), 1
+    def disable(cls) -> None:
+        cls.lock, cls.size = Lock(), 1
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Pool.abandon)
+    os.register_at_fork(after_in_child=_Pool.disable)
 
 
 class _Call(NamedTuple):
     kernel: Any
     job: NDArray[Any]
-    parts: int
-    """How many shares the job divides into at no cost."""
+    parts: int  # The most chunks that the job can be cut into without repeating work.
 
 
 class Calls:
-    """Kernels with their jobs, to be run in order."""
+    """Kernels with their jobs, which run in order. `a + b` runs both as one call."""
 
     def __init__(self, calls: Sequence[_Call]) -> None:
         self._calls, self._table = calls, np.empty((0, 3), np.intp)
 
     @classmethod
     def of(cls, function: Any, job: NamedTuple, parts: int) -> Self:
-        return cls([_Call(function, np.array([job], record_type(type(job))), parts)])
+        return cls([_Call(function, np.array([job], to_dtype(type(job))), parts)])
 
     def __add__(self, later: Self) -> Self:
         return type(self)([*self._calls, *later._calls])
@@ -69,9 +69,9 @@ class Calls:
     def __call__(self) -> None:
         wanted = torch.get_num_threads()
         threads = min(wanted, _Pool.size)
-        with _Pool.turn:
+        with _Pool.lock:
             if len(self._table) < len(self._calls):
-                rows = [(address_of(c.kernel), c.job.ctypes.data, c.parts) for c in self._calls]
+                rows = [(get_address(c.kernel), c.job.ctypes.data, c.parts) for c in self._calls]
                 self._table = np.array(rows, np.intp)
             if not _run.overloads:
                 _start_threads()
@@ -80,10 +80,10 @@ class Calls:
                 _Pool.scratch = allocate(threads * SCRATCH_BYTES, torch.uint8, torch.device("cpu"))
             counters = np.zeros((len(self._table), threads + 1, _LINE), np.intp)
             numba.set_num_threads(threads)
-            _run(
-                self._table, threads, counters.ctypes.data, _Pool.scratch.data_ptr(), _YIELD_ADDRESS
-            )
-        if torch.get_num_threads() != wanted:  # the two may share one OpenMP runtime
+            scratch = _Pool.scratch.data_ptr()
+            _run(self._table, threads, counters.ctypes.data, scratch, _YIELD_ADDRESS)
+        # If Numba and PyTorch use the same OpenMP runtime, Numba has changed PyTorch's setting.
+        if torch.get_num_threads() != wanted:
             torch.set_num_threads(wanted)
 
 
@@ -94,29 +94,31 @@ def _start_threads() -> None:
     it comes last: Numba can load another libomp than PyTorch's, and two in one process crash.
     """
     order = ["tbb", "workqueue", "omp"] if sys.platform == "darwin" else ["omp", "tbb", "workqueue"]
-    usual = numba.config.THREADING_LAYER_PRIORITY
+    previous = numba.config.THREADING_LAYER_PRIORITY
     numba.config.THREADING_LAYER_PRIORITY = order
     try:
         numba.get_num_threads()
     finally:
-        numba.config.THREADING_LAYER_PRIORITY = usual
+        numba.config.THREADING_LAYER_PRIORITY = previous
 
 
 @partial(kernel, parallel=True, nogil=True)
-def _run(table: NDArray[np.intp], threads: int, counters: int, scratch: int, relax: int) -> None:
+def _run(table: NDArray[np.intp], threads: int, counters: int, scratch: int, yielder: int) -> None:
     if threads == 1:
-        _work(table, 0, 1, counters, scratch, relax)
+        _work(table, 0, 1, counters, scratch, yielder)
     else:
         for thread in numba.prange(threads):
-            _work(table, np.intp(thread), threads, counters, scratch, relax)
+            _work(table, np.intp(thread), threads, counters, scratch, yielder)
 
 
 @helper
 def _work(
-    table: NDArray[np.intp], thread: int, threads: int, counters: int, scratch: int, relax: int
+    table: NDArray[np.intp], thread: int, threads: int, counters: int, scratch: int, yielder: int
 ) -> None:
+    # Each row of `table` is a kernel's address, its job's address and its number of parts. The
+    # row's counters hold the finished chunks, and then the started chunks of each thread.
     for step in range(len(table)):
-        each = min(max(table[step, 2] // threads, 1), _MOST_SHARES_A_THREAD if threads > 1 else 1)
+        each = min(max(table[step, 2] // threads, 1), _MAX_CHUNKS_PER_THREAD if threads > 1 else 1)
         done = counters + 8 * _LINE * step * (threads + 1)
         for turn in range(threads):
             owner = (thread + turn) % threads
@@ -124,11 +126,12 @@ def _work(
                 taken = add_atomically(done + 8 * _LINE * (1 + owner), 1)
                 if taken >= each:
                     break
-                share, room = owner * each + taken, scratch + thread * SCRATCH_BYTES
-                invoke(table[step, 0], table[step, 1], share, threads * each, room)
+                chunk = owner * each + taken
+                own_scratch = scratch + thread * SCRATCH_BYTES
+                invoke(table[step, 0], table[step, 1], chunk, threads * each, own_scratch)
                 add_atomically(done, 1)
         spins = 0
         while read_atomically(done) < threads * each:
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:
-                invoke(relax, 0, 0, 0, 0)
+                invoke(yielder, 0, 0, 0, 0)

@@ -1,7 +1,7 @@
-"""Vectors of 32 lanes and raw pointers, for Numba.
+"""Numba intrinsics for SIMD vectors of 32 lanes, raw pointers and atomics.
 
 LLVM splits a vector over as many registers as it takes: two with AVX-512, four with AVX2, eight
-with NEON. A pointer to vectors is indexed like any other, and needs only its lanes' alignment.
+with NEON. Loads and stores need only the alignment of one lane.
 """
 
 import operator
@@ -14,12 +14,13 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES, HALF, _AVX2_LANES = 32, 16, 8
+LANES, HALF = 32, 16
+_AVX2_LANES = 8
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
-COUNTS_BITS = "+avx512vpopcntdq" in FEATURES
-"""In each lane, with one instruction."""
+HAS_POPCOUNT = "+avx512vpopcntdq" in FEATURES
 
+Pointer = Any
 Emit = Callable[..., Any]
 Lowering = tuple[Any, Emit]
 
@@ -33,20 +34,19 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(
-            manager, kind, ir.VectorType(manager[kind.lane].get_value_type(), kind.width)
-        )
+        lane = manager[kind.lane].get_value_type()
+        super().__init__(manager, kind, ir.VectorType(lane, kind.width))
 
 
 _INTS, _FLOATS = Vector(types.int32), Vector(types.float32)
 
 
-def _plainly(emit: Emit) -> Emit:
-    """Code generation that needs only the builder and the arguments."""
+def _codegen(emit: Emit) -> Emit:
+    """Wrap a code generator that takes only the IR builder and the argument values."""
     return lambda _context, builder, _signature, arguments: emit(builder, *arguments)
 
 
-def _first(builder: ir.IRBuilder, value: ir.Value, width: int) -> ir.Value:
+def _narrow(builder: ir.IRBuilder, value: ir.Value, width: int) -> ir.Value:
     order = ir.VectorType(cgutils.int32_t, width)([*range(width)])
     return builder.shuffle_vector(value, value, order)
 
@@ -56,7 +56,8 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
 
 
 def _store_masked(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, count: Any) -> None:
-    width, ones = value.type.count, builder.sub(builder.shl(count.type(1), count), count.type(1))
+    width = value.type.count
+    ones = builder.sub(builder.shl(count.type(1), count), count.type(1))
     bits = builder.trunc(ones, ir.IntType(width))
     mask = builder.bitcast(bits, ir.VectorType(cgutils.bool_t, width))
     arguments = [value, builder.bitcast(address, value.type.as_pointer()), cgutils.int32_t(4), mask]
@@ -74,9 +75,9 @@ def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
 
 
 @intrinsic(prefer_literal=True)
-def on_stack(_: Any, count: Any, like: Any) -> Lowering:
-    """Room for a constant number of such values. Indexed by constants, they live in registers."""
-    return types.CPointer(like)(count, like), _plainly(
+def alloca(_: Any, count: Any, like: Any) -> Lowering:
+    """Allocate `count` values of the type of `like`. Constant indices keep them in registers."""
+    return types.CPointer(like)(count, like), _codegen(
         lambda builder, _, value: builder.bitcast(
             cgutils.alloca_once(builder, ir.ArrayType(value.type, count.literal_value)),
             value.type.as_pointer(),
@@ -88,60 +89,59 @@ def on_stack(_: Any, count: Any, like: Any) -> Lowering:
 def load(_: Any, lanes: Any, index: Any) -> Lowering:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         kind = context.get_value_type(signature.return_type).as_pointer()
-        return builder.load(
-            builder.bitcast(builder.gep(arguments[0], arguments[1:]), kind), align=4
-        )
+        address = builder.gep(arguments[0], arguments[1:])
+        return builder.load(builder.bitcast(address, kind), align=4)
 
     return Vector(lanes.dtype)(lanes, types.intp), emit
 
 
 @intrinsic
 def store(_: Any, lanes: Any, index: Any, vector: Any) -> Lowering:
-    return types.void(lanes, types.intp, vector), _plainly(
+    return types.void(lanes, types.intp, vector), _codegen(
         lambda builder, start, index, value: _store(builder, builder.gep(start, [index]), value)
     )
 
 
 @intrinsic
 def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowering:
-    """Only so many floats, if that is less than all."""
+    """Store the first `count` lanes of a float vector, or all lanes if it has no more."""
 
     def emit(builder: ir.IRBuilder, start: Any, index: Any, value: Any, count: Any) -> None:
         address = builder.gep(start, [index])
         masked, done = builder.append_basic_block(), builder.append_basic_block()
         width = count.type(vector.width)
-        choice = builder.switch(
-            builder.select(builder.icmp_signed("<", count, width), count, width), masked
-        )
-        # AMD's masked stores are very slow without AVX-512.
+        stored = builder.select(builder.icmp_signed("<", count, width), count, width)
+        choice = builder.switch(stored, masked)
+        # Without AVX-512, masked stores are very slow on AMD, so whole registers get unmasked ones.
         for kept in range(vector.width, 0, -(vector.width if HAS_AVX512 else _AVX2_LANES)):
-            choice.add_case(count.type(kept), plain := builder.append_basic_block())
-            builder.position_at_end(plain)
-            _store(builder, address, _first(builder, value, kept))
+            unmasked = builder.append_basic_block()
+            choice.add_case(count.type(kept), unmasked)
+            builder.position_at_end(unmasked)
+            _store(builder, address, _narrow(builder, value, kept))
             builder.branch(done)
         builder.position_at_end(masked)
         _store_masked(builder, address, value, count)
         builder.branch(done)
         builder.position_at_end(done)
 
-    return types.void(lanes, types.intp, vector, types.intp), _plainly(emit)
+    return types.void(lanes, types.intp, vector, types.intp), _codegen(emit)
 
 
 @intrinsic
-def invoke(_: Any, function: Any, job: Any, share: Any, shares: Any, scratch: Any) -> Lowering:
-    """Call the kernel at that address."""
+def invoke(_: Any, function: Any, job: Any, chunk: Any, chunks: Any, scratch: Any) -> Lowering:
+    """Call the kernel whose address is `function`."""
 
     def emit(builder: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
         builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
-    return types.void(*[types.intp] * 5), _plainly(emit)
+    return types.void(*[types.intp] * 5), _codegen(emit)
 
 
 @intrinsic
 def add_atomically(_: Any, address: Any, amount: Any) -> Lowering:
-    """Returns the count as it was."""
-    return types.intp(types.intp, types.intp), _plainly(
+    """Add `amount` to the counter at `address`, and return the counter's previous value."""
+    return types.intp(types.intp, types.intp), _codegen(
         lambda builder, at, more: builder.atomic_rmw(
             "add", builder.inttoptr(at, more.type.as_pointer()), more, "acq_rel"
         )
@@ -150,7 +150,7 @@ def add_atomically(_: Any, address: Any, amount: Any) -> Lowering:
 
 @intrinsic
 def read_atomically(_: Any, address: Any) -> Lowering:
-    return types.intp(types.intp), _plainly(
+    return types.intp(types.intp), _codegen(
         lambda builder, at: builder.load_atomic(
             builder.inttoptr(at, at.type.as_pointer()), "acquire", 8
         )
@@ -159,14 +159,14 @@ def read_atomically(_: Any, address: Any) -> Lowering:
 
 @intrinsic
 def power_of_two(_: Any, exponents: Any) -> Lowering:
-    """Of whole numbers from -126 to 127."""
+    """Return 2 ** exponents, for whole exponents from -126 to 127."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         ints = ir.VectorType(cgutils.int32_t, LANES)
         biased = builder.add(builder.fptosi(value, ints), ints([127] * LANES))
         return builder.bitcast(builder.shl(biased, ints([23] * LANES)), value.type)
 
-    return _FLOATS(_FLOATS), _plainly(emit)
+    return _FLOATS(_FLOATS), _codegen(emit)
 
 
 @intrinsic
@@ -178,7 +178,7 @@ def prefetch(_: Any, lanes: Any, index: Any) -> Lowering:
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, read, keep, data])
 
-    return types.void(lanes, types.intp), _plainly(emit)
+    return types.void(lanes, types.intp), _codegen(emit)
 
 
 @intrinsic
@@ -188,45 +188,45 @@ def splat(_: Any, lane: Any) -> Lowering:
         first = builder.insert_element(blank, value, cgutils.int32_t(0))
         return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, LANES)(None))
 
-    return Vector(lane)(lane), _plainly(emit)
+    return Vector(lane)(lane), _codegen(emit)
 
 
 @intrinsic(prefer_literal=True)
-def first_lanes(_: Any, vector: Any, width: Any) -> Lowering:
-    """A narrower vector, of a constant width."""
-    return Vector(vector.lane, width.literal_value)(vector, width), _plainly(
-        lambda builder, x, _: _first(builder, x, width.literal_value)
+def narrow(_: Any, vector: Any, width: Any) -> Lowering:
+    """Return the first `width` lanes of `vector`. `width` must be a compile-time constant."""
+    return Vector(vector.lane, width.literal_value)(vector, width), _codegen(
+        lambda builder, x, _: _narrow(builder, x, width.literal_value)
     )
 
 
 @intrinsic
 def to_floats(_: Any, ints: Any) -> Lowering:
     kind = ir.VectorType(ir.FloatType(), LANES)
-    return _FLOATS(_INTS), _plainly(lambda builder, value: builder.sitofp(value, kind))
+    return _FLOATS(_INTS), _codegen(lambda builder, value: builder.sitofp(value, kind))
 
 
 @intrinsic
 def maximum(_: Any, first: Any, second: Any) -> Lowering:
-    return first(first, first), _plainly(
+    return first(first, first), _codegen(
         lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
     )
 
 
 @intrinsic
-def at_least(_: Any, first: Any, second: Any) -> Lowering:
-    """A word whose bit i is set where lane i of the first vector is not below the second's."""
+def compare_ge(_: Any, first: Any, second: Any) -> Lowering:
+    """Return a word whose bit i is set where `first[i] >= second[i]`."""
 
     def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         compare = builder.fcmp_ordered if first == _FLOATS else builder.icmp_signed
         return builder.bitcast(compare(">=", a, b), ir.IntType(LANES))
 
-    return types.int32(first, first), _plainly(emit)
+    return types.int32(first, first), _codegen(emit)
 
 
 @intrinsic
-def unless_negative(_: Any, floats: Any, ints: Any) -> Lowering:
-    """The ints, with 0 where the floats are negative."""
-    return _INTS(_FLOATS, _INTS), _plainly(
+def zero_if_negative(_: Any, floats: Any, ints: Any) -> Lowering:
+    """Return `ints`, with 0 in each lane where `floats` is negative."""
+    return _INTS(_FLOATS, _INTS), _codegen(
         lambda builder, x, y: builder.select(
             builder.fcmp_ordered(">=", x, x.type(None)), y, y.type(None)
         )
@@ -239,22 +239,22 @@ def count_bits(_: Any, ints: Any) -> Lowering:
         kind, name = ir.FunctionType(value.type, [value.type]), f"llvm.ctpop.v{LANES}i32"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
 
-    return _INTS(_INTS), _plainly(emit)
+    return _INTS(_INTS), _codegen(emit)
 
 
-def _define(symbol: Callable[..., Any], for_ints: str, for_floats: str = "") -> None:
+def _define_operator(symbol: Callable[..., Any], for_ints: str, for_floats: str = "") -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Lowering:
         name, flags = (for_floats, ["contract"]) if a.lane == types.float32 else (for_ints, [])
-        return a(a, a), _plainly(lambda builder, x, y: getattr(builder, name)(x, y, flags=flags))
+        return a(a, a), _codegen(lambda builder, x, y: getattr(builder, name)(x, y, flags=flags))
 
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)
 
 
-_define(operator.add, "add", "fadd")
-_define(operator.sub, "sub", "fsub")
-_define(operator.mul, "mul", "fmul")
-_define(operator.truediv, "sdiv", "fdiv")
-_define(operator.and_, "and_")
-_define(operator.or_, "or_")
-_define(operator.xor, "xor")
+_define_operator(operator.add, "add", "fadd")
+_define_operator(operator.sub, "sub", "fsub")
+_define_operator(operator.mul, "mul", "fmul")
+_define_operator(operator.truediv, "sdiv", "fdiv")
+_define_operator(operator.and_, "and_")
+_define_operator(operator.or_, "or_")
+_define_operator(operator.xor, "xor")

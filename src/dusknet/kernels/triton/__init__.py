@@ -1,1 +1,1 @@
-"""Triton kernels. Image sizes are run-time arguments, so a new size compiles nothing."""
+"""Triton kernels for training. Image sizes are run-time arguments, so resizing compiles nothing."""

@@ -1,11 +1,11 @@
 """Training-time batch norm fused with its activation.
 
-Each direction is three launches: partial sums over the pixels, their total, and one elementwise
-pass. The totals are taken in a fixed order, so results repeat exactly. Backward recomputes the
-activation from the convolution's output, which is all that is kept.
+Forward and backward each take three launches: partial sums over the pixels, the total of those
+sums, and an elementwise kernel. The totals are taken in a fixed order, so results repeat exactly.
+Backward recomputes the activation from the convolution's output, the only large tensor saved.
 
-The sums walk the rows backwards. Their input was just written front to back, so its tail is still
-in the L2 cache, and they leave its head there for the elementwise pass.
+The summing kernels read the rows last to first. Their input was just written first to last, so its
+end is still in the L2 cache, and they leave its start there for the elementwise kernel.
 """
 
 from collections.abc import Sequence
@@ -16,23 +16,53 @@ import triton.language as tl
 from torch import Tensor
 
 from dusknet.kernels.backend import launch
-from dusknet.kernels.triton.activations import activate
 from dusknet.kernels.triton.rows import (
-    as_bands,
-    load_bands,
+    choose_tile,
+    load_slices,
     load_tile,
-    own_tile,
-    store_bands,
+    locate_tile,
+    store_slices,
     store_tile,
-    tile_shape,
+    to_slices,
 )
 
 _SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
-_PASS_ELEMENTS, _PASS_WARPS = 2048, 4
+_APPLY_ELEMENTS, _APPLY_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
 # A block on sm_86, sm_89 or sm_120 has 99 KB of shared memory. Turing has less, but Triton does not
 # prefetch there.
 _PREFETCH_BYTES = 96 << 10
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _activate(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the activation's value and derivative at `z`. The compiler drops an unused one."""
+    if NAME == "leaky":
+        slope = tl.where(z > 0, 1.0, 0.1)
+        value = z * slope
+    elif NAME == "relu":
+        slope = tl.where(z > 0, 1.0, 0.0)
+        value = z * slope
+    elif NAME == "logistic":
+        value = tl.sigmoid(z)
+        slope = value * (1 - value)
+    elif NAME == "swish":
+        gate = tl.sigmoid(z)
+        value = z * gate
+        slope = gate + value * (1 - gate)
+    elif NAME == "mish":
+        # With e = exp(z) and n = e * (e + 2), tanh(softplus(z)) is n / (n + 2).
+        e = tl.exp2(tl.minimum(z, 20.0) * _LOG2_E)
+        n = e * (e + 2)
+        root = tl.rsqrt(n + 2)  # rsqrt is one instruction, whereas a division takes several.
+        inverse = root * root
+        value = z * n * inverse
+        slope = (n + 4 * tl.minimum(z, 20.0) * (n - e) * inverse) * inverse
+    else:
+        value = z
+        slope = tl.full(z.shape, 1.0, tl.float32)
+    return value, slope
 
 
 @triton.jit
@@ -41,10 +71,10 @@ def _load_row(vector: tl.tensor, column: tl.tensor, channels: int) -> tl.tensor:
 
 
 @triton.jit
-def _affine(
+def _load_affine(
     statistics: tl.tensor, column: tl.tensor, channels: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The activation takes (x - mean) * gain + bias."""
+    """Load the mean, gain and bias. The activation's input is (x - mean) * gain + bias."""
     return (
         _load_row(statistics, column, channels),
         _load_row(statistics + channels, column, channels),
@@ -83,7 +113,7 @@ def _sum_moments(
     STAGES: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    # Moments about the first pixel do not cancel, however far the mean is from zero.
+    # Subtracting the first pixel avoids cancellation in the variance when the mean is large.
     pivot = _load_row(x, column, channels)
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -104,12 +134,12 @@ def _finish_moments(
     statistics: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
-    rolling_mean: tl.tensor,
-    rolling_variance: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
     rows: int,
     parts: int,
     channels: int,
-    rolling_rate: float,
+    momentum: float,
     epsilon: float,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -128,13 +158,12 @@ def _finish_moments(
     tl.store(at + 3 * channels, inverse_deviation, inside)
 
     unbiased = variance * rows / tl.maximum(rows - 1, 1)
-    old_mean = tl.load(rolling_mean + column, inside)
-    old_variance = tl.load(rolling_variance + column, inside)
-    keep = inside & (second < float("inf"))  # one overflow must not spoil the model for good
-    tl.store(rolling_mean + column, old_mean + rolling_rate * (mean - old_mean), keep)
-    tl.store(
-        rolling_variance + column, old_variance + rolling_rate * (unbiased - old_variance), keep
-    )
+    old_mean = tl.load(running_mean + column, inside)
+    old_variance = tl.load(running_variance + column, inside)
+    # Skip channels that overflowed, whose running statistics would never be finite again.
+    keep = inside & (second < float("inf"))
+    tl.store(running_mean + column, old_mean + momentum * (mean - old_mean), keep)
+    tl.store(running_variance + column, old_variance + momentum * (unbiased - old_variance), keep)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -149,13 +178,13 @@ def _normalize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, inside = own_tile(rows, channels, ROWS, COLUMNS)
-    mean, gain, bias = _affine(statistics, column, channels)
+    row, column, inside = locate_tile(rows, channels, ROWS, COLUMNS)
+    mean, gain, bias = _load_affine(statistics, column, channels)
     centred = load_tile(x, channels, row, column, inside) - mean
-    value, _ = activate(centred * gain + bias, ACTIVATION)
+    value, _ = _activate(centred * gain + bias, ACTIVATION)
     if residuals is not None:
-        value += load_bands(residuals, row, column, inside)
-    store_bands(outputs, row, column, inside, value)
+        value += load_slices(residuals, row, column, inside)
+    store_slices(outputs, row, column, inside, value)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -172,7 +201,7 @@ def _sum_gradients(
     STAGES: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    mean, gain, bias = _affine(statistics, column, channels)
+    mean, gain, bias = _load_affine(statistics, column, channels)
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
     tiles = tl.cdiv(rows, ROWS)
@@ -180,8 +209,8 @@ def _sum_gradients(
         row = (tiles - 1 - back) * ROWS + tl.arange(0, ROWS)
         inside = (row < rows)[:, None] & (column < channels)[None, :]
         centred = load_tile(x, channels, row, column, inside) - mean
-        _, slope = activate(centred * gain + bias, ACTIVATION)
-        dz = load_bands(dys, row, column, inside) * slope
+        _, slope = _activate(centred * gain + bias, ACTIVATION)
+        dz = load_slices(dys, row, column, inside) * slope
         first += dz
         second += dz * centred
     _store_partials(partials, first, second, column, channels)
@@ -198,17 +227,17 @@ def _finish_gradients(
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The gradients of the bias and the scale, and what each takes from the input's."""
+    """Store the bias and scale gradients, and the two terms that `_input_gradient` subtracts."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < channels
-    share = tl.load(statistics + channels + column, inside) / rows
+    gain_per_row = tl.load(statistics + channels + column, inside) / rows
     inverse_deviation = tl.load(statistics + 3 * channels + column, inside)
     dbias, second = _total_partials(partials, parts, column, channels, PARTS)
     dscale = second * inverse_deviation
     tl.store(totals + column, dbias, inside)
     tl.store(totals + channels + column, dscale, inside)
-    tl.store(totals + 2 * channels + column, share * dbias, inside)
-    tl.store(totals + 3 * channels + column, share * dscale * inverse_deviation, inside)
+    tl.store(totals + 2 * channels + column, gain_per_row * dbias, inside)
+    tl.store(totals + 3 * channels + column, gain_per_row * dscale * inverse_deviation, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -224,27 +253,27 @@ def _input_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column, inside = own_tile(rows, channels, ROWS, COLUMNS)
-    mean, gain, bias = _affine(statistics, column, channels)
+    row, column, inside = locate_tile(rows, channels, ROWS, COLUMNS)
+    mean, gain, bias = _load_affine(statistics, column, channels)
     through_mean = _load_row(totals + 2 * channels, column, channels)
     through_variance = _load_row(totals + 3 * channels, column, channels)
     centred = load_tile(x, channels, row, column, inside) - mean
-    _, slope = activate(centred * gain + bias, ACTIVATION)
-    dz = load_bands(dys, row, column, inside) * slope
+    _, slope = _activate(centred * gain + bias, ACTIVATION)
+    dz = load_slices(dys, row, column, inside) * slope
     gradient = gain * dz - (through_mean + centred * through_variance)
     store_tile(dx, channels, row, column, inside, gradient)
 
 
 class _Tiling:
-    """How the launches of one layer divide its matrix."""
+    """The grid and the tile sizes of each of a layer's three launches."""
 
     def __init__(self, x: Tensor, gradients: Sequence[Tensor] = ()) -> None:
         channels = x.shape[1]
         self.rows = rows = x.numel() // channels
-        height, width = tile_shape(channels, _SUM_ELEMENTS)
+        height, width = choose_tile(channels, _SUM_ELEMENTS)
         across = triton.cdiv(channels, width)
         self.parts = min(triton.cdiv(rows, height), triton.cdiv(_SUMMING_PROGRAMS, across))
-        self.summing = across, self.parts
+        self.sum_grid = across, self.parts
         # Each pipeline stage after the first holds one tile of every input in shared memory.
         stage_bytes = _SUM_ELEMENTS * sum(each.element_size() for each in (x, *gradients))
         self.sum_tile = {
@@ -254,37 +283,37 @@ class _Tiling:
             "num_warps": _SUM_WARPS,
         }
 
-        self.totalling = (triton.cdiv(channels, _TOTAL_COLUMNS),)
+        self.total_grid = (triton.cdiv(channels, _TOTAL_COLUMNS),)
         self.total_tile = {
             "PARTS": triton.next_power_of_2(_SUMMING_PROGRAMS),
             "COLUMNS": _TOTAL_COLUMNS,
         }
 
-        height, width = tile_shape(channels, _PASS_ELEMENTS)
-        self.passing = (triton.cdiv(rows, height) * across,)
-        self.pass_tile = {"ROWS": height, "COLUMNS": width, "num_warps": _PASS_WARPS}
+        height, width = choose_tile(channels, _APPLY_ELEMENTS)
+        self.apply_grid = (triton.cdiv(rows, height) * across,)
+        self.apply_tile = {"ROWS": height, "COLUMNS": width, "num_warps": _APPLY_WARPS}
 
 
 def batch_norm_forward(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
-    rolling: tuple[Tensor, Tensor],
-    rolling_rate: float,
+    running: tuple[Tensor, Tensor],
+    momentum: float,
     epsilon: float,
     activation: str,
     residual: Tensor | None,
     outputs: Sequence[tuple[int, Tensor]],
 ) -> Tensor:
-    """As `batch_norm_into` says. Returns the batch's statistics, for the backward pass."""
+    """Run `ops.batch_norm.batch_norm_into`, and return the batch statistics for backward."""
     t, channels = _Tiling(x), x.shape[1]
     statistics = x.new_empty((4, channels), dtype=torch.float32)
     partials = statistics.new_empty((t.parts, 2, channels))
-    launch(_sum_moments, t.summing, x, partials, t.rows, channels, **t.sum_tile)
+    launch(_sum_moments, t.sum_grid, x, partials, t.rows, channels, **t.sum_tile)
     launch(
-        _finish_moments, t.totalling,
-        x, partials, statistics, scale, bias, *rolling, t.rows, t.parts, channels,
-        rolling_rate, epsilon, **t.total_tile,
+        _finish_moments, t.total_grid,
+        x, partials, statistics, scale, bias, *running, t.rows, t.parts, channels,
+        momentum, epsilon, **t.total_tile,
     )  # fmt: skip
     normalize(x, statistics, activation, residual, outputs)
     return statistics
@@ -297,25 +326,28 @@ def normalize(
     residual: Tensor | None,
     outputs: Sequence[tuple[int, Tensor]],
 ) -> None:
-    t, residuals = _Tiling(x), None if residual is None else as_bands([(0, residual)])
+    t = _Tiling(x)
+    residuals = None if residual is None else to_slices([(0, residual)])
     launch(
-        _normalize, t.passing,
-        x, residuals, as_bands(outputs), statistics, t.rows, x.shape[1], activation, **t.pass_tile,
+        _normalize, t.apply_grid,
+        x, residuals, to_slices(outputs), statistics, t.rows, x.shape[1], activation,
+        **t.apply_tile,
     )  # fmt: skip
 
 
 def batch_norm_backward(
     gradients: Sequence[tuple[int, Tensor]], x: Tensor, statistics: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From those of the outputs, the gradients of x, scale and bias."""
-    t, channels, dys = _Tiling(x, [dy for _, dy in gradients]), x.shape[1], as_bands(gradients)
+    """Return the gradients of x, scale and bias from (first channel, gradient) pairs."""
+    t = _Tiling(x, [dy for _, dy in gradients])
+    channels, dys = x.shape[1], to_slices(gradients)
     dx, totals = torch.empty_like(x), torch.empty_like(statistics)
     shared = statistics, t.rows, channels, activation
     partials = statistics.new_empty((t.parts, 2, channels))
-    launch(_sum_gradients, t.summing, x, dys, partials, *shared, **t.sum_tile)
+    launch(_sum_gradients, t.sum_grid, x, dys, partials, *shared, **t.sum_tile)
     launch(
-        _finish_gradients, t.totalling,
+        _finish_gradients, t.total_grid,
         partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile,
     )  # fmt: skip
-    launch(_input_gradient, t.passing, x, dys, dx, totals, *shared, **t.pass_tile)
+    launch(_input_gradient, t.apply_grid, x, dys, dx, totals, *shared, **t.apply_tile)
     return dx, totals[1], totals[0]

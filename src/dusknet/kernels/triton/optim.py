@@ -1,6 +1,6 @@
 """The optimiser's kernels: gradient scaling and clipping, SGD and Adam.
 
-Everything is laid out in blocks, one a program; see `dusknet.ops.update`.
+`dusknet.ops.optim` has the references and explains the arguments. Each program updates one block.
 """
 
 import triton
@@ -39,13 +39,13 @@ def _sgd(
     momentum: float,
     BLOCK: tl.constexpr,
 ) -> None:
-    at, weight, gradient, own_rate, taken = _take_gradient(
+    at, weight, gradient, block_rate, enabled = _take_gradient(
         weights, gradients, rules, rate, gradient_scale, BLOCK
     )
-    if taken:
+    if enabled:
         velocity = momentum * tl.load(velocities + at) + gradient
         tl.store(velocities + at, velocity)
-        tl.store(weights + at, weight - own_rate * velocity)
+        tl.store(weights + at, weight - block_rate * velocity)
 
 
 @triton.jit
@@ -63,35 +63,17 @@ def _adam(
     epsilon: float,
     BLOCK: tl.constexpr,
 ) -> None:
-    at, weight, gradient, own_rate, taken = _take_gradient(
+    at, weight, gradient, block_rate, enabled = _take_gradient(
         weights, gradients, rules, rate, gradient_scale, BLOCK
     )
-    if taken:
+    if enabled:
         mean, square = tl.load(means + at), tl.load(squares + at)
         mean += mean_rate * (gradient - mean)
         square += square_rate * (gradient * gradient - square)
         tl.store(means + at, mean)
         tl.store(squares + at, square)
-        spread = tl.sqrt(square / tl.load(corrections + 1)) + epsilon
-        tl.store(weights + at, weight - own_rate * mean / tl.load(corrections) / spread)
-
-
-def sgd(step: tuple[Tensor, ...], velocities: Tensor, momentum: float) -> None:
-    blocks, block = velocities.shape
-    launch(_sgd, (blocks,), *step, velocities, momentum, block)
-
-
-def adam(
-    step: tuple[Tensor, ...],
-    moments: Tensor,
-    corrections: Tensor,
-    betas: tuple[float, float],
-    epsilon: float,
-) -> None:
-    _, blocks, block = moments.shape
-    launch(
-        _adam, (blocks,), *step, *moments, corrections, 1 - betas[0], 1 - betas[1], epsilon, block
-    )
+        denominator = tl.sqrt(square / tl.load(corrections + 1)) + epsilon
+        tl.store(weights + at, weight - block_rate * mean / tl.load(corrections) / denominator)
 
 
 @triton.jit
@@ -101,27 +83,27 @@ def _scale_and_clip(
     scale: tl.tensor,
     SCALES_LOSS: tl.constexpr,
     SPIKE: tl.constexpr,
-    STEPS_TO_LEARN: tl.constexpr,
-    CALM_STEPS: tl.constexpr,
-    LARGEST_LOSS_SCALE: tl.constexpr,
+    WARM_UP_STEPS: tl.constexpr,
+    GROWTH_INTERVAL: tl.constexpr,
+    MAX_LOSS_SCALE: tl.constexpr,
 ) -> None:
     loss_scale, typical, steps = tl.load(state), tl.load(state + 1), tl.load(state + 2)
-    calm_steps, skipped = tl.load(state + 3), tl.load(state + 4)
+    since_change, skipped = tl.load(state + 3), tl.load(state + 4)
     norm = tl.load(scaled_norm) / loss_scale
     finite = norm < float("inf")
-    is_spike = (steps >= STEPS_TO_LEARN) & (typical > 0) & (norm > SPIKE * typical)
-    believed = tl.where(is_spike, SPIKE * typical, norm)
-    tl.store(scale, tl.where(finite, tl.where(is_spike, believed / norm, 1) / loss_scale, 0))
+    is_spike = (steps >= WARM_UP_STEPS) & (typical > 0) & (norm > SPIKE * typical)
+    clipped = tl.where(is_spike, SPIKE * typical, norm)
+    tl.store(scale, tl.where(finite, tl.where(is_spike, clipped / norm, 1) / loss_scale, 0))
 
     if finite:
-        tl.store(state + 1, typical + (believed - typical) / tl.minimum(steps + 1, STEPS_TO_LEARN))
+        tl.store(state + 1, typical + (clipped - typical) / tl.minimum(steps + 1, WARM_UP_STEPS))
         tl.store(state + 2, steps + 1)
     tl.store(state + 4, tl.where(finite, 0, skipped + 1))
     if SCALES_LOSS:
-        stays = finite & (calm_steps + 1 < CALM_STEPS)
-        changed = tl.minimum(loss_scale * tl.where(finite, 2, 0.5), LARGEST_LOSS_SCALE)
+        stays = finite & (since_change + 1 < GROWTH_INTERVAL)
+        changed = tl.minimum(loss_scale * tl.where(finite, 2, 0.5), MAX_LOSS_SCALE)
         tl.store(state, tl.where(stays, loss_scale, changed))
-        tl.store(state + 3, tl.where(stays, calm_steps + 1, 0))
+        tl.store(state + 3, tl.where(stays, since_change + 1, 0))
 
 
 def scale_and_clip(
@@ -130,3 +112,20 @@ def scale_and_clip(
     scale = state.new_empty(())
     launch(_scale_and_clip, (1,), scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
     return scale
+
+
+def sgd(args: tuple[Tensor, ...], velocities: Tensor, momentum: float) -> None:
+    blocks, block = velocities.shape
+    launch(_sgd, (blocks,), *args, velocities, momentum, block)
+
+
+def adam(
+    args: tuple[Tensor, ...],
+    moments: Tensor,
+    corrections: Tensor,
+    betas: tuple[float, float],
+    epsilon: float,
+) -> None:
+    _, blocks, block = moments.shape
+    rates = 1 - betas[0], 1 - betas[1]
+    launch(_adam, (blocks,), *args, *moments, corrections, *rates, epsilon, block)

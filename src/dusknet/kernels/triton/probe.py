@@ -1,4 +1,4 @@
-"""The smallest kernel: if it builds and runs, so will the others."""
+"""A minimal kernel that tests whether Triton can compile and run on a device."""
 
 import torch
 import triton

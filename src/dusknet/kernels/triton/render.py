@@ -1,4 +1,4 @@
-"""Augmentation in one pass: crop, resize, turn, recolour and paste, from 8-bit source images."""
+"""Augmentation in one kernel: it crops, resizes, rotates, recolours and pastes 8-bit images."""
 
 import torch
 import triton
@@ -12,8 +12,8 @@ _PIXELS = 512
 
 
 @triton.jit
-def _taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The pixel before `position`, and the weights of it and the next: zero off the image."""
+def _find_taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the pixel before `position` and two bilinear weights, which are 0 off the image."""
     floor = tl.floor(position)
     before, fraction = floor.to(tl.int32), position - floor
     near = tl.where((before >= 0) & (before < size), 1 - fraction, 0.0)
@@ -25,7 +25,7 @@ def _taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, t
 def _sample(
     corner: tl.tensor, right: int, down: tl.tensor, weights: tl.tuple, fill: tl.tensor
 ) -> tl.tensor:
-    """One channel, bilinear, from 0 to 1. The taps that miss the image take `fill`."""
+    """Sample one channel bilinearly, scaled to [0, 1]. Taps outside the image read `fill`."""
     level = fill
     for tap in tl.static_range(4):
         at = corner + tap % 2 * right + tap // 2 * down
@@ -34,8 +34,8 @@ def _sample(
 
 
 @triton.jit
-def _hue_share(sector: tl.tensor) -> tl.tensor:
-    """How much of the chroma a channel lacks, at this many sixths of the colour wheel."""
+def _hue_weight(sector: tl.tensor) -> tl.tensor:
+    """Return the fraction of chroma that HSV-to-RGB subtracts, for a hue in sixths of a turn."""
     sector -= 6 * tl.floor(sector * (1 / 6))
     return tl.minimum(tl.maximum(tl.minimum(sector, 4 - sector), 0.0), 1.0)
 
@@ -46,15 +46,15 @@ def _recolour(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     value = tl.maximum(r, tl.maximum(g, b))
     chroma = value - tl.minimum(r, tl.minimum(g, b))
-    lean = tl.where(value == r, g - b, tl.where(value == g, b - r, r - g))
+    difference = tl.where(value == r, g - b, tl.where(value == g, b - r, r - g))
     primary = tl.where(value == r, 0.0, tl.where(value == g, 2.0, 4.0))
-    sector = primary + lean / tl.maximum(chroma, 1e-7) + 6 * hue
+    sector = primary + difference / tl.maximum(chroma, 1e-7) + 6 * hue
     purity = tl.minimum(saturation * chroma / tl.maximum(value, 1e-7), 1.0)
     value = tl.minimum(value * exposure, 1.0)
     return (
-        value * (1 - purity * _hue_share(sector + 5)),
-        value * (1 - purity * _hue_share(sector + 3)),
-        value * (1 - purity * _hue_share(sector + 1)),
+        value * (1 - purity * _hue_weight(sector + 5)),
+        value * (1 - purity * _hue_weight(sector + 3)),
+        value * (1 - purity * _hue_weight(sector + 1)),
     )
 
 
@@ -80,30 +80,31 @@ def _render(
 
     index, end = tl.load(first_patch + image), tl.load(first_patch + image + 1)
     while index < end:
-        patch, source = patches + index * FIELDS, sources + index * 3  # see ops.render.PATCH
+        # The offsets into `patch` follow the fields of `ops.augment.PATCH`.
+        patch, source = patches + index * FIELDS, sources + index * 3
         rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
         shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))
         shown &= (x < tl.load(patch + 6)) & (y < tl.load(patch + 7))
         across = x * tl.load(patch) + y * tl.load(patch + 15) + tl.load(patch + 2)
         along = y * tl.load(patch + 1) + x * tl.load(patch + 16) + tl.load(patch + 3)
-        j, left, right = _taps(across, columns)
-        i, top, bottom = _taps(along, rows)
+        j, left, right = _find_taps(across, columns)
+        i, top, bottom = _find_taps(along, rows)
         top, bottom = tl.where(shown, top, 0.0), tl.where(shown, bottom, 0.0)
         weights = (top * left, top * right, bottom * left, bottom * right)
         corner = pixels + tl.load(source) + (i * columns + j) * CHANNELS
         down = columns * CHANNELS
 
-        share, exposure = tl.where(shown, tl.load(patch + 14), 0.0), tl.load(patch + 13)
+        opacity, exposure = tl.where(shown, tl.load(patch + 14), 0.0), tl.load(patch + 13)
         r = _sample(corner, CHANNELS, down, weights, tl.load(patch + 8))
         if CHANNELS == 3:
             g = _sample(corner + 1, CHANNELS, down, weights, tl.load(patch + 9))
             b = _sample(corner + 2, CHANNELS, down, weights, tl.load(patch + 10))
             r, g, b = _recolour(r, g, b, tl.load(patch + 11), tl.load(patch + 12), exposure)
-            green += share * (g - green)
-            blue += share * (b - blue)
+            green += opacity * (g - green)
+            blue += opacity * (b - blue)
         else:
             r = tl.minimum(r * exposure, 1.0)
-        red += share * (r - red)
+        red += opacity * (r - red)
         index += 1
 
     at = out + (image.to(tl.int64) * height * width + pixel) * CHANNELS
@@ -122,7 +123,7 @@ def render(
     shape: tuple[int, int, int, int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """`sources` holds each patch's offset in `pixels`, height and width."""
+    """Render a batch. `sources` has each patch's offset in `pixels`, height and width."""
     count, channels, height, width = shape
     out = empty_channels_last(shape, dtype, pixels.device)
     launch(

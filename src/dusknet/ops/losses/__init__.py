@@ -1,1 +1,1 @@
-"""The detection losses, each of which returns Darknet's delta."""
+"""The detection losses, which return Darknet's delta. assign.py assigns truths to cells."""

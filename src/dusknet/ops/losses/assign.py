@@ -1,7 +1,10 @@
-"""Truths laying claim to the slots of a detection grid, without a loop over either.
+"""The assignment of truths to the cells and anchors of a detection grid.
 
-Truth is (N, capacity, 5): x, y, w, h and class, ended by a row whose x is 0. Several truths may
-claim one slot. The result then depends on their order, so claims keep it.
+`assign_cells` puts each truth in the cell that holds its centre. Each head then chooses anchors by
+shape: [yolo] in model/layers/yolo.py, and [region] in ops/losses/region.py. `Assignments` holds the
+result in the truths' order, which decides the delta where several truths get one anchor position.
+
+`truth` is (N, capacity, 5): x, y, w, h and class id. A row whose x is 0 ends an image's list.
 """
 
 from dataclasses import dataclass
@@ -10,73 +13,80 @@ import torch
 from torch import Tensor
 
 from dusknet.ops.boxes import iou
+from dusknet.ops.grid import Grid
 
 
 @dataclass(frozen=True)
 class Assignments:
-    """Fixed-size (N, claims) columns, in which `valid` marks the claims really made."""
+    """An (N, fixed size) table of anchor positions and their truths. `valid` marks real pairs."""
 
-    slot: Tensor
+    position: Tensor
     truth: Tensor
     valid: Tensor
-    slots: int
+    positions: int
 
-    def then(self, later: "Assignments") -> "Assignments":
-        pairs = (self.slot, later.slot), (self.truth, later.truth), (self.valid, later.valid)
-        slot, truth, valid = (torch.cat(pair, 1) for pair in pairs)
-        return Assignments(slot, truth, valid, self.slots)
+    def concat(self, later: "Assignments") -> "Assignments":
+        position = torch.cat([self.position, later.position], 1)
+        truth = torch.cat([self.truth, later.truth], 1)
+        valid = torch.cat([self.valid, later.valid], 1)
+        return Assignments(position, truth, valid, self.positions)
 
     @property
-    def kind(self) -> Tensor:
+    def class_id(self) -> Tensor:
         return torch.where(self.valid, self.truth[..., 4].long(), 0)
 
     def first(self) -> Tensor:
-        """Which claims are the first on their slot."""
-        return self._foremost(-torch.arange(self.slot.shape[1], device=self.slot.device))
+        """Return a mask of the assignments that are the first at their anchor position."""
+        order = torch.arange(self.valid.shape[1], device=self.valid.device)
+        return self._mask_highest(-order)
 
     def last(self) -> Tensor:
-        return self._foremost(torch.arange(self.slot.shape[1], device=self.slot.device))
+        order = torch.arange(self.valid.shape[1], device=self.valid.device)
+        return self._mask_highest(order)
 
-    def sum_by_slot(self, values: Tensor, chosen: Tensor) -> Tensor:
-        """Add up the chosen claims' rows of `values` into (N, slots, row length)."""
-        sums = values.new_zeros((len(values), self.slots, values.shape[2]))
-        at = self.slot[..., None].expand_as(values)
-        return sums.scatter_add_(1, at, torch.where(chosen[..., None], values, 0))
+    def sum_by_position(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Sum the rows of `values` that `mask` selects into (N, positions, row length)."""
+        sums = values.new_zeros((len(values), self.positions, values.shape[2]))
+        at = self.position[..., None].expand_as(values)
+        return sums.scatter_add_(1, at, torch.where(mask[..., None], values, 0))
 
-    def any_by_slot(self, chosen: Tensor) -> Tensor:
-        return self.sum_by_slot(chosen[..., None].float(), chosen)[..., 0] > 0
+    def any_by_position(self, mask: Tensor) -> Tensor:
+        return self.sum_by_position(mask[..., None].float(), mask)[..., 0] > 0
 
-    def _foremost(self, rank: Tensor) -> Tensor:
-        absent = -self.slot.shape[1]
+    def _mask_highest(self, rank: Tensor) -> Tensor:
+        absent = -self.position.shape[1]
         rank = torch.where(self.valid, rank, absent)
-        best = rank.new_full((len(rank), self.slots), absent)
-        best.scatter_reduce_(1, self.slot, rank, "amax")
-        return self.valid & (best.gather(1, self.slot) == rank)
+        best = rank.new_full((len(rank), self.positions), absent)
+        best.scatter_reduce_(1, self.position, rank, "amax")
+        return self.valid & (best.gather(1, self.position) == rank)
+
+
+def assign_cells(truth: Tensor, grid: Grid) -> Tensor:
+    """Return the anchor positions of the cell with each truth's centre: (N, truths, anchors)."""
+    column = (truth[..., 0] * grid.columns).long().clamp(0, grid.columns - 1)
+    row = (truth[..., 1] * grid.rows).long().clamp(0, grid.rows - 1)
+    first = (row * grid.columns + column) * len(grid.anchors)
+    return first[..., None] + torch.arange(len(grid.anchors), device=truth.device)
 
 
 def pick(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[n, index[n]]` for every image n."""
+    """Return `rows[n, index[n]]` for every image n."""
     return rows.gather(1, index[..., None].expand(-1, -1, rows.shape[2]))
 
 
 def mask_truths(truth: Tensor, classes: int) -> Tensor:
+    """Mark the rows of `truth` that precede the end of the list and have a valid class id."""
     listed = (truth[..., 0] == 0).cumsum(1) == 0
     return listed & (truth[..., 4] >= 0) & (truth[..., 4] < classes)
 
 
-def find_best_truths(boxes: Tensor, truth: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """For each box, its best IoU with a real truth of its image, and that truth."""
+def find_best_truths(boxes: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each box's best IoU with a valid truth of its image, and that truth."""
     overlaps = iou(boxes[:, None], truth[:, :, None])
-    best, which = torch.where(real[..., None], overlaps, 0).max(1)
+    best, which = torch.where(valid[..., None], overlaps, 0).max(1)
     return best, pick(truth, which)
 
 
-def focal_class_delta(scores: Tensor, own: Tensor) -> Tensor:
-    """Darknet's `focal_loss=1`: the plain error, weighted by how wrong the true class is."""
-    p = (scores * own).sum(-1, keepdim=True) + 1e-15
-    return (own.float() - scores) * (1 - p) * (1 - p - 2 * p * p.log()) / 2
-
-
-def one_hot(kind: Tensor, classes: int) -> Tensor:
-    """F.one_hot, less its range check, which would wait for the device."""
-    return kind[..., None] == torch.arange(classes, device=kind.device)
+def one_hot(class_id: Tensor, classes: int) -> Tensor:
+    """Do what `F.one_hot` does without its range check, which would synchronise with the GPU."""
+    return class_id[..., None] == torch.arange(classes, device=class_id.device)

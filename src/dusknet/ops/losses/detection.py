@@ -1,4 +1,4 @@
-"""The delta of a [detection] layer."""
+"""The loss of a [detection] layer, YOLOv1's head. `_assign_truths` assigns truths to cells."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -29,7 +29,7 @@ class DetectionRules:
 
 
 class Cells(NamedTuple):
-    """The three runs of the layer's values, each (N, cells, ...). A cell's boxes share a class."""
+    """The three parts of the layer's output, each (N, cells, ...). Classes are per cell."""
 
     classes: Tensor
     objectness: Tensor
@@ -37,43 +37,44 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, flat: Tensor, cells: int, boxes: int) -> Self:
-        runs = flat.tensor_split([-5 * cells * boxes, -4 * cells * boxes], 1)
-        shapes = (cells, runs[0].shape[1] // cells), (cells, boxes), (cells, boxes, 4)
-        return cls(*(run.unflatten(1, shape) for run, shape in zip(runs, shapes, strict=True)))
+        parts = flat.tensor_split([-5 * cells * boxes, -4 * cells * boxes], 1)
+        shapes = (cells, parts[0].shape[1] // cells), (cells, boxes), (cells, boxes, 4)
+        return cls(*(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)))
 
     def flattened(self) -> Tensor:
-        return torch.cat([run.flatten(1) for run in self], 1)
+        return torch.cat([part.flatten(1) for part in self], 1)
 
 
 def detection_delta(outputs: Cells, truth: Tensor, rules: DetectionRules) -> Cells:
     classes, boxes = outputs.classes.shape[-1], outputs.objectness.shape[-1]
-    occupied, kind, goal = _truth_by_cell(truth, classes, rules.side)
+    occupied, class_id, target = _assign_truths(truth, classes, rules.side)
 
     centre, size = outputs.boxes.split(2, -1)
     predicted = torch.cat([centre / rules.side, size.square() if rules.sqrt else size], -1)
-    true_box = torch.cat([goal[..., :2] / rules.side, goal[..., 2:]], -1)[:, :, None]
+    true_box = torch.cat([target[..., :2] / rules.side, target[..., 2:]], -1)[:, :, None]
     overlap = iou(predicted, true_box)
     if rules.forced:
-        best = (area(goal[..., 2:]) < _SMALL_AREA).long()
-    else:  # the box that overlaps most answers for the truth, or else the nearest
+        best = (area(target[..., 2:]) < _SMALL_AREA).long()
+    else:
+        # The box with the best IoU is responsible for the truth, or the nearest if none overlaps.
         best = overlap.where(overlap > 0, -(predicted - true_box).norm(dim=-1)).argmax(-1)
-    answers = one_hot(best, boxes) & occupied
+    responsible = one_hot(best, boxes) & occupied
 
     if rules.sqrt:
-        goal = torch.cat([goal[..., :2], goal[..., 2:].sqrt()], -1)
-    sure = rules.object_scale * ((overlap if rules.rescore else 1) - outputs.objectness)
+        target = torch.cat([target[..., :2], target[..., 2:].sqrt()], -1)
+    object_delta = rules.object_scale * ((overlap if rules.rescore else 1) - outputs.objectness)
     return Cells(
-        rules.class_scale * (one_hot(kind, classes).float() - outputs.classes) * occupied,
-        sure.where(answers, -rules.noobject_scale * outputs.objectness),
-        rules.coord_scale * (goal[:, :, None] - outputs.boxes) * answers[..., None],
+        rules.class_scale * (one_hot(class_id, classes).float() - outputs.classes) * occupied,
+        object_delta.where(responsible, -rules.noobject_scale * outputs.objectness),
+        rules.coord_scale * (target[:, :, None] - outputs.boxes) * responsible[..., None],
     )
 
 
-def _truth_by_cell(truth: Tensor, classes: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether a cell has a truth, then its first one's class and box, placed within the cell."""
+def _assign_truths(truth: Tensor, classes: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return whether each cell has a truth, and its first truth's class id and in-cell box."""
     valid = mask_truths(truth, classes) & (truth[..., 2:4] >= _SMALLEST_SIDE).all(-1)
-    place = (truth[..., :2] * side).long().clamp(0, side - 1)
-    claims = Assignments(place[..., 1] * side + place[..., 0], truth, valid, side**2)
-    rows = torch.cat([truth[..., :2] * side - place, truth[..., 2:]], -1)
-    first = claims.sum_by_slot(rows, claims.first())
-    return claims.any_by_slot(valid)[..., None], first[..., 4].long(), first[..., :4]
+    cell = (truth[..., :2] * side).long().clamp(0, side - 1)
+    assigned = Assignments(cell[..., 1] * side + cell[..., 0], truth, valid, side**2)
+    rows = torch.cat([truth[..., :2] * side - cell, truth[..., 2:]], -1)
+    first = assigned.sum_by_position(rows, assigned.first())
+    return assigned.any_by_position(valid)[..., None], first[..., 4].long(), first[..., :4]

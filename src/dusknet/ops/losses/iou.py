@@ -1,9 +1,9 @@
 """Darknet's box deltas for `iou_loss=iou`, `giou`, `diou` and `ciou`.
 
-They are not the gradients of those losses, and published models were trained on the difference:
+Published models were trained with these deltas, which differ from the true gradients as follows:
 
 - The size moves by twice the overlap's true derivative.
-- For boxes that do not touch, plain IoU carries on with a negative overlap; the others drop it.
+- For boxes that do not touch, `iou` uses the negative overlap, and the others drop the IoU term.
 - The enclosing diagonal pushes the centre the wrong way.
 - The aspect term is not divided by w^2 + h^2.
 """
@@ -17,23 +17,24 @@ from dusknet.ops.boxes import area, aspect_penalty, edges
 
 
 def iou_delta(box: Tensor, truth: Tensor, kind: str) -> Tensor:
-    """The deltas of x, y, w and h."""
+    """Return the deltas of x, y, w and h."""
     (low, high), (true_low, true_high) = edges(box), edges(truth)
     size, true_size = box[..., 2:4], truth[..., 2:4]
     overlap = high.minimum(true_high) - low.maximum(true_low)
     hull = high.maximum(true_high) - low.minimum(true_low)
-    shared = area(overlap)[..., None]
-    union = (area(size) + area(true_size))[..., None] - shared
+    inter = area(overlap)[..., None]
+    union = (area(size) + area(true_size))[..., None] - inter
 
-    # An edge inside the truth bounds the overlap, and one outside it bounds the hull.
-    d_shared = _move_and_grow(low > true_low, high < true_high) * _other_axis(overlap)
+    # A box edge that lies inside the truth bounds the intersection. An edge that lies outside
+    # bounds the hull, the smallest box that encloses both.
+    d_inter = _move_and_grow(low > true_low, high < true_high) * _other_axis(overlap)
     d_hull = _move_and_grow(low < true_low, high > true_high)
-    d_union = torch.cat([torch.zeros_like(size), 2 * size.flip(-1)], -1) - d_shared
+    d_union = torch.cat([torch.zeros_like(size), 2 * size.flip(-1)], -1) - d_inter
 
-    counts = union > 0
+    valid = union > 0
     if kind != "iou":
-        counts = counts & (overlap > 0).all(-1, keepdim=True)
-    delta = torch.where(counts, (union * d_shared - shared * d_union) / union.square(), 0)
+        valid = valid & (overlap > 0).all(-1, keepdim=True)
+    delta = torch.where(valid, (union * d_inter - inter * d_union) / union.square(), 0)
 
     if kind == "giou":
         enclosing = area(hull)[..., None]
@@ -45,16 +46,19 @@ def iou_delta(box: Tensor, truth: Tensor, kind: str) -> Tensor:
         delta[..., :2] += 2 * (to_truth - stretch * d_hull[..., :2]) / diagonal
         delta[..., 2:] += stretch * d_hull[..., 2:] / diagonal
     if kind == "ciou":
-        weight, angle = aspect_penalty(size, true_size, (shared / union)[..., 0])
+        weight, angle = aspect_penalty(size, true_size, (inter / union)[..., 0])
         widen = 8 / math.pi**2 * weight * angle
         delta[..., 2] += widen * size[..., 1]
         delta[..., 3] -= widen * size[..., 0]
     return delta
 
 
-def _move_and_grow(low_counts: Tensor, high_counts: Tensor) -> Tensor:
-    """How a span changes when both edges move along, then when both move apart."""
-    low, high = low_counts.float(), high_counts.float()
+def _move_and_grow(low_mask: Tensor, high_mask: Tensor) -> Tensor:
+    """Return how a span changes as the box shifts, and then as the box widens.
+
+    The two masks say whether the box's low and high edges are the ends of the span.
+    """
+    low, high = low_mask.float(), high_mask.float()
     return torch.cat([high - low, high + low], -1)
 
 

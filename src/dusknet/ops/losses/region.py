@@ -1,4 +1,4 @@
-"""The delta of a [region] layer, YOLOv2's head."""
+"""The loss of a [region] layer, YOLOv2's head. `region_delta` assigns each truth to an anchor."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,9 @@ from torch import Tensor
 
 from dusknet.ops.boxes import iou, shape_similarity
 from dusknet.ops.grid import Grid
-from dusknet.ops.losses.assign import (
-    Assignments,
-    find_best_truths,
-    focal_class_delta,
-    mask_truths,
-    one_hot,
-    pick,
-)
+from dusknet.ops.losses import assign
+from dusknet.ops.losses.assign import Assignments, one_hot, pick
+from dusknet.ops.losses.yolo import focal_class_delta
 
 # Early in training, every box is pulled gently toward its anchor.
 _PRIOR_IMAGES = 12800
@@ -36,32 +31,34 @@ class RegionRules:
 def region_delta(
     outputs: Tensor, truth: Tensor, grid: Grid, seen: Tensor, rules: RegionRules
 ) -> Tensor:
-    """The delta of activated slots, with the sigmoid's slope in it for x, y and objectness."""
+    """Return the delta of activated outputs, times the sigmoid's slope for x, y and objectness."""
     classes = outputs.shape[2] - 5
     boxes = grid.decode(outputs)
-    real = mask_truths(truth, classes)
+    valid = assign.mask_truths(truth, classes)
 
-    # Each truth claims the one anchor of its cell that is most like it in shape.
-    home = grid.home_slots(truth)
+    # Each truth is assigned to the anchor of its cell that is closest to it in shape.
+    candidates = assign.assign_cells(truth, grid)
     shapes = grid.anchors
     if not rules.bias_match:
-        shapes = pick(boxes[..., 2:], home.flatten(1)).view(*home.shape, 2)
+        shapes = pick(boxes[..., 2:], candidates.flatten(1)).view(*candidates.shape, 2)
     choice = shape_similarity(shapes, truth[:, :, None, 2:4]).argmax(-1, keepdim=True)
-    claims = Assignments(home.gather(2, choice)[..., 0], truth, real, grid.slots)
+    assigned = Assignments(candidates.gather(2, choice)[..., 0], truth, valid, grid.positions)
 
-    output = pick(outputs, claims.slot)
-    goal = iou(pick(boxes, claims.slot), truth)[..., None] if rules.rescore else 1.0
-    own, scores = one_hot(claims.kind, classes), output[..., 5:]
-    class_error = focal_class_delta(scores, own) if rules.focal_loss else own.float() - scores
-    claimed = [
-        rules.coord_scale * (grid.encode(truth, claims.slot) - output[..., :4]),
-        rules.object_scale * (goal - output[..., 4:5]),
+    output = pick(outputs, assigned.position)
+    target = iou(pick(boxes, assigned.position), truth)[..., None] if rules.rescore else 1.0
+    is_class, scores = one_hot(assigned.class_id, classes), output[..., 5:]
+    class_error = is_class.float() - scores
+    if rules.focal_loss:
+        class_error = focal_class_delta(scores, is_class)
+    positive = [
+        rules.coord_scale * (grid.encode(truth, assigned.position) - output[..., :4]),
+        rules.object_scale * (target - output[..., 4:5]),
         rules.class_scale * class_error,
     ]
 
     prior = _PRIOR_WEIGHT * (seen < _PRIOR_IMAGES)
-    best_iou, _ = find_best_truths(boxes, truth, real)
-    unclaimed = [
+    best_iou, _ = assign.find_best_truths(boxes, truth, valid)
+    negative = [
         prior * (0.5 - outputs[..., :2]),
         prior * -outputs[..., 2:4],
         -rules.noobject_scale * outputs[..., 4:5] * (best_iou <= rules.thresh)[..., None],
@@ -69,10 +66,10 @@ def region_delta(
     ]
 
     delta = torch.where(
-        claims.any_by_slot(real)[..., None],
-        claims.sum_by_slot(torch.cat(claimed, -1), claims.last()),
-        torch.cat(unclaimed, -1),
+        assigned.any_by_position(valid)[..., None],
+        assigned.sum_by_position(torch.cat(positive, -1), assigned.last()),
+        torch.cat(negative, -1),
     )
-    for squashed in (slice(0, 2), slice(4, 5)):
-        delta[..., squashed] *= outputs[..., squashed] * (1 - outputs[..., squashed])
+    for entries in (slice(0, 2), slice(4, 5)):
+        delta[..., entries] *= outputs[..., entries] * (1 - outputs[..., entries])
     return delta

@@ -1,4 +1,4 @@
-"""The delta of a [yolo] layer."""
+"""The loss of a [yolo] layer. `compute_deltas` assigns the truths to cells and anchors."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,14 +12,8 @@ from dusknet.kernels.backend import use_triton
 from dusknet.log import warn_once
 from dusknet.ops.boxes import area, giou, iou
 from dusknet.ops.grid import Grid
-from dusknet.ops.losses.assign import (
-    Assignments,
-    find_best_truths,
-    focal_class_delta,
-    mask_truths,
-    one_hot,
-    pick,
-)
+from dusknet.ops.losses import assign
+from dusknet.ops.losses.assign import Assignments, one_hot, pick
 from dusknet.ops.losses.iou import iou_delta
 
 _CONFIDENT_CLASS = 0.25
@@ -44,13 +38,14 @@ class YoloRules:
     ignore_needs_class: bool
     colliding_boxes_add: bool
     average_boxes: bool
-    """Divide a slot's box delta by the number of its true classes."""
+    """Whether to divide a position's box delta by the number of its true classes."""
 
 
 def yolo_outputs(logits: Tensor, scale_x_y: float, new_coords: bool) -> Tensor:
-    """Activate slots. Under `new_coords` the convolution before has applied the sigmoid."""
+    """Apply the head activation. With `new_coords`, the convolution has applied the sigmoid."""
     outputs = to_full_precision(logits)
-    pair = torch.arange(logits.shape[-1], device=logits.device) // 2  # 0: the centre; 1: the size
+    # The entries of pair 0 are the box's centre, and those of pair 1 are its size.
+    pair = torch.arange(logits.shape[-1], device=logits.device) // 2
     if not new_coords:
         outputs = outputs.where(pair == 1, outputs.sigmoid())
     if scale_x_y == 1:
@@ -67,10 +62,10 @@ def yolo_delta(
     class_weights: Tensor,
     rules: YoloRules,
 ) -> tuple[Tensor, Tensor]:
-    """`matches` is (N, truths, anchors): which anchors of its cell each truth claims.
+    """Return the delta, and the four sums from which the layer computes its reported cost.
 
-    Returns the delta and four sums: of the box deltas squared, of the other deltas squared, of
-    1 - IoU over the claims, and of the claims.
+    `matches` is (N, truths, anchors) and marks the anchors that each truth is assigned to. The sums
+    are the squared box deltas, the other squared deltas, the assignments' 1 - IoU, and their count.
     """
     if use_triton(logits.device):
         if rules.truth_thresh >= 1:
@@ -79,31 +74,22 @@ def yolo_delta(
             options = asdict(rules)
             del options["truth_thresh"]
             return fused(logits, truth, matches, grid.anchors, class_weights, **options)
-        warn_once("a [yolo] layer with truth_thresh below 1 takes its loss in plain PyTorch")
-    return _plain_delta(logits, truth, matches, grid, class_weights, rules)
+        warn_once("a [yolo] layer with truth_thresh below 1 computes its loss in PyTorch")
 
-
-def _plain_delta(
-    logits: Tensor,
-    truth: Tensor,
-    matches: Tensor,
-    grid: Grid,
-    class_weights: Tensor,
-    rules: YoloRules,
-) -> tuple[Tensor, Tensor]:
     outputs = yolo_outputs(grid.to_slots(logits), rules.scale_x_y, rules.new_coords)
     boxes = grid.decode(outputs, rules.new_coords)
     box_delta = partial(_box_deltas, outputs, boxes, grid, class_weights, rules)
-    box, rest, claims = slot_deltas(
+    box, rest, assigned = compute_deltas(
         outputs, boxes, truth, matches, grid, class_weights, rules, box_delta
     )
-    fit = (giou if rules.iou_loss == "giou" else iou)(pick(boxes, claims.slot), claims.truth)
-    misfit = torch.where(claims.valid, 1 - fit, 0)
-    sums = box.square().sum(), rest.square().sum(), misfit.sum(), claims.valid.float().sum()
+    measure = giou if rules.iou_loss == "giou" else iou
+    overlap = measure(pick(boxes, assigned.position), assigned.truth)
+    iou_error = torch.where(assigned.valid, 1 - overlap, 0)
+    sums = box.square().sum(), rest.square().sum(), iou_error.sum(), assigned.valid.float().sum()
     return grid.from_slots(torch.cat([box, rest], -1)), torch.stack(sums)
 
 
-def slot_deltas(
+def compute_deltas(
     outputs: Tensor,
     boxes: Tensor,
     truth: Tensor,
@@ -113,34 +99,40 @@ def slot_deltas(
     rules: YoloRules,
     box_delta: Callable[[Assignments], Tensor],
 ) -> tuple[Tensor, Tensor, Assignments]:
-    """The deltas of each slot's box, those of its other entries, and the claims made by shape."""
-    real = mask_truths(truth, len(class_weights))
-    best_iou, best_truth = find_best_truths(boxes, truth, real)
+    """Return the box deltas, the objectness and class deltas, and the assignments by shape."""
+    valid = assign.mask_truths(truth, len(class_weights))
+    best_iou, best_truth = assign.find_best_truths(boxes, truth, valid)
 
-    # A truth claims the anchors of its own cell that match its shape ...
-    claims = by_shape = Assignments(
-        slot=grid.home_slots(truth).flatten(1),
+    # Each truth is assigned to the anchors of its own cell that match its shape.
+    assigned = by_shape = Assignments(
+        position=assign.assign_cells(truth, grid).flatten(1),
         truth=truth[:, :, None].expand(*matches.shape, 5).flatten(1, 2),
-        valid=(matches & real[..., None]).flatten(1),
-        slots=grid.slots,
+        valid=(matches & valid[..., None]).flatten(1),
+        positions=grid.positions,
     )
-    # ... and before those, any prediction that already overlaps it by more than truth_thresh.
+    # A prediction whose IoU with a truth exceeds truth_thresh is assigned too, and comes first.
     close = best_iou > rules.truth_thresh
     if rules.truth_thresh < 1:
-        every_slot = torch.arange(grid.slots, device=outputs.device).expand_as(close)
-        claims = Assignments(every_slot, best_truth, close, grid.slots).then(by_shape)
+        everywhere = torch.arange(grid.positions, device=outputs.device).expand_as(close)
+        assigned = Assignments(everywhere, best_truth, close, grid.positions).concat(by_shape)
 
-    classes = _class_deltas(outputs[..., 5:], claims, class_weights, rules)
+    classes = _class_deltas(outputs[..., 5:], assigned, class_weights, rules)
     if rules.truth_thresh < 1 and rules.objectness_smooth:
-        own = one_hot(best_truth[..., 4].long(), len(class_weights)) & close[..., None]
-        own &= _claimed_classes(by_shape, by_shape.valid, len(class_weights)).logical_not()
+        is_class = one_hot(best_truth[..., 4].long(), len(class_weights)) & close[..., None]
+        is_class &= _mask_classes(by_shape, by_shape.valid, len(class_weights)).logical_not()
         smooth = class_weights * (best_iou.square()[..., None] - outputs[..., 5:])
-        classes = torch.where(own, smooth, classes)
-    box = box_delta(claims)
+        classes = torch.where(is_class, smooth, classes)
+    box = box_delta(assigned)
     if rules.average_boxes:
         box /= (classes > 0).sum(-1, keepdim=True).clamp(min=1)
     objectness = _objectness_deltas(outputs, best_iou, close, by_shape, class_weights, rules)
     return box, torch.cat([objectness[..., None], classes], -1), by_shape
+
+
+def focal_class_delta(scores: Tensor, is_class: Tensor) -> Tensor:
+    """Return the class error of `focal_loss=1`, weighted by how low the true class scores."""
+    p = (scores * is_class).sum(-1, keepdim=True) + 1e-15
+    return (is_class.float() - scores) * (1 - p) * (1 - p - 2 * p * p.log()) / 2
 
 
 def _box_deltas(
@@ -149,40 +141,45 @@ def _box_deltas(
     grid: Grid,
     class_weights: Tensor,
     rules: YoloRules,
-    claims: Assignments,
+    assigned: Assignments,
 ) -> Tensor:
-    output = pick(outputs[..., :4], claims.slot)
-    gain = rules.iou_normalizer * class_weights[claims.kind][..., None]
+    output = pick(outputs[..., :4], assigned.position)
+    gain = rules.iou_normalizer * class_weights[assigned.class_id][..., None]
     if rules.iou_loss == "mse":
-        error = grid.encode(claims.truth, claims.slot, rules.new_coords) - output
-        delta = gain * (2 - area(claims.truth[..., 2:4]))[..., None] * error
+        error = grid.encode(assigned.truth, assigned.position, rules.new_coords) - output
+        delta = gain * (2 - area(assigned.truth[..., 2:4]))[..., None] * error
     else:
-        delta = iou_delta(pick(boxes, claims.slot), claims.truth, rules.iou_loss)
+        delta = iou_delta(pick(boxes, assigned.position), assigned.truth, rules.iou_loss)
         if not rules.new_coords:
             delta[..., 2:] *= output[..., 2:].exp()
         delta = (gain * delta).nan_to_num(0, 0, 0).clamp(-rules.max_delta, rules.max_delta)
-    return claims.sum_by_slot(delta, claims.valid if rules.colliding_boxes_add else claims.last())
+    mask = assigned.valid if rules.colliding_boxes_add else assigned.last()
+    return assigned.sum_by_position(delta, mask)
 
 
 def _class_deltas(
-    scores: Tensor, claims: Assignments, class_weights: Tensor, rules: YoloRules
+    scores: Tensor, assigned: Assignments, class_weights: Tensor, rules: YoloRules
 ) -> Tensor:
-    """A slot's first claim sets the delta of every class. A later one changes only its own."""
-    classes, first = len(class_weights), claims.first()
-    own = one_hot(claims.kind, classes)
+    """Return the deltas of the class scores.
+
+    The first truth at a position sets every class's delta. A later truth resets only its own class.
+    """
+    classes, first = len(class_weights), assigned.first()
+    is_class = one_hot(assigned.class_id, classes)
     no, yes = rules.label_smooth_eps / 2, 1 - rules.label_smooth_eps / 2
-    claimed_scores = pick(scores, claims.slot)
+    picked = pick(scores, assigned.position)
     if rules.focal_loss:
-        opening = focal_class_delta(claimed_scores, own)
+        first_delta = focal_class_delta(picked, is_class)
     else:
-        own_delta = (yes - claimed_scores) * class_weights * rules.cls_normalizer
-        opening = torch.where(own, own_delta, no - claimed_scores)
-    joined = _claimed_classes(claims, claims.valid & ~first, classes)
-    return torch.where(joined, (yes - scores) * class_weights, claims.sum_by_slot(opening, first))
+        class_delta = (yes - picked) * class_weights * rules.cls_normalizer
+        first_delta = torch.where(is_class, class_delta, no - picked)
+    later = _mask_classes(assigned, assigned.valid & ~first, classes)
+    delta = assigned.sum_by_position(first_delta, first)
+    return torch.where(later, (yes - scores) * class_weights, delta)
 
 
-def _claimed_classes(claims: Assignments, chosen: Tensor, classes: int) -> Tensor:
-    return claims.sum_by_slot(one_hot(claims.kind, classes).float(), chosen) > 0
+def _mask_classes(assigned: Assignments, mask: Tensor, classes: int) -> Tensor:
+    return assigned.sum_by_position(one_hot(assigned.class_id, classes).float(), mask) > 0
 
 
 def _objectness_deltas(
@@ -194,13 +191,14 @@ def _objectness_deltas(
     rules: YoloRules,
 ) -> Tensor:
     objectness = outputs[..., 4]
-    spared = best_iou > rules.ignore_thresh
+    ignored = best_iou > rules.ignore_thresh
     if rules.ignore_needs_class:
-        spared &= outputs[..., 5:].amax(-1) > _CONFIDENT_CLASS
-    if rules.objectness_smooth:  # claims by shape do not count: Darknet's own oddity
-        goal = torch.where(close, best_iou.square(), torch.where(spared, best_iou, 0))
-        return rules.obj_normalizer * (goal - objectness)
+        ignored &= outputs[..., 5:].amax(-1) > _CONFIDENT_CLASS
+    if rules.objectness_smooth:  # As in Darknet, this option ignores the assignments by shape.
+        target = torch.where(close, best_iou.square(), torch.where(ignored, best_iou, 0))
+        return rules.obj_normalizer * (target - objectness)
 
-    delta = torch.where(close, 1 - objectness, torch.where(spared, 0, -objectness))
-    weight = by_shape.sum_by_slot(class_weights[by_shape.kind][..., None], by_shape.last())[..., 0]
+    delta = torch.where(close, 1 - objectness, torch.where(ignored, 0, -objectness))
+    weights = class_weights[by_shape.class_id][..., None]
+    weight = by_shape.sum_by_position(weights, by_shape.last())[..., 0]
     return rules.obj_normalizer * torch.where(weight > 0, weight * (1 - objectness), delta)
