@@ -1,4 +1,4 @@
-"""Time the cfgs' 3x3 xnor layers, bits in and out, beside PyTorch's bare float convolution."""
+"""Time the cfgs' 3x3 XNOR layers on packed bits, against PyTorch's bare float convolution."""
 
 from argparse import ArgumentParser
 from functools import partial
@@ -39,18 +39,18 @@ def measure(cfgs: list[Path], batch: int, device: str | None) -> None:
     target = Target.chosen(device)
     torch.backends.cudnn.benchmark = True
     print("channels   input  filters  stride  packed us   float us   ratio    TOP/s")
-    for problem in sorted({problem for cfg in cfgs for problem in _problems(cfg)}):
-        *rivals, operations = _rivals(problem, batch, target)
-        ours, theirs = in_turns(time_on_device, rivals, target.device)
+    for problem in sorted({problem for cfg in cfgs for problem in _list_problems(cfg)}):
+        *candidates, operations = _make_candidates(problem, batch, target)
+        packed, floats = in_turns(time_on_device, candidates, target.device)
         channels, height, width, filters, stride = problem
         print(
-            f"{channels:8} {f'{width}x{height}':>7} {filters:8} {stride:7} {1e6 * ours:10.1f} "
-            f"{1e6 * theirs:10.1f} {theirs / ours:7.1f} {operations / ours / 1e12:8.1f}",
+            f"{channels:8} {f'{width}x{height}':>7} {filters:8} {stride:7} {1e6 * packed:10.1f} "
+            f"{1e6 * floats:10.1f} {floats / packed:7.1f} {operations / packed / 1e12:8.1f}",
             flush=True,
         )
 
 
-def _problems(cfg: Path) -> list[Problem]:
+def _list_problems(cfg: Path) -> list[Problem]:
     net = Network.from_cfg(cfg)
     return [
         Problem(*net.shapes[layer.sources[0]], o.filters, o.stride)
@@ -59,21 +59,21 @@ def _problems(cfg: Path) -> list[Problem]:
     ]
 
 
-def _rivals(problem: Problem, batch: int, target: Target) -> tuple[Work, Work, int]:
-    """The packed layer, the float one, and the operations in either."""
-    channels, height, width, count, stride = problem
-    on_device = partial(torch.randn, device=target.device, dtype=target.dtype)
-    x, weight = on_device(batch, height, width, channels), on_device(count, 3, 3, channels)
-    gain, bias = np.random.default_rng(0).random((2, count), np.float32)
-    filters = ConvSpec((weight > 0).numpy(force=True), gain, bias, (stride, stride), 1, slope=0.1)
+def _make_candidates(problem: Problem, batch: int, target: Target) -> tuple[Work, Work, int]:
+    """Return the packed layer, the float layer, and the number of operations in each."""
+    channels, height, width, filters, stride = problem
+    randn = partial(torch.randn, device=target.device, dtype=target.dtype)
+    x, weight = randn(batch, height, width, channels), randn(filters, 3, 3, channels)
+    scale, bias = np.random.default_rng(0).random((2, filters), np.float32)
+    conv = ConvSpec((weight > 0).numpy(force=True), scale, bias, (stride, stride), 1, slope=0.1)
     x, weight = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
 
-    new_signs = partial(allocate_buffer, dtype=torch.int32, device=target.device, margin=1)
-    signs = new_signs((batch, count_words(channels), height, width)).copy_(pack_bits(x))
-    output = new_signs((batch, count_words(count), *filters.output_size(height, width)))
-    launch = get_backend(target.device, target.dtype).convolve(filters, signs, None, None, output)
+    allocate_bits = partial(allocate_buffer, dtype=torch.int32, device=target.device, margin=1)
+    bits = allocate_bits((batch, count_words(channels), height, width)).copy_(pack_bits(x))
+    output = allocate_bits((batch, count_words(filters), *conv.output_size(height, width)))
+    launch = get_backend(target.device, target.dtype).conv(conv, bits, None, None, output)
     return (
-        keeping(launch.run, signs, output),
+        keeping(launch.run, bits, output),
         partial(F.conv2d, x, weight, None, stride, 1),
         2 * weight.numel() * output[:, 0].numel(),
     )

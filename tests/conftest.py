@@ -14,8 +14,8 @@ from dusknet.log import warn_once
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this variable when a kernel is defined.
+if "PYTEST_XDIST_WORKER" in os.environ:  # The xdist workers already occupy every core.
     torch.set_num_threads(1)
 
 
@@ -38,16 +38,16 @@ def device(request):
 
 @pytest.fixture
 def triton_device(monkeypatch):
-    """Where the Triton kernels run: on the GPU, or else in their interpreter."""
+    """The device for Triton kernels: the GPU, or else the CPU under Triton's interpreter."""
     if not find_spec("triton"):
         pytest.skip("Triton is not installed")
     monkeypatch.setenv("DUSKNET_KERNELS", "triton")
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=["cpu", "triton", pytest.param("plain-gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "triton", pytest.param("pytorch-gpu", marks=pytest.mark.gpu)])
 def any_path(request, monkeypatch):
-    """The device of each way to train, with that way switched on."""
+    """Force each implementation of the training ops in turn, and return its device."""
     if request.param == "triton":
         return request.getfixturevalue("triton_device")
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
@@ -56,7 +56,7 @@ def any_path(request, monkeypatch):
 
 @pytest.fixture
 def cuda_path(monkeypatch):
-    """On the GPU, or else emulated."""
+    """The CUDA backend and its device: the GPU, or else the CPU under the CUDA emulator."""
     from dusknet.kernels.backend import import_backend
 
     if HAS_GPU:
@@ -97,13 +97,15 @@ def reference_data():
 
 @pytest.fixture
 def zoo(reference_data, monkeypatch):
-    monkeypatch.chdir(reference_data / "conformance/zoo")  # where tree= paths start
+    monkeypatch.chdir(
+        reference_data / "conformance/zoo"
+    )  # The cfgs' tree= paths are relative to here.
     return Path.cwd()
 
 
 @pytest.fixture
 def zoo_model(zoo, tmp_path):
-    """Rebuilds a public network's cfg, weights and input as they were recorded."""
+    """A function that rebuilds a public network's cfg, weights and input as they were recorded."""
     cfg, weights = tmp_path / "net.cfg", tmp_path / "net.weights"
 
     def rebuild(name):
@@ -114,7 +116,7 @@ def zoo_model(zoo, tmp_path):
         return cfg, weights, torch.from_numpy(maker["make_input"](forward))
 
     yield rebuild
-    weights.unlink(missing_ok=True)  # hundreds of megabytes
+    weights.unlink(missing_ok=True)  # The file can take hundreds of megabytes.
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Packed inference against the network's own forward."""
+"""Bit-packed inference, compared with the network's own forward."""
 
 import pytest
 import torch
@@ -10,23 +10,23 @@ from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 
 ADD = "[shortcut] from=-3 activation=linear"
-# Each network, and what each step of its plan writes from the first packed one on.
+# Each entry has a network's sections, and what each step writes from the first XNOR step on.
 NETWORKS = {
     "pooled": (
         [FLOAT(16), POOL, XNOR(33), POOL, XNOR(64), "[maxpool] size=2 stride=1", XNOR(8)],
-        ["signs", "signs", "signs", "signs", "signs", "floats"],
+        ["bits", "bits", "bits", "bits", "bits", "floats"],
     ),
     "residual": (
         [FLOAT(32), XNOR(40), *[XNOR(20) + " size=1", XNOR(40), ADD] * 2, XNOR(8) + " stride=2"],
-        ["floats and signs", "signs", "floats and signs", "signs", "signs", "floats"],
+        ["floats and bits", "bits", "floats and bits", "bits", "bits", "floats"],
     ),
-    "joined": (
+    "concat": (
         [FLOAT(8), XNOR(45), POOL, XNOR(32), "[upsample]", "[route] layers=-1,1", XNOR(8)],
-        ["signs", "signs", "signs", "signs", "signs", "floats"],
+        ["bits", "bits", "bits", "bits", "bits", "floats"],
     ),
 }
 ODD_NETWORKS = {
-    "a ragged route": [FLOAT(8), XNOR(45), XNOR(9), "[route] layers=-2,-1", XNOR(8)],
+    "an unaligned route": [FLOAT(8), XNOR(45), XNOR(9), "[route] layers=-2,-1", XNOR(8)],
     "a route's group": [FLOAT(8), XNOR(64), "[route] layers=-1 groups=2 group_id=1", XNOR(8)],
     "a float shortcut": [FLOAT(8), FLOAT(24), XNOR(7), XNOR(24), ADD, XNOR(8)],
     "a shortcut read twice": [FLOAT(8), XNOR(24), XNOR(7), XNOR(24), ADD, "[route] layers=-1,1"],
@@ -39,7 +39,7 @@ ODD_NETWORKS = {
         "[shortcut] from=3",
     ],
     "a shortcut of the input": [FLOAT(8), XNOR(32), XNOR(32), "[shortcut] from=-2", XNOR(8)],
-    "two margins": [
+    "two halos": [
         FLOAT(8),
         XNOR(9) + " size=5",
         "[route] layers=0",
@@ -67,7 +67,8 @@ ODD_NETWORKS = {
 
 def compare(net, device):
     engine = Engine(net, Target.chosen(device, "fp32"))
-    for shape in [(2, 3, 12, 20)] * 3 + [(3, 3, 8, 12)]:  # lowered, captured, replayed, resized
+    # The first three runs lower, capture and replay one plan. The fourth has a new size.
+    for shape in [(2, 3, 12, 20)] * 3 + [(3, 3, 8, 12)]:
         x = torch.rand(shape) - 0.3
         assert error(engine(x)[0], net(x)[0]) < 1e-5
     return engine
@@ -78,8 +79,8 @@ def test_bits_stay_packed(tmp_path, device, name):
     sections, outputs = NETWORKS[name]
     lines = explain(compare(binary_network(tmp_path, *sections), device), 1).splitlines()
     first = next(number for number, line in enumerate(lines) if "xnor" in line)
-    kinds = "floats and signs", "signs", "floats"
-    written = [next(kind for kind in kinds if f" {kind}  " in line) for line in lines[first:]]
+    labels = "floats and bits", "bits", "floats"
+    written = [next(text for text in labels if f" {text}  " in line) for line in lines[first:]]
     assert written == outputs[-len(written) :] and len(outputs) - len(written) <= 1
 
 
@@ -88,10 +89,10 @@ def test_odd_networks(tmp_path, device, name):
     compare(binary_network(tmp_path, *ODD_NETWORKS[name]), device)
 
 
-@pytest.mark.parametrize("name", ["residual", "joined", "a float shortcut"])
-def test_the_gpus_plan_without_a_gpu(tmp_path, cuda_path, monkeypatch, name):
-    kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
+@pytest.mark.parametrize("name", ["residual", "concat", "a float shortcut"])
+def test_the_cuda_backend_runs_the_plan(tmp_path, cuda_path, monkeypatch, name):
+    backend, device = cuda_path
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
     sections = ODD_NETWORKS.get(name) or NETWORKS[name][0]
     assert "Numba" not in explain(compare(binary_network(tmp_path, *sections), device), 1)
 
@@ -107,7 +108,7 @@ def test_explain_says_why_floats_are_packed_late(tmp_path):
     assert "logistic does not keep its input's sign" in explain(engine, 1)
 
 
-def test_weights_in_doubles(tmp_path):
+def test_fp64_weights(tmp_path):
     net, x = binary_network(tmp_path, *NETWORKS["residual"][0]), torch.rand(1, 3, 12, 20)
     (want,) = net(x)
     assert error(Engine(net.double(), Target.chosen("cpu"))(x)[0], want) < 1e-5
@@ -119,26 +120,27 @@ def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, ca
     assert "(DUSKNET_KERNELS is plain)" in explain(engine, 1) and len(caplog.records) == 1
 
 
-def test_half_precision_takes_the_signs_of_training(tmp_path, cuda_path, monkeypatch):
-    kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
+def test_fp16_gives_the_same_bits_as_training(tmp_path, cuda_path, monkeypatch):
+    backend, device = cuda_path
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
     net = binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
     x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half(), net.layers[0]
-    first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)  # so that sums crowd the thresholds
+    # This mean puts the batch norm thresholds where the convolution's sums are densest.
+    first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)
     first.norm.variance.fill_(1e-4)
     (got,), (want,) = Engine(net, Target(device, torch.float16))(x), net(x)
-    # The order of a sum may still turn one sign, which reaches a tenth of the output.
+    # The order of summation may still flip one bit, which changes a tenth of the output.
     assert ((got.cpu() - want).abs() < 1e-2).float().mean() > 0.85
 
 
 @pytest.mark.parametrize("scale", [1, -1])
-@pytest.mark.parametrize("mean", [6.005, 6.0078125], ids=["sums tie", "a half"])
-def test_half_precision_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
-    kernels, device = cuda_path
-    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
+@pytest.mark.parametrize("mean", [6.005, 6.0078125], ids=["sums tie", "exact in fp16"])
+def test_fp16_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
+    backend, device = cuda_path
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
     net = binary_network(tmp_path, XNOR(8) + " size=2", XNOR(8))
     first, x = net.layers[0], torch.randn(2, 3, 12, 20).half()
-    first.weight.sign_().mul_(1 + 2**-10)  # six of these lie midway between two halves
+    first.weight.sign_().mul_(1 + 2**-10)  # A sum of six weights lies midway between fp16 values.
     first.bias.zero_()
     first.norm.mean.fill_(mean)
     first.norm.scale.fill_(scale)
@@ -148,8 +150,8 @@ def test_half_precision_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, s
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NETWORKS)
-def test_half_precision(tmp_path, name):
-    """The first layer is in eighths, so that rounding turns no sign."""
+def test_fp16(tmp_path, name):
+    """The first layer's weights and inputs are multiples of 1/8, so rounding flips no bit."""
     net = binary_network(tmp_path, *NETWORKS[name][0])
     first = net.layers[0]
     first.norm = None

@@ -26,5 +26,5 @@ def test_a_long_chain_compiles(tmp_path, name):
     net, x = dusknet.Network.from_cfg(cfg).eval(), torch.rand(1, 3, 4, 4)
     net.save_weights(weights)
     model = dusknet.load(cfg, weights, device="cpu")
-    for _ in range(2):  # the second run merges the steps
+    for _ in range(2):  # The second run merges the steps.
         assert error(model(x)[0], net(x)[0]) < 1e-4

@@ -1,3 +1,5 @@
+"""An engine's results across calls, threads and the caller's torch modes."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,7 +22,7 @@ def test_an_output_outlives_the_next_call(engine):
     assert not torch.equal(*kept[-2:])
 
 
-def test_threads_may_share_an_engine(engine):
+def test_several_threads_may_call_one_engine(engine):
     images = torch.rand(40, 1, 3, 12, 20)
     with ThreadPoolExecutor(4) as threads:
         together = [y for (y,) in threads.map(engine, images)]
@@ -30,12 +32,12 @@ def test_threads_may_share_an_engine(engine):
 def test_engines_may_be_set_up_in_several_threads_at_once(engine):
     images = [torch.rand(count, 3, 12, 20) for count in (1, 2, 3, 4)]
 
-    def third_result(x):
+    def run_three_times(x):
         own = Engine(engine.net, engine.target)
         return [own(x)[0] for _ in range(3)][-1]
 
     with ThreadPoolExecutor(4) as threads:
-        together = list(threads.map(third_result, images))
+        together = list(threads.map(run_three_times, images))
     assert all(torch.equal(y, engine(x)[0]) for x, y in zip(images, together, strict=True))
 
 

@@ -16,6 +16,7 @@ def binary_network(folder, *sections):
             norm.scale.normal_()[::7] = 0
             norm.mean.normal_(std=0.1)
             norm.variance.uniform_(0.5, 2)
-        if hasattr(layer, "bias"):  # with none, sums of exactly 0 would take the rounding's sign
+        # Without a bias, rounding error would decide the sign of a sum that is exactly 0.
+        if hasattr(layer, "bias"):
             layer.bias.normal_(std=0.25)
     return net

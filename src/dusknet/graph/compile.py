@@ -1,4 +1,4 @@
-"""The passes, in order. They edit the graph in place: a copy would keep old weights alive."""
+"""Running the passes in order. Passes edit in place, since a copy would keep old weights alive."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,16 +30,16 @@ class Target:
     def chosen(
         cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: PadValue = 0
     ) -> Self:
-        """From what a user wrote, checked."""
+        """Check a user's options, and choose the device and precision where none is given."""
         if xnor_padding not in (0, -1):
             raise DusknetError(f"xnor_padding must be 0 or -1, not {xnor_padding!r}")
-        found = choose_device(device)
-        return cls(found, choose_dtype(precision, found), xnor_padding)
+        resolved = choose_device(device)
+        return cls(resolved, choose_dtype(precision, resolved), xnor_padding)
 
 
 @dataclass(frozen=True)
 class Program:
-    """A network for one image size and any batch."""
+    """A network compiled for one image size and any batch size."""
 
     graph: Graph
     target: Target
@@ -49,55 +49,54 @@ class Program:
 def compile_network(
     net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]
 ) -> Program:
-    graph = _folded(net, target, outputs, size)
-    kernels = _kernels_for(graph, target)
-    takes_image = kernels is not None and kernels.image_type == target.dtype
-    on_floats = kernels and kernels.floats
-    if kernels:
-        binary.pack_convolutions(graph, target.xnor_padding)
+    graph = _prepare(net, target, outputs, size)
+    backend = _choose_backend(graph, target)
+    reads_image = backend is not None and backend.image_dtype == target.dtype
+    if backend:
+        binary.pack_convolutions(graph, backend, target.xnor_padding)
         graph.eliminate_dead_code()
-    if takes_image:
-        binary.fuse_first_layer(graph)
+        if reads_image:
+            binary.fuse_first_layer(graph, backend)
     simplify.pad_binary_inputs(graph, target.xnor_padding)
-    if on_floats:
+    if backend and backend.fuses_floats:
         simplify.cascade_pools(graph)
-        fuse_conv.fuse_convolutions(graph, on_floats.fewest_filters)
+        fuse_conv.fuse_convolutions(graph, backend)
         fuse_conv.fuse_head_activations(graph)
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
-    if on_floats:
-        concat.keep_in_buffers(graph, on_floats.granule, takes_image)
+    if backend and backend.fuses_floats:
+        concat.keep_in_buffers(graph, backend.channel_alignment, reads_image)
     simplify.cast_weights(graph, target.dtype)
-    return Program(graph, target, kernels)
+    return Program(graph, target, backend)
 
 
 def trace_float_graph(net: Network, target: Target) -> Graph:
-    """For the cfg's input size, with none of our kernels."""
-    graph = _folded(net, target, net.output_layers, net.shapes[INPUT][1:])
+    """Trace `net` at the cfg's input size into a graph of PyTorch calls only, for export."""
+    graph = _prepare(net, target, net.output_layers, net.shapes[INPUT][1:])
     simplify.pad_binary_inputs(graph, target.xnor_padding)
     graph.eliminate_dead_code()
     return graph
 
 
-def _folded(net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]) -> Graph:
-    net.shape_at(max(outputs), Shape(net.settings.channels, *size))  # for its clear errors
-    nothing = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
-    graph = trace(net, nothing, outputs)
+def _prepare(net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]) -> Graph:
+    # `shape_at` raises a clearer error than tracing would if a layer cannot take this size.
+    net.shape_at(max(outputs), Shape(net.settings.channels, *size))
+    empty = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
+    graph = trace(net, empty, outputs)
     if target.dtype == torch.float16:
         binary.round_as_in_training(graph)
     simplify.fold_batch_norm(graph)
     return graph
 
 
-def _kernels_for(graph: Graph, target: Target) -> Backend | None:
-    needy = binary.find_xnor_convolutions(graph)
-    if not find_calls(graph, convolve):
+def _choose_backend(graph: Graph, target: Target) -> Backend | None:
+    if not (convolutions := find_calls(graph, convolve)):
         return None
     try:
         return get_backend(target.device, target.dtype)
     except Unavailable as reason:
-        if needy:
+        if xnor := binary.find_xnor_convolutions(graph):
             warn_once(f"xnor layers compute in floats, which is slower: {reason}")
-        for node in needy or find_calls(graph, convolve):
+        for node in xnor or convolutions:
             node.meta["fallback"] = str(reason)
         return None

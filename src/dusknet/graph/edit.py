@@ -1,30 +1,49 @@
-"""The few edits that passes make to a graph."""
+"""Finding, classifying, adding and replacing the nodes of a traced graph."""
 
 from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 from torch.fx import Graph, Node
+
+from dusknet.ops import fused
+
+FLOATS, BITS = 0, 1  # `fused_convolve` returns its floats and its packed bits at these indices.
+_MAX_IMAGE_CHANNELS = 4
+_BUFFER_OPS = fused.copy_to_buffer, fused.resample, fused.view_channels, fused.concat_buffers
 
 
 def find_calls(graph: Graph, target: Callable[..., Any]) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=target))
 
 
-def get_args(node: Node) -> tuple[Any, ...]:
-    """`node.args`, whose declared type knows no tensors."""
-    return node.args
-
-
 def find_sole_user(node: Node, target: Callable[..., Any]) -> Node | None:
-    """The one node that reads this one, if there is just one and it calls `target`."""
+    """Return the node that reads `node`, if there is exactly one and it calls `target`."""
     users = list(node.users)
     return users[0] if len(users) == 1 and users[0].target is target else None
 
 
-def add_after(node: Node, target: Callable[..., Any], *given: Any, **meta: Any) -> Node:
-    """A new call right after `node`, with its `meta` except for what is named."""
+def get_args(node: Node) -> tuple[Any, ...]:
+    """Return `node.args` untyped, because the type that FX declares leaves out `ConvSpec`."""
+    return node.args
+
+
+def is_image(node: Node) -> bool:
+    return node.op == "placeholder" and node.meta["shape"][0] <= _MAX_IMAGE_CHANNELS
+
+
+def is_kernel_output(node: Node) -> bool:
+    return node.target is getitem and get_args(node)[0].target is fused.fused_convolve
+
+
+def is_buffer(node: Node) -> bool:
+    return is_kernel_output(node) or node.target in _BUFFER_OPS
+
+
+def add_after(node: Node, target: Callable[..., Any], *args: Any, **meta: Any) -> Node:
+    """Insert a call right after `node`. The call inherits `node.meta`, updated with `meta`."""
     with node.graph.inserting_after(node):
-        added = node.graph.call_function(target, given)
+        added = node.graph.call_function(target, args)
     added.meta = node.meta | meta
     return added
 

@@ -22,7 +22,7 @@ from dusknet.model.layers.recurrent.base import Recurrent
 from dusknet.model.network import Network
 
 _OPSET = 18
-_MOST_BYTES = 2**31  # of one protocol buffer
+_MAX_BYTES = 2**31  # A protocol buffer cannot be larger.
 _EXPORTER_LOGGERS = "torch.onnx", "onnxscript", "onnx_ir"
 
 
@@ -30,7 +30,8 @@ class _Exported(nn.Module):
     def __init__(self, net: Network, raw: bool, xnor_padding: PadValue) -> None:
         super().__init__()
         target = Target(torch.device("cpu"), torch.float32, xnor_padding)
-        self.net, self._raw, self._graph = net, raw, trace_float_graph(net, target)
+        self.net, self._raw = net, raw
+        self._graph = trace_float_graph(net, target)
         for node in self._graph.nodes:
             if isinstance(node.args[-1] if node.args else None, Recurrent):
                 node.target = _take_first_step
@@ -48,18 +49,19 @@ class _Exported(nn.Module):
     def classifies(self) -> bool:
         return self.net.shapes[len(self.net.layers) - 1][1:] == (1, 1)
 
+    @property
     def output_names(self) -> list[str]:
         if self._raw:
             return [f"layer{index}" for index in self.net.output_layers]
-        return (
-            ["boxes", "scores"] if self.net.heads else ["scores" if self.classifies else "output"]
-        )
+        if self.net.heads:
+            return ["boxes", "scores"]
+        return ["scores" if self.classifies else "output"]
 
 
 def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
-    """One step from a zero state. The layer's own loop over time would fix the batch size."""
-    driven = layer.from_input(x)
-    hidden, *_ = layer.step(driven, (layer.blank(driven),) * layer.states)
+    """Run one time step from a zero state. The layer's own loop would hard-code the batch size."""
+    projected = layer.from_input(x)
+    hidden, *_ = layer.step(projected, (layer.blank(projected),) * layer.states)
     return layer.read_out([hidden])
 
 
@@ -71,11 +73,11 @@ def check_onnx_path(path: StrPath) -> None:
 def export_onnx(
     net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: PadValue
 ) -> None:
-    """`net` is in evaluation mode."""
+    """Write `net`, which must be in evaluation mode, to an ONNX file."""
     check_onnx_path(path)
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
-    if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MOST_BYTES:
+    if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MAX_BYTES:
         raise DusknetError("has too many weights for one ONNX file", net.net_section.path)
     net = deepcopy(net).cpu()
     module = _Exported(net, raw, xnor_padding).eval()
@@ -84,7 +86,7 @@ def export_onnx(
             module,
             (torch.zeros(2, *net.shapes[INPUT]),),
             input_names=["images"],
-            output_names=module.output_names(),
+            output_names=module.output_names,
             opset_version=_OPSET,
             dynamic_shapes=({0: "batch"},),
             verbose=False,
@@ -93,11 +95,11 @@ def export_onnx(
     model = program.model_proto
     model.producer_name, model.producer_version = "dusknet", ""
     for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with the user's paths
-    facts: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
+        del node.metadata_props[:]  # The props hold stack traces with the user's file paths.
+    metadata: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
     if net.heads or module.classifies:
-        facts["names"] = names
-    for key, value in facts.items():
+        metadata["names"] = names
+    for key, value in metadata.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     with write_atomically(path) as file:
         file.write(model.SerializeToString())

@@ -1,4 +1,4 @@
-"""A network prepared for inference."""
+"""The entry point of inference: it compiles a network on demand and caches the plans."""
 
 import os
 import pickle
@@ -30,7 +30,7 @@ class Engine:
         self._set_up(deepcopy(net).eval().requires_grad_(False).to(target.device), target, outputs)
 
     def __getstate__(self) -> tuple[bytes, Target, Sequence[int]]:
-        """Plans hold raw addresses, so a copy compiles its own.
+        """Leave out the plans, which hold raw addresses. A copy compiles its own.
 
         The network is pickled here, because multiprocessing's pickler would move its tensors to
         shared memory, away from the addresses that this engine's plans still read.
@@ -45,18 +45,18 @@ class Engine:
         self.device, self.dtype = target.device, target.dtype
         self.net, self.target, self._outputs = net, target, outputs
         compile_for = partial(compile_network, net, target, outputs or net.output_layers)
-        program = lru_cache(_SIZES_KEPT)(compile_for)
+        get_program = lru_cache(_SIZES_KEPT)(compile_for)
 
         @lru_cache(_PLANS_KEPT)
-        def plan(shape: tuple[int, ...]) -> Plan:
+        def get_plan(shape: tuple[int, ...]) -> Plan:
             with reset_torch_modes(target.device):
-                return Plan(program(shape[2:]), shape[0])
+                return Plan(get_program(shape[2:]), shape[0])
 
-        self._plan = plan
+        self._get_plan = get_plan
         self._lock = Lock()
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.current_stream(self.device) if on_gpu else None
-        self._lost_its_gpu = False
+        self._forked_from_gpu = False
         _ENGINES.add(self)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
@@ -67,7 +67,7 @@ class Engine:
             return plan(x.detach())
 
     def for_still_images(self) -> "Engine":
-        """One that takes a batch as so many images, and not as the steps of a sequence."""
+        """Return an engine that treats a batch as separate images, not as a sequence's steps."""
         if all(layer.steps == 1 for layer in self.net.recurrent):
             return self
         engine = Engine(self.net, self.target, self._outputs)
@@ -76,23 +76,23 @@ class Engine:
 
     @contextmanager
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
-        """The plan for inputs of this shape. It has one set of maps, so callers take turns."""
-        if self._lost_its_gpu:
+        """Yield the plan for this input shape under a lock, since it has one set of buffers."""
+        if self._forked_from_gpu:
             cause = "a model on a GPU cannot run in a forked process; use the spawn start method"
             raise DusknetError(cause)
         with self._lock:
-            earlier = self._stream
-            if earlier is not None and earlier.cuda_stream != get_raw_stream(self.device):
+            previous = self._stream
+            if previous is not None and previous.cuda_stream != get_raw_stream(self.device):
                 self._stream = torch.cuda.current_stream(self.device)
-                self._stream.wait_stream(earlier)
-            yield self._plan(tuple(shape))
+                self._stream.wait_stream(previous)
+            yield self._get_plan(tuple(shape))
 
 
 def _recover_from_fork() -> None:
     for engine in list(_ENGINES):
         if engine.device.type != "cpu":
-            engine._lost_its_gpu = True
-        elif engine._lock.locked():  # by a thread that the child lacks, perhaps in mid-compilation
+            engine._forked_from_gpu = True
+        elif engine._lock.locked():  # The thread that held the lock does not exist in the child.
             engine._set_up(engine.net, engine.target, engine._outputs)
 
 

@@ -1,4 +1,4 @@
-"""A plan as a table of its steps, their kernels and their times."""
+"""Showing a plan as a table of its steps, with their kernels, fallback reasons and times."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from dusknet.devices import time_on_device
-from dusknet.graph.edit import get_args
-from dusknet.graph.passes.fuse_conv import FLOATS
+from dusknet.graph.edit import BITS, FLOATS, get_args
 from dusknet.inference.engine import Engine
 from dusknet.inference.lowering import Step, Values
 from dusknet.model.layers.base import INPUT, Layer
@@ -20,11 +19,11 @@ from dusknet.ops import binary, fused
 from dusknet.ops.activations import activate
 from dusknet.ops.convolve import convolve
 
-_OF_SIGNS = binary.pack_bits, binary.pool_bits, binary.upsample_bits, binary.concat_bits
-_RUNS_OF_A_STEP = 7
+_BIT_OPS = binary.pack_bits, binary.pool_bits, binary.upsample_bits, binary.concat_bits
+_TIMED_RUNS = 7
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     layers: str
     work: str
     output: str
@@ -32,50 +31,70 @@ class Row(NamedTuple):
     nodes: list[Node]
 
 
-def list_rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[Row]:
-    """One for each kernel, and one for each layer's run of PyTorch calls."""
+def make_random_images(engine: Engine, batch: int) -> Tensor:
+    """Make a seeded random input. For a recurrent network, `batch` counts sequences."""
+    shape = batch * engine.net.settings.time_steps, *engine.net.shapes[INPUT]
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(engine.device)
 
-    def owner(step: Step) -> object:
-        own_row = step.kernel != "PyTorch" or step.node.target in (*_OF_SIGNS, fused.copy_to_buffer)
+
+def explain(engine: Engine, batch: int, timed: bool = False) -> str:
+    """Return the plan's table. If `timed`, time each step alone on its real inputs."""
+    seconds: dict[Node, float] = {}
+
+    def time_step(step: Step, values: Values) -> object:
+        seconds[step.node] = time_on_device(partial(step.run, values), engine.device, _TIMED_RUNS)
+        return step.run(values)
+
+    x = make_random_images(engine, batch)
+    with engine.plan(x.shape) as plan:
+        plan(x)
+        if timed:
+            plan.walk(time_step)
+        return _format_table(_list_rows(plan.steps.values(), engine.net.layers), seconds)
+
+
+def _list_rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[_Row]:
+    """Yield a row for each kernel, and one for each layer's consecutive PyTorch calls."""
+
+    def get_row_key(step: Step) -> object:
+        own_row = step.kernel != "PyTorch" or step.node.target in (*_BIT_OPS, fused.copy_to_buffer)
         return step.node if own_row else step.node.meta["layers"]
 
     shown = (step for step in steps if step.node.target is not getitem)
-    for _, group in groupby(shown, owner):
+    for _, group in groupby(shown, get_row_key):
         first, *others = group
         nodes = [step.node for step in (first, *others)]
         numbers = sorted(first.node.meta["layers"])
         reasons = [f" ({node.meta['fallback']})" for node in nodes if "fallback" in node.meta]
-        yield Row(
-            ", ".join(map(str, numbers)),
-            _work(nodes, layers[numbers[0]]),
-            f"{' x '.join(map(str, reversed(nodes[-1].meta['shape'])))} {_kind(nodes[-1])}",
-            first.kernel + "".join(reasons),
-            nodes,
-        )
+        work = _describe_work(nodes, layers[numbers[0]])
+        shape = " x ".join(map(str, reversed(nodes[-1].meta["shape"])))
+        output = f"{shape} {_describe_output(nodes[-1])}"
+        kernel = first.kernel + "".join(reasons)
+        yield _Row(", ".join(map(str, numbers)), work, output, kernel, nodes)
 
 
-def format_table(shown: Iterable[Row], seconds: Mapping[Node, float] | None = None) -> str:
-    lines = [["layers", "work", "output", *["ms"] * bool(seconds), "kernel"]]
-    for row in shown:
+def _format_table(rows: Iterable[_Row], seconds: Mapping[Node, float]) -> str:
+    lines = [["layers", "work", "output", *(["ms"] if seconds else []), "kernel"]]
+    for row in rows:
         time = [f"{1000 * sum(seconds[node] for node in row.nodes):.3f}"] if seconds else []
         lines.append([row.layers, row.work, row.output, *time, row.kernel])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _work(nodes: list[Node], layer: Layer) -> str:
+def _describe_work(nodes: list[Node], layer: Layer) -> str:
     first = nodes[0]
     if first.target is fused.fused_convolve:
-        _, filters, residual = get_args(first)
-        return f"{'xnor' if filters.binary else 'convolve'} {filters}{' + add' * bool(residual)}"
-    if first.target in (*_OF_SIGNS, fused.copy_to_buffer):
-        return _call_name(first)
+        _, conv, residual = get_args(first)
+        return f"{'xnor' if conv.binary else 'convolve'} {conv}{' + add' if residual else ''}"
+    if first.target in (*_BIT_OPS, fused.copy_to_buffer):
+        return _describe_call(first)
     if not any(node.target in (convolve, activate) for node in nodes):
         return layer.section.name
-    return " + ".join(map(_call_name, nodes))
+    return " + ".join(map(_describe_call, nodes))
 
 
-def _call_name(node: Node) -> str:
+def _describe_call(node: Node) -> str:
     if node.target is convolve:
         _, weight, _, geometry = get_args(node)
         return f"convolve {weight.shape[2]}x{weight.shape[3]}/{geometry.stride[1]}"
@@ -84,32 +103,8 @@ def _call_name(node: Node) -> str:
     return node.target.__name__.strip("_").replace("_", " ")  # type: ignore[union-attr]
 
 
-def _kind(node: Node) -> str:
+def _describe_output(node: Node) -> str:
     if node.target is fused.fused_convolve:
-        kinds = ("floats" if user.args[1] == FLOATS else "signs" for user in node.users)
-        return " and ".join(sorted(kinds))
-    return "words of signs" if node.target in _OF_SIGNS else "floats"
-
-
-def make_random_images(engine: Engine, batch: int) -> Tensor:
-    """For a recurrent network, so many sequences."""
-    generator, batch = torch.Generator().manual_seed(0), batch * engine.net.settings.time_steps
-    return torch.rand(batch, *engine.net.shapes[INPUT], generator=generator).to(engine.device)
-
-
-def explain(engine: Engine, batch: int, timed: bool = False) -> str:
-    """A table of the steps. If `timed`, each is run alone, on what the steps before it made."""
-    seconds: dict[Node, float] = {}
-
-    def time(step: Step, values: Values) -> object:
-        seconds[step.node] = time_on_device(
-            partial(step.run, values), engine.device, _RUNS_OF_A_STEP
-        )
-        return step.run(values)
-
-    x = make_random_images(engine, batch)
-    with engine.plan(x.shape) as plan:
-        plan(x)
-        if timed:
-            plan.walk(time)
-        return format_table(list_rows(plan.steps.values(), engine.net.layers), seconds)
+        names = {FLOATS: "floats", BITS: "bits"}
+        return " and ".join(names[index] for index in sorted(get_args(u)[1] for u in node.users))
+    return "words of bits" if node.target in _BIT_OPS else "floats"

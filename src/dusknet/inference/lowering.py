@@ -1,6 +1,7 @@
-"""Turning each node of a graph into something to run."""
+"""Lowering each node of a graph to a step: a kernel bound to its buffers, or a PyTorch call."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,13 +11,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dusknet.graph.compile import Program
-from dusknet.graph.edit import get_args
-from dusknet.graph.passes.concat import is_buffer
-from dusknet.graph.passes.fuse_conv import BITS, FLOATS, is_kernel_output
-from dusknet.inference.arena import Arena
+from dusknet.graph.edit import BITS, FLOATS, get_args, is_buffer, is_kernel_output
 from dusknet.kernels.backend import Backend, ImageWriter
-from dusknet.kernels.buffers import Launch, allocate_buffer
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.buffers import Launch, TensorSpec, allocate, allocate_buffer
 from dusknet.ops import binary, fused
 
 Values = dict[Node, Any]
@@ -25,154 +22,172 @@ Values = dict[Node, Any]
 class Step(NamedTuple):
     node: Node
     kernel: str
-    run: Callable[[Values], Any]
-    """Takes the values that are live, and returns the node's."""
-    fixed: "Fixed | None" = None
-
-
-class Fixed(NamedTuple):
-    """A step that always does the same, and whose result is always in the same place."""
-
-    launch: Launch | None
-    result: Any
+    run: Callable[[Values], Any]  # `run` computes the node's value from the live values.
+    result: Any = None  # Only a static step, which runs at most `launch`, has a fixed result.
+    launch: Launch | None = None
 
 
 class Lowering:
-    """Kernels write maps that are set aside here, once. PyTorch's calls allocate their own."""
+    """The maker of one plan's steps. It allocates the kernels' buffers once, for all runs."""
 
-    def __init__(self, program: Program, images: int) -> None:
-        self._program, self._images = program, images
-        self.arena = Arena(program.target.device)
-        self._joined: dict[Node, Tensor] = {}
+    def __init__(self, program: Program, batch_size: int) -> None:
+        self._program, self._batch_size = program, batch_size
+        self._arena = _Arena(program.target.device)
+        self._concats: dict[Node, Tensor] = {}
 
-    def input_map(self, node: Node) -> tuple[Tensor, ImageWriter | None]:
-        shape, target = self._shape(node), self._program.target
+    def allocate_input(self, node: Node) -> tuple[Tensor, ImageWriter | None]:
+        shape, target = self._get_shape(node), self._program.target
         if not any(_is_fused(user) and user.args[0] is node for user in node.users):
             return allocate_buffer(shape, target.dtype, target.device), None
-        home = self._kernels.image_map(shape, target.device, _margin(node))
-        detection = self._kernels.detection
-        return home, detection.make_image_writer(home) if detection else None
+        buffer = self._backend.allocate_input(shape, target.device, _find_halo(node))
+        detection = self._backend.detection
+        return buffer, detection.make_image_writer(buffer) if detection else None
 
-    def step(self, node: Node, values: Values, dying: list[Node]) -> Step:
-        """`values` are those that are live before the node, and `dying` is read last by it."""
-        given: Any = map_arg(node.args, values.__getitem__)
+    def lower(self, node: Node, values: Values, dying: list[Node]) -> Step:
+        """Make the step for `node`, given the live `values` and the inputs that die at `node`."""
+        args: Any = map_arg(node.args, values.__getitem__)
         match node.target:
             case fused.fused_convolve:
-                return self._convolve(node, values, dying)
-            case binary.pack_bits:  # PyTorch's result may be elsewhere each time
-                packed, pack = self._signs(node, values), self._kernels.pack_bits
-                kernel = pack(given[0], packed).kernel
+                return self._lower_conv(node, values, dying)
+            case binary.pack_bits:  # PyTorch's result may move, so each run binds the kernel anew.
                 (x,) = get_args(node)
-                return Step(node, kernel, lambda now: _launch(pack(now[x], packed), packed))
+                out, pack = self._allocate_bits(node, values), self._backend.pack_bits
+                kernel = pack(values[x], out).kernel
+                return Step(node, kernel, lambda live: _launch(pack(live[x], out), out))
             case binary.pool_bits:
-                pooled = self._signs(node, values)
-                return _bound(node, self._kernels.pool_bits(given[0], pooled, *given[1:]), pooled)
+                out = self._allocate_bits(node, values)
+                return _make_static(node, self._backend.pool_bits(args[0], out, *args[1:]), out)
             case binary.upsample_bits:
-                (small, factor), large = given, self._signs(node, values)
-                blocks = large.unflatten(3, (-1, factor)).unflatten(2, (-1, factor))
-                copy = partial(blocks.copy_, small[:, :, :, None, :, None])
-                return _bound(node, Launch("PyTorch", copy), large)
+                (small, factor), out = args, self._allocate_bits(node, values)
+                blocks = out.unflatten(3, (-1, factor)).unflatten(2, (-1, factor))
+                copy = Launch("PyTorch", partial(blocks.copy_, small[:, :, :, None, :, None]))
+                return Step(node, copy.kernel, lambda _: _launch(copy, out))
             case binary.concat_bits:
-                (parts,), joined = given, self._signs(node, values)
-                places = joined.split([part.shape[1] for part in parts], 1)
-                copies = Launch("PyTorch", lambda: [*map(Tensor.copy_, places, parts)])
-                return _bound(node, copies, joined)
+                (parts,), out = args, self._allocate_bits(node, values)
+                slices = out.split([part.shape[1] for part in parts], 1)
+                copy = Launch("PyTorch", lambda: [*map(Tensor.copy_, slices, parts)])
+                return Step(node, copy.kernel, lambda _: _launch(copy, out))
             case fused.copy_to_buffer:
-                (x,), home = get_args(node), self._floats(node, list(values.values()))
-                return Step(node, "PyTorch", lambda now: home.copy_(now[x]))
+                (x,), out = get_args(node), self._allocate_floats(node, values.values())
+                return Step(node, "PyTorch", lambda live: out.copy_(live[x]))
             case fused.resample:
-                assert self._kernels.floats is not None
-                y = self._floats(node, list(values.values()))
-                return _bound(node, self._kernels.floats.resample(given[0], y, *given[1:]), y)
+                out = self._allocate_floats(node, values.values())
+                return _make_static(node, self._backend.resample(args[0], out, *args[1:]), out)
             case fused.view_channels:
-                return _in_place(node, fused.view_channels(*given))
+                return _make_view(node, fused.view_channels(*args))
             case fused.concat_buffers:
-                return _in_place(node, self._joined[node])
+                return _make_view(node, self._concats[node])
         if is_kernel_output(node):
-            return _in_place(node, _call(node, values))
+            return _make_view(node, _call(node, values))
         return Step(node, "PyTorch", partial(_call, node))
 
     @property
-    def _kernels(self) -> Backend:
+    def _backend(self) -> Backend:
         assert self._program.backend is not None
         return self._program.backend
 
-    def _convolve(self, node: Node, values: Values, dying: list[Node]) -> Step:
-        x, filters, residual = get_args(node)
-        wanted = {user.args[1]: user for user in node.users}
-        packed = self._signs(wanted[BITS], values) if BITS in wanted else None
-        from_kernel = residual and is_buffer(residual)
-        # Each lane reads its residuals before it writes, so a last use may be written over.
-        spent = residual if from_kernel and residual in dying and residual is not x else None
-        if FLOATS in wanted and "place" in wanted[FLOATS].meta:
-            spent = None  # a part lies elsewhere in its map than the residual does
-        live = [value for owner, value in values.items() if owner is not spent]
-        added = values[residual] if from_kernel else None
-        floats = self._floats(wanted[FLOATS], live, added) if FLOATS in wanted else None
-        if residual and not from_kernel:
-            added = self._floats(node, live) if floats is None else floats
-        launch = self._kernels.convolve(filters, values[x], added, floats, packed)
+    def _lower_conv(self, node: Node, values: Values, dying: list[Node]) -> Step:
+        x, conv, residual = get_args(node)
+        outputs = {user.args[1]: user for user in node.users}
+        bits = self._allocate_bits(outputs[BITS], values) if BITS in outputs else None
+        in_buffer = residual and is_buffer(residual)
+        # A kernel reads each residual element before it writes that output element, so the output
+        # may overwrite a dying residual. A concat slice may not, because its offset differs.
+        is_slice = FLOATS in outputs and "concat_slice" in outputs[FLOATS].meta
+        in_place = in_buffer and residual in dying and residual is not x and not is_slice
+        live = [value for owner, value in values.items() if not (in_place and owner is residual)]
+        addend = values[residual] if in_buffer else None
+        floats = self._allocate_floats(outputs[FLOATS], live, addend) if FLOATS in outputs else None
+        if residual and not in_buffer:
+            addend = self._allocate_floats(node, live) if floats is None else floats
+        launch = self._backend.conv(conv, values[x], addend, floats, bits)
+        if addend is None or in_buffer:
+            return _make_static(node, launch, (floats, bits))
 
-        if added is None or from_kernel:
-            return _bound(node, launch, (floats, packed))
+        def copy_and_launch(current: Values) -> tuple[Tensor | None, Tensor | None]:
+            addend.copy_(current[residual])
+            return _launch(launch, (floats, bits))
 
-        def run(now: Values) -> tuple[Tensor | None, Tensor | None]:
-            added.copy_(now[residual])
-            return _launch(launch, (floats, packed))
+        return Step(node, launch.kernel, copy_and_launch)
 
-        return Step(node, launch.kernel, run)
+    def _allocate_floats(
+        self, node: Node, live: Iterable[object], reuse: Tensor | None = None
+    ) -> Tensor:
+        if "concat_slice" in node.meta:
+            return self._slice_concat(node, live)
+        conv = get_args(get_args(node)[0])[1] if is_kernel_output(node) else None
+        is_head = conv and conv.head_activation is not None
+        dtype = torch.float32 if is_head else self._program.target.dtype
+        wanted = TensorSpec(self._get_shape(node), dtype, _find_halo(node))
+        return self._arena.take(self._backend.buffer_spec(wanted), live, reuse)
 
-    def _floats(self, node: Node, live: list[object], spent: Tensor | None = None) -> Tensor:
-        """A part of a join is a view of the whole, which is set aside for its first part."""
-        if "place" in node.meta:
-            nested = [node]  # each is a part of the next
-            while "place" in nested[-1].meta and nested[-1] not in self._joined:
-                nested.append(nested[-1].meta["place"][0])
-            if (outermost := nested.pop()) not in self._joined:
-                self._joined[outermost] = self._floats(outermost, live)
-            for part in reversed(nested):
-                whole, start = part.meta["place"]
-                view = self._joined[whole].narrow(1, start, part.meta["shape"][0])
-                if part is not node:
-                    self._joined[part] = view
-            return view
-        squashed = (
-            is_kernel_output(node) and get_args(get_args(node)[0])[1].head_activation is not None
-        )
-        dtype = torch.float32 if squashed else self._program.target.dtype
-        margin = _margin(node) if self._kernels.floats and self._kernels.floats.need_margins else 0
-        multiple = self._kernels.channel_multiple(node.meta["shape"][0])
-        return self.arena.take(self._shape(node), dtype, margin, multiple, live, spent)
+    def _slice_concat(self, node: Node, live: Iterable[object]) -> Tensor:
+        """Return the node's slice of a concat's buffer, which is allocated for its first part."""
+        nested = [node]  # Each node in this list is a part of the next.
+        while "concat_slice" in nested[-1].meta and nested[-1] not in self._concats:
+            nested.append(nested[-1].meta["concat_slice"][0])
+        if (outermost := nested.pop()) not in self._concats:
+            self._concats[outermost] = self._allocate_floats(outermost, live)
+        for part in reversed(nested):
+            concat, start = part.meta["concat_slice"]
+            view = self._concats[concat].narrow(1, start, part.meta["shape"][0])
+            if part is not node:
+                self._concats[part] = view
+        return view
 
-    def _signs(self, node: Node, values: Values) -> Tensor:
-        return self.arena.take(self._shape(node), torch.int32, _margin(node), 1, values.values())
+    def _allocate_bits(self, node: Node, values: Values) -> Tensor:
+        spec = TensorSpec(self._get_shape(node), torch.int32, _find_halo(node))
+        return self._arena.take(spec, values.values(), None)
 
-    def _shape(self, node: Node) -> tuple[int, ...]:
-        return self._images, *node.meta["shape"]
+    def _get_shape(self, node: Node) -> tuple[int, ...]:
+        return self._batch_size, *node.meta["shape"]
+
+
+class _Arena:
+    """A pool of memory blocks. A buffer without padding may reuse any free block that fits it.
+
+    A buffer with a halo or padded channels reuses only blocks of its own spec, whose padding is 0.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._blocks: dict[Hashable, list[Tensor]] = defaultdict(list)
+
+    def take(self, spec: TensorSpec, live: Iterable[object], reuse: Tensor | None) -> Tensor:
+        """Return a buffer that overlaps no `live` value, and never just a part of `reuse`."""
+        busy = {_get_base(tensor) for tensor in _flatten_tensors(live)}
+        is_padded = spec.halo or spec.shape[1] % spec.channel_multiple
+        blocks = self._blocks[spec if is_padded else spec.dtype]
+        for block in sorted(blocks, key=len):
+            if len(block) >= spec.numel and _get_base(block) not in busy:
+                free = spec.view(block)
+                if reuse is None or _get_base(reuse) != _get_base(block) or free.is_set_to(reuse):
+                    return free
+        blocks.append(allocate(spec.numel, spec.dtype, self._device))
+        return spec.view(blocks[-1])
 
 
 def _is_fused(node: Node) -> bool:
     return node.target is fused.fused_convolve
 
 
-def _margin(node: Node) -> int:
-    """What is read of this map's surroundings, through any view of it."""
-    margin, views = 0, [node]
+def _find_halo(node: Node) -> int:
+    """Return the largest padding of any convolution that reads this buffer or a view of it."""
+    halo, views = 0, [node]
     while views:
         view = views.pop()
-        readers: list[ConvSpec] = [get_args(user)[1] for user in view.users if _is_fused(user)]
-        margin = max([margin, *(filters.padding for filters in readers)])
+        halo = max([halo, *(get_args(user)[1].padding for user in view.users if _is_fused(user))])
         views += [user for user in view.users if user.target is fused.view_channels]
         views += get_args(view)[0] if view.target is fused.concat_buffers else []
-    return margin
+    return halo
 
 
-def _bound(node: Node, launch: Launch, result: Any) -> Step:
-    return Step(node, launch.kernel, lambda _: _launch(launch, result), Fixed(launch, result))
+def _make_static(node: Node, launch: Launch, result: Any) -> Step:
+    return Step(node, launch.kernel, lambda _: _launch(launch, result), result, launch)
 
 
-def _in_place(node: Node, result: Tensor) -> Step:
-    return Step(node, "none: in place", lambda _: result, Fixed(None, result))
+def _make_view(node: Node, result: Tensor) -> Step:
+    return Step(node, "none: in place", lambda _: result, result)
 
 
 def _launch(launch: Launch, result: Any) -> Any:
@@ -181,5 +196,17 @@ def _launch(launch: Launch, result: Any) -> Any:
 
 
 def _call(node: Node, values: Values) -> Any:
-    given, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*given, **keywords)  # type: ignore[operator]
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _get_base(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _flatten_tensors(values: Iterable[object]) -> Iterable[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _flatten_tensors(value)

@@ -1,10 +1,9 @@
-"""A program laid out for one batch size: its maps, its steps, and on a GPU their CUDA graph."""
+"""A compiled network bound to its buffers for one batch size, and the code that runs it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial, reduce
+from functools import partial
 from itertools import groupby
-from operator import add
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +13,7 @@ from torch.fx import Node
 from dusknet.devices import CAPTURE_LOCK, capture_graph, compute_on, use_device
 from dusknet.graph.compile import Program
 from dusknet.graph.edit import get_args
-from dusknet.inference.lowering import Fixed, Lowering, Step, Values
+from dusknet.inference.lowering import Lowering, Step, Values
 
 Visit = Callable[[Step, Values], object]
 Result = TypeVar("Result")
@@ -22,110 +21,98 @@ Result = TypeVar("Result")
 
 @contextmanager
 def reset_torch_modes(device: torch.device) -> Iterator[None]:
-    """Without the caller's modes. Maps made in inference mode could not be written outside it."""
+    """Turn off autograd, autocast and inference mode, whose tensors are read-only outside it."""
     no_autocast = torch.autocast(device.type, enabled=False)
     with torch.inference_mode(False), torch.no_grad(), no_autocast, compute_on(device):
         yield
 
 
-def _run(step: Step, values: Values) -> object:
+def _run_step(step: Step, values: Values) -> object:
     return step.run(values)
 
 
 class Plan:
-    """The first run lowers each node as it comes to it. After the second, Python stands aside.
+    """The steps of a `Program` for one batch size. The first run lowers each node to a step.
 
-    On a GPU the steps are captured as a graph. On a CPU each run of kernels becomes one call.
+    A GPU captures a CUDA graph in the second run, and replays it from the third on. From the second
+    run on, a CPU runs each sequence of kernels as one call, with no Python between them.
     """
 
-    def __init__(self, program: Program, images: int) -> None:
-        self._lowering, self.backend = Lowering(program, images), program.backend
+    def __init__(self, program: Program, batch_size: int) -> None:
+        self.backend = program.backend
+        self._lowering = Lowering(program, batch_size)
         self._placeholder, *self._nodes, output = program.graph.nodes
         self._outputs: list[Node] = get_args(output)[0]
-        self.input, self.writer = self._lowering.input_map(self._placeholder)
-        last_reader = {x: node for node in program.graph.nodes for x in node.all_input_nodes}
+        self.input, self.writer = self._lowering.allocate_input(self._placeholder)
+        last_user = {x: node for node in program.graph.nodes for x in node.all_input_nodes}
         self._dying = {
-            node: [x for x in node.all_input_nodes if last_reader[x] is node]
-            for node in self._nodes
+            node: [x for x in node.all_input_nodes if last_user[x] is node] for node in self._nodes
         }
-        self._lowered = False
+        self._lowered = self._calls_pytorch = False
         self._captured: dict[object, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._merged: list[Callable[[Values], None]] = []
         self.steps: dict[Node, Step] = {}
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        """Outputs in fp32 that are the caller's to keep."""
+        """Run the network on `x`, and return fp32 copies of its outputs."""
         (self.writer.load if self.writer else self.input.copy_)(x)
         return [output.to(torch.float32, copy=True) for output in self.run(list)]
 
-    def run(self, then: Callable[[list[Tensor]], Result]) -> Result:
-        """`then` of the outputs for what `input` holds. The next run may overwrite the result.
+    def run(self, finish: Callable[[list[Tensor]], Result]) -> Result:
+        """Run the network on `input` and return `finish(outputs)`, valid until the next run.
 
-        On a GPU `then` becomes part of a graph, so it must not wait for the device.
+        On a GPU, `finish` is captured in the CUDA graph, so it must not wait for the device.
         """
-        if then in self._captured:
-            graph, result = self._captured[then]
+        if finish in self._captured:
+            graph, result = self._captured[finish]
             graph.replay()
             return result
         if self.input.is_cuda:
             with CAPTURE_LOCK, use_device(self.input.device):
-                result = then(self.walk())
+                result = finish(self.walk())
                 if self._lowered:
-                    self._captured[then] = capture_graph(lambda: then(self.walk()))
+                    self._captured[finish] = capture_graph(lambda: finish(self.walk()))
         else:
             merges = self._lowered and self.input.is_cpu
-            result = then(self._walk_merged() if merges else self.walk())
+            result = finish(self._walk_merged() if merges else self.walk())
         self._lowered = True
         return result
 
-    def walk(self, visit: Visit = _run) -> list[Tensor]:
+    def walk(self, visit: Visit = _run_step) -> list[Tensor]:
+        """Run the steps one at a time through `visit`, lowering each node when first reached."""
         values: Values = {self._placeholder: self.input}
         with reset_torch_modes(self.input.device):
             for node in self._nodes:
                 if node not in self.steps:
-                    self.steps[node] = self._lowering.step(node, values, self._dying[node])
-                self._take(self.steps[node], visit, values)
+                    self.steps[node] = self._lowering.lower(node, values, self._dying[node])
+                self._visit_step(self.steps[node], visit, values)
         return [values[node] for node in self._outputs]
 
-    def _walk_merged(self) -> list[Tensor]:
-        self._merged = self._merged or list(self._merge())
-        values: Values = {self._placeholder: self.input}
-        # Our own kernels know no modes, and setting those costs a small network 5 % of its time.
-        with reset_torch_modes(self.input.device) if self._calls_pytorch else nullcontext():
-            for part in self._merged:
-                part(values)
-        return [values[node] for node in self._outputs]
-
-    @cached_property
-    def _calls_pytorch(self) -> bool:
-        return not all(map(_adds_up, self.steps.values()))
-
-    def _take(self, step: Step, visit: Visit, values: Values) -> None:
+    def _visit_step(self, step: Step, visit: Visit, values: Values) -> None:
         values[step.node] = visit(step, values)
         for dead in self._dying[step.node]:
             del values[dead]
 
-    def _merge(self) -> Iterator[Callable[[Values], None]]:
-        for adds_up, steps in groupby(self.steps.values(), _adds_up):
-            if adds_up:
-                yield _as_one({step.node: step.fixed for step in steps if step.fixed})
+    def _walk_merged(self) -> list[Tensor]:
+        self._merged = self._merged or list(self._merge_steps())
+        values: Values = {self._placeholder: self.input}
+        # Only PyTorch calls need the modes reset, which costs a small network 5 % of its time.
+        with reset_torch_modes(self.input.device) if self._calls_pytorch else nullcontext():
+            for run in self._merged:
+                run(values)
+        return [values[node] for node in self._outputs]
+
+    def _merge_steps(self) -> Iterator[Callable[[Values], None]]:
+        for _, group in groupby(self.steps.values(), lambda step: step.result is None):
+            steps = list(group)
+            launches = [step.launch for step in steps if step.launch]
+            if launches and self.backend and (merged := self.backend.merge(launches)):
+                yield partial(_run_merged, merged.call, {step.node: step.result for step in steps})
             else:
-                yield from (partial(self._take, step, _run) for step in steps)
+                self._calls_pytorch = True
+                yield from (partial(self._visit_step, step, _run_step) for step in steps)
 
 
-def _adds_up(step: Step) -> bool:
-    """The CPU kernels' calls add up to one call."""
-    launch = step.fixed and step.fixed.launch
-    return step.fixed is not None and (not launch or hasattr(launch.call, "__add__"))
-
-
-def _as_one(steps: dict[Node, Fixed]) -> Callable[[Values], None]:
-    results = {node: each.result for node, each in steps.items()}
-    calls = [each.launch.call for each in steps.values() if each.launch]
-    call = reduce(add, calls) if calls else lambda: None
-
-    def run(values: Values) -> None:
-        call()
-        values.update(results)
-
-    return run
+def _run_merged(call: Callable[[], object], results: Values, values: Values) -> None:
+    call()
+    values.update(results)

@@ -1,1 +1,1 @@
-"""Kernels of our own and their launchers. They know tensors, and nothing of layers."""
+"""The CPU, CUDA and Triton kernels, and their launchers. They work on tensors, never on layers."""

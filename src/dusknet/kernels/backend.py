@@ -1,4 +1,4 @@
-"""The interface of the inference kernels, and the choice of kernels for a device."""
+"""Choosing the kernels for a device: a `Backend` for inference, and Triton for training."""
 
 import os
 from collections.abc import Callable
@@ -12,35 +12,28 @@ from torch import Tensor
 from dusknet.devices import use_device
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import BoxArrays
-from dusknet.kernels.buffers import Launch
+from dusknet.kernels.buffers import Launch, TensorSpec
 from dusknet.kernels.specs import ConvSpec
 from dusknet.log import warn_once
 
 _TURING = (7, 5)
+MaybeTensor = Tensor | None
 BoxSelector = Callable[
     [Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays] | None]
 ]
-"""Starts NMS. What it returns waits for the result, which is None if too many boxes pass."""
+"""Starts NMS and returns a function that waits for the boxes, or gives None if too many pass."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
-"""From a head's output, its anchors and `new_coords`, fills the boxes and the scores."""
+"""A function of (head output, anchors, new_coords, boxes, scores) that fills the last two."""
 
 
 class Unavailable(Exception):
-    """Why there are no kernels."""
-
-
-class FloatKernels(NamedTuple):
-    resample: Callable[[Tensor, Tensor, int, tuple[int, int], int, int], Launch]
-    granule: int
-    """A view of a map must start at a multiple of so many channels."""
-    need_margins: bool
-    fewest_filters: int
-    """With fewer, PyTorch is the faster unless the window is small."""
+    """The reason why a device and dtype have no backend."""
 
 
 class ImageWriter(Protocol):
-    def load(self, x: Tensor) -> None: ...
+    """Kernels that fill the input buffer, from a batch of floats or by resizing a uint8 image."""
 
+    def load(self, x: Tensor) -> None: ...
     def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None: ...
 
 
@@ -52,87 +45,112 @@ class DetectionKernels(NamedTuple):
     make_box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector]
 
 
-class Backend(NamedTuple):
-    """`ops` has the reference of each."""
+class Backend(Protocol):
+    """A device's inference kernels, whose references are in `ops.fused` and `ops.binary`."""
 
-    convolve: Callable[[ConvSpec, Tensor, Tensor | None, Tensor | None, Tensor | None], Launch]
-    pack_bits: Callable[[Tensor, Tensor], Launch]
-    pool_bits: Callable[[Tensor, Tensor, int, tuple[int, int], int], Launch]
-    image_type: torch.dtype
-    image_map: Callable[[tuple[int, ...], torch.device, int], Tensor]
-    """A map of that type, with a margin, laid out as suits a first layer."""
-    channel_multiple: Callable[[int], int]
-    """What a pixel of so many output channels is padded to a multiple of."""
-    floats: FloatKernels | None
-    """Present where `convolve` beats PyTorch on floats too."""
+    image_dtype: torch.dtype  # A first layer can read the input directly only in this dtype.
+    channel_alignment: int  # A slice of a buffer must start at a multiple of this many channels.
+    fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     detection: DetectionKernels | None = None
+
+    def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
+        """Return the reason why PyTorch must run `conv`, or None if a kernel can.
+
+        Set `binary` for an XNOR convolution, and for a float first layer that writes packed bits.
+        """
+        if conv.groups > 1 and binary:
+            return "the binary kernels take no groups"
+        if conv.groups > 1 and not conv.depthwise:
+            return "the float kernels take no groups of several channels"
+        if conv.dilation > 1:
+            return f"the {'binary' if binary else 'float'} kernels take no dilation"
+        return None
+
+    def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
+        """Return a float buffer's spec with the halo and channel padding that the kernels need."""
+
+    def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:
+        """Allocate the network's input in the layout that the first layer's kernel reads."""
+
+    def conv(
+        self, conv: ConvSpec, x: Tensor, residual: MaybeTensor, y: MaybeTensor, bits: MaybeTensor, /
+    ) -> Launch:
+        """Bind a convolution and its epilogue, which writes floats, packed bits or both."""
+
+    def resample(
+        self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, repeats: int, /
+    ) -> Launch: ...
+    def pack_bits(self, x: Tensor, y: Tensor, /) -> Launch: ...
+    def pool_bits(
+        self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, /
+    ) -> Launch: ...
+
+    def merge(self, launches: list[Launch]) -> Launch | None:
+        """Combine consecutive launches into one call, or return None if the backend cannot."""
+        return None
 
 
 def get_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    """Raises Unavailable."""
-    if get_forced_kernels() == "plain":
+    """Return the backend for this device and dtype, or raise `Unavailable`."""
+    if _get_forced_kernels() == "plain":
         raise Unavailable("DUSKNET_KERNELS is plain")
     if device.type == "cpu" and dtype != torch.float32:
         raise Unavailable("the CPU's kernels need fp32")
     if device.type not in ("cpu", "cuda"):
-        raise Unavailable(f"we have no kernels for {device.type}")
+        raise Unavailable(f"dusknet has no kernels for {device.type}")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _TURING:
-        raise Unavailable("our kernels need a GPU of Turing's age or newer")
+        raise Unavailable("the CUDA kernels need a Turing or newer GPU")
     try:
-        return _tried_kernels(device)
+        return _probe_backend(device)
     except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"the kernels cannot be built ({summarize_error(error)})") from error
+        raise Unavailable(f"the kernels cannot be built ({_summarize_error(error)})") from error
 
 
-def import_backend(kind: str) -> Backend:
-    return import_module(f"dusknet.kernels.{kind}.backend").BACKEND
-
-
-@cache
-def _tried_kernels(device: torch.device) -> Backend:
-    """If the smallest kernel builds and runs, so will the others."""
-    kernels = import_backend(device.type)
-    x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)
-    kernels.pool_bits(x, pooled, 1, (1, 1), 0).run()
-    return kernels
+def import_backend(device_type: str) -> Backend:
+    return import_module(f"dusknet.kernels.{device_type}.backend").BACKEND
 
 
 def use_triton(device: torch.device) -> bool:
-    """True on a GPU where Triton works, unless DUSKNET_KERNELS says `plain` or `triton`."""
-    if forced := get_forced_kernels():
+    """Return True on a GPU where Triton works, unless DUSKNET_KERNELS forces the choice."""
+    if forced := _get_forced_kernels():
         return forced == "triton"
     return device.type != "cpu" and _triton_works(device)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    """Launch a Triton kernel on the device of its first argument.
-
-    `kernel[grid](...)` alone would run on the current device, wherever the tensors are.
-    """
+    """Launch a Triton kernel on its first argument's device, which need not be the current one."""
     with use_device(first.device):
         kernel[grid](first, *rest, **options)
 
 
-def get_forced_kernels() -> str | None:
+@cache
+def _probe_backend(device: torch.device) -> Backend:
+    """Import the backend and run its smallest kernel. If that one builds, so will the others."""
+    backend = import_backend(device.type)
+    x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)
+    backend.pool_bits(x, pooled, 1, (1, 1), 0).run()
+    return backend
+
+
+def _get_forced_kernels() -> str | None:
     forced = os.environ.get("DUSKNET_KERNELS")
     if forced and forced not in ("plain", "triton"):
         raise DusknetError(f"DUSKNET_KERNELS must be plain or triton, not {forced!r}")
     return forced
 
 
-def summarize_error(error: Exception) -> str:
+def _summarize_error(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @cache
 def _triton_works(device: torch.device) -> bool:
-    reason = _obstacle(device)
-    if reason:
-        warn_once(f"using plain PyTorch, which is slower than dusknet's kernels: {reason}")
+    if reason := _probe_triton(device):
+        warn_once(f"using PyTorch's operations, which are slower than dusknet's kernels: {reason}")
     return not reason
 
 
-def _obstacle(device: torch.device) -> str | None:
+def _probe_triton(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"Triton does not run on {device.type}"
     try:
@@ -141,6 +159,6 @@ def _obstacle(device: torch.device) -> str | None:
         probe(device)
     except ImportError:
         return "Triton is not installed"
-    except Exception as error:  # no C compiler, an old card, a broken cache: each raises its own
-        return f"Triton cannot build kernels here ({summarize_error(error)})"
+    except Exception as error:  # A missing compiler, an old GPU or a bad cache may raise anything.
+        return f"Triton cannot build kernels here ({_summarize_error(error)})"
     return None

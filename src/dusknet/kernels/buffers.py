@@ -1,9 +1,8 @@
-"""The tensors that the inference kernels read and write.
+"""The buffers that the inference kernels read and write.
 
-A map is an (N, C, H, W) view of channels-last memory. In a map of signs, C counts int32 words, bit
-b of word w is set where channel 32w + b is not negative, and spare bits are clear. A map that is
-convolved lies inside a margin of zeros, so that no kernel tests for the image's edge. Only a GPU's
-float maps have none: cuDNN and the copy engine do their own padding.
+A buffer is an (N, C, H, W) view of channels-last memory. In a buffer of packed bits, C counts int32
+words, bit b of word w is set where channel 32w + b is not negative, and unused bits are clear.
+A convolution's input has a halo, a border of zeros, so that no kernel tests for the image's edge.
 """
 
 import math
@@ -12,25 +11,48 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 WORD = 32
 _HUGE_PAGE = 2 << 20
 
 
+class TensorSpec(NamedTuple):
+    """A buffer's shape, dtype and layout in memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    halo: int = 0
+    channel_multiple: int = 1  # Each pixel's channels are padded to a multiple of this number.
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """The (N, H, W, C) shape in memory, with the halo and the channel padding."""
+        images, channels, height, width = self.shape
+        border = 2 * self.halo
+        return images, height + border, width + border, round_up(channels, self.channel_multiple)
+
+    @property
+    def numel(self) -> int:
+        """The elements to allocate, with slack for a vector load that passes the last pixel."""
+        return math.prod(self.padded_shape) + WORD
+
+    def view(self, memory: Tensor) -> Tensor:
+        (_, channels, height, width), halo = self.shape, self.halo
+        padded = memory[: math.prod(self.padded_shape)].view(self.padded_shape).permute(0, 3, 1, 2)
+        return padded[:, :channels, halo : halo + height, halo : halo + width]
+
+
 class Launch(NamedTuple):
-    """A kernel bound to its maps. It knows only their addresses, so they must outlive it."""
+    """A kernel bound to the addresses of its buffers. The buffers must outlive the launch."""
 
     kernel: str
     call: Callable[[], object]
-    constants: Sequence[Tensor] = ()
-    """Whatever else it knows the address of."""
+    constants: Sequence[Tensor] = ()  # The kernel also reads these weights and tables by address.
 
     def run(self) -> None:
-        """Unlike `call` alone, this keeps the constants alive."""
+        """Run the kernel. A reference to `run`, unlike one to `call`, keeps the constants alive."""
         self.call()
 
 
@@ -42,15 +64,8 @@ def count_words(channels: int) -> int:
     return -(-channels // WORD)
 
 
-def pack_words(signs: NDArray[np.bool_]) -> NDArray[np.int32]:
-    """Pack the last axis."""
-    octets = np.packbits(signs, axis=-1, bitorder="little")
-    spare = [(0, 0)] * (signs.ndim - 1) + [(0, -octets.shape[-1] % 4)]
-    return np.ascontiguousarray(np.pad(octets, spare)).view("<i4")
-
-
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros. On a CPU, a large block gets huge pages where the system offers them."""
+    """Allocate zeros. On a CPU, a large block gets huge pages where the system offers them."""
     size = count * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(count, dtype=dtype, device=device)
@@ -67,31 +82,13 @@ def allocate_buffer(
     margin: int = 0,
     channel_multiple: int = 1,
 ) -> Tensor:
-    memory = allocate(count_elements(shape, margin, channel_multiple), dtype, device)
-    return view_as_buffer(memory, shape, margin, channel_multiple)
+    spec = TensorSpec(shape, dtype, margin, channel_multiple)
+    return spec.view(allocate(spec.numel, dtype, device))
 
 
-def count_elements(shape: tuple[int, ...], margin: int, channel_multiple: int) -> int:
-    """A vector's spare lanes may be read from past the last pixel."""
-    return math.prod(_outer(shape, margin, channel_multiple)) + WORD
-
-
-def view_as_buffer(
-    memory: Tensor, shape: tuple[int, ...], margin: int, channel_multiple: int
-) -> Tensor:
-    (_, channels, height, width), outer = shape, _outer(shape, margin, channel_multiple)
-    whole = memory[: math.prod(outer)].view(outer).permute(0, 3, 1, 2)
-    return whole[:, :channels, margin : margin + height, margin : margin + width]
-
-
-def _outer(shape: tuple[int, ...], margin: int, channel_multiple: int) -> tuple[int, ...]:
-    images, channels, height, width = shape
-    return images, height + 2 * margin, width + 2 * margin, round_up(channels, channel_multiple)
-
-
-def include_halo(x: Tensor, margin: int) -> Tensor:
-    """The map and so much of its margin. Raises if that would reach outside its memory."""
+def include_halo(x: Tensor, halo: int) -> Tensor:
+    """View `x` with `halo` pixels of its border. Raise if the view would leave the storage."""
     images, channels, height, width = x.shape
-    start = int(x.storage_offset()) - margin * (x.stride(2) + x.stride(3))
-    shape = images, channels, height + 2 * margin, width + 2 * margin
+    start = int(x.storage_offset()) - halo * (x.stride(2) + x.stride(3))
+    shape = images, channels, height + 2 * halo, width + 2 * halo
     return x.as_strided(shape, x.stride(), start)

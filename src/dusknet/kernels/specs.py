@@ -1,4 +1,4 @@
-"""What the kernels are asked to compute."""
+"""The description of a fused convolution, which graph passes make and kernels read."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dusknet.kernels.buffers import pack_words, round_up
+from dusknet.kernels.buffers import round_up
 
 PadValue = Literal[0, -1]
 Floats = NDArray[np.float32]
@@ -15,24 +15,24 @@ Ints = NDArray[np.int32]
 
 @dataclass(frozen=True, eq=False)
 class ConvSpec:
-    """y = max(z, slope * z) + residual, where z = gain * convolution + bias."""
+    """A convolution and its epilogue: y = activation(scale * convolution + bias) + residual."""
 
     weight: NDArray[np.bool_] | Floats
-    """(filters, size, size, channels). Booleans are signs, and take a map of signs."""
+    """An array of (filters, size, size, channels). Boolean weights take packed bits as input."""
     scale: Floats
-    """Never negative: a filter's signs are flipped instead."""
+    """A factor for each filter, never negative because the weights carry the sign."""
     bias: Floats
     stride: tuple[int, int]
     padding: int
-    slope: float = 1.0
-    pad_value: PadValue = 0
-    """What signs are padded with."""
+    slope: float = 1.0  # The default activation is max(z, slope * z).
+    pad_value: PadValue = 0  # A binary convolution pads its input with this value.
     activation: str | None = None
-    """An activation in place of the slope, for float filters alone."""
+    """The name of an activation that replaces the slope. Only float convolutions have one."""
     head_activation: Floats | None = None
-    """Likewise: rows a, b and c, for each filter's a * sigmoid(z) + b * z + c."""
+    """Rows a, b and c of a detection head's activation, a * sigmoid(z) + b * z + c, by filter."""
     depthwise: bool = False
-    """Each filter reads its own channel."""
+    groups: int = 1
+    dilation: int = 1
 
     @property
     def binary(self) -> bool:
@@ -47,21 +47,24 @@ class ConvSpec:
         return self.weight.shape[1]
 
     def words(self) -> Ints:
-        """(filters, words): each filter's signs in the order of a window's."""
-        return pack_words(self.weight.astype(np.bool_, copy=False)).reshape(self.count, -1)
+        """Pack the weights into (filters, words), in the order of an input window's packed bits."""
+        packed = np.packbits(self.weight.astype(np.bool_, copy=False), axis=-1, bitorder="little")
+        to_whole_words = [(0, 0)] * 3 + [(0, -packed.shape[-1] % 4)]
+        words = np.ascontiguousarray(np.pad(packed, to_whole_words)).view("<i4")
+        return words.reshape(self.count, -1)
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
-        reach = 2 * self.padding - self.size
-        return (height + reach) // self.stride[0] + 1, (width + reach) // self.stride[1] + 1
+        growth = 2 * self.padding - self.size
+        return (height + growth) // self.stride[0] + 1, (width + growth) // self.stride[1] + 1
 
     def __str__(self) -> str:
         stride = self.stride[0] if self.stride[0] == self.stride[1] else self.stride
-        return f"{self.size}x{self.size}/{stride}{' depthwise' * self.depthwise}"
+        return f"{self.size}x{self.size}/{stride}{' depthwise' if self.depthwise else ''}"
 
 
 def pad_filters(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:
-    """With filters of zeros appended along the last axis, so that every tile is whole."""
+    """Append filters of zeros along the last axis, so that every tile of filters is full."""
     *others, count = by_filter.shape
-    whole = np.zeros((*others, round_up(count, multiple)), by_filter.dtype)
-    whole[..., :count] = by_filter
-    return whole
+    padded = np.zeros((*others, round_up(count, multiple)), by_filter.dtype)
+    padded[..., :count] = by_filter
+    return padded

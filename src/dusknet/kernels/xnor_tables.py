@@ -1,9 +1,9 @@
-"""The tables that the CPU's and the GPU's XNOR kernels share.
+"""The tables that the CPU's and the GPU's XNOR kernels both use.
 
-Both count `misses`, the bits in which a window differs from a filter. The margin's clear bits read
-as -1, so the sum of products is `base - 2 * misses`, where `base` is the filter's length plus
-whatever turns that -1 into 0 for the taps that hang over the edge. Pixels with the same overhang
-are of one kind, and share a row of the table.
+Both kernels count mismatches, the bits in which a window differs from a filter. The dot product is
+`base - 2 * mismatches`, where `base` is the filter's length. The halo's clear bits read as -1, so
+for zero padding `base` also has a correction for the taps that lie outside the image. Output pixels
+with the same taps outside form an edge class, which has one row in a table.
 """
 
 from typing import NamedTuple
@@ -15,44 +15,42 @@ from dusknet.kernels.specs import ConvSpec, Ints
 
 
 class EdgeTable(NamedTuple):
-    kinds: Ints
-    """For each output pixel, its row of `values`."""
-    values: Ints
-    """(kinds, filters)"""
+    edge_classes: Ints  # Each output pixel's edge class is its row in `values`.
+    values: Ints  # The shape is (edge classes, filters).
 
 
-def tabulate_base_sums(filters: ConvSpec, height: int, width: int) -> EdgeTable:
-    """For an input of this size, the sum of a window that has no misses."""
-    rows, columns = filters.output_size(height, width)
-    length = filters.weight[0].size
-    if filters.pad_value == -1 or not filters.binary:
-        values = np.full((1, filters.count), length, np.int32)
+def tabulate_base_sums(conv: ConvSpec, height: int, width: int) -> EdgeTable:
+    """Tabulate `base`, the dot product of a window with no mismatches, for this input size."""
+    rows, columns = conv.output_size(height, width)
+    length = conv.weight[0].size
+    if conv.pad_value == -1 or not conv.binary:
+        values = np.full((1, conv.count), length, np.int32)
         return EdgeTable(np.zeros(rows * columns, np.int32), values)
 
-    down, row_kinds = _taps_inside(filters, height, rows, filters.stride[0])
-    across, column_kinds = _taps_inside(filters, width, columns, filters.stride[1])
-    overhang = ~(down[:, None, :, None] & across[None, :, None, :]).reshape(-1, filters.size**2)
-    tap_sums = 2 * np.count_nonzero(filters.weight, axis=-1) - filters.weight.shape[-1]
-    values = length + overhang @ tap_sums.reshape(filters.count, -1).T
-    kinds = row_kinds[:, None] * len(across) + column_kinds
-    return EdgeTable(kinds.ravel().astype(np.int32), values.astype(np.int32))
+    down, row_classes = _mask_taps(conv, height, rows, conv.stride[0])
+    across, column_classes = _mask_taps(conv, width, columns, conv.stride[1])
+    outside = ~(down[:, None, :, None] & across[None, :, None, :]).reshape(-1, conv.size**2)
+    tap_sums = 2 * np.count_nonzero(conv.weight, axis=-1) - conv.weight.shape[-1]
+    values = length + outside @ tap_sums.reshape(conv.count, -1).T
+    edge_classes = row_classes[:, None] * len(across) + column_classes
+    return EdgeTable(edge_classes.ravel().astype(np.int32), values.astype(np.int32))
 
 
-def tabulate_max_mismatches(filters: ConvSpec, height: int, width: int) -> EdgeTable:
-    """The most misses for which y is not negative: batch norm, activation and sign in one int."""
-    beyond = filters.weight[0].size + 1  # no sum comes this far from 0
-    always = (filters.slope == 0) | ((filters.scale == 0) & (filters.bias >= 0))
+def tabulate_max_mismatches(conv: ConvSpec, height: int, width: int) -> EdgeTable:
+    """Fold scale, bias and activation into the highest mismatch count that still outputs a 1."""
+    limit = conv.weight[0].size + 1  # No dot product is this far from 0.
+    always_set = (conv.slope == 0) | ((conv.scale == 0) & (conv.bias >= 0))
     with np.errstate(divide="ignore", invalid="ignore"):
-        least_sum = np.ceil(-filters.bias.astype(np.float64) / filters.scale)
-    least_sum = np.where(always, -beyond, np.nan_to_num(least_sum, nan=beyond))
-    kinds, base = tabulate_base_sums(filters, height, width)
-    return EdgeTable(kinds, (base - least_sum.clip(-beyond, beyond).astype(np.int32)) // 2)
+        min_sum = np.ceil(-conv.bias.astype(np.float64) / conv.scale)
+    min_sum = np.where(always_set, -limit, np.nan_to_num(min_sum, nan=limit))
+    edge_classes, base = tabulate_base_sums(conv, height, width)
+    return EdgeTable(edge_classes, (base - min_sum.clip(-limit, limit).astype(np.int32)) // 2)
 
 
-def _taps_inside(
-    filters: ConvSpec, side: int, outputs: int, stride: int
+def _mask_taps(
+    conv: ConvSpec, side: int, outputs: int, stride: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
-    """Along one axis: the distinct patterns of taps that lie in the image, and each output's."""
-    place = np.arange(outputs)[:, None] * stride - filters.padding + np.arange(filters.size)
-    patterns, which = np.unique((place >= 0) & (place < side), axis=0, return_inverse=True)
-    return patterns, which.ravel()
+    """Return one axis's distinct masks of taps inside the image, and each output's mask index."""
+    positions = np.arange(outputs)[:, None] * stride - conv.padding + np.arange(conv.size)
+    masks, indices = np.unique((positions >= 0) & (positions < side), axis=0, return_inverse=True)
+    return masks, indices.ravel()

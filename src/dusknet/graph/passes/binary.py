@@ -1,163 +1,158 @@
-"""The passes that keep activations as packed bits from one XNOR convolution to the next.
-
-There, weights and sums are rounded before batch norm. Folding it would move that rounding and flip
-a thousandth of the first layer's signs, which a few layers later has become a fifth.
-"""
+"""The passes that keep activations as packed bits from one XNOR convolution to the next."""
 
 from collections.abc import Callable
-from dataclasses import replace as changed
+from dataclasses import replace
 from operator import getitem
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dusknet.graph.edit import add_after, find_calls, find_sole_user, get_args, replace_node
-from dusknet.graph.passes.fuse_conv import BITS, fuse, is_image, is_kernel_output, make_conv_spec
+from dusknet.graph.edit import (
+    BITS,
+    add_after,
+    find_calls,
+    find_sole_user,
+    get_args,
+    is_image,
+    is_kernel_output,
+    replace_node,
+)
+from dusknet.graph.passes.fuse_conv import fuse_epilogue, make_conv_spec
+from dusknet.kernels.backend import Backend
 from dusknet.kernels.buffers import WORD, count_words
 from dusknet.kernels.specs import PadValue
 from dusknet.ops.activations import SIGN_KEEPING, activate
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.binary import binarize_inputs, concat_bits, pack_bits, pool_bits, upsample_bits
-from dusknet.ops.convolve import Geometry, convolve
+from dusknet.ops.convolve import convolve
 from dusknet.ops.resample import max_pool, upsample
 
-_ON_SIGNS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
-_PAST_A_TIE = 2**-9  # of the way to a half: just more than the error of folding in fp32
+_BIT_OPS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
+_TIE_BREAK = 2**-9  # This fraction of half an fp16 ulp just exceeds the error of folding in fp32.
 
 
 def find_xnor_convolutions(graph: Graph) -> list[Node]:
-    return [
-        node for node in find_calls(graph, convolve) if get_args(node)[0].target is binarize_inputs
-    ]
+    convolutions = find_calls(graph, convolve)
+    return [node for node in convolutions if get_args(node)[0].target is binarize_inputs]
 
 
-def pack_convolutions(graph: Graph, pad_value: PadValue) -> None:
+def round_as_in_training(graph: Graph) -> None:
+    """Move a binary network's batch norm thresholds to allow for training's fp16 rounding.
+
+    Training rounds weights and sums before batch norm. Folding batch norm would skip that rounding
+    and flip a thousandth of the first layer's bits, which a few layers later has become a fifth.
+    """
+    xnor = find_xnor_convolutions(graph)
+    for node in find_calls(graph, convolve) if xnor else ():
+        x, weight, bias, geometry = get_args(node)
+        if (node in xnor or is_image(x)) and (norm := find_sole_user(node, batch_norm)):
+            _, scale, shift, (mean, variance), *rest = get_args(norm)
+            threshold = mean - shift * (variance + EPSILON).sqrt() / scale
+            boundary = _find_fp16_boundary(threshold, scale)
+            if node in xnor:  # An XNOR sum can equal the boundary, and then rounds to even.
+                boundary += _TIE_BREAK * (boundary - boundary.half())
+            offset = (boundary - threshold).nan_to_num(0, 0, 0)  # A scale of 0 has no threshold.
+            node.args = x, weight.half().to(weight), bias, geometry
+            norm.args = node, scale, shift, (mean + offset, variance), *rest
+
+
+def pack_convolutions(graph: Graph, backend: Backend, pad_value: PadValue) -> None:
+    """Replace each XNOR convolution by a kernel that reads packed bits."""
     for node in find_xnor_convolutions(graph):
-        signs, weight, bias, geometry = get_args(node)
+        binarized, weight, bias, geometry = get_args(node)
         magnitudes = weight.abs().flatten(1)
-        gain = magnitudes.amax(1)
-        obstacle = _obstacle(geometry)
-        if not obstacle and not (magnitudes == gain[:, None]).all():
-            obstacle = "the weights are not finite"
-        if obstacle:
-            node.meta["fallback"] = obstacle
-            continue
-        (x,) = get_args(signs)
-        packed = add_after(signs, pack_bits, x, shape=_packed_shape(x))
-        fuse(
-            node,
-            packed,
-            changed(make_conv_spec(weight > 0, gain, bias, geometry), pad_value=pad_value),
-        )
+        scale = magnitudes.amax(1)
+        conv = replace(make_conv_spec(weight > 0, scale, bias, geometry), pad_value=pad_value)
+        if reason := backend.unsupported(conv, binary=True):
+            node.meta["fallback"] = reason
+        elif not (magnitudes == scale[:, None]).all():
+            node.meta["fallback"] = "the weights are not finite"
+        else:
+            (x,) = get_args(binarized)
+            bits = add_after(binarized, pack_bits, x, shape=_to_packed_shape(x))
+            fuse_epilogue(node, bits, conv)
 
 
-def fuse_first_layer(graph: Graph) -> None:
-    """The first layer has the largest output of all. Where signs are wanted of it, write those."""
+def fuse_first_layer(graph: Graph, backend: Backend) -> None:
+    """Let a float first layer write packed bits itself, because its output is the largest."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
-        if is_image(x) and not _obstacle(geometry) and _leads_to_signs(node):
-            # With batch norm's gain taken out again, the weights round as they did in training.
+        if is_image(x) and _is_packed_later(node):
+            # With batch norm's gain divided out again, the weights round as they did in training.
             gain = node.meta.get("gain", torch.ones_like(bias)).abs()
             unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
-            fuse(node, x, make_conv_spec(unfolded, gain, bias, geometry))
+            conv = make_conv_spec(unfolded, gain, bias, geometry)
+            if not backend.unsupported(conv, binary=True):
+                fuse_epilogue(node, x, conv)
 
 
 def hoist_bit_packing(graph: Graph) -> None:
-    """Take each sign as early as it is known. Floats that nothing else reads are then dead."""
-    known: dict[Node, Node] = {}
-
-    def signs_of(floats: Node) -> Node:
-        pending = [floats]  # not recursive, because a chain of pools may be thousands long
+    """Move each `pack_bits` as early as possible. Unread floats then become dead code."""
+    packed: dict[Node, Node] = {}
+    for packing in find_calls(graph, pack_bits):
+        (floats,) = get_args(packing)
+        pending = [floats]  # Recursion would overflow the stack on a chain of thousands of pools.
         while pending:
-            sources = _sign_sources(node := pending[-1])
-            if missing := [source for source in sources if source not in known]:
+            node = pending[-1]
+            sources = _find_bit_sources(node)
+            if missing := [source for source in sources if source not in packed]:
                 pending += reversed(missing)
-            elif pending.pop() not in known:
-                known[node] = _derive_signs(node, [known[source] for source in sources])
-        return known[floats]
-
-    for node in find_calls(graph, pack_bits):
-        replace_node(node, signs_of(get_args(node)[0]))
+            elif pending.pop() not in packed:
+                packed[node] = _derive_bits(node, [packed[source] for source in sources])
+        replace_node(packing, packed[floats])
 
 
-def _sign_sources(floats: Node) -> list[Node]:
-    """The inputs from whose signs this node's signs follow, if they do."""
+def _find_bit_sources(floats: Node) -> list[Node]:
+    """Return the inputs whose packed bits determine the node's, or [] if it needs their floats."""
     source, *rest = get_args(floats) or (None,)
-    if floats.target in _ON_SIGNS or (floats.target is activate and rest[0] in SIGN_KEEPING):
+    if floats.target in _BIT_OPS or (floats.target is activate and rest[0] in SIGN_KEEPING):
         return [source]
-    if floats.target is torch.cat and rest == [1] and _fill_words(source[:-1]):
-        return list(source)
+    if floats.target is torch.cat and rest == [1]:
+        return [] if any(part.meta["shape"][0] % WORD for part in source[:-1]) else list(source)
     return []
 
 
-def _derive_signs(floats: Node, source_signs: list[Node]) -> Node:
+def _derive_bits(floats: Node, source_bits: list[Node]) -> Node:
     source, *rest = get_args(floats) or (None,)
-    shape = _packed_shape(floats)
+    shape = _to_packed_shape(floats)
     if is_kernel_output(floats):
         return add_after(floats, getitem, source, BITS, shape=shape)
-    if not source_signs:
-        return add_after(floats, pack_bits, floats, shape=shape, fallback=_why_floats(floats))
+    if not source_bits:
+        return add_after(floats, pack_bits, floats, shape=shape, fallback=_explain_packing(floats))
     if floats.target is activate:
-        return source_signs[0]
+        return source_bits[0]
     if floats.target is torch.cat:
-        return add_after(floats, concat_bits, source_signs, shape=shape)
-    return add_after(floats, _ON_SIGNS[floats.target], *source_signs, *rest, shape=shape)
+        return add_after(floats, concat_bits, source_bits, shape=shape)
+    return add_after(floats, _BIT_OPS[floats.target], *source_bits, *rest, shape=shape)
 
 
-def _why_floats(node: Node) -> str:
+def _explain_packing(node: Node) -> str:
     if node.target is activate:
         return f"{get_args(node)[1]} does not keep its input's sign"
     if node.target is torch.cat:
-        return f"signs are joined only in whole words of {WORD} channels"
+        return f"bits are concatenated only in whole words of {WORD} channels"
     return "the step before makes floats"
 
 
-def _obstacle(geometry: Geometry) -> str | None:
-    if geometry.groups > 1:
-        return "the binary kernels take no groups"
-    if geometry.dilation > 1:
-        return "the binary kernels take no dilation"
-    return None
-
-
-def _leads_to_signs(node: Node) -> bool:
-    readers = list(node.users)
-    while readers:
-        reader = readers.pop()
-        if reader.target is pack_bits:
+def _is_packed_later(node: Node) -> bool:
+    users = list(node.users)
+    while users:
+        user = users.pop()
+        if user.target is pack_bits:
             return True
-        if reader.target in (activate, max_pool):
-            readers += reader.users
+        if user.target in (activate, max_pool):
+            users += user.users
     return False
 
 
-def _packed_shape(floats: Node) -> tuple[int, ...]:
+def _to_packed_shape(floats: Node) -> tuple[int, ...]:
     channels, *size = floats.meta["shape"]
     return count_words(channels), *size
 
 
-def _fill_words(parts: list[Node]) -> bool:
-    return all(part.meta["shape"][0] % WORD == 0 for part in parts)
-
-
-def round_as_in_training(graph: Graph) -> None:
-    binary = find_xnor_convolutions(graph)
-    for node in find_calls(graph, convolve) if binary else ():
-        x, weight, bias, geometry = get_args(node)
-        if (node in binary or is_image(x)) and (norm := find_sole_user(node, batch_norm)):
-            _, scale, shift, (mean, variance), *rest = get_args(norm)
-            threshold = mean - shift * (variance + EPSILON).sqrt() / scale
-            boundary = _between_halves(threshold, scale)
-            if node in binary:  # its sums can land on the boundary, and then round to the even half
-                boundary += _PAST_A_TIE * (boundary - boundary.half())
-            move = (boundary - threshold).nan_to_num(0, 0, 0)  # a scale of 0 has no threshold
-            node.args = x, weight.half().to(weight), bias, geometry
-            norm.args = node, scale, shift, (mean + move, variance), *rest
-
-
-def _between_halves(threshold: Tensor, scale: Tensor) -> Tensor:
-    """What a sum must pass for its nearest half to pass the threshold, or to equal it."""
+def _find_fp16_boundary(threshold: Tensor, scale: Tensor) -> Tensor:
+    """Return the value that a sum must pass in order to reach `threshold` once rounded to fp16."""
     nearest = threshold.half()
     side = torch.where(threshold == nearest, -scale, threshold - nearest)
     return (nearest.to(threshold) + nearest.nextafter((side * torch.inf).half())) / 2

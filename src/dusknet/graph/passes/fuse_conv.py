@@ -1,104 +1,94 @@
-"""Fusing a convolution and what follows it into one kernel call with an epilogue."""
+"""Fusing a convolution's activation and shortcut into the epilogue of its kernel.
 
-from dataclasses import replace as changed
+`fuse_epilogue` does the fusing. The epilogues are in kernels/cuda/epilogue.cuh and cpu/epilogue.py.
+"""
+
+from dataclasses import replace
 from operator import getitem
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dusknet.graph.edit import add_after, find_calls, find_sole_user, get_args, replace_node
+from dusknet.graph.edit import (
+    FLOATS,
+    add_after,
+    find_calls,
+    find_sole_user,
+    get_args,
+    is_image,
+    is_kernel_output,
+    replace_node,
+)
+from dusknet.kernels.backend import Backend
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops.activations import SLOPES, activate, activate_head, to_head_coefficients
 from dusknet.ops.convolve import Geometry, convolve
 from dusknet.ops.fused import fused_convolve
 
-FLOATS, BITS = 0, 1  # the results of `fused_convolve`
-_MOST_IMAGE_CHANNELS = 4
-_CURVES = "logistic", "swish", "mish"
-_SMALL_WINDOW = 72
+_SMOOTH_ACTIVATIONS = "logistic", "swish", "mish"
 
 
-def is_kernel_output(node: Node) -> bool:
-    return node.target is getitem and get_args(node)[0].target is fused_convolve
-
-
-def is_image(node: Node) -> bool:
-    return node.op == "placeholder" and node.meta["shape"][0] <= _MOST_IMAGE_CHANNELS
-
-
-def make_float_spec(weight: Tensor, bias: Tensor, geometry: Geometry) -> ConvSpec:
-    return make_conv_spec(weight, torch.ones(len(weight)), bias, geometry)
-
-
-def make_conv_spec(weight: Tensor, gain: Tensor, bias: Tensor, geometry: Geometry) -> ConvSpec:
-    taps_last = weight.permute(0, 2, 3, 1).contiguous()
-    taps, gains, biases = (
-        (each.float() if each.is_floating_point() else each).numpy(force=True)
-        for each in (taps_last, gain, bias)
-    )
-    return ConvSpec(
-        taps, gains, biases, geometry.stride, geometry.padding, depthwise=geometry.groups > 1
-    )
-
-
-def fuse(node: Node, x: Node, filters: ConvSpec, curves: bool = False) -> None:
-    """One kernel for the convolution, the activation after it, and the shortcut after that."""
-    fused = add_after(node, fused_convolve, x, filters, None)
-    replace_node(node, floats := add_after(fused, getitem, fused, FLOATS))
-    if activation := find_sole_user(floats, activate):
-        _, name = get_args(activation)
-        if name in SLOPES or (curves and name in _CURVES):
-            ending = {"slope": SLOPES[name]} if name in SLOPES else {"activation": name}
-            fused.update_arg(1, changed(filters, **ending))  # type: ignore[arg-type]
-            replace_node(activation, floats)
-    total = find_sole_user(floats, torch.add)
-    if total and total.kwargs == {"alpha": 1} and len(total.all_input_nodes) == 2:
-        (residual,) = (term for term in total.all_input_nodes if term is not floats)
-        total.prepend(fused)  # by when the residual exists
-        total.prepend(floats)
-        fused.update_arg(2, residual)
-        fused.meta["layers"] = fused.meta["layers"] | total.meta["layers"]
-        replace_node(total, floats)
-
-
-def fuse_convolutions(graph: Graph, fewest_filters: int) -> None:
+def fuse_convolutions(graph: Graph, backend: Backend) -> None:
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
-        if obstacle := _explain_float_fallback(weight, geometry, fewest_filters):
-            node.meta.setdefault("fallback", obstacle)
+        conv = make_conv_spec(weight, torch.ones(len(weight)), bias, geometry)
+        if reason := backend.unsupported(conv):
+            node.meta.setdefault("fallback", reason)
         else:
-            fuse(node, x, make_float_spec(weight, bias, geometry), curves=True)
+            fuse_epilogue(node, x, conv, allow_smooth=True)
+
+
+def fuse_epilogue(node: Node, x: Node, conv: ConvSpec, allow_smooth: bool = False) -> None:
+    """Replace a convolution, the activation after it and the shortcut after that by one kernel."""
+    fused = add_after(node, fused_convolve, x, conv, None)
+    floats = add_after(fused, getitem, fused, FLOATS)
+    replace_node(node, floats)
+    if activation := find_sole_user(floats, activate):
+        _, name = get_args(activation)
+        if name in SLOPES:
+            fused.update_arg(1, replace(conv, slope=SLOPES[name]))  # type: ignore[arg-type]
+            replace_node(activation, floats)
+        elif allow_smooth and name in _SMOOTH_ACTIVATIONS:
+            fused.update_arg(1, replace(conv, activation=name))  # type: ignore[arg-type]
+            replace_node(activation, floats)
+    shortcut = find_sole_user(floats, torch.add)
+    if shortcut and shortcut.kwargs == {"alpha": 1} and len(shortcut.all_input_nodes) == 2:
+        (residual,) = (term for term in shortcut.all_input_nodes if term is not floats)
+        shortcut.prepend(fused)  # The kernel moves down to where its residual has been computed.
+        shortcut.prepend(floats)
+        fused.update_arg(2, residual)
+        fused.meta["layers"] = fused.meta["layers"] | shortcut.meta["layers"]
+        replace_node(shortcut, floats)
 
 
 def fuse_head_activations(graph: Graph) -> None:
-    """The result is fp32 whatever the other maps are, so it must be an output and nothing else."""
+    """Fuse each detection head's activation into the epilogue of the convolution before it.
+
+    That kernel then writes fp32 at any precision, so only the graph's output may read its result.
+    """
     for node in find_calls(graph, activate_head):
         x, *options = get_args(node)
         is_output = all(user.op == "output" for user in node.users)
         if not (is_output and is_kernel_output(x) and find_sole_user(x, activate_head)):
             continue
-        (fused, _), head_activation = get_args(x), to_head_coefficients(*options).numpy(force=True)
-        source, filters, residual = get_args(fused)
-        if (
-            filters.activation == "logistic" and not head_activation[0].any()
-        ):  # the sigmoid came before
-            head_activation, filters = head_activation[[1, 0, 2]], changed(filters, activation=None)
-        if (
-            not (filters.binary or filters.activation or residual or is_image(source))
-            and filters.slope == 1
-        ):
-            fused.update_arg(1, changed(filters, head_activation=head_activation))
+        fused, _ = get_args(x)
+        source, conv, residual = get_args(fused)
+        coefficients = to_head_coefficients(*options).numpy(force=True)
+        if conv.activation == "logistic" and not coefficients[0].any():
+            # With new_coords, the convolution applies the sigmoid and the head only scales it.
+            coefficients = coefficients[[1, 0, 2]]
+            conv = replace(conv, activation=None)
+        if conv.slope == 1 and not (conv.binary or conv.activation or residual or is_image(source)):
+            fused.update_arg(1, replace(conv, head_activation=coefficients))
             fused.meta["layers"] = fused.meta["layers"] | node.meta["layers"]
             replace_node(node, x)
 
 
-def _explain_float_fallback(weight: Tensor, geometry: Geometry, fewest_filters: int) -> str | None:
-    filters, window = len(weight), weight[0].numel()
-    if geometry.groups > 1 and geometry.groups != filters * weight.shape[1]:
-        return "our kernels take no groups of several channels"
-    if geometry.dilation > 1:
-        return "our kernels take no dilation"
-    if filters < fewest_filters and window > _SMALL_WINDOW:
-        return "so few filters would leave our vectors nearly empty"
-    return None
+def make_conv_spec(weight: Tensor, scale: Tensor, bias: Tensor, geometry: Geometry) -> ConvSpec:
+    weights, scales, biases = (
+        (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+        for tensor in (weight.permute(0, 2, 3, 1).contiguous(), scale, bias)
+    )
+    depthwise = 1 < geometry.groups == len(weight) * weight.shape[1]
+    return ConvSpec(weights, scales, biases, depthwise=depthwise, **geometry._asdict())

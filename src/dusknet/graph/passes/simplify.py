@@ -1,4 +1,4 @@
-"""The passes over float convolutions and pools."""
+"""The passes that rewrite convolutions and pools without inserting kernels."""
 
 import torch
 import torch.nn.functional as F
@@ -22,27 +22,25 @@ def fold_batch_norm(graph: Graph) -> None:
         gain = scale * (variance + EPSILON).rsqrt()
         bias = shift + gain * (-mean if bias is None else bias - mean)
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
-        node.meta["gain"] = gain  # for `fuse_first_layer`
-        replace_node(
-            norm, node if activation == "linear" else add_after(node, activate, node, activation)
-        )
+        node.meta["gain"] = gain  # `fuse_first_layer` divides the gain out again.
+        output = node if activation == "linear" else add_after(node, activate, node, activation)
+        replace_node(norm, output)
 
 
 def pad_binary_inputs(graph: Graph, pad_value: PadValue) -> None:
-    """Give the XNOR convolutions that stay in floats the border that the packed ones have."""
+    """Pad the XNOR convolutions that stay in floats with `pad_value`, as the packed ones are."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if pad_value and geometry.padding and x.target is binarize_inputs:
             channels, *size = x.meta["shape"]
             shape = channels, *(side + 2 * geometry.padding for side in size)
-            padded = add_after(
-                x, F.pad, x, [geometry.padding] * 4, "constant", pad_value, shape=shape
-            )
+            widths = [geometry.padding] * 4
+            padded = add_after(x, F.pad, x, widths, "constant", pad_value, shape=shape)
             node.args = padded, weight, bias, geometry._replace(padding=0)
 
 
 def cascade_pools(graph: Graph) -> None:
-    """Of pools that keep one input's size, as SPP's do, each takes up the next smaller's result."""
+    """Turn SPP into SPPF: each size-keeping pool of an input reads the next smaller's result."""
     latest: dict[Node, tuple[Node, int]] = {}
     for node in find_calls(graph, max_pool):
         x, size, stride, padding = get_args(node)
@@ -55,7 +53,7 @@ def cascade_pools(graph: Graph) -> None:
 
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
-    """Last, so that the other passes compute in fp32."""
+    """Cast the weights of PyTorch's convolutions. Run it last, so that other passes see fp32."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         weight = weight.to(dtype, memory_format=torch.channels_last)

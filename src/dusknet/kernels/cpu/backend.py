@@ -1,34 +1,52 @@
-"""The CPU's inference kernels."""
+"""The backend for CPUs, whose kernels Numba compiles."""
+
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
 
-from dusknet.kernels.backend import Backend, FloatKernels
+from dusknet.kernels.backend import Backend
+from dusknet.kernels.buffers import Launch, TensorSpec
 from dusknet.kernels.cpu import bits, convolution, resample
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
+from dusknet.kernels.specs import ConvSpec
+
+# PyTorch is faster below _MIN_FILTERS filters, unless a filter has at most _SMALL_WINDOW weights.
+_MIN_FILTERS, _SMALL_WINDOW = 16, 72
 
 
-def _channel_multiple(channels: int) -> int:
-    """Pixels start on cache lines, unless several fit in one."""
-    return HALF if channels > HALF else 4
+class CpuBackend(Backend):
+    image_dtype = torch.float32
+    channel_alignment = 1
+    fuses_floats = "+avx2" in FEATURES  # No other instruction set was timed against PyTorch.
+
+    conv = staticmethod(convolution.convolve)
+    resample = staticmethod(resample.resample)
+    pack_bits = staticmethod(bits.pack_bits)
+    pool_bits = staticmethod(bits.pool_bits)
+
+    def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
+        reason = super().unsupported(conv, binary)
+        if reason or binary or conv.count >= _MIN_FILTERS or conv.weight[0].size <= _SMALL_WINDOW:
+            return reason
+        return "too few filters to fill a SIMD vector"
+
+    def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
+        """Pad the channels so that pixels start on cache lines, unless several fit in one line."""
+        halo = wanted.halo if self.fuses_floats else 0
+        return wanted._replace(halo=halo, channel_multiple=HALF if wanted.shape[1] > HALF else 4)
+
+    def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:
+        """Allocate the input channels-first, so that one vector loads neighbouring pixels."""
+        images, channels, height, width = shape
+        padded_shape = images, channels, height + 2 * halo, width + 2 * halo
+        padded = torch.zeros(padded_shape, dtype=self.image_dtype, device=device)
+        return padded[..., halo : halo + height, halo : halo + width]
+
+    def merge(self, launches: list[Launch]) -> Launch:
+        constants = [constant for launch in launches for constant in launch.constants]
+        return Launch("Numba", reduce(add, [launch.call for launch in launches]), constants)
 
 
-def _image_map(shape: tuple[int, ...], device: torch.device, margin: int) -> Tensor:
-    """Channels first, so that a vector is neighbouring pixels."""
-    images, channels, height, width = shape
-    outer = images, channels, height + 2 * margin, width + 2 * margin
-    whole = torch.zeros(outer, dtype=torch.float32, device=device)
-    return whole[..., margin : margin + height, margin : margin + width]
-
-
-_FLOATS = FloatKernels(resample.resample, granule=1, need_margins=True, fewest_filters=16)
-
-BACKEND = Backend(
-    convolution.convolve,
-    bits.pack_bits,
-    bits.pool_bits,
-    image_type=torch.float32,
-    image_map=_image_map,
-    channel_multiple=_channel_multiple,
-    floats=_FLOATS if "+avx2" in FEATURES else None,  # others are not measured against PyTorch
-)
+BACKEND = CpuBackend()
