@@ -143,7 +143,7 @@ def get_network_boxes(
     num: Any,
     letter: int = 0,
 ) -> list[Record]:
-    """Return the boxes of the latest prediction, and store their count through the pointer `num`."""
+    """Return the boxes of the latest prediction, and store their count in `num[0]`."""
     net.engine.net.check_tree_options(hier, map)
     records = net.decode((w, h), thresh, bool(relative), bool(letter))[0]
     if num is not None:
@@ -178,7 +178,7 @@ def detect_image(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[str, str, Box]]:
-    """Detect as AlexeyAB's module does: the confidence is a string, and sorts in ascending order."""
+    """Detect as AlexeyAB's module does, in ascending order of the confidence as a string."""
     network.engine.net.check_tree_options(hier_thresh)
     predict_image(network, image)
     (records,) = network.decode((image.w, image.h), thresh, relative=False, letter_box=False)
