@@ -164,11 +164,17 @@ class Model:
         """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
         from dusknet.graph.onnx_export import export_onnx
 
+        check_export_path(path)
         export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
 
     def explain(self) -> str:
         """Return a table of the steps for one image, their kernels, and why any is a fallback."""
         return explain(self.engine, batch=1)
+
+
+def check_export_path(path: StrPath) -> None:
+    if Path(path).suffix.lower() != ".onnx":
+        raise DusknetError("export writes ONNX only, so the name must end in .onnx", path)
 
 
 def _resolve_names(names: StrPath | Sequence[str], classes: int) -> list[str]:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
 
-from dusknet.api.model import Model, load
+from dusknet.api.model import Model, check_export_path, load
 from dusknet.cli.inputs import ModelFlags, warn_if_random
 from dusknet.devices import describe_device, time_on_host
 from dusknet.errors import DusknetError
@@ -73,6 +73,7 @@ def export(
     dialect: str | None = None,
     xnor_padding: Literal[0, -1] = 0,
 ) -> None:
+    check_export_path(out)
     if names is None and (beside := Path(cfg).with_suffix(".names")).exists():
         names = str(beside)
     model = load(cfg, weights, names, device="cpu", dialect=dialect, xnor_padding=xnor_padding)

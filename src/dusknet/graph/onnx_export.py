@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -65,16 +64,10 @@ def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
     return layer.read_out([hidden])
 
 
-def check_onnx_path(path: StrPath) -> None:
-    if Path(path).suffix.lower() != ".onnx":
-        raise DusknetError("export writes ONNX only, so the name must end in .onnx", path)
-
-
 def export_onnx(
     net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: PadValue
 ) -> None:
     """Write `net`, which must be in evaluation mode, to an ONNX file."""
-    check_onnx_path(path)
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
     if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MAX_BYTES:
