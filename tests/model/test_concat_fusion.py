@@ -1,7 +1,9 @@
 """Training with routes and shortcuts in batch norm's kernel, against the layers one by one."""
 
+import pickle
 import weakref
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 import torch
@@ -102,11 +104,20 @@ def test_large_outputs_are_computed_again_and_not_kept(tmp_path, triton_device, 
 def test_a_hook_sees_and_changes_its_layers_own_output(tmp_path, triton_device, index):
     net = network(tmp_path, NETWORKS["residual"][0], triton_device)
     x = torch.rand(2, 3, 4, 6, device=triton_device)
+    net.loss_and_output(x, None, None, 6)  # The hook is added after the table of readers is built.
     net.layers[index].register_forward_hook(lambda _, __, y: y.flip(1))
     assert error(net.loss_and_output(x, None, None, 6)[1], net.layer_outputs(x)[6]) < 1e-3
 
 
-def test_computing_again_keeps_autograds_other_services(tmp_path, triton_device, monkeypatch):
+def test_a_network_that_has_trained_can_be_copied_and_pickled(tmp_path, triton_device):
+    net = network(tmp_path, NETWORKS["aliases"][0], triton_device)
+    arguments = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 4
+    _, want = net.loss_and_output(*arguments)
+    for copy in deepcopy(net), pickle.loads(pickle.dumps(net)):
+        assert error(copy.loss_and_output(*arguments)[1], want) < 1e-3
+
+
+def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_device, monkeypatch):
     monkeypatch.setattr("dusknet.model.concat_fusion._BYTES_WORTH_RECOMPUTING", 0)
     net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
     given = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 1

@@ -1,136 +1,150 @@
-"""Sparing a training pass the copies of its routes and the additions of its shortcuts.
+"""Concat fusion in training: the batch norm kernel does the work of routes and shortcuts.
 
-Batch norm's kernel writes a convolution's output wherever routes will want it, or adds the
-shortcut that follows. On the way back it reads the gradient from all of those places. The largest
-outputs are not kept for the backward pass, which computes them again.
+The kernel writes a convolution's output straight into the concat slices of the routes that read
+it, or adds the residual of the next shortcut. The backward kernel reads the gradient from the same
+slices. The largest outputs are not saved for the backward pass, which recomputes them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from dusknet.model.layers.base import Layer, Shape
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.route import Route
 from dusknet.model.layers.shortcut import Shortcut
-from dusknet.ops.batch_norm import batch_norm, batch_norm_into, is_fused, recompute_in_backward
+from dusknet.ops.batch_norm import batch_norm_into, recompute_in_backward
 from dusknet.ops.concat import concat_into
 
-_CALLER = -1  # reads the layers that are kept
 _BYTES_WORTH_RECOMPUTING = 128 << 20
 
 
-class _Reading(NamedTuple):
-    layer: int
-    position: int
-    """Among that layer's sources."""
+class ConcatSlice(NamedTuple):
+    """The part of a route's output that one source fills."""
+
+    route: int
+    position: int  # The index among the route's sources.
+    route_channels: int
+    route_start: int = 0
+    group_start: int | None = None  # Set if the route only takes a channel group of one source.
 
 
-class ConcatFusion(TorchFunctionMode):
-    """Calls the layers of one pass, in order. Only the `kept` outputs are sure to be their own."""
+class Readers(NamedTuple):
+    """The ways in which later layers read one layer's output."""
 
-    def __init__(
-        self, layers: Sequence[Layer], shapes: dict[int, Shape], kept: Sequence[int]
-    ) -> None:
-        super().__init__()
-        self._layers, self._shapes, self._current = dict(enumerate(layers)), shapes, 0
-        self._is_watched = _has_hooks(layers)
-        self._readings = defaultdict(list, {index: [_Reading(_CALLER, 0)] for index in kept})
-        for index, layer in enumerate(layers):
-            for position, source in enumerate(layer.sources):
-                self._readings[source].append(_Reading(index, position))
-        # Each of these is keyed by the layer that it awaits.
+    feeds_only_next: bool
+    aliases: set[int]  # The layer itself, and the routes that pass its output on unchanged.
+    slices: list[ConcatSlice | None]  # One for each reader. None means that it cannot be fused.
+    shortcuts: list[int]  # The shortcuts that add the output as their residual.
+
+
+def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int, Readers]:
+    """Build the table of each layer's readers, which is the same for every input size."""
+    direct = defaultdict(list)
+    for index, layer in enumerate(layers):
+        for position, source in enumerate(layer.sources):
+            direct[source].append((index, position))
+    table: dict[int, Readers] = {}
+    for index in reversed(range(len(layers))):
+        readers = table[index] = Readers(direct[index] == [(index + 1, 0)], {index}, [], [])
+        for reader, position in direct[index]:
+            layer = layers[reader]
+            if isinstance(layer, Route) and len(layer.sources) == layer.options.groups == 1:
+                readers.aliases.update(table[reader].aliases)
+                readers.slices.extend(table[reader].slices)
+            else:
+                readers.slices.append(_find_slice(layer, reader, position, shapes))
+            if position == 1 and isinstance(layer, Shortcut) and layer.is_simple_sum:
+                readers.shortcuts.append(reader)
+    return table
+
+
+class ConcatFusion:
+    """One forward pass. A convolution that is not in `kept` may return its shortcut's sum."""
+
+    def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
+        self._table, self._kept = table, kept
+        self._has_hooks = _has_hooks(layers)
+        # These three hold tensors for routes and shortcuts that have yet to run, by layer index.
         self._residuals: dict[int, Tensor] = {}
-        self._wholes: dict[int, Tensor] = {}
-        self._delivered: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        self._concats: dict[int, Tensor] = {}
+        self._written: dict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
-        if self._is_watched:
+        """Run the next layer, or return its output if a batch norm kernel has written it."""
+        if self._has_hooks:
             return layer(*inputs)
-        self._current, delivered = index, self._delivered.pop(index, {})
+        written = self._written.pop(index, {})
         if isinstance(layer, Convolutional) and not layer.options.antialiasing:
-            large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
-            with recompute_in_backward(inputs[0]) if large else nullcontext(), self:
-                output = layer(*inputs)
-        elif (whole := self._wholes.pop(index, None)) is not None:
-            parts = [delivered.get(position, x) for position, x in enumerate(inputs)]
-            output = (
-                concat_into(whole, parts) if all(_alike(x, whole) for x in parts) else layer(*parts)
-            )
+            is_large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
+            with recompute_in_backward(inputs[0]) if is_large else nullcontext():
+                output = layer(*inputs, writer=partial(self._write_destinations, index))
+        elif (concat := self._concats.pop(index, None)) is not None:
+            parts = [written.get(position, x) for position, x in enumerate(inputs)]
+            can_concat = all(_can_concat(part, concat) for part in parts)
+            output = concat_into(concat, parts) if can_concat else layer(*parts)
         else:
-            output = delivered[0] if delivered else layer(*inputs)
+            output = written[0] if written else layer(*inputs)
 
         self._residuals.pop(index, None)
-        for reader, position in self._readings[index]:
-            if (
-                position == 1
-                and isinstance(adder := self._layers[reader], Shortcut)
-                and adder.plain
-            ):
-                self._residuals[reader] = output
+        for shortcut in self._table[index].shortcuts:
+            self._residuals[shortcut] = output
         return output
 
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        if function is batch_norm:
-            x, *rest, activation, training = arguments
-            if is_fused(x, activation, training):
-                return self._normalize(x, *rest, activation)
-        return function(*arguments, **keywords or {})
-
-    def _normalize(self, x: Tensor, *rest: Any) -> Tensor:
-        index, channels = self._current, x.shape[1]
+    def _write_destinations(self, index: int, x: Tensor, *norm_args: Any) -> Tensor:
+        """Run layer `index`'s batch norm on `x`, writing the result where its readers need it."""
+        readers, channels = self._table[index], x.shape[1]
+        is_kept = not readers.aliases.isdisjoint(self._kept)
         residual = self._residuals.get(index + 1)
-        adds = residual is not None and _alike(residual, x) and residual.shape[1] == channels
-        if adds and self._readings[index] == [(index + 1, 0)]:
-            (total,) = batch_norm_into([(0, _new(x, channels))], residual, x, *rest)
-            self._delivered[index + 1][0] = total
+        can_add = residual is not None and (residual.shape, residual.dtype) == (x.shape, x.dtype)
+        if can_add and readers.feeds_only_next and not is_kept:
+            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *norm_args)
+            self._written[index + 1][0] = total
             return total
 
-        readings = list(self._readings_behind_aliases(index))
-        places = {reading: place for reading in readings if (place := self._place(reading, x))}
-        outputs = list(places.values())
-        if not (outputs and len(outputs) == len(readings) and outputs[-1][1].shape == x.shape):
-            outputs.append((0, _new(x, channels)))
-        written = batch_norm_into(outputs, None, x, *rest)
-        for (reader, position), output in zip(places, written, strict=False):
-            self._delivered[reader][position] = output
-        return written[-1]
+        fused = {each: out for each in readers.slices if each and (out := self._locate(each, x))}
+        outputs = list(fused.values())
+        # The last output is also the layer's result, so it must have all the channels.
+        serves_all = 0 < len(outputs) == len(readers.slices) and outputs[-1][1].shape == x.shape
+        if is_kept or not serves_all:
+            outputs.append((0, _allocate(x, channels)))
+        results = batch_norm_into(outputs, None, x, *norm_args)
+        for each, result in zip(fused, results, strict=False):
+            self._written[each.route][each.position] = result
+        return results[-1]
 
-    def _readings_behind_aliases(self, index: int) -> Iterator[_Reading]:
-        for reading in self._readings[index]:
-            layer = self._layers.get(reading.layer)
-            if isinstance(layer, Route) and len(layer.sources) == layer.options.groups == 1:
-                yield from self._readings_behind_aliases(reading.layer)
-            else:
-                yield reading
+    def _locate(self, target: ConcatSlice, x: Tensor) -> tuple[int, Tensor] | None:
+        """Return the first channel of `x` that a concat slice takes, and the slice's memory."""
+        if target.group_start is not None:
+            return target.group_start, _allocate(x, target.route_channels)
+        if target.route not in self._concats:
+            self._concats[target.route] = _allocate(x, target.route_channels)
+        concat = self._concats[target.route]
+        if not _can_concat(x, concat):
+            return None
+        # Autograd does not track `.data` as a view, so it allows writes to the other slices.
+        return 0, concat.narrow(1, target.route_start, x.shape[1]).data
 
-    def _place(self, reading: _Reading, x: Tensor) -> tuple[int, Tensor] | None:
-        """The first channel that a route takes of `x`, and where it wants them."""
-        route = self._layers.get(reading.layer)
-        if not isinstance(route, Route):
-            return None
-        channels = self._shapes[reading.layer].channels
-        if len(route.sources) == 1:
-            return route.options.group_id * channels, _new(x, channels)
-        if route.options.groups > 1:
-            return None
-        if reading.layer not in self._wholes:
-            self._wholes[reading.layer] = _new(x, channels)
-        whole = self._wholes[reading.layer]
-        start = sum(self._shapes[source].channels for source in route.sources[: reading.position])
-        # As `data` it is no view, so autograd does not mind when its neighbours are written.
-        return (0, whole.narrow(1, start, x.shape[1]).data) if _alike(x, whole) else None
+
+def _find_slice(
+    reader: Layer, index: int, position: int, shapes: dict[int, Shape]
+) -> ConcatSlice | None:
+    if not isinstance(reader, Route):
+        return None
+    channels = shapes[index].channels
+    if len(reader.sources) == 1:
+        return ConcatSlice(index, 0, channels, group_start=reader.options.group_id * channels)
+    start = sum(shapes[source].channels for source in reader.sources[:position])
+    return ConcatSlice(index, position, channels, start) if reader.options.groups == 1 else None
 
 
 def _has_hooks(layers: Sequence[Layer]) -> bool:
-    """Any that would see another layer's output, or not be called."""
+    """Whether a module has a hook that fusion would skip, or show another layer's output."""
     modules = (module for layer in layers for module in layer.modules())
     return bool(nn.modules.module._has_any_global_hook()) or any(
         each._forward_hooks
@@ -141,11 +155,10 @@ def _has_hooks(layers: Sequence[Layer]) -> bool:
     )
 
 
-def _new(like: Tensor, channels: int) -> Tensor:
+def _allocate(like: Tensor, channels: int) -> Tensor:
     shape, layout = (len(like), channels, *like.shape[2:]), torch.channels_last
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    """In all but the channels."""
+def _can_concat(a: Tensor, b: Tensor) -> bool:
     return (len(a), a.shape[2:], a.dtype) == (len(b), b.shape[2:], b.dtype)

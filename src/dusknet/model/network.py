@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.cfg import Section, read_cfg
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.model import weights_io
-from dusknet.model.concat_fusion import ConcatFusion
+from dusknet.model.concat_fusion import ConcatFusion, Readers, find_readers
 from dusknet.model.dialect import Dialect, choose_dialect
 from dusknet.model.layers import LAYERS, OTHER_FORKS_LAYERS
 from dusknet.model.layers.base import (
@@ -129,12 +130,12 @@ class Network(nn.Module):
         progress = LossContext((x.shape[2], x.shape[3]), seen)
         held = self.layers_without_gradient()
         costs, kept = [], (wanted, len(self.layers) - 1)
-        outlets = ConcatFusion(self.layers, self.shapes, kept)
+        fusion = ConcatFusion(self.layers, self._readers, kept)
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
             if truth is None or not isinstance(layer, LossLayer):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
-                    return outlets.call(index, layer, inputs)
+                    return fusion.call(index, layer, inputs)
             (logits,) = inputs
             costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, progress)))
             if index not in self._last_reader:
@@ -237,6 +238,10 @@ class Network(nn.Module):
                 if self._last_reader[source] == index and source not in keep:
                     del outputs[source]
         return [outputs[index] for index in keep]
+
+    @cached_property
+    def _readers(self) -> dict[int, Readers]:
+        return find_readers(self.layers, self.shapes)
 
 
 def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:

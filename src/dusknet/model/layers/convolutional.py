@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
 from dusknet.model.layers.base import BuildContext, StridedOptions, WeightsLayout
-from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions
+from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions, Writer
 from dusknet.ops.binary import binarize_inputs, binarize_weights
 from dusknet.ops.convolve import Geometry, convolve
 
@@ -57,8 +57,9 @@ class Convolutional(WeightedLayer):
         if o.share_index is not None:
             self._share_with(context.earlier[context.resolve("share_index", o.share_index)])
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.options.blurred(super().forward(binarize_inputs(x) if self.options.xnor else x))
+    def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
+        o = self.options
+        return o.blurred(super().forward(binarize_inputs(x) if o.xnor else x, writer))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         o = self.options

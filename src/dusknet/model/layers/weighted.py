@@ -1,6 +1,7 @@
 """The part that convolutional and connected layers share: weights, bias and batch norm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from dusknet.model.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
-from dusknet.ops.batch_norm import batch_norm
+from dusknet.ops.batch_norm import batch_norm, is_fused
+
+Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation], Tensor]
+"""A replacement for the fused `batch_norm` that writes to the destinations of concat fusion."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +31,13 @@ class Normalization(nn.Module):
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
 
-    def forward(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
-        rolling = self.mean, self.variance
-        return batch_norm(x, self.scale, bias, rolling, activation, self.training)
+    def forward(
+        self, x: Tensor, bias: Tensor, activation: Activation, writer: Writer | None = None
+    ) -> Tensor:
+        running = self.mean, self.variance
+        if writer is not None and is_fused(x, activation, self.training):
+            return writer(x, self.scale, bias, running, activation)
+        return batch_norm(x, self.scale, bias, running, activation, self.training)
 
     def stored(self) -> list[Tensor]:
         return [self.scale, self.mean, self.variance]
@@ -63,11 +71,11 @@ class WeightedLayer(Layer):
     def effective_weight(self) -> Tensor:
         return self.weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
         weight = self.effective_weight()
         if self.norm is None:
             return activate(self.linear(x, weight, self.bias), self.activation)
-        return self.norm(self.linear(x, weight, None), self.bias, self.activation)
+        return self.norm(self.linear(x, weight, None), self.bias, self.activation, writer=writer)
 
     def statistics(self) -> list[Tensor]:
         return self.norm.stored() if self.norm else []
