@@ -12,7 +12,7 @@ every_case = pytest.mark.parametrize("name", case_names("layers"))
 
 
 def test_no_case_drops_out_unnoticed():
-    counts = [len(case_names(kind)) for kind in ("layers", "training", "postprocess")]
+    counts = [len(case_names(group)) for group in ("layers", "training", "postprocess")]
     assert counts == [141, 68, 6]
 
 
@@ -56,7 +56,7 @@ def test_saving_keeps_every_float(recordings, name, tmp_path):
         read_weights, (case.folder / "net.weights", tmp_path / "saved.weights")
     )
     assert saved.seen == original.seen
-    if original.transposed:  # saved in today's layout
+    if original.transposed:  # A transposed file is saved in the current layout.
         again = case.network(tmp_path / "saved.weights")
         assert all(map(torch.equal, again.parameters(), net.parameters()))
     else:

@@ -1,4 +1,4 @@
-"""Trained models on real photos, against what Darknet printed."""
+"""Trained models on real photos, compared with what Darknet printed."""
 
 import io
 import json
@@ -44,9 +44,9 @@ def test_map_obeys_the_cfgs_letter_box(expected, run, device):
 
 
 def unmatched(objects, others, score_limit, box_limit):
-    """The objects, clear of the threshold, that have no twin among `others`."""
+    """Return the objects that score well above the threshold and have no match in `others`."""
 
-    def twins(a, b):
+    def is_match(a, b):
         boxes = zip(*(x["relative_coordinates"].values() for x in (a, b)), strict=True)
         return (
             a["name"] == b["name"]
@@ -55,7 +55,7 @@ def unmatched(objects, others, score_limit, box_limit):
         )
 
     clear = (a for a in objects if a["confidence"] > THRESH + score_limit)
-    return [a for a in clear if not any(twins(a, b) for b in others)]
+    return [a for a in clear if not any(is_match(a, b) for b in others)]
 
 
 @pytest.mark.parametrize(("flag", "recording"), [("", "test"), ("-letter_box", "test-letterbox")])
@@ -83,18 +83,20 @@ def test_printed_boxes_are_darknets(expected, run):
 
 
 def test_a_classifiers_predictions(expected, run, device, monkeypatch):
-    def guesses(text):
+    def parse_scores(text):
         blocks = re.findall(r"(\S+): Predicted.*\n((?:.*: [\d.]+\n)+)", text)
         return {path: re.findall(r"(.*): ([\d.]+)", lines) for path, lines in blocks}
 
-    want = guesses((expected.parent / "tiny/predict.stdout.txt").read_text())
+    want = parse_scores((expected.parent / "tiny/predict.stdout.txt").read_text())
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(want)))
     model = "models/imagenet1k.data models/tiny.cfg models/tiny.weights"
-    got = guesses(run(f"classifier predict {model} -t 20 -device {device} -precision fp32").out)
+    got = parse_scores(
+        run(f"classifier predict {model} -t 20 -device {device} -precision fp32").out
+    )
     assert len(want) == 44 and got.keys() == want.keys()
     for path, theirs in want.items():
-        ours = dict(reversed(got[path]))  # two classes share a name
-        limit = 1e-4 if path.endswith(".png") else 0.03  # JPEG decoders differ
+        ours = dict(reversed(got[path]))  # Two classes share a name, so keep the higher score.
+        limit = 1e-4 if path.endswith(".png") else 0.03  # JPEG decoders differ by a few levels.
         assert got[path][0][0] == theirs[0][0], path
         assert all(abs(float(ours[n]) - float(p)) <= limit for n, p in dict(theirs[::-1]).items())
 

@@ -14,14 +14,14 @@ from dusknet.training.schedule import compute_learning_rate
 every_case = pytest.mark.parametrize("name", case_names("training"))
 
 
-def stored(net):
+def copy_weights(net):
     return [
         t.detach().cpu().double() for layer in net.layers for t in layer.stored(WeightsLayout())
     ]
 
 
 def train(case, device, precision):
-    """The trained network, and the worst error of the three costs."""
+    """Train for three steps. Return the network and the largest error in the costs."""
     net = case.network().to(device)
     trainer = Trainer(net, precision=precision)
     errors = []
@@ -39,18 +39,18 @@ def test_three_steps(recordings, name, any_path):
     after = case.network("after.weights")
     assert cost_error <= case.tolerance
     assert net.seen == after.seen
-    for got, want, before in zip(stored(net), stored(after), stored(case.network()), strict=True):
+    for got, want, before in zip(*map(copy_weights, (net, after, case.network())), strict=True):
         assert (got - want).abs().max() <= case.tolerance * (want - before).abs().max() + 1e-6
 
 
 @pytest.mark.gpu
 @every_case
 def test_half_precision_tracks(recordings, name):
-    """These networks are so small that one value rounding across leaky's kink moves 8 %."""
+    """The bound is loose: in such small networks, one sign flip at a leaky ReLU is an 8 % error."""
     case = Case(recordings / "training" / name)
     net, cost_error = train(case, "cuda", "fp16")
     got, want, before = (
-        torch.cat([tensor.flatten() for tensor in stored(one)])
+        torch.cat([tensor.flatten() for tensor in copy_weights(one)])
         for one in (net, case.network("after.weights"), case.network())
     )
     assert cost_error <= 0.01
@@ -67,14 +67,15 @@ def test_first_delta(recordings, name, any_path):
     parts = (case.arrays[key].to(any_path).split(size) for key in ("input_0", "truth_0"))
     for images, truth in zip(*parts, strict=True):
         net.seen += size
-        progress = LossContext(images.shape[2:], torch.tensor(net.seen, device=any_path))
+        context = LossContext(images.shape[2:], torch.tensor(net.seen, device=any_path))
         with torch.no_grad(), compute_on(any_path):
             outputs = net.layer_outputs(images)
             for i in losses:
-                deltas[i].append(net.layers[i].delta(outputs[i - 1], truth, progress)[0])
+                deltas[i].append(net.layers[i].delta(outputs[i - 1], truth, context)[0])
 
     last = net.layers[losses[-1]]
-    scale = last.options.scale if last.section.name == "cost" else 1  # recorded before scaling
+    # The delta of a [cost] layer was recorded before its `scale` was applied.
+    scale = last.options.scale if last.section.name == "cost" else 1
     assert error(torch.cat(deltas[losses[-1]]) / scale, case.arrays["delta"]) <= case.tolerance
     for i in net.heads:
         if f"delta_{i}" in case.arrays:

@@ -17,7 +17,7 @@ from dusknet.model.weights_io import count_floats
 
 def entries(having=None):
     if not os.environ.get("DUSKNET_TEST_DATA"):
-        return [pytest.param(None, None, id="zoo")]  # skipped by the fixture, with its reason
+        return [pytest.param(None, None, id="zoo")]  # The `zoo` fixture skips this case.
     zoo = Path(os.environ["DUSKNET_TEST_DATA"], "conformance/zoo")
     return [
         pytest.param(name, entry, id=name)
@@ -32,11 +32,11 @@ def test_no_entry_drops_out_unnoticed(zoo):
 
 @pytest.mark.parametrize(("name", "entry"), entries())
 def test_shapes_and_file_size(zoo, name, entry, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, *_: self)  # gigabytes, unused
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, *_: self)  # Random weights are slow.
     net = dusknet.Network.from_cfg(name)
-    for index, (kind, *want) in enumerate(entry["layers"]):
+    for index, (section, *want) in enumerate(entry["layers"]):
         shape = net.shapes[index]
-        assert (list(shape) if len(want) == 3 else [math.prod(shape)]) == want, (index, kind)
+        assert (list(shape) if len(want) == 3 else [math.prod(shape)]) == want, (index, section)
     assert 20 + 4 * count_floats(net.layers, WeightsLayout())[-1] == entry["weights_bytes"]
 
 
@@ -66,6 +66,6 @@ def test_half_precision_is_as_close_as_pytorchs(zoo_model, monkeypatch, name):
     cfg, weights, x = zoo_model(f"alexeyab/{name}.cfg")
     exact, tuned = (dusknet.load(cfg, weights, precision=each)(x) for each in ("fp32", "fp16"))
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
-    plain = dusknet.load(cfg, weights)(x)
-    ours, theirs = (max(map(error, outputs, exact)) for outputs in (tuned, plain))
+    pytorch = dusknet.load(cfg, weights)(x)
+    ours, theirs = (max(map(error, outputs, exact)) for outputs in (tuned, pytorch))
     assert ours < 2 * theirs + 1e-3

@@ -1,4 +1,4 @@
-"""Machines with an old GPU or with several, faked."""
+"""Choosing a device on fake machines that have an old GPU or several GPUs."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -77,7 +77,7 @@ def test_timing_captures_and_records_on_the_gpu_that_works(monkeypatch):
         return Mock(), None
 
     event = SimpleNamespace(record=note_device, synchronize=Mock(), elapsed_time=lambda _: 1.0)
-    monkeypatch.setattr(devices, "capture", note_device)
+    monkeypatch.setattr(devices, "capture_graph", note_device)
     monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
     devices.time_on_device(note_device, SECOND, 1)
     assert used == {1} and gpus.current == 0
@@ -91,7 +91,7 @@ def test_nightmare_computes_on_its_gpu_in_exact_fp32(project, run, monkeypatch):
         yield image
 
     monkeypatch.setattr("dusknet.model.network.Network.to", lambda net, _: net)
-    monkeypatch.setattr("dusknet.cli.generate.as_input", lambda *_: torch.zeros(1, 3, 8, 8))
-    monkeypatch.setattr("dusknet.cli.generate.exciting", dream)
+    monkeypatch.setattr("dusknet.cli.generate.to_input", lambda *_: torch.zeros(1, 3, 8, 8))
+    monkeypatch.setattr("dusknet.cli.generate.amplify_features", dream)
     assert run("nightmare net.cfg net.weights images/0.png 2 -i 1").code == 0
     assert states == [(1, "ieee")]

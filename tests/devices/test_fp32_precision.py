@@ -16,7 +16,7 @@ from dusknet.devices import compute_on
 HOST_PROGRAM = """
 import contextlib, os, sys, torch
 from torch import backends
-from dusknet.devices import computing_on
+from dusknet.devices import compute_on
 
 torch.cuda.device = contextlib.nullcontext
 OPERATIONS = {
@@ -26,16 +26,16 @@ OPERATIONS = {
 
 def read_settings():
     # Changing the generic setting shows which of the others follow it.
-    original, found = backends.fp32_precision, []
+    original, values = backends.fp32_precision, []
     for generic in "none", "ieee", "tf32", original:
         backends.fp32_precision = generic
         owners = backends.cudnn, backends.mkldnn, *OPERATIONS["cuda"], *OPERATIONS["cpu"]
-        found.append([each.fp32_precision for each in (*owners, backends.cudnn.rnn)])
+        values.append([each.fp32_precision for each in (*owners, backends.cudnn.rnn)])
         with contextlib.suppress(RuntimeError):
-            found.append(backends.cudnn.allow_tf32)
+            values.append(backends.cudnn.allow_tf32)
         with contextlib.suppress(RuntimeError):
-            found.append(torch.get_float32_matmul_precision())
-    return found
+            values.append(torch.get_float32_matmul_precision())
+    return values
 
 for setting in sys.argv[1:]:
     if os.fork():
@@ -43,8 +43,8 @@ for setting in sys.argv[1:]:
         continue
     exec(setting)
     before = read_settings()
-    for kind, operations in OPERATIONS.items():
-        with computing_on(torch.device(kind)):
+    for device_type, operations in OPERATIONS.items():
+        with compute_on(torch.device(device_type)):
             assert {each.fp32_precision for each in operations} <= {"ieee", "none"}
         assert read_settings() == before
     os._exit(0)

@@ -10,20 +10,20 @@ LEFT, RIGHT, ELSEWHERE = (0.2, 0.5, 0.2, 0.2), (0.8, 0.5, 0.2, 0.2), (0.5, 0.1, 
 TRUTH = np.array([[*LEFT, 0], [*RIGHT, 0]], np.float32)
 
 
-def found(*boxes):
-    """Detections of class 0, scoring 0.9, 0.6, 0.3, ..."""
+def make_boxes(*boxes):
+    """Make detections of class 0, with the scores 0.9, 0.6, 0.3 and so on."""
     rank = np.arange(len(boxes))
     return Boxes(np.float32(boxes).reshape(-1, 4), 0.9 - 0.3 * rank, 0 * rank, rank, (9, 9))
 
 
 def report(detections, difficult=NO_BOXES, **options):
-    tally = MapAccumulator(["seen", "absent"], MapOptions(**options))
-    tally.add(detections, TRUTH, difficult)
-    return tally.report()
+    accumulator = MapAccumulator(["seen", "absent"], MapOptions(**options))
+    accumulator.add(detections, TRUTH, difficult)
+    return accumulator.report()
 
 
 def test_a_second_detection_of_a_truth_is_false():
-    result = report(found(LEFT, LEFT, RIGHT))
+    result = report(make_boxes(LEFT, LEFT, RIGHT))
     assert result.average_precisions == pytest.approx([(1 + 2 / 3) / 2, 0])
     assert result.value == pytest.approx((1 + 2 / 3) / 4)
     assert (result.true_positives, result.false_positives) == ([2, 0], [1, 0])
@@ -31,28 +31,26 @@ def test_a_second_detection_of_a_truth_is_false():
 
 
 def test_thresh_moves_only_the_counts():
-    low, high = (report(found(LEFT, ELSEWHERE, RIGHT), thresh=t) for t in (0.25, 0.7))
-    assert low.value == high.value and (high.true_positives, high.false_positives) == (
-        [1, 0],
-        [0, 0],
-    )
+    low, high = (report(make_boxes(LEFT, ELSEWHERE, RIGHT), thresh=t) for t in (0.25, 0.7))
+    assert low.value == high.value
+    assert (high.true_positives, high.false_positives) == ([1, 0], [0, 0])
 
 
 def test_sampled_recalls():
-    assert report(found(LEFT), points=11).average_precisions[0] == pytest.approx(6 / 11)
+    assert report(make_boxes(LEFT), points=11).average_precisions[0] == pytest.approx(6 / 11)
 
 
-def test_a_difficult_box_excuses_a_detection():
+def test_a_detection_of_a_difficult_box_is_ignored():
     difficult = np.array([[*ELSEWHERE, 0]], np.float32)
-    assert report(found(ELSEWHERE, LEFT, RIGHT), difficult).average_precisions[0] == 1
+    assert report(make_boxes(ELSEWHERE, LEFT, RIGHT), difficult).average_precisions[0] == 1
 
 
 def test_no_detections():
-    assert report(found()).value == 0
+    assert report(make_boxes()).value == 0
 
 
 def test_recall():
-    recall = Recall().plus(found(LEFT, ELSEWHERE), TRUTH).plus(found(), TRUTH)
+    recall = Recall().plus(make_boxes(LEFT, ELSEWHERE), TRUTH).plus(make_boxes(), TRUTH)
     assert recall == Recall(2, 2, 4, 1, pytest.approx(1))
 
 

@@ -1,4 +1,4 @@
-"""Training with routes and shortcuts in batch norm's kernel, against the layers one by one."""
+"""Concat fusion in training, compared with running the layers one by one."""
 
 import pickle
 import weakref
@@ -15,34 +15,34 @@ from torch.utils.checkpoint import checkpoint
 from dusknet import DusknetError
 
 CONV = "[convolutional] batch_normalize=1 size=3 pad=1 activation=swish filters={}".format
-JOIN = "[route] layers={}".format
+ROUTE = "[route] layers={}".format
 HALF = "[route] layers=-1 groups=2 group_id=1"
 ADD = "[shortcut] from={}".format
-# Each network, and how many of its layers still concatenate or add.
+# Each entry has a network's sections, and the number of concats and additions left unfused.
 NETWORKS = {
-    "csp": ([CONV(8), HALF, CONV(4), CONV(4), JOIN("-1,-2"), CONV(8), JOIN("0,-1"), CONV(3)], 0),
+    "csp": ([CONV(8), HALF, CONV(4), CONV(4), ROUTE("-1,-2"), CONV(8), ROUTE("0,-1"), CONV(3)], 0),
     "residual": ([CONV(8), CONV(4), CONV(8), ADD(-3), CONV(8), ADD(-2), CONV(3)], 0),
-    "aliases": ([CONV(5), JOIN(0), CONV(3), JOIN("1,2,0"), CONV(3)], 0),
-    "a part of PyTorch's": ([CONV(4), "[maxpool] size=3 stride=1", JOIN("0,1"), CONV(3)], 0),
+    "aliases": ([CONV(5), ROUTE(0), CONV(3), ROUTE("1,2,0"), CONV(3)], 0),
+    "a part from a maxpool": ([CONV(4), "[maxpool] size=3 stride=1", ROUTE("0,1"), CONV(3)], 0),
     "a group alone": ([CONV(4), HALF, CONV(3)], 0),
-    "a join last": ([CONV(4), CONV(4), JOIN("0,1")], 0),
-    "groups joined": ([CONV(4), CONV(4), JOIN("0,1") + " groups=2", CONV(3)], 1),
-    "read again": ([CONV(4), CONV(4), ADD(0), JOIN("1,2"), CONV(3)], 1),
+    "a concat last": ([CONV(4), CONV(4), ROUTE("0,1")], 0),
+    "a concat of groups": ([CONV(4), CONV(4), ROUTE("0,1") + " groups=2", CONV(3)], 1),
+    "read again": ([CONV(4), CONV(4), ADD(0), ROUTE("1,2"), CONV(3)], 1),
     "added to itself": ([CONV(4), ADD(-1), CONV(3)], 1),
     "scaled": ([CONV(4), CONV(4), ADD(0) + " beta=2", CONV(3)], 1),
     "narrower": ([CONV(3), CONV(4), ADD(0), CONV(3)], 1),
-    "an activation of PyTorch's": ([CONV(4), CONV(4) + " activation=elu", ADD(0), CONV(3)], 1),
+    "an unfused activation": ([CONV(4), CONV(4) + " activation=elu", ADD(0), CONV(3)], 1),
 }
 
 
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.on_maps = Counter()
+        self.counts = Counter()
 
     def __torch_dispatch__(self, function, _, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
-        self.on_maps[function.overloadpacket.__name__] += getattr(result, "ndim", 0) == 4
+        self.counts[function.overloadpacket.__name__] += getattr(result, "ndim", 0) == 4
         return result
 
 
@@ -64,7 +64,7 @@ def test_outputs_and_gradients(tmp_path, triton_device, name):
     (want,) = net.cpu().double()(x.double())
     wanted = torch.autograd.grad(want, list(net.parameters()), dy.cpu().double())
     assert all(error(*pair) < 1e-4 for pair in zip((got, *gradients), (want, *wanted), strict=True))
-    assert calls.on_maps["cat"] + calls.on_maps["add"] == left
+    assert calls.counts["cat"] + calls.counts["add"] == left
 
 
 def test_a_wanted_layer_gives_its_own_output(tmp_path, triton_device):
@@ -74,17 +74,17 @@ def test_a_wanted_layer_gives_its_own_output(tmp_path, triton_device):
 
 
 def test_parts_of_different_sizes_get_the_routes_error(tmp_path, triton_device):
-    sections = CONV(4), CONV(4) + " stride=2", "[upsample]", CONV(4), JOIN("0,3")
+    sections = CONV(4), CONV(4) + " stride=2", "[upsample]", CONV(4), ROUTE("0,3")
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 5, 6)
     with pytest.raises(DusknetError, match="cannot join"):
         net.loss_and_output(x.to(triton_device), None, None, 4)
 
 
-def test_large_outputs_are_computed_again_and_not_kept(tmp_path, triton_device, monkeypatch):
+def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, monkeypatch):
     sections = NETWORKS["csp"][0]
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 4, 6)
     inputs = []
-    for index in 2, 3:  # a group, and a whole output
+    for index in 2, 3:  # Layer 2 reads a channel group, and layer 3 a whole output.
         net.layers[index].register_forward_pre_hook(lambda _, xs: inputs.append(weakref.ref(xs[0])))
 
     def kept_and_gradients():
@@ -121,9 +121,11 @@ def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_de
     monkeypatch.setattr("dusknet.model.concat_fusion._BYTES_WORTH_RECOMPUTING", 0)
     net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
     given = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 1
-    plain = net.loss_and_output(*given)[1]
-    saving = checkpoint(net.loss_and_output, *given, use_reentrant=False)[1]
-    got, want = (torch.autograd.grad(y.sum(), net.layers[0].weight)[0] for y in (saving, plain))
+    direct = net.loss_and_output(*given)[1]
+    checkpointed = checkpoint(net.loss_and_output, *given, use_reentrant=False)[1]
+    got, want = (
+        torch.autograd.grad(y.sum(), net.layers[0].weight)[0] for y in (checkpointed, direct)
+    )
     assert error(got, want) < 1e-3
 
     stale = net.loss_and_output(*given)[1]

@@ -1,4 +1,4 @@
-"""Telling the forks apart by their files."""
+"""Inferring from a cfg and its weights which fork of Darknet wrote them."""
 
 from copy import deepcopy
 
@@ -25,7 +25,7 @@ def test_the_cfg_or_the_header_tells_the_gates_order(recordings, caplog, name, d
     assert len(caplog.messages) == bool(dialect)
 
 
-def test_where_nothing_tells_the_default_is_announced_once(recordings, caplog):
+def test_an_assumed_gate_order_is_warned_of_once(recordings, caplog):
     folder = recordings / "layers/lstm_pjreddie"
     for _ in range(2):
         Network.from_cfg(folder / "net.cfg").load_weights(folder / "net.weights")
@@ -42,7 +42,7 @@ def test_what_either_dialect_saves_it_loads(tmp_path, caplog, dialect):
     assert all(map(torch.equal, saved.parameters(), loaded.parameters())) and not caplog.messages
 
 
-def test_a_guess_is_not_written_down_as_certain(recordings, run, tmp_path):
+def test_a_guessed_gate_order_keeps_the_ambiguous_header(recordings, run, tmp_path):
     cfg, weights = (
         recordings / "layers/lstm_pjreddie" / f"net.{end}" for end in ("cfg", "weights")
     )
@@ -50,7 +50,7 @@ def test_a_guess_is_not_written_down_as_certain(recordings, run, tmp_path):
     assert (tmp_path / "mean").read_bytes() == weights.read_bytes()
 
 
-def test_the_size_tells_a_batchnorm_without_bias(tmp_path):
+def test_a_batchnorm_without_bias_is_inferred_from_the_file_size(tmp_path):
     net = network_from(tmp_path, cfg_text("[net] inputs=1", "[batchnorm]")).eval()
     scale_mean_variance = np.array([6, 1, 4], np.float32)
     write_weights(tmp_path / "a", Weights(scale_mean_variance, 0, surely_alexeyabs=False))

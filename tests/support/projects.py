@@ -49,15 +49,15 @@ classes=2
 
 
 def write_tiny_project(folder, images=6):
-    """Each image is black but for one box: red for class 0 and green for class 1."""
+    """Write a detector and black images with one box each: red for class 0, green for class 1."""
     (folder / "images").mkdir()
     rng = np.random.default_rng(0)
     for number in range(images):
         pixels = np.zeros((60, 80, 3), np.uint8)
-        left, top, kind = rng.integers(5, 45), rng.integers(5, 30), number % 2
-        pixels[top : top + 24, left : left + 28, kind] = 255
+        left, top, class_id = rng.integers(5, 45), rng.integers(5, 30), number % 2
+        pixels[top : top + 24, left : left + 28, class_id] = 255
         Image.fromarray(pixels).save(folder / f"images/{number}.png")
-        box = f"{kind} {(left + 14) / 80} {(top + 12) / 60} {28 / 80} {24 / 60}\n"
+        box = f"{class_id} {(left + 14) / 80} {(top + 12) / 60} {28 / 80} {24 / 60}\n"
         (folder / f"images/{number}.txt").write_text(box)
     (folder / "list.txt").write_text("".join(f"images/{n}.png\n" for n in range(images)))
     (folder / "obj.names").write_text("red\ngreen\n")
@@ -67,7 +67,7 @@ def write_tiny_project(folder, images=6):
 
 
 def cfg_text(*sections):
-    """From one line a section. Of two equal keys the last counts, so a constant can be amended."""
+    """Make a cfg from one string for each section. A repeated key overrides the earlier one."""
     text = ""
     for name, *pairs in map(str.split, sections):
         options = dict(pair.split("=") for pair in pairs)
@@ -76,7 +76,7 @@ def cfg_text(*sections):
 
 
 def write_classifier_project(folder):
-    """Noisy images of three colours, each in a folder named for it."""
+    """Write a classifier and noisy images of three colours, in a folder for each colour."""
     rng, paths = np.random.default_rng(0), []
     for number in range(12):
         paths.append(f"classification/{COLOURS[number % 3]}/{number}.png")

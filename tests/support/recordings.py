@@ -15,12 +15,12 @@ ARCHIVE = Path(__file__).parents[1] / "conformance" / "recordings.tar.xz"
 
 
 @cache
-def case_names(kind):
+def case_names(group):
     with tarfile.open(ARCHIVE) as archive:
         return [
             Path(member.name).parent.name
             for member in archive
-            if re.fullmatch(f"{kind}/.*/net.cfg", member.name)
+            if re.fullmatch(f"{group}/.*/net.cfg", member.name)
         ]
 
 
@@ -39,6 +39,6 @@ class Case:
 
 
 def error(got, want):
-    """The largest difference, relative to the largest wanted value."""
+    """Return the largest difference, relative to the largest wanted value."""
     got, want = (torch.as_tensor(x).detach().cpu().double() for x in (got, want))
     return float((got.reshape(want.shape) - want).abs().max() / want.abs().max().clamp(min=1e-30))

@@ -1,4 +1,4 @@
-"""The layers that have no recorded training run, against finite differences."""
+"""Gradients of the layers that have no recorded training run, checked by finite differences."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_gradients(tmp_path, layers):
     parameters = {name: p + torch.rand_like(p) / 9 for name, p in net.named_parameters()}
 
     def forward(x, *values):
-        torch.manual_seed(1)  # [crop] draws the same each time
+        torch.manual_seed(1)  # [crop] must draw the same random numbers in every call.
         return functional_call(net, dict(zip(parameters, values, strict=True)), x)[0]
 
     x = torch.rand(6, 4, 4, 4, dtype=torch.float64, requires_grad=True)

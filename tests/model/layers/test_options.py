@@ -10,7 +10,7 @@ from dusknet.model.layers.base import MASKED
 NET = "[net] width=4 height=4 channels=3"
 
 
-def made(folder, *sections):
+def build(folder, *sections):
     return network_from(folder, cfg_text(*sections))
 
 
@@ -20,29 +20,29 @@ def delta(net, x, truth):
 
 
 def test_cost_drops_deltas_below_its_threshold(tmp_path):
-    net = made(tmp_path, "[net] inputs=2", "[cost] thresh=1")
+    net = build(tmp_path, "[net] inputs=2", "[cost] thresh=1")
     got = delta(net, torch.zeros(1, 2, 1, 1), torch.tensor([[0.4, -0.6]]))
     torch.testing.assert_close(got, torch.tensor([[0, -0.6]]))
 
 
-def test_a_tree_trains_the_families_on_the_true_path(tmp_path):
+def test_a_tree_trains_the_sibling_groups_on_the_true_path(tmp_path):
     (tmp_path / "a.tree").write_text("a -1\nb -1\nc 0\nd 0\ne 1\nf 1\n")
-    net = made(tmp_path, "[net] inputs=6", "[softmax] tree=a.tree")
+    net = build(tmp_path, "[net] inputs=6", "[softmax] tree=a.tree")
     truth = net.layers[0].tree.conditional_truth(torch.eye(6)[3:4])
     assert truth.tolist() == [[1, 0, 0, 1, MASKED, MASKED]]
     assert delta(net, torch.zeros(1, 6, 1, 1), truth).tolist() == [[0.5, -0.5, -0.5, 0.5, 0, 0]]
 
 
 def test_a_training_crop_stays_inside_and_flips_half(tmp_path):
-    net = made(tmp_path, NET, "[crop] crop_width=2 crop_height=4 flip=1 noadjust=1")
+    net = build(tmp_path, NET, "[crop] crop_width=2 crop_height=4 flip=1 noadjust=1")
     (y,) = net(torch.arange(4.0).expand(200, 3, 4, 4))
     rise = y[:, 0, 0, 1] - y[:, 0, 0, 0]
     torch.testing.assert_close(rise.abs(), torch.ones(200))
     assert 70 < (rise > 0).sum() < 130 and y.min() < 0.1 and y.max() > 2.9
 
 
-def test_reorg3d_reversed_undoes_it(tmp_path):
-    net = made(tmp_path, NET, "[reorg3d] stride=2", "[reorg3d] stride=2 reverse=1")
+def test_reverse_undoes_reorg3d(tmp_path):
+    net = build(tmp_path, NET, "[reorg3d] stride=2", "[reorg3d] stride=2 reverse=1")
     assert torch.equal(net(x := torch.rand(2, 3, 4, 4))[0], x)
 
 
@@ -58,4 +58,4 @@ def test_reorg3d_reversed_undoes_it(tmp_path):
 )
 def test_what_cannot_be_built_is_refused(tmp_path, section, cause):
     with pytest.raises(DusknetError, match=rf"made.cfg:\d+: .*{cause}"):
-        made(tmp_path, NET, section)
+        build(tmp_path, NET, section)

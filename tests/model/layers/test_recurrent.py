@@ -4,13 +4,14 @@ from support.projects import TINY_CFG, cfg_text, network_from
 
 import dusknet
 from dusknet import DusknetError
+from dusknet.model.layers.base import WeightsLayout
 
 NET = "[net] width=3 height=3 channels=4 time_steps=4"
 CELLS = ["[rnn] output=2", "[gru] output=2", "[lstm] output=2", "[conv_lstm] output=2 pad=1"]
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_remembering_goes_on_where_the_last_call_ended(tmp_path, cell):
+def test_a_stateful_layer_continues_from_the_last_call(tmp_path, cell):
     net, x = network_from(tmp_path, cfg_text(NET, cell)).eval(), torch.rand(8, 4, 3, 3)
     (whole,) = net(x)
     net.set_time_steps(2, remembering=True)
@@ -30,7 +31,7 @@ def test_each_group_of_a_grouped_cell_reads_its_own_weights(tmp_path):
     cell = "[conv_lstm] size=1 peephole=1 output={} groups={}".format
     whole, x = network_from(tmp_path, cfg_text(NET, cell(4, 2))), torch.rand(4, 4, 3, 3)
     half = network_from(tmp_path, cfg_text(f"{NET} channels=2", cell(2, 1)))
-    layout = dusknet.layers.base.Layout()
+    layout = WeightsLayout()
     for ours, both in zip(*(n.layers[0].stored(layout) for n in (half, whole)), strict=True):
         ours.data.copy_(both.reshape(2, -1)[1].view(ours.shape))
     torch.testing.assert_close(half(x[:, 2:])[0], whole(x)[0][:, 2:])
@@ -42,8 +43,6 @@ def test_a_recurrent_detector_takes_still_images(project, run):
     assert run("detector train obj.data net.cfg -map").code == 0
     (project / "net.cfg").write_text(cfg.replace("[net]", "[net]\ntime_steps=2"))
     model = dusknet.load("net.cfg", "backup/net_final.weights", device="cpu")
-    alone, (_, second) = (
-        model.detect("images/1.png", 0),
-        model.detect(["images/0.png", "images/1.png"], 0),
-    )
+    alone = model.detect("images/1.png", 0)
+    _, second = model.detect(["images/0.png", "images/1.png"], 0)
     assert alone[0].confidence == pytest.approx(second[0].confidence, abs=1e-5)

@@ -12,7 +12,7 @@ CONV = "[convolutional] filters=6"
 REGION, YOLO = "[region] classes=1", "[yolo] classes=1"
 
 
-def made(folder, *sections, **options):
+def build(folder, *sections, **options):
     return network_from(folder, cfg_text(*sections), **options)
 
 
@@ -33,10 +33,10 @@ def line_of(folder, pair):
 )
 def test_an_option_that_changes_inference_is_refused_on_loading(tmp_path, caplog, section):
     with pytest.raises(DusknetError) as caught:
-        made(tmp_path, NET, CONV, section)
+        build(tmp_path, NET, CONV, section)
     pair = section.split()[-1]
     assert f"made.cfg:{line_of(tmp_path, pair)}: {pair} is not supported" in str(caught.value)
-    made(tmp_path, NET, CONV, f"{section} {pair.split('=')[0]}=0")
+    build(tmp_path, NET, CONV, f"{section} {pair.split('=')[0]}=0")
     assert not caplog.text
 
 
@@ -69,8 +69,8 @@ def test_an_option_that_changes_inference_is_refused_on_loading(tmp_path, caplog
         [f"{NET} subdivisions=2", f"{CONV} cbn=1"],
     ],
 )
-def test_an_option_that_changes_training_is_refused_there_alone(tmp_path, caplog, sections):
-    net = made(tmp_path, *sections)
+def test_an_option_that_changes_training_is_refused_only_in_training(tmp_path, caplog, sections):
+    net = build(tmp_path, *sections)
     assert net.eval()(torch.rand(1, 3, 4, 4))[0].isfinite().all() and not caplog.text
     with pytest.raises(DusknetError, match=r"made.cfg:\d+: .* not supported in training"):
         dusknet.Trainer(net)
@@ -97,14 +97,14 @@ def test_sequences_of_frames_are_refused_in_training(project, run):
 
 
 def test_cbn_implies_batch_norm(tmp_path):
-    plain = made(tmp_path, NET, f"{CONV} batch_normalize=1", "[cost]")
-    plain.layers[0].norm.mean.uniform_()
-    plain.save_weights(tmp_path / "a.weights")
-    net = made(tmp_path, NET, f"{CONV} cbn=1", "[cost]")
+    reference = build(tmp_path, NET, f"{CONV} batch_normalize=1", "[cost]")
+    reference.layers[0].norm.mean.uniform_()
+    reference.save_weights(tmp_path / "a.weights")
+    net = build(tmp_path, NET, f"{CONV} cbn=1", "[cost]")
     net.load_weights(tmp_path / "a.weights")
     x, truth = torch.rand(2, 3, 4, 4), torch.rand(2, 96)
-    assert torch.equal(net.eval()(x)[0], plain.eval()(x)[0])
-    assert dusknet.Trainer(net).step(x, truth) == dusknet.Trainer(plain).step(x, truth)
+    assert torch.equal(net.eval()(x)[0], reference.eval()(x)[0])
+    assert dusknet.Trainer(net).step(x, truth) == dusknet.Trainer(reference).step(x, truth)
 
 
 @pytest.mark.parametrize(
@@ -117,22 +117,22 @@ def test_cbn_implies_batch_norm(tmp_path):
         ("mixup=1 cutmix=1", (0, 1, 0)),
     ],
 )
-def test_mixup_numbers_darknets_ways_of_mixing(tmp_path, options, mixup_cutmix_mosaic):
-    settings = made(tmp_path, f"{NET} {options}", CONV).settings
+def test_mixup_modes_set_the_augmentation_flags(tmp_path, options, mixup_cutmix_mosaic):
+    settings = build(tmp_path, f"{NET} {options}", CONV).settings
     assert (settings.mixup, settings.cutmix, settings.mosaic) == mixup_cutmix_mosaic
 
 
 def test_crop_ratios_set_the_crop_range(tmp_path):
-    net = made(tmp_path, f"{NET} min_crop=5 min_ratio=1.5 max_ratio=3", CONV)
+    net = build(tmp_path, f"{NET} min_crop=5 min_ratio=1.5 max_ratio=3", CONV)
     assert net.settings.crop_range == (6, 12)
 
 
 @pytest.mark.parametrize(("dialect", "dropped"), [("alexeyab", 0.2), ("pjreddie", 0.5)])
 def test_the_default_dropout_follows_the_dialect(tmp_path, dialect, dropped):
-    (y,) = made(tmp_path, NET, "[dropout]", dialect=dialect)(torch.ones(100, 3, 4, 4))
+    (y,) = build(tmp_path, NET, "[dropout]", dialect=dialect)(torch.ones(100, 3, 4, 4))
     assert (y == 0).float().mean() == pytest.approx(dropped, abs=0.05)
 
 
 def test_a_key_that_darknet_does_not_read_there_only_warns(tmp_path, caplog):
-    dusknet.Trainer(made(tmp_path, NET, "[crnn] pad=1 coordconv=1 sway=1", "[cost]"))
+    dusknet.Trainer(build(tmp_path, NET, "[crnn] pad=1 coordconv=1 sway=1", "[cost]"))
     assert "the option coordconv is not supported and has no effect" in caplog.text
