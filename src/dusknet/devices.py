@@ -1,4 +1,4 @@
-"""Devices and precision, CUDA graph capture, copies to the host, and timing."""
+"""Choosing a device and a precision, CUDA graph capture, copies to the host, and timing."""
 
 import gc
 import os
@@ -21,13 +21,13 @@ DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CAPTURE_LOCK = RLock()
-"""Setting up work on a GPU waits for the whole device, which would break another's capture."""
-_WARM_UP = 3
-_IN_ONE_GRAPH = 20
+"""The lock that keeps GPU setup, which syncs the device, out of another thread's capture."""
+_WARM_UP_RUNS = 3
+_RUNS_PER_GRAPH = 20
 
 
 def choose_device(wanted: DeviceLike) -> torch.device:
-    """The named device, checked, or else the best one present. A number means that GPU."""
+    """Check and return the named device, or the best one present. A number is a GPU's index."""
     if wanted is None:
         wanted = find_best_device()
     try:
@@ -40,14 +40,14 @@ def choose_device(wanted: DeviceLike) -> torch.device:
         return device
     present = torch.get_device_module(device.type).device_count()
     if (device.index or 0) >= present:
-        raise DusknetError(f"there is no device {device}: PyTorch finds {present} of that kind")
+        raise DusknetError(f"there is no device {device}: PyTorch finds {present} of that type")
     if device.type == "cuda" and (reason := _explain_unusable_gpu(device.index)):
         raise DusknetError(reason)
-    return torch.empty(0, device=device).device  # fills in the index
+    return torch.empty(0, device=device).device  # A tensor's device has its index filled in.
 
 
 def find_best_device() -> torch.device:
-    """The current GPU, or else the first that PyTorch can run on, or else the CPU."""
+    """Return the current GPU, or else the first that PyTorch can run on, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("mps" if torch.mps.is_available() else "cpu")
     current = torch.cuda.current_device()
@@ -60,7 +60,7 @@ def find_best_device() -> torch.device:
 
 
 def _explain_unusable_gpu(index: int | None) -> str | None:
-    """Why the installed PyTorch cannot run on that GPU, or None if it can."""
+    """Say why the installed PyTorch cannot run on a GPU, or return None if it can."""
     capability, targets = torch.cuda.get_device_capability(index), torch.cuda.get_arch_list()
     if not targets or any(_runs_on(target, capability) for target in targets):
         return None
@@ -77,12 +77,12 @@ def _runs_on(target: str, capability: tuple[int, int]) -> bool:
     match = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)
     if not match:  # These rules are NVIDIA's, so they say nothing about a target such as gfx942.
         return True
-    kind, number, suffix = match.groups()
+    prefix, number, suffix = match.groups()
     built_for = divmod(int(number), 10)
     if suffix == "a":  # The code uses features that only this one architecture has.
         return built_for == capability
-    # The driver compiles plain PTX for any later GPU. Other code needs the same major version.
-    is_portable = kind == "compute" and not suffix
+    # The driver compiles generic PTX for any later GPU. Other code needs the same major version.
+    is_portable = prefix == "compute" and not suffix
     return built_for <= capability and (is_portable or built_for[0] == capability[0])
 
 
@@ -101,20 +101,20 @@ def describe_device(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def use_device(device: torch.device) -> AbstractContextManager[object]:
-    """Make `device` this thread's current one: kernels launch there, whatever their tensors say."""
+    """Make `device` current in this thread. Kernels launch there, wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager
 def compute_on(device: torch.device) -> Iterator[None]:
-    """`use_device`, with fp32 convolutions and matrix products kept from using TF32 or bf16."""
+    """Make `device` current, and keep fp32 convolutions and matmuls from using TF32 or bf16."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
     with use_device(device), _EXACT_FP32.require(backend):
         yield
 
 
 class _ExactFp32:
-    """Overrides PyTorch's `fp32_precision` settings for as long as any thread needs exact fp32.
+    """An override of PyTorch's `fp32_precision` settings while any thread needs exact fp32.
 
     The settings are global, so only the last thread to leave may restore them. They are read and
     written through `torch._C`: the `allow_tf32` flags raise once a program has used
@@ -145,8 +145,8 @@ class _ExactFp32:
         read = torch._C._get_fp32_precision_getter
         if {read(backend, "conv"), read(backend, "matmul")} <= {"ieee", "none"}:
             return
-        # A setting that was never made reads as its parent's, and writing that value back would
-        # stop it from following the parent. So parents go first, and children only if they differ.
+        # An unset key inherits its parent's value, and restoring that value would end the
+        # inheritance. So parents are overridden first, and children only if they still differ.
         for key in ("generic", "all"), (backend, "all"), (backend, "conv"), (backend, "matmul"):
             if (precision := read(*key)) != "ieee":
                 self._overridden.append((*key, precision))
@@ -159,17 +159,17 @@ _EXACT_FP32 = _ExactFp32()
 def capture_graph(
     work: Callable[[], Result], pool: Any = None, stream: torch.cuda.Stream | None = None
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Record work that has run before, without running it. Replays refill the result's tensors."""
+    """Capture warmed-up `work` without running it. Each replay refills the result's tensors."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
     # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
     recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
-    with CAPTURE_LOCK, _without_collecting(), recording:
+    with CAPTURE_LOCK, _pause_gc(), recording:
         return graph, work()
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The garbage may hold another graph, and freeing one breaks a capture."""
+def _pause_gc() -> Iterator[None]:
+    """Pause the garbage collector, because freeing another CUDA graph would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -179,59 +179,57 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def to_full_precision(x: torch.Tensor) -> torch.Tensor:
-    """At least fp32."""
+def to_full_precision(x: Tensor) -> Tensor:
+    """Convert fp16 and bf16 to fp32, and leave wider types as they are."""
     return x.float() if x.element_size() < 4 else x
 
 
 def get_raw_stream(device: torch.device) -> int:
-    """The handle of this thread's current stream, without the public call's microseconds."""
+    """Return the handle of this thread's current stream, faster than PyTorch's public call."""
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def time_on_host(work: Callable[[], object], device: torch.device, runs: int) -> float:
-    """As the host sees it: from the call until the device has finished."""
+    """Return the median seconds from calling `work` until the device has finished it."""
     synchronize = torch.get_device_module(device.type).synchronize
     seconds = []
     with use_device(device):  # `synchronize` waits for the current device.
-        for _ in range(_WARM_UP + runs):
+        for _ in range(_WARM_UP_RUNS + runs):
             start = perf_counter()
             work()
             synchronize()
             seconds.append(perf_counter() - start)
-    return median(seconds[_WARM_UP:])
+    return median(seconds[_WARM_UP_RUNS:])
 
 
 def time_on_device(work: Callable[[], object], device: torch.device, runs: int) -> float:
-    """On a GPU, without the host's share: the work is repeated inside a CUDA graph."""
+    """Return the median seconds of `work`. On a GPU, a CUDA graph removes the launch overhead."""
     if device.type != "cuda":
         return time_on_host(work, device, runs)
-    with use_device(device):  # The capture and the events use the current device.
-        return _time_in_graph(work, runs)
 
-
-def _time_in_graph(work: Callable[[], object], runs: int) -> float:
     def repeat() -> None:
-        for _ in range(_IN_ONE_GRAPH):
+        for _ in range(_RUNS_PER_GRAPH):
             work()
 
-    work()
-    with warnings.catch_warnings(action="ignore"):  # of an empty graph, where the work is a view
-        graph, _ = capture_graph(repeat)
-    seconds = []
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(runs):
-        graph.replay()  # keeps the device busy while the host queues the rest
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        seconds.append(start.elapsed_time(end) / 1000 / _IN_ONE_GRAPH)
+    with use_device(device):  # The capture and the events use the current device.
+        work()
+        # PyTorch warns of an empty graph if the work only makes a view.
+        with warnings.catch_warnings(action="ignore"):
+            graph, _ = capture_graph(repeat)
+        seconds = []
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(runs):
+            graph.replay()  # This replay keeps the GPU busy while the host queues the timed one.
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            seconds.append(start.elapsed_time(end) / 1000 / _RUNS_PER_GRAPH)
     return median(seconds)
 
 
 class HostCopy:
-    """Follows the work that is queued so far. On a stream of its own, it holds up no later work."""
+    """An asynchronous copy to the host. Given a side `stream`, it does not delay later kernels."""
 
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
         self._arrived = torch.cuda.Event(blocking=True) if tensor.is_cuda else None

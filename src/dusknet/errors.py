@@ -22,6 +22,6 @@ def add_location(cause: str, path: StrPath | None = None, line: int | None = Non
 
 
 def suggest_spelling(word: str, known: Iterable[str]) -> str:
-    """A suggestion to append to a message, or nothing when no known word is close."""
+    """Return a "did you mean" to append to a message, or "" if no known word is close."""
     close = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""

@@ -2,13 +2,10 @@
 
 CFG_BYTES = 4 << 20
 LAYERS = 10_000
-WEIGHTS = 2**31
-"""In a whole network."""
-LAYER_OUTPUTS = 2**31
-"""For one input."""
+WEIGHTS = 2**31  # The weights of a whole network.
+LAYER_OUTPUTS = 2**31  # The values that one layer outputs for one image.
 CHANNELS = 2**24
 ANCHORS = 1_000
 IMAGE_PIXELS = 170_000_000
-BOXES = 100_000
-"""In one image."""
+BOXES = 100_000  # The labelled boxes in one image.
 LABEL_BYTES = 16 << 20

@@ -9,13 +9,11 @@ from functools import cache
 from typing import Self
 
 log = logging.getLogger("dusknet")
-
-
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def replace_controls(text: str) -> str:
-    """Without the characters that a terminal would obey."""
+    """Replace the control characters that a terminal would act on."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -35,30 +33,30 @@ def warn_once(message: str) -> None:
 
 @cache
 def info_once(message: str) -> None:
-    """Of something that is no fault, such as a wait."""
+    """Log a notice that is not a warning, such as the reason for a wait, only the first time."""
     log.info(message)
 
 
 class WarningCounter:
-    """Shows the first few warnings of each kind and counts the rest, so that none is buried."""
+    """A log that shows the first few warnings of each category, and only counts the rest."""
 
     SHOWN = 5
 
     def __init__(self, of_this_process: bool = False) -> None:
-        """Of several processes, only the first is heard, except on what another alone has read."""
+        """Only rank 0 shows warnings by default. Set `all_ranks` if each rank reads a shard."""
         self._counts: Counter[str] = Counter()
         self._extra = {"of_this_process": of_this_process}
 
-    def warn(self, kind: str, message: str) -> None:
-        """`kind` is a plural that reads well after a number, such as "missing images"."""
-        self._counts[kind] += 1
-        level = logging.WARNING if self._counts[kind] <= self.SHOWN else logging.DEBUG
+    def warn(self, category: str, message: str) -> None:
+        """Log or count a warning. `category` is a plural noun, such as "missing images"."""
+        self._counts[category] += 1
+        level = logging.WARNING if self._counts[category] <= self.SHOWN else logging.DEBUG
         log.log(level, message, extra=self._extra)
 
     def summarize(self) -> None:
-        for kind, count in self._counts.items():
+        for category, count in self._counts.items():
             if count > self.SHOWN:
-                message = f"{count} {kind} in all; the first {self.SHOWN} are named above"
+                message = f"{count} {category} in all; the first {self.SHOWN} are named above"
                 log.warning(message, extra=self._extra | {"summary": True})
 
     def __enter__(self) -> Self:

@@ -1,1 +1,1 @@
-"""Scores of a detector, and of its anchors."""
+"""Metrics for detectors and classifiers, and anchor clustering."""

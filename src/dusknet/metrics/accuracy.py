@@ -1,6 +1,6 @@
 """A classifier's top-1 and top-k accuracy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 
@@ -8,29 +8,23 @@ from typing import Self
 class Accuracy:
     k: int
     images: int = 0
-    first: int = 0
-    """How many images had their class as the best guess."""
-    among_k: int = 0
+    top_1_hits: int = 0
+    top_k_hits: int = 0
 
-    def plus(self, guesses: list[int], truth: int) -> Self:
-        """`guesses` are the k best, in order."""
-        return replace(
-            self,
-            images=self.images + 1,
-            first=self.first + (guesses[0] == truth),
-            among_k=self.among_k + (truth in guesses),
-        )
+    def plus(self, top_classes: list[int], truth: int) -> Self:
+        """Return the counts with one more image, whose k best class ids are given best first."""
+        return self.merge(type(self)(self.k, 1, top_classes[0] == truth, truth in top_classes))
 
     def merge(self, other: Self) -> Self:
-        counts = self.images + other.images, self.first + other.first, self.among_k + other.among_k
-        return type(self)(self.k, *counts)
+        top_1, top_k = self.top_1_hits + other.top_1_hits, self.top_k_hits + other.top_k_hits
+        return type(self)(self.k, self.images + other.images, top_1, top_k)
 
     @property
     def value(self) -> float:
         """The top-1 accuracy, by which training chooses its best weights."""
-        return self.first / self.images
+        return self.top_1_hits / self.images
 
     @property
     def by_k(self) -> dict[int, float]:
         """The top-1 accuracy, and the top-k accuracy if k is more than 1."""
-        return {1: self.value, self.k: self.among_k / self.images}
+        return {1: self.value, self.k: self.top_k_hits / self.images}

@@ -1,4 +1,4 @@
-"""COCO's average precision, by pycocotools."""
+"""COCO's average precision, computed by pycocotools."""
 
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -21,14 +21,14 @@ class CocoAccumulator:
         self._truths: list[dict[str, Any]] = []
         self._detections: list[dict[str, Any]] = []
 
-    def add(self, found: Boxes, truth: Truth) -> None:
+    def add(self, boxes: Boxes, truth: Truth) -> None:
         self._images += 1
-        certain = np.ones(len(truth))
-        self._append(self._truths, found.image_size, truth[:, :4], truth[:, 4], certain)
-        self._append(self._detections, found.image_size, found.boxes, found.classes, found.scores)
+        ones = np.ones(len(truth))
+        self._append(self._truths, boxes.image_size, truth[:, :4], truth[:, 4], ones)
+        self._append(self._detections, boxes.image_size, boxes.boxes, boxes.classes, boxes.scores)
 
     def summary(self) -> str:
-        """The twelve lines that COCO's evaluation prints. The first is AP@[.5:.95]."""
+        """Return the twelve lines that COCO's evaluation prints. The first is AP@[.5:.95]."""
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
 
@@ -37,7 +37,7 @@ class CocoAccumulator:
             for each, annotations in zip(both, (self._truths, self._detections), strict=True):
                 each.dataset = {
                     "images": [{"id": number + 1} for number in range(self._images)],
-                    "categories": [{"id": kind} for kind in range(self._classes)],
+                    "categories": [{"id": class_id} for class_id in range(self._classes)],
                     "annotations": annotations,
                 }
                 each.createIndex()
@@ -58,9 +58,8 @@ class CocoAccumulator:
     ) -> None:
         centre, half = boxes[:, :2], boxes[:, 2:] / 2
         low, high = ((centre + sign * half).clip(0, 1) * size for sign in (-1, 1))
-        for box, kind, score in zip(
-            np.hstack([low, high - low]).tolist(), classes, scores, strict=True
-        ):
-            place = {"id": len(annotations) + 1, "image_id": self._images, "bbox": box}
-            rest = {"category_id": int(kind), "score": float(score), "iscrowd": 0}
-            annotations.append(place | rest | {"area": box[2] * box[3]})
+        pixel_boxes = np.hstack([low, high - low]).tolist()
+        for box, class_id, score in zip(pixel_boxes, classes, scores, strict=True):
+            ids = {"id": len(annotations) + 1, "image_id": self._images}
+            label = {"category_id": int(class_id), "score": float(score), "iscrowd": 0}
+            annotations.append(ids | label | {"bbox": box, "area": box[2] * box[3]})

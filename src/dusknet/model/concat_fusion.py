@@ -65,12 +65,12 @@ def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int,
 
 
 class ConcatFusion:
-    """One forward pass. A convolution that is not in `kept` may return its shortcut's sum."""
+    """One fused forward pass. A convolution that is not in `kept` may return a shortcut's sum."""
 
     def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
         self._table, self._kept = table, kept
         self._has_hooks = _has_hooks(layers)
-        # These three hold tensors for routes and shortcuts that have yet to run, by layer index.
+        # Each dict holds tensors for routes or shortcuts that have yet to run, by layer index.
         self._residuals: dict[int, Tensor] = {}
         self._concats: dict[int, Tensor] = {}
         self._written: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -144,7 +144,7 @@ def _find_slice(
 
 
 def _has_hooks(layers: Sequence[Layer]) -> bool:
-    """Whether a module has a hook that fusion would skip, or show another layer's output."""
+    """Whether any module has a hook that fusion would skip or would give the wrong tensor."""
     modules = (module for layer in layers for module in layer.modules())
     return bool(nn.modules.module._has_any_global_hook()) or any(
         each._forward_hooks

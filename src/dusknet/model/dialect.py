@@ -1,6 +1,6 @@
-"""Where Darknet's two forks read the same files differently and a user may need either reading.
+"""The dialects: defaults and rules that differ between AlexeyAB's and pjreddie's Darknet.
 
-Every other disagreement has one answer for both, listed in docs/coming-from-darknet.md.
+Wherever else the forks differ, dusknet has one behaviour, listed in docs/coming-from-darknet.md.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class Dialect:
     iou_normalizer: float
     """The default weight of a [yolo] layer's box delta."""
     ignore_needs_class: bool
-    """Whether `ignore_thresh` spares only predictions that are confident of some class."""
+    """Whether `ignore_thresh` applies only to predictions that are confident of some class."""
     colliding_boxes_add: bool
     """Whether truths that share an anchor add their box deltas; otherwise the last one wins."""
     dropout: float
@@ -28,7 +28,7 @@ class Dialect:
     valid_thresh: float
     valid_nms: float
     assumed: bool = False
-    """Neither the user nor the cfg has told which fork is meant."""
+    """Whether the dialect is only the default, because neither the user nor the cfg chose one."""
 
 
 ALEXEYAB = Dialect(
@@ -67,7 +67,7 @@ _ONLY_ALEXEYAB = {
 
 
 def choose_dialect(name: str | None, sections: Iterable[Section]) -> Dialect:
-    """The named dialect, or else the one that the cfg gives away, or else AlexeyAB's."""
+    """Return the named dialect, or else the one that the cfg's options imply, or AlexeyAB's."""
     if name is None:
         used = {f"{s.name} {key}".strip() for s in sections for key in ("", *s.values)}
         if used & _ONLY_ALEXEYAB:

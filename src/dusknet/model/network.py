@@ -1,4 +1,4 @@
-"""A cfg's layers, wired together."""
+"""The network that a cfg describes: building it, running it, its loss and its weights."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -40,22 +40,23 @@ class Network(nn.Module):
     """A Darknet network as an ordinary PyTorch module. Build one with `from_cfg`."""
 
     seen: int
-    """How many images it has been trained on. Weights files carry this."""
+    """The number of images that the network has been trained on. Weights files store it."""
 
     def __init__(self, sections: Sequence[Section], dialect: Dialect) -> None:
         super().__init__()
         self.net_section, *layer_sections = sections
         self.settings = s = read_settings(self.net_section)
         self.dialect = dialect
-        self.seen, self._gates_guessed = 0, False
-        self.shapes = {INPUT: _within_limits(Shape(s.channels, s.height, s.width), sections[0])}
+        self.seen = 0
+        self._gates_guessed = False
+        self.shapes = {INPUT: _check_limits(Shape(s.channels, s.height, s.width), sections[0])}
         self.layers: list[Layer] = []
         budget = WeightBudget()
         samples = {INPUT: torch.empty(0, *self.shapes[INPUT])}
         for index, section in enumerate(layer_sections):
             context = BuildContext(section, dialect, self.layers, self.shapes, s.time_steps, budget)
             layer, samples[index] = _build(context, samples)
-            self.shapes[index] = _within_limits(Shape(*samples[index].shape[1:]), section)
+            self.shapes[index] = _check_limits(Shape(*samples[index].shape[1:]), section)
             self.layers.append(layer)
             self.add_module(str(index), layer)
 
@@ -71,48 +72,48 @@ class Network(nn.Module):
 
     @classmethod
     def from_cfg(cls, cfg: StrPath, dialect: str | None = None) -> Self:
-        """The network that the cfg file describes, with random weights."""
+        """Build the network that the cfg file describes, with random weights."""
         sections = read_cfg(cfg)
         return cls(sections, choose_dialect(dialect, sections))
 
     @property
     def base_name(self) -> str:
-        """The cfg's name up to its first dot, after which Darknet names a run's files."""
+        """The cfg's file name up to its first dot. Darknet names a run's files after this stem."""
         return self.net_section.path.name.partition(".")[0]
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        """The output of each detection head, or of the last layer if there is none."""
+        """Return the output of each detection head, or of the last layer if there is none."""
         return self.walk(x, keep=self.output_layers)
 
     def layer_outputs(self, x: Tensor) -> list[Tensor]:
-        """The output of every layer, in the cfg's order."""
+        """Return the output of every layer, in the cfg's order."""
         return self.walk(x, keep=range(len(self.layers)))
 
     def predictions(self, outputs: list[Tensor]) -> Predictions:
-        """All heads' boxes, from their outputs for an input of the cfg's size."""
+        """Decode the boxes of all heads from their outputs for an input of the cfg's size."""
         size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
         by_head = [head.predictions(output, size) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
 
     def idle_anchors(self) -> set[tuple[float, float]]:
-        """Those that boxes are assigned to, although no head's mask holds them."""
+        """Find the anchors that are in no head's mask, so that their truths are never learned."""
         yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
         listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
         return listed - {(w, h) for head in yolos for w, h in head.own_anchors()}
 
     def class_probabilities(self, output: Tensor) -> Tensor:
         tree = self.class_tree
-        return output.flatten(1) if tree is None else tree.absolute(output.flatten(1))
+        return output.flatten(1) if tree is None else tree.to_absolute(output.flatten(1))
 
     @property
     def class_tree(self) -> ClassTree | None:
         return next((each.tree for each in self.layers[::-1] if isinstance(each, Softmax)), None)
 
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
-        """Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
+        """Return Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
 
-        `stopbackward=N` and [region] go by `self.seen`, which is the caller's to advance.
-        `seen` stands in for `self.seen` inside a CUDA graph, where it has to be on the device.
+        `stopbackward=N` and [region] depend on `self.seen`, which the caller must advance.
+        A CUDA graph needs that count on the device, so the `seen` tensor can replace it.
         """
         self.check_trainable()
         cost, _ = self.loss_and_output(x, truth, seen, len(self.layers) - 1)
@@ -123,24 +124,24 @@ class Network(nn.Module):
     def loss_and_output(
         self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
     ) -> tuple[Tensor | None, Tensor]:
-        """`loss`, if there is truth and a layer for it, and the output of layer `wanted`."""
+        """Return the loss (None without truth or a loss layer) and the output of layer `wanted`."""
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
-        progress = LossContext((x.shape[2], x.shape[3]), seen)
-        held = self.layers_without_gradient()
+        context = LossContext((x.shape[2], x.shape[3]), seen)
+        first_trained = self.layers_without_gradient()
         costs, kept = [], (wanted, len(self.layers) - 1)
         fusion = ConcatFusion(self.layers, self._readers, kept)
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
             if truth is None or not isinstance(layer, LossLayer):
-                with torch.set_grad_enabled(torch.is_grad_enabled() and index >= held):
+                with torch.set_grad_enabled(torch.is_grad_enabled() and index >= first_trained):
                     return fusion.call(index, layer, inputs)
             (logits,) = inputs
-            costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, progress)))
+            costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, context)))
             if index not in self._last_reader:
                 return logits
-            # Later layers' deltas pass through a loss layer as they are.
+            # The deltas of later layers pass through a loss layer unchanged.
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
@@ -148,7 +149,8 @@ class Network(nn.Module):
         if not costs:
             return None, output
         total = torch.stack(costs).sum()
-        return straight_through(total / len(costs), total), output  # costs average, deltas add
+        # As in Darknet, the loss layers' costs are averaged but their deltas are summed.
+        return straight_through(total / len(costs), total), output
 
     def check_trainable(self) -> None:
         """Raise if the cfg asks for a way of training that is not implemented."""
@@ -157,7 +159,7 @@ class Network(nn.Module):
             layer.check_trainable(self.settings.subdivisions)
 
     def check_tree_options(self, threshold: float, class_map: object = None) -> None:
-        """Darknet's `hier` and `map` matter only to a head with a class tree."""
+        """Raise if a head has a class tree, and Darknet's `hier` or `map` is not the default."""
         for head in self.heads.values():
             if getattr(head, "tree", None) and (threshold != TREE_THRESHOLD or class_map):
                 cause = f"a class tree is supported only with hier={TREE_THRESHOLD} and no map"
@@ -171,10 +173,10 @@ class Network(nn.Module):
             raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
 
     def shape_at(self, index: int, given: Shape) -> Shape:
-        """That layer's shape for another input. Raises if a layer cannot take that."""
+        """Return layer `index`'s shape for the `given` input. Raise if a layer cannot take it."""
 
         def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
-            with _fitting(layer.section, Shape(*inputs[0].shape[1:])):
+            with _report_shape_errors(layer.section, Shape(*inputs[0].shape[1:])):
                 return layer(*inputs)
 
         if given == self.shapes[INPUT]:
@@ -183,17 +185,17 @@ class Network(nn.Module):
         return Shape(*self.walk(like.new_empty(0, *given), [index], visit)[0].shape[1:])
 
     def operations(self) -> int:
-        """Floating-point operations for one input."""
+        """Count the floating-point operations for one input."""
         return sum(layer.operations(self.shapes[i]) for i, layer in enumerate(self.layers))
 
     def layers_without_gradient(self) -> int:
-        """How many of the first layers `stopbackward` shields at the current iteration."""
+        """Count the leading layers that `stopbackward` freezes at the current iteration."""
         iteration = self.seen // self.settings.batch
         stops = (layer.common.stopbackward for layer in self.layers)
         return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
 
     def set_time_steps(self, steps: int, *, remembering: bool = False) -> None:
-        """How many steps a batch holds, and whether the state lasts from one batch to the next."""
+        """Set the time steps in a batch, and whether recurrent state lasts between batches."""
         for layer in self.recurrent:
             layer.steps, layer.remembers = steps, remembering
 
@@ -206,7 +208,7 @@ class Network(nn.Module):
     def load_weights(self, path: StrPath, *, partial: bool = False) -> int:
         """Load a weights file, and return how many layers it covers.
 
-        With `partial` it may hold only the first ones; the rest stay as they are.
+        With `partial`, the file may hold only the first layers, and the rest keep their weights.
         """
         cfg = self.net_section.path
         loaded = weights_io.load(self.layers, path, cfg, self.dialect, partial)
@@ -220,7 +222,7 @@ class Network(nn.Module):
         write_weights(path, weights)
 
     def snapshot(self) -> Weights:
-        """A copy, on the host, of what a weights file holds."""
+        """Copy everything that a weights file holds to the host."""
         return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
     def walk(
@@ -229,7 +231,7 @@ class Network(nn.Module):
         keep: Sequence[int],
         visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
     ) -> list[Tensor]:
-        """Visit the layers up to the last one kept, dropping each output after its last use."""
+        """Run the layers through `visit`. Return the outputs in `keep`, and free others early."""
         self.check_input(x)
         outputs = {INPUT: x}
         for index, layer in enumerate(self.layers[: max(keep) + 1]):
@@ -245,19 +247,19 @@ class Network(nn.Module):
 
 
 def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
-    """The section's layer, and its output for a batch of no images: a shape at no cost."""
+    """Build a section's layer, and run it on an empty batch, which gives its shape at no cost."""
     section = context.section
     if section.name not in LAYERS:
         hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)
         raise section.error(f"the layer [{section.name}] is not supported{hint}")
-    with _fitting(section, context.input):
+    with _report_shape_errors(section, context.input):
         layer = LAYERS[section.name](context).eval()
         output = layer(*(samples[source] for source in layer.sources))
     section.warn_of_unread(layer.ignored_options)
     return layer, output
 
 
-def _within_limits(shape: Shape, section: Section) -> Shape:
+def _check_limits(shape: Shape, section: Section) -> Shape:
     if not 0 < math.prod(shape) <= limits.LAYER_OUTPUTS or shape.channels > limits.CHANNELS:
         bounds = f"1 to {limits.LAYER_OUTPUTS:,} values in at most {limits.CHANNELS:,} channels"
         raise section.error(f"[{section.name}] makes {shape}, but the limit is {bounds}")
@@ -265,10 +267,10 @@ def _within_limits(shape: Shape, section: Section) -> Shape:
 
 
 @contextmanager
-def _fitting(section: Section, given: Shape) -> Iterator[None]:
+def _report_shape_errors(section: Section, given: Shape) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
-    except (RuntimeError, ValueError, IndexError) as error:  # the last two: a flat input
+    except (RuntimeError, ValueError, IndexError) as error:  # A 2-D input raises the last two.
         reason = str(error).partition("\n")[0]
         raise section.error(f"[{section.name}] does not fit its {given} input: {reason}") from None

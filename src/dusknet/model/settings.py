@@ -17,13 +17,13 @@ from dusknet.formats.options import (
 Policy = Literal["constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr"]
 
 IGNORED_OPTIONS = (
-    # These tune the speed, memory use or log of Darknet's C code.
+    # These options tune the speed, memory use or log of Darknet's C code.
     *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "loss_scale"),
     "show_receptive_field",
-    # These act only with `track`, `contrastive` or `adversarial_lr`, which training refuses.
+    # These options need `track`, `contrastive` or `adversarial_lr`, which training refuses.
     *("augment_speed", "sequential_subdivisions", "seq_scales"),
     *("contrastive_jit_flip", "contrastive_color", "attention"),
-    # Published cfg files have these, but no fork uses them.
+    # Published cfg files have these options, but no fork uses them.
     *("max_epochs", "seen", "notruth"),
 )
 _MIXUP, _CUTMIX, _MOSAIC, _CUTMIX_AND_MOSAIC = range(1, 5)
@@ -38,7 +38,7 @@ class Settings:
     time_steps: Positive = 1
 
     batch: Positive = 1
-    """Is multiplied by `time_steps` as it is read, to give the inputs of one iteration."""
+    """The number of inputs in an iteration. The cfg's value is multiplied by `time_steps`."""
     subdivisions: Positive = 1
     max_batches: NonNegative = 0
     max_chart_loss: PositiveFloat = 20.0
@@ -51,7 +51,7 @@ class Settings:
     B2: NonNegativeFloat = 0.999
     eps: PositiveFloat = 1e-6
     ema_alpha: Fraction = 0.0
-    """Keep a moving average of the weights, in which each iteration keeps this much of it."""
+    """The decay of an exponential moving average of the weights. 0 turns the average off."""
 
     policy: Policy = "constant"
     burn_in: NonNegative = 0
@@ -77,13 +77,13 @@ class Settings:
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
 
-    # For classifiers and adversarial networks alone.
+    # The remaining options apply only to classifiers and adversarial networks.
     min_crop: Positive | None = None
     max_crop: Positive | None = None
     min_ratio: PositiveFloat | None = None
-    """`min_crop` as a multiple of the width, which it overrides."""
+    """Overrides `min_crop` with this multiple of the network's width."""
     max_ratio: PositiveFloat | None = None
-    """`max_crop` as a multiple of the width, which it overrides."""
+    """Overrides `max_crop` with this multiple of the network's width."""
     angle: NonNegativeFloat = 0.0
     aspect: PositiveFloat = 1.0
     center: bool = False
@@ -92,17 +92,16 @@ class Settings:
 
     @property
     def crop_range(self) -> tuple[int, int]:
-        """The least and the most that an image's short side is scaled to, before it is cropped."""
+        """The range of lengths to which an image's short side is scaled before cropping."""
         low = self.min_ratio * self.width if self.min_ratio else self.min_crop or self.width
         high = self.max_ratio * self.width if self.max_ratio else self.max_crop or 2 * self.width
-        least, most = sorted(max(1, int(side)) for side in (low, high))
-        return least, most
+        return max(1, int(min(low, high))), max(1, int(max(low, high)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FlatInput:
     inputs: Positive | None = None
-    """In place of `width`, `height` and `channels`: so many channels of one pixel."""
+    """The length of an input vector. It replaces `width`, `height` and `channels`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +111,7 @@ class _UnsupportedSettings:
     unsupervised: UnsupportedInTraining[bool] = False
     adversarial_lr: UnsupportedInTraining[float] = 0
     dynamic_minibatch: UnsupportedInTraining[bool] = False
-    try_fix_nan: UnsupportedInTraining[bool] = False  # it also clips the convolutions' deltas
+    try_fix_nan: UnsupportedInTraining[bool] = False  # Darknet also clips deltas if this is set.
     weights_reject_freq: UnsupportedInTraining[int] = 0
     equidistant_point: UnsupportedInTraining[int] = 0
     badlabels_rejection_percentage: UnsupportedInTraining[float] = 0
@@ -133,7 +132,7 @@ def read_settings(section: Section) -> Settings:
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")
 
-    # Every pass holds the same number of images, and at least one.
+    # Every micro-batch holds the same number of images, and at least one.
     batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions
     if batch != settings.batch:
         section.warn(
@@ -145,7 +144,7 @@ def read_settings(section: Section) -> Settings:
 
 
 def _resolve_mixup(settings: Settings) -> Settings:
-    """Turn Darknet's numbered `mixup` modes into flags. `cutmix` and `mosaic` override them."""
+    """Turn Darknet's numbered `mixup` modes into flags. `cutmix` and `mosaic` take priority."""
     mode = settings.mixup
     if settings.cutmix or settings.mosaic:
         return replace(settings, mixup=0)

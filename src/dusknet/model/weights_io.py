@@ -1,4 +1,4 @@
-"""Moving a network's tensors to and from the flat floats of a weights file."""
+"""Copying a network's tensors to and from the flat array of floats in a weights file."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ LOST_BY_PACKING = (
 def load(
     layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
 ) -> tuple[int, int, bool]:
-    """Returns the layers that the file covers, the images seen, and `is_gate_order_guessed`."""
+    """Load a file. Return the layers covered, the images seen and `is_gate_order_guessed`."""
     weights, size = read_weights(path)
     layout = infer_layout(weights, layers, dialect, path)
     sizes = [weights.file_bytes(end) for end in count_floats(layers, layout)]
@@ -45,13 +45,12 @@ def load(
 def infer_layout(
     weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath
 ) -> WeightsLayout:
-    """The header and the size tell what they can, and the dialect the rest."""
+    """Work out a file's layout from its header and size, and otherwise from the dialect."""
     layout = WeightsLayout(weights.transposed)
     if weights.surely_alexeyabs:
         if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
-            warn_once(
-                add_location("has AlexeyAB's header, so its gates are read in his order", path)
-            )
+            cause = "has AlexeyAB's header, so its gates are read in his order"
+            warn_once(add_location(cause, path))
         return layout
     if is_gate_order_guessed(weights, layers, dialect):
         cause = (
@@ -59,21 +58,20 @@ def infer_layout(
             "read as AlexeyAB's. For pjreddie's, add -dialect pjreddie"
         )
         warn_once(add_location(cause, path))
-    lean = layout._replace(batchnorm_bias=False)
-    if count_floats(layers, lean)[-1] == len(weights.values):
-        layout = lean
+    if count_floats(layers, layout._replace(batchnorm_bias=False))[-1] == len(weights.values):
+        layout = layout._replace(batchnorm_bias=False)
     return layout._replace(pjreddies_gates=dialect == PJREDDIE)
 
 
 def is_gate_order_guessed(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
-    """Whether nothing tells the order of the file's gates."""
+    """Whether neither the header nor the dialect settles the order of LSTM and GRU gates."""
     return dialect.assumed and not weights.surely_alexeyabs and _gate_order_matters(layers)
 
 
 def fill_layers(
     layers: Sequence[Layer], weights: Weights, layout: WeightsLayout, path: StrPath
 ) -> None:
-    """Give these layers the file's first floats."""
+    """Copy the first floats of the file into the layers' tensors."""
     ends = [0, *count_floats(layers, layout)]
     if len(weights.values) < ends[-1]:
         held = bisect_right(ends, len(weights.values)) - 1
@@ -93,38 +91,44 @@ def fill_layers(
 
 
 def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
-    """How many floats there are up to the end of each layer."""
+    """Count the floats in a weights file up to the end of each layer."""
     return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
 
 
 def take_snapshot(
     layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
 ) -> Weights:
-    """A copy, on the host, of that dialect's weights file. Its header vouches for no guess."""
+    """Copy the weights to the host. A `guessed` gate order is not marked as AlexeyAB's."""
     parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
     values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
-    doubtful = guessed or _written_layout(layers, dialect).pjreddies_gates
-    return Weights(values.numpy(), seen, surely_alexeyabs=not doubtful)
+    is_ambiguous = guessed or _choose_layout(layers, dialect).pjreddies_gates
+    return Weights(values.numpy(), seen, surely_alexeyabs=not is_ambiguous)
 
 
 def list_stored_tensors(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
-    """Views of the live tensors, as that dialect's weights file orders them."""
-    layout = _written_layout(layers, dialect)
+    """Return views of the layers' tensors, in the order of the dialect's weights files."""
+    layout = _choose_layout(layers, dialect)
     tensors = [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
-    _check_all_stored(layers, tensors)
-    return tensors
-
-
-def _check_all_stored(layers: Sequence[Layer], tensors: list[Tensor]) -> None:
-    """A parameter that `Layer.list_stored_tensors` leaves out would be trained, but never saved."""
+    # A parameter that `Layer.list_stored` leaves out would be trained, but never saved.
     addresses = {tensor.data_ptr() for tensor in tensors}
     for layer in layers:
         for name, parameter in layer.named_parameters():
             if parameter.data_ptr() not in addresses:
                 raise layer.section.error(f"a weights file has no place for the parameter {name}")
+    return tensors
 
 
-def _written_layout(layers: Sequence[Layer], dialect: Dialect) -> WeightsLayout:
+def pack_records(layers: Sequence[Layer]) -> list[Record]:
+    """Make the records of a packed file, in which binary weights take one bit each."""
+    records = []
+    for kind, tensor in _plan_packing(layers):
+        rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
+        values = rows.detach().cpu().numpy()
+        records.append(Record(kind, values.T if kind == Kind.SIGNS_BY_COLUMN else values))
+    return records
+
+
+def _choose_layout(layers: Sequence[Layer], dialect: Dialect) -> WeightsLayout:
     return WeightsLayout(pjreddies_gates=dialect == PJREDDIE and _gate_order_matters(layers))
 
 
@@ -132,22 +136,13 @@ def _gate_order_matters(layers: Sequence[Layer]) -> bool:
     return any(layer.forks_order_gates_differently for layer in layers)
 
 
-def pack_records(layers: Sequence[Layer]) -> list[Record]:
-    records = []
-    for kind, tensor in _packing(layers):
-        rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
-        values = rows.detach().cpu().numpy()
-        records.append(Record(kind, values.T if kind == Kind.SIGNS_BY_COLUMN else values))
-    return records
-
-
-def _packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
-    """How each stored tensor is packed. Binary weights that a float layer shares stay whole."""
+def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
+    """Yield each stored tensor with its encoding. Weights that a float layer shares stay floats."""
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
-    needed_whole = {layer.weight for layer in convolutions if not layer.binary_weights}
+    float_weights = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:
         tensors = layer.stored(WeightsLayout())
-        if not tensors or not isinstance(layer, Convolutional) or layer.weight in needed_whole:
+        if not tensors or not isinstance(layer, Convolutional) or layer.weight in float_weights:
             yield from ((Kind.FLOATS, tensor) for tensor in tensors)
             continue
         yield from ((Kind.FLOATS, tensor) for tensor in tensors[:-1])
@@ -159,7 +154,7 @@ def _check_packed(
 ) -> None:
     if partial:
         raise DusknetError(LOST_BY_PACKING, path)
-    needed = [(kind, tensor.numel()) for kind, tensor in _packing(layers)]
+    needed = [(kind, tensor.numel()) for kind, tensor in _plan_packing(layers)]
     if [(record.kind, record.values.size) for record in records] != needed:
         raise DusknetError(f"was packed from another cfg than {cfg}", path)
 

@@ -10,29 +10,30 @@ from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.formats.labels import Truth
 
-_GOLDEN_TURN = 0.618034  # keeps any number of hues apart
+_HUE_STEP = 0.618034  # Steps of the golden ratio keep any number of hues apart.
 _GAUGE_COLOURS = (0.97, "red"), (0.57, "yellow"), (-np.inf, "lime")
 _GAP = 2
 
 
 def draw_detections(
-    pixels: Pixels, found: Boxes, names: list[str], with_scores: bool = True
+    pixels: Pixels, detections: Boxes, names: list[str], with_scores: bool = True
 ) -> Image.Image:
     picture = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(picture)
     font_size = max(11, max(picture.size) // 50)
     font = ImageFont.load_default(font_size)
 
-    boxes = found.best_class_of_each_box()
+    boxes = detections.best_class_of_each_box()
     corners = np.clip(boxes.corners(), 0, np.tile(picture.size, 2) - 1)
-    for row in reversed(range(len(boxes))):  # the surest is drawn last, on top
+    for row in reversed(range(len(boxes))):  # The most confident box is drawn last, on top.
         left, top, right, bottom = corners[row].tolist()
-        colour = _class_colour(int(boxes.classes[row]))
+        hue = int(boxes.classes[row]) * _HUE_STEP % 1
+        colour = tuple(round(255 * level) for level in hsv_to_rgb(hue, 0.6, 1))
         canvas.rectangle((left, top, right, bottom), outline=colour, width=max(1, font_size // 6))
 
-        carried = found.take(found.box_ids == boxes.box_ids[row])
-        scored = zip(carried.classes, carried.scores, strict=True)
-        label = ", ".join(names[kind] + f" {score:.0%}" * with_scores for kind, score in scored)
+        same_box = detections.take(detections.box_ids == boxes.box_ids[row])
+        pairs = zip(same_box.classes, same_box.scores, strict=True)
+        label = ", ".join(f"{names[c]} {p:.0%}" if with_scores else names[c] for c, p in pairs)
         width, height = font.getlength(label) + 4, font_size + 3
         x, y = max(0, min(left, picture.width - width)), max(0, top - height)
         canvas.rectangle((x, y, x + width, y + height), fill=colour)
@@ -41,17 +42,13 @@ def draw_detections(
 
 
 def draw_truth(pixels: Pixels, truth: Truth, names: list[str]) -> Image.Image:
-    sure, size = np.ones(len(truth), np.float32), (pixels.shape[1], pixels.shape[0])
-    found = Boxes(truth[:, :4], sure, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
-    return draw_detections(pixels, found, names, with_scores=False)
-
-
-def _class_colour(kind: int) -> tuple[int, ...]:
-    return tuple(round(255 * level) for level in hsv_to_rgb(kind * _GOLDEN_TURN % 1, 0.6, 1))
+    ones, size = np.ones(len(truth), np.float32), (pixels.shape[1], pixels.shape[0])
+    boxes = Boxes(truth[:, :4], ones, truth[:, 4].astype(np.int64), np.arange(len(truth)), size)
+    return draw_detections(pixels, boxes, names, with_scores=False)
 
 
 def draw_caption(pixels: Pixels, lines: list[str], gauge: float | None = None) -> Pixels:
-    """`gauge` is a level from 0 to 1, shown as a bar along the bottom."""
+    """Draw lines of text at the top left, and `gauge`, from 0 to 1, as a bar along the bottom."""
     picture = Image.fromarray(pixels)
     canvas, size = ImageDraw.Draw(picture), max(11, max(picture.size) // 40)
     font = ImageFont.load_default(size)

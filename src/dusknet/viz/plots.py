@@ -1,4 +1,4 @@
-"""Charts of training and of a detector's scores."""
+"""The training chart, precision-recall curves and the confusion matrix."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LOSS_COLOUR, _SCORE_COLOUR = "tab:blue", "tab:red"
-_MOST_NAMED_CURVES, _MOST_CELLS_WITH_NUMBERS, _LONGEST_NAME = 20, 25, 24
+_MAX_NAMED_CURVES, _MAX_CLASSES_WITH_COUNTS, _MAX_NAME_LENGTH = 20, 25, 24
 
 
 class ChartData(NamedTuple):
@@ -32,7 +32,7 @@ def draw_chart(curves: ChartData) -> bytes:
     figure = _make_figure(9, 6, layout=None)
     axes = figure.subplots()
     axes.plot(list(losses), list(losses.values()), color=_LOSS_COLOUR, linewidth=1)
-    # The first losses dwarf the rest, so the axis is cut; but never below the latest.
+    # The first losses dwarf the rest, so the axis is capped, though never below the latest loss.
     latest = next(reversed(losses.values()), 0)
     top = max(min(curves.highest_loss, max(losses.values(), default=1)), 1.5 * latest)
     axes.set(xlim=(0, curves.iterations), ylim=(0, top or 1), xlabel="iteration")
@@ -40,68 +40,69 @@ def draw_chart(curves: ChartData) -> bytes:
     axes.grid(alpha=0.3)
     title = f"{curves.title}: loss {latest:.3f}"
     if curves.score_name and scores:
-        twin = axes.twinx()
+        score_axes = axes.twinx()
         percents = [100 * score for score in scores.values()]
-        twin.plot(list(scores), percents, ".-", color=_SCORE_COLOUR, clip_on=False)
-        twin.set_ylim(0, 100)
-        twin.set_ylabel(f"{curves.score_name} (%)", color=_SCORE_COLOUR)
+        score_axes.plot(list(scores), percents, ".-", color=_SCORE_COLOUR, clip_on=False)
+        score_axes.set_ylim(0, 100)
+        score_axes.set_ylabel(f"{curves.score_name} (%)", color=_SCORE_COLOUR)
         title += f", {curves.score_name} {percents[-1]:.1f} % (best {max(percents):.1f} %)"
     axes.set_title(title, parse_math=False)
-    png = BytesIO()
-    figure.savefig(png, format="png")
-    return png.getvalue()
+    return _render_png(figure)
 
 
 def plot_precision_recall(
     path: str, curves: Sequence[NDArray[np.float64]], names: list[str], scores: list[float]
 ) -> None:
-    """Each curve is the precision at evenly spaced recalls."""
+    """Plot each class's curve, which is its precision at evenly spaced recalls, and their mean."""
     figure = _make_figure(9, 6)
     axes, recalls = figure.subplots(), np.linspace(0, 1, len(curves[0]))
-    named = len(curves) <= _MOST_NAMED_CURVES
+    named = len(curves) <= _MAX_NAMED_CURVES
     lines = [axes.plot(recalls, each, lw=1, color=None if named else "0.8")[0] for each in curves]
-    labels = [f"{_short(name)} {score:.1%}" for name, score in zip(names, scores, strict=True)]
+    labels = [f"{_shorten(name)} {score:.1%}" for name, score in zip(names, scores, strict=True)]
     mean = axes.plot(recalls, np.mean(curves, 0), "k", lw=2.5)
     axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="recall", ylabel="precision")
     axes.grid(alpha=0.3)
-    entries = [*lines * named, *mean], [*labels * named, f"mean {np.mean(scores):.1%}"]
+    labels.append(f"mean {np.mean(scores):.1%}")
+    entries = (lines + mean, labels) if named else (mean, labels[-1:])
     for text in figure.legend(*entries, loc="outside right upper").get_texts():
         text.set_parse_math(False)
-    _save(figure, path)
+    with write_atomically(path) as file:
+        file.write(_render_png(figure))
 
 
 def plot_confusion(path: str, counts: NDArray[np.int64], names: list[str]) -> None:
-    """Classes that are neither present nor detected are left out."""
+    """Plot the confusion matrix, without the classes that are neither present nor detected."""
     shown = np.flatnonzero(np.append((counts.sum(0) + counts.sum(1))[:-1], 1))
-    counts, labels = counts[np.ix_(shown, shown)], [_short([*names, "(nothing)"][n]) for n in shown]
+    counts = counts[np.ix_(shown, shown)]
+    labels = [_shorten([*names, "(nothing)"][n]) for n in shown]
     inches = min(30, 5 + len(shown) / 7)
     figure = _make_figure(inches, inches)
-    axes, shares = figure.subplots(), counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes, fractions = figure.subplots(), counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(shown)), labels, rotation=90, parse_math=False)
     axes.set_yticks(range(len(shown)), labels, parse_math=False)
     axes.set(xlabel="detected", ylabel="true")
-    if len(shown) <= _MOST_CELLS_WITH_NUMBERS:
+    if len(shown) <= _MAX_CLASSES_WITH_COUNTS:
         for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.5 else "black"
+            colour = "white" if fractions[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
-    _save(figure, path)
+    with write_atomically(path) as file:
+        file.write(_render_png(figure))
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+def _shorten(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 3]}..."
 
 
 def _make_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
-    from matplotlib.figure import Figure  # Importing it takes half a second.
+    from matplotlib.figure import Figure  # Importing matplotlib is slow, so it is put off.
 
     return Figure(figsize=(width, height), dpi=110, layout=layout)  # type: ignore[arg-type]
 
 
-def _save(figure: "Figure", path: str) -> None:
+def _render_png(figure: "Figure") -> bytes:
     figure.savefig(png := BytesIO(), format="png")
-    with write_atomically(path) as file:
-        file.write(png.getvalue())
+    return png.getvalue()
 
 
 if __name__ == "__main__":

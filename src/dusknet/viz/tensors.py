@@ -1,4 +1,4 @@
-"""Tensors as pictures."""
+"""Turning image tensors and convolution filters into pictures."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,13 @@ _FILTERS_SHOWN, _TILE = 32, (33, 33)
 
 
 def to_picture(image: Tensor) -> Image.Image:
-    """(C, H, W) with one channel or three, clipped to the range from 0 to 1."""
+    """Convert a (C, H, W) tensor of one or three channels, clipping its values to 0 to 1."""
     levels = (image.detach().float().nan_to_num(0).clamp(0, 1) * 255).round().byte()
     return Image.fromarray(levels.expand(3, -1, -1).permute(1, 2, 0).numpy(force=True))
 
 
 def draw_filters(layers: Sequence[Tensor]) -> Image.Image:
-    """A row for each layer's first filters: in colour, or else their strongest input channel."""
+    """Draw each layer's first filters in a row: in RGB, or else by their strongest channel."""
     pictures = []
     for weight in layers:
         shown = weight.detach()[:_FILTERS_SHOWN]

@@ -1,4 +1,4 @@
-"""The cfg sections that dusknet knows."""
+"""The table from a cfg section's name to its layer class."""
 
 from dusknet.model.layers.activation import ActivationLayer
 from dusknet.model.layers.avgpool import AvgPool
@@ -81,5 +81,5 @@ LAYERS: dict[str, type[Layer]] = {
     "yolo": Yolo,
 }
 
-# A name like these is no typing mistake, and a look-alike would compute something else.
+# Other forks have these layers, so the error for them must not suggest a similar spelling.
 OTHER_FORKS_LAYERS = "history", "implicit_add", "implicit_mul", "iseg"

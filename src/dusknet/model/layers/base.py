@@ -1,4 +1,4 @@
-"""What every layer has in common."""
+"""The base classes of all layers, and the context in which a layer is built."""
 
 import math
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ from dusknet.model.dialect import Dialect
 from dusknet.ops.resample import antialias
 
 INPUT = -1
-"""The index of the network's input, among those of the layers' outputs."""
+"""The layer index that stands for the network's input."""
 MASKED = -1234
-"""A truth value that [softmax] and a masked [cost] leave out."""
+"""The truth value that [softmax] and a masked [cost] ignore."""
 
 
 class Shape(NamedTuple):
@@ -39,7 +39,7 @@ class WeightsLayout(NamedTuple):
     """The ways in which weights files for one cfg differ."""
 
     transposed: bool = False
-    """[connected] weights are stored input by input, as before files had versions."""
+    """Whether [connected] weights are stored as (inputs, outputs), as in unversioned files."""
     pjreddies_gates: bool = False
     batchnorm_bias: bool = True
 
@@ -51,7 +51,7 @@ class WeightBudget:
 
 @dataclass(frozen=True)
 class BuildContext:
-    """Where a new layer stands: its section, and all that comes before it."""
+    """What a layer's constructor needs: its cfg section, and the earlier layers and shapes."""
 
     section: Section
     dialect: Dialect
@@ -68,12 +68,12 @@ class BuildContext:
     def input(self) -> Shape:
         return self.shapes[self.previous]
 
-    def fed(self, shape: Shape) -> Self:
-        """The same place with another input, for a layer inside this one."""
+    def with_input(self, shape: Shape) -> Self:
+        """Return this context with another input shape, for building a sublayer."""
         return replace(self, shapes=self.shapes | {self.previous: shape})
 
-    def new_weights(self, shape: tuple[int, ...], low: float, high: float) -> nn.Parameter:
-        """Uniformly random."""
+    def create_weights(self, shape: tuple[int, ...], low: float, high: float) -> nn.Parameter:
+        """Create uniformly random weights, and count them against the network's limit."""
         self.budget.left -= math.prod(shape)
         if self.budget.left < 0:
             cause = f"its {math.prod(shape):,} weights pass a network's limit of {limits.WEIGHTS:,}"
@@ -81,7 +81,7 @@ class BuildContext:
         return nn.Parameter(torch.empty(shape).uniform_(low, high))
 
     def resolve(self, key: str, reference: int) -> int:
-        """The index of an earlier layer. A negative reference counts back from this one."""
+        """Return the index of an earlier layer. A negative reference counts back from this one."""
         index = reference + len(self.earlier) if reference < 0 else reference
         if not 0 <= index < len(self.earlier):
             cause = f"{key}={reference} is not an earlier layer; this is layer {len(self.earlier)}"
@@ -92,9 +92,9 @@ class BuildContext:
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions:
     learning_rate: NonNegativeFloat = 1.0
-    """This layer's multiple of the network's rate."""
+    """The factor by which this layer multiplies the network's learning rate."""
     stopbackward: NonNegative = 0
-    """1 freezes the layers up to here. A larger number holds them until that iteration."""
+    """1 freezes the layers up to this one. A larger number freezes them until that iteration."""
     dontload: Unsupported[bool] = False
     dontloadscales: Unsupported[bool] = False
     numload: Unsupported[int] = 0
@@ -108,7 +108,7 @@ class CommonOptions:
 
 
 class Layer(nn.Module):
-    """One cfg section. `forward` takes the outputs of `sources`, and alone decides the shape."""
+    """One cfg section. `forward` takes the outputs of `sources`, and also defines the shape."""
 
     ignored_options: ClassVar[tuple[str, ...]] = ()
     """Darknet options that change no result."""
@@ -125,15 +125,15 @@ class Layer(nn.Module):
         self.section.check_trainable()
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        """Views of this layer's tensors, in the order and layout of a weights file."""
+        """Return views of this layer's tensors, in the order and layout of a weights file."""
         return []
 
     def decayed(self) -> list[Tensor]:
-        """The parameters that SGD's weight decay applies to."""
+        """Return the parameters that SGD's weight decay applies to."""
         return []
 
     def operations(self, output: Shape) -> int:
-        """Floating-point operations for one image."""
+        """Count the floating-point operations for one image."""
         return 0
 
 
@@ -148,11 +148,11 @@ class LossContext(NamedTuple):
 class LossLayer(Layer):
     """A layer that compares its input with the truth."""
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        """The negative gradient at `x`, summed over the images, and the cost to report."""
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        """Return the negative gradient at `x`, and the cost to report, summed over the images."""
         raise NotImplementedError
 
-    def shaped_like(self, x: Tensor, truth: Tensor) -> Tensor:
+    def reshape_truth(self, x: Tensor, truth: Tensor) -> Tensor:
         if truth.numel() != x.numel():
             cause = f"gets {x[0].numel()} values an input, but the truth has {truth[0].numel()}"
             raise self.section.error(f"[{self.section.name}] {cause}")
@@ -165,13 +165,13 @@ class StridedOptions:
     stride_x: Positive | None = None
     stride_y: Positive | None = None
     antialiasing: NonNegative = 0
-    """Slide by one, and leave the stride to a blur afterwards."""
+    """If set, the layer runs with stride 1, and a blur filter then applies the stride."""
 
     @property
     def own_stride(self) -> tuple[int, int]:
         return (1, 1) if self.antialiasing else self._strides
 
-    def blurred(self, y: Tensor) -> Tensor:
+    def blur(self, y: Tensor) -> Tensor:
         return antialias(y, self.antialiasing, self._strides) if self.antialiasing else y
 
     @property

@@ -17,4 +17,4 @@ class BatchNorm(Layer):
         return self.norm(x, self.bias, "linear")
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [self.bias] * layout.batchnorm_bias + self.norm.stored()
+        return [self.bias, *self.norm.stored()] if layout.batchnorm_bias else self.norm.stored()

@@ -14,46 +14,42 @@ TREE_THRESHOLD = 0.5
 
 class ClassTree(nn.Module):
     parent: Tensor
-    family: Tensor
+    group: Tensor  # The index of each class's group of siblings.
     depth: Tensor
 
-    def __init__(self, section: Section, written: str, classes: int) -> None:
+    def __init__(self, section: Section, filename: str, classes: int) -> None:
         super().__init__()
-        parents = read_tree(section.file(written), classes)
-        families = list(accumulate(a != b for a, b in zip([-1, *parents], parents, strict=False)))
+        parents = read_tree(section.file(filename), classes)
+        groups = list(accumulate(a != b for a, b in zip([-1, *parents], parents, strict=False)))
         depths: list[int] = []
         for parent in parents:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         self.levels = max(depths)
-        for name, values in ("parent", parents), ("family", families), ("depth", depths):
+        for name, values in ("parent", parents), ("group", groups), ("depth", depths):
             self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
 
     def softmax(self, logits: Tensor) -> Tensor:
-        """Each class's probability given its parent, along the last axis."""
-        family = self.family.expand_as(logits)
-        peak = torch.zeros_like(logits).scatter_reduce(
-            -1, family, logits, "amax", include_self=False
-        )
-        weights = (logits - peak.gather(-1, family)).exp()
-        return weights / torch.zeros_like(logits).scatter_add(-1, family, weights).gather(
-            -1, family
-        )
+        """Return each class's probability given its parent, along the last axis."""
+        group, zeros = self.group.expand_as(logits), torch.zeros_like(logits)
+        peak = zeros.scatter_reduce(-1, group, logits, "amax", include_self=False)
+        weights = (logits - peak.gather(-1, group)).exp()
+        return weights / torch.zeros_like(logits).scatter_add(-1, group, weights).gather(-1, group)
 
-    def most_specific(self, conditional: Tensor) -> Tensor:
-        """The deepest class that is more likely than the threshold, or else the likeliest root."""
-        absolute = self.absolute(conditional)
+    def pick_most_specific(self, conditional: Tensor) -> Tensor:
+        """Pick the deepest class above the threshold, or else the likeliest root."""
+        absolute = self.to_absolute(conditional)
         return (absolute + (absolute > TREE_THRESHOLD) * self.depth).argmax(-1)
 
-    def absolute(self, conditional: Tensor) -> Tensor:
+    def to_absolute(self, conditional: Tensor) -> Tensor:
         absolute = conditional
         for _ in range(self.levels):
             absolute = conditional * torch.where(self.parent < 0, 1, absolute[..., self.parent])
         return absolute
 
     def conditional_truth(self, truth: Tensor) -> Tensor:
-        """A class implies its ancestors, and says nothing of the families off that path."""
+        """Mark each true class's ancestors as true, and mask the sibling groups off that path."""
         implied, parent = truth, self.parent.clamp(min=0)
         for _ in range(self.levels):
             implied = truth.index_add(-1, parent, implied * (self.parent >= 0))
-        totals = torch.zeros_like(truth).index_add(-1, self.family, implied)[..., self.family]
+        totals = torch.zeros_like(truth).index_add(-1, self.group, implied)[..., self.group]
         return torch.where(totals > 0, implied / totals, MASKED)

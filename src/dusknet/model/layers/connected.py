@@ -1,4 +1,4 @@
-"""[connected]"""
+"""[connected]: a fully connected layer."""
 
 import math
 from dataclasses import dataclass
@@ -26,4 +26,5 @@ class Connected(WeightedLayer):
         return F.linear(x.flatten(1), weight.to(x.dtype), bias)[:, :, None, None]
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [self.bias, self.weight.T if layout.transposed else self.weight, *self.statistics()]
+        weight = self.weight.T if layout.transposed else self.weight
+        return [self.bias, weight, *self.list_norm_tensors()]

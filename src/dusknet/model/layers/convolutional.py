@@ -1,4 +1,4 @@
-"""[convolutional]"""
+"""[convolutional]: a float or binary convolution, with batch norm and an activation."""
 
 from dataclasses import dataclass, replace
 
@@ -25,7 +25,7 @@ class ConvolutionalOptions(WeightedOptions, StridedOptions):
     flipped: bool = False
     """The weights file has the filters as its last axis."""
     share_index: int | None = None
-    """Use that layer's weights and store none."""
+    """The index of an earlier convolution whose weights this layer shares."""
     cbn: bool = False
     """Cross mini-batch normalisation. It implies batch norm, and trains if `subdivisions=1`."""
     coordconv: Unsupported[bool] = False
@@ -59,7 +59,7 @@ class Convolutional(WeightedLayer):
 
     def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
         o = self.options
-        return o.blurred(super().forward(binarize_inputs(x) if o.xnor else x, writer))
+        return o.blur(super().forward(binarize_inputs(x) if o.xnor else x, writer))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         o = self.options
@@ -83,7 +83,7 @@ class Convolutional(WeightedLayer):
         if self.options.share_index is not None:
             return []
         weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight
-        return [self.bias, *self.statistics(), weight]
+        return [self.bias, *self.list_norm_tensors(), weight]
 
     def extra_repr(self) -> str:
         o = self.options

@@ -16,13 +16,13 @@ class CostOptions:
     scale: float = 1.0
     """Multiplies the gradient but not the cost."""
     smooth: float = 0.0
-    """Label smoothing."""
+    """The amount of label smoothing."""
     thresh: float = 0.0
-    """A delta below this, over the number of inputs, is dropped."""
+    """Deltas smaller than `thresh` divided by the number of inputs are set to 0."""
 
 
 class Cost(LossLayer):
-    ignored_options = ("ratio", "noobj")  # `noobj` acts only with type=seg
+    ignored_options = ("ratio", "noobj")  # `noobj` acts only with type=seg.
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
@@ -31,9 +31,9 @@ class Cost(LossLayer):
     def forward(self, x: Tensor) -> Tensor:
         return x
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         o = self.options
-        truth = self.shaped_like(x, truth)
+        truth = self.reshape_truth(x, truth)
         error = truth * (1 - o.smooth) + o.smooth / x[0].numel() - to_full_precision(x)
         if o.type == "masked":
             error = torch.where(truth == MASKED, 0, error)

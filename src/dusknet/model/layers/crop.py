@@ -37,7 +37,7 @@ class Crop(Layer):
             cause = f"cannot crop {o.crop_width} x {o.crop_height} from {width} x {height}"
             raise self.section.error(cause, "crop_width")
         if self.training:
-            y = self._random_part(self._recoloured(to_full_precision(x))).to(x.dtype)
+            y = self._crop_randomly(self._jitter_colour(to_full_precision(x))).to(x.dtype)
             y = y.contiguous(memory_format=torch.channels_last)
         else:
             top, left = (height - o.crop_height) // 2, (width - o.crop_width) // 2
@@ -47,20 +47,20 @@ class Crop(Layer):
             return y + y.new_empty(y.shape[1], 1, 1).uniform_(-0.5, 0.5) * o.shift
         return y
 
-    def _recoloured(self, x: Tensor) -> Tensor:
-        """Scaling HSV's saturation scales each channel's distance from the brightest."""
+    def _jitter_colour(self, x: Tensor) -> Tensor:
+        """Jitter saturation and exposure. Saturation scales each channel's gap to the brightest."""
         o = self.options
         if o.saturation == o.exposure == 1:
             return x
-        saturation, exposure = (_random_factors(x, most) for most in (o.saturation, o.exposure))
+        saturation, exposure = (_draw_factors(x, most) for most in (o.saturation, o.exposure))
         return exposure * x.amax(1, keepdim=True).lerp(x, saturation)
 
-    def _random_part(self, x: Tensor) -> Tensor:
+    def _crop_randomly(self, x: Tensor) -> Tensor:
         o, (height, width) = self.options, x.shape[2:]
-        slide_x, slide_y, mirror, turn = x.new_empty(4, len(x), 1, 1).uniform_(-0.5, 0.5)
-        # In pixels from the input's centre.
-        across = _offsets(o.crop_width, x) + slide_x * (width - o.crop_width)
-        down = _offsets(o.crop_height, x)[:, None] + slide_y * (height - o.crop_height)
+        shift_x, shift_y, mirror, turn = x.new_empty(4, len(x), 1, 1).uniform_(-0.5, 0.5)
+        # These coordinates are in pixels from the input's centre.
+        across = _make_offsets(o.crop_width, x) + shift_x * (width - o.crop_width)
+        down = _make_offsets(o.crop_height, x)[:, None] + shift_y * (height - o.crop_height)
         if o.flip:
             across = across.where(mirror < 0, -across)
         if o.angle:
@@ -71,11 +71,11 @@ class Crop(Layer):
         return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 
-def _offsets(pixels: int, like: Tensor) -> Tensor:
+def _make_offsets(pixels: int, like: Tensor) -> Tensor:
     return torch.arange(pixels, dtype=like.dtype, device=like.device) - (pixels - 1) / 2
 
 
-def _random_factors(images: Tensor, most: float) -> Tensor:
-    """From 1 to `most` for each image, half of them inverted."""
+def _draw_factors(images: Tensor, most: float) -> Tensor:
+    """Draw a factor from 1 to `most` for each image, and invert it half of the time."""
     signed = images.new_empty(len(images), 1, 1, 1).uniform_(-1, 1)
     return (1 + (most - 1) * signed.abs()) ** signed.sign()

@@ -28,14 +28,12 @@ class Deconvolutional(WeightedLayer):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         o = self.options
-        weight, bias = (
-            weight.transpose(0, 1).to(x.dtype),
-            None if bias is None else bias.to(x.dtype),
-        )
+        weight = weight.transpose(0, 1).to(x.dtype)
+        bias = None if bias is None else bias.to(x.dtype)
         return F.conv_transpose2d(x, weight, bias, o.stride, o.size // 2 if o.pad else o.padding)
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [self.bias, *self.statistics(), self.weight.transpose(0, 1)]
+        return [self.bias, *self.list_norm_tensors(), self.weight.transpose(0, 1)]
 
     def operations(self, output: Shape) -> int:
         return super().operations(self._input)

@@ -37,13 +37,13 @@ class Detection(Head):
             raise context.section.error(f"needs {needed} inputs, {rule}, but gets {context.input}")
 
     def forward(self, x: Tensor) -> Tensor:
-        cells = self._cells(to_full_precision(x))
+        cells = self._split_cells(to_full_precision(x))
         if self.options.softmax:
             cells = cells._replace(classes=cells.classes.softmax(-1))
         return cells.flattened()
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        o, cells = self.options, self._cells(output)
+        o, cells = self.options, self._split_cells(output)
         cell = torch.arange(o.side**2, device=output.device)[:, None]
         corner = torch.stack([cell % o.side, cell // o.side], -1)
         centre, size = cells.boxes.split(2, -1)
@@ -51,9 +51,9 @@ class Detection(Head):
         probabilities = cells.classes.repeat_interleave(o.num, 1)
         return Predictions(boxes.flatten(1, 2), cells.objectness.flatten(1), probabilities)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        delta = detection_delta(self._cells(self.forward(x)), truth, self.options).flattened()
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        delta = detection_delta(self._split_cells(self.forward(x)), truth, self.options).flattened()
         return delta.view(x.shape), delta.square().sum()
 
-    def _cells(self, x: Tensor) -> Cells:
+    def _split_cells(self, x: Tensor) -> Cells:
         return Cells.of(x.flatten(1), self.options.side**2, self.options.num)

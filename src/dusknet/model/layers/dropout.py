@@ -1,4 +1,4 @@
-"""[dropout]"""
+"""[dropout]: random inputs set to zero in training."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class DropoutOptions:
 
 
 class Dropout(Layer):
-    ignored_options = ("dropblock_size_rel", "dropblock_size_abs")  # they act only with `dropblock`
+    ignored_options = ("dropblock_size_rel", "dropblock_size_abs")  # Only `dropblock` uses them.
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)

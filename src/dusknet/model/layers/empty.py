@@ -1,4 +1,4 @@
-"""The layers that pass their input on."""
+"""[empty] and [contrastive]: layers that pass their input on unchanged."""
 
 from torch import Tensor
 
@@ -10,16 +10,13 @@ class Empty(Layer):
         return x
 
 
-class Contrastive(Layer):
-    """All that this layer does in Darknet is to add a loss."""
+class Contrastive(Empty):
+    """A layer that only adds a loss in Darknet, so inference can ignore it."""
 
     ignored_options = (
         *("classes", "temperature", "yolo_layer"),
         *("cls_normalizer", "max_delta", "contrastive_neg_max"),
     )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
 
     def check_trainable(self, subdivisions: int) -> None:
         cause = "[contrastive] is not supported in training; delete the section to train without it"

@@ -11,7 +11,7 @@ from dusknet.model.layers.head import Predictions
 from dusknet.model.layers.yolo import Yolo
 from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, part_deviations
 
-# Darknet reads these in [yolo] only, so they change nothing there either.
+# Darknet reads these options only in [yolo], so they have no effect on its [Gaussian_yolo].
 _NOT_SUPPORTED = "new_coords", "focal_loss"
 
 
@@ -45,13 +45,14 @@ class GaussianYolo(Yolo):
         return gaussian_outputs(entries, self.rules.scale_x_y).movedim(-1, 2).flatten(1, 2)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        grid = self._grid(output, input_size)
-        slots, deviations = part_deviations(grid.to_slots(output))
+        grid = self._make_grid(output, input_size)
+        positions, deviations = part_deviations(grid.to_slots(output))
         certainty = 1 - deviations.mean(-1, keepdim=True)
-        return Predictions(grid.decode(slots), slots[..., 4], slots[..., 5:] * certainty)
+        probabilities = positions[..., 5:] * certainty
+        return Predictions(grid.decode(positions), positions[..., 4], probabilities)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        grid, matches = self._make_grid(x, context.input_size), self._match_anchors(truth, context)
         delta = gaussian_delta(
             x, truth, matches, grid, self.class_weights, self.rules, self.uc_normalizer
         )

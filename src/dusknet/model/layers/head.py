@@ -1,4 +1,4 @@
-"""What the detection layers have in common."""
+"""The base class and the options of the detection heads."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, NamedTuple
@@ -21,7 +21,7 @@ class HeadOptions:
     anchors: tuple[PositiveFloat, ...] = ()
     nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = "default"
     beta_nms: float = 0.6
-    # Training takes these three from the network's last head.
+    # Training takes these three augmentation options from the network's last head.
     jitter: NonNegativeFloat = 0.2
     resize: PositiveFloat = 1.0
     random: NonNegativeFloat = 0.0
@@ -33,7 +33,7 @@ class HeadOptions:
 
 
 class Predictions(NamedTuple):
-    """Each (N, boxes, ...)."""
+    """A head's decoded output. Each tensor has the shape (N, boxes, ...)."""
 
     boxes: Tensor
     objectness: Tensor
@@ -56,25 +56,25 @@ class Head(LossLayer):
         if context.input.channels == needed:
             return
         rule = f"(classes={classes} + {others}) x {anchors} anchors"
-        feeder = context.earlier[-1] if context.earlier else None
-        if isinstance(feeder, Convolutional):
+        previous = context.earlier[-1] if context.earlier else None
+        if isinstance(previous, Convolutional):
             cause = (
                 f"filters={context.input.channels} must be {needed} for the "
                 f"[{self.section.name}] on line {self.section.line}: {rule}"
             )
-            raise feeder.section.error(cause, "filters")
+            raise previous.section.error(cause, "filters")
         raise self.section.error(f"needs {needed} channels, {rule}, but gets {context.input}")
 
     def check_truth(self, truth: Tensor) -> None:
         if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:
             raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
-        if not truth.is_cpu:  # reading it would stall the device
+        if not truth.is_cpu:  # Reading the class ids would wait for the GPU.
             return
         classes, last = truth[..., 4][truth[..., 0] != 0], self.options.classes - 1
         if len(wrong := classes[(classes < 0) | (classes > last)]):
             raise DusknetError(f"the truth has class {wrong[0]:g}; the network's are 0 to {last}")
 
-    def anchor_sizes(self) -> list[tuple[float, float]]:
+    def read_anchors(self) -> list[tuple[float, float]]:
         values, num = self.options.anchors or (0.5,) * 2 * self.options.num, self.options.num
         if len(values) != 2 * num:
             cause = f"num={num} needs {2 * num} numbers in anchors, but there are {len(values)}"
@@ -84,11 +84,11 @@ class Head(LossLayer):
         return list(zip(values[::2], values[1::2], strict=False))
 
     def own_anchors(self) -> list[tuple[float, float]]:
-        """Those that this layer predicts from."""
+        """List the anchors from which this head predicts boxes."""
         return []
 
     def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
-        """The whole image's width and height, as the cfg's anchors are measured."""
+        """Return the image's width and height in the units of the cfg's anchors."""
         return input_size[::-1]
 
     def extra_repr(self) -> str:

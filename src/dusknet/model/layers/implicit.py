@@ -15,17 +15,18 @@ class ImplicitOptions:
     atoms: Positive = 1
     mean: float = 0.0
     std: NonNegativeFloat = 0.2
-    """Despite its name, how far from the mean an initial value may be."""
+    """The half-width of the uniform range of initial values, despite its name."""
 
 
 class Implicit(Layer):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         o = context.section.read(ImplicitOptions)
-        self.weight = context.new_weights((o.filters, o.atoms, 1), o.mean - o.std, o.mean + o.std)
+        shape = o.filters, o.atoms, 1
+        self.weight = context.create_weights(shape, o.mean - o.std, o.mean + o.std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _for_each_image(x, self.weight)
+        return _expand_to_batch(x, self.weight)
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.weight]
@@ -35,5 +36,5 @@ class Implicit(Layer):
 
 
 @primitive
-def _for_each_image(x: Tensor, values: Tensor) -> Tensor:
+def _expand_to_batch(x: Tensor, values: Tensor) -> Tensor:
     return values.to(x.dtype).expand(len(x), *values.shape)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dusknet.formats.options import Positive
 from dusknet.model.layers.base import BuildContext, Layer, Shape, WeightsLayout
-from dusknet.model.layers.weighted import initial_weights
+from dusknet.model.layers.weighted import init_weights
 from dusknet.ops.activations import Activation, activate
 
 
@@ -26,11 +26,11 @@ class Local(Layer):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         o = self.options = context.section.read(LocalOptions)
-        self._padding = ((o.size - 1) // 2 * o.pad, o.size // 2 * o.pad) * 2
+        self._padding = ((o.size - 1) // 2, o.size // 2) * 2 if o.pad else (0, 0, 0, 0)
         reach = 1 if o.pad else o.size
         self._sides = [max(0, (side - reach) // o.stride + 1) for side in context.input[1:]]
         locations, window = math.prod(self._sides), context.input.channels * o.size**2
-        self.weight = initial_weights(context, (locations, o.filters, window), window)
+        self.weight = init_weights(context, (locations, o.filters, window), window)
         self.bias = nn.Parameter(torch.zeros(o.filters, locations))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -23,17 +23,15 @@ class LocalAvgPool(Layer):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         o = context.section.read(LocalAvgPoolOptions)
-        self.size, self.stride = (
-            o.size or o.stride,
-            (o.stride_y or o.stride, o.stride_x or o.stride),
-        )
+        self.size = o.size or o.stride
+        self.stride = o.stride_y or o.stride, o.stride_x or o.stride
         self.padding = self.size - 1 if o.padding is None else o.padding
         if self.padding > 2 * (self.size - 1):
             raise context.section.error("padding leaves a window with no pixel in it", "padding")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._pooled(x) / self._pooled(torch.ones_like(x[:, :1]))  # padding does not count
+        return self._pool(x) / self._pool(torch.ones_like(x[:, :1]))  # The mean excludes padding.
 
-    def _pooled(self, x: Tensor) -> Tensor:
+    def _pool(self, x: Tensor) -> Tensor:
         before = self.padding // 2
         return F.avg_pool2d(F.pad(x, (before, self.padding - before) * 2), self.size, self.stride)

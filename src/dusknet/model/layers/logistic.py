@@ -11,7 +11,7 @@ class Logistic(LossLayer):
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid()
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        logits, truth = to_full_precision(x), self.shaped_like(x, truth)
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        logits, truth = to_full_precision(x), self.reshape_truth(x, truth)
         cost = F.binary_cross_entropy_with_logits(logits, truth, reduction="sum")
         return truth - logits.sigmoid(), cost

@@ -1,4 +1,4 @@
-"""[maxpool]"""
+"""[maxpool]: the maximum of each window, or of each group of channels."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ from dusknet.ops.resample import max_pool
 @dataclass(frozen=True, kw_only=True)
 class MaxPoolOptions(StridedOptions):
     size: Positive | None = None
-    """The stride by default."""
+    """The window's size, which defaults to the stride."""
     padding: NonNegative | None = None
-    """The total of both sides: size - 1 by default."""
+    """The total padding of both sides, which defaults to size - 1."""
     maxpool_depth: bool = False
-    """Pool across channels instead, down to `out_channels`."""
+    """Pool across channels instead of pixels, down to `out_channels`."""
     out_channels: Positive = 1
     maxpool_zero_nonmax: Unsupported[bool] = False
 
@@ -38,7 +38,7 @@ class MaxPool(Layer):
         o = self.options
         if o.maxpool_depth:
             return x.unflatten(1, (x.shape[1] // o.out_channels, o.out_channels)).max(1).values
-        return o.blurred(max_pool(x, self.size, o.own_stride, self.padding))
+        return o.blur(max_pool(x, self.size, o.own_stride, self.padding))
 
     def extra_repr(self) -> str:
         return f"{self.size}x{self.size}/{self.options.stride}"

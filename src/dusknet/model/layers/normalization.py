@@ -14,7 +14,7 @@ from dusknet.model.layers.base import BuildContext, Layer
 class ResponseNormOptions:
     size: Positive = 5
     alpha: NonNegativeFloat = 1e-4
-    """Multiplies the sum of the squares, where PyTorch's multiplies their mean."""
+    """The factor on the sum of the squares. PyTorch's `alpha` multiplies their mean instead."""
     beta: float = 0.75
     kappa: NonNegativeFloat = 1.0
 

@@ -20,7 +20,7 @@ class RegionOptions(HeadOptions, RegionRules):
     coords: int = 4
     softmax: bool = False
     tree: str | None = None
-    """For detection only: training refuses it."""
+    """The file of a class hierarchy. It works in detection only, and training refuses it."""
     background: Unsupported[bool] = False
     map: UnsupportedInTraining[str] = ""
     classfix: UnsupportedInTraining[int] = 0
@@ -37,33 +37,32 @@ class Region(Head):
         o = self.options = context.section.read(RegionOptions)
         if o.coords != 4:
             raise context.section.error("only coords=4 is supported", "coords")
-        if o.classfix == -1:  # this value also drops boxes whose objectness is below 0.5
+        if o.classfix == -1:  # In Darknet, -1 also drops detections whose objectness is below 0.5.
             context.section.refuse("classfix", Refused.ON_LOADING)
         if o.tree:
             context.section.refuse("tree", Refused.IN_TRAINING)
         self.check_input(context, o.num)
-        self.register_buffer(
-            "anchors", torch.tensor(self.anchor_sizes()[: o.num]), persistent=False
-        )
+        anchors = torch.tensor(self.read_anchors()[: o.num])
+        self.register_buffer("anchors", anchors, persistent=False)
         self.tree = ClassTree(context.section, o.tree, o.classes) if o.tree else None
 
     def forward(self, x: Tensor) -> Tensor:
-        grid = self._grid(x)
+        grid = self._make_grid(x)
         return grid.from_slots(self._activate(grid.to_slots(x)))
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        grid = self._grid(output)
-        slots = grid.to_slots(output)
-        probabilities = slots[..., 5:]
+        grid = self._make_grid(output)
+        positions = grid.to_slots(output)
+        probabilities = positions[..., 5:]
         if self.tree is not None:
-            chosen = self.tree.most_specific(probabilities)
+            chosen = self.tree.pick_most_specific(probabilities)
             probabilities = one_hot(chosen, self.options.classes).float()
-        return Predictions(grid.decode(slots), slots[..., 4], probabilities)
+        return Predictions(grid.decode(positions), positions[..., 4], probabilities)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        grid = self._grid(x)
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        grid = self._make_grid(x)
         outputs = self._activate(grid.to_slots(x))
-        delta = region_delta(outputs, truth, grid, progress.seen, self.options)
+        delta = region_delta(outputs, truth, grid, context.seen, self.options)
         return grid.from_slots(delta), delta.square().sum()
 
     def own_anchors(self) -> list[tuple[float, float]]:
@@ -72,14 +71,12 @@ class Region(Head):
     def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
         return output.width, output.height
 
-    def _grid(self, x: Tensor) -> Grid:
-        rows, columns = x.shape[2:]
-        return Grid(
-            rows, columns, normalize_anchors(self.anchors, (rows, columns))
-        )  # they are in cells
+    def _make_grid(self, x: Tensor) -> Grid:
+        rows, columns = x.shape[2:]  # [region] measures its anchors in grid cells.
+        return Grid(rows, columns, normalize_anchors(self.anchors, (rows, columns)))
 
-    def _activate(self, slots: Tensor) -> Tensor:
-        centre, size, objectness, classes = to_full_precision(slots).tensor_split((2, 4, 5), -1)
+    def _activate(self, logits: Tensor) -> Tensor:
+        centre, size, objectness, classes = to_full_precision(logits).tensor_split((2, 4, 5), -1)
         if self.tree is not None:
             classes = self.tree.softmax(classes)
         else:

@@ -1,7 +1,7 @@
 """[reorg]: YOLOv2's passthrough.
 
-It has the shape of space-to-depth but is another shuffle: Darknet reads its buffers with each
-other's dimensions, and trained weights depend on that.
+The output has the shape of space-to-depth but another order, because Darknet swaps the dimensions
+of the input and output when it indexes them. Trained weights depend on that order.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class ReorgOptions:
     stride: Positive = 1
     reverse: bool = False
     extra: NonNegative = 0
-    """Shuffle nothing: flatten, and append so many zeros."""
+    """If set, the layer only flattens its input and appends this many zeros."""
     flatten: Unsupported[bool] = False
 
 

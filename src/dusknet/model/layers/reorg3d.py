@@ -1,4 +1,4 @@
-"""[reorg3d]: space to depth. The offset in a block counts slowest, unlike `pixel_unshuffle`'s."""
+"""[reorg3d]: space-to-depth. Unlike `pixel_unshuffle`, it orders channels by block offset first."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""[route]: earlier outputs, or one group of the channels of each, joined along the channels."""
+"""[route]: the concat of earlier outputs, or of one channel group from each."""
 
 from dataclasses import dataclass
 
@@ -34,12 +34,12 @@ class Route(Layer):
             sizes = " and ".join(str(Shape(*x.shape[1:])) for x in inputs)
             cause = f"cannot join {sizes}; are the input's width and height multiples of 32?"
             raise self.section.error(cause, "layers")
-        parts = [self._own_group(x) for x in inputs]
+        parts = [self._take_group(x) for x in inputs]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def extra_repr(self) -> str:
         return " ".join(map(str, self.sources))
 
-    def _own_group(self, x: Tensor) -> Tensor:
+    def _take_group(self, x: Tensor) -> Tensor:
         size = x.shape[1] // self.options.groups
         return channel_slice(x, self.options.group_id * size, (self.options.group_id + 1) * size)

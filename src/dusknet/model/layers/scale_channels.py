@@ -13,7 +13,7 @@ class ScaleChannelsOptions:
     from_: int
     activation: Activation = "linear"
     scale_wh: bool = False
-    """The scales are one a pixel instead of one a channel."""
+    """If set, there is one scale for each pixel instead of one for each channel."""
 
 
 class ScaleChannels(Layer):

@@ -16,9 +16,9 @@ class ShortcutOptions:
     from_: tuple[int, ...]
     activation: Activation = "linear"
     alpha: float = 1.0
-    """Multiplies the previous output, where something is added to it."""
+    """The factor on the previous output, wherever an earlier output is added to it."""
     beta: float = 1.0
-    """Multiplies what is added."""
+    """The factor on the earlier outputs that are added."""
     weights_type: Literal["none", "per_feature", "per_layer", "per_channel"] = "none"
     weights_normalization: Literal["none", "relu", "avg_relu", "softmax"] = "none"
 
@@ -37,7 +37,7 @@ class Shortcut(Layer):
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         o = self.options
         if self.weight is not None:
-            weights = self._normalized(self.weight).to(x.dtype)[:, :, None, None]
+            weights = self._normalize(self.weight).to(x.dtype)[:, :, None, None]
             x = x * weights[0]
             others = tuple(
                 other[:, : x.shape[1]] * weight[: other.shape[1]]
@@ -56,7 +56,7 @@ class Shortcut(Layer):
     def extra_repr(self) -> str:
         return " ".join(map(str, self.sources[1:]))
 
-    def _normalized(self, weight: Tensor) -> Tensor:
+    def _normalize(self, weight: Tensor) -> Tensor:
         match self.options.weights_normalization:
             case "none":
                 return weight
@@ -74,13 +74,13 @@ def _add(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
 
 @primitive
 def _add_overlap(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
-    """Add the channels that both have, striding over whichever map is the larger."""
+    """Add the channels that both tensors have, striding over whichever tensor is larger."""
     channels, height, width = map(min, x.shape[1:], other.shape[1:])
 
-    def common(whole: Tensor) -> Tensor:
+    def take_overlap(whole: Tensor) -> Tensor:
         step = whole.shape[3] // width
         return whole[:, :channels, : height * step : step, : width * step : step]
 
     total = x.clone()
-    common(total).copy_(alpha * common(x) + beta * common(other))
+    take_overlap(total).copy_(alpha * take_overlap(x) + beta * take_overlap(other))
     return total

@@ -37,9 +37,9 @@ class Softmax(LossLayer):
         groups = self.options.groups
         return logits.unflatten(1, (groups, logits.shape[1] // groups)).softmax(2).flatten(1)
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         if self.options.noloss:
             return torch.zeros_like(x), truth.new_zeros(())
-        probabilities, truth = self.forward(x), self.shaped_like(x, truth).flatten(1)
+        probabilities, truth = self.forward(x), self.reshape_truth(x, truth).flatten(1)
         cost = torch.where(truth > 0, -probabilities.clamp(min=1e-38).log(), 0).sum()
         return torch.where(truth == MASKED, 0, truth - probabilities).view(x.shape), cost

@@ -22,6 +22,8 @@ class WeightedOptions:
 
 
 class Normalization(nn.Module):
+    """Batch norm's scale and running statistics. The bias belongs to the enclosing layer."""
+
     mean: Tensor
     variance: Tensor
 
@@ -43,25 +45,20 @@ class Normalization(nn.Module):
         return [self.scale, self.mean, self.variance]
 
 
-def initial_weights(
-    context: BuildContext, shape: tuple[int, ...], inputs_to_each: int
-) -> nn.Parameter:
-    limit = math.sqrt(2 / inputs_to_each)
-    return context.new_weights(shape, -limit, limit)
+def init_weights(context: BuildContext, shape: tuple[int, ...], fan_in: int) -> nn.Parameter:
+    limit = math.sqrt(2 / fan_in)
+    return context.create_weights(shape, -limit, limit)
 
 
 class WeightedLayer(Layer):
-    """A linear map, then a bias or batch norm, then an activation.
-
-    It computes in its input's precision, whatever the weights are kept in.
-    """
+    """A linear operation, a bias or batch norm, and an activation, all in the input's dtype."""
 
     def __init__(
         self, context: BuildContext, options: WeightedOptions, shape: tuple[int, ...]
     ) -> None:
         super().__init__(context)
         self.activation: Activation = options.activation
-        self.weight = initial_weights(context, shape, math.prod(shape[1:]))
+        self.weight = init_weights(context, shape, math.prod(shape[1:]))
         self.bias = nn.Parameter(torch.zeros(shape[0]))
         self.norm = Normalization(shape[0]) if options.batch_normalize else None
 
@@ -77,7 +74,7 @@ class WeightedLayer(Layer):
             return activate(self.linear(x, weight, self.bias), self.activation)
         return self.norm(self.linear(x, weight, None), self.bias, self.activation, writer=writer)
 
-    def statistics(self) -> list[Tensor]:
+    def list_norm_tensors(self) -> list[Tensor]:
         return self.norm.stored() if self.norm else []
 
     def decayed(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""[yolo]: the head of YOLOv3 and all that follow it."""
+"""[yolo]: the head of YOLOv3 and later versions."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -20,19 +20,19 @@ IouKind = Literal["iou", "giou", "diou", "ciou"]
 @dataclass(frozen=True, kw_only=True)
 class YoloOptions(HeadOptions):
     mask: tuple[NonNegative, ...] = ()
-    """Which anchors this layer predicts: all by default."""
+    """The indices of the anchors that this layer predicts from. The default is all of them."""
     scale_x_y: float = 1.0
     new_coords: bool = False
     ignore_thresh: float = 0.5
     truth_thresh: float = 1.0
     iou_thresh: float = 1.0
-    """A truth also trains every anchor whose shape is more like its own than this."""
+    """A truth is also assigned to every anchor whose shape has a higher IoU with it than this."""
     iou_thresh_kind: IouKind = "iou"
     iou_loss: Literal["mse", IouKind] = "mse"
     iou_normalizer: float | None = None
     obj_normalizer: float = 1.0
     cls_normalizer: float = 1.0
-    """Has no effect without `counters_per_class`."""
+    """The weight of the class deltas. It has no effect without `counters_per_class`."""
     delta_normalizer: float = 1.0
     max_delta: PositiveFloat = 3e38
     label_smooth_eps: float = 0.0
@@ -40,18 +40,18 @@ class YoloOptions(HeadOptions):
     objectness_smooth: bool = False
     focal_loss: bool = False
     show_details: bool = True
-    """Changes only the cost that is reported."""
+    """This option changes only the reported cost, not the gradient."""
     map: UnsupportedInTraining[str] = ""
 
 
 class Yolo(Head):
-    ignored_options = ("max",)  # every box of an image is trained on, however many
+    ignored_options = ("max",)  # Training uses every box of an image, however many there are.
 
     options: YoloOptions
     anchors: Tensor
     mask: Tensor
     class_weights: Tensor
-    squashed: Tensor | None
+    sigmoid_mask: Tensor | None
     gain: Tensor | None
     offset: Tensor
 
@@ -60,29 +60,26 @@ class Yolo(Head):
         o = self.options = context.section.read(YoloOptions)
         mask = o.mask or range(o.num)
         self.check_input(context, len(mask))
-        anchors = self.anchor_sizes()
+        anchors = self.read_anchors()
         if max(mask) >= len(anchors):
-            raise context.section.error(
-                f"mask must pick anchors from 0 to {len(anchors) - 1}", "mask"
-            )
+            cause = f"mask must pick anchors from 0 to {len(anchors) - 1}"
+            raise context.section.error(cause, "mask")
         self.register_buffer("anchors", torch.tensor(anchors), persistent=False)
         self.register_buffer("mask", torch.tensor(mask), persistent=False)
-        self.register_buffer("class_weights", self._class_weights(), persistent=False)
+        self.register_buffer("class_weights", self._weigh_classes(), persistent=False)
 
-        # Of each channel: 0 for the centre, 1 for the size, and more for the scores.
-        pair = (torch.arange(context.input.channels // len(mask)) // 2).tile(len(mask))[
-            :, None, None
-        ]
+        # For each channel, `pair` is 0 for x and y, 1 for w and h, and higher for the scores.
+        entries = torch.arange(context.input.channels // len(mask))
+        pair = (entries // 2).tile(len(mask))[:, None, None]
         gain = torch.where(pair == 0, o.scale_x_y, 1.0)
-        self.register_buffer("squashed", None if o.new_coords else pair != 1, persistent=False)
+        self.register_buffer("sigmoid_mask", None if o.new_coords else pair != 1, persistent=False)
         self.register_buffer("gain", None if o.scale_x_y == 1 else gain, persistent=False)
         self.register_buffer("offset", (1 - gain) / 2, persistent=False)
 
         dialect = context.dialect
+        iou_normalizer = dialect.iou_normalizer if o.iou_normalizer is None else o.iou_normalizer
         derived = {
-            "iou_normalizer": dialect.iou_normalizer
-            if o.iou_normalizer is None
-            else o.iou_normalizer,
+            "iou_normalizer": iou_normalizer,
             "cls_normalizer": o.cls_normalizer if o.counters_per_class else 1.0,
             "ignore_needs_class": dialect.ignore_needs_class,
             "colliding_boxes_add": dialect.colliding_boxes_add,
@@ -92,45 +89,45 @@ class Yolo(Head):
         self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate_head(x, self.squashed, self.gain, self.offset)
+        return activate_head(x, self.sigmoid_mask, self.gain, self.offset)
 
     def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        grid = self._grid(output, input_size)
-        slots = grid.to_slots(output)
-        boxes = grid.decode(slots, self.options.new_coords)
-        return Predictions(boxes, slots[..., 4], slots[..., 5:])
+        grid = self._make_grid(output, input_size)
+        positions = grid.to_slots(output)
+        boxes = grid.decode(positions, self.options.new_coords)
+        return Predictions(boxes, positions[..., 4], positions[..., 5:])
 
-    def delta(self, x: Tensor, truth: Tensor, progress: LossContext) -> tuple[Tensor, Tensor]:
-        grid, matches = self._grid(x, progress.input_size), self._matches(truth, progress)
+    def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
+        grid, matches = self._make_grid(x, context.input_size), self._match_anchors(truth, context)
         delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
-        o = self.options
-        return delta if o.delta_normalizer == 1 else delta * o.delta_normalizer, self._cost(sums)
+        factor = self.options.delta_normalizer
+        return delta if factor == 1 else delta * factor, self._compute_cost(sums)
 
     def own_anchors(self) -> list[tuple[float, float]]:
         return self.anchors[self.mask].tolist()
 
-    def _grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
+    def _make_grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
         return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
 
-    def _matches(self, truth: Tensor, progress: LossContext) -> Tensor:
-        """Which of this layer's anchors each truth trains. All heads' anchors compete for it."""
+    def _match_anchors(self, truth: Tensor, context: LossContext) -> Tensor:
+        """Assign each truth to the best of all heads' anchors. Return (N, truths, own anchors)."""
         o, size = self.options, truth[:, :, None, 2:4]
-        anchors = normalize_anchors(self.anchors, progress.input_size)
+        anchors = normalize_anchors(self.anchors, context.input_size)
         matches = shape_similarity(anchors[: o.num], size).argmax(-1, keepdim=True) == self.mask
         if o.iou_thresh < 1:
             matches |= shape_similarity(anchors[self.mask], size, o.iou_thresh_kind) > o.iou_thresh
         return matches
 
-    def _cost(self, sums: Tensor) -> Tensor:
-        box_squares, other_squares, misfit, claims = sums
+    def _compute_cost(self, sums: Tensor) -> Tensor:
+        box_squares, other_squares, iou_loss, assignments = sums
         rules = self.rules
         if rules.iou_loss == "mse" or not self.options.show_details:
             return box_squares + other_squares
-        mean_misfit = misfit / claims.clamp(min=1)
-        return rules.obj_normalizer * other_squares + rules.iou_normalizer * mean_misfit
+        mean_iou_loss = iou_loss / assignments.clamp(min=1)
+        return rules.obj_normalizer * other_squares + rules.iou_normalizer * mean_iou_loss
 
-    def _class_weights(self) -> Tensor:
-        """Rarer classes count for more."""
+    def _weigh_classes(self) -> Tensor:
+        """Weight each class by the inverse of its count in `counters_per_class`."""
         o = self.options
         counters = torch.tensor(o.counters_per_class or [1] * o.classes).clamp(min=1)
         if len(counters) != o.classes:

@@ -1,4 +1,4 @@
-"""Running a cell over time."""
+"""The base class of recurrent layers, which unrolls a cell over time."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,79 +13,80 @@ State = tuple[Tensor, ...]
 
 
 class Recurrent(Layer):
-    """Its batch is time-major: the first step of every stream, then the second, and so on."""
+    """A layer whose batch is time-major: step 1 of every stream, then step 2, and so on."""
 
     states = 1
-    """How many tensors make up the state."""
+    """The number of tensors that make up the state."""
+    gates = 1
     from_input: WeightedLayer
-    """The part that reads the input, and so needs no earlier step."""
+    """The sublayer that projects the input for all `gates`. It does not depend on the state."""
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         self.steps = context.time_steps
         self.remembers = False
-        """Whether a call starts from the state that the last one left, instead of from zero."""
+        """Whether a call starts from the previous call's final state, instead of from zero."""
         self.memory: State = ()
 
-    def blank(self, driven: Tensor) -> Tensor:
-        """A part of the state at its start, given one step's output of `from_input`."""
-        return torch.zeros_like(driven)
+    def blank(self, projected: Tensor) -> Tensor:
+        """Make one tensor of the initial state, given one step's output of `from_input`."""
+        return torch.zeros_like(projected[:, : projected.shape[1] // self.gates])
 
-    def step(self, driven: Tensor, state: State) -> State:
-        """The next state. Its first part is the hidden one."""
+    def step(self, projected: Tensor, state: State) -> State:
+        """Return the next state, whose first tensor is the hidden state."""
         raise NotImplementedError
 
     def read_out(self, hidden: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(hidden))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _over_time(x, self)
+        return _unroll(x, self)
 
     def forget(self, streams: Tensor) -> None:
-        """Zero the remembered state of the streams that this mask marks."""
+        """Zero the carried state of the streams that the boolean mask selects."""
         for part in self.memory:
             part.masked_fill_(streams.view(-1, 1, 1, 1), 0)
 
-    def parts(self) -> list[WeightedLayer]:
+    def list_parts(self) -> list[WeightedLayer]:
         return [part for part in self.children() if isinstance(part, WeightedLayer)]
 
     def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [tensor for part in self.parts() for tensor in part.stored(layout)]
+        return [tensor for part in self.list_parts() for tensor in part.stored(layout)]
 
     def decayed(self) -> list[Tensor]:
-        return [part.weight for part in self.parts()]
+        return [part.weight for part in self.list_parts()]
 
     def operations(self, output: Shape) -> int:
-        return sum(part.operations(output) for part in self.parts())
+        return sum(part.operations(output) for part in self.list_parts())
 
-    def unrolled(self, x: Tensor) -> Tensor:
+    def unroll(self, x: Tensor) -> Tensor:
         if len(x) % self.steps:
             cause = f"needs a multiple of time_steps={self.steps} inputs, but gets {len(x)}"
             raise self.section.error(cause)
         inputs = x.chunk(self.steps if len(x) else 1)
-        driven = each_step(self.from_input, inputs).chunk(len(inputs))
-        state = blank = (self.blank(driven[0]),) * self.states
-        remembers = self.remembers and len(x) > 0
-        if remembers:
-            self.memory = self.memory or tuple(part.clone() for part in blank)
+        projected = run_steps(self.from_input, inputs).chunk(len(inputs))
+        state = (self.blank(projected[0]),) * self.states
+        carries_state = self.remembers and len(x) > 0
+        if carries_state:
+            self.memory = self.memory or tuple(part.clone() for part in state)
             state = tuple(part.clone() for part in self.memory)
         hidden = []
-        for one in driven:
-            state = self.step(one, state)
+        for one_step in projected:
+            state = self.step(one_step, state)
             hidden.append(state[0])
-        if remembers:  # in place, for CUDA graphs; and an overflow must not be carried on
+        if carries_state:  # CUDA graphs need an in-place copy. NaN and infinity are reset to 0.
             for kept, latest in zip(self.memory, state, strict=True):
                 kept.copy_(latest.detach().nan_to_num(0, 0, 0))
         return self.read_out(hidden)
 
 
-def each_step(part: WeightedLayer, steps: Iterable[Tensor]) -> Tensor:
-    """All in one batch, unless batch norm has to take each step's own statistics."""
+def run_steps(part: WeightedLayer, steps: Iterable[Tensor]) -> Tensor:
+    """Run a sublayer on all steps in one batch, unless batch norm needs each step's statistics."""
     if part.training and part.norm is not None:
         return torch.cat([part(step) for step in steps])
     return part(torch.cat(list(steps)))
 
 
 @primitive
-def _over_time(x: Tensor, layer: Recurrent) -> Tensor:
-    return layer.unrolled(x)
+def _unroll(x: Tensor, layer: Recurrent) -> Tensor:
+    return layer.unroll(x)

@@ -1,4 +1,4 @@
-"""The connected or convolutional layers that a cell is made of."""
+"""The connected or convolutional sublayers from which a recurrent cell is built."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,9 +18,7 @@ class DenseParts:
     batch_normalize: bool = False
 
     def make(self, context: BuildContext, outputs: int, activation: Activation) -> WeightedLayer:
-        options = ConnectedOptions(
-            output=outputs, activation=activation, batch_normalize=self.batch_normalize
-        )
+        options = ConnectedOptions(output=outputs, activation=activation, **vars(self))
         return Connected(context, options)
 
 
@@ -41,18 +39,18 @@ class ConvolutionalParts:
 
 
 def split_gates(y: Tensor, gates: int, groups: int = 1) -> list[Tensor]:
-    """One part computes several gates at once. Each group of its outputs has a share of each."""
-    shares = y.unflatten(1, (groups, gates, y.shape[1] // (groups * gates)))
-    return [gate.flatten(1, 2) for gate in shares.unbind(2)]
+    """Split a sublayer's output, whose channels are ordered by group and then gate, into gates."""
+    by_gate = y.unflatten(1, (groups, gates, y.shape[1] // (groups * gates)))
+    return [gate.flatten(1, 2) for gate in by_gate.unbind(2)]
 
 
-def stored_gates(
+def list_stored_gates(
     part: WeightedLayer, layout: WeightsLayout, order: Iterable[int], gates: int, groups: int = 1
 ) -> list[Tensor]:
-    """A weights file holds each of those gates as a layer of its own."""
+    """List a sublayer's tensors gate by gate, since a weights file stores each gate as a layer."""
 
-    def share(tensor: Tensor, gate: int) -> Tensor:
+    def take_gate(tensor: Tensor, gate: int) -> Tensor:
         axis = 1 if layout.transposed and tensor.dim() == 2 else 0
         return tensor.unflatten(axis, (groups, gates, -1)).select(axis + 1, gate)
 
-    return [share(tensor, gate) for gate in order for tensor in part.stored(layout)]
+    return [take_gate(tensor, gate) for gate in order for tensor in part.stored(layout)]
