@@ -20,7 +20,7 @@ from dusknet.ops.activations import Activation
 
 PAGE = Path(__file__).with_name("cfg.md")
 _INPUT = Shape(50)
-# What a section needs in order to be built on that input.
+# These are the options that each section needs in order to be built on `_INPUT`.
 _NEEDED = {
     "net": "width=1 height=1 channels=1",
     "detection": "classes=45 side=1",
@@ -32,7 +32,9 @@ _NEEDED = {
 }
 
 
-class _Noting(Section):
+class _RecordingSection(Section):
+    """A section that records the option classes that a layer reads from it."""
+
     def __init__(self, name: str) -> None:
         pairs = (pair.split("=") for pair in _NEEDED.get(name, "").split())
         super().__init__(PAGE, name, values={key: Line(0, value) for key, value in pairs})
@@ -52,51 +54,55 @@ def page() -> str:
         "Darknet's options that dusknet does not implement are refused unless they are 0: on",
         "loading if they change a network's outputs, and otherwise when training starts. An",
         "option that is not on this page gets a warning and has no effect.\n",
-        f"An activation is one of {_code(get_args(Activation))}.\n",
+        f"An activation is one of {_quote(get_args(Activation))}.\n",
         "## `[net]`\n",
     ]
-    read_settings(net := _Noting("net"))
-    lines += [*_table(net.schemas), _ignored(IGNORED_OPTIONS)]
-    lines += ["## Any layer\n", *_table([CommonOptions])]
+    read_settings(net := _RecordingSection("net"))
+    lines += [*_make_table(net.schemas), _list_ignored(IGNORED_OPTIONS)]
+    lines += ["## Any layer\n", *_make_table([CommonOptions])]
     spellings = defaultdict(list)
-    for name, kind in LAYERS.items():
-        spellings[kind].append(name)
-    first = LAYERS["empty"](_site(_Noting("empty"), []))
-    for kind, names in spellings.items():
-        kind(_site(section := _Noting(names[-1]), [first]))
-        lines.append(f"## {_code([f'[{name}]' for name in reversed(names)])}\n")
-        lines += _table([schema for schema in section.schemas if schema is not CommonOptions])
-        if kind.ignored_options:
-            lines.append(_ignored(kind.ignored_options))
+    for name, layer_type in LAYERS.items():
+        spellings[layer_type].append(name)
+    first = LAYERS["empty"](_make_context(_RecordingSection("empty"), []))
+    for layer_type, names in spellings.items():
+        layer_type(_make_context(section := _RecordingSection(names[-1]), [first]))
+        lines.append(f"## {_quote([f'[{name}]' for name in reversed(names)])}\n")
+        lines += _make_table([schema for schema in section.schemas if schema is not CommonOptions])
+        if layer_type.ignored_options:
+            lines.append(_list_ignored(layer_type.ignored_options))
     return "\n".join(lines)
 
 
-def _site(section: Section, earlier: list[Any]) -> BuildContext:
+def _make_context(section: Section, earlier: list[Any]) -> BuildContext:
     return BuildContext(section, ALEXEYAB, earlier, {INPUT: _INPUT, 0: _INPUT}, 1, WeightBudget())
 
 
-def _ignored(keys: tuple[str, ...]) -> str:
-    return f"Accepted, with no effect: {_code(keys)}.\n"
+def _list_ignored(keys: tuple[str, ...]) -> str:
+    return f"Accepted, with no effect: {_quote(keys)}.\n"
 
 
-def _table(schemas: list[Any]) -> list[str]:
+def _make_table(schemas: list[Any]) -> list[str]:
     rows: dict[str, str] = {}
     refused = defaultdict(list)
     for schema in schemas:
-        notes = dict(_docstrings(schema))
+        notes = dict(_read_docstrings(schema))
         for option in fields(schema):
             if when := find_refusal(option.type):
                 rows.pop(option.name, None)
                 refused[when].append(option.name)
                 continue
-            cells = _kind(option.type), _default(option.default), notes.get(option.name, "")
+            cells = (
+                _describe_type(option.type),
+                _format_default(option.default),
+                notes.get(option.name, ""),
+            )
             rows[option.name] = f"| `{option.name.removesuffix('_')}` | {' | '.join(cells)} |"
     header = "| Option | Value | Default | Notes |\n|---|---|---|---|"
     lines = [header, *rows.values(), ""] if rows else ["No options.\n"]
-    return lines + [f"Refused {w.value}: {_code(refused[w])}.\n" for w in Refused if w in refused]
+    return lines + [f"Refused {w.value}: {_quote(refused[w])}.\n" for w in Refused if w in refused]
 
 
-def _docstrings(schema: Any) -> Iterator[tuple[str, str]]:
+def _read_docstrings(schema: Any) -> Iterator[tuple[str, str]]:
     for base in reversed(schema.__mro__[:-1]):
         (definition,) = ast.parse(inspect.getsource(base)).body
         for statement, after in pairwise(getattr(definition, "body", [])):
@@ -104,32 +110,30 @@ def _docstrings(schema: Any) -> Iterator[tuple[str, str]]:
                 yield ast.unparse(statement.target), ast.literal_eval(after.value)
 
 
-def _kind(kind: Any) -> str:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind == Activation:
+def _describe_type(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if annotation == Activation:
         return "activation"
     if origin is Literal:
-        return _code(arguments)
+        return _quote(arguments)
     if origin is tuple:
-        return f"list: {_kind(arguments[0])}"
+        return f"list: {_describe_type(arguments[0])}"
     if origin is Annotated:
         least, inclusive, most = vars(arguments[1]).values()
         upper = f" to {most}" if most < float("inf") else ""
-        return f"{_kind(arguments[0])} {'from' if inclusive else 'above'} {least}{upper}"
-    return (
-        _kind(arguments[0])
-        if origin
-        else {int: "integer", float: "number", bool: "flag", str: "file"}[kind]
-    )
+        return f"{_describe_type(arguments[0])} {'from' if inclusive else 'above'} {least}{upper}"
+    if origin:  # An optional value is described by its type without the None.
+        return _describe_type(arguments[0])
+    return {int: "integer", float: "number", bool: "flag", str: "file"}[annotation]
 
 
-def _default(value: Any) -> str:
+def _format_default(value: Any) -> str:
     if value is MISSING:
         return "required"
     return "" if value in (None, ()) else value if isinstance(value, str) else f"{value:g}"
 
 
-def _code(words: Any) -> str:
+def _quote(words: Any) -> str:
     return ", ".join(f"`{word}`" for word in words)
 
 
