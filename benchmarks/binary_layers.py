@@ -9,8 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.peers import Work, keeping
-from benchmarks.rounds import in_turns
+from benchmarks.peers import Work, keep_alive, time_in_turns
 from dusknet import Network
 from dusknet.devices import time_on_device
 from dusknet.graph.compile import Target
@@ -41,7 +40,7 @@ def measure(cfgs: list[Path], batch: int, device: str | None) -> None:
     print("channels   input  filters  stride  packed us   float us   ratio    TOP/s")
     for problem in sorted({problem for cfg in cfgs for problem in _list_problems(cfg)}):
         *candidates, operations = _make_candidates(problem, batch, target)
-        packed, floats = in_turns(time_on_device, candidates, target.device)
+        packed, floats = time_in_turns(time_on_device, candidates, target.device)
         channels, height, width, filters, stride = problem
         print(
             f"{channels:8} {f'{width}x{height}':>7} {filters:8} {stride:7} {1e6 * packed:10.1f} "
@@ -73,7 +72,7 @@ def _make_candidates(problem: Problem, batch: int, target: Target) -> tuple[Work
     output = allocate_bits((batch, count_words(filters), *conv.output_size(height, width)))
     launch = get_backend(target.device, target.dtype).conv(conv, bits, None, None, output)
     return (
-        keeping(launch.run, bits, output),
+        keep_alive(launch.run, bits, output),
         partial(F.conv2d, x, weight, None, stride, 1),
         2 * weight.numel() * output[:, 0].numel(),
     )

@@ -19,7 +19,7 @@ _DARKNET_RUNS = 20
 
 
 class DetectorTest:
-    """Its files go in the folder of the weights."""
+    """A `detector test` command, whose files are written beside the weights."""
 
     def __init__(self, cfg: Path, weights: Path, classes: int, photo: Pixels, thresh: float):
         self._folder = weights.parent
@@ -29,8 +29,8 @@ class DetectorTest:
         files = "obj.data", str(cfg.resolve()), str(weights)
         self._words = "detector", "test", *files, "-dont_show", "-thresh", str(thresh)
 
-    def starts(self, device: torch.device) -> tuple[float, float]:
-        """The seconds that dusknet takes for one photo: with empty caches, and then again."""
+    def time_start_up(self, device: torch.device) -> tuple[float, float]:
+        """Return the seconds that dusknet takes for one photo, with cold and then warm caches."""
         command = sys.executable, "-m", "dusknet", *self._words, "-device", str(device)
 
         def run() -> float:
@@ -41,8 +41,8 @@ class DetectorTest:
         with TemporaryDirectory() as caches:
             return run(), run()
 
-    def darknets_seconds(self, program: Path) -> float:
-        """What it prints, which leaves out resizing and NMS."""
+    def time_darknet(self, program: Path) -> float:
+        """Return the median time that Darknet prints, which leaves out resizing and NMS."""
         command = str(program.resolve()), *self._words
         printed = self._run(command, "photo.jpg\n" * _DARKNET_RUNS, None)
         return median(map(float, re.findall(r"Predicted in ([\d.]+) milli", printed))) / 1000

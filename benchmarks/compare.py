@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.contests import Contests
+from benchmarks.comparison import Comparison
 from benchmarks.results import Result, draw_chart, read_results
 from dusknet.devices import choose_device, use_device
 
@@ -44,22 +44,22 @@ def measure(
     if train and not (data and chosen.type == "cuda"):
         raise SystemExit("--train needs --data and a GPU")
 
-    def contest(cfg: Path) -> Iterator[Result]:
+    def compare_on(cfg: Path) -> Iterator[Result]:
         with TemporaryDirectory() as folder, use_device(chosen):
-            contests = Contests(cfg, chosen, Path(folder), alone)
+            comparison = Comparison(cfg, chosen, Path(folder), alone)
             if cfg in forward:
-                yield from map(contests.forward, batches)
+                yield from map(comparison.forward, batches)
             if cfg in detect:
-                yield contests.detect(darknet)
+                yield comparison.detect(darknet)
             if cfg in train and data:
-                yield contests.train(data)
+                yield comparison.train(data)
 
-    found = []
+    measured = []
     for cfg in dict.fromkeys(forward + detect + train):
-        for result in contest(cfg):
+        for result in compare_on(cfg):
             print(result, flush=True)
-            found.append(result)
+            measured.append(result)
             if results:
                 result.append_to(results)
     if chart:
-        draw_chart(read_results(results) if results else found, chart)
+        draw_chart(read_results(results) if results else measured, chart)

@@ -12,21 +12,21 @@ from dusknet.model.layers.convolutional import Convolutional
 _RUNS = 5
 
 
-def floor_seconds(net: Network, batch: int, device: torch.device) -> float:
-    """Each reads its input and weights once and writes its output once, or does its arithmetic."""
-    operations_a_second, values_a_second = _ceilings(device)
+def estimate_floor_seconds(net: Network, batch: int, device: torch.device) -> float:
+    """Sum each convolution's roofline time: the longer of its memory traffic and arithmetic."""
+    operations_a_second, values_a_second = _measure_ceilings(device)
     total = 0.0
     for index, layer in enumerate(net.layers):
         if isinstance(layer, Convolutional):
-            maps = math.prod(net.shapes[layer.sources[0]]) + math.prod(net.shapes[index])
-            moving = (batch * maps + layer.weight.numel()) / values_a_second
+            activations = math.prod(net.shapes[layer.sources[0]]) + math.prod(net.shapes[index])
+            moving = (batch * activations + layer.weight.numel()) / values_a_second
             total += max(moving, batch * layer.operations(net.shapes[index]) / operations_a_second)
     return total
 
 
 @cache
-def _ceilings(device: torch.device) -> tuple[float, float]:
-    """From a large matrix product and a large copy."""
+def _measure_ceilings(device: torch.device) -> tuple[float, float]:
+    """Measure operations and values a second, with a large matrix product and a large copy."""
     side, dtype = 2048 if device.type == "cpu" else 8192, choose_dtype(None, device)
     a, b = torch.randn(2, side, side, dtype=dtype, device=device)
     source, target = torch.ones(2, 16 * side**2, dtype=dtype, device=device)

@@ -2,8 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import BytesIO
+from statistics import median
+from time import sleep
 from typing import Any
 
 import cv2
@@ -11,16 +13,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.twin import FloatTwin
+from benchmarks.stock import StockNetwork
 from dusknet.devices import capture_graph
 
 Work = Callable[[], Any]
+Timer = Callable[[Work, torch.device, int], float]
+
+_ROUNDS, _RUNS = 7, 9
+_SECONDS_TO_SETTLE = 0.05  # An idle thread pool may keep spinning for this long.
 
 
-def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
-    """In a CUDA graph, whose input is already in place, in fp16 and channels-last."""
-    twin = twin.to(x.device, torch.float16).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = _compiled(twin)
+def time_in_turns(timer: Timer, works: Sequence[Work], device: torch.device) -> list[float]:
+    """Return each work's median seconds. Taking turns spreads a machine's slow spells evenly."""
+
+    def take_turn(work: Work) -> float:
+        if device.type == "cpu":
+            sleep(_SECONDS_TO_SETTLE)
+        return timer(work, device, _RUNS)
+
+    rounds = [[take_turn(work) for work in works] for _ in range(_ROUNDS)]
+    return [median(turns) for turns in zip(*rounds, strict=True)]
+
+
+def compile_inference(stock: StockNetwork, x: Tensor) -> Work:
+    """Compile in fp16 and channels-last, and capture a CUDA graph whose input is in place."""
+    stock = stock.to(x.device, torch.float16).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = _compile(stock)
     x = x.to(torch.float16, memory_format=torch.channels_last)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for _ in range(3):
@@ -31,18 +49,18 @@ def compiled_pytorch(twin: FloatTwin, x: Tensor) -> Work:
         graph.replay()
         return outputs
 
-    return keeping(run, model, x)
+    return keep_alive(run, model, x)
 
 
-def compiled_training(twin: FloatTwin, x: Tensor, subdivisions: int) -> Work:
-    """An iteration on `x` as each subdivision, with a loss of next to no cost, as a CUDA graph.
+def compile_training(stock: StockNetwork, x: Tensor, subdivisions: int) -> Work:
+    """Capture a training iteration as a CUDA graph, with `x` as every subdivision.
 
-    It is spared even the adding up of the subdivisions' gradients.
+    Its loss costs next to nothing, and it does not even accumulate the subdivisions' gradients.
     """
-    twin = twin.to(x.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = _compiled(twin)
+    stock = stock.to(x.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = _compile(stock)
     x = x.contiguous(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(twin.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
+    optimizer = torch.optim.SGD(stock.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
 
     def iterate() -> None:
         for _ in range(subdivisions):
@@ -56,38 +74,38 @@ def compiled_training(twin: FloatTwin, x: Tensor, subdivisions: int) -> Work:
         with torch.cuda.stream(torch.cuda.Stream()):
             iterate()
         graph, _ = capture_graph(iterate)
-    return keeping(graph.replay, model, x, optimizer)
+    return keep_alive(graph.replay, model, x, optimizer)
 
 
-def keeping(work: Work, *addressed: object) -> Work:
-    """`work`, with a hold on what it knows only the addresses of."""
+def keep_alive(work: Work, *addressed: object) -> Work:
+    """Return `work`, holding references to the objects whose addresses a CUDA graph has kept."""
     return lambda: (work(), addressed)[0]
 
 
-def onnx_runtime(twin: FloatTwin, x: Tensor) -> Work:
+def load_in_onnx_runtime(stock: StockNetwork, x: Tensor) -> Work:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_as_onnx(twin, x), options)
+    session = onnxruntime.InferenceSession(_export_onnx(stock, x), options)
     return lambda: session.run(None, {"x": x.numpy()})
 
 
-def openvino(twin: FloatTwin, x: Tensor) -> Work:
-    os.environ.setdefault("CI", "true")  # which turns its telemetry off
+def load_in_openvino(stock: StockNetwork, x: Tensor) -> Work:
+    os.environ.setdefault("CI", "true")  # This turns OpenVINO's telemetry off.
     from openvino import Core
 
     core, threads = Core(), torch.get_num_threads()
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    model = core.read_model(BytesIO(_as_onnx(twin, x)))
+    model = core.read_model(BytesIO(_export_onnx(stock, x)))
     compiled = core.compile_model(model, "CPU", options | {"INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
     return lambda: list(request.infer([x.numpy()], share_inputs=True, share_outputs=True).values())
 
 
-def opencv(twin: FloatTwin, x: Tensor) -> Work:
-    net = cv2.dnn.readNetFromONNX(np.frombuffer(_as_onnx(twin, x), np.uint8))
-    names = _output_names(twin)
+def load_in_opencv(stock: StockNetwork, x: Tensor) -> Work:
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(_export_onnx(stock, x), np.uint8))
+    names = _name_outputs(stock)
 
     def run() -> object:
         net.setInput(x.numpy())
@@ -96,17 +114,17 @@ def opencv(twin: FloatTwin, x: Tensor) -> Work:
     return run
 
 
-def _compiled(twin: FloatTwin) -> Callable[[Tensor], list[Tensor]]:
-    torch.compiler.reset()  # the twins share their code, which may be compiled only eight times
-    return torch.compile(twin, dynamic=False, fullgraph=True)
+def _compile(stock: StockNetwork) -> Callable[[Tensor], list[Tensor]]:
+    torch.compiler.reset()  # Dynamo compiles one `forward` at most eight times, for all networks.
+    return torch.compile(stock, dynamic=False, fullgraph=True)
 
 
-def _output_names(twin: FloatTwin) -> list[str]:
-    return [f"layer{index}" for index in twin.outputs]
+def _name_outputs(stock: StockNetwork) -> list[str]:
+    return [f"layer{index}" for index in stock.outputs]
 
 
-def _as_onnx(twin: FloatTwin, x: Tensor) -> bytes:
-    file, outputs = BytesIO(), _output_names(twin)
+def _export_onnx(stock: StockNetwork, x: Tensor) -> bytes:
+    file, outputs = BytesIO(), _name_outputs(stock)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(twin, (x,), file, input_names=["x"], output_names=outputs, dynamo=False)  # type: ignore[arg-type]
+        torch.onnx.export(stock, (x,), file, input_names=["x"], output_names=outputs, dynamo=False)  # type: ignore[arg-type]
     return file.getvalue()

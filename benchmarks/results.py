@@ -1,4 +1,4 @@
-"""What a contest yields, and how it is shown."""
+"""The results of a comparison, as text, JSON lines and a chart."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -11,15 +11,15 @@ _OURS, _THEIRS = "#5b3f9e", "#b9b9c3"
 
 
 @dataclass
-class Entrant:
+class Measurement:
     name: str
     seconds: float
     held: int | None = None
-    """Bytes of the device's memory, once it runs steadily."""
+    """The bytes of device memory that are in use in the steady state."""
     start: float | None = None
     """Seconds to the first result, in this process and with the caches as they were."""
     error: float | None = None
-    """Against the plain network in fp32, relative to the largest output."""
+    """The largest difference from the fp32 PyTorch network, relative to its largest output."""
 
     def __str__(self) -> str:
         facts = [f"{1000 * self.seconds:.3f} ms"]
@@ -32,8 +32,8 @@ class Entrant:
 @dataclass
 class Result:
     work: str
-    ours: Entrant
-    peers: list[Entrant]
+    ours: Measurement
+    peers: list[Measurement]
     remarks: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -47,13 +47,17 @@ class Result:
 
 def read_results(path: Path) -> list[Result]:
     return [
-        Result(each["work"], Entrant(**each["ours"]), [Entrant(**peer) for peer in each["peers"]])
+        Result(
+            each["work"],
+            Measurement(**each["ours"]),
+            [Measurement(**peer) for peer in each["peers"]],
+        )
         for each in map(json.loads, path.read_text(encoding="utf-8").splitlines())
     ]
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
-    """A bar for each result that has a peer."""
+    """Draw a bar for each result that has a peer."""
     results = [result for result in results if result.peers]
     figure = Figure((8.5, 0.9 + 0.36 * len(results)), dpi=110, layout="constrained")
     axes = figure.subplots()

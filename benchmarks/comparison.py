@@ -1,4 +1,4 @@
-"""dusknet against its peers, on one network."""
+"""Measuring dusknet and its peers on one network."""
 
 import gc
 from collections.abc import Callable
@@ -16,12 +16,11 @@ from torch import Tensor
 import dusknet
 from benchmarks import peers
 from benchmarks.commands import DetectorTest
-from benchmarks.floors import floor_seconds
+from benchmarks.floors import estimate_floor_seconds
 from benchmarks.iteration import time_iterations
-from benchmarks.peers import Work
-from benchmarks.results import Entrant, Result
-from benchmarks.rounds import in_turns
-from benchmarks.twin import FloatTwin
+from benchmarks.peers import Work, time_in_turns
+from benchmarks.results import Measurement, Result
+from benchmarks.stock import StockNetwork
 from dusknet import Network
 from dusknet.devices import time_on_host
 from dusknet.model.layers.base import INPUT, Layer
@@ -29,50 +28,52 @@ from dusknet.model.layers.convolutional import Convolutional
 from dusknet.tasks.base import TrainOptions
 
 _CPU_PEERS = {
-    "ONNX Runtime": peers.onnx_runtime,
-    "OpenVINO": peers.openvino,
-    f"OpenCV {cv2.__version__[0]}": peers.opencv,
+    "ONNX Runtime": peers.load_in_onnx_runtime,
+    "OpenVINO": peers.load_in_openvino,
+    f"OpenCV {cv2.__version__[0]}": peers.load_in_opencv,
 }
 _GPU_PEER, _DARKNET = "torch.compile", "Darknet without resizing and NMS"
-_CANDIDATES = 50  # boxes that pass the threshold, as in a busy photo
+_CANDIDATES = 50  # This many boxes pass the threshold, as in a busy photo.
 _TOLERANCES = {"cpu": 1e-3, "cuda": 5e-2}
 _TIMED_ITERATIONS = 300
 _WARM_UP = 3
-_PASSES_TO_TRAIN = 3  # forward, and backward to the inputs and to the weights
+_PASSES_TO_TRAIN = 3  # One is forward, and two give the inputs' and the weights' gradients.
 
 
-class Contests:
+class Comparison:
     def __init__(self, cfg: Path, device: torch.device, folder: Path, alone: bool) -> None:
         self._cfg, self._device, self._alone = cfg, device, alone
-        self._net, self._weights = _calibrated(Network.from_cfg(cfg)), folder / "net.weights"
+        self._net, self._weights = _calibrate(Network.from_cfg(cfg)), folder / "net.weights"
         self._net.save_weights(self._weights)
         self._title = f"{'CPU' if device.type == 'cpu' else 'GPU'}, {cfg.stem}"
         convolutions = (layer for layer in self._net.layers if isinstance(layer, Convolutional))
         self._is_binary = any(layer.options.xnor for layer in convolutions)
 
     def forward(self, batch: int) -> Result:
-        """From the call until the device has finished, with the input on the device."""
+        """Time `model(x)` from the call until the device has finished, with `x` on the device."""
         net, device = self._net, self._device
         x = torch.rand(batch, *net.shapes[INPUT], device=device)
         makers: dict[str, Callable[[], Work]] = {"dusknet": lambda: partial(self._load(), x)}
-        rivals = {_GPU_PEER: peers.compiled_pytorch} if x.is_cuda else _CPU_PEERS
+        others = {_GPU_PEER: peers.compile_inference} if x.is_cuda else _CPU_PEERS
         if not self._alone:
-            makers |= {name: partial(peer, FloatTwin(net), x) for name, peer in rivals.items()}
-        entrants, works = zip(*(self._start(*each) for each in makers.items()), strict=True)
-        for entrant, seconds in zip(entrants, in_turns(time_on_host, works, device), strict=True):
-            entrant.seconds = seconds
+            makers |= {name: partial(peer, StockNetwork(net), x) for name, peer in others.items()}
+        measurements, works = zip(*(self._start(*each) for each in makers.items()), strict=True)
+        for measurement, seconds in zip(
+            measurements, time_in_turns(time_on_host, works, device), strict=True
+        ):
+            measurement.seconds = seconds
 
-        result = Result(f"{self._title}, batch {batch}", entrants[0], list(entrants[1:]))
-        if self._is_binary:  # which is another function, with another floor
+        result = Result(f"{self._title}, batch {batch}", measurements[0], list(measurements[1:]))
+        if self._is_binary:  # The peers compute another function, so outputs cannot be compared.
             for peer in result.peers:
-                peer.name += " on the float twin"
+                peer.name += " on the float network"
         else:
-            self._check_outputs(entrants, works, x)
-            result.remarks.append(_share(floor_seconds(net, batch, device), result))
+            self._check_outputs(measurements, works, x)
+            result.remarks.append(_format_floor(estimate_floor_seconds(net, batch, device), result))
         return result
 
     def detect(self, darknet: Path | None) -> Result:
-        """From a 640 x 480 array to a list of detections."""
+        """Time `detect`, from a 640 x 480 array to a list of detections."""
         photo, model = (
             np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype="u1"),
             self._load(),
@@ -82,17 +83,19 @@ class Contests:
         def work() -> list[dusknet.Detection]:
             return list(model.detect(photo, thresh))
 
-        ours = Entrant("dusknet", in_turns(time_on_host, [work], self._device)[0])
+        ours = Measurement("dusknet", time_in_turns(time_on_host, [work], self._device)[0])
         program = DetectorTest(self._cfg, self._weights, len(model.names), photo, thresh)
-        rivals = [Entrant(_DARKNET, program.darknets_seconds(darknet))] if darknet else []
+        others = [Measurement(_DARKNET, program.time_darknet(darknet))] if darknet else []
         remarks = [
             f"{len(model.detect(photo, thresh, 0))} boxes enter NMS and {len(work())} leave it",
-            "detector test: {:.1f} s cold, {:.1f} s warm".format(*program.starts(self._device)),
+            "detector test: {:.1f} s cold, {:.1f} s warm".format(
+                *program.time_start_up(self._device)
+            ),
         ]
-        return Result(f"{self._title}, detect", ours, rivals, remarks)
+        return Result(f"{self._title}, detect", ours, others, remarks)
 
     def train(self, data: Path) -> Result:
-        """Our whole iteration against the peer's body. The memory is the network's in both."""
+        """Time our whole iteration against the peer's network alone. Memory is the network's."""
         net, settings, device = self._net, self._net.settings, self._device
         ours = self._start("dusknet", self._steps)[0]
         options = TrainOptions(device=device, seed=0)
@@ -100,13 +103,13 @@ class Contests:
         result = Result(f"{self._title}, training", ours, [])
         if not self._alone:
             shape = settings.batch // settings.subdivisions, *net.shapes[INPUT]
-            twin, x = FloatTwin(net, training=True), torch.rand(shape, device=device)
-            make = partial(peers.compiled_training, twin, x, settings.subdivisions)
+            stock, x = StockNetwork(net, training=True), torch.rand(shape, device=device)
+            make = partial(peers.compile_training, stock, x, settings.subdivisions)
             peer, work = self._start(_GPU_PEER, make)
             peer.seconds = time_on_host(work, device, 20)
             result.peers.append(peer)
-        floor = _PASSES_TO_TRAIN * floor_seconds(net, settings.batch, device)
-        result.remarks.append(_share(floor, result))
+        floor = _PASSES_TO_TRAIN * estimate_floor_seconds(net, settings.batch, device)
+        result.remarks.append(_format_floor(floor, result))
         return result
 
     def _load(self) -> dusknet.Model:
@@ -117,39 +120,39 @@ class Contests:
         images = torch.rand(net.settings.batch, *net.shapes[INPUT], dtype=torch.float16)
         return partial(dusknet.Trainer(net).step, images, torch.zeros(len(images), 64, 5))
 
-    def _start(self, name: str, make: Callable[[], Work]) -> tuple[Entrant, Work]:
-        before, began = _held(self._device), perf_counter()
+    def _start(self, name: str, make: Callable[[], Work]) -> tuple[Measurement, Work]:
+        before, began = _measure_memory(self._device), perf_counter()
         work = make()
         work()
         torch.get_device_module(self._device.type).synchronize()
         start = perf_counter() - began
         for _ in range(_WARM_UP):
             work()
-        return Entrant(name, 0, _held(self._device) - before, start), work
+        return Measurement(name, 0, _measure_memory(self._device) - before, start), work
 
     @torch.no_grad()
     def _check_outputs(
-        self, entrants: tuple[Entrant, ...], works: tuple[Work, ...], x: Tensor
+        self, measurements: tuple[Measurement, ...], works: tuple[Work, ...], x: Tensor
     ) -> None:
         net = self._net
         wanted = net(x[-1:].cpu())
-        for entrant, work in zip(entrants, works, strict=True):
+        for measurement, work in zip(measurements, works, strict=True):
             errors = []
             for index, output, want in zip(net.output_layers, work(), wanted, strict=True):
                 got = torch.as_tensor(output)[-1:].float().cpu()
-                if entrant is not entrants[0] and index in net.heads:
+                if measurement is not measurements[0] and index in net.heads:
                     got = net.layers[index](got)
                 errors.append(float((got - want).abs().max() / want.abs().max()))
-            entrant.error = float(np.max(errors))  # which keeps a NaN
-            if not entrant.error <= _TOLERANCES[x.device.type]:
-                raise SystemExit(f"{self._title}: the outputs disagree. {entrant}")
+            measurement.error = float(np.max(errors))  # Unlike `max`, this keeps a NaN.
+            if not measurement.error <= _TOLERANCES[x.device.type]:
+                raise SystemExit(f"{self._title}: the outputs disagree. {measurement}")
 
 
-def _share(floor: float, result: Result) -> str:
+def _format_floor(floor: float, result: Result) -> str:
     return f"floor: {1000 * floor:.3f} ms, {floor / result.ours.seconds:.0%} of dusknet's time"
 
 
-def _held(device: torch.device) -> int:
+def _measure_memory(device: torch.device) -> int:
     gc.collect()
     if device.type == "cpu":
         return psutil.Process().memory_info().rss
@@ -158,10 +161,10 @@ def _held(device: torch.device) -> int:
 
 
 @torch.no_grad()
-def _calibrated(net: Network) -> Network:
-    """Batch norm scales a random image's values to 1, so that they neither fade nor overflow.
+def _calibrate(net: Network) -> Network:
+    """Set batch norm to scale a random image's activations to 1, so none fade or overflow.
 
-    It subtracts no mean, which in a deep random network would blow up every rounding error.
+    No mean is subtracted, because in a deep random network that would amplify rounding errors.
     """
 
     def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:

@@ -16,13 +16,13 @@ from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON
 
 
-class FloatTwin(nn.Module):
-    """It stops short of the heads' decoding. Unless it is to train, batch norm is folded."""
+class StockNetwork(nn.Module):
+    """The network in floats, without the heads' decoding. For inference, batch norm is folded."""
 
     def __init__(self, net: Network, training: bool = False) -> None:
         super().__init__()
         self._sources, self.outputs = [layer.sources for layer in net.layers], net.output_layers
-        self.layers = nn.ModuleList(_stock(layer, training) for layer in net.layers)
+        self.layers = nn.ModuleList(_convert_layer(layer, training) for layer in net.layers)
         self.train(training).requires_grad_(training)
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -32,13 +32,13 @@ class FloatTwin(nn.Module):
         return [made[index] for index in self.outputs]
 
 
-def _stock(layer: nn.Module, training: bool) -> nn.Module:
+def _convert_layer(layer: nn.Module, training: bool) -> nn.Module:
     match layer:
         case Convolutional():
             return _Convolution(layer, training)
         case Route():
             return _Route(layer)
-        case MaxPool() if training:  # inference uses PyTorch's as it is
+        case MaxPool() if training:  # In inference, dusknet's layer is stock PyTorch already.
             return _MaxPool(layer)
     return nn.Identity() if isinstance(layer, Head) else deepcopy(layer)
 
