@@ -1,4 +1,4 @@
-"""Time the loader alone with its cache off, on the list and on a longer one."""
+"""Time the loader with its cache off, on the training list and on a longer list of copies."""
 
 import resource
 import shutil
@@ -34,20 +34,20 @@ def measure(data: Path, cfg: Path, batches: int, longer: int) -> None:
             for number, image in enumerate(images.images * longer)
         ]
         for each in images, LabelledImages(copies, images.labels * longer):
-            # A process each, so that each has a peak of its own.
+            # Each list gets a process of its own, so that their peak memory is measured apart.
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                rate, peak = process.submit(_drain, each, cfg, batches).result()
+                rate, peak = process.submit(_time_loader, each, cfg, batches).result()
             print(f"{len(each)} files: {rate:,.0f} images/s, peak resident memory {peak} MiB")
 
 
-def _drain(images: LabelledImages, cfg: Path, batches: int) -> tuple[float, int]:
+def _time_loader(images: LabelledImages, cfg: Path, batches: int) -> tuple[float, int]:
     net, device = Network.from_cfg(cfg), choose_device(None)
     config = LoaderConfig(
         range(_WARM_UP + batches), device, choose_dtype(None, device), 0, cache_bytes=0
     )
     loader = load_detection_batches(images, net.settings, get_head_options(net), config)
     for number, (pixels, _) in enumerate(loader, 1):
-        pixels[0, 0, 0, 0].item()  # a batch counts once it is ready on the device
+        pixels[0, 0, 0, 0].item()  # This waits until the batch is ready on the device.
         if number == _WARM_UP:
             start = perf_counter()
     rate = batches * net.settings.batch / (perf_counter() - start)

@@ -10,24 +10,24 @@ from dusknet.data.prefetch import map_ahead
 IMAGE_BYTES = 80 * 60 * 3
 
 
-def open_store(cache_bytes, shape=(3, 64, 64)):
+def open_cache(cache_bytes, shape=(3, 64, 64)):
     data = read_labelled_images(Path("list.txt"), 2)
     return closing(cache.ImageCache(data, shape, cache_bytes))
 
 
-@pytest.mark.parametrize("room", [0, 2, 6])
-def test_only_what_does_not_fit_is_decoded_again(project, monkeypatch, room):
+@pytest.mark.parametrize("capacity", [0, 2, 6])
+def test_only_what_does_not_fit_is_decoded_again(project, monkeypatch, capacity):
     decoded, read = [], cache.read_image
     monkeypatch.setattr(cache, "read_image", lambda path: decoded.append(path) or read(path))
-    with open_store(room * IMAGE_BYTES) as store:
+    with open_cache(capacity * IMAGE_BYTES) as images:
         for _ in range(3):
-            store.fetch([0, 1, 2, 3, 4, 5, 5])
-    assert len(decoded) == 6 + 2 * (6 - room)
+            images.fetch([0, 1, 2, 3, 4, 5, 5])
+    assert len(decoded) == 6 + 2 * (6 - capacity)
 
 
 def test_large_photos_are_kept_at_twice_the_networks_size(project):
-    with open_store(0, shape=(1, 15, 10)) as store:
-        assert store.fetch([0])[0].pixels.shape == (30, 40, 1)
+    with open_cache(0, shape=(1, 15, 10)) as images:
+        assert images.fetch([0])[0].pixels.shape == (30, 40, 1)
 
 
 def test_work_ahead_is_bounded_and_in_order():
@@ -38,7 +38,7 @@ def test_work_ahead_is_bounded_and_in_order():
 
 
 def test_preloading_stops_when_the_cache_is_full(project, monkeypatch):
-    with open_store(4 * IMAGE_BYTES) as store:
-        store.preload().result()
+    with open_cache(4 * IMAGE_BYTES) as images:
+        images.preload().result()
         monkeypatch.setattr(cache, "read_image", None)
-        assert [source.pixels.shape for source in store.fetch([0, 1, 2, 3])] == [(60, 80, 3)] * 4
+        assert [source.pixels.shape for source in images.fetch([0, 1, 2, 3])] == [(60, 80, 3)] * 4

@@ -27,8 +27,8 @@ def batch(folder, pictures, device="cpu", **settings):
     return images.cpu(), truth.cpu()
 
 
-def source_steps(images):
-    """Of RAMPS: how many source pixels along x and y one step across and one step down are."""
+def measure_source_steps(images):
+    """Return how far one output pixel across, and one down, moves in the source image RAMPS."""
     middle = images[:, :2, 12:21:8, 12:21:8] * 255 / 4 / 8
     return middle[:, :, 0, 1] - middle[:, :, 0, 0], middle[:, :, 1, 0] - middle[:, :, 0, 0]
 
@@ -40,28 +40,28 @@ def test_without_augmentation_an_image_is_itself(tmp_path):
 
 
 def test_the_short_side_is_scaled_into_the_crop_range(tmp_path):
-    across, down = source_steps(batch(tmp_path, [RAMPS], min_crop=40, max_crop=80)[0])
+    across, down = measure_source_steps(batch(tmp_path, [RAMPS], min_crop=40, max_crop=80)[0])
     sides = 64 / across[:, 0]
     assert 38 < sides.min() < 46 and 72 < sides.max() < 84
     torch.testing.assert_close(across[:, 0], down[:, 1], atol=0.07, rtol=0)
 
 
-def test_turns_are_rigid_and_within_the_angle(tmp_path):
-    across, down = source_steps(batch(tmp_path, [RAMPS], angle=30)[0])
+def test_rotations_are_rigid_and_within_the_angle(tmp_path):
+    across, down = measure_source_steps(batch(tmp_path, [RAMPS], angle=30)[0])
     degrees = torch.atan2(across[:, 1], across[:, 0]).rad2deg()
     assert -32 < degrees.min() < -22 and 22 < degrees.max() < 32
     assert (across * down).sum(1).abs().max() < 0.2
 
 
 def test_aspect_and_flip(tmp_path):
-    across, down = source_steps(batch(tmp_path, [RAMPS], aspect=0.75, flip=True)[0])
+    across, down = measure_source_steps(batch(tmp_path, [RAMPS], aspect=0.75, flip=True)[0])
     ratio = across[:, 0] / down[:, 1]
     assert 20 < (ratio < 0).sum() < 44
     assert 0.7 < ratio.abs().min() < 0.85 and 1.2 < ratio.abs().max() < 1.4
 
 
 @pytest.mark.parametrize("mix", ["mixup", "cutmix", "mosaic", "cutmix mosaic"])
-def test_a_class_counts_by_how_much_of_it_shows(tmp_path, mix):
+def test_a_class_is_weighted_by_its_visible_area(tmp_path, mix):
     colours = [np.full((32, 32, 3), 255 * row, np.uint8) for row in np.eye(3)]
     images, truth = batch(tmp_path, colours, **dict.fromkeys(mix.split(), True))
     torch.testing.assert_close(images.mean((2, 3)), truth, atol=0.004, rtol=0)
@@ -73,7 +73,7 @@ def test_label_smoothing(tmp_path):
     torch.testing.assert_close(truth.sort().values, torch.tensor([0.1, 0.1, 0.8]).expand(64, 3))
 
 
-def test_blur_takes_some_images(tmp_path):
+def test_blur_applies_to_some_images(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
     assert 5 < (batch(tmp_path, [noise], blur=1)[0].std((1, 2, 3)) < 0.1).sum() < 30
 

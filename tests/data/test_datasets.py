@@ -28,7 +28,7 @@ def test_whole_words_win(path, label):
 
 
 @pytest.mark.parametrize(
-    ("path", "label", "doubt"),
+    ("path", "label", "problem"),
     [
         ("pets/mydog1.jpg", "dog", "has dog only inside a word"),
         ("signs/+1.jpg", "+", "has + only inside a word"),
@@ -39,8 +39,8 @@ def test_whole_words_win(path, label):
         ("birds/1.jpg", None, "names no class"),
     ],
 )
-def test_doubts(path, label, doubt):
-    assert ClassFinder(LABELS).find(path) == (label and LABELS.index(label), doubt)
+def test_ambiguous_paths(path, label, problem):
+    assert ClassFinder(LABELS).find(path) == (label and LABELS.index(label), problem)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_folder_above_the_whole_list_does_not_decide(tmp_path):
     assert read_classified_images(tmp_path / "list.txt", ["cat", "dog"]).classes.tolist() == [0, 1]
 
 
-def test_doubts_name_their_line(classifier_project, caplog):
+def test_warnings_name_their_line(classifier_project, caplog):
     data = read_classified_images(Path("list.txt"), ["green", "blue"])
     assert data.classes.tolist() == [0, 1] * 4
     assert "list.txt:4: classification/red/3.png names no class; skipped" in caplog.text

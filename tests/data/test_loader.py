@@ -38,11 +38,11 @@ def batches(
 def test_boxes_move_with_their_pixels(project, layout):
     for images, truth in batches(4, **layout):
         assert truth[..., 0].count_nonzero() >= len(truth) // 2
-        for kind in 0, 1:  # class 0 is painted in channel 0, and class 1 in channel 1
-            boxes = truth * (truth[..., 4:] == kind)
+        for class_id in 0, 1:  # Class 0 is painted in channel 0, and class 1 in channel 1.
+            boxes = truth * (truth[..., 4:] == class_id)
             fringe = torch.tensor([0, 0, 8 / 96, 8 / 64, 0]) * (boxes[..., :1] > 0)
             core, hull = (mask_boxes(boxes + sign * fringe, 64, 96)[:, 0] for sign in (-1, 1))
-            painted = images[:, kind] > 0.3
+            painted = images[:, class_id] > 0.3
             assert painted[core].float().mean() > 0.995
             # A box of less than a pixel is dropped, although a line of it may show.
             wide = painted & painted.roll(1, 1) & painted.roll(1, 2)
@@ -52,8 +52,8 @@ def test_boxes_move_with_their_pixels(project, layout):
 def test_without_augmentation_an_image_is_only_resized(project):
     Path("list.txt").write_text("images/0.png")
     ((images, truth),) = batches(head=HeadOptions(jitter=0), flip=False, width=80, height=60)
-    kind, *box = map(float, Path("images/0.txt").read_text().split())
-    torch.testing.assert_close(truth[3, 0], torch.tensor([*box, kind]))
+    class_id, *box = map(float, Path("images/0.txt").read_text().split())
+    torch.testing.assert_close(truth[3, 0], torch.tensor([*box, class_id]))
     torch.testing.assert_close(images[:, :1], mask_boxes(truth, 60, 80).float())
 
 
@@ -97,11 +97,11 @@ def test_kernel_draws_what_opencv_does(project, triton_device, monkeypatch, layo
 
 @pytest.mark.parametrize("option", [{"blur": 1}, {"blur": 9}, {"gaussian_noise": 20}])
 def test_degrading_changes_some_images_and_no_box(project, device, option):
-    ((plain, truth),), ((degraded, same_truth),) = (
+    ((original, truth),), ((degraded, same_truth),) = (
         batches(device=device),
         batches(device=device, **option),
     )
-    changed = (plain - degraded).abs().amax((1, 2, 3)) > 0.01
+    changed = (original - degraded).abs().amax((1, 2, 3)) > 0.01
     assert changed.any() and not changed.all() and torch.equal(truth, same_truth)
 
 
@@ -135,13 +135,13 @@ def test_mostly_unreadable_images_end_the_run(project):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, {"blur": 1, "gaussian_noise": 20}])
-def test_shares_make_up_the_whole_batch(project, layout):
+def test_shards_make_up_the_whole_batch(project, layout):
     (whole,) = batches(**layout)
     parts = [batches(shard=Shard(rank, 4), **layout)[0] for rank in range(4)]
     torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], list(whole))
 
 
-def test_a_process_decodes_only_its_share(project, monkeypatch):
+def test_a_process_decodes_only_its_shard(project, monkeypatch):
     decoded, read = [], cache.read_image
     monkeypatch.setattr(cache, "read_image", lambda path: decoded.append(path) or read(path))
     batches(5, shard=Shard(3, 16), cache_bytes=0)
@@ -155,7 +155,7 @@ def test_images_that_fit_stay_on_the_device(project, triton_device, monkeypatch)
     Path("images/5.png").write_text("no picture")
     options = {"device": triton_device, "batch": 4, "width": 16, "height": 8, "mosaic": True}
     streamed = batches(16, cache_bytes=0, **options)
-    gathers, gather = [], render._gathered
-    monkeypatch.setattr(render, "_gathered", lambda *each: gathers.append(each) or gather(*each))
+    gathers, gather = [], render._gather
+    monkeypatch.setattr(render, "_gather", lambda *each: gathers.append(each) or gather(*each))
     torch.testing.assert_close(batches(16, **options), streamed, atol=0, rtol=0)
     assert len(gathers) < 12

@@ -1,4 +1,4 @@
-"""An unreadable training image teaches nothing: readable ones take its place."""
+"""The loader replaces an unreadable training image with a readable one."""
 
 import numpy as np
 import pytest
@@ -37,8 +37,8 @@ def test_no_blank_is_shown_and_its_class_is_not_taught(data, device):
 
 def test_replacements_depend_on_the_seed_and_iteration_alone(data):
     whole = last_batch(data, range(4))
-    shares = [last_batch(data, range(3, 4), shard=Shard(r, 2), cache_bytes=0) for r in range(2)]
-    for expected, *parts in zip(whole, *shares, strict=True):
+    shards = [last_batch(data, range(3, 4), shard=Shard(r, 2), cache_bytes=0) for r in range(2)]
+    for expected, *parts in zip(whole, *shards, strict=True):
         assert torch.equal(torch.cat(parts), expected)
 
 

@@ -1,4 +1,4 @@
-"""Bytes that are not UTF-8 are never guessed at."""
+"""Bytes that are not UTF-8 are refused in names and paths, and allowed in comments."""
 
 from pathlib import Path
 

@@ -40,6 +40,6 @@ def test_a_bad_line_is_named_and_the_rest_kept(project, caplog, line, cause):
 
 def test_repeated_warnings_are_summarised(project, caplog):
     Path("a.txt").write_text("bad\n" * 40)
-    with WarningCounter() as tally:
-        read_labels(Path("a.txt"), 2, tally)
+    with WarningCounter() as warnings:
+        read_labels(Path("a.txt"), 2, warnings)
     assert len(caplog.messages) == 6 and caplog.messages[-1].startswith("40 unusable label lines")

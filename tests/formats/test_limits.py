@@ -1,4 +1,4 @@
-"""Any input gives a result or a DusknetError, and what is too large is refused unallocated."""
+"""Any input gives a result or a DusknetError, and oversized input is refused before allocating."""
 
 import struct
 import zlib
@@ -26,9 +26,9 @@ seeded = settings(
 EDITS = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=6)), max_size=4)
 
 
-def mangled(data, edits):
-    for place, length, new in edits:
-        at = int(place**3 * len(data))  # headers matter most
+def mangle(data, edits):
+    for position, length, new in edits:
+        at = int(position**3 * len(data))  # Cubing favours the header.
         data = data[:at] + new + data[at + length :]
     return data
 
@@ -56,11 +56,11 @@ def test_a_batch_that_is_too_large(project, run):
     assert result.code == 1 and "out of memory" in result.err
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_an_image_that_claims_too_many_pixels(tmp_path, kind):
-    Image.new("RGB", (0x123, 0x124)).save(file := BytesIO(), kind)
+@pytest.mark.parametrize("image_format", ["PNG", "JPEG"])
+def test_an_image_that_claims_too_many_pixels(tmp_path, image_format):
+    Image.new("RGB", (0x123, 0x124)).save(file := BytesIO(), image_format)
     true, claimed = ((">II", 0x123, 0x124), (">II", 60000, 60000))
-    if kind == "JPEG":
+    if image_format == "JPEG":
         true, claimed = (">HH", 0x124, 0x123), (">HH", 60000, 60000)
     (tmp_path / "a").write_bytes(file.getvalue().replace(struct.pack(*true), struct.pack(*claimed)))
     with pytest.raises(DusknetError, match="is 60000 x 60000, and the limit is"):
@@ -76,7 +76,7 @@ def test_too_many_boxes(tmp_path):
 @seeded
 @given(EDITS)
 def test_any_cfg_bytes(tmp_path, edits):
-    (tmp_path / "a.cfg").write_bytes(mangled(TINY_CFG.encode(), edits))
+    (tmp_path / "a.cfg").write_bytes(mangle(TINY_CFG.encode(), edits))
     with suppress(DusknetError):
         assert Network.from_cfg(tmp_path / "a.cfg").layers
 
@@ -89,7 +89,7 @@ WORDS = st.one_of(
 @seeded
 @given(st.lists(st.lists(WORDS, min_size=4, max_size=6), max_size=4), EDITS)
 def test_any_labels(tmp_path, rows, edits):
-    (tmp_path / "a.txt").write_bytes(mangled("\n".join(map(" ".join, rows)).encode(), edits))
+    (tmp_path / "a.txt").write_bytes(mangle("\n".join(map(" ".join, rows)).encode(), edits))
     with suppress(DusknetError):
         truth = read_labels(tmp_path / "a.txt", 2, WarningCounter())
         assert np.isfinite(truth).all() and (truth[:, 2:4] > 0).all() and (truth[:, 4] < 2).all()
@@ -99,10 +99,10 @@ def test_any_labels(tmp_path, rows, edits):
 @given(EDITS, st.booleans(), st.booleans())
 def test_any_weights(project, edits, packed, partial):
     data = Path("net.weights").read_bytes()
-    if packed:  # with a checksum that holds, to reach the records
-        rest = mangled(bytes(8) + struct.pack("<3I", 1, 8, 27) + bytes(59), edits)
+    if packed:  # The checksum must be valid, or the records would not be parsed.
+        rest = mangle(bytes(8) + struct.pack("<3I", 1, 8, 27) + bytes(59), edits)
         data = MAGIC + struct.pack("<II", 1, zlib.crc32(rest)) + rest
-    Path("a.weights").write_bytes(data if packed else mangled(data, edits))
+    Path("a.weights").write_bytes(data if packed else mangle(data, edits))
     with suppress(DusknetError):
         (net := Network.from_cfg("net.cfg")).load_weights("a.weights", partial=partial)
         assert np.isfinite(net.snapshot().values).all()

@@ -9,7 +9,7 @@ from support.projects import edit
 CHECK = "check obj.data net.cfg net.weights"
 
 
-def test_a_sound_project_without_torch_in_this_process(project):
+def test_a_valid_project_is_checked_without_importing_torch(project):
     Path("valid.txt").write_text("images/5.png")
     edit(project / "list.txt", "images/5.png", "")
     edit(project / "obj.data", "valid=list.txt", "valid=valid.txt")

@@ -26,12 +26,12 @@ def contents(folder):
 
 @pytest.fixture
 def unlabelled(project):
-    """Takes the label files away, and gives each image's class and corners."""
+    """Remove the label files, and return each image's class id and corners."""
     boxes = []
     for number in range(6):
-        ((x, y, w, h, kind),) = labels(path := Path(f"images/{number}.txt")).tolist()
+        ((x, y, w, h, class_id),) = labels(path := Path(f"images/{number}.txt")).tolist()
         boxes.append(
-            (int(kind), 80 * (x - w / 2), 60 * (y - h / 2), 80 * (x + w / 2), 60 * (y + h / 2))
+            (int(class_id), 80 * (x - w / 2), 60 * (y - h / 2), 80 * (x + w / 2), 60 * (y + h / 2))
         )
         path.rename(f"{number}.original")
     return boxes
@@ -55,10 +55,10 @@ def test_darknet_labels(project, run, preset):
 
 def test_coco(unlabelled, run):
     boxes = [
-        {"image_id": n, "category_id": 7 + 2 * kind, "bbox": [x, y, right - x, bottom - y]}
-        for n, (kind, x, y, right, bottom) in enumerate(unlabelled)
+        {"image_id": n, "category_id": 7 + 2 * class_id, "bbox": [x, y, right - x, bottom - y]}
+        for n, (class_id, x, y, right, bottom) in enumerate(unlabelled)
     ]
-    whole = {
+    document = {
         "images": [
             {"id": n, "file_name": f"C:\\old\\{n}.png", "width": 80, "height": 60} for n in range(6)
         ],
@@ -69,7 +69,7 @@ def test_coco(unlabelled, run):
             {"id": 7, "name": "red"},
         ],
     }
-    Path("images/all.json").write_text(json.dumps(whole), "utf-8-sig")
+    Path("images/all.json").write_text(json.dumps(document), "utf-8-sig")
     assert "annotation 99 is a crowd" in run("new images").err
     assert Path("images/images.names").read_text().split() == NAMES
     for n in range(6):
@@ -78,12 +78,12 @@ def test_coco(unlabelled, run):
 
 def test_voc(unlabelled, run):
     Path("images/Annotations").mkdir()
-    for n, (kind, *corners) in enumerate(unlabelled):
+    for n, (class_id, *corners) in enumerate(unlabelled):
         box = "".join(
             f"<{k}>{v}</{k}>"
             for k, v in zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
         )
-        one = f"<object><name>{NAMES[kind]}</name><bndbox>{box}</bndbox></object>"
+        one = f"<object><name>{NAMES[class_id]}</name><bndbox>{box}</bndbox></object>"
         Path(f"images/Annotations/{n}.xml").write_text(f"<annotation>{one}</annotation>")
     for folder in "ImageSets/Main", "SegmentationClass":
         Path("images", folder).mkdir(parents=True)
@@ -147,9 +147,9 @@ def test_no_anchor_is_left_out_of_the_masks(project, run):
 
 def test_folders_that_name_the_splits(project, run):
     for number, split in enumerate(["train", "train", "train", "val2017", "val2017", "test"]):
-        for kind, suffix in ("images", "png"), ("labels", "txt"):
-            Path("set", kind, split).mkdir(parents=True, exist_ok=True)
-            shutil.copy(f"images/{number}.{suffix}", f"set/{kind}/{split}")
+        for folder, suffix in ("images", "png"), ("labels", "txt"):
+            Path("set", folder, split).mkdir(parents=True, exist_ok=True)
+            shutil.copy(f"images/{number}.{suffix}", f"set/{folder}/{split}")
     assert "classes are numbered" in run("new set").err
     assert Path("set/set_valid.txt").read_text().split() == [
         f"images/val2017/{n}.png" for n in (3, 4)
@@ -157,7 +157,7 @@ def test_folders_that_name_the_splits(project, run):
     assert len(Path("set/set_train.txt").read_text().split()) == 3
 
 
-def test_weights_for_other_classes_keep_the_layers_that_fit(project, run):
+def test_weights_for_other_classes_keep_the_layers_that_match(project, run):
     Path("three.names").write_text("a\nb\nc\n")
     result = run("new images -from net.cfg -weights net.weights -names three.names")
     old, new = Network.from_cfg("net.cfg"), Network.from_cfg("images/images.cfg")

@@ -1,4 +1,4 @@
-"""`new` gives each image its own boxes, in the right place, under the right names."""
+"""`new` gives each image its own boxes, at the right position and with the right class names."""
 
 import json
 import os
@@ -22,7 +22,7 @@ NEW = "new set -from net.cfg"
 
 
 def write_photo(path, **options):
-    """Black, with BOX in white."""
+    """Write a black image with BOX in white."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     photo = Image.new("RGB", (80, 56))
     photo.paste("white", BOX)
@@ -57,13 +57,13 @@ def two_cats(project):
         write_voc(f"set/{name}.xml", voc_object())
 
 
-@pytest.mark.parametrize("kind", ["jpg", "padded.jpg", "png", "tif", "xmp.jpg", "xmp.padded.jpg"])
-def test_boxes_follow_every_orientation(run, kind):
-    """The tools that drew them either turned the photo or did not, which their size tells."""
+@pytest.mark.parametrize("suffix", ["jpg", "padded.jpg", "png", "tif", "xmp.jpg", "xmp.padded.jpg"])
+def test_boxes_follow_every_orientation(run, suffix):
+    """A labelling tool may or may not apply the orientation. The annotated size tells which."""
     photos = []
     for orientation, tool_turns in [*product(range(1, 9), [True]), *product(range(5, 9), [False])]:
-        photos.append(path := Path(f"set/train/{orientation}{tool_turns}.{kind}"))
-        if "xmp" in kind:
+        photos.append(path := Path(f"set/train/{orientation}{tool_turns}.{suffix}"))
+        if "xmp" in suffix:
             write_photo(path)
             xmp = b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="%d"/>' % orientation
             segment = b"\xff\xe1" + (len(xmp) + 2).to_bytes(2, "big") + xmp
@@ -71,10 +71,10 @@ def test_boxes_follow_every_orientation(run, kind):
         else:
             (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
             write_photo(path, exif=exif)
-        if "padded" in kind:  # Pillow decodes a JPEG that has bytes after its end
+        if "padded" in suffix:  # Bytes after a JPEG's end marker send it to Pillow, not OpenCV.
             path.write_bytes(path.read_bytes() + b"\0")
         size, box = (80, 56), BOX
-        if tool_turns and ("xmp" not in kind or orientation > 4):
+        if tool_turns and ("xmp" not in suffix or orientation > 4):
             shown = ImageOps.exif_transpose(Image.open(path))
             size, box = shown.size, white_box(np.asarray(shown))
         write_voc(path.with_suffix(".xml"), voc_object(box=box), size=size)
@@ -93,17 +93,19 @@ def test_difficult_objects_are_neither_missed_nor_false(run):
     write_voc("set/val/b.xml", voc_object(), hard)
     assert run(NEW).err == ""
     validation = ValidationSet(DataFile("set/set.data"), ["cat"])
-    plain = [0.25, 4 / 7, 0.3, 4 / 7]
+    regular = [0.25, 4 / 7, 0.3, 4 / 7]
 
     class Scripted:
-        def __init__(self, *extra):
-            self.boxes = [[plain], [*extra, plain]]
+        batch_size = 1
 
-        def scan(self, images, search):
-            for index, boxes in enumerate(self.boxes):
-                scores = np.linspace(0.9, 0.8, len(boxes), dtype=np.float32)
-                ids = np.arange(len(boxes))
-                yield index, Boxes(np.float32(boxes), scores, 0 * ids, ids, (80, 56))
+        def __init__(self, *extra):
+            self.script = iter([[regular], [*extra, regular]])
+
+        def predict(self, images, options):
+            boxes = next(self.script)
+            scores = np.linspace(0.9, 0.8, len(boxes), dtype=np.float32)
+            ids = np.arange(len(boxes))
+            return [Boxes(np.float32(boxes), scores, 0 * ids, ids, (80, 56))]
 
     def score(*extra):
         return validation.mean_average_precision(Scripted(*extra), MapOptions()).value
@@ -133,12 +135,12 @@ def test_images_that_would_share_a_label_file_are_refused(run):
 def test_frames_of_one_name_take_the_nearest_annotations(run):
     for number in range(4):
         write_photo(f"set/train/{number}/images/frame.png")
-        whole = {
+        document = {
             "images": [{"id": 0, "file_name": "frame.png"}],
             "annotations": [{"image_id": 0, "category_id": 0, "bbox": [0, 0, 8 + 8 * number, 9]}],
             "categories": [{"id": 0, "name": "cat"}],
         }
-        Path(f"set/train/{number}/boxes.json").write_text(json.dumps(whole))
+        Path(f"set/train/{number}/boxes.json").write_text(json.dumps(document))
     assert run(NEW).err == ""
     widths = [labels(f"set/train/{number}/images/frame.txt")[0, 2] for number in range(4)]
     assert widths == pytest.approx([0.1, 0.2, 0.3, 0.4])

@@ -1,1 +1,1 @@
-"""From image files to batches on the device."""
+"""Data sets and the training loader, which turns image files into batches on the device."""

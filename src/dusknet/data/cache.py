@@ -1,4 +1,4 @@
-"""A data set's decoded images: kept while they fit a budget, decoded anew once they don't."""
+"""A cache of decoded training images. Images beyond its budget are decoded at every use."""
 
 from concurrent.futures import Future
 from contextlib import suppress
@@ -18,22 +18,24 @@ from dusknet.formats.labels import Truth
 from dusknet.log import WarningCounter
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-_CHUNK = 8  # images to a task: each task is more turns at the GIL
+_JOB_SIZE = 8  # A job decodes several images, because each job adds contention for the GIL.
 _PATIENCE_SECONDS = 120
-DETAIL = 2  # sources keep this many times the network's resolution, for crops that zoom in
+OVERSAMPLING = 2  # Images keep this multiple of the input's resolution, for crops that zoom in.
 
 
 class Source(NamedTuple):
+    """A decoded training image. `number` is its index in the data set."""
+
     number: int
     pixels: Pixels
     mean_colour: tuple[float, ...]
     truth: Truth
     is_blank: bool = False
-    """It only holds the place of an image that is unreadable, or is another process's."""
+    """Whether the source is a placeholder for an unreadable image or another rank's image."""
 
 
 def choose_cache_bytes() -> int:
-    """Half of the memory that is free, or that a container allows."""
+    """Return half of the free memory, or half of the container's limit if that is less."""
     memory = psutil.virtual_memory().available
     for limit in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -42,56 +44,56 @@ def choose_cache_bytes() -> int:
 
 
 class ImageCache:
-    """Nothing is ever evicted: under random sampling, no policy beats keeping the first."""
+    """Caches images until its budget is spent. Under random sampling, eviction would not help."""
 
     def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
-        """`shape` is the channels, height and width of the largest input to be trained on."""
+        """Take as `shape` the channels, height and width of the largest training input."""
         self._data, self._shape = data, shape
-        self._room = cache_bytes
-        self._kept: dict[int, Source] = {}
+        self._free_bytes = cache_bytes
+        self._cached: dict[int, Source] = {}
         self._lock = Lock()
-        self._tally = WarningCounter(of_this_process=True)
+        self._warnings = WarningCounter(of_this_process=True)
         self._unreadable: set[int] = set()
         self._decoders = DaemonPool(count_cores() + 1, "dusknet-decoder")
         self._closed = Event()
         self._grey = np.full((1, 1, shape[0]), 128, np.uint8)
 
     def fetch(self, indices: list[int]) -> list[Source]:
-        missing = list({index for index in indices if index not in self._kept})
+        missing = list({index for index in indices if index not in self._cached})
         decoded: dict[int, Source] = {}
 
         def load(chunk: list[int]) -> None:
             for index in chunk:
-                decoded[index] = self._kept.get(index) or self._load(index)
+                decoded[index] = self._cached.get(index) or self._load(index)
 
         try:
-            for job in [self._decoders.submit(load, each) for each in batched(missing, _CHUNK)]:
+            for job in [self._decoders.submit(load, each) for each in batched(missing, _JOB_SIZE)]:
                 job.result(_PATIENCE_SECONDS)
         except TimeoutError:
             stuck = next(index for index in missing if index not in decoded)
             cause = f"is still not decoded after {_PATIENCE_SECONDS} s; is its disk answering?"
             raise DusknetError(cause, self._data.images[stuck]) from None
-        return [decoded.get(index) or self._kept[index] for index in indices]
+        return [decoded.get(index) or self._cached[index] for index in indices]
 
-    def everything(self) -> list[Source]:
-        """In order, once all are kept; until then, none."""
+    def get_all(self) -> list[Source]:
+        """Return every image in order, or an empty list if some image is not cached."""
         count = len(self._data)
-        return [self._kept[index] for index in range(count)] if len(self._kept) == count else []
+        return [self._cached[index] for index in range(count)] if len(self._cached) == count else []
 
-    def blank(self, index: int) -> Source:
+    def make_blank(self, index: int) -> Source:
         return Source(index, self._grey, (128.0,) * 3, NO_BOXES, is_blank=True)
 
     def preload(self) -> Future[None]:
-        """Fill the cache on the spare decoder, which the first step's long set-up leaves time for.
+        """Fill the cache on one decoder thread, while the first training step is being set up.
 
-        Later, decoding small images would keep the GIL from the thread that feeds the GPU.
+        Later, decoding small images would take the GIL from the thread that feeds the GPU.
         """
 
         def fill() -> None:
             for index in range(len(self._data)):
-                if self._closed.is_set() or not self._room:
+                if self._closed.is_set() or not self._free_bytes:
                     return
-                if index not in self._kept and self._load(index).pixels.nbytes > self._room:
+                if index not in self._cached and self._load(index).pixels.nbytes > self._free_bytes:
                     return
 
         return self._decoders.submit(fill)
@@ -99,45 +101,47 @@ class ImageCache:
     def close(self) -> None:
         self._closed.set()
         self._decoders.shutdown()
-        self._tally.summarize()
+        self._warnings.summarize()
 
     def _load(self, index: int) -> Source:
         path = self._data.images[index]
         try:
             pixels = convert_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
-            source = self._stand_in(index, error)
-            if getattr(error.__cause__, "errno", None):  # the disk may answer another time
+            source = self._record_unreadable(index, error)
+            # An I/O error may be transient, so do not cache the blank.
+            if getattr(error.__cause__, "errno", None):
                 return source
-        except Exception as error:  # a decoder's own failure, of which each library has its kinds
-            source = self._stand_in(index, DusknetError(f"cannot be decoded: {error!r}", path))
+        except Exception as error:  # Each decoding library raises exception types of its own.
+            failure = DusknetError(f"cannot be decoded: {error!r}", path)
+            source = self._record_unreadable(index, failure)
         else:
-            source = Source(index, pixels, _mean_colour(pixels), self._data.labels[index])
+            source = Source(index, pixels, _estimate_mean_colour(pixels), self._data.labels[index])
         with self._lock:
-            if source.pixels.nbytes <= self._room and index not in self._kept:
-                self._room -= source.pixels.nbytes
-                self._kept[index] = source
+            if source.pixels.nbytes <= self._free_bytes and index not in self._cached:
+                self._free_bytes -= source.pixels.nbytes
+                self._cached[index] = source
         return source
 
     def _shrink(self, pixels: Pixels) -> Pixels:
         (_, height, width), (rows, columns, _) = self._shape, pixels.shape
-        scale = DETAIL * max(height / rows, width / columns)
+        scale = OVERSAMPLING * max(height / rows, width / columns)
         if scale >= 1:
             return pixels
         return np.asarray(cv2.resize(pixels, (round(columns * scale), round(rows * scale))))
 
-    def _stand_in(self, index: int, error: DusknetError) -> Source:
-        """One bad file must not end a long run. Most of them being bad must."""
+    def _record_unreadable(self, index: int, error: DusknetError) -> Source:
+        """Warn of an unreadable image and return a blank. Raise once most images are unreadable."""
         with self._lock:
             if index not in self._unreadable:
                 self._unreadable.add(index)
-                self._tally.warn("unreadable images", f"{error}; other images take its place")
+                self._warnings.warn("unreadable images", f"{error}; other images replace it")
             if 2 * len(self._unreadable) > len(self._data):
                 raise DusknetError(f"{error}, and neither can most other training images be read")
-        return self.blank(index)
+        return self.make_blank(index)
 
 
-def _mean_colour(pixels: Pixels) -> tuple[float, ...]:
-    """From a sample so small that NumPy keeps the GIL, instead of queueing for it again."""
+def _estimate_mean_colour(pixels: Pixels) -> tuple[float, ...]:
+    """Average a sample of pixels that is small enough for NumPy not to release the GIL."""
     sample = pixels[:: len(pixels) // 12 + 1, :: pixels.shape[1] // 12 + 1]
     return tuple(np.resize(sample.mean((0, 1)), 3))

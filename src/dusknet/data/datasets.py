@@ -18,7 +18,7 @@ from dusknet.log import WarningCounter, log
 
 NO_BOXES: Truth = np.empty((0, 5), np.float32)
 _WORD = re.compile(r"[^\W\d_]+|\d+")
-_AT_AN_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # no letter before it, or none after
+_AT_WORD_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # The label starts or ends a word.
 _SEPARATORS = re.compile(r"[\s_-]+")
 _PLURALS = "", "s", "es"
 
@@ -32,64 +32,64 @@ class LabelledImages:
         return len(self.images)
 
 
-def read_labelled_images(
-    listing: Path, classes: int | None, past_errors: bool = False
-) -> LabelledImages:
-    """Read every label file now, so that all their problems show before any work starts."""
-    images, labels = read_image_list(listing), []
-    with WarningCounter() as tally:
-        for image in images:
-            try:
-                labels.append(read_image_labels(image, classes, tally))
-            except DusknetError as error:
-                if not past_errors:
-                    raise
-                log.error(str(error))
-                labels.append(NO_BOXES)
-    if not any(map(len, labels)):
-        cause = (
-            f"none of its images has a label file with a box, such as {find_label_path(images[0])}"
-        )
-        raise DusknetError(cause, listing)
-    return LabelledImages(images, labels)
-
-
-def read_image_labels(image: Path, classes: int | None, tally: WarningCounter) -> Truth:
-    path = find_label_path(image)
-    if path.exists():
-        return read_labels(path, classes, tally)
-    cause = f"has no label file {path}, so it counts as background"
-    tally.warn("images without a label file", add_location(cause, image))
-    return NO_BOXES
-
-
 @dataclass(frozen=True)
 class ClassifiedImages:
     images: list[Path]
     classes: NDArray[np.int64]
 
 
+def read_labelled_images(
+    listing: Path, classes: int | None, keep_going: bool = False
+) -> LabelledImages:
+    """Read a list and all its label files, so that their problems show before training starts."""
+    images, labels = read_image_list(listing), []
+    with WarningCounter() as warnings:
+        for image in images:
+            try:
+                labels.append(read_image_labels(image, classes, warnings))
+            except DusknetError as error:
+                if not keep_going:
+                    raise
+                log.error(str(error))
+                labels.append(NO_BOXES)
+    if not any(map(len, labels)):
+        cause = "none of its images has a label file with a box"
+        raise DusknetError(f"{cause}, such as {find_label_path(images[0])}", listing)
+    return LabelledImages(images, labels)
+
+
+def read_image_labels(image: Path, classes: int | None, warnings: WarningCounter) -> Truth:
+    path = find_label_path(image)
+    if path.exists():
+        return read_labels(path, classes, warnings)
+    cause = f"has no label file {path}, so it counts as background"
+    warnings.warn("images without a label file", add_location(cause, image))
+    return NO_BOXES
+
+
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
-    """An image whose path names no class, or several alike, is warned of and left out."""
-    entries, images, classes, notes = read_image_entries(listing), [], [], []
-    # Above the images' own folders, one that all of them share says nothing of their classes.
-    outer = [_as_path(entry.written).parts[:-2] for entry in entries]
+    """Read a list and find each image's class. Skip, with a warning, images without one class."""
+    entries = read_image_entries(listing)
+    # An outer folder that all the images share says nothing about their classes.
+    outer = [_parse_path(entry.written).parts[:-2] for entry in entries]
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*outer, strict=False))
     finder = ClassFinder(labels, shared_folders=len(list(shared)))
-    for number, written, image in entries:
-        found, doubt = finder.find(written)
-        if doubt:
-            notes.append((number, f"{written} {doubt}", found is None))
-        if found is not None:
+    images, classes, problems = [], [], []
+    for line, written, image in entries:
+        class_id, problem = finder.find(written)
+        if problem:
+            problems.append((line, f"{written} {problem}", class_id is None))
+        if class_id is not None:
             images.append(image)
-            classes.append(found)
+            classes.append(class_id)
     if not images:
-        number, cause, _ = notes[0]
-        raise DusknetError(f"{cause}, and no other line names one class", listing, number)
-    with WarningCounter() as tally:
-        for number, cause, skipped in notes:
-            kind = "images without one class" if skipped else "classes found inside a word"
-            tally.warn(kind, add_location(cause + "; skipped" * skipped, listing, number))
+        line, cause, _ = problems[0]
+        raise DusknetError(f"{cause}, and no other line names one class", listing, line)
+    with WarningCounter() as warnings:
+        for line, cause, skipped in problems:
+            topic = "images without one class" if skipped else "classes found inside a word"
+            message = f"{cause}; skipped" if skipped else cause
+            warnings.warn(topic, add_location(message, listing, line))
     return ClassifiedImages(images, np.array(classes))
 
 
@@ -105,78 +105,81 @@ class ClassFinder:
         self._labels, self._shared_folders = labels, shared_folders
         self._by_name: dict[str, set[int]] = defaultdict(set)
         self._by_words: dict[tuple[str, ...], set[int]] = defaultdict(set)
-        for number, label in enumerate(labels):
-            self._by_name[_normalize(label)].add(number)
-            self._by_words[tuple(_WORD.findall(label.casefold()))].add(number)
+        for class_id, label in enumerate(labels):
+            self._by_name[_normalize(label)].add(class_id)
+            self._by_words[tuple(_WORD.findall(label.casefold()))].add(class_id)
         self._most_words = max(map(len, self._by_words))
-        self._in_folder = lru_cache(4096)(self._as_words)
+        self._match_words_cached = lru_cache(4096)(self._match_words)
 
     def find(self, written: str) -> tuple[int | None, str | None]:
-        """The class, if there is just one, and any words of doubt."""
-        path = _as_path(written)
+        """Return the class id, or None unless exactly one class matches, and any warning text."""
+        path = _parse_path(written)
         for folder in reversed(path.parts[self._shared_folders : -1]):
             if len(named := self._match_folder(folder)) == 1:
                 return min(named), None
         names, text = [path.name, *reversed(path.parts[:-1])], str(path)
-        by_name = [self._as_words(path.stem), *map(self._in_folder, names[1:])]
-        whole = [self._longest(found, text) for found in by_name]
-        candidates = self._narrowed(set(), iter(whole))
-        own_folder = self._longest(self._in_folder(path.parent.name), text)
+        by_name = [self._match_words(path.stem), *map(self._match_words_cached, names[1:])]
+        whole = [self._keep_longest(matches, text) for matches in by_name]
+        candidates = _narrow(set(), iter(whole))
+        own_folder = self._keep_longest(self._match_words_cached(path.parent.name), text)
         if len(own_folder) == 1 and not candidates & own_folder:
-            return None, self._several(candidates | own_folder)
-        partly = (self._longest(self._at_a_words_edge(name), text) for name in names[:2])
-        found = self._narrowed(candidates, partly)
-        if len(found) != 1:
-            return None, self._several(found) if found else "names no class"
-        (number,) = found
-        return number, None if candidates else f"has {self._labels[number]} only inside a word"
+            return None, self._describe_ambiguity(candidates | own_folder)
+        partly = (self._keep_longest(self._match_word_edges(name), text) for name in names[:2])
+        matches = _narrow(candidates, partly)
+        if len(matches) != 1:
+            return None, self._describe_ambiguity(matches) if matches else "names no class"
+        (class_id,) = matches
+        problem = None if candidates else f"has {self._labels[class_id]} only inside a word"
+        return class_id, problem
 
     def _match_folder(self, name: str) -> set[int]:
         """Return the labels that equal the name, apart from case, separators and a plural."""
-        for ending in _PLURALS:
-            if found := self._by_name.get(_normalize(name).removesuffix(ending)):
-                exact = name.removesuffix(ending)
-                return {number for number in found if self._labels[number] == exact} or found
+        for suffix in _PLURALS:
+            if matches := self._by_name.get(_normalize(name).removesuffix(suffix)):
+                exact = name.removesuffix(suffix)
+                return {each for each in matches if self._labels[each] == exact} or matches
         return set()
 
-    def _as_words(self, name: str) -> set[int]:
-        words, found = _WORD.findall(name.casefold()), set()
+    def _match_words(self, name: str) -> set[int]:
+        """Return the classes whose labels are whole words of `name`, preferring the exact case."""
+        words, matches = _WORD.findall(name.casefold()), set()
         for end, last in enumerate(words):
             for start in range(max(0, end + 1 - self._most_words), end + 1):
-                for ending in _PLURALS:
-                    phrase = (*words[start:end], last.removesuffix(ending))
+                for suffix in _PLURALS:
+                    phrase = (*words[start:end], last.removesuffix(suffix))
                     alike = self._by_words.get(phrase, set())
-                    found |= {number for number in alike if self._labels[number] in name} or alike
-        return found
+                    matches |= {each for each in alike if self._labels[each] in name} or alike
+        return matches
 
-    def _at_a_words_edge(self, name: str) -> set[int]:
+    def _match_word_edges(self, name: str) -> set[int]:
         return {
-            number
-            for number, label in enumerate(self._labels)
-            if label in name and re.search(_AT_AN_EDGE.format(re.escape(label)), name)
+            class_id
+            for class_id, label in enumerate(self._labels)
+            if label in name and re.search(_AT_WORD_EDGE.format(re.escape(label)), name)
         }
 
-    def _longest(self, numbers: set[int], text: str) -> set[int]:
-        """Those whose label the text holds, unless only as a part of another's."""
-        spelled = {number: _unify_separators(self._labels[number]) for number in numbers}
+    def _keep_longest(self, class_ids: set[int], text: str) -> set[int]:
+        """Keep the classes whose label is in `text` and is not part of another such label."""
+        spelled = {each: _unify_separators(self._labels[each]) for each in class_ids}
         held = {n: label for n, label in spelled.items() if label in _unify_separators(text)}
         return {
-            number
-            for number, label in held.items()
+            class_id
+            for class_id, label in held.items()
             if not any(label in other and label != other for other in held.values())
         }
 
-    @staticmethod
-    def _narrowed(found: set[int], evidence: Iterator[set[int]]) -> set[int]:
-        while len(found) != 1 and (more := next(evidence, None)) is not None:
-            found = found & more or found or more
-        return found
-
-    def _several(self, numbers: set[int]) -> str:
-        return f"names several classes: {', '.join(self._labels[n] for n in sorted(numbers))}"
+    def _describe_ambiguity(self, class_ids: set[int]) -> str:
+        return f"names several classes: {', '.join(self._labels[n] for n in sorted(class_ids))}"
 
 
-def _as_path(written: str) -> PurePosixPath:
+def _narrow(matches: set[int], evidence: Iterator[set[int]]) -> set[int]:
+    """Intersect `matches` with each further set that overlaps it, until one class is left."""
+    while len(matches) != 1 and (more := next(evidence, None)) is not None:
+        matches = matches & more or matches or more
+    return matches
+
+
+def _parse_path(written: str) -> PurePosixPath:
     return PurePosixPath(written.replace("\\", "/"))
 
 

@@ -1,4 +1,4 @@
-"""Work done ahead on threads. Decoders and large copies release the GIL, so threads are enough."""
+"""Prefetching and background work on threads. Decoders and large copies release the GIL."""
 
 import os
 from collections import deque
@@ -8,12 +8,13 @@ from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Job = tuple[Future[None], Callable[..., None], tuple[object, ...]]
 
-_SECONDS_TO_FINISH = 2
+_SHUTDOWN_SECONDS = 2
 
 
 def count_cores() -> int:
@@ -27,7 +28,7 @@ def map_ahead(
     ahead: int,
     cost: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result, None, None]:
-    """`map`, in order. The results made before they are asked for cost at most `ahead` in all."""
+    """Like `map`, but work ahead on threads, on items whose total `cost` is at most `ahead`."""
     pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
     pending: deque[tuple[Future[Result], int]] = deque()
     total = 0
@@ -45,11 +46,11 @@ def map_ahead(
 
 
 def map_ahead_while(
-    pays: Callable[[], bool], work: Callable[[Item], Result], items: Iterable[Item], ahead: int
+    condition: Callable[[], bool], work: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Generator[Result, None, None]:
-    """`map_ahead` for as long as it pays, and from then on plain `map`."""
+    """Use `map_ahead` while `condition()` holds, and then `map` on the caller's thread."""
     rest = iter(items)
-    early = (item for _, item in zip(iter(pays, False), rest, strict=False))
+    early = (item for _, item in zip(iter(condition, False), rest, strict=False))
     yield from map_ahead(work, early, ahead)
     yield from map(work, rest)
 
@@ -61,21 +62,23 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None]:
-    """The groups, each made on another thread while the one before it is in use."""
+    """Yield the groups, producing each on another thread while the previous one is in use."""
     with ThreadPoolExecutor(1, "dusknet-reader") as thread:
-        coming = thread.submit(lambda: next(groups, None))
-        while (group := coming.result()) is not None:
-            coming = thread.submit(lambda: next(groups, None))
+        upcoming = thread.submit(lambda: next(groups, None))
+        while (group := upcoming.result()) is not None:
+            upcoming = thread.submit(lambda: next(groups, None))
             yield group
 
 
 class DaemonPool:
-    """A pool that can give up on a thread. One stuck in ThreadPoolExecutor keeps Python alive."""
+    """A pool of daemon threads, so that a read that hangs cannot keep Python from exiting.
+
+    Python joins a ThreadPoolExecutor's threads at exit. Creating multiprocessing's ThreadPool would
+    fix the host program's start method.
+    """
 
     def __init__(self, threads: int, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Future[None], Callable[..., None], Any] | None] = (
-            SimpleQueue()
-        )
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads = [Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -85,7 +88,7 @@ class DaemonPool:
         return future
 
     def shutdown(self) -> None:
-        deadline = monotonic() + _SECONDS_TO_FINISH
+        deadline = monotonic() + _SHUTDOWN_SECONDS
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
@@ -100,15 +103,16 @@ class DaemonPool:
 
 
 class BackgroundWorker:
-    """Does jobs in order on another thread. It holds the caller up once too many are waiting."""
+    """Runs jobs in order on one thread, and blocks the caller while too many are waiting."""
 
-    def __init__(self, most_waiting: int) -> None:
-        self._thread, self._most = ThreadPoolExecutor(1, "dusknet-behind"), most_waiting
+    def __init__(self, max_waiting: int) -> None:
+        self._thread = ThreadPoolExecutor(1, "dusknet-background")
+        self._max_waiting = max_waiting
         self._waiting: deque[Future[None]] = deque()
 
     def do(self, job: Callable[..., None], *arguments: object) -> None:
         self._waiting.append(self._thread.submit(job, *arguments))
-        while self._waiting and (self._waiting[0].done() or len(self._waiting) > self._most):
+        while self._waiting and (self._waiting[0].done() or len(self._waiting) > self._max_waiting):
             self._waiting.popleft().result()
 
     def __enter__(self) -> Self:

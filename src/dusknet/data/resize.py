@@ -1,4 +1,4 @@
-"""Fitting an image to the network's input as Darknet does, and boxes back to the image."""
+"""Resizing an image to the network's input as Darknet does, and mapping boxes back to it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,13 +17,14 @@ LETTERBOX_GREY = 0.5
 
 @dataclass(frozen=True)
 class Resize:
-    """The widths and heights of the network's input, and of the image within it."""
+    """The (width, height) of the network's input, `outer`, and of the resized image, `inner`."""
 
     outer: tuple[int, int]
     inner: tuple[int, int]
 
     @classmethod
     def of(cls, image: tuple[int, int], network: tuple[int, int], letter_box: bool) -> Self:
+        """Stretch the image to the input or, with `letter_box`, keep its aspect ratio and pad."""
         (width, height), (outer_width, outer_height) = image, network
         if not letter_box:
             return cls(network, network)
@@ -33,7 +34,7 @@ class Resize:
 
     @classmethod
     def covering(cls, image: tuple[int, int], network: tuple[int, int]) -> Self:
-        """The image fills the input, and what sticks out is cut."""
+        """Keep the image's aspect ratio, scale it to cover the input, and crop the excess."""
         (width, height), (outer_width, outer_height) = image, network
         if outer_width * height > outer_height * width:
             return cls(network, (outer_width, height * outer_width // width))
@@ -55,23 +56,23 @@ def check_takes_images(net: Network) -> None:
 
 
 def as_tensor(x: Tensor | ArrayLike) -> Tensor:
-    """`torch.as_tensor`, which also takes flipped, read-only and byte-swapped arrays by copying."""
+    """Like `torch.as_tensor`, but copy the flipped, read-only or byte-swapped arrays it rejects."""
     if isinstance(x, np.ndarray):
-        has_plain_strides = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
-        if not (has_plain_strides and x.flags.writeable and x.dtype.isnative):
+        has_valid_strides = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
+        if not (has_valid_strides and x.flags.writeable and x.dtype.isnative):
             x = np.array(x, x.dtype.newbyteorder("="), order="C")
     return torch.as_tensor(x)
 
 
 def upload_image(image: Pixels, channels: int, device: torch.device) -> Tensor:
-    """(H, W, channels), contiguous."""
+    """Copy an image to the device, as a contiguous (H, W, channels) tensor of bytes."""
     # For a photo, the driver's own staging is quicker than a copy into pinned memory.
     pixels = np.ascontiguousarray(convert_channels(image, channels))
     return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
 
 
 def to_input(image: Pixels, channels: int, device: torch.device) -> Tensor:
-    """(1, channels, H, W) from 0 to 1. The bytes travel, and become floats on the device."""
+    """Upload an image as bytes, and convert it to (1, channels, H, W) floats from 0 to 1."""
     return upload_image(image, channels, device)[None].permute(0, 3, 1, 2).float().div_(255)
 
 
@@ -79,10 +80,10 @@ def get_size(image: Tensor) -> tuple[int, int]:
     return image.shape[-1], image.shape[-2]
 
 
-def unletterbox_boxes(boxes: Tensor, fits: list[Resize]) -> Tensor:
-    """(N, boxes, 4) from fractions of the network's input to fractions of each image."""
-    if all(fit.inner == fit.outer for fit in fits):
+def unletterbox_boxes(boxes: Tensor, resizes: list[Resize]) -> Tensor:
+    """Convert (N, boxes, 4) from fractions of the network's input to fractions of each image."""
+    if all(resize.inner == resize.outer for resize in resizes):
         return boxes
-    shares = [[fit.inner[axis] / fit.outer[axis] for axis in (0, 1)] for fit in fits]
-    shard = boxes.new_tensor(shares)[:, None]
-    return torch.cat([(boxes[..., :2] - 0.5) / shard + 0.5, boxes[..., 2:] / shard], -1)
+    fractions = [[each.inner[axis] / each.outer[axis] for axis in (0, 1)] for each in resizes]
+    scale = boxes.new_tensor(fractions)[:, None]
+    return torch.cat([(boxes[..., :2] - 0.5) / scale + 0.5, boxes[..., 2:] / scale], -1)

@@ -1,6 +1,6 @@
-"""Randomness that depends on the seed and on what it is for, and not on what was drawn before.
+"""Random numbers keyed by the seed, a stream and a position, not by what was drawn before.
 
-So a run has no generator state to save, and any process can draw any part of any iteration.
+A run thus has no generator state to save, and any process can draw any part of any iteration.
 """
 
 from contextlib import AbstractContextManager
@@ -11,6 +11,8 @@ import torch
 
 
 class RngStream(IntEnum):
+    """The uses of random numbers. The values seed every run, so they must not change."""
+
     BATCH = 0
     INPUT_SIZE = 1
     PIXEL_NOISE = 2
@@ -20,13 +22,13 @@ class RngStream(IntEnum):
     REPLACEMENT = 6
 
 
-def make_rng(seed: int, purpose: RngStream, *place: int) -> np.random.Generator:
-    return np.random.default_rng([seed, purpose, *place])
+def make_rng(seed: int, stream: RngStream, *key: int) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, *key])
 
 
-def reseed(device: torch.device, seed: int, purpose: RngStream, *place: int) -> None:
-    """Seed PyTorch's generator for that device. A CUDA graph reads it anew at each replay."""
-    number = int(np.random.SeedSequence([seed, purpose, *place]).generate_state(1, np.uint64)[0])
+def reseed(device: torch.device, seed: int, stream: RngStream, *key: int) -> None:
+    """Seed PyTorch's generator for `device`. A CUDA graph reads the seed at each replay."""
+    number = int(np.random.SeedSequence([seed, stream, *key]).generate_state(1, np.uint64)[0])
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(number)
     elif device.type == "mps":

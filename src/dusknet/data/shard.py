@@ -1,4 +1,4 @@
-"""One process's part of work that several have between them."""
+"""Splitting work among the processes of a distributed run."""
 
 import os
 from typing import NamedTuple
@@ -9,14 +9,14 @@ class Shard(NamedTuple):
     world_size: int = 1
 
     def of(self, count: int) -> slice:
-        return slice(
-            count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size
-        )
+        """Return this rank's contiguous part of `count` items."""
+        rank, world_size = self
+        return slice(count * rank // world_size, count * (rank + 1) // world_size)
 
 
 UNSHARDED = Shard()
 
 
 def is_distributed() -> bool:
-    """Whether torchrun, or the like, has told this process where to meet the others."""
+    """Return whether a launcher such as torchrun has set the rendezvous variables."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()

@@ -1,4 +1,4 @@
-"""Copies to the device that overlap its work."""
+"""Copying batches to the device on a stream of their own, to overlap with computation."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from torch import Tensor
 from dusknet.kernels.buffers import round_up
 
 _ALIGNMENT = 64
-_BULKY_BYTES = 8 << 20
-_BULKY_AHEAD = 2
+_LARGE_BYTES = 8 << 20
+_MAX_LARGE_AHEAD = 2
 _DTYPES = {np.dtype("f4"): torch.float32, np.dtype("i8"): torch.int64, np.dtype("?"): torch.bool}
 
 
-class _Place(NamedTuple):
+class _Span(NamedTuple):
     start: int
     stop: int
     dtype: torch.dtype
@@ -26,10 +26,10 @@ class _Place(NamedTuple):
 
 
 class StagedBatch(NamedTuple):
-    """Small arrays travel in one buffer, since a copy costs the host the same at any size."""
+    """A batch in host memory. Small arrays share one buffer, since each copy has a fixed cost."""
 
     packed: Tensor
-    places: list[_Place]
+    spans: list[_Span]
     pixels: list[Tensor]
 
 
@@ -37,40 +37,42 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._bulky: deque[torch.cuda.Event] = deque()
+        self._large_uploads: deque[torch.cuda.Event] = deque()
 
     def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> StagedBatch:
-        """Pinned, as `pixels` must be, or a copy would block. Any thread may call this."""
+        """Pack `arrays` into pinned memory, on any thread. `pixels` must be pinned already."""
         starts = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._stream is not None)
-        buffer, places = packed.numpy().data, []
+        buffer, spans = packed.numpy().data, []
         for array, start in zip(arrays, starts, strict=False):
-            places.append(_Place(start, start + array.nbytes, _DTYPES[array.dtype], array.shape))
-            buffer[start : start + array.nbytes] = array.tobytes()  # NumPy would let go of the GIL
-        return StagedBatch(packed, places, list(pixels))
+            spans.append(_Span(start, start + array.nbytes, _DTYPES[array.dtype], array.shape))
+            # A NumPy copy would release the GIL, and then have to wait for it.
+            buffer[start : start + array.nbytes] = array.tobytes()
+        return StagedBatch(packed, spans, list(pixels))
 
-    def upload(self, parcel: StagedBatch) -> list[Tensor]:
-        """The arrays, and then the pixels."""
+    def upload(self, batch: StagedBatch) -> list[Tensor]:
+        """Copy a batch to the device, and return its arrays followed by its pixels."""
         if self._stream is None:
-            tensors = _unpacked(parcel.packed, parcel.places) + parcel.pixels
+            tensors = _unpack(batch.packed, batch.spans) + batch.pixels
             return [tensor.to(self._device) for tensor in tensors]
-        computing, staged = torch.cuda.current_stream(self._device), [parcel.packed, *parcel.pixels]
-        if sum(tensor.nbytes for tensor in staged) > _BULKY_BYTES:
-            self._keep_pace_with(computing)
+        compute_stream = torch.cuda.current_stream(self._device)
+        staged = [batch.packed, *batch.pixels]
+        if sum(tensor.nbytes for tensor in staged) > _LARGE_BYTES:
+            self._throttle(compute_stream)
         with torch.cuda.stream(self._stream):
             uploaded = [tensor.to(self._device, non_blocking=True) for tensor in staged]
-        computing.wait_stream(self._stream)
+        compute_stream.wait_stream(self._stream)
         for tensor in uploaded:
-            tensor.record_stream(computing)
-        return _unpacked(uploaded[0], parcel.places) + uploaded[1:]
+            tensor.record_stream(compute_stream)
+        return _unpack(uploaded[0], batch.spans) + uploaded[1:]
 
-    def _keep_pace_with(self, computing: torch.cuda.Stream) -> None:
-        """An upload holds its memory until the device gets to it, however far ahead the host is."""
-        self._bulky.append(reached := torch.cuda.Event(blocking=True))
-        reached.record(computing)
-        if len(self._bulky) > _BULKY_AHEAD:
-            self._bulky.popleft().synchronize()
+    def _throttle(self, compute_stream: torch.cuda.Stream) -> None:
+        """Wait if the host is far ahead, since each upload holds device memory until it is used."""
+        self._large_uploads.append(reached := torch.cuda.Event(blocking=True))
+        reached.record(compute_stream)
+        if len(self._large_uploads) > _MAX_LARGE_AHEAD:
+            self._large_uploads.popleft().synchronize()
 
 
-def _unpacked(packed: Tensor, places: list[_Place]) -> list[Tensor]:
-    return [packed[start:stop].view(dtype).view(shape) for start, stop, dtype, shape in places]
+def _unpack(packed: Tensor, spans: list[_Span]) -> list[Tensor]:
+    return [packed[start:stop].view(dtype).view(shape) for start, stop, dtype, shape in spans]

@@ -1,1 +1,1 @@
-"""Darknet's files, read and written. Nothing here imports torch."""
+"""Readers and writers for Darknet's files and dusknet's own. No module here imports torch."""

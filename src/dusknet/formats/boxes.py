@@ -1,4 +1,4 @@
-"""What a detector found in one image, in the form that every report and score starts from."""
+"""The detections in one image, as the arrays that drawing, printing and mAP all start from."""
 
 from dataclasses import dataclass
 
@@ -13,16 +13,16 @@ _TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5,
 
 @dataclass(frozen=True)
 class Boxes:
-    """One row for each class that a box carries, best first."""
+    """Parallel arrays with a row for each pair of a box and a class, highest score first."""
 
     boxes: NDArray[np.float32]
-    """Centre x, centre y, width and height, as fractions of the image. They may stick out."""
+    """Centre x, centre y, width and height, as fractions of the image. Boxes are not clipped."""
     scores: NDArray[np.float32]
     classes: NDArray[np.int64]
     box_ids: NDArray[np.int64]
-    """Equal in rows that are the same box under different classes."""
+    """Rows that hold the same box under different classes have the same id."""
     image_size: tuple[int, int]
-    """Width and height."""
+    """The image's width and height."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -33,13 +33,14 @@ class Boxes:
         return Boxes(boxes, scores, classes, box_ids, self.image_size)  # type: ignore[arg-type]
 
     def corners(self) -> NDArray[np.float64]:
-        """Left, top, right and bottom, in pixels."""
+        """Return each box's left, top, right and bottom, in pixels."""
         return self.boxes @ _TO_CORNERS * (*self.image_size, *self.image_size)
 
     def best_class_of_each_box(self) -> "Boxes":
+        """Keep only the highest-scoring row of each box."""
         return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))
 
     def shown(self, names: list[str]) -> "Boxes":
-        """Without the classes that a name starting with `dont_show` hides."""
+        """Drop the classes whose names start with `dont_show`, as Darknet does."""
         hidden = np.array([name.startswith("dont_show") for name in names])
         return self.take(~hidden[self.classes])

@@ -27,7 +27,7 @@ Options = TypeVar("Options", bound="DataclassInstance")
 
 @dataclass
 class Section:
-    """Options as they were written, each with its line, so that any complaint can point at it."""
+    """The options of a section as written, each with its line number for errors and warnings."""
 
     path: Path
     name: str = ""
@@ -44,7 +44,7 @@ class Section:
             log.warning(add_location(cause, self.path, line.number))
 
     def read(self, schema: type[Options], **defaults: object) -> Options:
-        """Fill a dataclass whose fields are the options. The field `from_` is the key `from`."""
+        """Parse the options into the dataclass `schema`. The field `from_` reads the key `from`."""
         parsed = defaults
         for option in fields(schema):
             key = option.name.removesuffix("_")
@@ -60,7 +60,7 @@ class Section:
             elif text is not None:
                 raise self.error(f"{key}= has no value", key)
             elif option.default is MISSING and option.name not in defaults:
-                raise self.error(f"[{self.name}] needs {key}={self._misspelling_of(key)}")
+                raise self.error(f"[{self.name}] needs {key}={self._describe_misspelling(key)}")
         return schema(**parsed)
 
     def refuse(self, key: str, when: Refused) -> None:
@@ -78,7 +78,7 @@ class Section:
             raise self.error(f"{key}={self.values[key].text} {cause}", key)
 
     def file(self, written: str) -> Path:
-        """The file that an option's value names."""
+        """Find the file that an option names, in the working directory or beside the cfg."""
         return find_path(written, beside=self.path)
 
     def warn_of_unread(self, ignored: Collection[str] = ()) -> None:
@@ -88,15 +88,15 @@ class Section:
                 self.warn(f"the option {key} is not supported and has no effect{hint}", key)
 
     def error(self, cause: str, key: str | None = None) -> DusknetError:
-        return DusknetError(cause, self.path, self._line_of(key))
+        return DusknetError(cause, self.path, self._get_line(key))
 
     def warn(self, cause: str, key: str | None = None) -> None:
-        log.warning(add_location(cause, self.path, self._line_of(key)))
+        log.warning(add_location(cause, self.path, self._get_line(key)))
 
-    def _line_of(self, key: str | None) -> int | None:
+    def _get_line(self, key: str | None) -> int | None:
         return self.values[key].number if key in self.values else self.line
 
-    def _misspelling_of(self, key: str) -> str:
+    def _describe_misspelling(self, key: str) -> str:
         for written, line in self.values.items():
             if written not in self._known and suggest_spelling(written, [key]):
                 return f", but line {line.number} has {written}="
@@ -122,12 +122,14 @@ def read_cfg(path: StrPath) -> list[Section]:
 
 
 class CfgText:
+    """Edits the options of a cfg file, and keeps its comments and layout."""
+
     def __init__(self, path: Path) -> None:
         self._lines: list[str | None] = [*read_all_lines(path)]
         self._added: dict[int, dict[str, object]] = {}
 
     def set(self, section: Section, **options: object) -> None:
-        """A value of None removes the option."""
+        """Set options in `section`. A value of None removes the option."""
         for key, value in options.items():
             if key in section.values:
                 line = None if value is None else f"{key}={value}"
@@ -138,6 +140,7 @@ class CfgText:
     def __str__(self) -> str:
         lines = []
         for number, line in enumerate(self._lines, 1):
-            lines += [] if line is None else [line]
+            if line is not None:
+                lines.append(line)
             lines += [f"{key}={value}" for key, value in self._added.get(number, {}).items()]
         return "\n".join(lines).rstrip() + "\n"

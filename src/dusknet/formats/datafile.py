@@ -27,7 +27,7 @@ class DataOptions:
     test: str | None = None
     names: str | None = None
     labels: str | None = None
-    """What a classifier's image paths hold."""
+    """The file of words that are searched for in a classifier's image paths to find the class."""
     top: Positive | None = None
     backup: str = "backup"
     results: str = "results"
@@ -47,10 +47,10 @@ class DataFile:
         self.options = self.section.read(DataOptions)
         self.section.warn_of_unread()
 
-    def file(self, key: str, stand_in: str | None = None) -> Path:
-        """The existing file that `key` names, or without that line, `stand_in`."""
-        if stand_in and not getattr(self.options, key) and getattr(self.options, stand_in):
-            key = stand_in
+    def file(self, key: str, fallback: str | None = None) -> Path:
+        """Find the file that `key` names, or that the key `fallback` names if `key` is not set."""
+        if fallback and not getattr(self.options, key) and getattr(self.options, fallback):
+            key = fallback
         written = getattr(self.options, key)
         path = self.section.file(written or _DARKNET_DEFAULTS[key])
         if not path.exists():
@@ -64,5 +64,5 @@ class DataFile:
         return self.file("valid", "train")
 
     def folder(self, key: str) -> Path:
-        """The folder to write to, which may not exist yet."""
+        """Return the output folder that `key` names, which may not exist yet."""
         return Path(getattr(self.options, key).replace("\\", "/"))

@@ -1,4 +1,4 @@
-"""Whole files in and out, with the operating system's errors put in plain words."""
+"""Reading and writing whole files. The operating system's errors become DusknetErrors."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -19,12 +19,12 @@ from dusknet.formats.overwrite import (
 Writer = Callable[[BinaryIO], object]
 
 
-def read_bytes(path: StrPath, any_content: bool = False, most: int | None = None) -> bytes:
-    """The file's contents, unless they are what a failed download leaves in its place."""
+def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None = None) -> bytes:
+    """Read a file or pipe. Unless `any_content`, refuse a web page or a Git LFS pointer."""
     try:
-        data = _read_whole(path, most)
+        data = _read_whole(path, max_bytes)
     except (OSError, ValueError) as error:
-        raise DusknetError(f"cannot be read: {_reason(error)}", path) from error
+        raise DusknetError(f"cannot be read: {describe_os_error(error)}", path) from error
     start = b"" if any_content else data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if start.startswith((b"<!doctype html", b"<html")):
         raise DusknetError("is an HTML web page; download the raw file instead", path)
@@ -35,7 +35,7 @@ def read_bytes(path: StrPath, any_content: bool = False, most: int | None = None
 
 @contextmanager
 def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    """Open a draft that replaces `path` only once the draft is complete and on disk."""
     with report_write_errors(path):
         if Path(path).exists() and not Path(path).is_file():  # /dev/null must not be replaced.
             with Path(path).open("wb") as file:
@@ -44,7 +44,7 @@ def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
         with open_draft(path) as draft:
             with draft.open("wb") as file:
                 yield file
-                _commit(file)
+                _flush_to_disk(file)
             publish(draft, path)
 
 
@@ -54,11 +54,11 @@ def report_write_errors(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DusknetError(f"cannot be written: {_reason(error)}", path) from error
+        raise DusknetError(f"cannot be written: {describe_os_error(error)}", path) from error
 
 
 def write_together(files: Mapping[Path, Writer]) -> None:
-    """None takes its name until all are whole and on disk; then they do so in order.
+    """Write a draft of every file, and once all are on disk, rename them in order.
 
     The drafts have fixed names, so the caller must be the only one to write these files. It must
     also have saved, with `keep_copy`, any of them that it did not write itself.
@@ -68,7 +68,7 @@ def write_together(files: Mapping[Path, Writer]) -> None:
             with report_write_errors(path), get_draft_path(path).open("wb") as file:
                 copy_permissions(path, get_draft_path(path))
                 write(file)
-                _commit(file)
+                _flush_to_disk(file)
     except DusknetError:
         for path in files:
             with suppress(OSError):
@@ -85,11 +85,12 @@ def get_draft_path(path: Path) -> Path:
 
 
 def append_lines(path: Path, lines: list[str]) -> None:
-    """A line that a kill or a full disk has cut short is ended first, to spoil no other."""
+    """Append lines, first ending any last line that a kill or a full disk left unfinished."""
     with report_write_errors(path), path.open("a+b") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-        cut_short = file.read(1) not in (b"", b"\n")
-        file.write("\n".join([*[""] * cut_short, *lines, ""]).encode())
+        if file.read(1) not in (b"", b"\n"):
+            lines = ["", *lines]
+        file.write("".join(f"{line}\n" for line in lines).encode())
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -98,21 +99,22 @@ def write_text(path: StrPath, text: str) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Create the folder if need be, and prove that it takes files."""
+    """Create the folder if it is missing, and check that files can be written in it."""
     probe = path / f".{token_hex(8)}.part"
     try:
         path.mkdir(parents=True, exist_ok=True)
         probe.touch()
         probe.unlink()
     except OSError as error:
-        raise DusknetError(f"cannot be used as a folder: {_reason(error)}", path) from error
+        cause = f"cannot be used as a folder: {describe_os_error(error)}"
+        raise DusknetError(cause, path) from error
 
 
 def find_path(written: str, beside: Path) -> Path:
-    """The file that a path in the file `beside` means.
+    """Resolve a path that is written in the file `beside`.
 
-    Darknet looks in the working directory. Failing that, this looks next to `beside`, and reads
-    backslashes as Windows' separators. A path found nowhere is returned for its reader to refuse.
+    As in Darknet, the working directory comes first. Then the folder of `beside` is tried, and then
+    both again with backslashes as separators. A missing file is left for its reader to report.
     """
     forward = written.replace("\\", "/")
     for spelling in written, forward:
@@ -122,26 +124,27 @@ def find_path(written: str, beside: Path) -> Path:
     return Path(forward)
 
 
-def _read_whole(path: StrPath, most: int | None) -> bytes:
-    """In half the system calls of `open`. Each is a turn at the GIL, which decoders queue for."""
+def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
+    """Read in fewer system calls than `Path.read_bytes`, since each one contends for the GIL."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = record_input(descriptor).st_size
-        if most is not None and size > most:
-            raise ValueError(f"it has {size} bytes, and the limit for such a file is {most}")
+        if max_bytes is not None and size > max_bytes:
+            raise ValueError(f"it has {size} bytes, and the limit for such a file is {max_bytes}")
         data = os.read(descriptor, size)
         if 0 < size == len(data):
             return data
-        with open(descriptor, "rb", closefd=False) as rest:  # a pipe, or a short read
+        with open(descriptor, "rb", closefd=False) as rest:  # A pipe or a short read has more.
             return data + rest.read()
     finally:
         os.close(descriptor)
 
 
-def _commit(file: BinaryIO) -> None:
+def _flush_to_disk(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
 
 
-def _reason(error: Exception) -> str:
+def describe_os_error(error: Exception) -> str:
+    """Return the operating system's message without its error number and path."""
     return str(getattr(error, "strerror", None) or error).lower()

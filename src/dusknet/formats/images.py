@@ -1,7 +1,7 @@
-"""Image files, as upright 8-bit arrays of shape (height, width, channels).
+"""Reading and writing images, as upright 8-bit arrays of shape (height, width, channels).
 
-The EXIF orientation tag alone turns an image, as it does in browsers and in OpenCV. Pillow would
-also follow an orientation in XMP, so the turning is done here and not left to either decoder.
+Only the EXIF orientation tag rotates an image, as in browsers and OpenCV. Pillow would also follow
+an orientation in XMP, so this module applies the orientation itself for both decoders.
 """
 
 import struct
@@ -19,56 +19,17 @@ from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.files import read_bytes, write_atomically
 
+Pixels = NDArray[np.uint8]
+
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
 _EXIF_MARKER, _SCAN_MARKER, _EXIF_START = 0xE1, 0xDA, b"Exif\0\0"
 _FRAME_MARKERS = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-Pixels = NDArray[np.uint8]
 _DECODING_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
 
 
-def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
-    """The stored width and height, if this is a whole JPEG, or a whole PNG with no extras."""
-    try:
-        if start.startswith(_JPEG_START) and end.endswith(_JPEG_END):
-            return _jpeg_size(start)
-        if start.startswith(_PNG_START) and end.endswith(_PNG_END):
-            plain = b"iCCP" not in start[:4096] and b"eXIf" not in start  # EXIF may come last
-            return struct.unpack_from(">II", start, 16) if plain else None
-    except struct.error:
-        pass
-    return None
-
-
-def find_jpeg_exif(data: bytes) -> bytes:
-    """Return the EXIF block of a JPEG file. It is empty if there is none, or for another format."""
-    for marker, start, end in _walk_jpeg_header(data):
-        if marker == _EXIF_MARKER and data.startswith(_EXIF_START, start):
-            return data[start:end]
-    return b""
-
-
-def _jpeg_size(data: bytes) -> tuple[int, int] | None:
-    for marker, start, _ in _walk_jpeg_header(data):
-        if marker in _FRAME_MARKERS:
-            height, width = struct.unpack_from(">HH", data, start + 1)
-            return width, height
-    return None
-
-
-def _walk_jpeg_header(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Yield the marker of each segment before the pixels, and where its contents start and end."""
-    at = len(_JPEG_START)
-    while data.startswith(_JPEG_START) and at + 4 <= len(data):
-        escape, marker, length = struct.unpack_from(">BBH", data, at)
-        if escape != 0xFF or marker in (0xFF, _SCAN_MARKER):
-            return
-        yield marker, at + 4, at + 2 + length
-        at += 2 + length
-
-
 class Orientation(NamedTuple):
-    """The steps that turn stored pixels upright, in the order in which they are taken."""
+    """The steps that turn stored pixels upright, in the order in which they are applied."""
 
     transpose: bool = False
     mirror_x: bool = False
@@ -90,21 +51,21 @@ class StoredImage(NamedTuple):
     size: tuple[int, int]
     """The width and height before the image is turned upright."""
     orientation: Orientation
-    """How `read_image` turns it."""
+    """The orientation that `read_image` applies."""
     pillow_orientation: Orientation
-    """How a labelling tool that is built on Pillow turns it, which may go by XMP."""
+    """The orientation that a labelling tool built on Pillow applies, which may come from XMP."""
 
 
 def read_image(path: StrPath) -> Pixels:
-    """The image in RGB. Safe and quick to call from many threads."""
+    """Decode an image file to RGB. Many threads may call this function at once."""
     data = read_bytes(path)
-    # OpenCV decodes wholly outside the GIL, but passes a file that is cut short in silence.
+    # OpenCV decodes without the GIL but accepts truncated files, so it gets only complete ones.
     if size := parse_image_size(data, data):
         _check_size(size, path)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
         if pixels is not None:
-            return _turn_upright(cast(Pixels, pixels), _parse_orientation(find_jpeg_exif(data)))
+            return _turn_upright(cast(Pixels, pixels), _parse_orientation(_find_jpeg_exif(data)))
     try:
         image = Image.open(BytesIO(data))
     except UnidentifiedImageError:
@@ -115,13 +76,42 @@ def read_image(path: StrPath) -> Pixels:
     return from_pillow(image, path)
 
 
+def from_pillow(image: Image.Image, path: StrPath | None = None) -> Pixels:
+    """Return the image upright and in RGB. Pillow decodes lazily, so a damaged file fails here."""
+    try:
+        image.load()
+        orientation = _parse_orientation(image.info.get("exif"))
+        if image.mode.startswith("I"):  # `convert` would clip 16-bit grey instead of scaling it.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        pixels = np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+    except _DECODING_ERRORS as error:
+        name = path or getattr(image, "filename", None) or "the PIL image"
+        raise DusknetError(f"cannot be decoded: {error}", name) from error
+    return _turn_upright(pixels, orientation)
+
+
+def write_image(path: StrPath, image: Image.Image) -> None:
+    image_format = Image.registered_extensions().get(Path(path).suffix.lower())
+    if image_format not in Image.SAVE:
+        raise DusknetError("the name must end in an image format, such as .jpg or .png", path)
+    with write_atomically(path) as file:
+        image.save(file, image_format, **({"quality": 90} if image_format == "JPEG" else {}))
+
+
+def convert_channels(pixels: Pixels, channels: int) -> Pixels:
+    """Convert RGB pixels to grey if the network takes one channel."""
+    if channels == 3:
+        return pixels
+    return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None])
+
+
 def inspect_image(path: Path) -> StoredImage:
     """Read an image's size and orientation. The size is zero if the file cannot be read."""
     try:
         with Image.open(path) as image:
             by_pillow = _get_orientation(image.getexif())
             if isinstance(image, TiffImagePlugin.TiffImageFile):
-                # Pillow turns a TIFF itself while decoding it, and may report the turned size.
+                # Pillow rotates a TIFF while decoding it, and may report the rotated size.
                 tags = image.tag_v2
                 size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
                 return StoredImage(size, by_pillow, by_pillow)
@@ -130,8 +120,45 @@ def inspect_image(path: Path) -> StoredImage:
         return StoredImage((0, 0), Orientation(), Orientation())
 
 
+def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
+    """Return the stored width and height, given a file's first and last bytes.
+
+    Return None unless the file is a complete JPEG, or a complete PNG with no ICC profile or EXIF.
+    """
+    try:
+        if start.startswith(_JPEG_START) and end.endswith(_JPEG_END):
+            for marker, offset, _ in _walk_jpeg_header(start):
+                if marker in _FRAME_MARKERS:
+                    return struct.unpack_from(">HH", start, offset + 1)[::-1]
+        if start.startswith(_PNG_START) and end.endswith(_PNG_END):
+            is_simple = b"iCCP" not in start[:4096] and b"eXIf" not in start
+            return struct.unpack_from(">II", start, 16) if is_simple else None
+    except struct.error:
+        pass
+    return None
+
+
+def _find_jpeg_exif(data: bytes) -> bytes:
+    """Return the EXIF block of a JPEG file. It is empty if there is none, or for another format."""
+    for marker, start, end in _walk_jpeg_header(data):
+        if marker == _EXIF_MARKER and data.startswith(_EXIF_START, start):
+            return data[start:end]
+    return b""
+
+
+def _walk_jpeg_header(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Yield the marker of each segment before the pixels, and where its contents start and end."""
+    offset = len(_JPEG_START)
+    while data.startswith(_JPEG_START) and offset + 4 <= len(data):
+        escape, marker, length = struct.unpack_from(">BBH", data, offset)
+        if escape != 0xFF or marker in (0xFF, _SCAN_MARKER):
+            return
+        yield marker, offset + 4, offset + 2 + length
+        offset += 2 + length
+
+
 def _parse_orientation(block: bytes | None) -> Orientation:
-    """Read the orientation in an EXIF block. A missing or damaged block turns nothing."""
+    """Read the orientation in an EXIF block. A missing or damaged block means upright."""
     if not block:
         return Orientation()
     try:
@@ -159,32 +186,3 @@ def _check_size(size: tuple[int, int], path: StrPath) -> None:
     if size[0] * size[1] > limits.IMAGE_PIXELS:
         cause = f"is {size[0]} x {size[1]}, and the limit is {limits.IMAGE_PIXELS:,} pixels"
         raise DusknetError(cause, path)
-
-
-def from_pillow(image: Image.Image, path: StrPath | None = None) -> Pixels:
-    """Return the image upright and in RGB. Pillow decodes lazily, so a damaged file fails here."""
-    try:
-        image.load()
-        orientation = _parse_orientation(image.info.get("exif"))
-        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        pixels = np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
-    except _DECODING_ERRORS as error:
-        name = path or getattr(image, "filename", None) or "the PIL image"
-        raise DusknetError(f"cannot be decoded: {error}", name) from error
-    return _turn_upright(pixels, orientation)
-
-
-def convert_channels(pixels: Pixels, channels: int) -> Pixels:
-    """RGB pixels for a network that takes three channels or one."""
-    if channels == 3:
-        return pixels
-    return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None])
-
-
-def write_image(path: StrPath, image: Image.Image) -> None:
-    kind = Image.registered_extensions().get(Path(path).suffix.lower())
-    if kind not in Image.SAVE:
-        raise DusknetError("the name must end in an image format, such as .jpg or .png", path)
-    with write_atomically(path) as file:
-        image.save(file, kind, **({"quality": 90} if kind == "JPEG" else {}))

@@ -1,4 +1,4 @@
-"""Label files: one `class x y w h` line a box, centre and size as fractions of the image."""
+"""Darknet's label files: one `class x y w h` line for each box, in fractions of the image."""
 
 from pathlib import Path
 
@@ -12,15 +12,15 @@ from dusknet.formats.text import parse_number, quote_excerpt, read_statements
 from dusknet.log import WarningCounter
 
 Truth = NDArray[np.float32]
-"""Rows of x, y, w, h, class."""
+"""An image's labelled boxes, as rows of centre x, centre y, width, height and class id."""
 
 _LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
-_OVERHANG = 1.05  # annotation tools let a box stick out a little
-_THINNEST = 1e-12  # so that an area is above 0 in float32
+_MAX_SIDE = 1.05  # Annotation tools let a box extend a little beyond the image.
+_MIN_SIDE = 1e-12  # A thinner box could have an area of 0 in float32.
 
 
 def find_label_path(image: Path) -> Path:
-    """The image's label file: beside it, or else in a `labels` folder that mirrors its own."""
+    """Find the image's label file: beside it, or in a `labels` folder that mirrors `images`."""
     beside = image.with_suffix(".txt")
     if beside.exists():
         return beside
@@ -35,22 +35,24 @@ def find_label_path(image: Path) -> Path:
     return next(existing, None) or next(planned, beside)
 
 
-def read_labels(path: Path, classes: int | None, tally: WarningCounter) -> Truth:
-    """The boxes of a label file. A line that cannot be used is skipped with a warning."""
-    rows, lines = [], read_statements(path, limits.LABEL_BYTES)
+def read_labels(path: Path, classes: int | None, warnings: WarningCounter) -> Truth:
+    """Read the boxes of a label file. A line that cannot be used is skipped with a warning."""
+    lines = read_statements(path, limits.LABEL_BYTES)
     if len(lines) > limits.BOXES:
         cause = f"an image may have at most {limits.BOXES} boxes"
         raise DusknetError(cause, path, lines[limits.BOXES].number)
+    rows = []
     for number, text in lines:
         try:
             rows.append(_parse_box(text, classes))
         except ValueError as error:
-            tally.warn("unusable label lines", add_location(f"{error}; box skipped", path, number))
+            cause = add_location(f"{error}; box skipped", path, number)
+            warnings.warn("unusable label lines", cause)
     return np.array(rows, np.float32).reshape(-1, 5)
 
 
 def write_labels(path: Path, truth: Truth, decimals: int = 4) -> None:
-    lines = (f"{kind:.0f}{''.join(f' {n:.{decimals}f}' for n in box)}\n" for *box, kind in truth)
+    lines = (f"{row[4]:.0f}{''.join(f' {n:.{decimals}f}' for n in row[:4])}\n" for row in truth)
     write_text(path, "".join(lines))
 
 
@@ -59,15 +61,15 @@ def _parse_box(text: str, classes: int | None) -> tuple[float, ...]:
     if len(words) != 5:
         raise ValueError(f"expected the 5 numbers `class x y w h`, found {quote_excerpt(text)}")
     try:
-        kind, x, y, w, h = map(parse_number, words)
+        class_id, x, y, w, h = map(parse_number, words)
     except ValueError:
         hint = " with decimal points, not commas" if "," in text else ""
         raise ValueError(f"expected 5 numbers{hint}, found {quote_excerpt(text)}") from None
-    if kind < 0 or not kind.is_integer() or kind >= (classes or 2**20):
+    if class_id < 0 or not class_id.is_integer() or class_id >= (classes or 2**20):
         limit = f"from 0 to {classes - 1}" if classes else "a whole number from 0"
         raise ValueError(f"the class is {words[0]}, but must be {limit}")
-    if not (0 <= x <= 1 and 0 <= y <= 1 and w <= _OVERHANG and h <= _OVERHANG):
+    if not (0 <= x <= 1 and 0 <= y <= 1 and w <= _MAX_SIDE and h <= _MAX_SIDE):
         raise ValueError(f"{quote_excerpt(text)} is not in fractions of the image, from 0 to 1")
-    if min(w, h) < _THINNEST:
+    if min(w, h) < _MIN_SIDE:
         raise ValueError(f"{quote_excerpt(text)} has no width or no height")
-    return x, y, w, h, kind
+    return x, y, w, h, class_id

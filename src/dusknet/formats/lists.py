@@ -1,6 +1,7 @@
 """Files that list things: class names, image paths, class trees and tokens."""
 
 import os
+from os.path import isfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,38 +32,37 @@ def read_names(path: StrPath, classes: int) -> list[str]:
 
 
 class Entry(NamedTuple):
+    """A line of an image list: its number, its text, and the path that the text resolves to."""
+
     line: int
     written: str
     image: Path
 
 
 def list_files(folder: Path) -> list[Path]:
-    """In the folder and below it, without what is hidden or an archiver's leftovers.
+    """List the files in a folder and its subfolders, without hidden files and `__MACOSX`.
 
-    Linked folders are searched after the real ones, so a folder that can be reached in several
-    ways is listed once, under its own name if it has one here.
+    Linked folders are searched after the real ones, so a folder that can be reached in several ways
+    is listed once, under its own name if it has one here.
     """
-    files, visited, roots, top = [], set(), [folder], folder.resolve()
-    for root in roots:  # grows as links are found
-        for home, folders, names in os.walk(root, onerror=_warn_of_unreadable_folder):
-            if (real := Path(home).resolve()) in visited:
+    files, visited = [], set()
+    roots, top = [folder], folder.resolve()
+    for root in roots:  # The loop appends each linked folder to `roots`.
+        for parent, folders, names in os.walk(root, onerror=_warn_of_unreadable_folder):
+            if (real := Path(parent).resolve()) in visited:
                 folders.clear()
                 continue
             visited.add(real)
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-            files += [Path(home, name) for name in names if not name.startswith(".")]
-            links = filter(Path.is_symlink, (Path(home, name) for name in folders))
+            files += [Path(parent, name) for name in names if not name.startswith(".")]
+            links = filter(Path.is_symlink, (Path(parent, name) for name in folders))
             # A link to an enclosing folder is a loop, and would bring in unrelated files.
             roots += [link for link in links if link.resolve() not in (*top.parents, *real.parents)]
     return sorted(files, key=lambda path: path.parts)
 
 
-def _warn_of_unreadable_folder(error: OSError) -> None:
-    warn_once(add_location(f"cannot be searched: {error.strerror}; skipped", error.filename))
-
-
 def list_images(source: StrPath) -> list[Path]:
-    """The images of a list, or those in a folder and below it."""
+    """Return the images that a list file names, or those in a folder and its subfolders."""
     path = Path(source)
     if not path.is_dir():
         return read_image_list(path)
@@ -76,7 +76,7 @@ def read_image_list(path: Path) -> list[Path]:
 
 
 def read_image_entries(path: Path) -> list[Entry]:
-    """The listed images that exist. Every other entry is warned of."""
+    """Read the entries of a list that name an existing image, and warn of the others."""
     return select_images(read_entries(path), path)
 
 
@@ -95,7 +95,7 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
         number, text, image = entry
         if image.suffix.lower() in _NOT_IMAGES or image.name.startswith(("._", ".DS_Store")):
             problems.append(("entries that are not images", f"{text} is not an image", number))
-        elif not _is_file(image):
+        elif not isfile(image):  # noqa: PTH113  (Path.is_file raises on an overlong name)
             problems.append(("missing images", f"{text} does not exist", number))
         else:
             images.append(entry)
@@ -103,32 +103,23 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
         _, cause, number = problems[0]
         raise DusknetError(f"{cause}, and no other line names an image that does", path, number)
     line, written, first = images[0]
-    if _is_file(twin := path.parent / written) and not twin.samefile(first):
-        cause = f"{written} is taken from the working directory, although {twin} exists too"
+    if isfile(other := path.parent / written) and not other.samefile(first):  # noqa: PTH113
+        cause = f"{written} is taken from the working directory, although {other} exists too"
         log.warning(add_location(cause, path, line))
-    with WarningCounter() as tally:
-        for kind, cause, number in problems:
-            tally.warn(kind, add_location(f"{cause}; skipped", path, number))
+    with WarningCounter() as warnings:
+        for topic, cause, number in problems:
+            warnings.warn(topic, add_location(f"{cause}; skipped", path, number))
     return images
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # an overlong name, say
-        return False
-
-
 def read_tree(path: StrPath, classes: int) -> list[int]:
-    """Each class's parent. Siblings stand together, after their parent."""
+    """Read each class's parent, or -1 for a root. Siblings are adjacent and follow the parent."""
     parents: list[int] = []
     for number, text in read_lines(path):
         word = text.split()[-1]
         if word != "-1" and not (word.isdecimal() and int(word) < len(parents)):
-            cause = (
-                f"expected a name and the number of an earlier class, found {quote_excerpt(text)}"
-            )
-            raise DusknetError(cause, path, number)
+            cause = "expected a name and the number of an earlier class"
+            raise DusknetError(f"{cause}, found {quote_excerpt(text)}", path, number)
         parents.append(int(word))
     if len(parents) != classes:
         raise DusknetError(f"has {len(parents)} classes, but the layer has {classes}", path)
@@ -144,7 +135,7 @@ def bytes_as_symbols(data: bytes, symbols: int, path: StrPath) -> Symbols:
 
 
 def read_tokenized(path: StrPath, symbols: int) -> Symbols:
-    """Numbers with spaces or line ends between them."""
+    """Read a text of token numbers that are separated by spaces or line ends."""
     tokens = []
     for number, text in read_lines(path):
         for word in text.split():
@@ -153,3 +144,7 @@ def read_tokenized(path: StrPath, symbols: int) -> Symbols:
                 raise DusknetError(cause, path, number)
             tokens.append(int(word))
     return np.array(tokens, np.int32)
+
+
+def _warn_of_unreadable_folder(error: OSError) -> None:
+    warn_once(add_location(f"cannot be searched: {error.strerror}; skipped", error.filename))

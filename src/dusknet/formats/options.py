@@ -1,4 +1,4 @@
-"""Turning an option's text into the type that a dataclass field declares."""
+"""Parsing an option's text into the type that its dataclass field declares."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ Fraction = Annotated[float, Range(0, most=1)]
 
 
 class Refused(Enum):
-    """When an option that dusknet does not implement is refused, unless it has its default."""
+    """The point at which dusknet refuses an unimplemented option that is not at its default."""
 
     ON_LOADING = "on loading"
     IN_TRAINING = "in training"
@@ -33,21 +33,21 @@ class Refused(Enum):
 
 _Value = TypeVar("_Value")
 Unsupported = Annotated[_Value, Refused.ON_LOADING]
-"""An option with which Darknet computes other outputs."""
+"""An unimplemented option that changes Darknet's outputs."""
 UnsupportedInTraining = Annotated[_Value, Refused.IN_TRAINING]
-"""An option with which Darknet trains differently. A trained model still runs."""
+"""An unimplemented option that changes only Darknet's training, so a trained model still runs."""
 
 _LARGEST_INT = 2**31 - 1
 
 
-def find_refusal(kind: Any) -> Refused | None:
+def find_refusal(annotation: Any) -> Refused | None:
     """Return when an option of this type is refused, or None if the option is implemented."""
-    return next((each for each in get_args(kind) if isinstance(each, Refused)), None)
+    return next((each for each in get_args(annotation) if isinstance(each, Refused)), None)
 
 
-def parse_option(text: str, kind: Any) -> Any:
-    """Raises ValueError with the words that complete "key=text ..."."""
-    origin, arguments = get_origin(kind), get_args(kind)
+def parse_option(text: str, annotation: Any) -> Any:
+    """Parse `text` as the type `annotation`. A ValueError's message completes "key=text ..."."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         (present,) = (argument for argument in arguments if argument is not NoneType)
         return parse_option(text, present)
@@ -61,19 +61,19 @@ def parse_option(text: str, kind: Any) -> Any:
             hint = suggest_spelling(text, arguments) or f"; use one of {', '.join(arguments)}"
             raise ValueError(f"is not known{hint}")
         return text
-    return text if kind is str else _parse_scalar(text, kind)
+    return text if annotation is str else _parse_scalar(text, annotation)
 
 
-def _parse_scalar(text: str, kind: type[int | float | bool]) -> int | float | bool:
+def _parse_scalar(text: str, annotation: type[int | float | bool]) -> int | float | bool:
     try:
         number = parse_number(text)
     except ValueError:
         raise ValueError("must be a number") from None
-    if kind is not float and not number.is_integer():
+    if annotation is not float and not number.is_integer():
         raise ValueError("must be a whole number")
-    if kind is int and abs(number) > _LARGEST_INT:
+    if annotation is int and abs(number) > _LARGEST_INT:
         raise ValueError("is too large")
-    return kind(number)
+    return annotation(number)
 
 
 def _check_range(value: float, allowed: Range) -> float:

@@ -1,9 +1,9 @@
-"""The one rule that decides whether a file may be replaced.
+"""The rule that decides whether a file may be replaced.
 
 A command replaces only results that it can make again, such as pictures and JSON. It refuses to
-replace a file that it has read, and any weights, cfg, .data or names file. Where replacing such
-work is the very purpose, as with checkpoints and `-save_labels`, the writer first saves the earlier
-file with `keep_copy`. A Python program may write to any path that it names, unless it is read-only.
+replace a file that it has read, and any weights, cfg, .data or names file. Checkpoints and
+`-save_labels` must replace such files, so they first save the earlier file with `keep_copy`. A
+Python program may write to any path that it names, unless the file is read-only.
 """
 
 import filecmp
@@ -32,7 +32,7 @@ _inputs: set[tuple[int, ...]] | None = None
 
 @contextmanager
 def protect_user_files() -> Iterator[None]:
-    """Apply the rule for commands to every thread, until the block ends."""
+    """Until the block ends, refuse in every thread to replace inputs and irreplaceable files."""
     global _inputs
     outer, _inputs = _inputs, set()
     try:
@@ -42,22 +42,22 @@ def protect_user_files() -> Iterator[None]:
 
 
 def record_input(file: StrPath | int) -> os.stat_result:
-    """Protect a file, given by its path or descriptor, until the command ends."""
+    """Protect a file, given by its path or descriptor, until the command ends. Return its stat."""
     status = os.stat(file)  # noqa: PTH116  (Path takes no descriptor)
     if _inputs is not None:
-        _inputs.add(_identify(status))
+        _inputs.add(_get_file_id(status))
     return status
 
 
 def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
-    """Raise unless `path` may be written. Nothing is lost if `draft` holds the same bytes."""
+    """Raise unless `path` may be replaced. An irreplaceable file passes if `draft` equals it."""
     if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
         return
     if not os.access(path, os.W_OK):
         raise DusknetError("is read-only, so it is not replaced", path)
     if _inputs is None:
         return
-    if _identify(Path(path).stat()) in _inputs:
+    if _get_file_id(Path(path).stat()) in _inputs:
         raise DusknetError("is an input too, and would be lost; name another output", path)
     if _is_irreplaceable(Path(path)) and not (draft and filecmp.cmp(draft, path, shallow=False)):
         raise DusknetError("exists already, and would be lost; name another output", path)
@@ -65,7 +65,7 @@ def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
 
 @contextmanager
 def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
-    """Create an empty hidden file beside `path`, and remove it unless it has been renamed."""
+    """Create an empty hidden file beside `path`. On exit, remove it unless it has been renamed."""
     draft = resolve_links(path).with_name(f".{token_hex(8)}{suffix}")
     try:
         draft.touch(exist_ok=False)
@@ -77,13 +77,13 @@ def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
 
 
 def publish(draft: Path, path: StrPath) -> None:
-    """Rename a finished draft to `path`, if the rule allows that."""
+    """Rename a finished draft to `path`, if `check_replaceable` allows it."""
     check_replaceable(path, draft)
     rename_draft(draft, path)
 
 
 def rename_draft(draft: Path, path: StrPath) -> None:
-    """Windows refuses while a program such as a virus scanner has either file open, so retry."""
+    """Rename a draft to `path`. Retry on Windows, where a virus scanner may hold either open."""
     for seconds in _RETRY_SECONDS if sys.platform == "win32" else ():
         with suppress(PermissionError):
             draft.replace(resolve_links(path))
@@ -93,7 +93,7 @@ def rename_draft(draft: Path, path: StrPath) -> None:
 
 
 def keep_copy(path: Path, name: Path) -> Path:
-    """Copy a file to `name`, or to a numbered form of it if that holds something else."""
+    """Copy `path` to `name`, or to a numbered form of `name` if a different file is there."""
     for number in count(1):
         copy = name if number == 1 else name.with_stem(f"{name.stem}.{number}")
         if not copy.exists():
@@ -121,7 +121,7 @@ class DistinctPaths:
 
 
 def copy_permissions(path: StrPath, draft: Path) -> None:
-    """Make a draft as private as the file that it will replace, before anything is written."""
+    """Give an empty draft the owner and mode of `path`, so that private data stays private."""
     with suppress(OSError):  # There may be no such file, or the file system has no permissions.
         status = Path(path).stat()
         draft.chmod(status.st_mode & 0o777 | 0o200)
@@ -130,12 +130,12 @@ def copy_permissions(path: StrPath, draft: Path) -> None:
 
 
 def resolve_links(path: StrPath) -> Path:
-    """Writing to a symbolic link replaces its target, and leaves the link in place."""
+    """Return a symbolic link's target, so that writing replaces the target and not the link."""
     return Path(os.path.realpath(path))
 
 
-def _identify(status: os.stat_result) -> tuple[int, ...]:
-    """Equal for all the names of a file. The time tells apart files that reuse an inode."""
+def _get_file_id(status: os.stat_result) -> tuple[int, ...]:
+    """Return an id that all links to a file share. The mtime tells apart reuses of an inode."""
     return status.st_dev, status.st_ino, status.st_mtime_ns
 
 

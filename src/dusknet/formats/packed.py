@@ -1,6 +1,6 @@
-"""dusknet's packed weights. docs/binary-networks.md describes the format.
+"""dusknet's packed weights file, with one bit for each binary weight (docs/binary-networks.md).
 
-A file expands to the floats of a .weights file, so reading it takes no cfg.
+A packed file expands to the floats of a .weights file, so reading it needs no cfg.
 """
 
 import struct
@@ -17,23 +17,23 @@ from dusknet.formats.files import write_atomically
 
 MAGIC = b"DUSKPACK"
 _VERSION = 1
-_START = struct.Struct("<8sI")  # every version begins so
-_HEADER = struct.Struct("<8sIIQ")  # magic, version, checksum of the rest of the file, images seen
+_START = struct.Struct("<8sI")  # Every version starts with the magic and the version number.
+_HEADER = struct.Struct("<8sIIQ")  # The magic, version, CRC-32 of the rest, and images seen.
 _CHECKED_FROM = _START.size + 4
-_RECORD = struct.Struct("<3I")  # kind, rows, columns
+_RECORD = struct.Struct("<3I")  # A record starts with its kind, rows and columns.
 
 
 class Kind(IntEnum):
     FLOATS = 0
     SIGNS_BY_ROW = 1
-    """All of a row have one magnitude."""
+    """One magnitude for each row, and one sign bit for each value."""
     SIGNS_BY_COLUMN = 2
 
 
 class Record(NamedTuple):
     kind: Kind
     values: NDArray[np.float32]
-    """Rows by columns."""
+    """The expanded floats, of shape (rows, columns)."""
 
 
 def write_packed(path: StrPath, records: Iterable[Record], seen: int) -> None:
@@ -43,7 +43,7 @@ def write_packed(path: StrPath, records: Iterable[Record], seen: int) -> None:
 
 
 def parse_packed(data: bytes, path: StrPath) -> tuple[list[Record], int]:
-    """The records, and the images seen."""
+    """Return the records and the number of images that training has seen."""
     damaged = DusknetError("is a packed weights file, but damaged or cut short", path)
     try:
         if (version := _START.unpack_from(data)[1]) != _VERSION:
@@ -67,12 +67,12 @@ def _encode(record: Record) -> bytes:
     if kind == Kind.FLOATS:
         return head + values.astype("<f4").tobytes()
     scales = np.abs(values[:, 0] if kind == Kind.SIGNS_BY_ROW else values[0])
-    signs = np.packbits(values > 0, bitorder="little")
-    return head + scales.astype("<f4").tobytes() + signs.tobytes()
+    bits = np.packbits(values > 0, bitorder="little")
+    return head + scales.astype("<f4").tobytes() + bits.tobytes()
 
 
 def _decode(data: bytes, start: int) -> tuple[Record, int]:
-    """The record at `start`, and where the next begins."""
+    """Return the record at the offset `start`, and the offset of the next record."""
     number, rows, columns = _RECORD.unpack_from(data, start)
     kind = Kind(number)
     shape = [(rows, columns), (rows, 1), (1, columns)][kind]
@@ -80,7 +80,7 @@ def _decode(data: bytes, start: int) -> tuple[Record, int]:
     end = start + _RECORD.size + floats.nbytes
     if kind == Kind.FLOATS:
         return Record(kind, floats), end
-    octets = np.frombuffer(data, np.uint8, -(-rows * columns // 8), end)
-    signs = np.unpackbits(octets, count=rows * columns, bitorder="little").view(np.int8)
-    values = np.multiply((2 * signs - 1).reshape(rows, columns), floats, dtype=np.float32)
-    return Record(kind, values), end + octets.nbytes
+    packed = np.frombuffer(data, np.uint8, -(-rows * columns // 8), end)
+    bits = np.unpackbits(packed, count=rows * columns, bitorder="little").view(np.int8)
+    values = np.multiply((2 * bits - 1).reshape(rows, columns), floats, dtype=np.float32)
+    return Record(kind, values), end + packed.nbytes

@@ -1,4 +1,4 @@
-"""The .state file: all that a run needs, besides its weights, to go on as if it had not stopped."""
+"""The .state file, which holds all that resuming a run exactly needs besides the weights."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -32,15 +32,15 @@ _KEYS = {
 
 @dataclass(kw_only=True)
 class RunState:
-    """Where a run stands, apart from its tensors."""
+    """The progress of a training run, apart from its tensors."""
 
     seed: int
     origin: int
-    """The iteration that it began with."""
+    """The iteration at which the run first started."""
     learning_rate: float
-    """The cfg's, which `rollbacks` were had with."""
+    """The cfg's learning rate at the time when `rollbacks` was counted."""
     rollbacks: int = 0
-    """How often it has diverged and gone back."""
+    """The number of times that the run has diverged and rolled back."""
     finished: bool = False
     average_loss: float | None = None
     lowest_loss: float | None = None
@@ -48,7 +48,7 @@ class RunState:
     losses: list[tuple[int, float]] = field(default_factory=list)
     scores: list[tuple[int, float]] = field(default_factory=list)
     launchers: list[str] = field(default_factory=list)
-    """The torchrun agents that started it, and may start it again."""
+    """The torchrun agents that started the run, whose restarts resume from this state."""
 
     def copy(self) -> Self:
         return replace(self, losses=self.losses.copy(), scores=self.scores.copy())

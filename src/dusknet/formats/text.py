@@ -1,4 +1,4 @@
-"""The one text reader under cfg, .data, names, list and label files."""
+"""Reading the text of cfg, .data, names, list and label files."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from dusknet.formats.files import read_bytes
 _LINE_END = re.compile(r"\r*\n|\r")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 UNDECODED = re.compile("[\udc80-\udcff]")
-"""What stands in decoded text, or in a file's name, for a byte that is not UTF-8."""
+"""Matches the surrogate that Python puts in text or a file name for a byte that is not UTF-8."""
 _COMMENT = re.compile(r"^[#;].*|\s[#;].*")
 
 
@@ -20,9 +20,9 @@ class Line(NamedTuple):
     text: str
 
 
-def read_text(path: StrPath, most_bytes: int | None = None) -> str:
+def read_text(path: StrPath, max_bytes: int | None = None) -> str:
     """Decode UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 are kept, and match UNDECODED."""
-    data = read_bytes(path, most=most_bytes)
+    data = read_bytes(path, max_bytes=max_bytes)
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeDecodeError:
@@ -32,14 +32,14 @@ def read_text(path: StrPath, most_bytes: int | None = None) -> str:
     return text
 
 
-def read_all_lines(path: StrPath, most_bytes: int | None = None) -> list[str]:
-    """Stripped, whatever the line ending."""
-    text = read_text(path, most_bytes).translate(_INVISIBLE)
+def read_all_lines(path: StrPath, max_bytes: int | None = None) -> list[str]:
+    """Read every line, with any line ending, and strip the spaces around it."""
+    text = read_text(path, max_bytes).translate(_INVISIBLE)
     return [line.strip() for line in _LINE_END.split(text)]
 
 
 def read_lines(path: StrPath) -> list[Line]:
-    """The lines that hold anything. They are names or paths, so each must decode."""
+    """Read the non-empty lines. They are names or paths, so an undecodable byte is an error."""
     lines = [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
     for line in lines:
         check_decoded(line, path)
@@ -53,9 +53,9 @@ def check_decoded(line: Line, path: StrPath) -> None:
         raise DusknetError(f"{shown} is not UTF-8 text; save the file as UTF-8", path, line.number)
 
 
-def read_statements(path: StrPath, most_bytes: int | None = None) -> list[Line]:
-    """Non-empty lines without comments: `#` or `;` at the start of a line or after a space."""
-    lines = map(_uncommented, read_all_lines(path, most_bytes))
+def read_statements(path: StrPath, max_bytes: int | None = None) -> list[Line]:
+    """Read the non-empty lines without comments, which start at a `#` or `;` that begins a word."""
+    lines = map(_strip_comment, read_all_lines(path, max_bytes))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
 
@@ -63,9 +63,8 @@ def split_assignment(line: Line, path: StrPath) -> tuple[str, str]:
     check_decoded(line, path)
     key, equals, value = line.text.partition("=")
     if not equals or not key:
-        raise DusknetError(
-            f"expected key=value, found {quote_excerpt(line.text)}", path, line.number
-        )
+        cause = f"expected key=value, found {quote_excerpt(line.text)}"
+        raise DusknetError(cause, path, line.number)
     return key.strip(), unquote(value.strip())
 
 
@@ -75,7 +74,7 @@ def unquote(text: str) -> str:
 
 
 def parse_number(text: str) -> float:
-    """A finite number. Raises ValueError for anything else."""
+    """Parse a finite number, and raise ValueError for any other text."""
     number = float(text.replace("\N{MINUS SIGN}", "-"))
     if not math.isfinite(number):
         raise ValueError(text)
@@ -86,6 +85,6 @@ def quote_excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
-def _uncommented(line: str) -> str:
-    """Label files have millions of lines and hardly a comment, so the pattern is spared them."""
+def _strip_comment(line: str) -> str:
+    # The `in` tests are faster than the regex, and a data set has millions of label lines.
     return _COMMENT.sub("", line).strip() if "#" in line or ";" in line else line

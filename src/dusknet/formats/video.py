@@ -1,4 +1,4 @@
-"""Video files and cameras, frame by frame in RGB."""
+"""Reading video files and cameras, and writing video files, frame by frame in RGB."""
 
 import os
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from dusknet.formats.images import Pixels
 from dusknet.formats.overwrite import check_replaceable, open_draft, publish, record_input
 from dusknet.log import log
 
-_USUAL_RATE = 25
-_WHOLE = 0.95  # many containers only estimate their count of frames
+_DEFAULT_FPS = 25
+_MIN_FRAME_FRACTION = 0.95  # Many containers only estimate their frame count.
 # OpenCV reports a damaged frame just as it reports the end, so the end is a run of failed reads.
 # A live source gets fewer, because each may wait for a timeout.
 _FAILED_READS_AT_END, _FAILED_READS_AT_LIVE_END = 1000, 3
@@ -23,7 +23,7 @@ _FAILED_READS_AT_END, _FAILED_READS_AT_LIVE_END = 1000, 3
 
 class VideoReader:
     def __init__(self, source: str | int) -> None:
-        """`source` is a file, or the number of a camera."""
+        """Open `source`, which is a file, a URL or the number of a camera."""
         self._name = f"camera {source}" if isinstance(source, int) else source
         self.live = isinstance(source, int) or "://" in source
         if not self.live:
@@ -33,17 +33,17 @@ class VideoReader:
         self._capture = cv2.VideoCapture(source)
         if not self._capture.isOpened():
             raise DusknetError("cannot be opened as a video", self._name)
-        self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _USUAL_RATE
+        self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _DEFAULT_FPS
 
     def __iter__(self) -> Iterator[Pixels]:
         return (frame for _, frame in self.read_numbered())
 
     def read_numbered(self) -> Iterator[tuple[int, Pixels]]:
         """Yield each frame with its number, from 1. A damaged frame is skipped but counted."""
-        patience = _FAILED_READS_AT_LIVE_END if self.live else _FAILED_READS_AT_END
-        promised = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        max_failures = _FAILED_READS_AT_LIVE_END if self.live else _FAILED_READS_AT_END
+        expected = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
         number = last_good = good = 0
-        while number - last_good < patience:
+        while number - last_good < max_failures:
             succeeded, frame = self._capture.read()
             number += 1
             if succeeded:
@@ -54,25 +54,24 @@ class VideoReader:
         if good < last_good:
             cause = f"{last_good - good} of its frames are damaged, and were skipped"
             log.warning(add_location(cause, self._name))
-        if last_good < _WHOLE * promised:
-            log.warning(
-                add_location(f"ends after {last_good} of its {promised} frames", self._name)
-            )
+        if last_good < _MIN_FRAME_FRACTION * expected:
+            cause = f"ends after {last_good} of its {expected} frames"
+            log.warning(add_location(cause, self._name))
 
     def close(self) -> None:
         self._capture.release()
 
 
 class VideoWriter:
-    """MPEG-4, in the container that the name asks for. It takes that name when it is closed.
+    """Writes MPEG-4 to a draft, and renames the draft to `path` on exit.
 
-    If an error cuts the video short and the name is taken, the part that was written goes to
-    NAME.partial.EXTENSION instead.
+    The suffix of `path` chooses the container. If an error cuts the video short and `path` exists,
+    the frames so far go to NAME.partial.EXTENSION instead.
     """
 
     def __init__(self, path: str, frames_a_second: float) -> None:
         check_replaceable(path)
-        self._path, self._rate = Path(path), frames_a_second
+        self._path, self._fps = Path(path), frames_a_second
         self._writer: cv2.VideoWriter | None = None
         self._frames, self._cleanup = 0, ExitStack()
 
@@ -84,7 +83,7 @@ class VideoWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
         with report_write_errors(self._path), self._cleanup:
             if self._writer is None:
                 return
@@ -102,16 +101,16 @@ class VideoWriter:
         with report_write_errors(self._path):
             self._draft = self._cleanup.enter_context(open_draft(self._path, self._path.suffix))
         codec = cv2.VideoWriter.fourcc(*"mp4v")
-        writer = cv2.VideoWriter(str(self._draft), codec, self._rate, size)
+        writer = cv2.VideoWriter(str(self._draft), codec, self._fps, size)
         if not writer.isOpened():
             cause = "cannot be written as a video; use .avi or .mp4, on a disk with room"
             raise DusknetError(cause, self._path)
         return writer
 
     def _verify_draft(self) -> None:
-        """OpenCV does not report failed writes, so look for them in the file itself."""
+        """Check the draft for failed writes, which OpenCV does not report."""
         with self._draft.open("ab", buffering=0) as file:
-            # The container's index comes last, and it was cut short if the file cannot grow.
+            # If the file cannot grow, the disk is full, and the index at its end was cut short.
             size = file.tell()
             file.write(b"\0")
             file.truncate(size)

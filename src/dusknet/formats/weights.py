@@ -1,4 +1,4 @@
-"""The .weights file: a short header, then bare floats whose meaning only the cfg knows."""
+"""Darknet's .weights file: a short header, then floats whose layout only the cfg describes."""
 
 import struct
 from dataclasses import dataclass
@@ -19,22 +19,22 @@ _MAJOR, _MINOR, _ALEXEYABS_REVISION = 0, 2, 5
 class Weights:
     values: NDArray[np.float32]
     seen: int
-    """How many images training has seen."""
+    """The number of images that training has seen."""
     header_bytes: int = _VERSION.size + _SEEN_64.size
     transposed: bool = False
-    """Files from before versioning store [connected] weights the other way round."""
+    """Whether the file predates version numbers, and so stores [connected] weights transposed."""
     records: list[Record] | None = None
-    """What the values were expanded from, if the file is a packed one."""
+    """The records that `values` was expanded from, if the file is a packed one."""
     surely_alexeyabs: bool = True
-    """The header has the revision that only his fork writes."""
+    """Whether the header has the revision that only AlexeyAB's fork writes."""
 
     def file_bytes(self, floats: int) -> int:
-        """The size of a file like this one that holds so many floats."""
+        """Return the size of a file that has this header and `floats` values."""
         return self.header_bytes + 4 * floats
 
 
 def read_weights(path: StrPath) -> tuple[Weights, int]:
-    """The file's contents, and its size in bytes."""
+    """Read a .weights file or a packed one. Return its contents and its size in bytes."""
     data = read_bytes(path)
     if data.startswith(MAGIC):
         records, seen = parse_packed(data, path)
@@ -49,8 +49,8 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
         raise DusknetError(f"has only {len(data)} bytes, too few for weights", path) from None
     start = _VERSION.size + counter.size
     values = np.frombuffer(data, "<f4", (len(data) - start) // 4, start)
-    his = revision == _ALEXEYABS_REVISION and not unversioned
-    return Weights(values, seen, start, unversioned, surely_alexeyabs=his), len(data)
+    is_alexeyab = revision == _ALEXEYABS_REVISION and not unversioned
+    return Weights(values, seen, start, unversioned, surely_alexeyabs=is_alexeyab), len(data)
 
 
 def write_weights(path: StrPath, weights: Weights) -> None:

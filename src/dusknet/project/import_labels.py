@@ -1,10 +1,15 @@
-"""Finding a folder's boxes and class names, in whatever format they are."""
+"""Importing a folder's boxes and class names from any supported label format.
+
+To add a label format, write its reader in formats/annotations.py and call it from
+`_read_annotations` here. Matching annotations to images and converting the boxes are shared.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,55 +18,57 @@ from numpy.typing import NDArray
 
 from dusknet.data.datasets import read_image_labels
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.annotations import Annotated, read_coco, read_voc
+from dusknet.formats.annotations import Annotation, read_coco, read_voc
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import StoredImage, inspect_image
 from dusknet.formats.labels import Truth, find_label_path
 from dusknet.formats.text import UNDECODED, check_decoded, read_lines, read_statements, read_text
 from dusknet.log import WarningCounter, log
 
-_LISTS = "classes.txt", "_darknet.labels", "labels.txt"
+_NAMES_FILES = "classes.txt", "_darknet.labels", "labels.txt"
 _YAML_SUFFIXES = ".yaml", ".yml"
 _NAMES_KEY = re.compile(r"""(?m)(^|[{,]\s*)["']?names["']?\s*:""")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+_get_stem = attrgetter("stem")
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedLabels:
     names: list[str]
     labels: dict[Path, Truth]
     converted: list[Path]
     """The images whose labels are in no Darknet label file yet."""
     sources: dict[Path, Path]
-    """The file in another format that labels an image."""
+    """The COCO or VOC file that annotates each image."""
     difficult: dict[Path, Truth]
     """The boxes that VOC marks as difficult, which are not among `labels`."""
 
 
-def import_boxes(folder: Path, files: list[Path], images: list[Path], names: list[str]) -> Imported:
-    """Darknet's label files win over the other formats, and are never changed."""
+def import_boxes(
+    folder: Path, files: list[Path], images: list[Path], names: list[str]
+) -> ImportedLabels:
+    """Return each image's boxes. An existing Darknet label file overrides the other formats."""
     labels, converted, difficult = {}, [], {}
-    with WarningCounter() as tally:
-        foreign, their_names = _foreign(files, images, tally)
-        names = names or their_names
-        numbers = {name: number for number, name in enumerate(names)}
+    with WarningCounter() as warnings:
+        annotations, annotated_names = _read_annotations(files, images, warnings)
+        names = names or annotated_names
+        class_ids = {name: number for number, name in enumerate(names)}
         label_files = {image: find_label_path(image) for image in images}
-        _check_label_files_differ(label_files, foreign)
+        _check_label_files_differ(label_files, annotations)
         for image, own in label_files.items():
-            entry, theirs = foreign.get(image), None
+            entry, imported = annotations.get(image), None
             if entry:
-                theirs, difficult[image] = _as_truth(entry, image, numbers, tally)
-            if theirs is not None and not own.exists():
-                labels[image] = theirs
+                imported, difficult[image] = _convert_to_truth(entry, image, class_ids, warnings)
+            if imported is not None and not own.exists():
+                labels[image] = imported
                 converted.append(image)
                 continue
-            ours = labels[image] = read_image_labels(image, len(names) or None, tally)
-            if entry and theirs is not None and sorted(theirs[:, 4]) != sorted(ours[:, 4]):
-                cause = (
-                    f"has other classes than {entry.source}, and is used; delete it to convert anew"
-                )
-                tally.warn("label files that disagree", add_location(cause, own))
+            existing = labels[image] = read_image_labels(image, len(names) or None, warnings)
+            if entry and imported is not None and sorted(imported[:, 4]) != sorted(existing[:, 4]):
+                cause = f"has other classes than {entry.source}, and is used"
+                message = add_location(f"{cause}; delete it to convert again", own)
+                warnings.warn("label files that disagree", message)
     if not any(map(len, labels.values())):
         cause = "holds no boxes in Darknet's, COCO's or VOC's format; for folders of classes, add"
         raise DusknetError(f"{cause} -from classifier", folder)
@@ -70,53 +77,76 @@ def import_boxes(folder: Path, files: list[Path], images: list[Path], names: lis
         names = [f"class{number}" for number in range(classes)]
         cause = "holds no file of names, so the classes are numbered; see -names"
         log.warning(add_location(cause, folder))
-    sources = {image: entry.source for image, entry in foreign.items()}
-    return Imported(names, labels, converted, sources, difficult)
+    sources = {image: entry.source for image, entry in annotations.items()}
+    return ImportedLabels(names, labels, converted, sources, difficult)
 
 
-def _check_label_files_differ(
-    label_files: dict[Path, Path], foreign: dict[Path, Annotated]
-) -> None:
-    """Refuse images such as dog.png and dog.jpg, which Darknet gives the same boxes."""
+def find_class_names(files: list[Path]) -> list[str]:
+    lists = [(path, names) for path in files if (names := _read_names_if_any(path))]
+    for path, names in lists[1:]:
+        if names != lists[0][1]:
+            raise DusknetError(f"differs from {lists[0][0]}; choose the names with -names", path)
+    return lists[0][1] if lists else []
+
+
+def read_class_names(path: Path) -> list[str]:
+    """Read class names from a list, from `names` in a YAML file, or through a .data file."""
+    if path.suffix.lower() in _YAML_SUFFIXES:
+        return _read_yaml_names(path)
+    if path.suffix.lower() == ".data":
+        path = DataFile(path).file("names", "labels")
+    if names := [line.text for line in read_lines(path)]:
+        return names
+    raise DusknetError("holds no names", path)
+
+
+def parse_split_name(*names: str) -> str | None:
+    """Return "train", "val" or "test", from the first of `names` that contains such a word."""
+    return next((match[1].lower() for name in names if (match := _SPLIT.search(name))), None)
+
+
+def _check_label_files_differ(label_files: dict[Path, Path], annotated: Container[Path]) -> None:
+    """Refuse images such as dog.png and dog.jpg, which would share one Darknet label file."""
     owners: dict[Path, Path] = {}
     for image, path in label_files.items():
         other = owners.setdefault(path, image)
-        if other != image and (image in foreign or other in foreign or path.exists()):
+        if other != image and (image in annotated or other in annotated or path.exists()):
             cause = f"would share the label file {path} with {other}; rename or remove one of them"
             raise DusknetError(cause, image)
 
 
-def _foreign(
-    files: list[Path], images: list[Path], tally: WarningCounter
-) -> tuple[dict[Path, Annotated], list[str]]:
-    entries: list[Annotated] = []
+def _read_annotations(
+    files: list[Path], images: list[Path], warnings: WarningCounter
+) -> tuple[dict[Path, Annotation], list[str]]:
+    """Read every annotation file. Return each image's annotation, and the class names."""
+    entries: list[Annotation] = []
     names: list[str] = []
     for path in files:
         try:
             if path.suffix.lower() == ".json":
-                more, their_names = read_coco(path, tally)
+                more, annotated_names = read_coco(path, warnings)
                 entries += more
-                names += their_names
+                names += annotated_names
             elif path.suffix.lower() == ".xml" and (entry := read_voc(path)):
                 entries.append(entry)
         except DusknetError as error:
-            tally.warn("unreadable annotation files", f"{error}; skipped")
+            warnings.warn("unreadable annotation files", f"{error}; skipped")
     names += sorted({box.name for entry in entries for box in entry.boxes})
 
     index = _ImageIndex(images)
     choices = [(entry, _find_candidates(entry, index)) for entry in entries]
-    found: dict[Path, Annotated] = {}
-    # dog.png.xml may label dog.png.jpg or dog.png, so it takes the one that no other file does.
+    by_image: dict[Path, Annotation] = {}
+    # dog.png.xml may label dog.png.jpg or dog.png, so unambiguous annotations choose first.
     for entry, candidates in sorted(choices, key=lambda choice: len(choice[1])):
-        free = [matches for matches in candidates if matches[0] not in found]
+        free = [matches for matches in candidates if matches[0] not in by_image]
         matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
         if len(matches) != 1:
             cause = f"{len(matches)} images match {named}, so its boxes are skipped"
-            tally.warn("annotations without one image", add_location(cause, entry.source))
-        elif (first := found.setdefault(matches[0], entry)).boxes != entry.boxes:
+            warnings.warn("annotations without one image", add_location(cause, entry.source))
+        elif (first := by_image.setdefault(matches[0], entry)).boxes != entry.boxes:
             cause = f"{first.source} has other boxes for {named}, and those are used"
-            tally.warn("images annotated twice", add_location(cause, entry.source))
-    return found, list(dict.fromkeys(names))
+            warnings.warn("images annotated twice", add_location(cause, entry.source))
+    return by_image, list(dict.fromkeys(names))
 
 
 class _ImageIndex:
@@ -139,10 +169,6 @@ class _ImageIndex:
         return self._groups[key, args].get(value)
 
 
-def _get_stem(image: Path) -> str:
-    return image.stem
-
-
 def _get_part(image: Path, position: int) -> str | None:
     parts = image.parts
     return parts[position] if -len(parts) <= position < len(parts) else None
@@ -152,17 +178,17 @@ def _get_split(image: Path) -> str | None:
     return parse_split_name(*image.parent.parts[::-1])
 
 
-def _find_candidates(entry: Annotated, index: _ImageIndex) -> list[list[Path]]:
+def _find_candidates(entry: Annotation, index: _ImageIndex) -> list[list[Path]]:
     """Return the best matching images for each way to read the entry's name, likeliest first."""
     source, named = entry.source, Path(entry.image.replace("\\", "/"))
     groups = [index.select(_get_stem, named.stem)]
     if not any(groups) and source.suffix.lower() == ".xml":
         groups = [index.select(_get_stem, source.stem), index.select(_get_part, source.stem, -1)]
-    return [_nearest(group, source, named) for group in groups if group]
+    return [_select_nearest(group, source, named) for group in groups if group]
 
 
-def _nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
-    """Of images with one stem, those most like the name, nearest the source, and of its split."""
+def _select_nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
+    """Narrow images of one stem by the annotated path, then by `source`'s folder and split."""
     from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(named.parts))]
     for parts in from_the_end, list(enumerate(source.parts)):
         for position, part in parts:
@@ -172,86 +198,67 @@ def _nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
     return (group.select(_get_split, parse_split_name(source.stem)) or group).images
 
 
-def _as_truth(
-    entry: Annotated, image: Path, numbers: dict[str, int], tally: WarningCounter
+def _convert_to_truth(
+    entry: Annotation, image: Path, class_ids: dict[str, int], warnings: WarningCounter
 ) -> tuple[Truth, Truth]:
-    """Return the plain boxes and the difficult ones, as fractions of the upright image."""
+    """Return the regular boxes and the difficult ones, as fractions of the upright image."""
     stored = inspect_image(image)
-    plain: list[list[float]] = []
+    regular: list[list[float]] = []
     difficult: list[list[float]] = []
     for box in entry.boxes:
         name, corners = box.name, [box.left, box.top, box.right, box.bottom]
-        low, high = _place_upright(np.reshape(corners, (2, 2)), entry.size, stored)
-        if name in numbers and math.isfinite(sum(corners)) and (high > low).all():
-            rows = difficult if box.difficult else plain
-            rows.append([*(low + high) / 2, *high - low, numbers[name]])
+        low, high = _normalize_corners(np.reshape(corners, (2, 2)), entry.size, stored)
+        if name in class_ids and math.isfinite(sum(corners)) and (high > low).all():
+            rows = difficult if box.difficult else regular
+            rows.append([*(low + high) / 2, *high - low, class_ids[name]])
         else:
-            flaw = "has no area in the image" if name in numbers else "is not among the names"
+            flaw = "has no area in the image" if name in class_ids else "is not among the names"
             cause = f"the box {name!r} at {corners} in {image.name} {flaw}; skipped"
-            tally.warn("unusable boxes", add_location(cause, entry.source))
-    return np.array(plain, np.float32).reshape(-1, 5), np.array(difficult, np.float32).reshape(
-        -1, 5
-    )
+            warnings.warn("unusable boxes", add_location(cause, entry.source))
+    truth, difficult_truth = (np.array(rows, np.float32) for rows in (regular, difficult))
+    return truth.reshape(-1, 5), difficult_truth.reshape(-1, 5)
 
 
-def _place_upright(
+def _normalize_corners(
     corners: NDArray[np.float64], size: tuple[float, float], stored: StoredImage
 ) -> NDArray[np.float64]:
     """Convert a box's two corners from pixels to fractions of the image that `read_image` gives.
 
     `size` is that of the image as the labelling tool showed it. If it is the upright size with
-    width and height swapped, the tool turned the image differently, and the box is turned to fit.
+    width and height swapped, the tool oriented the image differently, so the box is rotated too.
     """
     upright = stored.size[::-1] if stored.orientation.transpose else stored.size
     points = (corners / (size if min(size) > 0 else upright)).clip(0, 1)
     if size != upright[::-1] or size == upright:
         return points
-    if stored.orientation.transpose:  # the tool ignored the EXIF tag
+    if stored.orientation.transpose:  # The labelling tool ignored the EXIF tag.
         return np.sort(abs(np.array(stored.orientation[1:]) - points[:, ::-1]), 0)
-    if stored.pillow_orientation.transpose:  # the tool followed XMP
+    if stored.pillow_orientation.transpose:  # The labelling tool followed XMP.
         return np.sort(abs(np.array(stored.pillow_orientation[1:]) - points)[:, ::-1], 0)
     return points
 
 
-def find_class_names(files: list[Path]) -> list[str]:
-    found = [(path, names) for path in files if (names := _read_names_if_any(path))]
-    for path, names in found[1:]:
-        if names != found[0][1]:
-            raise DusknetError(f"differs from {found[0][0]}; choose the names with -names", path)
-    return found[0][1] if found else []
-
-
-def read_class_names(path: Path) -> list[str]:
-    """One a line, or those under `names` in a YAML file, or those that a .data file points to."""
-    if path.suffix.lower() in _YAML_SUFFIXES:
-        return _read_yaml_names(path)
-    if path.suffix.lower() == ".data":
-        path = DataFile(path).file("names", "labels")
-    if names := [line.text for line in read_lines(path)]:
-        return names
-    raise DusknetError("holds no names", path)
-
-
 def _read_names_if_any(path: Path) -> list[str]:
-    """A YAML file without the key `names` is about something else, and may be in any state."""
+    """Return a names file's class names, or [] for any other file, such as unrelated YAML."""
     suffix = path.suffix.lower()
     if suffix in _YAML_SUFFIXES and _NAMES_KEY.search(read_text(path)):
         return _read_yaml_names(path)
-    if suffix == ".names" or path.name in _LISTS:
+    if suffix == ".names" or path.name in _NAMES_FILES:
         return [line.text for line in read_lines(path)]
     return []
 
 
 def _read_yaml_names(path: Path) -> list[str]:
-    text = UNDECODED.sub(_REPLACEMENT, read_text(path))  # PyYAML rejects them even in a comment
+    # PyYAML rejects undecoded bytes even in a comment.
+    text = UNDECODED.sub(_REPLACEMENT, read_text(path))
     try:
-        whole = yaml.load(text, yaml.BaseLoader)  # which leaves "no" and "1" as text
+        document = yaml.load(text, yaml.BaseLoader)  # BaseLoader leaves "no" and "1" as text.
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise DusknetError(f"is not valid YAML: {error.problem}", path, line) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise DusknetError(f"is not valid YAML: {str(error).splitlines()[0]}", path) from None
-    names = whole.get("names") if isinstance(whole, dict) else None
+    names = document.get("names") if isinstance(document, dict) else None
     if isinstance(names, dict):
         names = [names.get(str(number)) for number in range(len(names))]
     if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):
@@ -261,8 +268,3 @@ def _read_yaml_names(path: Path) -> list[str]:
         for statement in read_statements(path):
             check_decoded(statement, path)
     return names
-
-
-def parse_split_name(*names: str) -> str | None:
-    """Which of train, val and test is a word of the first name that has one."""
-    return next((match[1].lower() for name in names if (match := _SPLIT.search(name))), None)

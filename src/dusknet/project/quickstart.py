@@ -1,4 +1,4 @@
-"""A small project of drawn shapes, which needs no download."""
+"""`dusknet quickstart`: a small project of drawn shapes, which needs no download."""
 
 from colorsys import hsv_to_rgb
 from importlib.resources import files
@@ -15,32 +15,31 @@ from dusknet.formats.labels import Truth, write_labels
 
 NAMES = "circle", "square", "triangle"
 _SIDE = 320
-_SMALLEST, _LARGEST = 0.18, 0.38
+_MIN_SIZE, _MAX_SIZE = 0.18, 0.38
 DATA, CFG = "shapes.data", "shapes.cfg"
 _SPLITS = {"train": 300, "valid": 60}
 
 
 def draw_scene(rng: np.random.Generator) -> tuple[Image.Image, Truth]:
-    ground = Image.fromarray(rng.integers(15, 90, (5, 5, 3), np.uint8))
-    picture = ground.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    background = Image.fromarray(rng.integers(15, 90, (5, 5, 3), np.uint8))
+    picture = background.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     canvas = ImageDraw.Draw(picture)
     boxes: list[tuple[float, float, float, float, int]] = []
     for _ in range(6):
-        size = rng.uniform(_SMALLEST, _LARGEST)
+        size = rng.uniform(_MIN_SIZE, _MAX_SIZE)
         x, y = rng.uniform(size / 2, 1 - size / 2, 2)
         if any(max(abs(x - a), abs(y - b)) < (size + other) / 2 for a, b, other, *_ in boxes):
             continue
-        kind = int(rng.integers(len(NAMES)))
-        boxes.append((x, y, size, size, kind))
+        class_id = int(rng.integers(len(NAMES)))
+        boxes.append((x, y, size, size, class_id))
 
         colour = tuple(int(255 * c) for c in hsv_to_rgb(rng.random(), *rng.uniform(0.6, 1, 2)))
-        left, top, right, bottom = _SIDE * (
-            np.array([x, y, x, y]) + np.repeat([-size, size], 2) / 2
-        )
-        if NAMES[kind] == "triangle":
+        left, right = _SIDE * (x - size / 2), _SIDE * (x + size / 2)
+        top, bottom = _SIDE * (y - size / 2), _SIDE * (y + size / 2)
+        if NAMES[class_id] == "triangle":
             canvas.polygon([(left, bottom), (right, bottom), (x * _SIDE, top)], colour)
         else:
-            shape = canvas.ellipse if NAMES[kind] == "circle" else canvas.rectangle
+            shape = canvas.ellipse if NAMES[class_id] == "circle" else canvas.rectangle
             shape((left, top, right, bottom), colour)
     return picture, np.array(boxes, np.float32)
 

@@ -1,1 +1,1 @@
-"""Augmentation. Its parameters are sampled on the host, and its images are rendered from them."""
+"""Augmentation, in two steps: sampling random parameters, and rendering images from them."""

@@ -1,6 +1,6 @@
-"""Darknet's detector augmentation, as a plan: the patches to draw and the boxes that result.
+"""Darknet's detector augmentation: samples the patches to render and transforms their boxes.
 
-Positions are fractions of an image, in arrays whose last axis is x, y. No pixel is touched here.
+Positions are fractions of an image, in arrays whose last axis is (x, y). No pixels are touched.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from dusknet.data.augment.params import (
-    SMALLEST_QUADRANT,
+    MIN_QUADRANT,
     AugmentParams,
     Floats,
     Ints,
@@ -23,91 +23,88 @@ from dusknet.model.layers.head import HeadOptions
 from dusknet.model.settings import Settings
 from dusknet.ops.augment import Patches
 
-_MOSAIC, _MIXUP = 4, 2  # patches to an image
-_SMALLEST_CROP = 0.05
+_Size = tuple[int, int]
+_MOSAIC, _MIXUP = 4, 2  # The number of patches in an image of each mode.
+_MIN_CROP = 0.05
 BACKGROUND_BLUR = 17
 
 
 @dataclass(frozen=True)
 class _Views:
-    """For each patch: the point u of the output shows `start + (u + shift) * extent`."""
+    """Each patch's crop. The output's point u shows the source's `start + (u + shift) * extent`."""
 
     start: Floats
     extent: Floats
     shift: Floats
     flipped: NDArray[np.bool_]
-    """The source is mirrored first. Only ever true for x."""
+    """Whether the source is mirrored before cropping. The y column is always false."""
     window: Floats
-    """(patches, 2, 2): the top left and bottom right of the part of the output that it fills."""
+    """The top left and bottom right of each patch in the output, of shape (patches, 2, 2)."""
 
 
 class DetectionAugmentation:
-    def __init__(self, settings: Settings, head: HeadOptions, most_boxes: int) -> None:
-        self._settings, self._head, self._most_boxes = settings, head, most_boxes
-        self._most_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
-        self._capacity = most_boxes * self._most_patches
+    def __init__(self, settings: Settings, head: HeadOptions, max_boxes: int) -> None:
+        self._settings, self._head, self._max_boxes = settings, head, max_boxes
+        self._max_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
+        self._capacity = max_boxes * self._max_patches
 
-    def plan(self, rng: Generator, size: tuple[int, int], draw: SampleSources) -> AugmentParams:
+    def sample(self, rng: Generator, size: _Size, sample_sources: SampleSources) -> AugmentParams:
         count = self._settings.batch
-        parts = np.where(rng.random(count) < 0.5, self._most_patches, 1)
-        first_patch = np.concatenate([[0], parts.cumsum()])
-        owner = np.repeat(np.arange(count), parts)
-        sources = draw(owner)
+        patch_counts = np.where(rng.random(count) < 0.5, self._max_patches, 1)
+        first_patch = np.concatenate([[0], patch_counts.cumsum()])
+        owner = np.repeat(np.arange(count), patch_counts)  # The output image of each patch.
+        sources = sample_sources(owner)
         source_sizes = np.array([source.pixels.shape[1::-1] for source in sources])
 
-        low, high = SMALLEST_QUADRANT, 1 - SMALLEST_QUADRANT
+        low, high = MIN_QUADRANT, 1 - MIN_QUADRANT
         cut = (np.round(rng.uniform(low, high, (count, 2)) * size) / size)[owner]
         quadrant = np.arange(len(owner)) - first_patch[owner]
-        before, after = self._margins(rng, source_sizes / size)
-        views = self._views(rng, before, after, parts[owner] == _MOSAIC, quadrant, cut)
+        insets = self._sample_insets(rng, source_sizes / size)
+        views = self._sample_views(rng, insets, patch_counts[owner] == _MOSAIC, quadrant, cut)
 
-        patches = self._patches(rng, views, source_sizes, size)
+        patches = self._make_patches(rng, views, source_sizes, size)
         patches["fill"] = [source.mean_colour for source in sources]
-        patches["opacity"] = np.where((parts[owner] == _MIXUP) & (quadrant == 1), 0.5, 1)
-        truth = self._truth(rng, views, sources, owner, size)
+        patches["opacity"] = np.where((patch_counts[owner] == _MIXUP) & (quadrant == 1), 0.5, 1)
+        truth = self._make_truth(rng, views, sources, owner, size)
         noisy = rng.random(count) < 0.5
         noise = (noisy * min(self._settings.gaussian_noise, 127) / 255).astype(np.float32)
-        return AugmentParams(
-            size, sources, patches, first_patch, truth, *self._blur(rng, truth, size), noise
-        )
+        blur = self._sample_blur(rng, truth, size)
+        return AugmentParams(size, sources, patches, first_patch, truth, *blur, noise)
 
-    def _margins(self, rng: Generator, relative_sizes: Floats) -> Floats:
-        """What to crop before and after each source, on both axes. A negative margin pads."""
+    def _sample_insets(self, rng: Generator, relative_sizes: Floats) -> Floats:
+        """Sample how much to crop from the start and end of both axes. A negative inset pads."""
         count, jitter = len(relative_sizes), self._head.jitter
         zoom = max(self._head.resize, 1 / self._head.resize)
-        most = (1 - 1 / zoom) / 2 if self._head.resize > 1 else 0  # below 1 it only zooms out
-        margins = rng.uniform(-jitter, jitter, (2, count, 2))
-        margins += rng.uniform((1 - zoom) / 2, most, (2, count, 1))
-        margins[:, (1 - margins.sum(0) < _SMALLEST_CROP).any(1)] = 0
+        # A `resize` below 1 only zooms out.
+        max_inset = (1 - 1 / zoom) / 2 if self._head.resize > 1 else 0
+        insets = rng.uniform(-jitter, jitter, (2, count, 2))
+        insets += rng.uniform((1 - zoom) / 2, max_inset, (2, count, 1))
+        insets[:, (1 - insets.sum(0) < _MIN_CROP).any(1)] = 0
         if self._settings.letter_box:
-            margins -= (relative_sizes.max(1, keepdims=True) / relative_sizes - 1) / 2
-        return margins
+            insets -= (relative_sizes.max(1, keepdims=True) / relative_sizes - 1) / 2
+        return insets
 
-    def _views(
-        self,
-        rng: Generator,
-        before: Floats,
-        after: Floats,
-        tiled: NDArray[np.bool_],
-        quadrant: Ints,
-        cut: Floats,
+    def _sample_views(
+        self, rng: Generator, insets: Floats, tiled: NDArray[np.bool_], quadrant: Ints, cut: Floats
     ) -> _Views:
+        before, after = insets
         count, extent, tiled = len(cut), 1 - before - after, tiled[:, None]
-        second = np.stack([quadrant % 2, quadrant // 2], 1) == 1  # the right, or the lower, half
+        # `second` marks the quadrants in the right half (x) and in the lower half (y).
+        second = np.stack([quadrant % 2, quadrant // 2], 1) == 1
 
         # Half of a mosaic's crops slide until they touch their source's outer corner.
-        slid = tiled & (rng.random((count, 1)) < 0.5)
-        before = np.where(slid, np.where(second, 1 - extent, 0), before)
+        cornered = tiled & (rng.random((count, 1)) < 0.5)
+        before = np.where(cornered, np.where(second, 1 - extent, 0), before)
         after = 1 - extent - before
-        # Each crop meets the cut with its inner corner, less any padding there.
+        # Shift each crop so that its inner corner, less any padding, lies at the mosaic's cut.
         shift = np.where(second, np.clip(-before, 0, cut), 1 - np.clip(-after, 0, 1 - cut)) - cut
 
         window = np.stack([np.where(tiled & second, cut, 0), np.where(tiled & ~second, cut, 1)], 1)
         flipped = (rng.random((count, 1)) < 0.5) & [self._settings.flip, False]
         return _Views(before, extent, shift * tiled, flipped, window)
 
-    def _patches(
-        self, rng: Generator, views: _Views, source_sizes: Ints, size: tuple[int, int]
+    def _make_patches(
+        self, rng: Generator, views: _Views, source_sizes: Ints, size: _Size
     ) -> Patches:
         count = len(source_sizes)
         corner = views.start + views.shift * views.extent
@@ -120,13 +117,8 @@ class DetectionAugmentation:
         patches["window"] = np.round(views.window * size).reshape(count, 4)
         return patches
 
-    def _truth(
-        self,
-        rng: Generator,
-        views: _Views,
-        sources: Sequence[Source],
-        owner: Ints,
-        size: tuple[int, int],
+    def _make_truth(
+        self, rng: Generator, views: _Views, sources: Sequence[Source], owner: Ints, size: _Size
     ) -> NDArray[np.float32]:
         boxes = np.concatenate([source.truth for source in sources])
         patch = np.repeat(np.arange(len(sources)), [len(source.truth) for source in sources])
@@ -137,23 +129,27 @@ class DetectionAugmentation:
         low, high = (corners - views.shift[patch]).clip(*bounds)
         moved = np.column_stack([(low + high) / 2, high - low, boxes[:, 4]])
 
-        # Shuffled, because order decides which of two colliding boxes wins.
+        # Shuffle each image's boxes, because order decides which of two wins the same anchor.
         nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
-        lots = rng.random((len(sources), self._most_boxes))[patch, nth]
+        sort_keys = rng.random((len(sources), self._max_boxes))[patch, nth]
         kept = np.flatnonzero(((high - low) * size >= 1).all(1))
-        kept = kept[np.lexsort((lots[kept], owner[patch[kept]]))]
+        kept = kept[np.lexsort((sort_keys[kept], owner[patch[kept]]))]
         image = owner[patch[kept]]
         truth = np.zeros((self._settings.batch, self._capacity, 5), np.float32)
         truth[image, np.arange(len(kept)) - np.searchsorted(image, image)] = moved[kept]
         return truth
 
-    def _blur(
-        self, rng: Generator, truth: NDArray[np.float32], size: tuple[int, int]
+    def _sample_blur(
+        self, rng: Generator, truth: NDArray[np.float32], size: _Size
     ) -> tuple[Ints, NDArray[np.bool_]]:
-        """A third of the images stay sharp, a third keep only their objects sharp."""
+        """Return each image's blur size, and whether its boxes stay sharp.
+
+        With `blur` set, a third of the images stay sharp, a third are blurred outside their boxes,
+        and a third are blurred all over.
+        """
         choice = rng.integers(3, size=len(truth)) * (self._settings.blur > 0)
         # A blur wider than an eighth of the smallest box would wipe that box out.
         smallest = np.where(truth[..., :1] > 0, truth[..., 2:4] * size, np.inf).min((1, 2))
-        whole = np.minimum(self._settings.blur, smallest / 8).astype(np.int64)
-        strength = np.where(choice == 2, whole, choice)
+        limited = np.minimum(self._settings.blur, smallest / 8).astype(np.int64)
+        strength = np.where(choice == 2, limited, choice)
         return np.where(strength == 1, BACKGROUND_BLUR, strength // 2 * 2 + 1), strength == 1

@@ -1,4 +1,8 @@
-"""The random parameters of a training batch, which are sampled before any pixel is drawn."""
+"""The random parameters of a training batch, which are sampled before any pixel is rendered.
+
+Each output image is made of patches: one normally, two for mixup or cutmix, and four for a mosaic.
+A patch shows part of one source image (see ops/augment.py).
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,12 +20,12 @@ from dusknet.ops.augment import PATCH, Patches
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 SampleSources = Callable[[Ints], Sequence[Source]]
-"""Gives a random source for each patch, given the image that each is part of.
+"""Returns a random source for each patch, given the index of each patch's output image.
 
-Other processes' images get blanks, so no random choice may depend on what a source holds.
+Other ranks' images get blank sources, so the random numbers drawn must not depend on a source.
 """
-SMALLEST_QUADRANT = 0.2  # of a mosaic, as a fraction of each side
-_ITERATIONS_A_SIZE = 10
+MIN_QUADRANT = 0.2  # A mosaic's quadrant takes at least this fraction of each side.
+_ITERATIONS_PER_SIZE = 10
 _FINAL_ITERATIONS = 100
 _DEFAULT_RANGE = 1.4
 
@@ -29,7 +33,7 @@ _DEFAULT_RANGE = 1.4
 @dataclass(frozen=True)
 class AugmentParams:
     size: tuple[int, int]
-    """Width and height."""
+    """The output's width and height."""
     sources: Sequence[Source]
     patches: Patches
     first_patch: Ints
@@ -39,16 +43,16 @@ class AugmentParams:
     blur_spares_boxes: NDArray[np.bool_]
     noise: NDArray[np.float32]
 
-    def rows(self, images: slice) -> "AugmentParams":
+    def select(self, images: slice) -> "AugmentParams":
         first_patch = self.first_patch[images.start : images.stop + 1]
         patches = slice(first_patch[0], first_patch[-1])
         by_patch = self.sources[patches], self.patches[patches], first_patch - first_patch[0]
-        harms = self.blur_sizes[images], self.blur_spares_boxes[images], self.noise[images]
-        return AugmentParams(self.size, *by_patch, self.truth[images], *harms)
+        degradation = self.blur_sizes[images], self.blur_spares_boxes[images], self.noise[images]
+        return AugmentParams(self.size, *by_patch, self.truth[images], *degradation)
 
 
 def sample_colours(rng: Generator, settings: Settings, count: int) -> Patches:
-    """With random colour changes, and all else zero."""
+    """Return patches with a random hue, saturation and exposure. Their other fields are zero."""
     patches = np.zeros(count, PATCH)
     patches["hue"] = rng.uniform(-1, 1, count) * settings.hue
     patches["saturation"] = sample_scales(rng, settings.saturation, count)
@@ -57,30 +61,34 @@ def sample_colours(rng: Generator, settings: Settings, count: int) -> Patches:
 
 
 def sample_scales(rng: Generator, limit: float, count: int) -> Floats:
-    """Factors from 1 to `limit`, half of them inverted."""
+    """Sample factors from 1 to `limit`, and invert each with a probability of one half."""
     return (1 + (limit - 1) * rng.random(count)) ** (2 * rng.integers(2, size=count) - 1)
 
 
 class InputSizes:
+    """The input size of each iteration, which varies if the cfg's `random` asks for multi-scale."""
+
     def __init__(self, settings: Settings, random: float, seed: int, first_iteration: int) -> None:
         self._settings, self._seed, self._first = settings, seed, first_iteration
         self._range = _DEFAULT_RANGE if random == 1 else random
         self._nominal = settings.width, settings.height
-        self.largest = self._scaled(max(self._range, 1 / self._range)) if random else self._nominal
+        self.largest = self._nominal
+        if random:
+            self.largest = self._scale_size(max(self._range, 1 / self._range))
 
     def __call__(self, iteration: int) -> tuple[int, int]:
-        """Width and height. The largest comes first, to run out of memory at once if at all."""
-        period, into_period = divmod(iteration - self._first, _ITERATIONS_A_SIZE)
-        ending = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
-        if not self._range or period == 0 or ending:
+        """Return the width and height. The largest size comes first, to fail early on memory."""
+        period, into_period = divmod(iteration - self._first, _ITERATIONS_PER_SIZE)
+        is_final = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
+        if not self._range or period == 0 or is_final:
             return self.largest
         rng = make_rng(self._seed, RngStream.INPUT_SIZE, period)
         (scale,) = sample_scales(rng, self._range, 1)
-        size = self._scaled(scale)
+        size = self._scale_size(scale)
         grew = any(side > nominal for side, nominal in zip(size, self._nominal, strict=True))
         return self._nominal if scale < 1 and grew else size
 
-    def _scaled(self, scale: float) -> tuple[int, int]:
+    def _scale_size(self, scale: float) -> tuple[int, int]:
         step = self._settings.resize_step
         width, height = (math.floor(scale * side / step + 1.5) * step for side in self._nominal)
         return width, height

@@ -1,8 +1,8 @@
-"""Two ways from a plan to images on the device. `prepare` may run on a worker thread."""
+"""Rendering augmented images from their parameters, with OpenCV or with a Triton kernel."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,29 +15,31 @@ from dusknet.kernels.backend import use_triton
 from dusknet.kernels.buffers import round_up
 from dusknet.ops.augment import render_reference
 
-_STAGING_STEP = 16 << 20  # few distinct sizes, so that the allocators reuse their blocks
+_STAGING_STEP = 16 << 20  # Rounding buffer sizes up lets the allocators reuse their blocks.
 _SMALL_IMAGE_BYTES = 64 << 10
-_MOST_RESIDENT_BYTES, _SHARE_OF_FREE_MEMORY = 1 << 30, 1 / 8
+_MAX_RESIDENT_BYTES = 1 << 30
+_FRACTION_OF_FREE_MEMORY = 1 / 8
 
 
-class Prepared(NamedTuple):
-    tables: list[NDArray[Any]]
-    pixels: list[Tensor]
+Prepared = tuple[list[NDArray[Any]], list[Tensor]]
+"""The small arrays and the pixel buffers to upload."""
 
 
 class Renderer:
     def __init__(self, device: torch.device, channels: int) -> None:
-        self._device, self._channels, self._pinned = device, channels, device.type == "cuda"
+        self._device, self._channels = device, channels
+        self._is_cuda = device.type == "cuda"
 
-    def takes_over(self, store: ImageCache) -> bool:
-        """Whether it has the store's images on the device, or can now put them there."""
+    def try_make_resident(self, cache: ImageCache) -> bool:
+        """Copy the cached data set to the device if it fits. Return whether it is there."""
         return False
 
-    def prepare(self, plan: AugmentParams) -> Prepared:
-        """The host's share of the work. The result is uploaded."""
+    def prepare(self, params: AugmentParams) -> Prepared:
+        """Do the host's part of the rendering. A worker thread may call this method."""
         raise NotImplementedError
 
-    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, params: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """Return the batch of images, given the result of `prepare` on the device."""
         raise NotImplementedError
 
 
@@ -46,72 +48,72 @@ def choose_renderer(device: torch.device, channels: int) -> Renderer:
 
 
 class HostRenderer(Renderer):
-    """OpenCV draws the images."""
+    """Renders the images on the host with OpenCV."""
 
-    def prepare(self, plan: AugmentParams) -> Prepared:
-        width, height = plan.size
-        shape = len(plan.truth), height, width, self._channels
-        images = torch.empty(shape, dtype=torch.uint8, pin_memory=self._pinned)
-        spans = map(slice, plan.first_patch, plan.first_patch[1:])
+    def prepare(self, params: AugmentParams) -> Prepared:
+        width, height = params.size
+        shape = len(params.truth), height, width, self._channels
+        images = torch.empty(shape, dtype=torch.uint8, pin_memory=self._is_cuda)
+        spans = map(slice, params.first_patch, params.first_patch[1:])
         for image, span in zip(images.numpy(), spans, strict=True):
             image.fill(0)
-            render_reference(
-                [source.pixels for source in plan.sources[span]], plan.patches[span], image
-            )
-        return Prepared([], [images])
+            sources = [source.pixels for source in params.sources[span]]
+            render_reference(sources, params.patches[span], image)
+        return [], [images]
 
-    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, params: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         return uploaded[0].permute(0, 3, 1, 2).to(dtype).div_(255)
 
 
 class DeviceRenderer(Renderer):
-    """One kernel draws the batch. The host gathers the sources' bytes, unless all are resident."""
+    """Renders a batch with one Triton kernel, from sources that are uploaded or resident."""
 
     def __init__(self, device: torch.device, channels: int) -> None:
         super().__init__(device, channels)
         self._resident: list[Tensor] = []
         self._decided = False
 
-    def takes_over(self, store: ImageCache) -> bool:
-        if not self._decided and (sources := store.everything()):
+    def try_make_resident(self, cache: ImageCache) -> bool:
+        if not self._decided and (sources := cache.get_all()):
             self._decided = True
-            self._places, size = _places(sources)
-            free = torch.cuda.mem_get_info(self._device)[0] if self._pinned else np.inf
-            if size <= min(_MOST_RESIDENT_BYTES, _SHARE_OF_FREE_MEMORY * free):
-                pixels = _gathered(sources, torch.empty(size, dtype=torch.uint8), size)
-                with suppress(torch.OutOfMemoryError):  # the process may have a cap of its own
+            self._layout, size = _lay_out(sources)
+            free = torch.cuda.mem_get_info(self._device)[0] if self._is_cuda else np.inf
+            if size <= min(_MAX_RESIDENT_BYTES, _FRACTION_OF_FREE_MEMORY * free):
+                pixels = _gather(sources, torch.empty(size, dtype=torch.uint8), size)
+                with suppress(torch.OutOfMemoryError):  # The process may have a memory cap.
                     self._resident = [pixels.to(self._device)]
         return bool(self._resident)
 
-    def prepare(self, plan: AugmentParams) -> Prepared:
-        patches = plan.patches.view(np.float32).reshape(len(plan.sources), -1)
+    def prepare(self, params: AugmentParams) -> Prepared:
+        patches = params.patches.view(np.float32).reshape(len(params.sources), -1)
         if self._resident:
-            places = self._places[[source.number for source in plan.sources]]
-            return Prepared([places, patches, plan.first_patch], [])
-        places, size = _places(plan.sources)
+            layout = self._layout[[source.number for source in params.sources]]
+            return [layout, patches, params.first_patch], []
+        layout, size = _lay_out(params.sources)
         step = min(_STAGING_STEP, 1 << size.bit_length())
-        room = torch.empty(round_up(size, step), dtype=torch.uint8, pin_memory=self._pinned)
-        return Prepared([places, patches, plan.first_patch], [_gathered(plan.sources, room, size)])
+        buffer = torch.empty(round_up(size, step), dtype=torch.uint8, pin_memory=self._is_cuda)
+        return [layout, patches, params.first_patch], [_gather(params.sources, buffer, size)]
 
-    def finish(self, plan: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
+    def finish(self, params: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
         from dusknet.kernels.triton.render import render
 
-        places, patches, first_patch, pixels, *_ = uploaded + self._resident
-        width, height = plan.size
-        shape = len(plan.truth), self._channels, height, width
-        return render(pixels, places, patches, first_patch, shape, dtype)
+        layout, patches, first_patch, pixels, *_ = uploaded + self._resident
+        width, height = params.size
+        shape = len(params.truth), self._channels, height, width
+        return render(pixels, layout, patches, first_patch, shape, dtype)
 
 
-def _places(sources: Sequence[Source]) -> tuple[Ints, int]:
-    """Each one's offset, height and width when they lie end to end; and their bytes."""
+def _lay_out(sources: Sequence[Source]) -> tuple[Ints, int]:
+    """Return each source's (offset, height, width) in one flat buffer, and the buffer's size."""
     shapes = np.array([source.pixels.shape for source in sources], np.int64)
     sizes = shapes.prod(1)
     return np.column_stack([sizes.cumsum() - sizes, shapes[:, :2]]), int(sizes.sum())
 
 
-def _gathered(sources: Sequence[Source], room: Tensor, size: int) -> Tensor:
-    if size < _SMALL_IMAGE_BYTES * len(sources):  # NumPy would hand over the GIL for each one
-        room.numpy().data[:size] = b"".join([source.pixels.tobytes() for source in sources])
+def _gather(sources: Sequence[Source], buffer: Tensor, size: int) -> Tensor:
+    # np.concatenate releases the GIL for each source, which is slow for small images.
+    if size < _SMALL_IMAGE_BYTES * len(sources):
+        buffer.numpy().data[:size] = b"".join([source.pixels.tobytes() for source in sources])
     else:
-        np.concatenate([source.pixels.reshape(-1) for source in sources], out=room.numpy()[:size])
-    return room
+        np.concatenate([source.pixels.reshape(-1) for source in sources], out=buffer.numpy()[:size])
+    return buffer

@@ -1,1 +1,1 @@
-"""Finding what is wrong with a project. Only network.py imports torch, in a process of its own."""
+"""`dusknet check`. Only network.py imports torch, and it runs in a process of its own."""

@@ -1,7 +1,7 @@
-"""Gathering errors and warnings instead of stopping at the first."""
+"""What the checks report: all errors and warnings, not just the first, and facts about the cfg."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,24 +9,36 @@ from dusknet.errors import DusknetError
 from dusknet.log import log
 
 
+class NetworkFacts(NamedTuple):
+    """What the data checks need to know of the network. The defaults are for a broken cfg."""
+
+    detects: bool | None = None
+    classes: int | None = None
+    size: tuple[int, int] | None = None
+    anchors: Sequence[tuple[float, ...]] = ()
+    """The anchors that are in some head's mask, as fractions of the image."""
+    unused_anchors: Sequence[tuple[float, ...]] = ()
+    """The anchors that are in no mask, in pixels."""
+
+
 class Finding(NamedTuple):
     level: int
-    """`logging`'s. DEBUG is a warning past the first few of its kind, and INFO is their count."""
+    """A `logging` level. DEBUG marks warnings after the first few of a kind, INFO their count."""
     message: str
 
 
 class Findings(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[Finding, None] = {}  # in order, and each once
+        self.found: dict[Finding, None] = {}  # The dict serves as an ordered set.
 
     def emit(self, record: logging.LogRecord) -> None:
         level = logging.INFO if getattr(record, "summary", False) else record.levelno
         self.found[Finding(level, record.getMessage())] = None
 
     @contextmanager
-    def gathering(self) -> Iterator[None]:
-        """The block's warnings come here and nowhere else, and so does the error that ends it."""
+    def collect(self) -> Iterator[None]:
+        """Record the block's warnings and any DusknetError, instead of printing or raising them."""
         before = log.handlers, log.level, log.propagate
         log.handlers, log.propagate = [self], False
         log.setLevel(logging.DEBUG)

@@ -7,47 +7,38 @@ from typing import Any
 from dusknet.inference.classifier import count_classes
 from dusknet.inference.detector import get_head_options
 from dusknet.model.network import Network
-from dusknet.project.check.findings import Findings
+from dusknet.project.check.findings import Findings, NetworkFacts
 from dusknet.tasks.base import check_batch, check_iterations, require_single_frames
 
 
-def examine(cfg: str, weights: str | None = None) -> dict[str, Any]:
-    findings, facts = Findings(), {}
-    with findings.gathering():
+def check_network(cfg: str, weights: str | None = None) -> dict[str, Any]:
+    findings, facts = Findings(), NetworkFacts()
+    with findings.collect():
         net = Network.from_cfg(cfg)
-        with findings.gathering():
-            facts = _facts(net)
-        with findings.gathering():
+        with findings.collect():
+            facts = _get_facts(net)
+        with findings.collect():
             check_batch(net)
-        with findings.gathering():
+        with findings.collect():
             net.check_trainable()
             require_single_frames(net)
-        with findings.gathering():
+        with findings.collect():
             if weights:
                 net.load_weights(weights, partial=True)
         check_iterations(net, weights)
     return {"findings": list(findings.found), "facts": facts}
 
 
-def _facts(net: Network) -> dict[str, Any]:
+def _get_facts(net: Network) -> NetworkFacts:
     size = net.settings.height, net.settings.width
-    anchors = {
-        tuple(
-            side / units
-            for side, units in zip(anchor, head.anchor_units(net.shapes[index], size), strict=True)
-        )
-        for index, head in net.heads.items()
-        for anchor in head.own_anchors()
-    }
+    anchors = set()
+    for index, head in net.heads.items():
+        x_units, y_units = head.anchor_units(net.shapes[index], size)
+        anchors |= {(width / x_units, height / y_units) for width, height in head.own_anchors()}
     classes = get_head_options(net).classes if net.heads else count_classes(net)
-    return {
-        "detects": bool(net.heads),
-        "classes": classes,
-        "size": size[::-1],
-        "anchors": sorted(anchors),
-        "idle_anchors": sorted(net.idle_anchors()),
-    }
+    unused_anchors = sorted(net.idle_anchors())
+    return NetworkFacts(bool(net.heads), classes, size[::-1], sorted(anchors), unused_anchors)
 
 
 if __name__ == "__main__":
-    json.dump(examine(*sys.argv[1:]), sys.stdout)
+    json.dump(check_network(*sys.argv[1:]), sys.stdout)
