@@ -6,7 +6,7 @@ from dusknet.kernels.backend import import_backend
 
 @pytest.fixture(params=["cpu", "cuda", "turing"])
 def binary_path(request):
-    """Each set of binary kernels, and where its maps lie."""
+    """Each backend that has binary kernels, with the device that holds its buffers."""
     if request.param == "cpu":
         return import_backend("cpu"), torch.device("cpu")
     return request.getfixturevalue(f"{request.param}_path")
@@ -14,5 +14,6 @@ def binary_path(request):
 
 @pytest.fixture
 def turing_path(cuda_path, monkeypatch):
+    """The CUDA backend, forced to use the XOR instruction that Turing needs."""
     monkeypatch.setattr("dusknet.kernels.cuda.conv_direct._FIRST_WITH_AND", 1000)
     return cuda_path

@@ -1,4 +1,4 @@
-"""The CPU's and the GPU's binary kernels against the plain references."""
+"""The CPU's and the GPU's binary kernels against the PyTorch references."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
 
-CASES = 36 if torch.cuda.is_available() else 18  # each is compiled anew
+CASES = 36 if torch.cuda.is_available() else 18  # Each case compiles a kernel of its own.
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -28,59 +28,57 @@ def test_sums_are_exact(binary_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(CASES, CASES * 3 // 2))
-def test_integer_thresholds_give_the_floats_signs(binary_path, seed):
+def test_integer_thresholds_give_the_same_bits_as_floats(binary_path, seed):
     check_thresholds(binary_path, seed)
 
 
 @pytest.mark.parametrize("writes_floats", [False, True])
 @pytest.mark.parametrize("seed", [2, 3])
-def test_a_shortcut_and_both_outputs_in_one_pass(binary_path, seed, writes_floats):
-    filters, x = random_case(seed)
-    filters = with_epilogue(filters)
-    residual = torch.randint(-9, 9, fused.fused_convolve(x, filters, None)[0].shape) / 4
-    want, want_bits = fused.fused_convolve(x, filters, residual)
-    floats = torch.float32 if writes_floats else None
-    got, bits = convolved(binary_path, filters, x, floats, True, residual)
+def test_a_shortcut_and_both_outputs_in_one_kernel(binary_path, seed, writes_floats):
+    conv, x = random_case(seed)
+    conv = with_epilogue(conv)
+    residual = torch.randint(-9, 9, fused.fused_convolve(x, conv, None)[0].shape) / 4
+    want, want_bits = fused.fused_convolve(x, conv, residual)
+    out_dtype = torch.float32 if writes_floats else None
+    got, bits = convolved(binary_path, conv, x, out_dtype, True, residual)
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 
 def test_two_minus_zeros_add_up_to_a_positive(binary_path):
-    filters, x = random_case(2)
-    filters = replace(with_epilogue(filters), slope=0.0)
-    residual = torch.full(fused.fused_convolve(x, filters, None)[0].shape, -0.0)
-    _, bits = convolved(binary_path, filters, x, None, True, residual)
+    conv, x = random_case(2)
+    conv = replace(with_epilogue(conv), slope=0.0)
+    residual = torch.full(fused.fused_convolve(x, conv, None)[0].shape, -0.0)
+    _, bits = convolved(binary_path, conv, x, None, True, residual)
     assert torch.equal(bits, binary.pack_bits(torch.ones_like(residual)))
 
 
-# Channels, filters and sides that reach each kind of tile on a chip of one multiprocessor.
+# On a GPU with a single SM, these shapes make `choose_tile` return each of its larger tiles.
 @pytest.mark.parametrize(
     ("channels", "count", "side"),
     [(33, 20, 15), (33, 20, 27), (64, 128, 14), (256, 128, 14), (512, 256, 11), (300, 72, 19)],
 )
 @pytest.mark.parametrize("shortcut", [False, True])
-def test_the_tiles_of_a_busy_chip(cuda_path, monkeypatch, channels, count, side, shortcut):
+def test_the_tiles_of_a_busy_gpu(cuda_path, monkeypatch, channels, count, side, shortcut):
     from dusknet.kernels.cuda import driver
 
-    chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
-    monkeypatch.setattr(driver, "chip", lambda _: chip)
+    gpu = driver.chip(cuda_path[1])._replace(multiprocessors=1)
+    monkeypatch.setattr(driver, "chip", lambda _: gpu)
     weight = np.random.default_rng(0).random((count, 3, 3, channels)) < 0.5
-    filters = with_epilogue(ConvSpec(weight, None, None, stride=(1, 1), padding=1))
+    conv = with_epilogue(ConvSpec(weight, None, None, stride=(1, 1), padding=1))
     x = binary.pack_bits(torch.randn(1, channels, side, side))
     residual = torch.randint(-9, 9, (1, count, side, side)) / 4 if shortcut else None
-    want, want_bits = fused.fused_convolve(x, filters, residual)
-    got, bits = convolved(
-        cuda_path, filters, x, torch.float32 if shortcut else None, True, residual
-    )
+    want, want_bits = fused.fused_convolve(x, conv, residual)
+    got, bits = convolved(cuda_path, conv, x, torch.float32 if shortcut else None, True, residual)
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_short_floats_are_rounded_once(cuda_path, dtype):
-    filters, x = random_case(3)
-    filters = with_epilogue(filters)
-    residual = torch.randint(-9, 9, fused.fused_convolve(x, filters, None)[0].shape).to(dtype)
-    got, _ = convolved(cuda_path, filters, x, dtype, residual=residual)
-    assert torch.equal(got, fused.fused_convolve(x, filters, residual)[0].to(dtype))
+def test_16_bit_floats_are_rounded_once(cuda_path, dtype):
+    conv, x = random_case(3)
+    conv = with_epilogue(conv)
+    residual = torch.randint(-9, 9, fused.fused_convolve(x, conv, None)[0].shape).to(dtype)
+    got, _ = convolved(cuda_path, conv, x, dtype, residual=residual)
+    assert torch.equal(got, fused.fused_convolve(x, conv, residual)[0].to(dtype))
 
 
 @pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])
@@ -89,30 +87,30 @@ def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, wri
     dtype = binary_path[0].image_type
     weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
     ones = np.ones(count, np.float32)
-    filters = replace(random_case(0)[0], weight=weight.astype(np.float32), scale=ones, bias=-ones)
-    filters = replace(filters, stride=stride, padding=size // 2, pad_value=0, slope=0.125)
+    conv = replace(random_case(0)[0], weight=weight.astype(np.float32), scale=ones, bias=-ones)
+    conv = replace(conv, stride=stride, padding=size // 2, pad_value=0, slope=0.125)
     x = (torch.randint(16, (2, channels, 5, 41)) / 16).to(dtype)
-    want, want_bits = fused.fused_convolve(x, filters, None)
-    got, bits = convolved(binary_path, filters, x, dtype if writes_floats else None, packed=True)
+    want, want_bits = fused.fused_convolve(x, conv, None)
+    got, bits = convolved(binary_path, conv, x, dtype if writes_floats else None, packed=True)
     assert torch.equal(bits, want_bits) and (got is None or error(got, want) < 1e-3)
 
 
 @pytest.mark.parametrize("channels", [1, 33, 96])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
-    kernels, device = binary_path
+    backend, device = binary_path
     x = torch.randn(2, channels, 5, 7).round().contiguous(memory_format=layout)
     want = binary.pack_bits(x)
     x, got = x.to(device), allocate_buffer(want.shape, torch.int32, device, margin=1)
-    kernels.pack_bits(x, got).run()
+    backend.pack_bits(x, got).run()
     assert torch.equal(got.cpu(), want)
 
 
 @pytest.mark.parametrize("window", [(2, (2, 2), 1), (2, (1, 1), 1), (5, (1, 3), 4), (3, (2, 2), 0)])
 def test_pooling(binary_path, window):
-    kernels, device = binary_path
+    backend, device = binary_path
     x = binary.pack_bits(torch.randn(2, 70, 7, 9) - 1.5)
     want = binary.pool_bits(x, *window)
     x, got = as_map(x, device), allocate_buffer(want.shape, torch.int32, device, margin=1)
-    kernels.pool_bits(x, got, *window).run()
+    backend.pool_bits(x, got, *window).run()
     assert torch.equal(got.cpu(), want)

@@ -1,4 +1,4 @@
-"""The GPU's float kernels against the plain references."""
+"""The GPU's float kernels against the PyTorch references."""
 
 from dataclasses import replace
 
@@ -18,124 +18,122 @@ from dusknet.ops.nms import select_boxes
 
 pytest.importorskip("cuda.bindings")
 
-from dusknet.kernels.cuda import conv_tma as tiles
+from dusknet.kernels.cuda import conv_tma
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-# Channels, filters (0 for depthwise), size, stride, padding, height, width.
+# Each shape is channels, filters (0 for depthwise), size, stride, padding, height and width.
 SHAPES = {
     "ragged": (45, 70, 3, (1, 1), 1, 13, 10),
     "strided": (19, 33, 3, (2, 3), 1, 21, 19),
     "one pixel": (130, 9, 1, (1, 1), 0, 1, 1),
     "thin, even": (3, 16, 2, (1, 2), 0, 9, 23),
-    "wide margins": (8, 8, 3, (2, 1), 4, 2, 5),
+    "wide padding": (8, 8, 3, (2, 1), 4, 2, 5),
     "depthwise": (44, 0, 3, (2, 1), 1, 9, 11),
     "depthwise, large": (8, 0, 5, (1, 1), 2, 6, 7),
 }
-ENDINGS = "shortcut", "mish", "swish", "logistic", "blend", "signs"
+EPILOGUES = "shortcut", "mish", "swish", "logistic", "head", "bits"
 
 
-def random_filters(channels, count, size, stride, padding):
+def make_conv(channels, count, size, stride, padding):
     rng = np.random.default_rng(0)
     shape = (count, size, size, channels) if count else (channels, size, size, 1)
     weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
-    gain, bias = rng.random((2, shape[0]), np.float32)
-    return ConvSpec(weight, gain, bias, stride, padding, 0.1, depthwise=not count)
+    scale, bias = rng.random((2, shape[0]), np.float32)
+    return ConvSpec(weight, scale, bias, stride, padding, 0.1, depthwise=not count)
 
 
-def part_of_a_map(shape, dtype, device):
-    """The map, and a view between eight channels on either side."""
-    whole = allocate_buffer((shape[0], shape[1] + 23, *shape[2:]), dtype, device, 0, 8).normal_()
-    return whole, whole.narrow(1, 8, shape[1])
+def allocate_slice(shape, dtype, device):
+    """Return a random buffer, and a slice of it that has at least eight channels on either side."""
+    parent = allocate_buffer((shape[0], shape[1] + 23, *shape[2:]), dtype, device, 0, 8).normal_()
+    return parent, parent.narrow(1, 8, shape[1])
 
 
-def check(path, shape, ending, dtype=torch.float16):
+def check(path, shape, epilogue, dtype=torch.float16):
     (kernels, device), (channels, *_, height, width) = path, shape
-    filters = random_filters(*shape[:5])
-    if ending == "blend":
-        filters = replace(
-            filters, head_activation=np.random.default_rng(1).random((3, filters.count), "f")
-        )
-    elif ending in ("mish", "swish", "logistic"):
-        filters = replace(filters, activation=ending)
+    conv = make_conv(*shape[:5])
+    if epilogue == "head":
+        conv = replace(conv, head_activation=np.random.default_rng(1).random((3, conv.count), "f"))
+    elif epilogue in ("mish", "swish", "logistic"):
+        conv = replace(conv, activation=epilogue)
 
-    _, x = part_of_a_map((2, channels, height, width), dtype, device)
-    size = filters.output_size(height, width)
-    output_type = torch.float32 if ending == "blend" else dtype
-    whole, y = part_of_a_map((2, filters.count, *size), output_type, device)
-    before, residual = whole.clone(), y if ending == "shortcut" else None
+    _, x = allocate_slice((2, channels, height, width), dtype, device)
+    size = conv.output_size(height, width)
+    output_type = torch.float32 if epilogue == "head" else dtype
+    parent, y = allocate_slice((2, conv.count, *size), output_type, device)
+    before, residual = parent.clone(), y if epilogue == "shortcut" else None
     bits = allocate_buffer(
-        (2, count_words(filters.count), *size), torch.int32, device, margin=1
+        (2, count_words(conv.count), *size), torch.int32, device, margin=1
     ).fill_(-1)
-    want, _ = fused.fused_convolve(x, filters, residual)
+    want, _ = fused.fused_convolve(x, conv, residual)
 
-    launch = kernels.convolve(filters, x, residual, y, bits if ending == "signs" else None)
+    launch = kernels.convolve(conv, x, residual, y, bits if epilogue == "bits" else None)
     launch.run()
     assert error(y, want) < TOLERANCE[dtype]
-    assert ending != "signs" or torch.equal(bits, binary.pack_bits(y))
-    for beside in slice(8), slice(8 + (filters.count + 7) // 8 * 8, None):
-        assert torch.equal(whole[:, beside], before[:, beside]), "it wrote outside its map"
+    assert epilogue != "bits" or torch.equal(bits, binary.pack_bits(y))
+    for beside in slice(8), slice(8 + (conv.count + 7) // 8 * 8, None):
+        assert torch.equal(parent[:, beside], before[:, beside]), "wrote outside the slice"
     return launch.kernel
 
 
 @pytest.fixture
-def only_tile(cuda_path, monkeypatch):
-    """Forces a tile, on a chip so small that a block goes round its ring many times."""
+def force_tile(cuda_path, monkeypatch):
+    """A function that forces a tile shape. The GPU has one SM, so a block reuses its stages."""
     from dusknet.kernels.cuda import autotune, driver
 
-    chip = driver.chip(cuda_path[1])._replace(multiprocessors=1)
-    if chip.capability != 90:
+    gpu = driver.chip(cuda_path[1])._replace(multiprocessors=1)
+    if gpu.capability != 90:
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(driver, "chip", lambda _: chip)
+    monkeypatch.setattr(driver, "chip", lambda _: gpu)
     monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
-    return lambda tile: monkeypatch.setattr(tiles, "_TILES", [tile])
+    return lambda tile: monkeypatch.setattr(conv_tma, "_TILES", [tile])
 
 
-@pytest.mark.parametrize(("number", "tile"), list(enumerate(tiles._TILES)))
-def test_each_tile(cuda_path, only_tile, number, tile):
-    only_tile(tile)
-    shape = [40, 24, 9][number % 3], tile.filters + 3, 3, (1, 1), 1, 17, tile.pixels // 16 + 1
+@pytest.mark.parametrize(("index", "tile"), list(enumerate(conv_tma._TILES)))
+def test_each_tile(cuda_path, force_tile, index, tile):
+    force_tile(tile)
+    shape = [40, 24, 9][index % 3], tile.filters + 3, 3, (1, 1), 1, 17, tile.pixels // 16 + 1
     assert "wgmma" in check(cuda_path, shape, "shortcut")
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_each_shape(cuda_path, only_tile, name):
-    only_tile(tiles.Tile(1, 1, 1, 2))
+def test_each_shape(cuda_path, force_tile, name):
+    force_tile(conv_tma.Tile(1, 1, 1, 2))
     kernel = check(cuda_path, SHAPES[name], "shortcut")
     assert ("depthwise" if "depthwise" in name else "wgmma") in kernel
 
 
-@pytest.mark.parametrize("ending", ENDINGS[1:])
-def test_each_ending(cuda_path, only_tile, ending):
-    only_tile(tiles.Tile(1, 2, 1, 1))
-    dtype = torch.bfloat16 if ending == "swish" else torch.float16
-    assert "wgmma" in check(cuda_path, SHAPES["strided"], ending, dtype)
+@pytest.mark.parametrize("epilogue", EPILOGUES[1:])
+def test_each_epilogue(cuda_path, force_tile, epilogue):
+    force_tile(conv_tma.Tile(1, 2, 1, 1))
+    dtype = torch.bfloat16 if epilogue == "swish" else torch.float16
+    assert "wgmma" in check(cuda_path, SHAPES["strided"], epilogue, dtype)
 
 
 @pytest.mark.parametrize(
-    ("name", "ending"), [("ragged", "shortcut"), ("one pixel", "signs"), ("thin, even", "blend")]
+    ("name", "epilogue"), [("ragged", "shortcut"), ("one pixel", "bits"), ("thin, even", "head")]
 )
-def test_cudnn_with_our_ending(cuda_path, name, ending):
+def test_cudnn_with_our_epilogue(cuda_path, name, epilogue):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert "cuDNN" in check(cuda_path, SHAPES[name], ending, torch.float32)
+        assert "cuDNN" in check(cuda_path, SHAPES[name], epilogue, torch.float32)
 
 
 @pytest.mark.gpu
-def test_the_trials_leave_the_shortcut_alone_and_are_remembered(cuda_path, tmp_path, monkeypatch):
+def test_autotuning_preserves_the_residual_and_is_cached(cuda_path, tmp_path, monkeypatch):
     from dusknet.kernels.cuda import autotune
 
     monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path))
-    monkeypatch.setattr(autotune, "_winners", {})
-    winner = check(cuda_path, SHAPES["ragged"], "shortcut")
-    autotune._winners.clear()
-    monkeypatch.delattr(autotune, "device_seconds")
-    assert check(cuda_path, SHAPES["ragged"], "shortcut") == winner
+    monkeypatch.setattr(autotune, "_choices", {})
+    fastest = check(cuda_path, SHAPES["ragged"], "shortcut")
+    autotune._choices.clear()
+    monkeypatch.delattr(autotune, "time_on_device")
+    assert check(cuda_path, SHAPES["ragged"], "shortcut") == fastest
 
 
-def test_a_first_layer_with_a_curve(cuda_path):
-    filters = replace(random_filters(3, 32, 3, (2, 2), 1), activation="mish")
+def test_a_first_layer_with_mish(cuda_path):
+    conv = replace(make_conv(3, 32, 3, (2, 2), 1), activation="mish")
     x = torch.randn(2, 3, 9, 14).half()
-    got, _ = convolved(cuda_path, filters, x, torch.float16)
-    assert error(got, fused.fused_convolve(x, filters, None)[0]) < TOLERANCE[torch.float16]
+    got, _ = convolved(cuda_path, conv, x, torch.float16)
+    assert error(got, fused.fused_convolve(x, conv, None)[0]) < TOLERANCE[torch.float16]
 
 
 @pytest.mark.parametrize(
@@ -143,9 +141,9 @@ def test_a_first_layer_with_a_curve(cuda_path):
 )
 def test_resampling(cuda_path, geometry):
     kernels, device = cuda_path
-    _, x = part_of_a_map((2, 21, 7, 9), torch.float16, device)
+    _, x = allocate_slice((2, 21, 7, 9), torch.float16, device)
     want = fused.resample(x.sub_(3), *geometry)
-    _, got = part_of_a_map(want.shape, x.dtype, device)
+    _, got = allocate_slice(want.shape, x.dtype, device)
     kernels.floats.resample(x, got, *geometry).run()
     assert torch.equal(got, want)
 
@@ -154,21 +152,21 @@ def test_resampling(cuda_path, geometry):
 def test_loading_floats(cuda_path, dtype):
     kernels, device = cuda_path
     x = torch.rand(7, 2, 9, 3).half().to(dtype).permute(1, 3, 0, 2)
-    home = kernels.image_map(x.shape, device, 1)
-    kernels.detection.make_image_writer(home).load(x)
-    assert torch.equal(home.cpu(), x.half()) and home._base.count_nonzero() == x.count_nonzero()
+    buffer = kernels.image_map(x.shape, device, 1)
+    kernels.detection.make_image_writer(buffer).load(x)
+    assert torch.equal(buffer.cpu(), x.half()) and buffer._base.count_nonzero() == x.count_nonzero()
 
 
 @pytest.mark.parametrize("letter_box", [False, True])
 @pytest.mark.parametrize("shape", [(31, 50, 3), (90, 1, 3), (5, 4, 1)])
-def test_fitting_bytes(cuda_path, shape, letter_box):
+def test_resizing_bytes(cuda_path, shape, letter_box):
     kernels, device = cuda_path
     image = torch.randint(256, shape, dtype=torch.uint8)
-    fit = Resize.of((shape[1], shape[0]), (24, 16), letter_box)
-    home = kernels.image_map((2, shape[2], 16, 24), device, 1)
-    kernels.detection.make_image_writer(home).fit(1, image.to(device), fit.inner, 0.5)
-    want = fit.apply(to_input(image.numpy(), 3, image.device))
-    assert error(home[1:], want) < 5e-4 and not home[0].any()
+    resize = Resize.of((shape[1], shape[0]), (24, 16), letter_box)
+    buffer = kernels.image_map((2, shape[2], 16, 24), device, 1)
+    kernels.detection.make_image_writer(buffer).fit(1, image.to(device), resize.inner, 0.5)
+    want = resize.apply(to_input(image.numpy(), 3, image.device))
+    assert error(buffer[1:], want) < 5e-4 and not buffer[0].any()
 
 
 @pytest.mark.parametrize("images", [1, 3])
@@ -191,7 +189,7 @@ def test_decoding_boxes(cuda_path, tmp_path, layout, images):
 def test_selecting_boxes(cuda_path, nms, beta):
     kernels, device = cuda_path
     boxes = torch.rand(3, 150, 4) * torch.tensor([0.5, 0.5, 0.2, 0.2]) + 0.2
-    scores = (torch.rand(3, 150, 3) * 50).round() / 50  # with ties
+    scores = (torch.rand(3, 150, 3) * 50).round() / 50  # Rounding makes some scores tie.
     boxes[0, 3, 2], scores[1] = torch.inf, 0
     select = kernels.detection.make_box_selector(scores.shape, device)
     select(boxes.to(device), scores.to(device), 0.1, 0.9, None)

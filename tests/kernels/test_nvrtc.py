@@ -1,4 +1,4 @@
-"""Compiling needs no GPU."""
+"""Compiling the CUDA kernels with NVRTC, which needs no GPU, and the disk cache of the results."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 
 from dusknet.kernels.cuda import driver, nvrtc
 
-SIGNS = "bits.cu", {"Float": "Half"}
+BITS = "bits.cu", {"Float": "Half"}
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +26,12 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 100, 120])
 def test_every_kernel_compiles(monkeypatch, capability):
-    kernels = set()
+    compiled = set()
 
     def compile_only(kernel, definitions, *_, **__):
-        kernels.add(kernel)
-        assert nvrtc.cubin(kernel.split(":")[0], definitions, capability).startswith(b"\x7fELF")
+        compiled.add(kernel)
+        code = nvrtc.compile_cubin(kernel.split(":")[0], definitions, capability)
+        assert code.startswith(b"\x7fELF")
         return lambda: None
 
     monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability, multiprocessors=1))
@@ -40,44 +41,44 @@ def test_every_kernel_compiles(monkeypatch, capability):
         "dusknet.kernels.cuda.autotune.choose_fastest", lambda _, names, *rest: names[0]
     )
     path = import_backend("cuda"), torch.device("cpu")
-    filters, x = random_case(7)
-    convolved(path, filters, x, packed=True)
-    convolved(path, filters, x, torch.float16, packed=True)
+    conv, x = random_case(7)
+    convolved(path, conv, x, packed=True)
+    convolved(path, conv, x, torch.float16, packed=True)
     first = ConvSpec(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
     convolved(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
     wide = ConvSpec(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
     convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
     path[0].pool_bits(x, x, 1, (1, 1), 0)
-    halves = allocate_buffer((1, 8, 4, 4), torch.float16, x.device)
+    fp16 = allocate_buffer((1, 8, 4, 4), torch.float16, x.device)
     floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), activation="mish")
-    for filters in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
-        path[0].convolve(filters, halves, halves, halves, None)
-    path[0].floats.resample(halves, halves, 3, (1, 1), 2, 1)
-    path[0].detection.make_image_writer(halves).load(halves)
+    for conv in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
+        path[0].convolve(conv, fp16, fp16, fp16, None)
+    path[0].floats.resample(fp16, fp16, 3, (1, 1), 2, 1)
+    path[0].detection.make_image_writer(fp16).load(fp16)
     path[0].detection.make_box_selector((1, 1, 1), x.device)
     path[0].detection.decode_yolo(
         *map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1)
     )
 
     sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
-    for_hopper = set() if capability == 90 else {"wgmma.cu", "conv_tma.cu"}
-    assert {kernel.split(":")[0] for kernel in kernels} == sources - for_hopper
+    hopper_only = set() if capability == 90 else {"conv_direct_wgmma.cu", "conv_tma.cu"}
+    assert {kernel.split(":")[0] for kernel in compiled} == sources - hopper_only
 
 
 def test_cached_code_is_not_compiled_again(monkeypatch):
-    code = nvrtc.cubin(*SIGNS, 90)
+    code = nvrtc.compile_cubin(*BITS, 90)
     monkeypatch.delattr(nvrtc, "_compile")
-    assert nvrtc.cubin(*SIGNS, 90) == code
+    assert nvrtc.compile_cubin(*BITS, 90) == code
 
 
-def test_a_damaged_cache_is_mended(cache):
-    code = nvrtc.cubin(*SIGNS, 90)
+def test_a_damaged_cache_is_rewritten(cache):
+    code = nvrtc.compile_cubin(*BITS, 90)
     (path,) = cache.iterdir()
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-9])
-    assert nvrtc.cubin(*SIGNS, 90) == code and path.read_bytes() == whole
+    intact = path.read_bytes()
+    path.write_bytes(intact[:-9])
+    assert nvrtc.compile_cubin(*BITS, 90) == code and path.read_bytes() == intact
 
 
-def test_a_cache_that_takes_no_files_is_done_without(cache):
+def test_compiling_works_without_a_writable_cache(cache):
     cache.write_text("not a folder")
-    assert nvrtc.cubin(*SIGNS, 90).startswith(b"\x7fELF")
+    assert nvrtc.compile_cubin(*BITS, 90).startswith(b"\x7fELF")

@@ -1,55 +1,55 @@
-// Stands in for hopper.cuh. Copies and products are done at once, and nothing is swizzled.
+// A CPU emulation of hopper.cuh. TMA loads and wgmmas complete at once, and nothing is swizzled.
 #pragma once
 #include "structs.cuh"
 
 struct Barrier {
-  unsigned char arrivals, missing, parity;
+  unsigned char arrivals, pending, parity;
   int bytes;
 
-  void prepare(unsigned count) { arrivals = missing = count, parity = bytes = 0; }
-  void arrive() { missing--, land(0); }
-  void announce(unsigned count) { bytes += count, missing--; }
-  void land(unsigned count) {
-    if (!(bytes -= count) && !missing) missing = arrivals, parity ^= 1;
+  void init(unsigned count) { arrivals = pending = count, parity = bytes = 0; }
+  void arrive() { pending--, complete_tx(0); }
+  void arrive_expect_tx(unsigned count) { bytes += count, pending--; }
+  void complete_tx(unsigned count) {
+    if (!(bytes -= count) && !pending) pending = arrivals, parity ^= 1;
   }
-  void await(unsigned ended) {
-    while (parity == ended) wait();
+  void wait(unsigned ended) {
+    while (parity == ended) yield();
   }
 };
 
-// As emulator.describe_windows fills it.
-struct Windows {
-  const unsigned short* origin;
+// encode_im2col_tensor_map in emulator.py packs these fields in the same order.
+struct TensorMap {
+  const unsigned short* data;
   long images, channels, height, width, image_step, row_step, column_step;
-  long size, row_stride, column_stride, padding, pixels, depth, spare[2];
+  long size, stride_y, stride_x, padding, pixels, depth, reserved[2];
 
   void prefetch() const {}
-  void copy(void* to, Barrier& landed, int image, int row, int column, int channel, int down,
-            int across) const {
+  void load_im2col(void* to, Barrier& barrier, int image, int row, int column, int channel, int ky,
+                   int kx) const {
     auto out = (unsigned short*)to;
     for (int pixel = 0; pixel < pixels; pixel++) {
-      const long y = row + down, x = column + across;
+      const long y = row + ky, x = column + kx;
       const bool inside = image < images && y >= 0 && y < height && x >= 0 && x < width;
       const long at = image * image_step + y * row_step + x * column_step;
-      for (int c = channel; c < channel + depth; c++) *out++ = inside && c < channels ? origin[at + c] : 0;
-      if ((column += column_stride) > width + padding - size) column = -padding, row += row_stride;
+      for (int c = channel; c < channel + depth; c++) *out++ = inside && c < channels ? data[at + c] : 0;
+      if ((column += stride_x) > width + padding - size) column = -padding, row += stride_y;
       if (row > height + padding - size) row = -padding, image++;
     }
-    landed.land(2 * pixels * depth);
+    barrier.complete_tx(2 * pixels * depth);
   }
 };
 
-inline void copy_bytes(void* to, Barrier& landed, const void* from, unsigned bytes) {
-  memcpy(to, from, bytes), landed.land(bytes);
+inline void load_bulk(void* to, Barrier& barrier, const void* from, unsigned bytes) {
+  memcpy(to, from, bytes), barrier.complete_tx(bytes);
 }
 
-template <int> void give_up_registers() {}
-template <int> void take_registers() {}
-inline unsigned own_warp() { return threadIdx.x / 32; }
-inline bool is_elected() { return threadIdx.x % 32 == 0; }
+template <int> void decrease_registers() {}
+template <int> void increase_registers() {}
+inline unsigned get_warp_index() { return threadIdx.x / 32; }
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
 
 template <int depth, class T, int COUNT>
-void start_product(float (&sums)[COUNT], const T* rows, const T* columns) {
+void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {
   const int g = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < COUNT; i++)
     for (int k = 0; k < depth; k++)
@@ -57,7 +57,8 @@ void start_product(float (&sums)[COUNT], const T* rows, const T* columns) {
                  float(columns[i / 4 * 8 * depth + k / 8 * 64 + (2 * t + i % 2) * 8 + k % 8]);
 }
 
-template <class Sums> void pin(Sums&) {}
-inline void open_products() {}
-inline void close_products() { wait(); }  // so that no lane frees a stage that others have yet to read
-template <int> void await_products() { wait(); }
+template <class Sums> void fence_registers(Sums&) {}
+inline void wgmma_fence() {}
+// The two yields stop a lane from freeing a stage that other lanes have yet to read.
+inline void wgmma_commit() { yield(); }
+template <int> void wgmma_wait() { yield(); }

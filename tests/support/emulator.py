@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels on the CPU: g++ builds them against the emulated_*.cuh."""
+"""Runs the CUDA kernels on the CPU: g++ builds them with emulated_*.cuh in place of their PTX."""
 
 import ctypes
 import shutil
@@ -12,25 +12,25 @@ from dusknet.kernels.cuda.nvrtc import SOURCES
 
 ENTRY = """
 #include "{source}"
-template <class T> T job_of(void (*)(T));
-using Job = decltype(job_of({name}));
-extern "C" void run(unsigned blocks, unsigned threads, unsigned bytes, Job* job) {{
-  launch(blocks, threads, bytes, [=] {{ {name}(*job); }});
+template <class T> T args_of(void (*)(T));
+using Args = decltype(args_of({name}));
+extern "C" void run(unsigned blocks, unsigned threads, unsigned bytes, Args* args) {{
+  launch(blocks, threads, bytes, [=] {{ {name}(*args); }});
 }}
 """
 COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
-# A GPU faults on a misaligned load, which x86 would let pass.
+# A GPU faults on a misaligned load but x86 does not, so a sanitizer traps such loads.
 CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
-def bind(kernel, definitions, device, blocks, threads, job, shared_bytes=0, early=False):
+def bind(kernel, definitions, device, blocks, threads, args, shared_bytes=0, pdl=False):
     library = build(kernel, tuple(definitions.items()))
-    return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(job))
+    return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(args))
 
 
-def describe_windows(x, size, stride, padding, pixels, depth):
-    steps = (x.stride(axis) for axis in (0, 2, 3))
-    fields = x.data_ptr(), *x.shape, *steps, size, *stride, padding, pixels, depth
+def describe_windows(x, size, stride, padding, pixels, tile_k):
+    strides = (x.stride(axis) for axis in (0, 2, 3))
+    fields = x.data_ptr(), *x.shape, *strides, size, *stride, padding, pixels, tile_k
     return struct.pack("14q16x", *fields)
 
 
@@ -42,7 +42,7 @@ def build(kernel, definitions):
             shutil.copy(path, folder)
         for path in Path(__file__).parent.glob("emulated_*.cuh"):
             shutil.copy(path, f"{folder}/{path.name.removeprefix('emulated_')}")
-        # A name of its own, or the loader would hand back an earlier library.
+        # Each library needs a unique path, or the dynamic loader would return an earlier one.
         library = f"{folder}/{Path(folder).name}.so"
         flags = [f"-D{key}={value}" for key, value in definitions]
         command = [*COMPILER.split(), *CHECKS.split(), *flags, f"-I{folder}", "-", "-o", library]

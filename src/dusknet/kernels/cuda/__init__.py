@@ -1,1 +1,1 @@
-"""Kernels in CUDA C++, compiled at run time by NVRTC."""
+"""Inference kernels in CUDA C++, compiled at run time by NVRTC, and their Python launchers."""

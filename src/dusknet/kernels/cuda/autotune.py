@@ -1,4 +1,4 @@
-"""Choosing among kernels by timing them, once for each kind of GPU."""
+"""Autotuning: timing candidate kernels once for each GPU model, and caching the fastest."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,30 +7,30 @@ import torch
 from dusknet.devices import time_on_device
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import nvrtc
-from dusknet.kernels.cuda.cache import cached
+from dusknet.kernels.cuda.cache import load_or_compute
 from dusknet.log import info_once
 
 _RUNS = 3
-_winners: dict[str, str] = {}  # for when the disk keeps nothing
+_choices: dict[str, str] = {}  # Kept in memory too, in case the disk cache is not writable.
 
 
 def choose_fastest(
     problem: object,
     names: Sequence[str],
-    launches: Callable[[], Mapping[str, Launch]],
+    bind_candidates: Callable[[], Mapping[str, Launch]],
     device: torch.device,
 ) -> str:
-    """One of the `names`. The `repr` of `problem` tells it from all that differ in speed."""
+    """Return the fastest candidate's name. `repr(problem)` must hold all that affects speed."""
     if len(names) == 1:
         return names[0]
 
-    def race() -> bytes:
+    def time_candidates() -> bytes:
         info_once("timing the GPU kernels on this network's layers, to keep the fastest")
-        seconds = {name: time_on_device(x.run, device, _RUNS) for name, x in launches().items()}
-        return min(seconds, key=seconds.__getitem__).encode()
+        launches = bind_candidates()
+        return min(launches, key=lambda x: time_on_device(launches[x].run, device, _RUNS)).encode()
 
-    machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.version()
+    machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.hash_sources()
     key = repr((machine, problem, names))
-    if key not in _winners:
-        _winners[key] = cached(key, ".choice", race).decode()
-    return _winners[key]
+    if key not in _choices:
+        _choices[key] = load_or_compute(key, ".choice", time_candidates).decode()
+    return _choices[key]

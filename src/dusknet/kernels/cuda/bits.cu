@@ -1,48 +1,47 @@
-// Making and pooling maps of signs. Float is the floats' type.
+// Packs floats of type Float into one bit each (set where x >= 0), and max-pools packed bits.
 #include "structs.cuh"
 
-struct Packing {
-  Map<const Float> floats;
-  Map<unsigned> signs;
+struct PackArgs {
+  Buffer<const Float> input;
+  Buffer<unsigned> out_bits;
   Pixels pixels;
-  Divisor octets;  // to a pixel, spare ones included
+  Divisor bytes;  // The output bytes per pixel, including those that pad the last word.
   unsigned channels;
 };
 
-// A thread makes one byte, so that a warp reads neighbouring channels.
-extern "C" __global__ void pack_signs(const Packing job) {
+// Each thread packs eight channels into one byte, so that a warp reads adjacent channels.
+extern "C" __global__ void pack_bits(const PackArgs args) {
   unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
-  unsigned number = job.octets.into(thread), octet = thread - number * job.octets.value;
-  if (number >= job.pixels.count) return;
-  Pixel pixel = job.pixels[number];
-  const Float* floats = job.floats.at(pixel);
-  unsigned signs = 0;
+  unsigned index = args.bytes.divide(thread), byte = thread - index * args.bytes.value;
+  if (index >= args.pixels.count) return;
+  Pixel pixel = args.pixels[index];
+  const Float* x = args.input.at(pixel);
+  unsigned bits = 0;
 #pragma unroll
-  for (unsigned bit = 0, channel = 8 * octet; bit < 8; bit++, channel++)
-    if (channel < job.channels && float(floats[channel * job.floats.channel]) >= 0)
-      signs |= 1 << bit;
-  ((unsigned char*)job.signs.at(pixel))[octet] = signs;
+  for (unsigned bit = 0, channel = 8 * byte; bit < 8; bit++, channel++)
+    if (channel < args.channels && float(x[channel * args.input.channel]) >= 0) bits |= 1 << bit;
+  ((unsigned char*)args.out_bits.at(pixel))[byte] = bits;
 }
 
-struct Pooling {
-  Map<const unsigned> input;
-  Map<unsigned> output;
+struct PoolArgs {
+  Buffer<const unsigned> input;
+  Buffer<unsigned> output;
   Pixels pixels;
   Divisor words;
-  int height, width, size, row_stride, column_stride, before;
+  int height, width, size, stride_y, stride_x, padding;
 };
 
-// The largest of some values is not negative if any of them is not.
-extern "C" __global__ void pool_signs(const Pooling job) {
+// Max pooling of packed bits is a bitwise OR: a maximum is >= 0 exactly when any of its inputs is.
+extern "C" __global__ void pool_bits(const PoolArgs args) {
   unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
-  unsigned number = job.words.into(thread), word = thread - number * job.words.value;
-  if (number >= job.pixels.count) return;
-  Pixel pixel = job.pixels[number];
-  int top = (int)pixel.row * job.row_stride - job.before;
-  int left = (int)pixel.column * job.column_stride - job.before;
+  unsigned index = args.words.divide(thread), word = thread - index * args.words.value;
+  if (index >= args.pixels.count) return;
+  Pixel pixel = args.pixels[index];
+  int top = (int)pixel.row * args.stride_y - args.padding;
+  int left = (int)pixel.column * args.stride_x - args.padding;
   unsigned any = 0;
-  for (int row = max(top, 0); row < min(top + job.size, job.height); row++)
-    for (int column = max(left, 0); column < min(left + job.size, job.width); column++)
-      any |= job.input.at({pixel.image, (unsigned)row, (unsigned)column})[word];
-  job.output.at(pixel)[word] = any;
+  for (int row = max(top, 0); row < min(top + args.size, args.height); row++)
+    for (int column = max(left, 0); column < min(left + args.size, args.width); column++)
+      any |= args.input.at({pixel.image, (unsigned)row, (unsigned)column})[word];
+  args.output.at(pixel)[word] = any;
 }

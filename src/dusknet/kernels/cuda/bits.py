@@ -1,4 +1,4 @@
-"""The launchers of bits.cu."""
+"""The launchers of bits.cu, which packs floats into bits and max-pools packed bits."""
 
 from ctypes import Structure, c_int, c_uint
 
@@ -7,41 +7,40 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Divisor, Map, Pixels, flat_grid
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Divisor, Pixels, make_grid
 
 
-class _Packing(Structure):
+class _PackArgs(Structure):
     _fields_ = (
-        *(("floats", Map), ("signs", Map), ("pixels", Pixels)),
-        *(("octets", Divisor), ("channels", c_uint)),
+        *(("input", Buffer), ("out_bits", Buffer), ("pixels", Pixels)),
+        *(("bytes", Divisor), ("channels", c_uint)),
     )
 
 
-class _Pooling(Structure):
+class _PoolArgs(Structure):
     _fields_ = (
-        *(("input", Map), ("output", Map), ("pixels", Pixels), ("words", Divisor)),
-        *((name, c_int) for name in ("height", "width", "size", "rows", "columns", "before")),
+        *(("input", Buffer), ("output", Buffer), ("pixels", Pixels), ("words", Divisor)),
+        *((name, c_int) for name in ("height", "width", "size", "stride_y", "stride_x", "padding")),
     )
 
 
-def pack_bits(x: Tensor, signs: Tensor) -> Launch:
-    """`x` may have any strides."""
-    octets = Divisor.of(4 * signs.shape[1])
-    job = _Packing(Map.of(x), Map.of(signs), Pixels.of(x), octets, x.shape[1])
-    return _launch("pack_signs", job, 4 * signs.numel(), x.dtype, x.device)
+def pack_bits(x: Tensor, out_bits: Tensor) -> Launch:
+    """Bind the kernel that writes `x >= 0` as packed bits. `x` may have any strides."""
+    buffers = map(Buffer.from_tensor, (x, out_bits))
+    args = _PackArgs(*buffers, Pixels(x), Divisor(4 * out_bits.shape[1]), x.shape[1])
+    return _bind("pack_bits", args, 4 * out_bits.numel(), x.dtype, x.device)
 
 
-def pool_bits(
-    x: Tensor, pooled: Tensor, size: int, stride: tuple[int, int], padding: int
+def pool_bits(x: Tensor, out: Tensor, size: int, stride: tuple[int, int], padding: int) -> Launch:
+    """Bind the kernel that max-pools packed bits. `padding` is the total of both sides."""
+    layout = *map(Buffer.from_tensor, (x, out)), Pixels(out), Divisor(x.shape[1])
+    args = _PoolArgs(*layout, *x.shape[2:], size, *stride, padding // 2)
+    return _bind("pool_bits", args, out.numel(), torch.float16, x.device)
+
+
+def _bind(
+    name: str, args: Structure, threads: int, dtype: torch.dtype, device: torch.device
 ) -> Launch:
-    """`padding` is the total of both sides."""
-    maps = Map.of(x), Map.of(pooled), Pixels.of(pooled), Divisor.of(x.shape[1])
-    job = _Pooling(*maps, *x.shape[2:], size, *stride, padding // 2)
-    return _launch("pool_signs", job, pooled.numel(), torch.float16, x.device)
-
-
-def _launch(
-    name: str, job: Structure, threads: int, dtype: torch.dtype, device: torch.device
-) -> Launch:
-    definitions, grid = {"Float": FLOAT_TYPES[dtype]}, flat_grid(threads)
-    return Launch("CUDA", driver.bind(f"bits.cu:{name}", definitions, device, *grid, job))
+    definitions = {"Float": FLOAT_TYPES[dtype]}
+    call = driver.bind(f"bits.cu:{name}", definitions, device, *make_grid(threads), args)
+    return Launch("CUDA", call)

@@ -1,35 +1,52 @@
-"""What is slow to work out, kept on disk. A damaged or read-only cache only costs time."""
+"""Two caches: cubins and autotuning results on disk, and convolution weights on the device."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
 
 from dusknet.errors import DusknetError
 from dusknet.formats.files import make_folder, write_atomically
+from dusknet.kernels.specs import ConvSpec
 
 _DIGEST_BYTES = 32
+_device_weights: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 
-def cached(recipe: object, suffix: str, make: Callable[[], bytes]) -> bytes:
-    """The `repr` of the recipe must hold everything that the result depends on."""
-    path = _folder() / f"{sha256(repr(recipe).encode()).hexdigest()}{suffix}"
+def load_or_compute(key: object, suffix: str, compute: Callable[[], bytes]) -> bytes:
+    """Cache `compute()` on disk under `repr(key)`. A damaged or read-only cache only costs time."""
+    path = _find_folder() / f"{sha256(repr(key).encode()).hexdigest()}{suffix}"
     with suppress(OSError):
         stored = path.read_bytes()
         if sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    made = make()
+    result = compute()
     with suppress(DusknetError):
         make_folder(path.parent)
         with write_atomically(path) as file:
-            file.write(sha256(made).digest() + made)
-    return made
+            file.write(sha256(result).digest() + result)
+    return result
 
 
-def _folder() -> Path:
+def upload_weights(
+    conv: ConvSpec, device: torch.device, arrange: Callable[..., Tensor], *options: Hashable
+) -> Tensor:
+    """Return `arrange(weight * scale, *options)`. Plans for different batch sizes use one copy."""
+    key = conv, device, arrange, options
+    if (arranged := _device_weights.get(key)) is None:
+        weight, scale = (torch.from_numpy(x).to(device) for x in (conv.weight, conv.scale))
+        arranged = _device_weights[key] = arrange(weight * scale[:, None, None, None], *options)
+    return arranged
+
+
+def _find_folder() -> Path:
     if chosen := os.environ.get("DUSKNET_CACHE"):
         return Path(chosen)
-    # Unlike Path.home, this does not raise for a user who has no home.
+    # Path.home would raise for a user who has no home directory, but expanduser does not.
     home = os.path.expanduser("~")  # noqa: PTH111
     return Path(os.environ.get("XDG_CACHE_HOME") or Path(home, ".cache"), "dusknet")

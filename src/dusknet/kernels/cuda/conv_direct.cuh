@@ -1,153 +1,154 @@
-// What the two convolutions share: a warp's tile of an implicit GEMM, whose rows are pixels and
-// whose columns are filters.
+// The warp tile and the epilogue of conv_direct_mma.cu and conv_direct_wgmma.cu, which run binary
+// convolutions and the fp16 first layer as an implicit GEMM: M is the output pixels, N the filters
+// and K a window's 32-bit words. The input is channels-last with a halo, which pads it with zeros.
 //
-// A dot product may take its terms in any order, so each lane loads whole runs of a window as they
-// lie in memory, and the host stores the weights to match. It also deals out the columns so that a
-// lane ends up with eight neighbouring filters: one byte of signs, or one 16-byte store of halves.
+// A dot product may take its terms in any order, so each lane loads consecutive words straight from
+// global memory, and the host permutes the weights along K to match. The host also permutes N, so
+// that each lane accumulates eight adjacent filters: one byte of packed bits, or 16 bytes of fp16.
 //
-// direct.py defines:
-//   PRODUCT              AND or XOR of signs, or HALVES
-//   SIZE, WORDS, FILTERS the window's side, the 32-bit words to an input pixel, the filters
-//   RUN                  the words that a lane loads at once
-//   ROW_TILES, GROUPS    a warp's share: so many times 16 pixels by so many times 32 filters
-//   WARPS                to a block; they share their filters
-//   RESIDENT             the blocks that a multiprocessor must have registers for
-//   AHEAD                the stages whose operands mma.cu keeps in flight
-//   Float, CURVE, WRITES_FLOATS, ADDS_RESIDUAL, WRITES_SIGNS
+// conv_direct.py defines macros for the fields of its Tile, for the epilogue's steps, and for:
+//   PRODUCT               AND or XOR with a popcount for packed bits, or FP16
+//   Float                 the type of the residual and of the float output
+//   SIZE, WORDS, FILTERS  the kernel size, the words per input pixel, and the number of filters
 #pragma once
 #include "activations.cuh"
 #include "structs.cuh"
 
-enum Product { AND, XOR, HALVES };
+enum Product { AND, XOR, FP16 };
 
 constexpr int ROW_WORDS = SIZE * WORDS, WINDOW_WORDS = SIZE * ROW_WORDS;
-constexpr int STAGE_WORDS = 4 * RUN, STAGES = (WINDOW_WORDS + STAGE_WORDS - 1) / STAGE_WORDS;
-constexpr int ROWS = 2 * ROW_TILES, COLUMN_TILES = 4 * GROUPS;  // that one lane has a part in
-constexpr int BLOCKS_ACROSS = (FILTERS + 32 * GROUPS - 1) / (32 * GROUPS);
-constexpr bool WHOLE_TILES = FILTERS % (32 * GROUPS) == 0;
-constexpr bool COMPARES_INTEGERS = PRODUCT != HALVES && !WRITES_FLOATS && !ADDS_RESIDUAL;
-constexpr bool WAITS_FOR_MEMORY = WINDOW_WORDS < 64;  // rather than for its products
+constexpr int STAGE_WORDS = 4 * LOAD_WORDS, STAGES = (WINDOW_WORDS + STAGE_WORDS - 1) / STAGE_WORDS;
+constexpr int ROWS = 2 * M_TILES, N_TILES = 4 * N_GROUPS;  // A lane's pixels, and its 8-wide tiles.
+constexpr int BLOCKS_N = (FILTERS + 32 * N_GROUPS - 1) / (32 * N_GROUPS);
+constexpr bool WHOLE_TILES = FILTERS % (32 * N_GROUPS) == 0;
+constexpr bool INTEGER_THRESHOLD = PRODUCT != FP16 && !WRITES_FLOATS && !ADDS_RESIDUAL;
+constexpr bool MEMORY_BOUND = WINDOW_WORDS < 64;
 
 template <Product> struct SumOf { using Type = int; };
-template <> struct SumOf<HALVES> { using Type = float; };
+template <> struct SumOf<FP16> { using Type = float; };
 using Sum = SumOf<PRODUCT>::Type;
-using Words = Run<unsigned, RUN>;
+using Words = Vec<unsigned, LOAD_WORDS>;
 
-struct Convolution {
-  Map<const unsigned> windows;  // the top left word of each output pixel's window
-  Map<const Float> residual;    // may be `floats` itself
-  Map<Float> floats;
-  Map<unsigned> signs;
+struct ConvArgs {
+  Buffer<const unsigned> windows;  // The top left word of each output pixel's input window.
+  Buffer<const Float> residual;    // The residual may alias `out`.
+  Buffer<Float> out;
+  Buffer<unsigned> out_bits;
   const Words* weights;
-  const int* kinds;
-  const int* table;  // [kind][filter]: the most misses if COMPARES_INTEGERS, or else the bases
-  const float *gain, *bias;
+  const int* table_offsets;  // For each pixel of an output image, where its row of `table` starts.
+  // `table` has each filter's maximum mismatch count if INTEGER_THRESHOLD, or else its base sum.
+  // Pixels at the image's edge use other rows of it; xnor_tables.py explains why.
+  const int* table;
+  const float *scale, *bias;
   Pixels pixels;
-  unsigned input_row;  // in words
+  unsigned input_row_words;
   float slope;
-  unsigned zero;
+  unsigned zero;  // Always 0. The kernels use it to block harmful compiler optimisations.
 };
 
-// One lane's part in a tile.
-struct Tile {
-  const Convolution& job;
+// One lane's fragment of a warp's output tile: its input addresses, accumulators and epilogue.
+struct Fragment {
+  const ConvArgs& args;
   const unsigned first_pixel, first_group;
   const unsigned lane = threadIdx.x % 32;
   const int first_filter = 32 * first_group + 8 * (lane % 4);
   const unsigned* windows[ROWS];
-  unsigned kinds[ROWS];
-  Sum sums[ROW_TILES][COLUMN_TILES][4] = {};
-  int set_bits[ROW_TILES][4] = {};  // of each window; AND alone needs them
+  unsigned table_offsets[ROWS];
+  Sum sums[M_TILES][N_TILES][4] = {};
+  int popcounts[M_TILES][4] = {};  // The set bits in each input window. Only AND needs them.
 
-  __device__ Tile(const Convolution& job, unsigned first_pixel, unsigned first_group)
-      : job(job), first_pixel(first_pixel), first_group(first_group) {
+  __device__ Fragment(const ConvArgs& args, unsigned first_pixel, unsigned first_group)
+      : args(args), first_pixel(first_pixel), first_group(first_group) {
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
-      windows[row] = job.windows.at(pixel(row));
-      kinds[row] = PRODUCT == HALVES ? 0 : job.kinds[pixel(row).in_image];
+      windows[row] = args.windows.at(pixel(row));
+      table_offsets[row] = PRODUCT == FP16 ? 0 : args.table_offsets[pixel(row).in_image];
 #pragma unroll
-      for (int group = 0; group < GROUPS; group++)
-        if (ADDS_RESIDUAL && WAITS_FOR_MEMORY && real_filters(group))
-          prefetch(job.residual.at(pixel(row)) + first_filter + 32 * group);
+      for (int group = 0; group < N_GROUPS; group++)
+        if (ADDS_RESIDUAL && MEMORY_BOUND && count_filters(group))
+          prefetch(args.residual.at(pixel(row)) + first_filter + 32 * group);
     }
   }
 
-  // Rows past the batch's end repeat its last pixel. They may store it again, which saves a branch,
-  // unless their residual could be the sum already.
-  __device__ unsigned number(int row) const { return first_pixel + 8 * row + lane / 4; }
-  __device__ bool is_real(int row) const { return !ADDS_RESIDUAL || number(row) < job.pixels.count; }
-  __device__ Pixel pixel(int row) const {
-    return job.pixels[min(number(row), job.pixels.count - 1)];
+  // Rows past the end of the batch recompute the last pixel, and store it again to save a branch.
+  // With a residual they must not store, because an in-place residual could be added twice.
+  __device__ unsigned index(int row) const { return first_pixel + 8 * row + lane / 4; }
+  __device__ bool may_store(int row) const {
+    return !ADDS_RESIDUAL || index(row) < args.pixels.count;
   }
-  __device__ int real_filters(int group) const {
+  __device__ Pixel pixel(int row) const {
+    return args.pixels[min(index(row), args.pixels.count - 1)];
+  }
+  __device__ int count_filters(int group) const {
     return WHOLE_TILES ? 8 : min(max(FILTERS - first_filter - 32 * group, 0), 8);
   }
 
-  // Words past the window's end read as 0, as the weights there are.
+  // Loads this lane's input words for one stage of K. Words past the window's end read as 0.
   __device__ Words load(int row, int stage) const {
     auto at = [&](unsigned word) {
-      return windows[row] + (word / ROW_WORDS * job.input_row + word % ROW_WORDS);
+      return windows[row] + (word / ROW_WORDS * args.input_row_words + word % ROW_WORDS);
     };
-    const unsigned first = stage * STAGE_WORDS + lane % 4 * RUN;
-    Words run = {};
-    if constexpr (WORDS % RUN == 0) {
-      if (WINDOW_WORDS % STAGE_WORDS == 0 || first < WINDOW_WORDS) run = *(const Words*)at(first);
+    const unsigned first = stage * STAGE_WORDS + lane % 4 * LOAD_WORDS;
+    Words words = {};
+    if constexpr (WORDS % LOAD_WORDS == 0) {
+      if (WINDOW_WORDS % STAGE_WORDS == 0 || first < WINDOW_WORDS) words = *(const Words*)at(first);
     } else {
 #pragma unroll
-      for (int i = 0; i < RUN; i++)
-        if (first + i < WINDOW_WORDS) run[i] = *at(first + i);
+      for (int i = 0; i < LOAD_WORDS; i++)
+        if (first + i < WINDOW_WORDS) words[i] = *at(first + i);
     }
-    return run;
+    return words;
   }
 
-  // For signs, minus the misses. Under AND that lacks the filter's set bits, which the table has.
-  __device__ Sum score(int row, int group, int filter) const {
+  // Returns the dot product for FP16, and the negated mismatch count for packed bits. With AND the
+  // result is too large by the filter's popcount, which the host has subtracted from `table`.
+  __device__ Sum read_sum(int row, int group, int filter) const {
     Sum sum = sums[row / 2][4 * group + filter / 2][row % 2 * 2 + filter % 2];
-    if constexpr (PRODUCT == AND) return 2 * sum - set_bits[row / 2][row % 2 * 2];
+    if constexpr (PRODUCT == AND) return 2 * sum - popcounts[row / 2][row % 2 * 2];
     return PRODUCT == XOR ? -sum : sum;
   }
 
-  __device__ void finish() const {
-    Float* floats[ROWS];
-    unsigned char* signs[ROWS];
-    // These come first: no load could pass a store that may hit the same buffer.
-    Eight<Float> residuals[ROWS][GROUPS] = {};
+  __device__ void run_epilogue() const {
+    Float* out[ROWS];
+    unsigned char* out_bits[ROWS];
+    // Load all residuals first: the compiler cannot move a load above a store that may alias it.
+    Packed8<Float> residuals[ROWS][N_GROUPS] = {};
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
-      floats[row] = job.floats.at(pixel(row)) + first_filter;
-      signs[row] = (unsigned char*)job.signs.at(pixel(row)) + first_filter / 8;
-      const Float* residual = job.residual.at(pixel(row)) + first_filter;
+      out[row] = args.out.at(pixel(row)) + first_filter;
+      out_bits[row] = (unsigned char*)args.out_bits.at(pixel(row)) + first_filter / 8;
+      const Float* residual = args.residual.at(pixel(row)) + first_filter;
 #pragma unroll
-      for (int group = 0; group < GROUPS; group++)
-        if (ADDS_RESIDUAL && is_real(row) && real_filters(group))
-          residuals[row][group] = *(const Eight<Float>*)(residual + 32 * group);
+      for (int group = 0; group < N_GROUPS; group++)
+        if (ADDS_RESIDUAL && may_store(row) && count_filters(group))
+          residuals[row][group] = *(const Packed8<Float>*)(residual + 32 * group);
     }
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++)
+    for (int group = 0; group < N_GROUPS; group++)
 #pragma unroll
       for (int row = 0; row < ROWS; row++)
-        finish(row, group, residuals[row][group], floats[row], signs[row]);
+        activate_and_store(row, group, residuals[row][group], out[row], out_bits[row]);
   }
 
-  __device__ void finish(int row, int group, const Eight<Float>& residual, Float* floats,
-                         unsigned char* signs) const {
-    const auto gain = constants(job.gain + first_filter + 32 * group);
-    const auto bias = constants(job.bias + first_filter + 32 * group);
-    const auto entries = constants(job.table + (kinds[row] + first_filter) + 32 * group);
-    Run<float, 8> y;
+  __device__ void activate_and_store(int row, int group, const Packed8<Float>& residual, Float* out,
+                                     unsigned char* out_bits) const {
+    const auto scale = load_const8(args.scale + first_filter + 32 * group);
+    const auto bias = load_const8(args.bias + first_filter + 32 * group);
+    const auto entries = load_const8(args.table + (table_offsets[row] + first_filter) + 32 * group);
+    Vec<float, 8> y;
     unsigned negatives = 0;
 #pragma unroll
     for (int i = 7; i >= 0; i--) {
-      const Sum own = score(row, group, i);
-      const float z = gain[i] * (PRODUCT == HALVES ? own : 2 * own + entries[i]) + bias[i];
-      y[i] = activated(z, job.slope) + 0.0f;  // which turns -0, a positive, into 0
+      const Sum sum = read_sum(row, group, i);
+      const float z = scale[i] * (PRODUCT == FP16 ? sum : 2 * sum + entries[i]) + bias[i];
+      y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 clears the sign bit of -0, which is >= 0.
       if (ADDS_RESIDUAL) y[i] += residual[i];
-      const unsigned top = COMPARES_INTEGERS ? (int)own + entries[i] : __float_as_uint(y[i]);
-      negatives = __funnelshift_l(top, negatives, 1);
+      const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(y[i]);
+      negatives = __funnelshift_l(word, negatives, 1);  // Shift the word's sign bit in.
     }
-    if (WRITES_FLOATS && is_real(row) && real_filters(group))
-      *(Eight<Float>*)(floats + 32 * group) = Eight<Float>::of(y);
-    if (WRITES_SIGNS && is_real(row) && (WHOLE_TILES || 32 * (first_group + group) < FILTERS))
-      signs[4 * group] = ~negatives & (1 << real_filters(group)) - 1;
+    if (WRITES_FLOATS && may_store(row) && count_filters(group))
+      *(Packed8<Float>*)(out + 32 * group) = Packed8<Float>::pack(y);
+    if (WRITES_BITS && may_store(row) && (WHOLE_TILES || 32 * (first_group + group) < FILTERS))
+      out_bits[4 * group] = ~negatives & (1 << count_filters(group)) - 1;
   }
 };

@@ -1,4 +1,4 @@
-"""The launcher and the tile shapes of the convolutions that load straight into registers."""
+"""The launcher and tile heuristic of conv_direct.cuh: binary convolution and the first layer."""
 
 from ctypes import Structure, c_float, c_uint, c_void_p
 from typing import NamedTuple
@@ -10,43 +10,46 @@ from torch import Tensor
 from dusknet.kernels.buffers import Launch, include_halo
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.driver import Chip
+from dusknet.kernels.cuda.epilogue import define_epilogue
 from dusknet.kernels.cuda.nvrtc import HOPPER
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Map, Pixels, countable
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, check_int32
 from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
-# In the smallest tiles, of 16 pixels by 32 filters, to a multiprocessor.
-_BUSY, _CROWDED = 8, 40
-_DEEP = 64  # words in a window, from which the products take longer than the epilogue
-_WGMMA_WINDOWS = range(16, 145)  # words: enough to pay, and few enough to stay in registers
-HALVES_TO_A_LOAD = 4
-_FIRST_WITH_AND = 80  # Turing has only XOR, which later chips emulate slowly
+HALVES_TO_A_LOAD = 4  # An input image's pixels are padded to four fp16 channels, one 8-byte load.
+_MEDIUM_WORK, _LARGE_WORK = 8, 40  # Work is counted in tiles of 16 pixels by 32 filters per SM.
+_DEEP_WINDOW = 64  # From this many words per window, the main loop outlasts the epilogue.
+_WGMMA_WINDOWS = range(16, 145)  # wgmma gains nothing below 16 words, and spills above 144.
+_FIRST_WITH_AND = 80  # Turing's 1-bit mma has only XOR, which later GPUs emulate slowly.
+_PRODUCT_NAMES = {"AND": "and", "XOR": "xor", "FP16": "halves"}  # `explain` prints these names.
 
 
 class Tile(NamedTuple):
-    """conv_direct.cuh describes these."""
+    """A block's tile shape. Each field becomes an upper-case macro in the kernel."""
 
-    row_tiles: int
-    groups: int
-    run: int
+    m_tiles: int  # A warp computes 16 * m_tiles pixels.
+    n_groups: (
+        int  # A warp computes 32 * n_groups filters, the same ones as its block's other warps.
+    )
+    load_words: int  # A lane loads this many 32-bit words at once.
     warps: int = 4
-    ahead: int = 1
-    resident: int = 1
+    lookahead: int = 1  # The mma.sync kernel keeps the loads of this many stages in flight.
+    blocks_per_sm: int = 1
     wgmma: bool = False
 
     @property
     def pixels(self) -> int:
-        return 16 * self.row_tiles * self.warps
+        return 16 * self.m_tiles * self.warps
 
     @property
     def filters(self) -> int:
-        return 32 * self.groups
+        return 32 * self.n_groups
 
-    def blocks(self, pixels: int, filters: int, chip: Chip) -> int:
-        """wgmma's blocks stay, and stride over the pixels."""
-        down, across = -(-pixels // self.pixels), -(-filters // self.filters)
-        fitting = max(chip.multiprocessors * self.resident // across, 1)
-        return across * (min(down, fitting) if self.wgmma else down)
+    def count_blocks(self, pixels: int, filters: int, gpu: Chip) -> int:
+        """Return the grid size. The wgmma kernel is persistent, so its grid only fills the GPU."""
+        blocks_m, blocks_n = -(-pixels // self.pixels), -(-filters // self.filters)
+        resident_m = max(gpu.multiprocessors * self.blocks_per_sm // blocks_n, 1)
+        return blocks_n * (min(blocks_m, resident_m) if self.wgmma else blocks_m)
 
 
 class Problem(NamedTuple):
@@ -54,124 +57,114 @@ class Problem(NamedTuple):
     pixels: int
     filters: int
     size: int
-    words: int
-    """To an input pixel."""
-    signs_only: bool
+    pixel_words: int
+    bits_only: bool
     adds_residual: bool
 
 
-def choose_tile(problem: Problem, chip: Chip) -> Tile:
-    """Small problems wait for latency, so they get many warps that each load far ahead."""
-    load = problem.pixels * problem.filters / (16 * 32 * chip.multiprocessors)
-    window, run = problem.size**2 * problem.words, 4 if problem.words % 16 == 0 else 2
-    if load < _BUSY:
-        return Tile(1, 1, run, ahead=4, resident=2)
-    if problem.filters <= 32:
-        return Tile(2 if load < _CROWDED else 4, 1, run, resident=4)
-    if load >= _CROWDED and _suits_wgmma(problem, window, chip):
-        if window > 2 * _DEEP and problem.filters % 256 == 0:
-            return Tile(1, 8, run, warps=8, wgmma=True)
-        if problem.signs_only:
-            return Tile(1, 4, run, warps=12, wgmma=True)
-        if _DEEP <= window <= 2 * _DEEP:
-            return Tile(1, 2, run, resident=4, wgmma=True)
-    if load < _CROWDED or (problem.adds_residual and window < _DEEP):
-        return Tile(1, 2, run, ahead=2, resident=4)
-    return Tile(2, 2, run, ahead=2, resident=3) if window >= _DEEP else Tile(2, 2, run, resident=4)
-
-
-def _suits_wgmma(problem: Problem, window: int, chip: Chip) -> bool:
-    shaped = problem.size > 1 and window in _WGMMA_WINDOWS and problem.filters % 128 == 0
-    return shaped and problem.product == "AND" and chip.capability == HOPPER
-
-
-class _Convolution(Structure):
+class _ConvArgs(Structure):
     _fields_ = (
-        *((name, Map) for name in ("windows", "residual", "floats", "signs")),
-        *((name, c_void_p) for name in ("weights", "kinds", "table", "gain", "bias")),
-        *(("pixels", Pixels), ("input_row", c_uint), ("slope", c_float), ("zero", c_uint)),
+        *((name, Buffer) for name in ("windows", "residual", "out", "out_bits")),
+        *((name, c_void_p) for name in ("weights", "table_offsets", "table", "scale", "bias")),
+        *(("pixels", Pixels), ("input_row_words", c_uint), ("slope", c_float), ("zero", c_uint)),
     )
 
 
 def convolve(
-    filters: ConvSpec,
-    x: Tensor,
-    residual: Tensor | None,
-    floats: Tensor | None,
-    signs: Tensor | None,
+    conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> Launch:
-    """Write either output, or both. Float filters take a map of halves."""
-    output = signs if floats is None else floats
+    """Bind a convolution that writes `out`, `out_bits` or both. `x` is packed bits or fp16."""
+    output = out_bits if out is None else out
     assert output is not None
-    chip, pixels = driver.chip(x.device), Pixels.of(output)
-    product = "AND" if chip.capability >= _FIRST_WITH_AND else "XOR"
-    product = product if filters.binary else "HALVES"
+    gpu, pixels = driver.chip(x.device), Pixels(output)
+    binary_product = "AND" if gpu.capability >= _FIRST_WITH_AND else "XOR"
+    product = binary_product if conv.binary else "FP16"
     image, _, row, words = (stride * x.element_size() // 4 for stride in x.stride())
-    corner = include_halo(x, filters.padding).data_ptr()
-    windows = Map(corner, countable(image), 1, row * filters.stride[0], words * filters.stride[1])
-    signs_only = filters.binary and floats is None and residual is None
-    adds = residual is not None
-    problem = Problem(product, pixels.count, filters.count, filters.size, words, signs_only, adds)
-    tile = choose_tile(problem, chip)
+    corner = include_halo(x, conv.padding).data_ptr()
+    windows = Buffer(corner, check_int32(image), 1, row * conv.stride[0], words * conv.stride[1])
+    adds_residual = residual is not None
+    bits_only = conv.binary and out is None and not adds_residual
+    problem = Problem(product, pixels.count, conv.count, conv.size, words, bits_only, adds_residual)
+    tile = choose_tile(problem, gpu)
 
-    arrays = _dealt(filters, tile), *_tables(filters, problem, tile, *x.shape[2:])
-    constants = [torch.from_numpy(array).to(x.device) for array in arrays]
-    job = _Convolution(
-        windows,
-        *map(Map.of, (residual, floats, signs)),
-        *(constant.data_ptr() for constant in constants),
-        *(pixels, row, filters.slope),
-    )
-    floating = floats if residual is None else residual
+    weights = _permute_weights(conv, tile)
+    tables = _make_tables(conv, problem, tile, *x.shape[2:])
+    constants = [torch.from_numpy(array).to(x.device) for array in (weights, *tables)]
+    buffers = map(Buffer.from_tensor, (residual, out, out_bits))
+    addresses = (constant.data_ptr() for constant in constants)
+    args = _ConvArgs(windows, *buffers, *addresses, pixels, row, conv.slope)
+    floats = out if residual is None else residual
     definitions: dict[str, int | str] = {
         "PRODUCT": product,
-        "SIZE": filters.size,
+        "SIZE": conv.size,
         "WORDS": words,
-        "FILTERS": filters.count,
+        "FILTERS": conv.count,
         **{name.upper(): int(value) for name, value in tile._asdict().items()},
-        "Float": "float" if floating is None else FLOAT_TYPES[floating.dtype],
-        "CURVE": filters.activation or "none",
-        "WRITES_FLOATS": int(floats is not None),
-        "ADDS_RESIDUAL": int(adds),
-        "WRITES_SIGNS": int(signs is not None),
+        "Float": "float" if floats is None else FLOAT_TYPES[floats.dtype],
+        **define_epilogue(conv.activation, residual, out, out_bits),
     }
-    instruction, shared_bytes = ("wgmma", arrays[0][0].nbytes) if tile.wgmma else ("mma", 0)
-    grid = tile.blocks(pixels.count, filters.count, chip), 32 * tile.warps
-    call = driver.bind(
-        f"{instruction}.cu:convolve", definitions, x.device, *grid, job, shared_bytes
-    )
-    name = f"CUDA {instruction} {product.lower()}, {tile.pixels}x{tile.filters} tiles"
+    instruction, shared_bytes = ("wgmma", weights[0].nbytes) if tile.wgmma else ("mma", 0)
+    kernel = f"conv_direct_{instruction}.cu:convolve"
+    grid = tile.count_blocks(pixels.count, conv.count, gpu), 32 * tile.warps
+    call = driver.bind(kernel, definitions, x.device, *grid, args, shared_bytes)
+    name = f"CUDA {instruction} {_PRODUCT_NAMES[product]}, {tile.pixels}x{tile.filters} tiles"
     return Launch(name, call, constants)
 
 
-def _tables(
-    filters: ConvSpec, problem: Problem, tile: Tile, height: int, width: int
+def choose_tile(problem: Problem, gpu: Chip) -> Tile:
+    """Pick a tile shape. Small problems are latency-bound, so they get many warps and lookahead."""
+    work = problem.pixels * problem.filters / (16 * 32 * gpu.multiprocessors)
+    window = problem.size**2 * problem.pixel_words
+    load_words = 4 if problem.pixel_words % 16 == 0 else 2
+    if work < _MEDIUM_WORK:
+        return Tile(1, 1, load_words, lookahead=4, blocks_per_sm=2)
+    if problem.filters <= 32:
+        return Tile(2 if work < _LARGE_WORK else 4, 1, load_words, blocks_per_sm=4)
+    if work >= _LARGE_WORK and _suits_wgmma(problem, window, gpu):
+        if window > 2 * _DEEP_WINDOW and problem.filters % 256 == 0:
+            return Tile(1, 8, load_words, warps=8, wgmma=True)
+        if problem.bits_only:
+            return Tile(1, 4, load_words, warps=12, wgmma=True)
+        if _DEEP_WINDOW <= window <= 2 * _DEEP_WINDOW:
+            return Tile(1, 2, load_words, blocks_per_sm=4, wgmma=True)
+    if work < _LARGE_WORK or (problem.adds_residual and window < _DEEP_WINDOW):
+        return Tile(1, 2, load_words, lookahead=2, blocks_per_sm=4)
+    if window >= _DEEP_WINDOW:
+        return Tile(2, 2, load_words, lookahead=2, blocks_per_sm=3)
+    return Tile(2, 2, load_words, blocks_per_sm=4)
+
+
+def _suits_wgmma(problem: Problem, window: int, gpu: Chip) -> bool:
+    shape_suits = problem.size > 1 and window in _WGMMA_WINDOWS and problem.filters % 128 == 0
+    return shape_suits and problem.product == "AND" and gpu.capability == HOPPER
+
+
+def _make_tables(
+    conv: ConvSpec, problem: Problem, tile: Tile, height: int, width: int
 ) -> tuple[Ints, Ints, Floats, Floats]:
-    """The kinds as offsets into the table, the table, the gains and the biases."""
-    kinds, table = (tabulate_max_mismatches if problem.signs_only else tabulate_base_sums)(
-        filters, height, width
-    )
+    """Return the kernel's `table_offsets`, `table`, `scale` and `bias`, padded to whole tiles."""
+    tabulate = tabulate_max_mismatches if problem.bits_only else tabulate_base_sums
+    table_rows, table = tabulate(conv, height, width)
     if problem.product == "AND":
-        set_bits = np.count_nonzero(filters.weight.reshape(filters.count, -1), axis=1)
-        table = table - (set_bits if problem.signs_only else 2 * set_bits).astype(np.int32)
-    table, gain, bias = (pad_filters(x, tile.filters) for x in (table, filters.scale, filters.bias))
-    return kinds * table.shape[1], table, gain, bias
+        popcounts = np.count_nonzero(conv.weight.reshape(conv.count, -1), axis=1)
+        table = table - (popcounts if problem.bits_only else 2 * popcounts).astype(np.int32)
+    table, scale, bias = (pad_filters(x, tile.filters) for x in (table, conv.scale, conv.bias))
+    return table_rows * table.shape[1], table, scale, bias
 
 
-def _dealt(filters: ConvSpec, tile: Tile) -> Ints:
-    """The weights in the order that the tile's kernel describes."""
-    if filters.binary:
-        words = filters.words()
+def _permute_weights(conv: ConvSpec, tile: Tile) -> Ints:
+    """Return the weights as 32-bit words, in the layout that the tile's kernel loads."""
+    if conv.binary:
+        words = conv.words()
     else:
-        spare = -filters.weight.shape[-1] % HALVES_TO_A_LOAD
-        halves = np.pad(filters.weight, [(0, 0)] * 3 + [(0, spare)]).astype(np.float16, order="C")
-        words = halves.reshape(filters.count, -1).view(np.int32)
-    words = np.pad(
-        pad_filters(words.T, tile.filters).T, [(0, 0), (0, -words.shape[1] % (4 * tile.run))]
-    )
-    # Filter 8a + 2b + c of block k's group g is column 2a + c of that group's tile b.
-    # Word 2u + h of the run that lane t loads in stage s is word t of half h of step u.
-    stages, steps = words.shape[1] // (4 * tile.run), tile.run // 2
-    named = words.reshape(-1, tile.groups, 4, 4, 2, stages, 4, steps, 2)
+        extra = -conv.weight.shape[-1] % HALVES_TO_A_LOAD
+        fp16 = np.pad(conv.weight, [(0, 0)] * 3 + [(0, extra)]).astype(np.float16, order="C")
+        words = fp16.reshape(conv.count, -1).view(np.int32)
+    stage_words = 4 * tile.load_words
+    words = np.pad(words, [(0, -conv.count % tile.filters), (0, -words.shape[1] % stage_words)])
+    # Along N: in group g of block k, filter 8a + 2b + c becomes column 2a + c of 8-wide tile b.
+    # Along K: in stage s, word 2u + h of lane t's load becomes word 4h + t of mma step u.
+    stages, steps = words.shape[1] // stage_words, tile.load_words // 2
+    split = words.reshape(-1, tile.n_groups, 4, 4, 2, stages, 4, steps, 2)
     order = "ksugbhact" if tile.wgmma else "kgsbactuh"
-    return np.ascontiguousarray(np.einsum(f"kgabcstuh->{order}", named))
+    return np.ascontiguousarray(np.einsum(f"kgabcstuh->{order}", split))

@@ -1,179 +1,181 @@
-// Float convolution on Hopper: an implicit GEMM whose rows are pixels and whose columns are filters.
+// fp16 and bf16 convolution on Hopper, as a persistent, warp-specialised implicit GEMM: M is the
+// output pixels, N the filters, and K the kernel taps times the channels of a channels-last input.
 //
-// One thread has the copy engine gather windows and weights into a ring of stages. Teams of
-// warpgroups take the block's tiles in turn, so that one multiplies while the others finish.
-// The weights lie as [tap][channels / DEPTH][filter tile], with their columns dealt out so that a
-// lane ends up with eight neighbouring filters.
+// One producer thread issues TMA loads into a ring of STAGES shared-memory stages: swizzled im2col
+// loads for the input, and bulk copies for the weights. Consumers, each of one or more warpgroups,
+// take the block's tiles in turn (ping-pong), so that one consumer's wgmma main loop overlaps the
+// others' epilogues. Programmatic dependent launch overlaps the prologue with the previous kernel.
 //
-// pipeline.py defines:
-//   ROW_TILES, GROUPS   a warpgroup's share: so many times 64 pixels by so many times 32 filters
-//   TEAM, TEAMS         the warpgroups that share a tile's filters, and the teams to a block
-//   DEPTH, STAGES       the channels in a stage, and the stages in the ring
-//   RESIDENT            the blocks that a multiprocessor must have registers for
-//   REGISTERS           what each multiplying thread takes over from the loader, or 0
+// The weight layout is [tap][channel / TILE_K][filter tile], unswizzled, with N permuted so that
+// each lane accumulates eight adjacent filters. Tile in conv_tma.py defines the macros.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
-constexpr int PIXELS = 64 * ROW_TILES * TEAM, FILTERS = 32 * GROUPS, WORKERS = 128 * TEAM * TEAMS;
+constexpr int TILE_M = 64 * M_TILES * WARPGROUPS, TILE_N = 32 * N_GROUPS;
+constexpr int CONSUMER_THREADS = 128 * WARPGROUPS * CONSUMERS;
+constexpr int PRODUCER_THREADS = REGISTERS ? 128 : 32;  // setmaxnreg needs a whole warpgroup.
 
-struct Convolution {
-  Windows windows;
-  Ending ending;
+struct ConvArgs {
+  TensorMap input;
+  Epilogue epilogue;
   const Float* weights;
-  Divisor across;  // tiles
+  Divisor tiles_n;
   unsigned tiles;
-  int channels, size, row_stride, column_stride, padding;
+  int channels, size, stride_y, stride_x, padding;
 
-  __device__ int steps() const { return size * size * ((channels + DEPTH - 1) / DEPTH); }
-  __device__ unsigned first_pixel(unsigned tile) const { return across.into(tile) * PIXELS; }
+  __device__ int k_steps() const { return size * size * ((channels + TILE_K - 1) / TILE_K); }
+  __device__ unsigned first_pixel(unsigned tile) const { return tiles_n.divide(tile) * TILE_M; }
   __device__ unsigned first_filter(unsigned tile) const {
-    return (tile - across.into(tile) * across.value) * FILTERS;
+    return (tile - tiles_n.divide(tile) * tiles_n.value) * TILE_N;
   }
 };
 
 struct Shared {
   struct Stage {
-    Float rows[PIXELS * DEPTH], columns[FILTERS * DEPTH];
+    Float a[TILE_M * TILE_K], b[TILE_N * TILE_K];
   } stages[STAGES];
-  Barrier full[STAGES], empty[STAGES], turns[TEAMS];
+  Barrier full[STAGES], empty[STAGES], turns[CONSUMERS];
 };
 
-// A place in the ring, and the parity of the lap.
-struct Cursor {
-  unsigned slot, lap;
-  __device__ static Cursor at(unsigned step) { return {step % STAGES, step / STAGES % 2}; }
+// A position in the ring of stages, with the phase parity that the stage's barriers have there.
+struct PipelineState {
+  unsigned stage, phase;
+  __device__ static PipelineState at(unsigned step) { return {step % STAGES, step / STAGES % 2}; }
   __device__ void advance() {
-    if (++slot == STAGES) slot = 0, lap ^= 1;
+    if (++stage == STAGES) stage = 0, phase ^= 1;
   }
 };
 
-__device__ inline void load_tiles(const Convolution& job, Shared& shared) {
-  Cursor next = {};
-  for (unsigned tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
-    const Pixel first = job.ending.pixels[job.first_pixel(tile)];
-    const int top = first.row * job.row_stride - job.padding;
-    const int left = first.column * job.column_stride - job.padding;
-    const Float* weights = job.weights + job.first_filter(tile) * DEPTH;
-    int down = 0, across = 0, channel = 0;
-    for (int step = job.steps(); step > 0; step--, next.advance()) {
-      auto& stage = shared.stages[next.slot];
-      Barrier& full = shared.full[next.slot];
-      shared.empty[next.slot].await(next.lap ^ 1);
-      full.announce(sizeof stage);
-      job.windows.copy(stage.rows, full, first.image, top, left, channel, down, across);
-      copy_bytes(stage.columns, full, weights, sizeof stage.columns);
-      weights += job.across.value * FILTERS * DEPTH;
-      if ((channel += DEPTH) >= job.channels) channel = 0, across++;
-      if (across == job.size) across = 0, down++;
+__device__ inline void run_producer(const ConvArgs& args, Shared& shared) {
+  PipelineState next = {};
+  for (unsigned tile = blockIdx.x; tile < args.tiles; tile += gridDim.x) {
+    const Pixel first = args.epilogue.pixels[args.first_pixel(tile)];
+    const int top = first.row * args.stride_y - args.padding;
+    const int left = first.column * args.stride_x - args.padding;
+    const Float* weights = args.weights + args.first_filter(tile) * TILE_K;
+    int ky = 0, kx = 0, channel = 0;
+    for (int step = args.k_steps(); step > 0; step--, next.advance()) {
+      auto& stage = shared.stages[next.stage];
+      Barrier& full = shared.full[next.stage];
+      shared.empty[next.stage].wait(next.phase ^ 1);
+      full.arrive_expect_tx(sizeof stage);
+      args.input.load_im2col(stage.a, full, first.image, top, left, channel, ky, kx);
+      load_bulk(stage.b, full, weights, sizeof stage.b);
+      weights += args.tiles_n.value * TILE_N * TILE_K;
+      if ((channel += TILE_K) >= args.channels) channel = 0, kx++;
+      if (kx == args.size) kx = 0, ky++;
     }
   }
 }
 
-// One lane's part in a tile.
-struct Tile {
-  const Ending& ending;
+// One lane's fragment of an output tile: its accumulators and its residuals.
+struct Fragment {
+  const Epilogue& epilogue;
   const unsigned first_pixel, first_filter;
-  float sums[ROW_TILES][16 * GROUPS];
-  Eight<Float> shortcuts[2 * ROW_TILES][GROUPS];
+  float sums[M_TILES][16 * N_GROUPS];
+  Packed8<Float> residuals[2 * M_TILES][N_GROUPS];
 
-  __device__ unsigned number(int row) const { return first_pixel + row / 2 * 64 + row % 2 * 8; }
+  __device__ unsigned index(int row) const { return first_pixel + row / 2 * 64 + row % 2 * 8; }
   __device__ float& sum(int row, int group, int filter) {
     return sums[row / 2][16 * group + filter / 2 * 4 + row % 2 * 2 + filter % 2];
   }
 
-  // All that the ending reads is fetched now, and arrives during the products.
-  __device__ void start() {
+  // Sets the accumulators to the bias, and starts the residual loads, which the main loop hides.
+  __device__ void init() {
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-      const auto bias = constants(ending.bias + first_filter + 32 * group);
+    for (int group = 0; group < N_GROUPS; group++) {
+      const auto bias = load_const8(epilogue.bias + first_filter + 32 * group);
 #pragma unroll
-      for (int row = 0; row < 2 * ROW_TILES; row++) {
+      for (int row = 0; row < 2 * M_TILES; row++) {
 #pragma unroll
         for (int i = 0; i < 8; i++) sum(row, group, i) = bias[i];
-        const Pixel pixel = ending.pixels[min(number(row), ending.pixels.count - 1)];
-        shortcuts[row][group] = ending.shortcut(pixel, first_filter + 32 * group);
+        const Pixel pixel = epilogue.pixels[min(index(row), epilogue.pixels.count - 1)];
+        residuals[row][group] = epilogue.load_residual(pixel, first_filter + 32 * group);
       }
     }
   }
 
-  __device__ void finish() {
+  __device__ void run_epilogue() {
 #pragma unroll
-    for (int row = 0; row < 2 * ROW_TILES; row++) {
-      if (number(row) >= ending.pixels.count) return;
-      const Pixel pixel = ending.pixels[number(row)];
+    for (int row = 0; row < 2 * M_TILES; row++) {
+      if (index(row) >= epilogue.pixels.count) return;
+      const Pixel pixel = epilogue.pixels[index(row)];
 #pragma unroll
-      for (int group = 0; group < GROUPS; group++) {
-        Run<float, 8> z;
+      for (int group = 0; group < N_GROUPS; group++) {
+        Vec<float, 8> z;
 #pragma unroll
         for (int i = 0; i < 8; i++) z[i] = sum(row, group, i);
-        ending.store(pixel, first_filter + 32 * group, z, shortcuts[row][group]);
+        epilogue.activate_and_store(pixel, first_filter + 32 * group, z, residuals[row][group]);
       }
     }
   }
 };
 
-__device__ inline void multiply_tiles(const Convolution& job, Shared& shared, unsigned warpgroup) {
-  const unsigned team = warpgroup / TEAM, first_row = warpgroup % TEAM * 64 * ROW_TILES;
+__device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsigned warpgroup) {
+  const unsigned consumer = warpgroup / WARPGROUPS;
+  const unsigned first_row = warpgroup % WARPGROUPS * 64 * M_TILES;
   const unsigned lane = threadIdx.x % 32, row = first_row + threadIdx.x % 128 / 32 * 16 + lane / 4;
-  const int steps = job.steps();
-  for (unsigned turn = team, number; (number = blockIdx.x + turn * gridDim.x) < job.tiles;
-       turn += TEAMS) {
-    Tile tile{job.ending, job.first_pixel(number) + row, job.first_filter(number) + lane % 4 * 8};
-    tile.start();
-    // Without turns, a team could take an earlier lap's stage for its own.
-    if (TEAMS > 1 && turn > 0) shared.turns[team].await((turn - 1) / TEAMS % 2);
+  const int steps = args.k_steps();
+  for (unsigned turn = consumer, tile; (tile = blockIdx.x + turn * gridDim.x) < args.tiles;
+       turn += CONSUMERS) {
+    Fragment fragment{args.epilogue, args.first_pixel(tile) + row,
+                      args.first_filter(tile) + lane % 4 * 8};
+    fragment.init();
+    // Consumers enter the main loop in order. A phase is only one bit, so a consumer that ran ahead
+    // could mistake a stage that was filled for an earlier tile for one of its own.
+    if (CONSUMERS > 1 && turn > 0) shared.turns[consumer].wait((turn - 1) / CONSUMERS % 2);
 
-    Cursor next = Cursor::at(turn * steps);
+    PipelineState next = PipelineState::at(turn * steps);
     unsigned in_use = 0;
-    pin(tile.sums);
+    fence_registers(fragment.sums);
     for (int step = 0; step < steps; step++, next.advance()) {
-      const auto& stage = shared.stages[next.slot];
-      shared.full[next.slot].await(next.lap);
-      open_products();
+      const auto& stage = shared.stages[next.stage];
+      shared.full[next.stage].wait(next.phase);
+      wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < ROW_TILES; i++)
-        start_product<DEPTH>(tile.sums[i], stage.rows + (first_row + 64 * i) * DEPTH, stage.columns);
-      close_products();
-      await_products<1>();
+      for (int m = 0; m < M_TILES; m++)
+        wgmma_async<TILE_K>(fragment.sums[m], stage.a + (first_row + 64 * m) * TILE_K, stage.b);
+      wgmma_commit();
+      wgmma_wait<1>();
       if (step > 0 && lane == 0) shared.empty[in_use].arrive();
-      in_use = next.slot;
+      in_use = next.stage;
     }
-    if (TEAMS > 1 && lane == 0) shared.turns[(team + 1) % TEAMS].arrive();
-    await_products<0>();
-    pin(tile.sums);
+    if (CONSUMERS > 1 && lane == 0) shared.turns[(consumer + 1) % CONSUMERS].arrive();
+    wgmma_wait<0>();
+    fence_registers(fragment.sums);
     if (lane == 0) shared.empty[in_use].arrive();
-    tile.finish();
+    fragment.run_epilogue();
   }
 }
 
-// A small batch finds its weights in DRAM. They are fetched while the layer before still runs.
-__device__ inline void prefetch_weights(const Convolution& job) {
-  const unsigned count = job.steps() * job.across.value * FILTERS * DEPTH, LINE = 64;
-  for (unsigned i = (blockIdx.x * WORKERS + threadIdx.x) * LINE; i < count;
-       i += gridDim.x * WORKERS * LINE)
-    prefetch(job.weights + i);
+// Prefetches the weights from DRAM into L2 during the previous layer, to speed up small batches.
+__device__ inline void prefetch_weights(const ConvArgs& args) {
+  const unsigned count = args.k_steps() * args.tiles_n.value * TILE_N * TILE_K, LINE = 64;
+  for (unsigned i = (blockIdx.x * CONSUMER_THREADS + threadIdx.x) * LINE; i < count;
+       i += gridDim.x * CONSUMER_THREADS * LINE)
+    prefetch(args.weights + i);
 }
 
-extern "C" __global__ void __launch_bounds__(WORKERS + (REGISTERS ? 128 : 32), RESIDENT)
-    convolve(const __grid_constant__ Convolution job) {
-  Shared& shared = *(Shared*)shared_memory();
-  let_next_kernel_start();
+extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, BLOCKS_PER_SM)
+    convolve(const __grid_constant__ ConvArgs args) {
+  Shared& shared = *(Shared*)get_shared_memory();
+  launch_dependents();
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].prepare(1);
-    shared.empty[threadIdx.x].prepare(4 * TEAM);
+    shared.full[threadIdx.x].init(1);
+    shared.empty[threadIdx.x].init(4 * WARPGROUPS);
   }
-  if (threadIdx.x < TEAMS) shared.turns[threadIdx.x].prepare(4 * TEAM);
-  if (threadIdx.x == WORKERS) job.windows.prefetch();
-  share_with_tensor_cores();
+  if (threadIdx.x < CONSUMERS) shared.turns[threadIdx.x].init(4 * WARPGROUPS);
+  if (threadIdx.x == CONSUMER_THREADS) args.input.prefetch();
+  sync_with_async_proxy();
 
-  if (const unsigned warp = own_warp(); warp >= WORKERS / 32) {
-    if constexpr (REGISTERS) give_up_registers<40>();
-    await_earlier_kernels();
-    if (warp == WORKERS / 32 && is_elected()) load_tiles(job, shared);
+  if (const unsigned warp = get_warp_index(); warp >= CONSUMER_THREADS / 32) {
+    if constexpr (REGISTERS) decrease_registers<40>();
+    wait_for_previous_kernels();
+    if (warp == CONSUMER_THREADS / 32 && elect_one()) run_producer(args, shared);
   } else {
-    if constexpr (REGISTERS) take_registers<REGISTERS>();
-    prefetch_weights(job);
-    await_earlier_kernels();
-    multiply_tiles(job, shared, warp / 4);
+    if constexpr (REGISTERS) increase_registers<REGISTERS>();
+    prefetch_weights(args);
+    wait_for_previous_kernels();
+    run_consumer(args, shared, warp / 4);
   }
 }

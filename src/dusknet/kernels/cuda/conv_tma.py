@@ -1,4 +1,4 @@
-"""The launcher and the tile shapes of conv_tma.cu, Hopper's float convolution."""
+"""The launcher and the tile shapes of conv_tma.cu, the fp16 and bf16 convolution for Hopper."""
 
 import math
 from ctypes import Structure, c_int, c_ubyte, c_uint, c_void_p
@@ -10,43 +10,45 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.driver import Chip
-from dusknet.kernels.cuda.epilogue import Epilogue, EpilogueStruct
+from dusknet.kernels.cuda.cache import upload_weights
+from dusknet.kernels.cuda.epilogue import Epilogue, EpilogueArgs
 from dusknet.kernels.cuda.nvrtc import HOPPER, Definitions
 from dusknet.kernels.cuda.structs import Divisor
-from dusknet.kernels.cuda.weights import laid_out
 from dusknet.kernels.specs import ConvSpec
 
-_SHARED_BYTES, _REGISTERS = 228 << 10, 64 << 10  # of a multiprocessor
-_RESERVED_BYTES, _BARRIER_BYTES, _MOST_STAGES = 1024, 512, 24  # for each block
-_LOADER_REGISTERS = 40
-_LONGEST_STRIDE, _WIDEST_WINDOW = 8, 128  # that the copy engine takes
-_PRODUCTS, _LOADS, _ENDINGS = 2048, 32, 8  # to a cycle; the last by one warpgroup
-_TIMED = 4
-_Windows = c_ubyte * driver.WINDOWS_BYTES
+_SM_SHARED_BYTES, _SM_REGISTERS = 228 << 10, 64 << 10
+_RESERVED_BYTES, _BARRIER_BYTES = 1024, 512  # CUDA and the mbarriers take this much per block.
+_MAX_STAGES = 24
+_PRODUCER_REGISTERS = 40
+_TMA_MAX_STRIDE, _TMA_MAX_OFFSET = 8, 128
+# The cost model assumes that in one cycle an SM does this many multiply-adds and loads this many
+# values, and that a warpgroup's epilogue finishes this many outputs.
+_MMA_RATE, _LOAD_RATE, _EPILOGUE_RATE = 2048, 32, 8
+_TILES_TO_TIME = 4
+_TensorMap = c_ubyte * driver.TENSOR_MAP_BYTES
 
 
 class Tile(NamedTuple):
-    """conv_tma.cu describes these."""
+    """A block's tile shape. Each field becomes an upper-case macro in the kernel."""
 
-    row_tiles: int
-    groups: int
-    team: int
-    teams: int
-    resident: int = 1
-    depth: int = 64
+    m_tiles: int  # A warpgroup computes 64 * m_tiles pixels.
+    n_groups: int  # A warpgroup computes 32 * n_groups filters.
+    warpgroups: int  # A consumer has this many warpgroups, which split its tile along M.
+    consumers: int  # A block has this many consumers, each working on a tile of its own.
+    blocks_per_sm: int = 1
+    tile_k: int = 64  # A pipeline stage holds this many channels.
 
     @property
     def pixels(self) -> int:
-        return 64 * self.row_tiles * self.team
+        return 64 * self.m_tiles * self.warpgroups
 
     @property
     def filters(self) -> int:
-        return 32 * self.groups
+        return 32 * self.n_groups
 
     @property
     def threads(self) -> int:
-        return 128 * self.team * self.teams + (128 if self._trades_registers else 32)
+        return 128 * self.warpgroups * self.consumers + (128 if self._uses_setmaxnreg else 32)
 
     @property
     def shared_bytes(self) -> int:
@@ -54,99 +56,95 @@ class Tile(NamedTuple):
 
     @property
     def definitions(self) -> dict[str, int | str]:
-        workers = self.threads - 128
-        pool = _REGISTERS // self.threads // 8 * 8 * self.threads - 128 * _LOADER_REGISTERS
-        registers = pool // workers // 8 * 8 if self._trades_registers else 0
+        """The kernel's macros. REGISTERS is a consumer thread's limit, or 0 without setmaxnreg."""
+        pool = _SM_REGISTERS // self.threads // 8 * 8 * self.threads - 128 * _PRODUCER_REGISTERS
+        registers = pool // (self.threads - 128) // 8 * 8 if self._uses_setmaxnreg else 0
         values = self._asdict() | {"stages": self._stages, "registers": registers}
         return {name.upper(): value for name, value in values.items()}
 
-    def covering(self, pixels: int, filters: int) -> tuple[int, int]:
-        """The tiles down and across."""
+    def count_tiles(self, pixels: int, filters: int) -> tuple[int, int]:
+        """Return the number of tiles along M and along N."""
         return -(-pixels // self.pixels), -(-filters // self.filters)
 
-    def __str__(self) -> str:
-        return f"{self.pixels}x{self.filters} tiles"
-
     @property
-    def _trades_registers(self) -> bool:
-        return self.resident == 1 and self.team * self.teams > 1
+    def _uses_setmaxnreg(self) -> bool:
+        return self.blocks_per_sm == 1 and self.warpgroups * self.consumers > 1
 
     @property
     def _stage_bytes(self) -> int:
-        return 2 * self.depth * (self.pixels + self.filters)
+        return 2 * self.tile_k * (self.pixels + self.filters)
 
     @property
     def _stages(self) -> int:
-        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES - _BARRIER_BYTES
-        return min(room // self._stage_bytes, _MOST_STAGES)
+        available = _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - _BARRIER_BYTES
+        return min(available // self._stage_bytes, _MAX_STAGES)
 
 
-# Of 24 that were swept over YOLO layers on an H100, these come within 1 % of the best of all.
+# On YOLO's layers on an H100, these tile shapes come within 1 % of the best of a sweep over 24.
 _TILES = [
-    *(Tile(1, 1, 1, 1, resident=2), Tile(2, 1, 2, 2)),
-    *(Tile(1, 2, 1, 2, resident=2), Tile(1, 2, 1, 1), Tile(2, 2, 1, 3), Tile(2, 2, 2, 2)),
+    *(Tile(1, 1, 1, 1, blocks_per_sm=2), Tile(2, 1, 2, 2)),
+    *(Tile(1, 2, 1, 2, blocks_per_sm=2), Tile(1, 2, 1, 1), Tile(2, 2, 1, 3), Tile(2, 2, 2, 2)),
     *(Tile(1, 4, 1, 3), Tile(1, 4, 3, 1), Tile(2, 4, 1, 2)),
     *(Tile(1, 8, 2, 1), Tile(1, 8, 1, 2)),
 ]
 
 
-def promising_tiles(filters: ConvSpec, pixels: int, chip: Chip) -> list[Tile]:
-    """The few that are worth timing."""
-    reach = max(filters.size, filters.padding)
-    if chip.capability != HOPPER or max(filters.stride) > _LONGEST_STRIDE or reach > _WIDEST_WINDOW:
+class _ConvArgs(Structure):
+    _fields_ = (
+        *(("input", _TensorMap), ("epilogue", EpilogueArgs), ("weights", c_void_p)),
+        *(("tiles_n", Divisor), ("tiles", c_uint)),
+        *((name, c_int) for name in ("channels", "size", "stride_y", "stride_x", "padding")),
+        ("tail", c_ubyte * 64),  # The C++ struct is padded to a multiple of 64 bytes.
+    )
+
+
+def shortlist_tiles(conv: ConvSpec, pixels: int, gpu: driver.Chip) -> list[Tile]:
+    """Return the tiles that a cost model ranks fastest, or none if TMA cannot run the layer."""
+    offset = max(conv.size, conv.padding)
+    if gpu.capability != HOPPER or max(conv.stride) > _TMA_MAX_STRIDE or offset > _TMA_MAX_OFFSET:
         return []
 
-    def estimated_cycles(tile: Tile) -> float:
-        waves = -(-math.prod(tile.covering(pixels, filters.count)) // chip.multiprocessors)
-        outputs, loaded = tile.pixels * tile.filters, tile.pixels + tile.filters
-        products = filters.weight[0].size * max(outputs / _PRODUCTS, loaded / _LOADS)
-        ending, overlapping = outputs / tile.team / _ENDINGS, tile.teams * tile.resident
-        if overlapping == 1:
-            return waves * (products + ending)
-        return waves * max(products, ending / overlapping) + ending
+    def estimate_cycles(tile: Tile) -> float:
+        waves = -(-math.prod(tile.count_tiles(pixels, conv.count)) // gpu.multiprocessors)
+        outputs, loads = tile.pixels * tile.filters, tile.pixels + tile.filters
+        main_loop = conv.weight[0].size * max(outputs / _MMA_RATE, loads / _LOAD_RATE)
+        epilogue = outputs / tile.warpgroups / _EPILOGUE_RATE
+        concurrent = tile.consumers * tile.blocks_per_sm
+        if concurrent == 1:
+            return waves * (main_loop + epilogue)
+        return waves * max(main_loop, epilogue / concurrent) + epilogue
 
-    channels = filters.weight.shape[-1]
-    depth = 16 if channels <= 16 else 32 if -channels % 64 >= 32 else 64
-    fitting = (tile for tile in _TILES if tile.filters < 2 * max(filters.count, 32))
-    return [tile._replace(depth=depth) for tile in sorted(fitting, key=estimated_cycles)[:_TIMED]]
+    channels = conv.weight.shape[-1]
+    tile_k = 16 if channels <= 16 else 32 if -channels % 64 >= 32 else 64
+    narrow_enough = (tile for tile in _TILES if tile.filters < 2 * max(conv.count, 32))
+    ranked = sorted(narrow_enough, key=estimate_cycles)
+    return [tile._replace(tile_k=tile_k) for tile in ranked[:_TILES_TO_TIME]]
 
 
-class _Convolution(Structure):
-    _fields_ = (
-        *(("windows", _Windows), ("ending", EpilogueStruct), ("weights", c_void_p)),
-        *(("across", Divisor), ("tiles", c_uint)),
-        *((name, c_int) for name in ("channels", "size", "rows", "columns", "padding")),
-        ("to_alignment", c_ubyte * 64),
+def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:
+    geometry = conv.size, conv.stride, conv.padding
+    tensor_map = driver.encode_im2col_tensor_map(x, *geometry, tile.pixels, tile.tile_k)
+    weights = upload_weights(conv, x.device, _permute_weights, x.dtype, tile.filters, tile.tile_k)
+    tiles_m, tiles_n = tile.count_tiles(epilogue.args.pixels.count, conv.count)
+    args = _ConvArgs(
+        *(_TensorMap(*tensor_map), epilogue.args, weights.data_ptr()),
+        *(Divisor(tiles_n), tiles_m * tiles_n, x.shape[1], conv.size, *conv.stride, conv.padding),
     )
+    blocks = min(args.tiles, driver.chip(x.device).multiprocessors * tile.blocks_per_sm)
+    config = x.device, blocks, tile.threads, args, tile.shared_bytes
+    call = driver.bind("conv_tma.cu:convolve", define_macros(tile, epilogue), *config, pdl=True)
+    name = f"CUDA wgmma, {tile.pixels}x{tile.filters} tiles"
+    return Launch(name, call, [weights, *epilogue.constants])
 
 
-def convolve(tile: Tile, filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
-    geometry = filters.size, filters.stride, filters.padding
-    windows = driver.encode_im2col_tensor_map(x, *geometry, tile.pixels, tile.depth)
-    weights = laid_out(filters, x.device, _dealt, x.dtype, tile.filters, tile.depth)
-    down, across = tile.covering(ending.fields.pixels.count, filters.count)
-    job = _Convolution(
-        *(_Windows(*windows), ending.fields, weights.data_ptr(), Divisor.of(across), down * across),
-        *(x.shape[1], filters.size, *filters.stride, filters.padding),
-    )
-    blocks = min(job.tiles, driver.chip(x.device).multiprocessors * tile.resident)
-    call = driver.bind(
-        "conv_tma.cu:convolve",
-        definitions(tile, ending),
-        *(x.device, blocks, tile.threads, job, tile.shared_bytes),
-        early=True,
-    )
-    return Launch(f"CUDA wgmma, {tile}", call, [weights, *ending.constants])
+def define_macros(tile: Tile, epilogue: Epilogue) -> Definitions:
+    return epilogue.define_macros(tile.filters) | tile.definitions
 
 
-def definitions(tile: Tile, ending: Epilogue) -> Definitions:
-    return ending.defined_for(tile.filters) | tile.definitions
-
-
-def _dealt(weight: Tensor, dtype: torch.dtype, filters: int, depth: int) -> Tensor:
-    count, size, _, channels = weight.shape
-    whole = F.pad(weight.flatten(1, 2), (0, -channels % depth, 0, 0, 0, -count % filters))
-    # Filter 8a + 2b + c of group g is column 2a + c of that group's eight b.
-    # A stage s holds quads q of 16 bytes, and each of those holds values v.
-    named = whole.to(dtype).view(-1, 4, 4, 2, size**2 * whole.shape[2] // depth, depth // 8, 8)
-    return torch.einsum("gabcsqv->sgbqacv", named).contiguous()
+def _permute_weights(weight: Tensor, dtype: torch.dtype, tile_n: int, tile_k: int) -> Tensor:
+    filters, size, _, channels = weight.shape
+    padded = F.pad(weight.flatten(1, 2), (0, -channels % tile_k, 0, 0, 0, -filters % tile_n))
+    # Along N: in group g of 32 filters, filter 8a + 2b + c becomes column 2a + c of 8-wide tile b.
+    # Along K: stage s consists of 16-byte chunks q, each of eight values v.
+    split = padded.to(dtype).view(-1, 4, 4, 2, size**2 * padded.shape[2] // tile_k, tile_k // 8, 8)
+    return torch.einsum("gabcsqv->sgbqacv", split).contiguous()

@@ -1,42 +1,43 @@
-// Float convolutions in which a thread takes eight filters of one pixel.
-// SIZE is the side of a depthwise window, or 0 where cuDNN has made the sums already.
+// Float convolution in which each thread computes eight adjacent filters (a vec8) of one pixel.
+// With SIZE > 0 it is a direct depthwise convolution of that kernel size, followed by the epilogue.
+// With SIZE == 0 the input is the output of cuDNN's convolution, and only the epilogue runs.
 #include "epilogue.cuh"
 
-struct Convolution {
-  Ending ending;
-  Map<const Float> input;
-  const float* weights;  // [octet][tap][filter]
-  Divisor octets;        // to a pixel
-  int height, width, row_stride, column_stride, padding;
+struct ConvArgs {
+  Epilogue epilogue;
+  Buffer<const Float> input;
+  const float* weights;  // [filter / 8][tap][filter % 8]
+  Divisor vec8s;         // The threads per pixel.
+  int height, width, stride_y, stride_x, padding;
 };
 
-extern "C" __global__ void convolve(const Convolution job) {
-  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, number = job.octets.into(thread);
-  const unsigned first = 8 * (thread - number * job.octets.value);
-  let_next_kernel_start();
-  await_earlier_kernels();
-  if (number >= job.ending.pixels.count) return;
+extern "C" __global__ void convolve(const ConvArgs args) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, index = args.vec8s.divide(thread);
+  const unsigned first = 8 * (thread - index * args.vec8s.value);
+  launch_dependents();
+  wait_for_previous_kernels();
+  if (index >= args.epilogue.pixels.count) return;
 
-  const Pixel pixel = job.ending.pixels[number];
-  const auto shortcut = job.ending.shortcut(pixel, first);
-  auto z = constants(job.ending.bias + first);
-  if (SIZE == 0 && job.ending.has(first)) {
-    const auto sums = *(const Eight<Float>*)(job.input.at(pixel) + first);
+  const Pixel pixel = args.epilogue.pixels[index];
+  const auto residual = args.epilogue.load_residual(pixel, first);
+  auto z = load_const8(args.epilogue.bias + first);
+  if (SIZE == 0 && args.epilogue.has_filter(first)) {
+    const auto sums = *(const Packed8<Float>*)(args.input.at(pixel) + first);
 #pragma unroll
     for (int i = 0; i < 8; i++) z[i] += sums[i];
   }
 #pragma unroll
-  for (int down = 0; down < SIZE; down++)
+  for (int ky = 0; ky < SIZE; ky++)
 #pragma unroll
-    for (int across = 0; across < SIZE; across++) {
-      const unsigned row = pixel.row * job.row_stride - job.padding + down;
-      const unsigned column = pixel.column * job.column_stride - job.padding + across;
-      Eight<Float> x = {};
-      if (row < job.height && column < job.width && job.ending.has(first))
-        x = *(const Eight<Float>*)(job.input.at({pixel.image, row, column}) + first);
-      const auto weights = constants(job.weights + first * SIZE * SIZE + 8 * (down * SIZE + across));
+    for (int kx = 0; kx < SIZE; kx++) {
+      const unsigned row = pixel.row * args.stride_y - args.padding + ky;
+      const unsigned column = pixel.column * args.stride_x - args.padding + kx;
+      Packed8<Float> x = {};
+      if (row < args.height && column < args.width && args.epilogue.has_filter(first))
+        x = *(const Packed8<Float>*)(args.input.at({pixel.image, row, column}) + first);
+      const auto weights = load_const8(args.weights + first * SIZE * SIZE + 8 * (ky * SIZE + kx));
 #pragma unroll
       for (int i = 0; i < 8; i++) z[i] += weights[i] * x[i];
     }
-  job.ending.store(pixel, first, z, shortcut);
+  args.epilogue.activate_and_store(pixel, first, z, residual);
 }

@@ -1,4 +1,4 @@
-"""The launchers of conv_vec8.cu: depthwise convolution, and cuDNN's with our ending."""
+"""The launchers of conv_vec8.cu: depthwise convolution, and the epilogue that follows cuDNN."""
 
 from collections.abc import Callable
 from ctypes import Structure, c_int, c_void_p
@@ -9,61 +9,59 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import WORD, Launch, round_up
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.epilogue import Epilogue, EpilogueStruct
-from dusknet.kernels.cuda.structs import VEC8, Divisor, Map, flat_grid
-from dusknet.kernels.cuda.weights import laid_out
+from dusknet.kernels.cuda.cache import upload_weights
+from dusknet.kernels.cuda.epilogue import Epilogue, EpilogueArgs
+from dusknet.kernels.cuda.structs import VEC8, Buffer, Divisor, make_grid
 from dusknet.kernels.specs import ConvSpec
 
 
-class _Convolution(Structure):
+class _ConvArgs(Structure):
     _fields_ = (
-        *(("ending", EpilogueStruct), ("input", Map), ("weights", c_void_p), ("octets", Divisor)),
-        *((name, c_int) for name in ("height", "width", "rows", "columns", "padding")),
+        *(("epilogue", EpilogueArgs), ("input", Buffer), ("weights", c_void_p), ("vec8s", Divisor)),
+        *((name, c_int) for name in ("height", "width", "stride_y", "stride_x", "padding")),
     )
 
 
-def depthwise(filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
-    weights = laid_out(filters, x.device, _by_octet)
-    job = _Convolution(ending.fields, Map.of(x), weights.data_ptr(), _octets(ending))
-    job.height, job.width = x.shape[2:]
-    job.rows, job.columns, job.padding = *filters.stride, filters.padding
-    call = _bind(job, ending, filters.size, x.device)
-    return Launch("CUDA depthwise", call, [weights, *ending.constants])
+def convolve_depthwise(conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:
+    weights = upload_weights(conv, x.device, _arrange_depthwise)
+    args = _ConvArgs(epilogue.args, Buffer.from_tensor(x), weights.data_ptr())
+    args.height, args.width = x.shape[2:]
+    args.stride_y, args.stride_x = conv.stride
+    args.padding = conv.padding
+    call = _bind(args, epilogue, conv.size, x.device)
+    return Launch("CUDA depthwise", call, [weights, *epilogue.constants])
 
 
-def by_cudnn(filters: ConvSpec, x: Tensor, ending: Epilogue) -> Launch:
-    weights = laid_out(filters, x.device, _as_pytorchs, x.dtype)
-    job = _Convolution(ending.fields, octets=_octets(ending))
-    finish = _bind(job, ending, 0, x.device)
+def convolve_cudnn(conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:
+    weights = upload_weights(conv, x.device, _arrange_for_cudnn, x.dtype)
+    args = _ConvArgs(epilogue.args)
+    run_epilogue = _bind(args, epilogue, 0, x.device)
 
     def call() -> None:
-        sums = F.conv2d(x, weights, None, filters.stride, filters.padding)
+        sums = F.conv2d(x, weights, None, conv.stride, conv.padding)
         sums = sums.contiguous(memory_format=torch.channels_last)
-        job.input = Map.of(sums)
-        finish()
+        args.input = Buffer.from_tensor(sums)
+        run_epilogue()
 
-    return Launch("cuDNN, then CUDA", call, ending.constants)
-
-
-def _octets(ending: Epilogue) -> Divisor:
-    """The spare bits of a word of signs must be cleared too."""
-    multiple = WORD if ending.definitions["WRITES_SIGNS"] else VEC8
-    return Divisor.of(round_up(ending.fields.filters, multiple) // VEC8)
+    return Launch("cuDNN, then CUDA", call, epilogue.constants)
 
 
 def _bind(
-    job: _Convolution, ending: Epilogue, size: int, device: torch.device
+    args: _ConvArgs, epilogue: Epilogue, size: int, device: torch.device
 ) -> Callable[[], None]:
-    grid = flat_grid(ending.fields.pixels.count * job.octets.value)
-    definitions = ending.defined_for(VEC8 * job.octets.value) | {"SIZE": size}
-    return driver.bind("conv_vec8.cu:convolve", definitions, device, *grid, job, early=True)
+    # With packed bits as output, extra threads clear the unused bits of each pixel's last word.
+    filters = round_up(epilogue.args.filters, WORD if epilogue.definitions["WRITES_BITS"] else VEC8)
+    args.vec8s = Divisor(filters // VEC8)
+    grid = make_grid(epilogue.args.pixels.count * args.vec8s.value)
+    definitions = epilogue.define_macros(filters) | {"SIZE": size}
+    return driver.bind("conv_vec8.cu:convolve", definitions, device, *grid, args, pdl=True)
 
 
-def _by_octet(weight: Tensor) -> Tensor:
-    whole = F.pad(weight.flatten(1), (0, 0, 0, -len(weight) % WORD))
-    return whole.unflatten(0, (-1, VEC8)).mT.contiguous()
+def _arrange_depthwise(weight: Tensor) -> Tensor:
+    padded = F.pad(weight.flatten(1), (0, 0, 0, -len(weight) % WORD))
+    return padded.unflatten(0, (-1, VEC8)).mT.contiguous()
 
 
-def _as_pytorchs(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    whole = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % VEC8))
-    return whole.to(dtype).permute(0, 3, 1, 2)
+def _arrange_for_cudnn(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    padded = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % VEC8))
+    return padded.to(dtype).permute(0, 3, 1, 2)

@@ -1,68 +1,64 @@
-"""The twin of epilogue.cuh."""
+"""The arguments and macros of epilogue.cuh, which fuses the activation and the residual add."""
 
 from ctypes import Structure, c_float, c_uint, c_void_p
-from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Map, Pixels
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Buffer, Pixels
 from dusknet.kernels.specs import ConvSpec, pad_filters
 
-_WIDEST_TILE = 256
+_MAX_TILE_FILTERS = 256
 
 
-class EpilogueStruct(Structure):
+class EpilogueArgs(Structure):
     _fields_ = (
-        *((name, Map) for name in ("residual", "floats", "signs")),
-        *(("bias", c_void_p), ("blend", c_void_p)),
+        *((name, Buffer) for name in ("residual", "out", "out_bits")),
+        *(("bias", c_void_p), ("head", c_void_p)),
         *(("pixels", Pixels), ("filters", c_uint), ("slope", c_float)),
     )
 
 
-class Epilogue(NamedTuple):
-    fields: EpilogueStruct
-    definitions: dict[str, int | str]
-    constants: list[Tensor]
+class Epilogue:
+    """A float convolution's epilogue: its kernel arguments, its macros and its device constants."""
 
-    @classmethod
-    def of(
-        cls,
-        filters: ConvSpec,
+    def __init__(
+        self,
+        conv: ConvSpec,
         x: Tensor,
         residual: Tensor | None,
-        floats: Tensor | None,
-        signs: Tensor | None,
-    ) -> Self:
-        output = signs if floats is None else floats
+        out: Tensor | None,
+        out_bits: Tensor | None,
+    ) -> None:
+        output = out_bits if out is None else out
         assert output is not None
-        head_activation = (
-            np.zeros((3, 0), np.float32)
-            if filters.head_activation is None
-            else filters.head_activation
-        )
-        by_octet = (
-            pad_filters(head_activation, _WIDEST_TILE).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
-        )
-        tables = pad_filters(filters.bias, _WIDEST_TILE), by_octet
-        constants = [torch.from_numpy(table).to(x.device) for table in tables]
-        fields = EpilogueStruct(
-            *map(Map.of, (residual, floats, signs)),
-            *(constant.data_ptr() for constant in constants),
-            *(Pixels.of(output), filters.count, filters.slope),
-        )
-        definitions: dict[str, int | str] = {
-            "Float": FLOAT_TYPES[x.dtype],
-            "Output": FLOAT_TYPES[(x if floats is None else floats).dtype],
-            "CURVE": (filters.activation or "none") if filters.head_activation is None else "blend",
-            "WRITES_FLOATS": int(floats is not None),
-            "ADDS_RESIDUAL": int(residual is not None),
-            "WRITES_SIGNS": int(signs is not None),
-        }
-        return cls(fields, definitions, constants)
+        activation, head = conv.activation, np.zeros((3, 0), np.float32)
+        if conv.head_activation is not None:
+            activation, head = "head", conv.head_activation
+        by_vec8 = pad_filters(head, _MAX_TILE_FILTERS).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
+        bias = pad_filters(conv.bias, _MAX_TILE_FILTERS)
+        self.constants = [torch.from_numpy(table).to(x.device) for table in (bias, by_vec8)]
+        buffers = map(Buffer.from_tensor, (residual, out, out_bits))
+        addresses = (constant.data_ptr() for constant in self.constants)
+        self.args = EpilogueArgs(*buffers, *addresses, Pixels(output), conv.count, conv.slope)
+        self.definitions = define_epilogue(activation, residual, out, out_bits)
+        self.definitions["Float"] = FLOAT_TYPES[x.dtype]
+        self.definitions["Output"] = FLOAT_TYPES[(x if out is None else out).dtype]
 
-    def defined_for(self, tile_filters: int) -> dict[str, int | str]:
-        """For a kernel that covers the filters in tiles of so many."""
-        overhang = -self.fields.filters % tile_filters
-        return self.definitions | {"OVERHANGS": int(overhang >= VEC8)}
+    def define_macros(self, tile_filters: int) -> dict[str, int | str]:
+        """Return the macros, with a bounds check if the last tile has a vec8 beyond the filters."""
+        excess = -self.args.filters % tile_filters
+        return self.definitions | {"CHECKS_FILTERS": int(excess >= VEC8)}
+
+
+def define_epilogue(
+    activation: str | None, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
+) -> dict[str, int | str]:
+    """Return the macros that select the epilogue's steps, here and in conv_direct.cuh."""
+    return {
+        "ACTIVATION": activation or "leaky",
+        "WRITES_FLOATS": int(out is not None),
+        "ADDS_RESIDUAL": int(residual is not None),
+        "WRITES_BITS": int(out_bits is not None),
+    }

@@ -1,4 +1,4 @@
-"""The launcher of nms.cu."""
+"""The launcher of the thresholding and NMS kernels in postprocess.cu."""
 
 import math
 from collections.abc import Callable
@@ -10,45 +10,48 @@ from torch import Tensor
 
 from dusknet.formats.boxes import BoxArrays
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import Divisor, flat_grid
+from dusknet.kernels.cuda.structs import Divisor, make_grid
 
-_CAPACITY = 1024  # the threads in a block
-_ROW = [("box", "f4", 4), ("score", "f4"), ("kind", "u4"), ("number", "u4"), ("spare", "u4")]
-_LIST = np.dtype([("passed", "u4"), ("kept", "u4"), ("spare", "u4", 2), ("rows", _ROW, _CAPACITY)])
+_CAPACITY = 1024  # NMS runs one thread per candidate, and a block has at most 1024 threads.
+_DEFINITIONS = {"CAPACITY": _CAPACITY}
+# _ROW and _LIST mirror the structs Candidate and CandidateList.
+_ROW = [("box", "f4", 4), ("score", "f4"), ("class", "u4"), ("index", "u4"), ("pad", "u4")]
+_LIST = np.dtype([("passed", "u4"), ("kept", "u4"), ("pad", "u4", 2), ("rows", _ROW, _CAPACITY)])
 
 
-class _Selection(Structure):
+class _NmsArgs(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("boxes", "scores", "lists")),
-        *(("count", c_uint), ("kinds", Divisor), ("per_image", Divisor)),
-        *((name, c_float) for name in ("thresh", "most_overlap", "beta")),
+        *(("score_count", c_uint), ("classes", Divisor), ("per_image", Divisor)),
+        *((name, c_float) for name in ("thresh", "max_iou", "beta")),
     )
 
 
 class BoxSelector:
-    """For scores of one shape."""
+    """Thresholding and NMS on the device, for scores of one shape (images, boxes, classes)."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        images, per_image, kinds = shape
+        images, per_image, classes = shape
         self._lists = torch.empty(images, _LIST.itemsize, dtype=torch.uint8, device=device)
         self._on_host = torch.empty_like(self._lists, device="cpu", pin_memory=device.type != "cpu")
-        found = self._on_host.numpy().view(_LIST)[:, 0]
-        self._passed, self._kept, self._rows = found["passed"], found["kept"], found["rows"]
-        job = self._job = _Selection(lists=self._lists.data_ptr(), count=math.prod(shape))
-        job.kinds, job.per_image = Divisor.of(kinds), Divisor.of(per_image)
-        definitions, grid = {"CAPACITY": _CAPACITY}, flat_grid(math.prod(shape))
-        self._threshold = driver.bind("nms.cu:threshold", definitions, device, *grid, job)
-        self._suppress = driver.bind("nms.cu:suppress", definitions, device, images, _CAPACITY, job)
+        lists = self._on_host.numpy().view(_LIST)[:, 0]
+        self._passed, self._kept, self._rows = lists["passed"], lists["kept"], lists["rows"]
+        args = self._args = _NmsArgs(lists=self._lists.data_ptr(), score_count=math.prod(shape))
+        args.classes, args.per_image = Divisor(classes), Divisor(per_image)
+        grid, nms_grid = make_grid(math.prod(shape)), (images, _CAPACITY)
+        self._filter = driver.bind("postprocess.cu:threshold", _DEFINITIONS, device, *grid, args)
+        self._nms = driver.bind("postprocess.cu:suppress", _DEFINITIONS, device, *nms_grid, args)
 
     def __call__(
-        self, boxes: Tensor, scores: Tensor, thresh: float, overlap: float, beta: float | None
+        self, boxes: Tensor, scores: Tensor, thresh: float, max_iou: float, beta: float | None
     ) -> Callable[[], list[BoxArrays] | None]:
-        boxes, scores, job = boxes.contiguous(), scores.contiguous(), self._job
-        job.boxes, job.scores, job.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
-        job.most_overlap, job.beta = overlap or math.inf, math.nan if beta is None else beta
+        boxes, scores, args = boxes.contiguous(), scores.contiguous(), self._args
+        args.boxes, args.scores, args.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
+        args.max_iou = max_iou or math.inf
+        args.beta = math.nan if beta is None else beta
         self._lists.zero_()
-        self._threshold()
-        self._suppress()
+        self._filter()
+        self._nms()
         return self._collect
 
     def _collect(self) -> list[BoxArrays] | None:
@@ -57,6 +60,6 @@ class BoxSelector:
             return None
         kept = (self._rows[image, :count] for image, count in enumerate(self._kept.tolist()))
         return [
-            (x["box"].copy(), x["score"].copy(), x["kind"].astype("i8"), x["number"].astype("i8"))
+            (x["box"].copy(), x["score"].copy(), x["class"].astype("i8"), x["index"].astype("i8"))
             for x in kept
         ]

@@ -1,4 +1,4 @@
-"""Compiling CUDA C++."""
+"""Compiling this folder's CUDA C++ sources with NVRTC, through the disk cache."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from dusknet.kernels.cuda.cache import cached
+from dusknet.kernels.cuda.cache import load_or_compute
 from dusknet.log import info_once
 
 Definitions = Mapping[str, int | str]
@@ -16,27 +16,26 @@ HOPPER = 90
 SOURCES = Path(__file__).parent
 
 
-def cubin(source: str, definitions: Definitions, capability: int) -> bytes:
-    """The machine code of a file in this folder."""
-    options = [
-        f"-arch=sm_{capability}{'a' * (capability == HOPPER)}",
-        "-std=c++17",
-        "-default-device",
-    ]
+def compile_cubin(source: str, definitions: Definitions, capability: int) -> bytes:
+    """Return the machine code of the file `source`, compiled with these macro definitions."""
+    arch = "sm_90a" if capability == HOPPER else f"sm_{capability}"  # wgmma needs the "a" target.
+    options = [f"-arch={arch}", "-std=c++17", "-default-device"]
     options += [f"-D{name}={value}" for name, value in definitions.items()]
-    return cached((version(), source, options), ".cubin", lambda: _compile(source, options))
+    key = hash_sources(), source, options
+    return load_or_compute(key, ".cubin", lambda: _compile(source, options))
 
 
 @cache
-def version() -> str:
-    """It changes with any of the sources, and with the compiler."""
-    return sha256(repr((_texts(), nvrtc.nvrtcVersion())).encode()).hexdigest()
+def hash_sources() -> str:
+    """Return a cache key that changes with any CUDA source file and with NVRTC's version."""
+    return sha256(repr((_read_sources(), nvrtc.nvrtcVersion())).encode()).hexdigest()
 
 
 def _compile(source: str, options: list[str]) -> bytes:
     info_once("compiling the GPU kernels, which takes some seconds the first time")
-    texts, names = list(_texts().values()), [name.encode() for name in _texts()]
-    _, program = nvrtc.nvrtcCreateProgram(_texts()[source], b"kernel", len(texts), texts, names)
+    sources = _read_sources()
+    texts, names = list(sources.values()), [name.encode() for name in sources]
+    _, program = nvrtc.nvrtcCreateProgram(sources[source], b"kernel", len(texts), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status:
@@ -51,5 +50,5 @@ def _compile(source: str, options: list[str]) -> bytes:
 
 
 @cache
-def _texts() -> dict[str, bytes]:
+def _read_sources() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}

@@ -1,61 +1,61 @@
-// Filling a network's input, whose pixels are four halves. Float is the type of the given floats.
+// Fills the network's input buffer, whose pixels are four fp16 channels. A thread writes one pixel.
 #include "structs.cuh"
 
 struct Input {
-  Map<Half> map;
+  Buffer<Half> buffer;
   Pixels pixels;
   unsigned channels;
 
   template <class Value> __device__ void fill(Value value) const {
-    const unsigned number = blockIdx.x * blockDim.x + threadIdx.x;
-    if (number >= pixels.count) return;
-    const Pixel pixel = pixels[number];
+    const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= pixels.count) return;
+    const Pixel pixel = pixels[index];
     float v[4];
 #pragma unroll
     for (unsigned channel = 0; channel < 4; channel++)
       v[channel] = channel < channels ? value(pixel, channel) : 0;
-    *(Run<unsigned, 2>*)map.at(pixel) = {Half::pair(v[0], v[1]), Half::pair(v[2], v[3])};
+    *(Vec<unsigned, 2>*)buffer.at(pixel) = {Half::pack(v[0], v[1]), Half::pack(v[2], v[3])};
   }
 };
 
-struct Loading {
+struct LoadArgs {
   Input input;
-  Map<const Float> floats;
+  Buffer<const Float> source;
 };
 
-extern "C" __global__ void load_images(const Loading job) {
-  job.input.fill([&](Pixel pixel, unsigned channel) {
-    return float(job.floats.at(pixel)[(unsigned long long)channel * job.floats.channel]);
+extern "C" __global__ void load_images(const LoadArgs args) {
+  args.input.fill([&](Pixel pixel, unsigned channel) {
+    return float(args.source.at(pixel)[(unsigned long long)channel * args.source.channel]);
   });
 }
 
-// One axis of an image, and where it lies in the input.
+// One axis of a bilinear resize: `size` source pixels become `resized` pixels from `start` on.
 struct Axis {
-  int size, start, fitted;
+  int size, start, resized;
   float scale;
 
-  __device__ bool covers(int place) const { return place >= start && place < start + fitted; }
-  template <class Value> __device__ float blend(int place, Value value) const {
-    const float exact = scale * (place - start);
+  __device__ bool covers(int i) const { return i >= start && i < start + resized; }
+  template <class Value> __device__ float interpolate(int i, Value value) const {
+    const float exact = scale * (i - start);
     const int before = min((int)exact, size - 1);
-    const float share = exact - before;
-    return (1 - share) * value(before) + share * value(min(before + 1, size - 1));
+    const float fraction = exact - before;
+    return (1 - fraction) * value(before) + fraction * value(min(before + 1, size - 1));
   }
 };
 
-struct Fitting {
+struct ResizeArgs {
   Input input;
   const unsigned char* bytes;  // [row][column][channel]
-  Axis down, across;
+  Axis y, x;
   float background;
 };
 
-extern "C" __global__ void fit_image(const Fitting job) {
-  job.input.fill([&](Pixel pixel, unsigned channel) {
-    if (!job.down.covers(pixel.row) || !job.across.covers(pixel.column)) return job.background;
-    return job.down.blend(pixel.row, [&](int row) {
-      return job.across.blend(pixel.column, [&](unsigned column) {
-        return job.bytes[(row * job.across.size + column) * job.input.channels + channel];
+extern "C" __global__ void resize_image(const ResizeArgs args) {
+  args.input.fill([&](Pixel pixel, unsigned channel) {
+    if (!args.y.covers(pixel.row) || !args.x.covers(pixel.column)) return args.background;
+    return args.y.interpolate(pixel.row, [&](int row) {
+      return args.x.interpolate(pixel.column, [&](unsigned column) {
+        return args.bytes[(row * args.x.size + column) * args.input.channels + channel];
       });
     }) / 255;
   });

@@ -1,70 +1,69 @@
-"""The launchers of preprocess.cu."""
+"""The launchers of preprocess.cu, which converts or resizes images into the network's input."""
 
 from collections.abc import Callable
 from ctypes import Structure, c_float, c_int, c_uint, c_void_p
 from functools import cache
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Map, Pixels, flat_grid
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, make_grid
 
 
 class _Input(Structure):
-    _fields_ = (("map", Map), ("pixels", Pixels), ("channels", c_uint))
+    _fields_ = (("buffer", Buffer), ("pixels", Pixels), ("channels", c_uint))
 
-    @classmethod
-    def of(cls, x: Tensor) -> Self:
-        return cls(Map.of(x), Pixels.of(x), x.shape[1])
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(Buffer.from_tensor(x), Pixels(x), x.shape[1])
 
 
-class _Loading(Structure):
-    _fields_ = (("input", _Input), ("floats", Map))
+class _LoadArgs(Structure):
+    _fields_ = (("input", _Input), ("source", Buffer))
 
 
 class _Axis(Structure):
-    _fields_ = (("size", c_int), ("start", c_int), ("fitted", c_int), ("scale", c_float))
+    _fields_ = (("size", c_int), ("start", c_int), ("resized", c_int), ("scale", c_float))
 
-    @classmethod
-    def of(cls, size: int, fitted: int, whole: int) -> Self:
-        return cls(size, (whole - fitted) // 2, fitted, (size - 1) / max(fitted - 1, 1))
+    def __init__(self, size: int, resized: int, total: int) -> None:
+        super().__init__(size, (total - resized) // 2, resized, (size - 1) / max(resized - 1, 1))
 
 
-class _Fitting(Structure):
+class _ResizeArgs(Structure):
     _fields_ = (
         *(("input", _Input), ("bytes", c_void_p)),
-        *(("down", _Axis), ("across", _Axis), ("background", c_float)),
+        *(("y", _Axis), ("x", _Axis), ("background", c_float)),
     )
 
 
 class ImageWriter:
-    """Fills one map that `image_map` has made."""
+    """Writes images into one input buffer, whose pixels are four fp16 channels."""
 
-    def __init__(self, home: Tensor) -> None:
-        self._home, self._device = home, home.device
-        self._loading, self._fitting = _Loading(_Input.of(home)), _Fitting(_Input.of(home[:1]))
-        self._bound = cache(self._bind)
-        self._aimed: object = None
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer, self._device = buffer, buffer.device
+        self._load_args = _LoadArgs(_Input(buffer))
+        self._resize_args = _ResizeArgs(_Input(buffer[:1]))
+        self._get_kernel = cache(self._bind)
+        self._geometry: object = None
 
     def load(self, x: Tensor) -> None:
-        """Floats of the map's shape, wherever and however they lie."""
+        """Copy in a float batch of the buffer's shape, from any device and with any strides."""
         x = x.to(self._device, None if x.dtype in FLOAT_TYPES else torch.float32)
-        self._loading.floats = Map.of(x)
-        self._bound("load_images", x.dtype)()
+        self._load_args.source = Buffer.from_tensor(x)
+        self._get_kernel("load_images", x.dtype)()
 
     def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
-        """Resize contiguous (H, W, C) bytes to that width and height, centred in one image."""
-        job, home = self._fitting, self._home
-        job.bytes = image.data_ptr()
-        if (aim := (index, image.shape, size, background)) != self._aimed:  # in a video it stays
-            self._aimed, job.background = aim, background
-            job.input.map.origin = home.data_ptr() + index * home.stride(0) * home.element_size()
-            job.down, job.across = map(_Axis.of, image.shape, size[::-1], home.shape[2:])
-        self._bound("fit_image", torch.float32)()
+        """Resize contiguous (H, W, C) bytes to `size` (width, height), centred in image `index`."""
+        args, buffer = self._resize_args, self._buffer
+        args.bytes = image.data_ptr()
+        geometry = index, image.shape, size, background
+        if geometry != self._geometry:  # A video's frames all have the same geometry.
+            self._geometry, args.background = geometry, background
+            args.input.buffer.data = buffer.data_ptr() + index * buffer.stride(0) * buffer.itemsize
+            args.y, args.x = map(_Axis, image.shape, size[::-1], buffer.shape[2:])
+        self._get_kernel("resize_image", torch.float32)()
 
     def _bind(self, name: str, dtype: torch.dtype) -> Callable[[], None]:
-        job = self._fitting if name == "fit_image" else self._loading
-        definitions, grid = {"Float": FLOAT_TYPES[dtype]}, flat_grid(job.input.pixels.count)
-        return driver.bind(f"preprocess.cu:{name}", definitions, self._device, *grid, job)
+        args = self._resize_args if name == "resize_image" else self._load_args
+        definitions, grid = {"Float": FLOAT_TYPES[dtype]}, make_grid(args.input.pixels.count)
+        return driver.bind(f"preprocess.cu:{name}", definitions, self._device, *grid, args)

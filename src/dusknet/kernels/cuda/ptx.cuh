@@ -1,12 +1,12 @@
-// With hopper.cuh, all the kernels' PTX. The tests swap this file for one that runs on a CPU.
+// Inline PTX for all kernels; hopper.cuh has the rest. Tests swap in a CPU emulation of this file.
 #pragma once
 
-// The three products of a 16-row by an 8-column tile, each 32 bytes deep. Lane 4g + t brings two
-// words each of row g (`upper`), row g + 8 (`lower`) and column g, and holds columns 2t and 2t + 1
-// of both rows in `sums`.
+// Each mma_* function adds a 16 x 8 tile product, with a K of 32 bytes, to `sums`. Lane 4g + t
+// supplies two words each of row g (`upper`), row g + 8 (`lower`) and column g. The lane's `sums`
+// are columns 2t and 2t + 1 of those two rows.
 
-__device__ inline void count_both(int (&sums)[4], const unsigned* upper, const unsigned* lower,
-                                  const unsigned* column) {
+__device__ inline void mma_and_popc(int (&sums)[4], const unsigned* upper, const unsigned* lower,
+                                    const unsigned* column) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -15,8 +15,8 @@ __device__ inline void count_both(int (&sums)[4], const unsigned* upper, const u
 #endif
 }
 
-__device__ inline void count_different(int (&sums)[4], const unsigned* upper, const unsigned* lower,
-                                       const unsigned* column) {
+__device__ inline void mma_xor_popc(int (&sums)[4], const unsigned* upper, const unsigned* lower,
+                                    const unsigned* column) {
 #pragma unroll
   for (int part = 0; part < 4; part++) {
     int half = part % 2, word = part / 2;
@@ -26,8 +26,8 @@ __device__ inline void count_different(int (&sums)[4], const unsigned* upper, co
   }
 }
 
-__device__ inline void multiply_halves(float (&sums)[4], const unsigned* upper,
-                                       const unsigned* lower, const unsigned* column) {
+__device__ inline void mma_fp16(float (&sums)[4], const unsigned* upper, const unsigned* lower,
+                                const unsigned* column) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -47,57 +47,54 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ inline float exponential(float x) {
+__device__ inline float fast_exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;
 }
 
-__device__ inline float reciprocal(float x) {
+__device__ inline float fast_rcp(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// From Hopper on, a kernel may be launched, and prepare itself, while the one before it runs.
-
-__device__ inline void let_next_kernel_start() {
+// Programmatic dependent launch: from Hopper on, a kernel may start before the previous one ends.
+__device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ inline void await_earlier_kernels() {
+__device__ inline void wait_for_previous_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Hopper alone has the next three.
-
-__device__ inline uint4* shared_memory() {
+__device__ inline uint4* get_shared_memory() {
   extern __shared__ __align__(1024) uint4 dynamic[];
   return dynamic;
 }
 
-// A barrier, after which wgmma and the copy engine see what the block has written to shared memory.
-__device__ inline void share_with_tensor_cores() {
+// A block barrier that also makes earlier shared-memory writes visible to wgmma and TMA (Hopper).
+__device__ inline void sync_with_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
 }
 
-// count_both over all steps and column tiles, by four warps at once. A step of a column tile is two
-// halves of 8 columns by 16 bytes, and `rows` holds upper, lower, upper, lower.
+// mma_and_popc for a whole warpgroup, over all K steps and all tiles of 8 columns (Hopper only).
+// A step of `rows` alternates upper and lower words. A tile is two core matrices of 8 x 16 bytes.
 template <int TILES, int STEPS>
-__device__ inline void count_both_as_warpgroup(int (&sums)[TILES][4], unsigned (&rows)[STEPS][4],
-                                               const uint4* columns) {
-  constexpr unsigned long long HALF = 8, TILE = 2 * HALF;  // distances, in units of 16 bytes
-  const unsigned long long first = __cvta_generic_to_shared(columns) / 16 | HALF << 16 | TILE << 32;
+__device__ inline void wgmma_and_popc(int (&sums)[TILES][4], unsigned (&rows)[STEPS][4],
+                                      const uint4* columns) {
+  constexpr unsigned long long CORE = 8, TILE = 2 * CORE;  // Descriptor strides, in 16-byte units.
+  const unsigned long long first = __cvta_generic_to_shared(columns) / 16 | CORE << 16 | TILE << 32;
 #define FOUR(tile) "+r"(s[tile][0]), "+r"(s[tile][1]), "+r"(s[tile][2]), "+r"(s[tile][3])
-  // Empty statements keep the compiler from moving any use of these registers into the sequence.
-  auto pin = [](auto& s) {
+  // The empty asm statements stop the compiler from moving register accesses between the wgmmas.
+  auto fence_registers = [](auto& s) {
 #pragma unroll
     for (int i = 0; i < sizeof s / sizeof s[0]; i++) asm volatile("" : FOUR(i));
   };
-  pin(sums), pin(rows);
+  fence_registers(sums), fence_registers(rows);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < STEPS; step++)
@@ -113,19 +110,18 @@ __device__ inline void count_both_as_warpgroup(int (&sums)[TILES][4], unsigned (
             "l"(first + (step * TILES + tile) * TILE), "n"(1));
     }
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(sums);
+  fence_registers(sums);
 #undef FOUR
 }
 
-// NVRTC comes without cuda_fp16.h.
-
-__device__ inline float from_half(unsigned short bits) {
+// These fp16 conversions are written in PTX because NVRTC comes without cuda_fp16.h.
+__device__ inline float fp16_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 
-__device__ inline unsigned to_halves(float low, float high) {
+__device__ inline unsigned pack_fp16x2(float low, float high) {
   unsigned both;
   asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
       : "=r"(both)

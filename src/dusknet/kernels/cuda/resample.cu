@@ -1,37 +1,37 @@
-// Max pooling by a window of SIZE, then upsampling. A thread takes eight channels of one pixel.
+// Max pooling over SIZE x SIZE, then nearest upsampling. A thread takes eight channels of a pixel.
 #include "structs.cuh"
 
-struct Resampling {
-  Map<const Float> input;
-  Map<Float> output;
+struct ResampleArgs {
+  Buffer<const Float> input;
+  Buffer<Float> output;
   Pixels pixels;
-  Divisor octets, repeats;
-  int height, width, row_stride, column_stride, before;
+  Divisor vec8s, repeats;
+  int height, width, stride_y, stride_x, padding;
 };
 
-extern "C" __global__ void resample(const Resampling job) {
-  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, number = job.octets.into(thread);
-  const unsigned first = 8 * (thread - number * job.octets.value);
-  let_next_kernel_start();
-  await_earlier_kernels();
-  if (number >= job.pixels.count) return;
+extern "C" __global__ void resample(const ResampleArgs args) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, index = args.vec8s.divide(thread);
+  const unsigned first = 8 * (thread - index * args.vec8s.value);
+  launch_dependents();
+  wait_for_previous_kernels();
+  if (index >= args.pixels.count) return;
 
-  const Pixel pixel = job.pixels[number];
-  const unsigned top = job.repeats.into(pixel.row) * job.row_stride - job.before;
-  const unsigned left = job.repeats.into(pixel.column) * job.column_stride - job.before;
-  Run<float, 8> largest;
+  const Pixel pixel = args.pixels[index];
+  const unsigned top = args.repeats.divide(pixel.row) * args.stride_y - args.padding;
+  const unsigned left = args.repeats.divide(pixel.column) * args.stride_x - args.padding;
+  Vec<float, 8> largest;
 #pragma unroll
-  for (int i = 0; i < 8; i++) largest[i] = __uint_as_float(0xff800000);  // minus infinity
-  const auto nothing = Eight<Float>::of(largest);
+  for (int i = 0; i < 8; i++) largest[i] = __uint_as_float(0xff800000);  // -infinity
+  const auto lowest = Packed8<Float>::pack(largest);
 #pragma unroll(SIZE <= 5 ? SIZE : 1)
-  for (int down = 0; down < SIZE; down++)
+  for (int ky = 0; ky < SIZE; ky++)
 #pragma unroll
-    for (int across = 0; across < SIZE; across++) {
-      auto x = nothing;
-      if (top + down < job.height && left + across < job.width)
-        x = *(const Eight<Float>*)(job.input.at({pixel.image, top + down, left + across}) + first);
+    for (int kx = 0; kx < SIZE; kx++) {
+      auto x = lowest;
+      if (top + ky < args.height && left + kx < args.width)
+        x = *(const Packed8<Float>*)(args.input.at({pixel.image, top + ky, left + kx}) + first);
 #pragma unroll
       for (int i = 0; i < 8; i++) largest[i] = fmaxf(largest[i], x[i]);
     }
-  *(Eight<Float>*)(job.output.at(pixel) + first) = Eight<Float>::of(largest);
+  *(Packed8<Float>*)(args.output.at(pixel) + first) = Packed8<Float>::pack(largest);
 }

@@ -1,4 +1,4 @@
-"""The launcher of resample.cu."""
+"""The launcher of resample.cu, which max-pools and upsamples float buffers."""
 
 from ctypes import Structure, c_int
 
@@ -6,25 +6,25 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Divisor, Map, Pixels, flat_grid
+from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Buffer, Divisor, Pixels, make_grid
 
 
-class _Resampling(Structure):
+class _ResampleArgs(Structure):
     _fields_ = (
-        *(("input", Map), ("output", Map), ("pixels", Pixels)),
-        *(("octets", Divisor), ("repeats", Divisor)),
-        *((name, c_int) for name in ("height", "width", "rows", "columns", "before")),
+        *(("input", Buffer), ("output", Buffer), ("pixels", Pixels)),
+        *(("vec8s", Divisor), ("repeats", Divisor)),
+        *((name, c_int) for name in ("height", "width", "stride_y", "stride_x", "padding")),
     )
 
 
 def resample(
-    x: Tensor, y: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
+    x: Tensor, out: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
 ) -> Launch:
-    """`padding` is the total of both sides."""
-    pixels, octets = Pixels.of(y), -(-x.shape[1] // VEC8)
-    maps = Map.of(x), Map.of(y), pixels, Divisor.of(octets), Divisor.of(repeats)
-    job = _Resampling(*maps, *x.shape[2:], *stride, padding // 2)
+    """Bind max pooling, then upsampling by `repeats`. `padding` is the total of both sides."""
+    pixels, vec8s = Pixels(out), -(-x.shape[1] // VEC8)
+    layout = *map(Buffer.from_tensor, (x, out)), pixels, Divisor(vec8s), Divisor(repeats)
+    args = _ResampleArgs(*layout, *x.shape[2:], *stride, padding // 2)
     definitions: dict[str, int | str] = {"Float": FLOAT_TYPES[x.dtype], "SIZE": size}
-    grid = flat_grid(pixels.count * octets)
-    call = driver.bind("resample.cu:resample", definitions, x.device, *grid, job, early=True)
+    grid = make_grid(pixels.count * vec8s)
+    call = driver.bind("resample.cu:resample", definitions, x.device, *grid, args, pdl=True)
     return Launch("CUDA", call)

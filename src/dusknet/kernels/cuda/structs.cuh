@@ -1,85 +1,86 @@
-// Addressing the tensors that maps.py describes. arguments.py has these structs' twins.
+// Number types and tensor addressing for all kernels. structs.py has the ctypes mirrors.
 #pragma once
 #include "ptx.cuh"
 
 struct Half {
   unsigned short bits;
-  __device__ operator float() const { return from_half(bits); }
-  __device__ static unsigned pair(float low, float high) { return to_halves(low, high); }
+  __device__ operator float() const { return fp16_to_float(bits); }
+  __device__ static unsigned pack(float low, float high) { return pack_fp16x2(low, high); }
 };
 
 struct BFloat {
   unsigned short bits;
   __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
-  __device__ static unsigned pair(float low, float high) { return of(low) | of(high) << 16; }
-  __device__ static unsigned of(float value) {
-    unsigned whole = __float_as_uint(value);
-    return value != value ? 0x7fc0 : (whole + 0x7fff + (whole >> 16 & 1)) >> 16;  // ties to even
+  __device__ static unsigned pack(float low, float high) { return round(low) | round(high) << 16; }
+  __device__ static unsigned round(float value) {
+    unsigned fp32 = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (fp32 + 0x7fff + (fp32 >> 16 & 1)) >> 16;  // Ties go to even.
   }
 };
 
-// So many values, moved by the widest loads and stores that fit them.
+// N values, aligned so that the compiler moves them with vector loads and stores of up to 16 bytes.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
   T values[N];
   __device__ T& operator[](int i) { return values[i]; }
   __device__ const T& operator[](int i) const { return values[i]; }
 };
 
-// Eight values that nothing writes, so that the load may move ahead of any store.
+// Loads eight read-only 32-bit values. __ldg lets the compiler move the load ahead of any store.
 template <class T>
-__device__ inline Run<T, 8> constants(const T* first) {
-  const uint4 quads[] = {__ldg((const uint4*)first), __ldg((const uint4*)first + 1)};
-  return *(const Run<T, 8>*)quads;
+__device__ inline Vec<T, 8> load_const8(const T* first) {
+  const uint4 chunks[] = {__ldg((const uint4*)first), __ldg((const uint4*)first + 1)};
+  return *(const Vec<T, 8>*)chunks;
 }
 
-// Eight floats as they are stored. Short ones stay in pairs, which the hardware converts at once.
-template <class Short>
-struct Eight {
-  Run<unsigned, 4> pairs;
+// Eight floats in their storage type. 16-bit types stay in pairs, which one instruction converts.
+template <class T>
+struct Packed8 {
+  Vec<unsigned, 4> pairs;
   __device__ float operator[](int i) const {
-    return Short{(unsigned short)(pairs[i / 2] >> i % 2 * 16)};
+    return T{(unsigned short)(pairs[i / 2] >> i % 2 * 16)};
   }
-  __device__ static Eight of(const Run<float, 8>& values) {
-    Eight eight;
+  __device__ static Packed8 pack(const Vec<float, 8>& values) {
+    Packed8 packed;
 #pragma unroll
-    for (int i = 0; i < 4; i++) eight.pairs[i] = Short::pair(values[2 * i], values[2 * i + 1]);
-    return eight;
+    for (int i = 0; i < 4; i++) packed.pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
+    return packed;
   }
 };
 
 template <>
-struct Eight<float> : Run<float, 8> {
-  __device__ static Eight of(const Run<float, 8>& values) { return {values}; }
+struct Packed8<float> : Vec<float, 8> {
+  __device__ static Packed8 pack(const Vec<float, 8>& values) { return {values}; }
 };
 
-// Division by a number that only the host knows, as one multiplication.
+// Fast division by a run-time value: the host precomputes a multiplier and a shift.
 struct Divisor {
   unsigned value, magic, shift;
-  __device__ unsigned into(unsigned n) const { return (unsigned long long)n * magic >> shift; }
+  __device__ unsigned divide(unsigned n) const { return (unsigned long long)n * magic >> shift; }
 };
 
 struct Pixel {
   unsigned image, row, column;
-  unsigned in_image;  // counted along the rows
+  unsigned in_image;  // row * width + column
 };
 
-// Numbers the pixels of a batch.
+// Converts a flat index over all pixels of a batch to an image, a row and a column.
 struct Pixels {
   unsigned count;
   Divisor per_image, per_row;
-  __device__ Pixel operator[](unsigned number) const {
-    unsigned image = per_image.into(number), in_image = number - image * per_image.value;
-    unsigned row = per_row.into(in_image);
+  __device__ Pixel operator[](unsigned index) const {
+    unsigned image = per_image.divide(index), in_image = index - image * per_image.value;
+    unsigned row = per_row.divide(in_image);
     return {image, row, in_image - row * per_row.value, in_image};
   }
 };
 
+// A strided view of an (N, C, H, W) tensor. `at` gives the address of a pixel's first channel.
 template <class T>
-struct Map {
-  T* origin;
-  unsigned image, channel, row, column;  // strides
+struct Buffer {
+  T* data;
+  unsigned image, channel, row, column;  // The strides, in elements.
   __device__ T* at(Pixel p) const {
-    return origin + (unsigned long long)p.image * image + (p.row * row + p.column * column);
+    return data + (unsigned long long)p.image * image + (p.row * row + p.column * column);
   }
 };

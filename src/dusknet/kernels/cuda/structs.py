@@ -1,4 +1,4 @@
-"""The twins of the structs in structs.cuh."""
+"""The ctypes mirrors of the structs in structs.cuh, and the size of a one-dimensional grid."""
 
 from ctypes import Structure, c_uint, c_void_p
 from typing import Self
@@ -9,48 +9,44 @@ from torch import Tensor
 from dusknet.errors import DusknetError
 
 FLOAT_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
-VEC8 = 8  # the channels that a thread loads or stores at once
-_LIMIT = 2**31  # of anything that a kernel counts
-_THREADS = 256
+VEC8 = 8  # A thread loads or stores this many adjacent channels at once.
+_BLOCK_THREADS = 256
 
 
 class Divisor(Structure):
+    """Division by multiplying, exact for dividends below 2**31 (Granlund and Montgomery, 1994)."""
+
     _fields_ = (("value", c_uint), ("magic", c_uint), ("shift", c_uint))
 
-    @classmethod
-    def of(cls, value: int) -> Self:
-        """Exact for dividends below 2**31 (Granlund and Montgomery, 1994)."""
+    def __init__(self, value: int) -> None:
         shift = 31 + (value - 1).bit_length()
-        return cls(value, -(-(1 << shift) // value), shift)
+        super().__init__(value, -(-(1 << shift) // value), shift)
 
 
 class Pixels(Structure):
     _fields_ = (("count", c_uint), ("per_image", Divisor), ("per_row", Divisor))
 
-    @classmethod
-    def of(cls, x: Tensor) -> Self:
+    def __init__(self, x: Tensor) -> None:
         images, _, height, width = x.shape
-        count = countable(images * height * width)
-        return cls(count, Divisor.of(height * width), Divisor.of(width))
+        count = check_int32(images * height * width)
+        super().__init__(count, Divisor(height * width), Divisor(width))
 
 
-class Map(Structure):
-    _fields_ = (
-        ("origin", c_void_p),
-        *((name, c_uint) for name in ("image", "channel", "row", "column")),
-    )
+class Buffer(Structure):
+    _fields_ = (("data", c_void_p), *((x, c_uint) for x in ("image", "channel", "row", "column")))
 
     @classmethod
-    def of(cls, x: Tensor | None) -> Self:
-        return cls() if x is None else cls(x.data_ptr(), *map(countable, x.stride()))
+    def from_tensor(cls, x: Tensor | None) -> Self:
+        return cls() if x is None else cls(x.data_ptr(), *map(check_int32, x.stride()))
 
 
-def countable(count: int) -> int:
-    if count >= _LIMIT:
+def check_int32(count: int) -> int:
+    """Return `count`, or raise if it would overflow the kernels' 32-bit index arithmetic."""
+    if count >= 2**31:
         raise DusknetError("the input is too large for the GPU's kernels; use a smaller batch")
     return count
 
 
-def flat_grid(threads: int) -> tuple[int, int]:
-    """The blocks and their size, for so many threads that share nothing."""
-    return -(-countable(threads) // _THREADS), _THREADS
+def make_grid(threads: int) -> tuple[int, int]:
+    """Return the block count and the block size for this many independent threads."""
+    return -(-check_int32(threads) // _BLOCK_THREADS), _BLOCK_THREADS
