@@ -36,8 +36,8 @@ class _Losses(Callback):
     def __init__(self) -> None:
         self.averages: list[float] = []
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self.averages.append(iteration.average_loss)
+    def on_iteration(self, stats: IterationStats) -> None:
+        self.averages.append(stats.average_loss)
 
 
 def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int | None) -> None:
@@ -50,15 +50,19 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
     on_photos = AdversarialOptions(file=str(photos), iterations=iterations, seed=0)
     on_small = AdversarialOptions(file=str(small), iterations=iterations, seed=0)
     styled = StyleOptions(file=str(photos), style=str(style), iterations=iterations, seed=0)
-    crops = _crops(photos, 64, 160)
+    crops = _load_crops(photos, 64, 160)
     runs = {
         colorizer: (adversarial.train_image_to_image, (colorizer, critic, on_photos), crops),
         stylizer: (
             adversarial.train_style,
             (features, stylizer, critic, styled),
-            _crops(style, 64, 160),
+            _load_crops(style, 64, 160),
         ),
-        gan: (adversarial.train_from_noise, (gan, gan_critic, on_small), _crops(small, 32, 32)),
+        gan: (
+            adversarial.train_from_noise,
+            (gan, gan_critic, on_small),
+            _load_crops(small, 32, 32),
+        ),
     }
     with chdir(out):
         copy_cfg(*names)
@@ -66,7 +70,9 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
             losses, start = _Losses(), perf_counter()
             weights = train(*arguments, losses)  # type: ignore[operator]
             seconds, (first, *_, last) = perf_counter() - start, losses.averages
-            before, after = (_colour_distance(_made(cfg, w, crops), real) for w in (None, weights))
+            before, after = (
+                _colour_distance(_generate(cfg, w, crops), real) for w in (None, weights)
+            )
             print(
                 f"{cfg}: {len(losses.averages)} iterations in {seconds:.1f} s, loss {first:.4g} to "
                 f"{last:.4g}, colour distance {before:.3f} to {after:.3f}",
@@ -74,28 +80,25 @@ def measure(photos: Path, style: Path, small: Path, out: Path, iterations: int |
             )
 
 
-def _crops(source: Path, side: int, most: int) -> Tensor:
+def _load_crops(source: Path, side: int, most: int) -> Tensor:
     paths = list_images(source)
     settings = Settings(width=side, height=side, channels=3, batch=_SAMPLES, max_crop=most)
-    data, config = (
-        ClassifiedImages(paths, np.zeros(len(paths), int)),
-        LoaderConfig(range(1), _CPU, torch.float32, 1),
-    )
+    data = ClassifiedImages(paths, np.zeros(len(paths), int))
+    config = LoaderConfig(range(1), _CPU, torch.float32, 1)
     ((images, _),) = load_classification_batches(data, settings, 1, config)
     return images
 
 
-def _made(cfg: str, weights: Path | None, photos: Tensor) -> Tensor:
+def _generate(cfg: str, weights: Path | None, photos: Tensor) -> Tensor:
     shape = dusknet.Network.from_cfg(cfg).shapes[INPUT]
     inputs = {1: adversarial.to_grey(photos), 3: photos}.get(shape.channels)
-    return dusknet.load(cfg, weights)(
-        sample_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs
-    )[0]
+    model = dusknet.load(cfg, weights)
+    return model(sample_noise(_SAMPLES, shape, _CPU) if inputs is None else inputs)[0]
 
 
 def _colour_distance(a: Tensor, b: Tensor) -> float:
     """The Fréchet distance between normal distributions fitted to the pixels' colours."""
     x, y = (images.cpu().double().transpose(0, 1).flatten(1) for images in (a, b))
     shared = torch.linalg.eigvals(x.cov() @ y.cov()).real.clamp(min=0).sqrt().sum()
-    apart = (x.mean(1) - y.mean(1)).square().sum() + (x.cov() + y.cov()).trace() - 2 * shared
-    return float(apart.clamp(min=0).sqrt())
+    squared = (x.mean(1) - y.mean(1)).square().sum() + (x.cov() + y.cov()).trace() - 2 * shared
+    return float(squared.clamp(min=0).sqrt())

@@ -1,4 +1,4 @@
-"""Time a long run against bare steps, to see what its guards cost, and watch its memory."""
+"""Time a long run against bare steps, to measure the loop's overhead, and track its memory."""
 
 from argparse import ArgumentParser
 from collections import deque
@@ -33,54 +33,55 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--bare", type=int, default=600, help="iterations, before and after")
 
 
-class _Gauges(Callback):
+class _Monitor(Callback):
     def __init__(self, iterations: int) -> None:
         self.seconds: list[float] = []
         self._every = iterations // _SAMPLES
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self.seconds.append(iteration.seconds)
-        if iteration.number % self._every == 0:
+    def on_iteration(self, stats: IterationStats) -> None:
+        self.seconds.append(stats.seconds)
+        if stats.iteration % self._every == 0:
             host, gpu = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
             print(
-                f"{iteration.number:7}: {1000 * mean(self.seconds[-self._every :]):.3f} ms, "
+                f"{stats.iteration:7}: {1000 * mean(self.seconds[-self._every :]):.3f} ms, "
                 f"{host / _MIB:.0f} MiB resident, {gpu / _MIB:.0f} MiB on the GPU",
                 flush=True,
             )
 
 
 def measure(data: Path, cfg: Path, iterations: int, bare: int) -> None:
-    """Bare steps have the loader, but no gradient guard, history, snapshots, files or chart."""
+    """Bare steps have the loader, but no gradient clipping, history, snapshots or files."""
     data, cfg = data.resolve(), cfg.resolve()
-    options, gauges = TrainOptions(seed=0, iterations=iterations), _Gauges(iterations)
-    unguarded: list[float] = []
+    options, monitor = TrainOptions(seed=0, iterations=iterations), _Monitor(iterations)
+    bare_seconds: list[float] = []
 
-    def time_bare_steps() -> None:
-        def loop(trainer: Trainer, run: TrainJob, *_: object) -> None:
-            unguarded.append(_bare_seconds(trainer, run, bare))
+    def run_bare() -> None:
+        def loop(trainer: Trainer, job: TrainJob, *_: object) -> None:
+            bare_seconds.append(_time_bare_steps(trainer, job, bare))
 
         with patch("dusknet.tasks.base.run_training", loop):
             train_with_callback(data, cfg, None, options, False, Callback())
 
     with TemporaryDirectory() as folder, chdir(folder):
-        time_bare_steps()
-        train_with_callback(data, cfg, None, options, False, gauges)
-        time_bare_steps()
-    guarded = mean(gauges.seconds[_WARM_UP:])
+        run_bare()
+        train_with_callback(data, cfg, None, options, False, monitor)
+        run_bare()
+    full = mean(monitor.seconds[_WARM_UP:])
     print(
-        f"bare: {1000 * unguarded[0]:.3f} and {1000 * unguarded[1]:.3f} ms; guarded: "
-        f"{1000 * guarded:.3f} ms; the guards take {1 - mean(unguarded) / guarded:.1%}"
+        f"bare: {1000 * bare_seconds[0]:.3f} and {1000 * bare_seconds[1]:.3f} ms; full loop: "
+        f"{1000 * full:.3f} ms; the loop takes {1 - mean(bare_seconds) / full:.1%}"
     )
 
 
-def _bare_seconds(trainer: Trainer, run: TrainJob, iterations: int) -> float:
+def _time_bare_steps(trainer: Trainer, job: TrainJob, iterations: int) -> float:
     config = LoaderConfig(
         range(1, _WARM_UP + iterations + 1), trainer.device, trainer.dtype, seed=0
     )
-    whole, costs, times = torch.ones((), device=trainer.device), deque[HostCopy](), []
+    one = torch.ones((), device=trainer.device)
+    costs, times = deque[HostCopy](), []
     ahead = count_iterations_ahead(trainer)
-    unguarded = patch.object(trainer._guard, "gradient_scale", lambda _: whole)
-    with unguarded, closing(run.batches(config)) as batches:
+    no_clipping = patch.object(trainer._scaler, "compute_scale", lambda _: one)
+    with no_clipping, closing(job.load_batches(config)) as batches:
         for batch in batches:
             costs.append(HostCopy(trainer.step(*batch)))
             if len(costs) > ahead:

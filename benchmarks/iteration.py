@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels by time")
 
 
-class _Enough(Exception):
+class _StopTraining(Exception):
     pass
 
 
@@ -37,8 +37,8 @@ class _Callback(Callback):
     def __init__(self, call: Callable[[IterationStats], None]) -> None:
         self._call = call
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self._call(iteration)
+    def on_iteration(self, stats: IterationStats) -> None:
+        self._call(stats)
 
 
 def measure(
@@ -51,14 +51,15 @@ def measure(
 ) -> None:
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
 
-    def watch(number: int) -> None:
+    def on_iteration(number: int) -> None:
         if number == _WARM_UP + iterations and profile:
             torch.cuda.synchronize()
             profiler.start()
 
     options = TrainOptions(device="cuda", seed=0, cache_mb=cache_mb, precision=precision)
-    seconds = time_iterations(data, cfg, iterations + _PROFILED * profile, options, watch)
-    if len(seconds) < iterations + _PROFILED * profile:
+    total = iterations + _PROFILED if profile else iterations
+    seconds = time_iterations(data, cfg, total, options, on_iteration)
+    if len(seconds) < total:
         raise SystemExit("the cfg's max_batches is too few for so many --iterations")
     _report([1000 * each for each in seconds[:iterations]])
     if profile:
@@ -72,21 +73,21 @@ def time_iterations(
     cfg: Path,
     most: int,
     options: TrainOptions,
-    watch: Callable[[int], None] = lambda _: None,
+    on_iteration: Callable[[int], None] = lambda _: None,
 ) -> list[float]:
-    """The seconds of each after the first few, in the real loop with its checkpoints."""
+    """Run the real loop, checkpoints included, and return each iteration's time after warm-up."""
     seconds: list[float] = []
 
-    def note(iteration: IterationStats) -> None:
-        if iteration.number > _WARM_UP:
-            seconds.append(iteration.seconds)
-        watch(iteration.number)
+    def record(stats: IterationStats) -> None:
+        if stats.iteration > _WARM_UP:
+            seconds.append(stats.seconds)
+        on_iteration(stats.iteration)
         if len(seconds) == most:
-            raise _Enough
+            raise _StopTraining
 
     data, cfg = data.resolve(), cfg.resolve()
-    with TemporaryDirectory() as folder, chdir(folder), suppress(_Enough):
-        train_with_callback(data, cfg, None, options, False, _Callback(note))
+    with TemporaryDirectory() as folder, chdir(folder), suppress(_StopTraining):
+        train_with_callback(data, cfg, None, options, False, _Callback(record))
     return seconds
 
 

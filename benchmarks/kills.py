@@ -1,4 +1,4 @@
-"""Kill a run on the CPU at random moments, resume it each time, and compare it with a whole one."""
+"""Kill a CPU run at random moments, resume it each time, and compare with an unbroken run."""
 
 import random
 import subprocess
@@ -15,7 +15,7 @@ from dusknet import Network
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
-from dusknet.training.checkpoint.writer import LAST, CheckpointWriter
+from dusknet.training.checkpoint.files import FINAL, LAST, CheckpointFiles
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def measure(data: Path, cfg: Path, kills: int, iterations: int, seconds: float) 
     net, project = Network.from_cfg(cfg), DataFile(data)
     if project.folder("backup").is_absolute():
         raise SystemExit("the .data file's backup folder must be a relative path")
-    checkpoints = CheckpointWriter.of_project(net, project)
-    last, final = checkpoints.path(LAST), checkpoints.path("final")
+    files = CheckpointFiles([net], project.folder("backup"), dot_backup=False)
+    last, final = files.get_path(LAST), files.get_path(FINAL)
     task = "detector" if net.heads else "classifier"
     flags = "-nogpu", "-seed", "1", "-b", str(iterations)
     command: list[str | Path] = [sys.executable, "-m", "dusknet", task, "train", *flags]
@@ -41,31 +41,32 @@ def measure(data: Path, cfg: Path, kills: int, iterations: int, seconds: float) 
     with TemporaryDirectory() as folder, chdir(folder):
         subprocess.run(command, check=True, capture_output=True)
         unbroken = final.read_bytes()
-    found: Counter[str] = Counter()
+    outcomes: Counter[str] = Counter()
     with TemporaryDirectory() as folder, chdir(folder):
         for _ in range(kills):
-            with subprocess.Popen(command + [last] * last.exists(), stdout=subprocess.PIPE) as run:
+            start = [last] if last.exists() else []
+            with subprocess.Popen([*command, *start], stdout=subprocess.PIPE) as run:
                 assert run.stdout is not None
                 next(line for line in run.stdout if line.startswith(b"Saving"))
                 time.sleep(random.uniform(0, seconds))
                 run.kill()
             if final.exists():
                 raise SystemExit("the run has ended before the kills; raise --iterations")
-            found[_condition(net, checkpoints)] += 1
+            outcomes[_describe_checkpoint(net, files)] += 1
         subprocess.run([*command, last], check=True, capture_output=True)
-        ending = "equal to" if final.read_bytes() == unbroken else "DIFFERENT from"
-    print(f"{dict(found)}; the final weights are {ending} the unbroken run's")
+        verdict = "equal to" if final.read_bytes() == unbroken else "DIFFERENT from"
+    print(f"{dict(outcomes)}; the final weights are {verdict} the unbroken run's")
 
 
-def _condition(net: Network, checkpoints: CheckpointWriter) -> str:
-    """Raises if a file is unreadable."""
-    last, draft = checkpoints.path(LAST), get_draft_path(checkpoints.path(LAST))
+def _describe_checkpoint(net: Network, files: CheckpointFiles) -> str:
+    """Describe the checkpoint that a kill has left. Raise if a file is unreadable."""
+    last, draft = files.get_path(LAST), get_draft_path(files.get_path(LAST))
     if not last.exists():
         return "before the first checkpoint"
-    for weights in checkpoints.folder.glob("*.weights"):
+    for weights in files.folder.glob("*.weights"):
         net.load_weights(weights)
-    (digest,) = read_state(checkpoints.state_path).digests
+    (digest,) = read_state(files.state_path).digests
     if sha256(last.read_bytes()).hexdigest() == digest:
-        return "whole, in mid-write" if any(checkpoints.folder.glob(".*.part")) else "whole"
+        return "whole, in mid-write" if any(files.folder.glob(".*.part")) else "whole"
     finishable = draft.exists() and sha256(draft.read_bytes()).hexdigest() == digest
     return "whole, between the renames" if finishable else "MISMATCHED"

@@ -40,10 +40,10 @@ def test_log_checkpoints_and_chart(project, run, device):
 
 def test_map_waits_for_burn_in_then_comes_every_hundred(project, run):
     edit(project / "net.cfg", "max_batches=6", "max_batches=225\nburn_in=110")
-    scored = re.findall(
+    validated = re.findall(
         r"(?m)^ (\d+): .*\n(?:Saving.*\n)* detections_count", run(f"{TRAIN} -map").out
     )
-    assert scored == ["110", "210", "225"]
+    assert validated == ["110", "210", "225"]
 
 
 def test_resumes_from_the_weights_iteration_unless_cleared(project, run):
@@ -120,14 +120,14 @@ def test_quickstart(tmp_path, monkeypatch, run):
     assert run("quickstart").map >= 0.8
     assert "not empty" in run("quickstart dusknet-quickstart").err
     monkeypatch.chdir("dusknet-quickstart")
-    drawn, plain = (
+    drawn, original = (
         np.asarray(Image.open(n), int) for n in ("predictions.jpg", "images/valid_000.jpg")
     )
-    assert abs(drawn - plain).max() > 100 and Path("chart.png").exists()
+    assert abs(drawn - original).max() > 100 and Path("chart.png").exists()
     assert run("detector map shapes.data shapes.cfg backup/shapes_best.weights").map >= 0.8
 
 
-def test_a_failure_in_scoring_loses_no_weights(project, run):
+def test_a_failure_in_validation_loses_no_weights(project, run):
     Path("valid.txt").write_text("broken.png\n")
     Path("broken.png").write_text("no picture")
     Path("broken.txt").write_text("0 0.5 0.5 0.2 0.2\n")

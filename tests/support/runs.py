@@ -1,4 +1,4 @@
-"""Small runs of every task, with all that draws random numbers or keeps a state switched on."""
+"""Small runs of every task, with every option switched on that is random or keeps a state."""
 
 import json
 import subprocess
@@ -13,30 +13,30 @@ from dusknet.formats.weights import read_weights
 from dusknet.training.trainer import Trainer
 
 _CONV = "[convolutional] size=3 pad=1 activation=leaky batch_normalize=1 filters={}".format
-_PLAIN = "[convolutional] activation=linear filters={}".format
+_LINEAR = "[convolutional] activation=linear filters={}".format
 _NET = "[net] channels=3 batch=8 subdivisions=2 max_batches=24 learning_rate=0.002"
 _DROPOUT = "[dropout] probability=0.1"
-_CRITIC = f"{_NET} width=8 height=8", _CONV(4), _DROPOUT, _PLAIN(1), "[logistic]"
+_CRITIC = f"{_NET} width=8 height=8", _CONV(4), _DROPOUT, _LINEAR(1), "[logistic]"
 _CFGS = {
     "detector": (
         f"{_NET} width=32 height=32 resize_step=8 mosaic=1 gaussian_noise=9 ema_alpha=0.8",
-        *(_CONV(8) + " stride=2", _CONV(8), _CONV(8) + " share_index=-1", _DROPOUT, _PLAIN(14)),
+        *(_CONV(8) + " stride=2", _CONV(8), _CONV(8) + " share_index=-1", _DROPOUT, _LINEAR(14)),
         "[yolo] anchors=10,10,24,16 num=2 classes=2 random=1",
     ),
     "classifier": (
         f"{_NET} width=14 height=14 adam=1 cutmix=1",
-        *("[crop] crop_width=12 crop_height=12 flip=1", _CONV(8), _PLAIN(3)),
+        *("[crop] crop_width=12 crop_height=12 flip=1", _CONV(8), _LINEAR(3)),
         *("[avgpool]", "[softmax]"),
     ),
-    "colours": (f"{_NET} width=8 height=8", _CONV(5), _DROPOUT, _PLAIN(3), "[cost]"),
-    "noise": (f"{_NET} width=1 height=1 channels=6", "[upsample] stride=8", _CONV(5), _PLAIN(3)),
+    "colours": (f"{_NET} width=8 height=8", _CONV(5), _DROPOUT, _LINEAR(3), "[cost]"),
+    "noise": (f"{_NET} width=1 height=1 channels=6", "[upsample] stride=8", _CONV(5), _LINEAR(3)),
     "critic": _CRITIC,
     "text": (
         "[net] inputs=128 batch=8 subdivisions=2 time_steps=3 max_batches=24 learning_rate=0.1",
         *("[lstm] output=8", "[connected] output=128 activation=linear", "[softmax]"),
     ),
 }
-# The command up to its weights, the names of its networks, and its other words.
+# Each task has the start of its command, the names of its networks, and its flags.
 TASKS = {
     "detector": ("detector train obj.data", ["detector"], "-map -iou_thresh 0.05 -seed 1"),
     "classifier": ("classifier train c/c.data", ["classifier"], "-topk -seed 1"),
@@ -57,7 +57,7 @@ def write_runs(folder):
 
 
 def command(task, resumed=False):
-    """A resumed run is not told its seed."""
+    """Return a task's command line. A resumed run gets the last weights, and no seed."""
     start, names, flags = TASKS[task]
     files = (f"{name}.cfg" + f" backup/{name}_last.weights" * resumed for name in names)
     return " ".join([start, *files, flags.rsplit(" ", 2)[0] if resumed else flags])
@@ -75,21 +75,21 @@ def distance(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def events(name, kind, folder="backup"):
+def events(name, event, folder="backup"):
     lines = Path(folder, f"{name}_metrics.jsonl").read_text().splitlines()
-    return [record for record in map(json.loads, lines) if record["event"] == kind]
+    return [record for record in map(json.loads, lines) if record["event"] == event]
 
 
-def before_steps(monkeypatch, meddle):
-    """`meddle(trainer, images)` runs before each step of a run's first network."""
+def before_steps(monkeypatch, hook):
+    """Call `hook(trainer, images)` before each step of a run's first network."""
     step = Trainer.step
 
-    def meddled(trainer, images, truth):
-        if not trainer._role:
-            meddle(trainer, images)
+    def hooked(trainer, images, truth):
+        if not trainer._network_index:
+            hook(trainer, images)
         return step(trainer, images, truth)
 
-    monkeypatch.setattr(Trainer, "step", meddled)
+    monkeypatch.setattr(Trainer, "step", hooked)
 
 
 def spawn(line, *launcher):

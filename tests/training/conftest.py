@@ -13,7 +13,7 @@ def runs(tmp_path, monkeypatch):
     """
     monkeypatch.chdir(tmp_path)
     write_runs(tmp_path)
-    monkeypatch.setattr(plots, "draw_chart", lambda *_: b"")  # takes longer than most runs here
+    monkeypatch.setattr(plots, "draw_chart", lambda *_: b"")  # Drawing takes longer than most runs.
     threads = torch.get_num_threads()
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""One step of each rule, against the same rule in plain autograd."""
+"""One step of each rule, against the same rule written directly with autograd."""
 
 from copy import deepcopy
 
@@ -33,7 +33,7 @@ def descend(net, loss, images):
         parameter.data -= RATE * gradient / images
 
 
-def plain_step(name, generator, critic, features, inputs, real):
+def reference_step(name, generator, critic, features, inputs, real):
     outputs = generator.layer_outputs(inputs)
     image, yes, no = outputs[1], 1, 0
     if name == "train2":
@@ -45,7 +45,7 @@ def plain_step(name, generator, critic, features, inputs, real):
     else:
         loss = cross_entropy(critic, image, 1)
     descend(generator, loss, BATCH)
-    if name == "traingan":  # a batch of each, in turn
+    if name == "traingan":  # The discriminator takes a real batch, then a generated one.
         descend(critic, cross_entropy(critic, real, yes), BATCH)
         descend(critic, cross_entropy(critic, image.detach(), no), BATCH)
     else:
@@ -54,12 +54,12 @@ def plain_step(name, generator, critic, features, inputs, real):
 
 
 @pytest.mark.parametrize("name", ["train2", "train3", "traingan"])
-def test_steps_equal_plain_autograd(tmp_path, any_path, name):
+def test_steps_equal_the_autograd_reference(tmp_path, any_path, name):
     critic = (NET, *CRITIC[1:]) if name == "traingan" else CRITIC
     nets = [
         network_from(tmp_path, cfg_text(*n)).to(any_path) for n in (GENERATOR, critic, FEATURES)
     ]
-    plain, before = deepcopy(nets), deepcopy(nets)
+    references, before = deepcopy(nets), deepcopy(nets)
     style = {"real": 0.99, "fake": 0.01, "feature_weight": 0.3, "adversarial_weight": 2}
     rule = {
         "train2": AdversarialLoss(own_loss=True),
@@ -67,12 +67,12 @@ def test_steps_equal_plain_autograd(tmp_path, any_path, name):
         "traingan": AdversarialLoss(shuffles=False),
     }[name]
     trainer = AdversarialTrainer(*nets[:2], rule, "fp32")
-    for _ in range(3):  # on a GPU: eager, captured, replayed
+    for _ in range(3):  # On a GPU, the steps run eagerly, are captured, and are replayed.
         inputs, real = torch.rand(2, BATCH, 3, 6, 6, device=any_path)
         trainer.step(inputs, real)
         with compute_on(any_path):
-            plain_step(name, *plain, inputs, real)
-    for got, want in zip(nets, plain, strict=True):
+            reference_step(name, *references, inputs, real)
+    for got, want in zip(nets, references, strict=True):
         torch.testing.assert_close(got.state_dict(), want.state_dict(), atol=2e-4, rtol=1e-3)
     for net, start in zip(nets[:2], before, strict=False):
         assert (net.layers[0].weight - start.layers[0].weight).abs().max() > 0.01
@@ -87,13 +87,15 @@ def test_the_discriminators_schedule_follows_the_generator(tmp_path):
         *(network_from(tmp_path, cfg_text(*n)) for n in both), AdversarialLoss(), None
     )
     trainer.step(*torch.rand(2, BATCH, 3, 6, 6))
-    assert trainer._judge.rate == pytest.approx(0.75 * RATE)
+    assert trainer._discriminator.rate == pytest.approx(0.75 * RATE)
 
 
 def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
     nets = [network_from(tmp_path, cfg_text(*n)) for n in (GENERATOR, CRITIC)]
     trainer, seen = AdversarialTrainer(*nets, AdversarialLoss(), None), []
-    monkeypatch.setattr(trainer._judge, "step", lambda *batch: seen.append(batch) or torch.ones(()))
+    monkeypatch.setattr(
+        trainer._discriminator, "step", lambda *batch: seen.append(batch) or torch.ones(())
+    )
     trainer.step(torch.rand(BATCH, 3, 6, 6), torch.full((BATCH, 3, 6, 6), 7.0))
     ((images, labels),) = seen
     assert torch.equal(images[:, 0, 0, 0] == 7, labels[:, 0] == 1)
@@ -109,7 +111,7 @@ def test_real_and_generated_images_are_shuffled_together(tmp_path, monkeypatch):
         ((*CRITIC[:-1], "[softmax]"), "get one label"),
     ],
 )
-def test_a_pair_that_does_not_fit(tmp_path, critic, cause):
+def test_a_mismatched_pair_is_refused(tmp_path, critic, cause):
     nets = [network_from(tmp_path, cfg_text(*n)) for n in (GENERATOR, critic)]
     with pytest.raises(DusknetError, match=cause):
         AdversarialTrainer(*nets, AdversarialLoss(), None)

@@ -1,4 +1,4 @@
-"""The device and the backend that a process of several picks, on faked machines."""
+"""The device and the backend that a rank chooses, tested on faked machines."""
 
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -13,9 +13,9 @@ from dusknet.training.distributed import group
 
 @pytest.fixture
 def backends(monkeypatch):
-    """Makes this the first of two processes. Lists the backend of each all-reduce."""
+    """Pretend to be rank 0 of two, and return a list that collects each all-reduce's backend."""
     used = []
-    monkeypatch.setattr(group, "is_one_of_several", lambda: True)
+    monkeypatch.setattr(group, "is_distributed", lambda: True)
     monkeypatch.setattr(group, "connect", Mock())
     monkeypatch.setattr(group, "Heartbeat", nullcontext)
     monkeypatch.setattr(dist, "get_rank", lambda: 0)

@@ -41,7 +41,7 @@ def test_a_nan_step_is_skipped_and_not_saved(runs, run, monkeypatch, device):
 @pytest.mark.parametrize(
     ("factor", "symptom"), [(torch.nan, "risen to nan"), (300, r"risen to \d")]
 )
-def test_a_lasting_divergence_goes_back_at_a_lower_rate(
+def test_a_lasting_divergence_rolls_back_at_a_lower_rate(
     runs, run, monkeypatch, device, factor, symptom
 ):
     def spoil(trainer, _):
@@ -76,7 +76,7 @@ def test_gradients_that_stay_infinite_end_the_run(runs, run, monkeypatch):
 
 
 def test_weights_that_overflow_are_never_written(runs, run, monkeypatch, device):
-    """No loss shows it: the layer's statistics are not used in training."""
+    """The loss stays finite here, because training does not read the running statistics."""
     edit(runs / "c/c.data", "train=", "savelast=2\ntrain=")
     before_steps(
         monkeypatch, lambda t, _: t.iteration == 4 and t.net.layers[1].norm.mean.fill_(torch.inf)
@@ -90,13 +90,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(runs, run, monkeypatch):
     run(f"{TRAIN} -b 2")
     before, fsync = files_in("backup", "*_last.*"), os.fsync
 
-    def room_for_one_file(descriptor):
+    def space_for_one_file(descriptor):
         if len(list(Path("backup").glob(".*.part"))) > 1:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(descriptor)
 
     edit(runs / "c/c.data", "train=", "savelast=15\ntrain=")
-    monkeypatch.setattr(os, "fsync", room_for_one_file)
+    monkeypatch.setattr(os, "fsync", space_for_one_file)
     result = run(RESUMED)
     _, warning, _, error = result.err.splitlines()
     assert "no space left on device; the previous checkpoint is whole, and training" in warning
@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(runs, run, monkeypatch):
     assert read_weights(FINAL)[0].seen == 24 * 8
 
 
-def test_a_disk_without_room_is_refused_before_the_first_step(runs, run, monkeypatch):
+def test_a_full_disk_is_refused_before_the_first_step(runs, run, monkeypatch):
     usage = shutil.disk_usage(runs)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     result = run(TRAIN)
@@ -113,17 +113,17 @@ def test_a_disk_without_room_is_refused_before_the_first_step(runs, run, monkeyp
 
 
 def test_a_slow_disk_holds_up_no_step(runs, run, monkeypatch, device):
-    """Nothing can be written until the last step has begun, and then few of the 30 are."""
+    """Writes block until the last step begins. Most of the 30 checkpoints are then skipped."""
     edit(runs / "c/c.data", "train=", "savelast=2\ntrain=")
-    write, answers, writes = writer.write_together, Event(), []
+    write, unblocked, writes = writer.write_together, Event(), []
 
     def slowly(files):
-        assert answers.wait(60)
+        assert unblocked.wait(60)
         writes.append(files)
         write(files)
 
     monkeypatch.setattr(writer, "write_together", slowly)
-    before_steps(monkeypatch, lambda trainer, _: trainer.iteration == 59 and answers.set())
+    before_steps(monkeypatch, lambda trainer, _: trainer.iteration == 59 and unblocked.set())
     assert run(f"{TRAIN} -b 60 -device {device}").code == 0 and len(writes) < 15
     assert Path(LAST).read_bytes() == Path(FINAL).read_bytes()
 
@@ -138,10 +138,10 @@ def test_a_decoder_that_dies_costs_one_image(runs, run, monkeypatch):
 def test_an_image_that_the_disk_withholds_once_is_read_again(runs, run, monkeypatch):
     read, tries = cache.read_image, count()
 
-    def faltering(path):
+    def failing_once(path):
         return read(path.with_stem("absent") if path.stem == "3" and not next(tries) else path)
 
-    monkeypatch.setattr(cache, "read_image", faltering)
+    monkeypatch.setattr(cache, "read_image", failing_once)
     assert run(TRAIN).code == 0 and next(tries) > 1
 
 
@@ -162,7 +162,7 @@ def test_a_decoder_that_hangs_ends_the_run_with_a_checkpoint(runs, run, monkeypa
     assert read_weights(LAST)[0].seen == 8 * len(events("classifier", "iteration")) > 0
 
 
-def room_for(monkeypatch, images):
+def limit_memory_to(monkeypatch, images):
     forward = Convolutional.forward
 
     def within_memory(layer, x):
@@ -176,7 +176,7 @@ def room_for(monkeypatch, images):
 @pytest.mark.parametrize("task", ["classifier", "colours"])
 def test_out_of_memory_gives_the_run_with_more_subdivisions(runs, run, monkeypatch, task):
     with monkeypatch.context() as patch:
-        room_for(patch, 2)
+        limit_memory_to(patch, 2)
         result = run(f"{command(task)} -nogpu")
     assert f"{task}.cfg: the GPU is out of memory, so subdivisions=2 is raised to 4" in result.err
     recovered = Path("backup").rename("recovered")
@@ -206,7 +206,7 @@ def test_out_of_memory_outside_the_step(runs, run, monkeypatch, owner, method, s
 
 def test_out_of_memory_for_one_image_is_an_error(tmp_path, monkeypatch):
     trainer = Trainer(network_from(tmp_path, TINY_CFG))
-    room_for(monkeypatch, 0)
+    limit_memory_to(monkeypatch, 0)
     with pytest.raises(DusknetError, match=r"made\.cfg:4: .* even for one image"):
         trainer.step(torch.rand(4, 3, 32, 64), torch.zeros(4, 1, 5))
 
@@ -223,7 +223,7 @@ def memory_cap():
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-HUNGRY = (
+LARGE_CFG = (
     "[net] width=256 height=256 channels=3 batch=32 max_batches=12 learning_rate=0.01",
     *["[convolutional] filters=64 size=3 pad=1 activation=leaky"] * 3,
     *("[avgpool]", "[connected] output=3 activation=linear", "[softmax]"),
@@ -233,26 +233,26 @@ HUNGRY = (
 @pytest.mark.gpu
 def test_a_run_goes_on_under_a_memory_cap(runs, run, memory_cap):
     """Each layer's output for the whole batch takes 256 MiB."""
-    Path("classifier.cfg").write_text(cfg_text(*HUNGRY))
+    Path("classifier.cfg").write_text(cfg_text(*LARGE_CFG))
     assert run(f"{TRAIN} -topk").err == ""
-    roomy = Path("backup").rename("roomy")
+    uncapped = Path("backup").rename("uncapped")
     memory_cap(700)
     result = run(TRAIN)
     print(result.err)
     assert result.code == 0 and "out of memory, so subdivisions=1 is raised to 2" in result.err
-    assert distance(values(FINAL), values(roomy / "classifier_final.weights")) < 1e-3
+    assert distance(values(FINAL), values(uncapped / "classifier_final.weights")) < 1e-3
 
 
 @pytest.mark.gpu
-def test_out_of_memory_while_a_graph_is_recorded(tmp_path, memory_cap, caplog):
+def test_out_of_memory_while_a_graph_is_captured(tmp_path, memory_cap, caplog):
     trainers = []
     for _ in range(2):
         torch.manual_seed(0)
-        trainers.append(Trainer(network_from(tmp_path, cfg_text(*HUNGRY)).cuda()))
+        trainers.append(Trainer(network_from(tmp_path, cfg_text(*LARGE_CFG)).cuda()))
     truth = torch.eye(3)[torch.arange(32) % 3].cuda()
     batches = [torch.rand(32, 3, side, side, device="cuda") for side in (32, 32, 256, 32, 256, 256)]
-    roomy = [float(trainers[0].step(images, truth)) for images in batches]
+    uncapped = [float(trainers[0].step(images, truth)) for images in batches]
     memory_cap(700)
     capped = [float(trainers[1].step(images, truth)) for images in batches]
-    assert "is raised to 2" in caplog.text and capped == pytest.approx(roomy, rel=5e-3)
+    assert "is raised to 2" in caplog.text and capped == pytest.approx(uncapped, rel=5e-3)
     assert len(trainers[1]._accumulate.graphs) == 2

@@ -34,7 +34,7 @@ def test_tensorboard_has_the_logs_figures(runs, run):
 
 
 def test_the_chart_is_drawn_while_the_run_goes_on(runs, run, monkeypatch):
-    monkeypatch.setattr(chart, "_AT_MOST_EVERY_SECONDS", 0)
-    monkeypatch.setattr(chart, "_EVERY_ITERATIONS", 5)
+    monkeypatch.setattr(chart, "_MIN_SECONDS_BETWEEN_CHARTS", 0)
+    monkeypatch.setattr(chart, "_INTERVAL", 5)
     before_steps(monkeypatch, lambda t, _: t.iteration == 6 and signal.raise_signal(signal.SIGINT))
     assert run(command("classifier")).code == 130 and Image.open("chart.png").size == (990, 660)

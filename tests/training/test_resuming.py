@@ -40,14 +40,14 @@ def set_aside(name):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_an_interrupted_run_goes_on_exactly(runs, run, monkeypatch, task, device):
-    """The detector is long enough for its input size to change."""
+    """The detector's run is long enough for its input size to change."""
     flags = f" -device {device} -precision fp32" + " -b 125" * (task == "detector")
     assert run(command(task) + flags).code == 0
     unbroken = set_aside("unbroken")
     assert interrupted(run, monkeypatch, command(task) + flags).code == 130
     result = run(command(task, resumed=True) + flags)
     assert result.code == 0 and re.fullmatch("dusknet: going on after iteration .*\n", result.err)
-    if device.type == "cuda":  # whose sums have no fixed order
+    if device.type == "cuda":  # A GPU sums in no fixed order, so the weights may differ.
         got, want = (events(task, "iteration", each)[:20] for each in ("backup", unbroken))
         assert [i["loss"] for i in got] == pytest.approx([i["loss"] for i in want], rel=2e-3)
         return
@@ -75,7 +75,7 @@ def test_a_signal_saves_first(runs, run, monkeypatch, number):
     assert signal.getsignal(number) == signal.SIG_DFL
 
 
-def test_a_kill_between_the_renames_is_made_good(runs, run, monkeypatch):
+def test_resuming_finishes_the_renames_of_a_killed_run(runs, run, monkeypatch):
     interrupted(run, monkeypatch, FRESH, at=3)
     earlier = LAST.read_bytes()
     interrupted(run, monkeypatch, RESUMED, at=5)
@@ -100,7 +100,7 @@ def test_without_its_state_a_run_goes_on_as_in_darknet(runs, run, harm, cause):
     assert [each["iteration"] for each in events("classifier", "iteration")] == [1, 2, 3, 4, 5]
 
 
-def test_a_changed_cfg_keeps_what_still_fits(runs, run):
+def test_a_changed_cfg_keeps_the_compatible_state(runs, run):
     run(f"{FRESH} -b 3")
     edit(runs / "classifier.cfg", "adam=1", "ema_alpha=0.5")
     result = run(RESUMED.replace("_last", "_final"))

@@ -1,4 +1,4 @@
-"""The overlap of the exchange with the backward pass, in a team whose sum doubles a gradient."""
+"""The overlap of the all-reduce with the backward pass, in a fake group whose sum doubles."""
 
 from copy import deepcopy
 
@@ -36,13 +36,13 @@ class Doubling(ProcessGroup):
         return done
 
 
-def doubled_and_plain(tmp_path, device, side, steps):
+def train_against_reference(tmp_path, device, side, steps):
     net = network_from(tmp_path, cfg_text(NET(0.01), *LAYERS)).to(device)
-    twin = network_from(tmp_path, cfg_text(NET(0.02), *LAYERS)).to(device)
-    twin.load_state_dict(deepcopy(net.state_dict()))
+    reference = network_from(tmp_path, cfg_text(NET(0.02), *LAYERS)).to(device)
+    reference.load_state_dict(deepcopy(net.state_dict()))
     process_group, start = Doubling(), net.snapshot().values
     trainers = (
-        Trainer(twin, precision="fp32"),
+        Trainer(reference, precision="fp32"),
         Trainer(net, precision="fp32", process_group=process_group),
     )
     process_group.whole = trainers[1]._optimizer.gradients
@@ -51,38 +51,38 @@ def doubled_and_plain(tmp_path, device, side, steps):
         for trainer in trainers:
             process_group.sent.clear()
             trainer.step(*batch)
-    assert distance(net.snapshot().values - start, twin.snapshot().values - start) < 1e-3
+    assert distance(net.snapshot().values - start, reference.snapshot().values - start) < 1e-3
     return process_group.sent
 
 
-def test_a_bucket_leaves_once_it_is_whole_and_before_the_pass_ends(tmp_path):
-    first, *_, last = sent = doubled_and_plain(tmp_path, "cpu", 4, 2)
+def test_a_complete_bucket_is_sent_before_the_backward_pass_ends(tmp_path):
+    first, *_, last = sent = train_against_reference(tmp_path, "cpu", 4, 2)
     assert len(sent) >= 4 and not torch.equal(2 * first[0], last[0])
 
 
 @pytest.mark.gpu
-def test_the_same_from_inside_a_graph(tmp_path):
+def test_buckets_overlap_inside_a_cuda_graph_too(tmp_path):
     """The images are large, so that the host is far ahead of the device."""
-    first, *_, last = doubled_and_plain(tmp_path, "cuda", 512, 5)
+    first, *_, last = train_against_reference(tmp_path, "cuda", 512, 5)
     torch.cuda.synchronize()
     print(f"the first bucket leaves {first.elapsed_time(last):.2f} ms before the last")
     assert first.elapsed_time(last) > 0.2
 
 
-def team_of(size):
+def make_group(size):
     process_group = ProcessGroup()
     process_group.shard = Shard(0, size)
     return process_group
 
 
 @pytest.mark.parametrize(("given", "processes", "raised"), [(1, 2, 2), (3, 2, 4), (4, 3, 6)])
-def test_subdivisions_are_raised_to_be_dealt(tmp_path, caplog, given, processes, raised):
+def test_subdivisions_are_raised_to_divide_evenly(tmp_path, caplog, given, processes, raised):
     net = network_from(tmp_path, cfg_text(f"{NET(1)} batch=12 subdivisions={given}", *LAYERS))
     with caplog.at_level("INFO", "dusknet"):
-        Trainer(net, process_group=team_of(processes))
+        Trainer(net, process_group=make_group(processes))
     assert f"subdivisions={given} is raised to {raised}," in caplog.text
 
 
-def test_a_batch_that_cannot_be_dealt(tmp_path):
+def test_a_batch_that_cannot_be_sharded(tmp_path):
     with pytest.raises(DusknetError, match=r"made\.cfg:5: .* among 3 processes; batch=9 can"):
-        Trainer(network_from(tmp_path, cfg_text(NET(1), *LAYERS)), process_group=team_of(3))
+        Trainer(network_from(tmp_path, cfg_text(NET(1), *LAYERS)), process_group=make_group(3))

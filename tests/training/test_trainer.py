@@ -7,7 +7,7 @@ from support.recordings import error
 
 from dusknet import DusknetError
 from dusknet.model.weights_io import take_snapshot
-from dusknet.training.grad_scaler import GradScaler
+from dusknet.training.optimizer import GradScaler
 from dusknet.training.trainer import Trainer
 
 
@@ -76,6 +76,13 @@ def test_shared_weights_stay_shared(tmp_path, device):
     assert all(isinstance(parameter, torch.nn.Parameter) for parameter in net.parameters())
 
 
+def test_a_step_alone_makes_no_moving_average(tmp_path):
+    net = network_from(tmp_path, TINY_CFG.replace("[net]", "[net]\nema_alpha=0.9"))
+    trainer = Trainer(net)
+    trainer.step(*batch())
+    assert "moving_average" not in vars(trainer) and "average" in trainer.get_state()
+
+
 def test_a_non_finite_step_changes_no_parameter(tmp_path, device):
     net = network_from(tmp_path, TINY_CFG).to(device)
     trainer, (images, truth) = Trainer(net), batch()
@@ -101,18 +108,18 @@ def test_refuses_a_wrong_batch(tmp_path, change, message):
         Trainer(network_from(tmp_path, TINY_CFG)).step(*change(*batch()))
 
 
-def test_guard_clips_only_a_spike():
-    guard = GradScaler(torch.device("cpu"), scales_loss=False)
+def test_the_scaler_clips_only_a_spike():
+    scaler = GradScaler(torch.device("cpu"), scales_loss=False)
     norms = [1.0] * 12 + [1000.0, 5.0]
-    scales = [float(guard.compute_scale(torch.tensor([norm]))) for norm in norms]
+    scales = [float(scaler.compute_scale(torch.tensor([norm]))) for norm in norms]
     assert scales == pytest.approx([1] * 12 + [0.01, 1])
 
 
-def test_guard_halves_the_loss_scale_on_overflow_and_wins_it_back():
-    guard = GradScaler(torch.device("cpu"), scales_loss=True)
-    assert guard.compute_scale(torch.tensor([torch.inf])) == 0 and guard.loss_scale == 0.5
-    assert {float(guard.compute_scale(torch.ones(1))) for _ in range(200)} == {2}
-    assert guard.loss_scale == 1
+def test_the_scaler_halves_the_loss_scale_on_overflow_and_wins_it_back():
+    scaler = GradScaler(torch.device("cpu"), scales_loss=True)
+    assert scaler.compute_scale(torch.tensor([torch.inf])) == 0 and scaler.loss_scale == 0.5
+    assert {float(scaler.compute_scale(torch.ones(1))) for _ in range(200)} == {2}
+    assert scaler.loss_scale == 1
 
 
 @pytest.mark.gpu

@@ -1,1 +1,1 @@
-"""Whole jobs, put together from the parts below. Nothing here prints."""
+"""One module for each type of network: its data, training and evaluation. Nothing prints."""

@@ -36,6 +36,10 @@ from dusknet.viz.draw import tile_pictures
 from dusknet.viz.tensors import to_picture
 
 _COLUMNS, _ROWS_OF_NOISE = 8, 4
+_LOG_LINE = (
+    "{iteration}: gen: {loss:f}, {average_loss:f} avg, adv: {other_losses[discriminator]:f}, "
+    "{rate:f} rate, {seconds:f} seconds, {seen} images, {hours_left:f} hours left"
+)
 
 
 def sample_noise(count: int, shape: Shape, device: torch.device) -> Tensor:
@@ -44,11 +48,11 @@ def sample_noise(count: int, shape: Shape, device: torch.device) -> Tensor:
 
 
 def interpolate_noise(stops: Tensor, steps: int) -> Iterator[Tensor]:
-    """For each of these unit vectors, the steps along the sphere to the next, at an even pace."""
-    shard = torch.arange(1, steps + 1, device=stops.device).view(-1, 1, 1, 1) / steps
+    """Yield `steps` points of spherical interpolation from each unit vector to the next."""
+    t = torch.arange(1, steps + 1, device=stops.device).view(-1, 1, 1, 1) / steps
     for start, end in pairwise([*stops, stops[0]]):
         angle = math.acos(float((start * end).sum().clamp(-0.999999, 0.999999)))
-        yield (((1 - shard) * angle).sin() * start + (shard * angle).sin() * end) / math.sin(angle)
+        yield (((1 - t) * angle).sin() * start + (t * angle).sin() * end) / math.sin(angle)
 
 
 class NetworkFiles(NamedTuple):
@@ -77,19 +81,19 @@ def train_image_to_image(
     options: AdversarialOptions,
     callback: Callback,
 ) -> Path:
-    """The generator gets each real image at its own size, and in grey if it takes one channel."""
-    with open_session(options) as start:
-        pair = _Pair(start, generator, discriminator, options)
+    """Train a generator to restore real images from copies shrunk to its input, or made grey."""
+    with open_session(options) as session:
+        pair = _Pair(session, generator, discriminator, options)
         check_takes_images(pair.generator)
         rule = AdversarialLoss(own_loss=True, adversarial_weight=options.adversarial_weight)
         shape = pair.generator.shapes[INPUT]
 
-        def reduced(real: Tensor) -> Tensor:
+        def degrade(real: Tensor) -> Tensor:
             if shape.channels == 1:
                 real = to_grey(real)
             return real if real.shape[2:] == shape[1:] else F.adaptive_avg_pool2d(real, shape[1:])
 
-        return pair.train(rule, partial(pair.from_real, reduced), callback)
+        return pair.train(rule, partial(pair.load_from_real, degrade), callback)
 
 
 def train_from_noise(
@@ -98,10 +102,10 @@ def train_from_noise(
     options: AdversarialOptions,
     callback: Callback,
 ) -> Path:
-    with open_session(options) as start:
-        pair = _Pair(start, generator, discriminator, options)
+    with open_session(options) as session:
+        pair = _Pair(session, generator, discriminator, options)
         rule = AdversarialLoss(shuffles=False, adversarial_weight=options.adversarial_weight)
-        return pair.train(rule, pair.from_noise, callback)
+        return pair.train(rule, pair.load_from_noise, callback)
 
 
 def train_style(
@@ -111,8 +115,8 @@ def train_style(
     options: StyleOptions,
     callback: Callback,
 ) -> Path:
-    with open_session(options) as start:
-        pair = _Pair(start, generator, discriminator, options)
+    with open_session(options) as session:
+        pair = _Pair(session, generator, discriminator, options)
         if (shape := pair.generator.shapes[INPUT]) != pair.image:
             cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
             raise pair.generator.net_section.error(cause, "width")
@@ -121,15 +125,14 @@ def train_style(
             real=0.99,
             fake=0.01,
             adversarial_weight=options.adversarial_weight,
-            features=_feature_network(features, shape, options.dialect).to(pair.device),
+            features=_load_feature_network(features, shape, options.dialect).to(pair.device),
             feature_weight=options.feature_weight,
         )
 
         def batches(config: LoaderConfig) -> Batches:
-            contents = pair.crops(pair.images, pair.generator.settings, config)
-            examples = pair.crops(
-                styles, pair.generator.settings, config._replace(seed=config.seed + 1)
-            )
+            recipe = pair.generator.settings
+            contents = pair.load_crops(pair.images, recipe, config)
+            examples = pair.load_crops(styles, recipe, config._replace(seed=config.seed + 1))
             with closing(contents), closing(examples):
                 yield from ((a, b) for (a, _), (b, _) in zip(contents, examples, strict=True))
 
@@ -142,41 +145,42 @@ def to_grey(images: Tensor) -> Tensor:
 
 
 class _Pair:
+    """A generator and its discriminator, with their training images."""
+
     def __init__(
         self,
-        start: TrainSession,
+        session: TrainSession,
         generator: NetworkFiles,
         discriminator: NetworkFiles,
         options: AdversarialOptions,
     ) -> None:
-        self._start, self._options = start, options
-        self.device = start.device
-        self.generator = start.network(*generator)
-        self.discriminator = start.network(*discriminator)
+        self._session, self._options = session, options
+        self.device = session.device
+        self.generator = session.load_network(*generator)
+        self.discriminator = session.load_network(*discriminator)
         self._layer = find_image_layer(self.generator)
         self.image = self.generator.shapes[self._layer]
         if not any(list(each.parameters()) for each in self.generator.layers[: self._layer + 1]):
             cause = "this first layer with three channels is the image, but no weights lead to it"
             raise self.generator.layers[self._layer].section.error(cause)
         self.images = list_images(options.file)
-        self._shown: tuple[Tensor, Tensor] | None = None
+        self._first_batch: tuple[Tensor, Tensor] | None = None
 
-    def crops(self, images: list[Path], recipe: Settings, config: LoaderConfig) -> Batches:
-        """Augmented as a classifier's are, at the size of the generated image."""
+    def load_crops(self, images: list[Path], recipe: Settings, config: LoaderConfig) -> Batches:
+        """Load batches at the generated image's size, with a classifier's augmentation."""
         channels, height, width = self.image
         batch = self.generator.settings.batch
         settings = replace(recipe, channels=channels, height=height, width=width, batch=batch)
-        return load_classification_batches(
-            ClassifiedImages(images, np.zeros(len(images), int)), settings, 1, config
-        )
+        unlabelled = ClassifiedImages(images, np.zeros(len(images), int))
+        return load_classification_batches(unlabelled, settings, 1, config)
 
-    def from_real(self, inputs: Callable[[Tensor], Tensor], config: LoaderConfig) -> Batches:
-        with closing(self.crops(self.images, self.generator.settings, config)) as crops:
+    def load_from_real(self, inputs: Callable[[Tensor], Tensor], config: LoaderConfig) -> Batches:
+        with closing(self.load_crops(self.images, self.generator.settings, config)) as crops:
             yield from ((inputs(real), real) for real, _ in crops)
 
-    def from_noise(self, config: LoaderConfig) -> Batches:
+    def load_from_noise(self, config: LoaderConfig) -> Batches:
         batch, shape = self.generator.settings.batch, self.generator.shapes[INPUT]
-        with closing(self.crops(self.images, self.discriminator.settings, config)) as crops:
+        with closing(self.load_crops(self.images, self.discriminator.settings, config)) as crops:
             for iteration, (real, _) in zip(config.iterations, crops, strict=True):
                 reseed(self.device, config.seed, RngStream.GENERATOR_INPUT, iteration)
                 yield sample_noise(batch, shape, self.device)[config.shard.of(batch)], real
@@ -186,49 +190,48 @@ class _Pair:
     ) -> Path:
         later = self.generator.layers[self._layer + 1 :]
         if not rule.own_loss and any(not isinstance(each, LossLayer) for each in later):
-            later[0].section.warn(
-                "the image is taken before this layer, so the rest is not trained"
-            )
-        nets = self.generator, self.discriminator
-        trainer = AdversarialTrainer(
-            *nets, rule, self._options.precision, self._start.process_group
-        )
-        checkpoints = CheckpointWriter(nets, Path(self._options.backup), samples=self._samples)
-        keeping = partial(self._keeping_the_first, batches)
-        run = TrainJob("adversarial", len(self.images), keeping, checkpoints)
-        return self._start.train(trainer, run, callback)
+            cause = "the image is taken before this layer, so the rest is not trained"
+            later[0].section.warn(cause)
+        nets, options = (self.generator, self.discriminator), self._options
+        trainer = AdversarialTrainer(*nets, rule, options.precision, self._session.process_group)
+        writer = CheckpointWriter(nets, Path(options.backup), draw_samples=self._draw_samples)
+        load = partial(self._keep_first_batch, batches)
+        epoch_size = len(self.images)
+        job = TrainJob("adversarial", _LOG_LINE, epoch_size, load, writer, loss_should_fall=False)
+        return self._session.train(trainer, job, callback)
 
-    def _keeping_the_first(
+    def _keep_first_batch(
         self, batches: Callable[[LoaderConfig], Batches], config: LoaderConfig
     ) -> Batches:
-        with closing(batches(config)) as made:
-            for batch in made:
-                self._shown = self._shown or batch
+        with closing(batches(config)) as loaded:
+            for batch in loaded:
+                self._first_batch = self._first_batch or batch
                 yield batch
 
-    def _samples(self) -> Image | None:
-        """Always of the same inputs: those, what is made of them, and real images."""
-        if self._shown is None:
+    def _draw_samples(self) -> Image | None:
+        """Draw the run's first inputs, the images now generated from them, and real images."""
+        if self._first_batch is None:
             return None
-        inputs, real = self._shown
+        inputs, real = self._first_batch
         from_noise = min(inputs.shape[2:]) == 1 or inputs.shape[1] not in (1, 3)
         inputs = inputs[: _COLUMNS * (_ROWS_OF_NOISE if from_noise else 1)].float()
         with torch.no_grad(), compute_on(self.device):
-            (made,) = self.generator.eval().walk(inputs, [self._layer])
-        rows = [made] if from_noise else [F.interpolate(inputs, made.shape[2:]), made]
+            (generated,) = self.generator.eval().walk(inputs, [self._layer])
+        rows = [generated]
+        if not from_noise:
+            rows.insert(0, F.interpolate(inputs, generated.shape[2:]))
         images = [image for row in (*rows, real[:_COLUMNS]) for image in row]
         return tile_pictures([*map(to_picture, images)], min(_COLUMNS, len(real)))
 
 
-def _feature_network(files: NetworkFiles, image: Shape, dialect: str | None) -> Network:
-    # Random filters must be the same in every process, and on resuming.
+def _load_feature_network(files: NetworkFiles, image: Shape, dialect: str | None) -> Network:
+    # Without a weights file the filters are random, and must match on every rank and on resuming.
     torch.default_generator.manual_seed(0)
     net = load_network(files.cfg, files.weights, dialect)
     if len(net.layers) < 2:
         raise DusknetError("needs two layers: its features are the last but one's", files.cfg)
     if files.weights is None:
-        log.warning(
-            add_location("has no weights, so the features are those of random filters", files.cfg)
-        )
+        cause = "has no weights, so the features are those of random filters"
+        log.warning(add_location(cause, files.cfg))
     net.eval().shape_at(len(net.layers) - 2, image)
     return net

@@ -1,4 +1,4 @@
-"""What every kind of training begins with."""
+"""The options, setup and checks that the training of every task shares."""
 
 import gc
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from dusknet.log import log
 from dusknet.model.loading import load_network
 from dusknet.model.network import Network
 from dusknet.training.callbacks.base import Callback
+from dusknet.training.callbacks.chart import Chart
 from dusknet.training.callbacks.loggers import MetricsLogger, TensorBoardLogger
 from dusknet.training.checkpoint.resume import ResumeOptions
 from dusknet.training.distributed.group import ProcessGroup, open_process_group
@@ -31,35 +32,31 @@ from dusknet.training.trainer import Trainer
 class TrainOptions:
     device: DeviceLike = None
     gpus: tuple[int, ...] = ()
-    """One for each process on this machine."""
+    """The GPU of each process on this machine."""
     precision: str | None = None
     dialect: str | None = None
     seed: int | None = None
     clear: bool = False
     cache_mb: int | None = None
     iterations: int | None = None
-    """In place of the cfg's `max_batches`."""
+    """An override of the cfg's `max_batches`."""
     tensorboard: bool = False
     chart_folder: Path = Path()
-    """Darknet writes its charts to the working directory."""
+    """The folder for chart.png. The default is the working directory, as in Darknet."""
 
 
 class TrainSession:
-    """Gives the run its networks, and then sets it going."""
+    """Loads a run's networks on this rank's device, and then runs the training loop."""
 
     def __init__(
-        self, options: TrainOptions, process_group: ProcessGroup, device: torch.device, seed: int
+        self, options: TrainOptions, group: ProcessGroup, device: torch.device, seed: int
     ) -> None:
-        self._options, self.process_group, self.device, self._seed = (
-            options,
-            process_group,
-            device,
-            seed,
-        )
+        self.process_group, self.device = group, device
+        self._options, self._seed = options, seed
         self._weights: list[Path | None] = []
 
-    def network(self, cfg: StrPath, weights: StrPath | None) -> Network:
-        """The leader alone reads the weights, so other machines need no copy of them."""
+    def load_network(self, cfg: StrPath, weights: StrPath | None) -> Network:
+        """Load a network to train. Only rank 0 reads the weights, so other machines need none."""
         own_weights = weights if self.process_group.is_rank_zero else None
         net = load_network(cfg, own_weights, self._options.dialect, partial=True)
         if self._options.iterations:
@@ -70,38 +67,38 @@ class TrainSession:
         self._weights.append(None if weights is None or self._options.clear else Path(weights))
         return net.to(self.device)
 
-    def trainer(self, net: Network) -> Trainer:
+    def make_trainer(self, net: Network) -> Trainer:
         return Trainer(net, precision=self._options.precision, process_group=self.process_group)
 
-    def train(self, trainer: Trainer, run: TrainJob, callback: Callback) -> Path:
-        o = self._options
+    def train(self, trainer: Trainer, job: TrainJob, callback: Callback) -> Path:
+        options = self._options
         check_iterations(trainer.net, self._weights[0])
-        beginning = ResumeOptions(self._weights, self._seed, seed_is_chosen=o.seed is not None)
-        cache_bytes = choose_cache_bytes() if o.cache_mb is None else o.cache_mb << 20
+        cache_bytes = choose_cache_bytes() if options.cache_mb is None else options.cache_mb << 20
+        cache_bytes //= self.process_group.local_world_size
 
-        def batches(config: LoaderConfig) -> Batches:
-            return run.batches(
-                config._replace(cache_bytes=cache_bytes // self.process_group.local_world_size)
-            )
+        def load_batches(config: LoaderConfig) -> Batches:
+            return job.load_batches(config._replace(cache_bytes=cache_bytes))
 
-        callbacks = [callback, MetricsLogger(), *([TensorBoardLogger()] if o.tensorboard else [])]
-        job = replace(run, batches=batches, chart_folder=o.chart_folder.absolute())
-        return run_training(trainer, job, beginning, callbacks)
+        callbacks = [callback, MetricsLogger(), Chart(options.chart_folder.absolute())]
+        if options.tensorboard:
+            callbacks.append(TensorBoardLogger())
+        start = ResumeOptions(self._weights, self._seed, seed_is_given=options.seed is not None)
+        return run_training(trainer, replace(job, load_batches=load_batches), start, callbacks)
 
 
 @contextmanager
 def open_session(options: TrainOptions) -> Iterator[TrainSession]:
-    """Seed PyTorch for the run, and give the caller's generators back as they were afterwards."""
+    """Open the process group and seed PyTorch. Restore the caller's random generators on exit."""
     seed = int(torch.randint(2**32, ())) if options.seed is None else options.seed
     if not 0 <= seed < 2**63:
         raise DusknetError(f"the seed must be from 0 to 2**63 - 1, not {seed}")
     with (
-        open_process_group(options.device, options.gpus) as (process_group, device),
+        open_process_group(options.device, options.gpus) as (group, device),
         preserve_generators(device),
     ):
         # The initial weights are drawn on the CPU. Every later draw seeds its own device first.
         torch.default_generator.manual_seed(seed)
-        yield TrainSession(options, process_group, device, seed)
+        yield TrainSession(options, group, device, seed)
 
 
 def check_batch(net: Network) -> None:
@@ -123,7 +120,7 @@ def check_iterations(net: Network, weights: StrPath | None) -> None:
 
 
 def require_single_frames(net: Network) -> None:
-    """Batches are drawn at random, so no state may pass from one image to the next."""
+    """Make recurrent layers treat each image alone, because batches are drawn at random."""
     if net.recurrent and net.settings.time_steps > 1:
         cause = "training on sequences of frames is not supported; set time_steps=1"
         raise net.net_section.error(cause, "time_steps")
@@ -131,5 +128,5 @@ def require_single_frames(net: Network) -> None:
 
 
 def make_engine(trainer: Trainer) -> Engine:
-    gc.collect()  # the last engine's graphs are cyclic, and hold a copy of the weights
+    gc.collect()  # Free the previous engine, whose reference cycles keep a copy of the weights.
     return Engine(trainer.net, Target(trainer.device, trainer.dtype))

@@ -25,7 +25,11 @@ from dusknet.training.checkpoint.writer import CheckpointWriter
 from dusknet.training.job import TrainJob, Validation
 from dusknet.training.trainer import Trainer
 
-_EPOCHS_BETWEEN_SCORES, _USUAL_TOP = 2, 5
+_EPOCHS_BETWEEN_VALIDATIONS, _DEFAULT_TOP = 2, 5
+_LOG_LINE = (
+    "{iteration}, {epochs:.3f}: {loss:f}, {average_loss:f} avg, {rate:f} rate, "
+    "{seconds:f} seconds, {seen} images, {hours_left:f} hours left"
+)
 
 
 def accumulate_accuracy(
@@ -33,8 +37,8 @@ def accumulate_accuracy(
 ) -> Iterator[Accuracy]:
     accuracy = Accuracy(min(top, classifier.classes))
     for index, probabilities in stream_files(classifier, data.images, views):
-        guesses = [kind for kind, _ in take_top_k(probabilities, top)]
-        yield (accuracy := accuracy.plus(guesses, int(data.classes[index])))
+        predicted = [class_id for class_id, _ in take_top_k(probabilities, top)]
+        yield (accuracy := accuracy.plus(predicted, int(data.classes[index])))
 
 
 def classify_list(
@@ -65,10 +69,10 @@ def train_classifier(
     options: ClassifierTrainOptions,
     callback: Callback,
 ) -> Path:
-    """Every input is read and checked before the first step."""
-    with open_session(options) as start:
+    """Check every input, train a classifier, and return the path of the final weights."""
+    with open_session(options) as session:
         data = DataFile(data_path)
-        net = start.network(cfg, weights)
+        net = session.load_network(cfg, weights)
         classes = count_classes(net)
         require_single_frames(net)
         if data.options.classes not in (None, classes):
@@ -77,18 +81,17 @@ def train_classifier(
         labels = read_names(data.file("labels", "names"), classes)
         images = read_classified_images(data.file("train"), labels)
 
-        trainer = start.trainer(net)
-        batches = partial(_batches, images, net, classes)
+        trainer = session.make_trainer(net)
+        batches = partial(_load_batches, images, net)
         count = len(images.images)
-        scoring = _make_validation(trainer, data, labels, count) if options.topk else None
-        run = TrainJob(
-            "classifier", count, batches, CheckpointWriter.of_project(net, data), scoring
-        )
-        return start.train(trainer, run, callback)
+        validation = _make_validation(trainer, data, labels, count) if options.topk else None
+        checkpoints = CheckpointWriter.from_data_file(net, data)
+        job = TrainJob("classifier", _LOG_LINE, count, batches, checkpoints, validation)
+        return session.train(trainer, job, callback)
 
 
-def _batches(data: ClassifiedImages, net: Network, classes: int, config: LoaderConfig) -> Batches:
-    tree = net.class_tree
+def _load_batches(data: ClassifiedImages, net: Network, config: LoaderConfig) -> Batches:
+    tree, classes = net.class_tree, count_classes(net)
     with closing(load_classification_batches(data, net.settings, classes, config)) as batches:
         for images, truth in batches:
             yield images, truth if tree is None else tree.conditional_truth(truth)
@@ -98,7 +101,7 @@ def _make_validation(
     trainer: Trainer, data: DataFile, labels: list[str], images: int
 ) -> Validation:
     validation = read_classified_images(data.validation_list(), labels)
-    top = data.options.top or (_USUAL_TOP if len(labels) > _USUAL_TOP else 1)
+    top = data.options.top or (_DEFAULT_TOP if len(labels) > _DEFAULT_TOP else 1)
 
     def measure(shard: Shard) -> Accuracy:
         classifier, own = Classifier(make_engine(trainer)), shard.of(len(validation.images))
@@ -106,5 +109,5 @@ def _make_validation(
         running = deque(accumulate_accuracy(classifier, images, top, crop_centre), 1)
         return running.pop() if running else Accuracy(top)
 
-    every = _EPOCHS_BETWEEN_SCORES * images // trainer.net.settings.batch
-    return Validation("top1", every, measure, partial(reduce, Accuracy.merge))
+    interval = _EPOCHS_BETWEEN_VALIDATIONS * images // trainer.net.settings.batch
+    return Validation("top1", interval, measure, partial(reduce, Accuracy.merge))

@@ -25,8 +25,14 @@ from dusknet.training.checkpoint.writer import CheckpointWriter
 from dusknet.training.job import TrainJob, Validation
 from dusknet.training.trainer import Trainer
 
-_MAP_SEARCH = DetectOptions(thresh=0.005, nms=0.45)
-_RECALL_SEARCH = DetectOptions(thresh=0.001, nms=0.4, proposals=True)
+_MAP_DETECTION = DetectOptions(thresh=0.005, nms=0.45)
+_RECALL_DETECTION = DetectOptions(thresh=0.001, nms=0.4, proposals=True)
+_LOG_LINE = (
+    " {iteration}: {loss:f}, {average_loss:f} avg loss, {rate:f} rate, {seconds:f} seconds, "
+    "{seen} images, {hours_left:f} hours left"
+)
+
+ImageListener = Callable[[Boxes, Truth], None]
 
 
 class ValidationSet:
@@ -38,34 +44,30 @@ class ValidationSet:
             self._difficult = self._read_difficult(data)
 
     def mean_average_precision(
-        self, detector: Detector, options: MapOptions, *others: Callable[[Boxes, Truth], None]
+        self, detector: Detector, options: MapOptions, *listeners: ImageListener
     ) -> MapReport:
-        """`others` hear of each image's detections and truth too."""
-        return self.tally(detector, options, UNSHARDED, *others).report()
+        """Compute the mAP, and call each listener with every image's detections and truth."""
+        return self.accumulate_map(detector, options, UNSHARDED, *listeners).report()
 
-    def tally(
-        self,
-        detector: Detector,
-        options: MapOptions,
-        shard: Shard,
-        *others: Callable[[Boxes, Truth], None],
+    def accumulate_map(
+        self, detector: Detector, options: MapOptions, shard: Shard, *listeners: ImageListener
     ) -> MapAccumulator:
-        tally, own = MapAccumulator(self._names, options), shard.of(len(self._data))
+        accumulator, own = MapAccumulator(self._names, options), shard.of(len(self._data))
         labels, difficult = self._data.labels[own], self._difficult[own]
-        for index, found in stream_files(detector, self._data.images[own], _MAP_SEARCH):
-            counted = tally.add(found, labels[index], difficult[index])
-            for other in others:
-                other(counted, labels[index])
-        return tally
+        for index, boxes in stream_files(detector, self._data.images[own], _MAP_DETECTION):
+            counted = accumulator.add(boxes, labels[index], difficult[index])
+            for listener in listeners:
+                listener(counted, labels[index])
+        return accumulator
 
     def accumulate_recall(self, detector: Detector) -> Iterator[Recall]:
         recall = Recall()
-        for index, proposals in stream_files(detector, self._data.images, _RECALL_SEARCH):
+        for index, proposals in stream_files(detector, self._data.images, _RECALL_DETECTION):
             recall = recall.plus(proposals, self._data.labels[index])
             yield recall
 
     def _read_difficult(self, data: DataFile) -> list[Truth]:
-        """A list parallel to `valid`, of which only the label files need exist."""
+        """Read the boxes of the `difficult` list, whose lines correspond to those of `valid`."""
         listing = data.file("difficult")
         entries, valid = read_entries(listing), read_entries(data.file("valid", "train"))
         if len(entries) != len(valid):
@@ -74,25 +76,25 @@ class ValidationSet:
         # Pair the lines before leaving out missing images, which would shift the later ones.
         paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
         boxes = []
-        with WarningCounter() as tally:
+        with WarningCounter() as warnings:
             for path in (paired[image] for image in self._data.images):
                 # The image need not exist, so its label file tells what the path is relative to.
                 image = path if find_label_path(path).exists() else listing.parent / path
-                boxes.append(read_image_labels(image, len(self._names), tally))
+                boxes.append(read_image_labels(image, len(self._names), warnings))
         return boxes
 
 
 def write_submission(
-    detector: Detector, data: DataFile, names: list[str], search: DetectOptions, stem: str | None
+    detector: Detector, data: DataFile, names: list[str], options: DetectOptions, stem: str | None
 ) -> list[Path]:
-    """Save the detections on `valid` for outside scoring, in the format that `eval` names."""
-    kind = data.options.eval
-    if kind not in ("voc", "coco"):
-        raise data.section.error(f"eval = {kind} is not offered; use voc or coco", "eval")
+    """Save the detections on `valid` for an external evaluator, in the format that `eval` sets."""
+    style = data.options.eval
+    if style not in ("voc", "coco"):
+        raise data.section.error(f"eval = {style} is not offered; use voc or coco", "eval")
     images = list(dict.fromkeys(read_image_list(data.validation_list())))
     make_folder(folder := data.folder("results"))
-    results = stream_files(detector, images, search)
-    if kind == "voc":
+    results = stream_files(detector, images, options)
+    if style == "voc":
         return write_voc(images, results, names, folder, stem or "comp4_det_test_")
     path = folder / f"{stem or 'coco_results'}.json"
     write_coco(images, results, names, path)
@@ -113,39 +115,36 @@ def train_detector(
     options: DetectorTrainOptions,
     callback: Callback,
 ) -> Path:
-    """Every input is read and checked before the first step."""
-    with open_session(options) as start:
+    """Check every input, train a detector, and return the path of the final weights."""
+    with open_session(options) as session:
         data = DataFile(data_path)
-        net = start.network(cfg, weights)
+        net = session.load_network(cfg, weights)
         head = get_head_options(net)
         require_single_frames(net)
         for key in "cutmix", "label_smooth_eps":
             if getattr(net.settings, key):
                 net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
         if data.options.classes not in (None, head.classes):
-            data.section.warn(
-                f"{cfg} has classes={head.classes}, and that is what counts", "classes"
-            )
+            cause = f"{cfg} has classes={head.classes}, and that is what counts"
+            data.section.warn(cause, "classes")
         images = read_labelled_images(data.file("train"), head.classes)
 
-        trainer = start.trainer(net)
+        trainer = session.make_trainer(net)
         batches = partial(load_detection_batches, images, net.settings, head)
         validation = _make_validation(trainer, data, len(images), options) if options.map else None
-        run = TrainJob(
-            "detector", len(images), batches, CheckpointWriter.of_project(net, data), validation
-        )
-        return start.train(trainer, run, callback)
+        checkpoints = CheckpointWriter.from_data_file(net, data)
+        job = TrainJob("detector", _LOG_LINE, len(images), batches, checkpoints, validation)
+        return session.train(trainer, job, callback)
 
 
 def _make_validation(
     trainer: Trainer, data: DataFile, images: int, options: DetectorTrainOptions
 ) -> Validation:
-    validation = ValidationSet(
-        data, read_names(data.file("names"), get_head_options(trainer.net).classes)
-    )
+    names = read_names(data.file("names"), get_head_options(trainer.net).classes)
+    valid, map_options = ValidationSet(data, names), options.map_options
     return Validation(
-        f"mAP@{options.map_options.iou_thresh:.2f}",
+        f"mAP@{map_options.iou_thresh:.2f}",
         options.map_epochs * images // trainer.net.settings.batch,
-        lambda shard: validation.tally(Detector(make_engine(trainer)), options.map_options, shard),
-        lambda tallies: reduce(MapAccumulator.merge, tallies).report(),
+        lambda shard: valid.accumulate_map(Detector(make_engine(trainer)), map_options, shard),
+        lambda accumulators: reduce(MapAccumulator.merge, accumulators).report(),
     )

@@ -1,4 +1,4 @@
-"""Changing an image by the gradient of a layer: to excite the layer, or to match it."""
+"""Gradient ascent on an image: DeepDream, and reconstructing an image from a layer's output."""
 
 import math
 import random
@@ -24,82 +24,83 @@ class NightmareOptions:
     zoom: float = 1.0
     rotate: float = 0.0
     norm: bool = True
-    # To excite:
+    # Only `amplify_features` uses the next three options.
     range: int = 1
     octaves: int = 4
     thresh: float = 1.0
-    # To match:
+    # Only `reconstruct_image` uses the remaining options.
     momentum: float = 0.9
     lambda_: float = 0.01
     smooth: int = 1
 
 
-def amplify_features(net: Network, image: Tensor, dream: NightmareOptions) -> Iterator[Tensor]:
-    """The image after each round of amplifying what the layers near `dream.layer` see in it."""
-    lowest = dream.layer - dream.range // 2
-    layers = range(max(0, lowest), min(len(net.layers), lowest + dream.range))
+def amplify_features(net: Network, image: Tensor, options: NightmareOptions) -> Iterator[Tensor]:
+    """Amplify the outputs of the layers near `options.layer`. Yield the image after each round."""
+    lowest = options.layer - options.range // 2
+    layers = range(max(0, lowest), min(len(net.layers), lowest + options.range))
     sizes = [
         tuple(max(1, int(side / _OCTAVE**octave)) for side in image.shape[2:])
-        for octave in range(dream.octaves)
+        for octave in range(options.octaves)
     ]
     for size in sizes:
         net.shape_at(layers[-1], Shape(image.shape[1], *size))
     while True:
-        for _ in range(dream.iters):
-            pull = _excitement(
-                net, image, random.choice(layers), random.choice(sizes), dream.thresh
-            )
-            image = (image + dream.rate * (_standardized(pull) if dream.norm else pull)).clamp(0, 1)
+        for _ in range(options.iters):
+            layer, size = random.choice(layers), random.choice(sizes)
+            grad = _compute_gradient(net, image, layer, size, options.thresh)
+            step = _normalize(grad) if options.norm else grad
+            image = (image + options.rate * step).clamp(0, 1)
         yield image
-        image = _drifted(image, dream)
+        image = _zoom_and_rotate(image, options)
 
 
-def reconstruct_image(net: Network, original: Tensor, dream: NightmareOptions) -> Iterator[Tensor]:
-    """Noise, after each round of moving it toward the original's output at `dream.layer`."""
+def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -> Iterator[Tensor]:
+    """Optimise noise until a layer's output matches that of `source`. Yield it after each round."""
     size = net.settings.width, net.settings.height
-    original = Resize.of(get_size(original), size, letter_box=True).apply(original)
-    (goal,) = net.walk(original, [dream.layer])
-    image, velocity = torch.rand_like(original), torch.zeros_like(original)
-    side = 2 * dream.smooth + 1
+    source = Resize.of(get_size(source), size, letter_box=True).apply(source)
+    (target,) = net.walk(source, [options.layer])
+    image, velocity = torch.rand_like(source), torch.zeros_like(source)
+    side = 2 * options.smooth + 1
     while True:
-        for _ in range(dream.iters):
-            (output,) = net.walk(probe := image.detach().requires_grad_(), [dream.layer])
-            (pull,) = torch.autograd.grad(output, probe, goal - output)
-            if dream.norm:  # so that a steady pull moves the image at `rate`
-                pull = (1 - dream.momentum) * _standardized(pull)
-            around = F.avg_pool2d(image, side, 1, dream.smooth, count_include_pad=False)
-            velocity = dream.momentum * velocity + pull + dream.lambda_ * side**2 * (around - image)
-            image = (image + dream.rate * velocity).clamp(0, 1)
+        for _ in range(options.iters):
+            (output,) = net.walk(probe := image.detach().requires_grad_(), [options.layer])
+            (grad,) = torch.autograd.grad(output, probe, target - output)
+            if options.norm:  # With this scale, a constant gradient moves the image at `rate`.
+                grad = (1 - options.momentum) * _normalize(grad)
+            blurred = F.avg_pool2d(image, side, 1, options.smooth, count_include_pad=False)
+            smoothing = options.lambda_ * side**2 * (blurred - image)
+            velocity = options.momentum * velocity + grad + smoothing
+            image = (image + options.rate * velocity).clamp(0, 1)
         yield image
-        image = _drifted(image, dream)
+        image = _zoom_and_rotate(image, options)
 
 
-def _excitement(
+def _compute_gradient(
     net: Network, image: Tensor, layer: int, size: tuple[int, ...], thresh: float
 ) -> Tensor:
-    """The gradient of the outputs that stand out, seen at another size, shift and handedness."""
+    """Return the gradient of a layer's largest outputs, for a resized, shifted, flipped image."""
     shift = [random.randrange(-_JITTER, _JITTER) for _ in range(2)]
-    mirror = [-1] * random.randrange(2)
-    probe = _resized(image.roll(shift, (2, 3)), size).flip(mirror).requires_grad_()
+    mirror = [-1] if random.randrange(2) else []
+    probe = _resize(image.roll(shift, (2, 3)), size).flip(mirror).requires_grad_()
     (output,) = net.walk(probe, [layer])
-    standing_out = output * (output > output.mean() + thresh * output.std(correction=0))
-    (pull,) = torch.autograd.grad(output, probe, standing_out)
-    return _resized(pull.flip(mirror), image.shape[2:]).roll([-n for n in shift], (2, 3))
+    largest = output * (output > output.mean() + thresh * output.std(correction=0))
+    (grad,) = torch.autograd.grad(output, probe, largest)
+    return _resize(grad.flip(mirror), image.shape[2:]).roll([-n for n in shift], (2, 3))
 
 
-def _standardized(pull: Tensor) -> Tensor:
-    return pull / pull.square().mean().sqrt().clamp(min=1e-30)
+def _normalize(grad: Tensor) -> Tensor:
+    return grad / grad.square().mean().sqrt().clamp(min=1e-30)
 
 
-def _resized(image: Tensor, size: tuple[int, ...]) -> Tensor:
+def _resize(image: Tensor, size: tuple[int, ...]) -> Tensor:
     return F.interpolate(image, size, mode="bilinear", align_corners=True)
 
 
-def _drifted(image: Tensor, dream: NightmareOptions) -> Tensor:
-    if dream.zoom == 1 and not dream.rotate:
+def _zoom_and_rotate(image: Tensor, options: NightmareOptions) -> Tensor:
+    if options.zoom == 1 and not options.rotate:
         return image
-    (width, height), turn = get_size(image), dream.rotate
-    cos, sin = dream.zoom * math.cos(turn), dream.zoom * math.sin(turn)
+    width, height = get_size(image)
+    cos, sin = options.zoom * math.cos(options.rotate), options.zoom * math.sin(options.rotate)
     matrix = image.new_tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
     grid = F.affine_grid(matrix, list(image.shape), align_corners=False)
     return F.grid_sample(image, grid, padding_mode="border", align_corners=False)

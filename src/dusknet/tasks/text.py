@@ -1,4 +1,4 @@
-"""Recurrent networks that predict the next symbol: generating, scoring and training."""
+"""Recurrent networks that predict the next symbol: generation, validation and training."""
 
 import math
 from collections.abc import Iterator
@@ -29,12 +29,16 @@ from dusknet.training.job import TrainJob
 
 _WINDOW = 1000
 _NEGLIGIBLE = 1e-4
-_RESTART_CHANCE = 1 / 64
-_ITERATIONS_TO_FORGET = 2000  # the chance that a stream lasts so long is 2e-14
+_RESTART_PROBABILITY = 1 / 64
+_REPLAYED_ITERATIONS = 2000  # A stream lasts this long without a restart with probability 2e-14.
+_LOG_LINE = (
+    "{iteration}: {loss:f}, {average_loss:f} avg, {rate:f} rate, {seconds:f} seconds, "
+    "{epochs:f} epochs"
+)
 
 
 def count_symbols(net: Network) -> int:
-    """Raises unless the network maps one symbol to the probabilities of the next."""
+    """Return the vocabulary's size. Raise unless the network predicts a symbol from a symbol."""
     shape, outputs = net.shapes[INPUT], math.prod(net.shapes[len(net.layers) - 1])
     if shape != (outputs, 1, 1) or not any(isinstance(each, Softmax) for each in net.layers):
         cause = "a network for text needs inputs=N in [net], and a [softmax] over N outputs"
@@ -52,37 +56,37 @@ class CrossEntropy(NamedTuple):
 
 
 class TextModel:
-    """Follows one text: each call goes on from the last."""
+    """A network that reads one text. Its hidden state carries over from each call to the next."""
 
     def __init__(self, net: Network, device: torch.device) -> None:
         self.symbols = count_symbols(net)
         self._net, self._device = net.eval().requires_grad_(False).to(device), device
 
     def read(self, text: Tensor) -> Tensor:
-        """The probabilities of what follows each symbol."""
+        """Return, for each symbol of `text`, the probabilities of the symbol that follows."""
         self._net.set_time_steps(len(text), remembering=True)
         with compute_on(self._device):
             return self._net(to_one_hot(text.to(self._device), self.symbols))[0].flatten(1)
 
-    def generate(self, opening: Tensor, temperature: float) -> Iterator[int]:
+    def generate(self, prompt: Tensor, temperature: float) -> Iterator[int]:
         for layer in self._net.layers:
             if isinstance(layer, Softmax):
                 layer.options = replace(layer.options, temperature=temperature)
         while True:
-            odds = self.read(opening)[-1].cpu()
-            if not odds.isfinite().all():
+            probs = self.read(prompt)[-1].cpu()
+            if not probs.isfinite().all():
                 raise DusknetError("the network's state has overflowed", self._net.net_section.path)
-            opening = odds.where(odds >= min(_NEGLIGIBLE, float(odds.max())), 0).multinomial(1)
-            yield int(opening)
+            prompt = probs.where(probs >= min(_NEGLIGIBLE, float(probs.max())), 0).multinomial(1)
+            yield int(prompt)
 
     def accumulate_cross_entropy(self, text: Tensor) -> Iterator[CrossEntropy]:
-        """Over every symbol but the first."""
+        """Yield the running total of the cross-entropy, over every symbol but the first."""
         bits = 0.0
         for start in range(0, len(text) - 1, _WINDOW):
             window = text[start : start + _WINDOW + 1].long()
-            odds = self.read(window[:-1]).cpu().gather(1, window[1:, None])
-            bits -= float(odds.clamp(min=1e-38).log2().sum())
-            yield CrossEntropy(start + len(odds), bits)
+            probs = self.read(window[:-1]).cpu().gather(1, window[1:, None])
+            bits -= float(probs.clamp(min=1e-38).log2().sum())
+            yield CrossEntropy(start + len(probs), bits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,39 +105,37 @@ def read_symbols(path: StrPath, count: int, tokenized: bool) -> Tensor:
 def train_on_text(
     cfg: StrPath, weights: StrPath | None, options: TextOptions, callback: Callback
 ) -> Path:
-    with open_session(options) as start:
-        net = start.network(cfg, weights)
+    with open_session(options) as session:
+        net = session.load_network(cfg, weights)
         text = read_symbols(options.file, count_symbols(net), options.tokenized)
         if len(text) < 2:
             raise DusknetError("has no text to train on", options.file)
         net.set_time_steps(net.settings.time_steps, remembering=True)
-        batches = partial(_windows, net, text.to(start.device))
+        batches = partial(_load_batches, net, text.to(session.device))
         checkpoints = CheckpointWriter([net], Path(options.backup), dot_backup=True)
-        return start.train(
-            start.trainer(net), TrainJob("text", len(text), batches, checkpoints), callback
-        )
+        job = TrainJob("text", _LOG_LINE, len(text), batches, checkpoints, unit="symbols")
+        return session.train(session.make_trainer(net), job, callback)
 
 
-def _windows(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
-    """Streams read on through the text, a window a subdivision. Now and then one starts afresh.
+def _load_batches(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
+    """Yield batches from parallel streams that read the text and sometimes restart at random.
 
-    Where they stand follows from the seed, so a resumed run retraces their latest moves.
+    A resumed run finds the streams' positions by replaying the latest restarts from the seed.
     """
     s, count, uploader = net.settings, count_symbols(net), Uploader(config.device)
     steps = s.subdivisions * s.time_steps
-    streams, ahead = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]
-    own, places = config.shard.of(streams), np.zeros(streams, np.int64)
-    first = max(
-        config.origin or config.iterations.start, config.iterations.start - _ITERATIONS_TO_FORGET
-    )
+    streams, offsets = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]
+    own, positions = config.shard.of(streams), np.zeros(streams, np.int64)
+    start = config.iterations.start
+    first = max(config.origin or start, start - _REPLAYED_ITERATIONS)
     for iteration in range(first, config.iterations.stop):
         rng = make_rng(config.seed, RngStream.BATCH, iteration)
-        restarts = (rng.random(streams) < _RESTART_CHANCE) | (iteration == first)
-        places = np.where(restarts, rng.integers(len(text), size=streams), places + steps)
+        restarts = (rng.random(streams) < _RESTART_PROBABILITY) | (iteration == first)
+        positions = np.where(restarts, rng.integers(len(text), size=streams), positions + steps)
         if iteration in config.iterations:
             with use_device(config.device):
-                starts, afresh = uploader.upload(uploader.stage([places[own], restarts[own]]))
+                starts, restarted = uploader.upload(uploader.stage([positions[own], restarts[own]]))
             for layer in net.recurrent:
-                layer.forget(afresh)
-            symbols = text[(starts + ahead) % len(text)]
+                layer.forget(restarted)
+            symbols = text[(starts + offsets) % len(text)]
             yield to_one_hot(symbols[:-1], count), to_one_hot(symbols[1:], count)

@@ -1,1 +1,1 @@
-"""One step, and the one loop around it that every task uses."""
+"""One training step (`trainer`), and the loop around it that every task uses (`loop`)."""

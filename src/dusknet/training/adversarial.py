@@ -1,4 +1,4 @@
-"""One iteration of a generator and of the discriminator that judges it."""
+"""One training iteration of a generator and its discriminator."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,18 +20,18 @@ from dusknet.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class AdversarialLoss:
-    """What pulls at the generated image, and how the discriminator learns."""
+    """The terms of the generator's loss, and the labels that the discriminator learns."""
 
     real: float = 1.0
     fake: float = 0.0
     adversarial_weight: float = 1.0
     own_loss: bool = False
-    """The generator's loss layers compare with the real images."""
+    """Whether the generator's own loss layers compare its output with the real images."""
     features: Network | None = None
-    """The image is held to its input's features in this network's last layer but one."""
+    """A frozen network for a perceptual loss between the generator's input and its image."""
     feature_weight: float = 1.0
     shuffles: bool = True
-    """Otherwise the discriminator sees the real images, and then the generated ones."""
+    """If False, the discriminator sees all the real images first, and then the generated ones."""
 
 
 def find_image_layer(generator: Network) -> int:
@@ -43,7 +43,7 @@ def find_image_layer(generator: Network) -> int:
 
 
 class AdversarialTrainer(Trainer):
-    """`step` takes the generator's inputs and as many real images."""
+    """Trains both networks. `step` takes the generator's inputs, and real images as the truth."""
 
     def __init__(
         self,
@@ -56,95 +56,95 @@ class AdversarialTrainer(Trainer):
         self._rule, self._image_layer = rule, find_image_layer(generator)
         _check_pair(generator, discriminator, generator.shapes[self._image_layer])
         super().__init__(generator, precision=precision, process_group=process_group)
-        self._judge = _Follower(discriminator, self, precision)
-        # Its trainer has aliases of its own, so the generator's pass leaves it no gradient.
+        self._discriminator = _DiscriminatorTrainer(discriminator, self, precision)
+        # Freeze the discriminator so that the generator's loss cannot train it. Its own trainer
+        # still can, because a trainer differentiates aliases of the parameters.
         discriminator.requires_grad_(False).train()
         if rule.features is not None:
             rule.features.requires_grad_(False).eval()
-        self._verdicts = math.prod(discriminator.shapes[len(discriminator.layers) - 1])
-        shape = self._own_images, *generator.shapes[self._image_layer]
+        self._label_count = math.prod(discriminator.shapes[len(discriminator.layers) - 1])
+        shape = self._shard_size, *generator.shapes[self._image_layer]
         self._generated = torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def step(self, images: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]
         cost = super().step(images, truth)
-        real, generated = map(
-            self.process_group.concatenate, (truth.to(self._generated), self._generated)
-        )
-        both, costs = torch.cat([real, generated]), []
-        if self._seed is not None:
-            reseed(self.device, self._seed, RngStream.SHUFFLE, self.iteration)
-        choose = torch.randperm if self._rule.shuffles else torch.arange
-        for batch in choose(len(both), device=self.device).split(self._judge.net.settings.batch):
+        real = self.process_group.concatenate(truth.to(self._generated))
+        both = torch.cat([real, self.process_group.concatenate(self._generated)])
+        if self.seed is not None:
+            reseed(self.device, self.seed, RngStream.SHUFFLE, self.iteration)
+        make_order = torch.randperm if self._rule.shuffles else torch.arange
+        critic, costs = self._discriminator, []
+        for batch in make_order(len(both), device=self.device).split(critic.net.settings.batch):
             rows = batch[self.process_group.shard.of(len(batch))]
             labels = torch.where(rows < len(real), self._rule.real, self._rule.fake)
-            costs.append(self._judge.step(both[rows], labels[:, None].expand(-1, self._verdicts)))
+            costs.append(critic.step(both[rows], labels[:, None].expand(-1, self._label_count)))
         self.other_costs = {"discriminator": torch.stack(costs).mean()}
         return cost
 
     @property
     def skipped_in_a_row(self) -> Tensor:
-        return super().skipped_in_a_row.maximum(self._judge.skipped_in_a_row)
+        return super().skipped_in_a_row.maximum(self._discriminator.skipped_in_a_row)
 
     @property
     def members(self) -> list[Trainer]:
-        return [self, self._judge]
+        return [self, self._discriminator]
 
-    def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+    def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
         rule = self._rule
-        cost, image = self.net.loss_and_output(
-            images, truth if rule.own_loss else None, seen, self._image_layer
-        )
-        # A queue, so that every subdivision can replay the same graph.
+        own_truth = truth if rule.own_loss else None
+        cost, image = self.net.loss_and_output(images, own_truth, seen, self._image_layer)
+        # Shift the images into a queue, so that every micro-batch can replay the same CUDA graph.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
         if rule.features is not None:
-            cost = _feature_error(rule.features, images, image, rule.feature_weight)
-        wished = truth.new_full((len(image), self._verdicts), rule.real)
-        unreal = self._judge.net.loss(_weighted(image, rule.adversarial_weight), wished, seen)
-        return unreal if cost is None else straight_through(cost, cost + unreal)
+            cost = _compute_feature_loss(rule.features, images, image, rule.feature_weight)
+        labels = truth.new_full((len(image), self._label_count), rule.real)
+        image = _scale_gradient(image, rule.adversarial_weight)
+        adversarial = self._discriminator.net.loss(image, labels, seen)
+        return adversarial if cost is None else straight_through(cost, cost + adversarial)
 
 
-class _Follower(Trainer):
-    """Its schedule runs by the leader's iterations, however many steps it takes in each."""
+class _DiscriminatorTrainer(Trainer):
+    """A trainer whose rate schedule counts the generator's iterations, not its own steps."""
 
-    _role = 1
+    _network_index = 1
 
-    def __init__(self, net: Network, leader: Trainer, precision: str | None) -> None:
-        super().__init__(net, precision=precision, process_group=leader.process_group)
-        self._leader = leader
-        self._schedule = replace(net.settings, max_batches=leader.net.settings.max_batches)
+    def __init__(self, net: Network, generator: Trainer, precision: str | None) -> None:
+        super().__init__(net, precision=precision, process_group=generator.process_group)
+        self._generator = generator
+        self._schedule = replace(net.settings, max_batches=generator.net.settings.max_batches)
 
     @property
     def rate(self) -> float:
-        return self._rate_factor * compute_learning_rate(self._schedule, self._leader.iteration)
+        return self.rate_factor * compute_learning_rate(self._schedule, self._generator.iteration)
 
     def subdivide(self) -> None:
-        """The two share the memory, so whichever takes more images at a time gives way."""
-        leader = self._leader
-        if leader._own_images // leader._passes >= self._own_images // self._passes:
-            leader.subdivide()
+        """Free memory by subdividing whichever of the two networks has larger micro-batches."""
+        if self._generator.micro_batch_size >= self.micro_batch_size:
+            self._generator.subdivide()
         else:
             super().subdivide()
 
 
-def _feature_error(features: Network, original: Tensor, image: Tensor, weight: float) -> Tensor:
-    """The squared error. Its gradient is that of Darknet's [cost], half the true one, weighted."""
-    root = math.sqrt(weight)  # one at each end keeps the gradient between them in fp16's range
-    inputs = original, _weighted(image, root)
+def _compute_feature_loss(
+    features: Network, original: Tensor, image: Tensor, weight: float
+) -> Tensor:
+    """Return the features' squared error. Its gradient is halved, as in [cost], and weighted."""
+    # Apply the weight's root at each end of the network, so that gradients stay in fp16's range.
+    root = math.sqrt(weight)
+    inputs = original, _scale_gradient(image, root)
     (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in inputs)
-    return _weighted((to_full_precision(got) - to_full_precision(wanted)).square().sum(), root / 2)
+    error = (to_full_precision(got) - to_full_precision(wanted)).square().sum()
+    return _scale_gradient(error, root / 2)
 
 
-def _weighted(x: Tensor, weight: float) -> Tensor:
-    """`x`, with its gradient multiplied."""
+def _scale_gradient(x: Tensor, weight: float) -> Tensor:
     return straight_through(x, weight * x)
 
 
 def _check_pair(generator: Network, discriminator: Network, image: Shape) -> None:
     section, batch = discriminator.net_section, discriminator.settings.batch
-    if discriminator.shapes[INPUT] != image:
-        cause = (
-            f"takes {discriminator.shapes[INPUT]}, but {generator.net_section.path} makes {image}"
-        )
+    if (shape := discriminator.shapes[INPUT]) != image:
+        cause = f"takes {shape}, but {generator.net_section.path} makes {image}"
         raise section.error(cause, "width")
     if (both := 2 * generator.settings.batch) % batch:
         cause = f"batch={batch} must divide an iteration's {both} real and generated images"
@@ -153,9 +153,8 @@ def _check_pair(generator: Network, discriminator: Network, image: Shape) -> Non
         raise last.section.error("a discriminator must end in a loss, such as [logistic]")
     for layer in discriminator.layers:
         if isinstance(layer, Softmax):
-            raise layer.section.error(
-                "all of a discriminator's outputs get one label: use [logistic]"
-            )
+            cause = "all of a discriminator's outputs get one label: use [logistic]"
+            raise layer.section.error(cause)
         if layer.common.stopbackward:
             cause = "stopbackward would keep the discriminator's gradient from the generator"
             raise layer.section.error(cause, "stopbackward")

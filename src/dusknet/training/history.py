@@ -1,4 +1,4 @@
-"""What a run has measured so far, read from the device without making it wait."""
+"""Reading each iteration's loss from the device a few steps late, so that the GPU never idles."""
 
 import math
 from collections import deque
@@ -14,77 +14,78 @@ from dusknet.formats.state import RunState
 from dusknet.training.trainer import Trainer
 
 _LOSS_SMOOTHING = 0.1
-_PACE_WINDOW = 100
+_TIMING_WINDOW = 100
 _CHART_POINTS = 1000
-_OPERATIONS_AHEAD = 4e12  # of forward passes: about 60 ms of training on an H100
-_FEWEST_AHEAD, _MOST_AHEAD = 2, 16
+_OPERATIONS_AHEAD = 4e12  # This many forward operations are about 60 ms of training on an H100.
+_MIN_AHEAD, _MAX_AHEAD = 2, 16
 
 
 @dataclass(frozen=True)
 class IterationStats:
-    number: int
+    iteration: int
     loss: float
     average_loss: float
     rate: float
     skipped: bool
     seconds: float
-    recent_seconds: float
-    """The mean over the latest iterations."""
+    recent_mean_seconds: float
     other_losses: dict[str, float]
+    state: RunState
+    """The run's live state, with the curves so far. A callback must copy it to keep it."""
 
 
 def count_iterations_ahead(trainer: Trainer) -> int:
-    """How far the host runs ahead, so that a GPU still has work when a checkpoint delays it."""
+    """Count the iterations to queue, so that the GPU stays busy while the host is saving."""
     if trainer.device.type != "cuda":
         return 0
     operations = trainer.net.operations() * trainer.net.settings.batch / trainer.process_group.size
-    return min(max(int(_OPERATIONS_AHEAD / max(1, operations)), _FEWEST_AHEAD), _MOST_AHEAD)
+    return min(max(int(_OPERATIONS_AHEAD / max(1, operations)), _MIN_AHEAD), _MAX_AHEAD)
 
 
 class History:
-    """Every process reads the same figures at the same iteration, and so decides alike."""
+    """A queue of each iteration's results, averaged over the ranks so that all see the same."""
 
-    def __init__(self, trainer: Trainer, run_state: RunState) -> None:
+    def __init__(self, trainer: Trainer, state: RunState) -> None:
         self.has_begun = self.stop_requested = False
-        self._trainer, self._run_state = trainer, run_state
+        self._trainer, self._state = trainer, state
         self._unread: deque[tuple[int, float, HostCopy]] = deque()
-        self._clock = deque([perf_counter()], _PACE_WINDOW)
-        self._ahead, self._wish = (
-            count_iterations_ahead(trainer),
-            torch.zeros((), device=trainer.device),
-        )
-        self._chart_every = -(-trainer.net.settings.max_batches // _CHART_POINTS)
+        self._times = deque([perf_counter()], _TIMING_WINDOW)
+        self._ahead = count_iterations_ahead(trainer)
+        self._stop_flag = torch.zeros((), device=trainer.device)
+        self._chart_interval = -(-trainer.net.settings.max_batches // _CHART_POINTS)
 
     def record(self, cost: Tensor, wants_to_stop: bool) -> None:
         """Start copying the latest step's results to the host."""
-        trainer, self.has_begun = self._trainer, True
+        trainer, group = self._trainer, self._trainer.process_group
+        self.has_begun = True
         if wants_to_stop:
-            self._wish.fill_(1)
-            self.stop_requested |= trainer.process_group.size == 1  # there is no one else to tell
+            self._stop_flag.fill_(1)
+            # A single process stops at once. Several stop together, when `read` gets to the flag.
+            self.stop_requested |= group.size == 1
         others = trainer.other_costs.values()
-        figures = torch.stack([cost, trainer.skipped_in_a_row, self._wish, *others])
-        self._unread.append(
-            (trainer.iteration, trainer.rate, HostCopy(trainer.process_group.mean(figures)))
-        )
+        results = torch.stack([cost, trainer.skipped_in_a_row, self._stop_flag, *others])
+        self._unread.append((trainer.iteration, trainer.rate, HostCopy(group.mean(results))))
 
-    def read(self, all_of_it: bool) -> Iterator[IterationStats]:
-        """The recorded iterations, less the newest on a GPU: those keep it busy meanwhile."""
-        while len(self._unread) > (0 if all_of_it else self._ahead):
-            number, rate, figures = self._unread.popleft()
-            loss, skipped, wish, *others = figures.wait().tolist()
-            self.stop_requested |= wish > 0
+    def read(self, wait: bool) -> Iterator[IterationStats]:
+        """Yield the unread iterations. On a GPU the newest few stay unread, unless `wait`."""
+        while len(self._unread) > (0 if wait else self._ahead):
+            iteration, rate, results = self._unread.popleft()
+            loss, skipped, stop_flag, *others = results.wait().tolist()
+            self.stop_requested |= stop_flag > 0
             now = perf_counter()
-            seconds, recent = now - self._clock[-1], (now - self._clock[0]) / len(self._clock)
-            self._clock.append(now)
+            seconds, recent = now - self._times[-1], (now - self._times[0]) / len(self._times)
+            self._times.append(now)
             named = dict(zip(self._trainer.other_costs, others, strict=True))
-            average = self._average_with(number, loss)
-            yield IterationStats(number, loss, average, rate, skipped > 0, seconds, recent, named)
+            average = self._update_average_loss(iteration, loss)
+            yield IterationStats(
+                iteration, loss, average, rate, skipped > 0, seconds, recent, named, self._state
+            )
 
-    def _average_with(self, number: int, loss: float) -> float:
-        run_state = self._run_state
+    def _update_average_loss(self, iteration: int, loss: float) -> float:
+        state = self._state
         if math.isfinite(loss):
-            previous = loss if run_state.average_loss is None else run_state.average_loss
-            run_state.average_loss = previous + _LOSS_SMOOTHING * (loss - previous)
-            if number % self._chart_every == 0:
-                run_state.losses.append((number, run_state.average_loss))
-        return math.nan if run_state.average_loss is None else run_state.average_loss
+            previous = loss if state.average_loss is None else state.average_loss
+            state.average_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+            if iteration % self._chart_interval == 0:
+                state.losses.append((iteration, state.average_loss))
+        return math.nan if state.average_loss is None else state.average_loss

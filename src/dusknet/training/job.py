@@ -1,9 +1,8 @@
-"""What a task gives the loop, and how the loop tells of its progress."""
+"""What a task gives the training loop: its batches, checkpoints, validation and log line."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.data.shard import Shard
@@ -11,25 +10,39 @@ from dusknet.training.checkpoint.writer import CheckpointWriter
 
 
 class Score(Protocol):
+    """The result of a validation, such as a mAP report. A higher `value` is better."""
+
     @property
     def value(self) -> float: ...
 
 
 @dataclass(frozen=True)
 class Validation:
+    """Each rank calls `measure` on its shard of the images, and `combine` merges the results."""
+
     name: str
-    every: int
+    """The score's name in the logs and the chart."""
+    interval: int
+    """The number of iterations between validations. The loop raises it to at least 100."""
     measure: Callable[[Shard], Any]
-    """On one process's share of the images."""
     combine: Callable[[list[Any]], Score]
 
 
 @dataclass(frozen=True)
 class TrainJob:
-    task: Literal["detector", "classifier", "adversarial", "text"]
-    examples: int
-    """The images or symbols in an epoch."""
-    batches: Callable[[LoaderConfig], Batches]
+    """Everything that the training loop and its callbacks need to know about a task."""
+
+    task: str
+    """The task's name. The metrics log records it, and no code branches on it."""
+    log_line: str
+    """A format string over `IterationStats`'s fields and `seen`, `epochs` and `hours_left`."""
+    epoch_size: int
+    """The number of training examples."""
+    load_batches: Callable[[LoaderConfig], Batches]
+    """Yields one batch for each iteration that the config names. A rollback calls it again."""
     checkpoints: CheckpointWriter
     validation: Validation | None = None
-    chart_folder: Path = Path()
+    unit: str = "images"
+    """The word for training examples in the progress output."""
+    loss_should_fall: bool = True
+    """If False, as for a GAN, a rising loss is not taken for divergence."""

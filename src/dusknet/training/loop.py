@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: it steps, saves checkpoints, validates, and rolls back a diverged run."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -12,10 +12,9 @@ from dusknet.errors import DusknetError
 from dusknet.formats.state import Arrays, RunState
 from dusknet.log import log
 from dusknet.training.callbacks.base import Callback
-from dusknet.training.callbacks.chart import Chart
+from dusknet.training.checkpoint.files import BEST, FINAL, LAST
 from dusknet.training.checkpoint.resume import ResumeOptions, resume
 from dusknet.training.checkpoint.snapshot import Snapshot, Snapshots
-from dusknet.training.checkpoint.writer import BEST, FINAL, LAST
 from dusknet.training.divergence import Diverged, DivergenceMonitor, count_rollback, get_rate_factor
 from dusknet.training.history import History
 from dusknet.training.job import Score, TrainJob, Validation
@@ -23,246 +22,232 @@ from dusknet.training.microbatch import is_out_of_memory
 from dusknet.training.signals import DeferredSignals
 from dusknet.training.trainer import Trainer
 
-_FEWEST_ITERATIONS_BETWEEN_SCORES = 100
-_ITERATIONS_BETWEEN_FOOTHOLDS = 100
-_SAME_SCORE = 1e-4  # A GPU's kernels may round differently from one run to the next.
+_MIN_VALIDATION_INTERVAL = 100
+_ROLLBACK_SNAPSHOT_INTERVAL = 100
+_SCORE_TOLERANCE = 1e-4  # A GPU's kernels may round differently from one run to the next.
+
+
+def run_training(
+    trainer: Trainer, job: TrainJob, options: ResumeOptions, callbacks: Sequence[Callback]
+) -> Path:
+    """Train up to `max_batches`, and return the path of the final weights."""
+    group = trainer.process_group
+    with ExitStack() as stack:
+        snapshots = stack.enter_context(closing(Snapshots(trainer)))
+        if group.is_rank_zero:
+            stack.enter_context(job.checkpoints.open(snapshots.nbytes))
+        state, best = resume(options, job.checkpoints.files, snapshots, group)
+        callbacks = [stack.enter_context(closing(each)) for each in callbacks if group.is_rank_zero]
+        for callback in callbacks:
+            callback.on_train_start(trainer, job)
+        signals = stack.enter_context(DeferredSignals())
+        loop = _Loop(trainer, job, state, snapshots, callbacks, signals)
+        loop.set_score_to_beat(best)
+        loop.train()
+        for callback in callbacks:
+            callback.on_train_end(loop.state)
+    # Wait for rank 0 to finish writing, because torchrun would kill it once another rank exits.
+    group.gather(None)
+    if signals.heard or trainer.iteration < trainer.net.settings.max_batches:
+        signals.obey(quietly=not group.is_rank_zero)
+    return job.checkpoints.files.get_path(FINAL)
 
 
 class _RollbackSnapshot(NamedTuple):
     snapshot: Snapshot
-    run_state: RunState
-
-
-def run_training(
-    trainer: Trainer, run: TrainJob, beginning: ResumeOptions, callbacks: Sequence[Callback]
-) -> Path:
-    """Train up to `max_batches`, and return the path of the final weights."""
-    process_group, checkpoints = trainer.process_group, run.checkpoints
-    with ExitStack() as stack:
-        snapshots = stack.enter_context(closing(Snapshots(trainer)))
-        if process_group.is_rank_zero:
-            stack.enter_context(checkpoints.claimed(snapshots.nbytes))
-        run_state, best = resume(beginning, checkpoints, snapshots, process_group)
-        audience = [
-            stack.enter_context(closing(each)) for each in callbacks if process_group.is_rank_zero
-        ]
-        for callback in audience:
-            callback.on_train_start(trainer, run)
-        interrupts = stack.enter_context(DeferredSignals())
-        with closing(_Loop(trainer, run, run_state, snapshots, audience, interrupts)) as loop:
-            loop.set_score_to_beat(best)
-            loop.train()
-    process_group.gather(
-        None
-    )  # torchrun would end the leader in mid-write once another had stopped
-    if interrupts.heard or trainer.iteration < trainer.net.settings.max_batches:
-        interrupts.obey(quietly=not process_group.is_rank_zero)
-    return checkpoints.path(FINAL)
+    state: RunState
 
 
 class _Loop:
-    """Every process runs it alike. The leader also has watchers, and writes."""
+    """The loop of one rank. All ranks decide alike, but only rank 0 has callbacks and saves."""
 
     def __init__(
         self,
         trainer: Trainer,
-        run: TrainJob,
-        run_state: RunState,
+        job: TrainJob,
+        state: RunState,
         snapshots: Snapshots,
         callbacks: list[Callback],
-        interrupts: DeferredSignals,
+        signals: DeferredSignals,
     ) -> None:
-        self._trainer, self._run, self._group = trainer, run, trainer.process_group
-        self._snapshots, self._callbacks, self._interrupts = snapshots, callbacks, interrupts
+        self._trainer, self._job, self._group = trainer, job, trainer.process_group
+        self._snapshots, self._callbacks, self._signals = snapshots, callbacks, signals
         self._end = trainer.net.settings.max_batches
-        self._chart = Chart(
-            trainer.net, run.validation.name if run.validation else None, run.chart_folder
-        )
-        # The newer may have been taken just as things went wrong, so the older is gone back to.
-        self._older = self._newer = _RollbackSnapshot(snapshots.take(), run_state.copy())
-        self._set_out(run_state)
+        self._older = self._newer = _RollbackSnapshot(snapshots.take(), state.copy())
+        self._start_from(state)
 
     def set_score_to_beat(self, best: Arrays | None) -> None:
-        """Score the saved best weights again, because the validation set may have changed."""
-        validation, run_state, start = self._run.validation, self._run_state, self._older
+        """Validate the saved best weights again, because the validation set may have changed."""
+        validation, state, start = self._job.validation, self.state, self._older
         if validation is None:
             return
-        value = 0.0
+        score = 0.0
         if best is not None:
             self._snapshots.restore(start.snapshot.seen, best)
-            value = self._score(validation).value
+            score = self._validate(validation).value
             self._restore(start.snapshot)
-        if (
-            best is not None
-            and run_state.scores
-            and abs(value - run_state.best_score) < _SAME_SCORE
-        ):
-            self._run.checkpoints.adopt(BEST)
+        if best is not None and state.scores and abs(score - state.best_score) < _SCORE_TOLERANCE:
+            self._job.checkpoints.files.adopt(BEST)
         else:
-            run_state.best_score = start.run_state.best_score = value
+            state.best_score = start.state.best_score = score
 
     def train(self) -> None:
-        """Until the end, or until a signal asks any process to stop."""
+        """Train until `max_batches`, or until a signal asks any rank to stop."""
         if self._trainer.iteration >= self._end:
-            self._score_if_due()
-            if not self._run.checkpoints.path(FINAL).exists():  # which may be another run's
-                self._save([FINAL], self._older.snapshot, now=True)
+            self._validate_if_due()
+            # Final weights that already exist may be another run's, so leave them alone.
+            if not self._job.checkpoints.files.get_path(FINAL).exists():
+                self._save([FINAL], self._older.snapshot, wait=True)
             return
-        if (
-            self._trainer.device.type == "cuda"
-            and self._trainer.iteration >= self._run_state.origin
-        ):
-            self._rehearse()
+        if self._trainer.device.type == "cuda" and self._trainer.iteration >= self.state.origin:
+            self._warm_up()
         while True:
             try:
-                self._score_if_due()
+                self._validate_if_due()
                 iterations = range(self._trainer.iteration + 1, self._end + 1)
-                with closing(self._batches(iterations)) as batches:
+                with closing(self._load_batches(iterations)) as batches:
                     for images, truth in batches:
-                        self._iterate(images, truth)
+                        self._run_iteration(images, truth)
                         if self._history.stop_requested and self._trainer.iteration < self._end:
-                            self._save_before_leaving()
+                            self._save_before_exit()
                             break
                 return
             except Diverged as symptom:
-                self._go_back(symptom)
+                self._roll_back(symptom)
 
-    def close(self) -> None:
-        self._chart.close()
+    def _roll_back(self, symptom: Diverged) -> None:
+        """Roll back to the older of two snapshots, because the newer may already have diverged."""
+        net, snapshot = self._trainer.net, self._older.snapshot
+        iteration = snapshot.seen[0] // net.settings.batch
+        state = count_rollback(net, symptom, self.state, self._older.state, iteration)
+        self._newer = self._older
+        self._restore(snapshot)
+        self._start_from(state)
+        for callback in self._callbacks:
+            callback.on_rollback(iteration, get_rate_factor(state))
 
-    def _set_out(self, run_state: RunState) -> None:
-        self._run_state, self._history = run_state, History(self._trainer, run_state)
-        self._vigil = DivergenceMonitor(run_state, loss_should_fall=self._run.task != "adversarial")
-        self._unjudged: dict[int, Snapshot] = {}
-        self._sound = True
-        # After a setback the batches are others, in case they were its cause.
-        self._seed = run_state.seed + run_state.rollbacks
-        self._trainer.steer(self._seed, get_rate_factor(run_state))
+    def _start_from(self, state: RunState) -> None:
+        self.state, self._history = state, History(self._trainer, state)
+        self._monitor = DivergenceMonitor(state, self._job.loss_should_fall)
+        self._unchecked_snapshots: dict[int, Snapshot] = {}
+        self._is_healthy = True
+        # Each rollback changes the seed, in case the batches caused the divergence.
+        self._seed = state.seed + state.rollbacks
+        for member in self._trainer.members:
+            member.seed, member.rate_factor = self._seed, get_rate_factor(state)
 
-    def _rehearse(self) -> None:
-        """A run's first batches are its largest. Graphs for smaller ones fit in their memory."""
-        for batch in self._batches(range(self._run_state.origin, self._run_state.origin + 2)):
+    def _warm_up(self) -> None:
+        """Step on the run's first two batches again, and then restore the resumed weights.
+
+        Those batches have the largest input size, so later CUDA graphs can reuse their memory.
+        """
+        for batch in self._load_batches(range(self.state.origin, self.state.origin + 2)):
             self._trainer.step(*batch)
         self._restore(self._older.snapshot)
 
-    def _batches(self, iterations: range) -> Batches:
-        """From where they had got to, should making one run out of memory."""
+    def _load_batches(self, iterations: range) -> Batches:
+        """Yield the batches. If loading runs out of memory, raise `subdivisions` and continue."""
         trainer = self._trainer
         config = LoaderConfig(iterations, trainer.device, trainer.dtype, self._seed)
-        config = config._replace(shard=self._group.shard, origin=self._run_state.origin)
+        config = config._replace(shard=self._group.shard, origin=self.state.origin)
         while config.iterations:
             try:
-                with closing(self._run.batches(config)) as batches:
+                with closing(self._job.load_batches(config)) as batches:
                     for batch in batches:
                         config = config._replace(iterations=config.iterations[1:])
                         yield batch
                 return
             except DusknetError:
                 if self._group.size == 1 and self._history.has_begun:
-                    self._save_before_leaving()
+                    self._save_before_exit()
                 raise
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
             trainer.subdivide()
 
-    def _iterate(self, images: Tensor, truth: Tensor) -> None:
+    def _run_iteration(self, images: Tensor, truth: Tensor) -> None:
         cost = self._trainer.step(images, truth)
-        now = self._trainer.iteration
-        for average in self._snapshots.averages:
-            average.update(now - self._end // 2)
-        self._history.record(cost, wants_to_stop=bool(self._interrupts.heard))
-        if now % _ITERATIONS_BETWEEN_FOOTHOLDS == 0 or self._run.checkpoints.due(now):
-            self._unjudged[now] = self._take()
-        self._catch_up(wholly=now == self._end)
-        if now == self._end or not self._history.stop_requested:
-            self._score_if_due()
-        if self._group.is_rank_zero:
-            self._chart.update(now, self._run_state)
+        self._trainer.update_moving_averages()
+        self._history.record(cost, wants_to_stop=bool(self._signals.heard))
+        done = self._trainer.iteration
+        if done % _ROLLBACK_SNAPSHOT_INTERVAL == 0 or self._job.checkpoints.list_due_tags(done):
+            self._unchecked_snapshots[done] = self._sync_and_snapshot()
+        self._check_iterations(wait=done == self._end)
+        if done == self._end or not self._history.stop_requested:
+            self._validate_if_due()
 
-    def _catch_up(self, wholly: bool) -> None:
-        """Judge the iterations that the device has done, and keep the snapshots of sound ones."""
-        for latest in self._history.read(wholly):
+    def _check_iterations(self, wait: bool) -> None:
+        """Check the finished iterations for divergence, and save the snapshots of healthy ones."""
+        for stats in self._history.read(wait):
             for callback in self._callbacks:
-                callback.on_iteration(latest)
-            is_last = latest.number == self._end
-            self._sound = self._vigil.is_sound(latest, is_last)
-            snapshot = self._unjudged.pop(latest.number, None)
-            if snapshot and self._sound:
-                self._run_state.finished = is_last
-                self._save(self._run.checkpoints.due(latest.number), snapshot, now=is_last)
-                if latest.number % _ITERATIONS_BETWEEN_FOOTHOLDS == 0:
-                    self._older, self._newer = (
-                        self._newer,
-                        _RollbackSnapshot(snapshot, self._run_state.copy()),
-                    )
+                callback.on_iteration(stats)
+            is_last = stats.iteration == self._end
+            self._is_healthy = self._monitor.check(stats, is_last)
+            snapshot = self._unchecked_snapshots.pop(stats.iteration, None)
+            if snapshot and self._is_healthy:
+                self.state.finished = is_last
+                self._save(self._job.checkpoints.list_due_tags(stats.iteration), snapshot, is_last)
+                if stats.iteration % _ROLLBACK_SNAPSHOT_INTERVAL == 0:
+                    self._older = self._newer
+                    self._newer = _RollbackSnapshot(snapshot, self.state.copy())
 
-    def _take(self) -> Snapshot:
-        self._snapshots.sync_buffers()
+    def _sync_and_snapshot(self) -> Snapshot:
+        self._snapshots.buffers.sync()
         return self._snapshots.take()
 
     def _restore(self, snapshot: Snapshot) -> None:
         self._snapshots.restore(snapshot.seen, snapshot.arrays.result())
 
-    def _save(self, tags: list[str], snapshot: Snapshot, now: bool = False) -> None:
+    def _save(self, tags: list[str], snapshot: Snapshot, wait: bool = False) -> None:
         if not snapshot.is_finite():
             raise Diverged("the weights are no longer finite")
         if tags and self._group.is_rank_zero:
-            for path in self._run.checkpoints.save(tags, snapshot, self._run_state.copy(), now):
+            for path in self._job.checkpoints.save(tags, snapshot, self.state.copy(), wait):
                 for callback in self._callbacks:
                     callback.on_checkpoint(path)
 
-    def _save_before_leaving(self) -> None:
+    def _save_before_exit(self) -> None:
         try:
-            self._catch_up(wholly=True)
-            if not self._sound:
+            self._check_iterations(wait=True)
+            if not self._is_healthy:
                 raise Diverged("the latest loss is not finite, or far too high")
-            self._save([LAST], self._take(), now=True)
+            self._save([LAST], self._sync_and_snapshot(), wait=True)
         except Diverged as symptom:
             log.warning(f"the last checkpoint stays as it is, because {symptom}")
 
-    def _score_if_due(self) -> None:
-        validation, run_state, now = self._run.validation, self._run_state, self._trainer.iteration
-        scored = run_state.scores[-1][0] if run_state.scores else run_state.origin - 1
-        if validation is None or now <= scored:
+    def _validate_if_due(self) -> None:
+        validation, state, done = self._job.validation, self.state, self._trainer.iteration
+        previous = state.scores[-1][0] if state.scores else state.origin - 1
+        if validation is None or done <= previous:
             return
-        every = max(validation.every, _FEWEST_ITERATIONS_BETWEEN_SCORES)
-        if now < min(max(scored + every, self._trainer.net.settings.burn_in), self._end):
+        interval = max(validation.interval, _MIN_VALIDATION_INTERVAL)
+        if done < min(max(previous + interval, self._trainer.net.settings.burn_in), self._end):
             return
-        self._catch_up(wholly=True)  # saves first, because scoring may fail
-        if not self._sound:
+        self._check_iterations(wait=True)  # Save what is due first, because validation may fail.
+        if not self._is_healthy:
             return
-        self._snapshots.sync_buffers()
-        score = self._score(validation)
-        best = score.value >= run_state.best_score
-        run_state.scores.append((now, score.value))
+        self._snapshots.buffers.sync()
+        score = self._validate(validation)
+        is_best = score.value >= state.best_score
+        state.scores.append((done, score.value))
         for callback in self._callbacks:
-            callback.on_validation(validation.name, score, best and score.value > 0)
-        if best:
-            run_state.best_score = score.value
+            callback.on_validation(validation.name, score, is_best and score.value > 0)
+        if is_best:
+            state.best_score = score.value
             self._save([LAST, BEST], self._snapshots.take())
 
-    def _score(self, validation: Validation) -> Score:
-        return validation.combine(self._group.gather(self._measure(validation)))
+    def _validate(self, validation: Validation) -> Score:
+        return validation.combine(self._group.gather(self._validate_shard(validation)))
 
-    def _measure(self, validation: Validation) -> object:
-        """If need be, in the memory of training's graphs, which are then recorded anew."""
+    def _validate_shard(self, validation: Validation) -> object:
+        """Validate this rank's images. If memory runs out, free the CUDA graphs and try again."""
         try:
             return validation.measure(self._group.shard)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
         self._trainer.release_memory()
-        measured = validation.measure(self._group.shard)
+        result = validation.measure(self._group.shard)
         self._trainer.release_memory()
-        return measured
-
-    def _go_back(self, symptom: Diverged) -> None:
-        (snapshot, good), net = self._older, self._trainer.net
-        iteration = snapshot.seen[0] // net.settings.batch
-        run_state = count_rollback(net, symptom, self._run_state, good, iteration)
-        self._newer = self._older
-        self._restore(snapshot)
-        self._set_out(run_state)
-        for callback in self._callbacks:
-            callback.on_rollback(iteration, get_rate_factor(run_state))
+        return result

@@ -1,58 +1,56 @@
-"""Cutting a batch into micro-batches, and into smaller ones when memory runs out."""
+"""Cutting a batch into micro-batches (`subdivisions`), and retrying when memory runs out."""
 
 import re
 from collections.abc import Callable
-from typing import TypeVar
 
 from dusknet.log import log
 from dusknet.model.network import Network
 
-Result = TypeVar("Result")
-# The allocator's and CUDA's words, cuBLAS's, and cuDNN's when no workspace fits.
-_SYMPTOMS = re.compile("out of memory|ALLOC_FAILED|unable to find an engine")
+# PyTorch and CUDA use the first message, cuBLAS the second, and cuDNN the third.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|unable to find an engine")
 
 
-def count_micro_batches(net: Network, processes: int) -> int:
-    """How many subdivisions each process runs in an iteration."""
+def count_micro_batches(net: Network, world_size: int) -> int:
+    """Count the micro-batches that each rank runs in an iteration."""
     s = net.settings
     if reads_sequences(net):
-        # Each subdivision goes on from the last one's state, so the streams are dealt instead.
+        # A micro-batch continues from the previous one's hidden state, so ranks split the streams.
         streams = s.batch // (s.subdivisions * s.time_steps)
-        _check_even(net, streams, "streams", s.subdivisions, processes)
+        _check_divisible(net, streams, "streams", s.subdivisions, world_size)
         return s.subdivisions
-    _check_even(net, s.batch, "images", 1, processes)
-    passes = find_next_divisor(s.batch // processes, -(-s.subdivisions // processes))
-    if passes * processes != s.subdivisions:
-        raised = f"subdivisions={s.subdivisions} is raised to {passes * processes}"
-        log.info(f"{raised}, to be dealt among {processes} processes")
-    return passes
+    _check_divisible(net, s.batch, "images", 1, world_size)
+    count = find_next_divisor(s.batch // world_size, -(-s.subdivisions // world_size))
+    if count * world_size != s.subdivisions:
+        raised = f"subdivisions={s.subdivisions} is raised to {count * world_size}"
+        log.info(f"{raised}, to divide evenly among {world_size} processes")
+    return count
 
 
-def find_next_divisor(images: int, least: int) -> int:
-    return next(passes for passes in range(least, images + 1) if images % passes == 0)
+def find_next_divisor(number: int, least: int) -> int:
+    return next(divisor for divisor in range(least, number + 1) if number % divisor == 0)
 
 
 def reads_sequences(net: Network) -> bool:
     return any(layer.remembers or layer.steps > 1 for layer in net.recurrent)
 
 
-def _check_even(net: Network, count: int, unit: str, batch_for_one: int, processes: int) -> None:
-    if count % processes:
-        fitting = -(-count // processes) * processes * batch_for_one
-        cause = f"a batch's {count} {unit} cannot be dealt evenly among {processes} processes"
-        raise net.net_section.error(f"{cause}; batch={fitting} can", "batch")
-
-
 def is_out_of_memory(error: RuntimeError) -> bool:
-    return bool(_SYMPTOMS.search(str(error)))
+    return bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def retry_on_out_of_memory(work: Callable[[], Result], make_room: Callable[[], None]) -> Result:
-    """Try until it fits, or until `make_room` raises."""
+def retry_on_out_of_memory(work: Callable[[], None], free_memory: Callable[[], None]) -> None:
+    """Call `work` until it has enough memory, or until `free_memory` raises."""
     while True:
         try:
             return work()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        make_room()  # not in the handler, whose traceback holds on to the failed work's tensors
+        free_memory()  # Inside `except`, the traceback would keep the failed call's tensors alive.
+
+
+def _check_divisible(net: Network, count: int, unit: str, unit_batch: int, world_size: int) -> None:
+    if count % world_size:
+        suggestion = -(-count // world_size) * world_size * unit_batch
+        cause = f"a batch's {count} {unit} cannot be divided evenly among {world_size} processes"
+        raise net.net_section.error(f"{cause}; batch={suggestion} can", "batch")

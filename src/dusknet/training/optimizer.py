@@ -1,4 +1,4 @@
-"""Darknet's SGD and Adam, over one flat buffer that holds every trainable parameter."""
+"""Darknet's SGD and Adam over one flat buffer of parameters, with loss scaling and clipping."""
 
 from itertools import accumulate
 
@@ -8,19 +8,21 @@ from torch import Tensor, nn
 from dusknet.errors import DusknetError
 from dusknet.model.layers.base import Layer
 from dusknet.model.network import Network
-from dusknet.ops.optim import BLOCK, UpdateArgs, adam, sgd
+from dusknet.ops.optim import BLOCK, ClipRules, UpdateArgs, adam, scale_and_clip, sgd
+
+_CLIP_RULES = ClipRules(spike=10, warm_up_steps=10, growth_interval=200, max_loss_scale=256)
 
 
 class Optimizer:
-    """Makes the network's parameters views of its buffer.
+    """Updates a network's parameters, which it turns into views of one flat buffer.
 
-    Gradients are taken for `leaves`, private aliases of the parameters. Autograd ties a tensor to
-    the stream it was last used on, so any graph that a user holds would break a capture otherwise.
+    Gradients are taken for `leaves`, which alias the parameters. Autograd ties a tensor to the last
+    stream it ran on, so a user's live autograd graph would otherwise break a CUDA graph capture.
     """
 
     def __init__(self, net: Network) -> None:
         self._settings = net.settings
-        rules = _update_rules(net)
+        rules = _collect_update_rules(net)
         if not rules:
             raise DusknetError("has no layer with weights to train", net.net_section.path)
         self._parameters = list(rules)
@@ -42,20 +44,20 @@ class Optimizer:
             leaf.requires_grad_().grad = _view(self.gradients, start, parameter.shape)
         self.adopt_parameters()
 
-    def first_blocks(self, net: Network) -> dict[Layer, int]:
-        """Where the parameters begin that each layer is the first to train."""
-        starts, unclaimed = {}, dict(self._starts)
+    def find_first_blocks(self, net: Network) -> dict[Layer, int]:
+        """Return each layer's first block in the buffer. Shared weights go to their first layer."""
+        starts, remaining = {}, dict(self._starts)
         for layer in net.layers[len(net.frozen) :]:
-            if own := [unclaimed.pop(each) for each in layer.parameters() if each in unclaimed]:
+            if own := [remaining.pop(each) for each in layer.parameters() if each in remaining]:
                 starts[layer] = min(own)
         return starts
 
-    def moments_by_parameter(self) -> list[Tensor]:
+    def split_moments(self) -> list[Tensor]:
         starts = self._starts.items()
         return [_view(each, start, p.shape) for each in self.moments for p, start in starts]
 
     def holds_parameters(self) -> bool:
-        """False once `to`, or another optimiser, has moved them elsewhere."""
+        """Return False if `net.to` or another optimiser has moved the parameters elsewhere."""
         return self._parameters[0].data_ptr() == self.weights.data_ptr()
 
     def adopt_parameters(self) -> None:
@@ -63,17 +65,36 @@ class Optimizer:
             parameter.data = leaf.detach().copy_(parameter.detach())
 
     def step(self, gradient_scale: Tensor) -> None:
-        """`gradient_scale` turns the accumulated gradients into their mean over the batch."""
+        """Update the weights. `gradient_scale` turns the summed gradients into the batch's mean."""
         s = self._settings
-        step = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
-        if s.adam:  # Darknet's epsilon stands beside the summed gradient
-            adam(step, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
+        args = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
+        if s.adam:  # Darknet applies `eps` to the summed gradient, so it is divided by the batch.
+            adam(args, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:
-            sgd(step, self.moments[0], s.momentum)
+            sgd(args, self.moments[0], s.momentum)
 
 
-def _update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float]]:
-    """Each trainable parameter's multiple of the rate, and its decay."""
+class GradScaler:
+    """Skips a non-finite gradient, clips a spike, and keeps fp16's gradients within its range.
+
+    The IoU losses multiply by exp(output), so one wild box can outweigh a whole batch and send a
+    run to NaN. A gradient of over ten times the recent norm is clipped to that limit.
+    """
+
+    def __init__(self, device: torch.device, scales_loss: bool) -> None:
+        self._scales_loss = scales_loss
+        # The loss is summed over the batch, not averaged, so a loss scale of 1 is a good start.
+        self.state = torch.tensor([1.0, 0, 0, 0, 0], device=device)
+        self.loss_scale, *_, self.skipped_in_a_row = self.state
+
+    def compute_scale(self, gradients: Tensor) -> Tensor:
+        """Return the factor that undoes the loss scale and clips. Zero means a skipped step."""
+        norm = torch.linalg.vector_norm(gradients)
+        return scale_and_clip(norm, self.state, self._scales_loss, _CLIP_RULES)
+
+
+def _collect_update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float]]:
+    """Return each trainable parameter's learning-rate multiplier and weight decay."""
     rules: dict[nn.Parameter, tuple[float, float]] = {}
     for layer in net.layers[len(net.frozen) :]:
         decayed = set(layer.decayed())
@@ -88,5 +109,5 @@ def _view(buffer: Tensor, first_block: int, shape: torch.Size) -> Tensor:
     values = buffer[first_block:].view(-1)[: shape.numel()]
     if len(shape) != 4:
         return values.view(shape)
-    filters, channels, height, width = shape
-    return values.view(filters, height, width, channels).permute(0, 3, 1, 2)  # channels-last
+    filters, channels, height, width = shape  # Convolution weights are stored channels-last.
+    return values.view(filters, height, width, channels).permute(0, 3, 1, 2)

@@ -7,7 +7,7 @@ from dusknet.model.settings import Settings
 
 
 def compute_learning_rate(s: Settings, iteration: int) -> float:
-    """The first update is iteration 1."""
+    """Return the rate that the cfg's `policy` gives an iteration. The first iteration is 1."""
     if iteration < s.burn_in:
         return s.learning_rate * (iteration / s.burn_in) ** s.power
     match s.policy:
@@ -16,24 +16,24 @@ def compute_learning_rate(s: Settings, iteration: int) -> float:
         case "step":
             factor = s.scale ** (iteration // s.step)
         case "steps":
-            ahead = (i for i, step in enumerate(s.steps) if step > iteration)
-            factor = math.prod(s.scales[: next(ahead, len(s.steps))])
+            future = (i for i, step in enumerate(s.steps) if step > iteration)
+            factor = math.prod(s.scales[: next(future, len(s.steps))])
         case "exp":
             factor = s.gamma**iteration
         case "poly":
             factor = max(0, 1 - iteration / max(1, s.max_batches)) ** s.power
-        case "random":  # seeded by the iteration, so that a run repeats
+        case "random":  # The iteration is the seed, so that a run can be repeated.
             factor = random.Random(iteration).random() ** s.power
         case "sigmoid":
             factor = 1 / (1 + math.exp(min(700, s.gamma * (iteration - s.step))))
         case "sgdr":
-            return _warm_restarts(s, iteration)
+            return _compute_sgdr_rate(s, iteration)
     return s.learning_rate * factor
 
 
-def _warm_restarts(s: Settings, iteration: int) -> float:
+def _compute_sgdr_rate(s: Settings, iteration: int) -> float:
     cycle = s.sgdr_cycle or max(1, s.max_batches)
     while iteration > cycle:
         iteration, cycle = iteration - cycle, cycle * s.sgdr_mult
-    shard = (1 + math.cos(math.pi * iteration / cycle)) / 2
-    return s.learning_rate_min + shard * (s.learning_rate - s.learning_rate_min)
+    fraction = (1 + math.cos(math.pi * iteration / cycle)) / 2
+    return s.learning_rate_min + fraction * (s.learning_rate - s.learning_rate_min)

@@ -4,21 +4,23 @@ import signal
 from threading import current_thread, main_thread
 from typing import Any, NoReturn, Self
 
-_SIGNAL_EXIT = 128
-_ENDINGS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_EXIT_CODE_BASE = 128
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class DeferredSignals:
-    """Records signals, for a loop to act on when it is ready. A second Ctrl-C is not put off."""
+    """Records signals, so that a loop can stop when it is ready. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
         self.heard: list[int] = []
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for number in _ENDINGS if current_thread() is main_thread() else ():
+        if current_thread() is not main_thread():  # Only the main thread can set signal handlers.
+            return self
+        for number in _STOP_SIGNALS:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                self._handlers[number] = signal.signal(number, self._hear)
+                self._handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -26,22 +28,25 @@ class DeferredSignals:
             signal.signal(number, handler)
 
     def obey(self, quietly: bool) -> NoReturn:
-        """The signal may have come to another process of the run."""
+        """Exit as the first signal asks. With `quietly`, Ctrl-C raises no KeyboardInterrupt.
+
+        If only another rank of the run has received a signal, exit as for SIGTERM.
+        """
         number = next(iter(self.heard), signal.SIGTERM)
         if number == signal.SIGINT and not quietly:
             raise KeyboardInterrupt
-        raise SystemExit(_SIGNAL_EXIT + number)
+        raise SystemExit(_EXIT_CODE_BASE + number)
 
-    def _hear(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self.heard:
             raise KeyboardInterrupt
         self.heard.append(number)
 
 
 class ExitOnSignal(DeferredSignals):
-    """Turns the first signal into an exception at once, so that open files are finished."""
+    """Turns the first signal into an exception at once, so that open files are closed properly."""
 
-    def _hear(self, number: int, frame: object) -> None:
-        super()._hear(number, frame)
-        if len(self.heard) == 1:  # A closed terminal sends two, and cleaning up takes a moment.
+    def _handle(self, number: int, frame: object) -> None:
+        super()._handle(number, frame)
+        if len(self.heard) == 1:  # A closed terminal's second signal must not abort the cleanup.
             self.obey(quietly=False)

@@ -1,7 +1,8 @@
-"""One iteration of training."""
+"""One training iteration: forward and backward on each micro-batch, all-reduce, and update."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import cached_property
 
 import torch
 from numpy.typing import ArrayLike
@@ -10,29 +11,26 @@ from torch.func import functional_call
 
 from dusknet.data.resize import as_tensor
 from dusknet.data.rng import RngStream, reseed
-from dusknet.devices import choose_dtype, compute_on
+from dusknet.devices import capture_graph, choose_dtype, compute_on
 from dusknet.errors import DusknetError, add_location
 from dusknet.kernels.cpu.openmp import SpinLimiter
 from dusknet.log import log
 from dusknet.model.network import Network
-from dusknet.training.cuda_graph import CudaGraphRunner
+from dusknet.model.weights_io import list_stored_tensors
+from dusknet.training import microbatch
 from dusknet.training.distributed.group import SINGLE_PROCESS, ProcessGroup
 from dusknet.training.distributed.sync import GradientAllReduce
-from dusknet.training.grad_scaler import GradScaler
-from dusknet.training.microbatch import (
-    count_micro_batches,
-    find_next_divisor,
-    reads_sequences,
-    retry_on_out_of_memory,
-)
-from dusknet.training.optimizer import Optimizer
+from dusknet.training.ema import MovingAverage
+from dusknet.training.microbatch import retry_on_out_of_memory
+from dusknet.training.optimizer import GradScaler, Optimizer
 from dusknet.training.schedule import compute_learning_rate
 
 
 class Trainer:
-    """What `dusknet.Trainer` shows a part of, and the loop drives."""
+    """Trains one network, a step at a time. The training loop and `dusknet.Trainer` drive it."""
 
-    _role = 0  # keeps apart the random numbers of networks that train together
+    # The index is part of the seed, so networks that train together draw different random numbers.
+    _network_index = 0
 
     def __init__(
         self,
@@ -43,102 +41,121 @@ class Trainer:
     ) -> None:
         net.check_trainable()
         self.net, self.process_group = net, process_group
-        self._passes = count_micro_batches(net, process_group.size)
-        self._own_images = net.settings.batch // process_group.size
-        self._seed: int | None = None
-        self._rate_factor = 1.0
+        self.seed: int | None = None
+        self.rate_factor = 1.0
+        self.other_costs: dict[str, Tensor] = {}
+        self._micro_batches = microbatch.count_micro_batches(net, process_group.size)
+        self._shard_size = net.settings.batch // process_group.size
         self._optimizer = Optimizer(net)
-        self._exchange = GradientAllReduce(process_group, net, self._optimizer)
+        self._all_reduce = GradientAllReduce(process_group, net, self._optimizer)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
-        self._loss = _Loss(net, self._objective).using(self._optimizer.leaves)
-        self._guard = GradScaler(device, scales_loss=self.dtype == torch.float16)
+        self._loss = _LossModule(net, self._compute_loss).bind(self._optimizer.leaves)
+        self._scaler = GradScaler(device, scales_loss=self.dtype == torch.float16)
         self._cost = torch.zeros((), device=device)
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._accumulate = CudaGraphRunner(self._forward_and_backward, device)
         self._update = CudaGraphRunner(self._apply_gradients, device)
         self._spin_limiter = SpinLimiter() if device.type == "cpu" else None
-        self.other_costs: dict[str, Tensor] = {}
 
     @property
     def iteration(self) -> int:
-        """How many iterations are done, going by the images that the network has seen."""
+        """The number of iterations done, computed from the images that the network has seen."""
         return self.net.seen // self.net.settings.batch
 
     @property
     def rate(self) -> float:
         """The learning rate of the latest iteration."""
-        return self._rate_factor * compute_learning_rate(self.net.settings, self.iteration)
+        return self.rate_factor * compute_learning_rate(self.net.settings, self.iteration)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._shard_size // self._micro_batches
+
+    @property
+    def skipped_in_a_row(self) -> Tensor:
+        """The number of latest steps that were skipped because their gradient was not finite."""
+        return self._scaler.skipped_in_a_row
+
+    @property
+    def members(self) -> list["Trainer"]:
+        """The trainers of all the networks that one `step` trains."""
+        return [self]
+
+    @cached_property
+    def moving_average(self) -> MovingAverage | None:
+        """The `ema_alpha` average. It is made on first use, so `dusknet.Trainer` never has one."""
+        return MovingAverage(self.net) if self.net.settings.ema_alpha else None
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
-        """Takes this process's share of the batch, and returns its cost per image."""
+        """Train on this rank's shard of the batch, and return the shard's cost per image."""
         net = self.net
-        images, truth = self._accept(as_tensor(images), as_tensor(truth))
+        images, truth = self._prepare_batch(as_tensor(images), as_tensor(truth))
         if self._spin_limiter:
             self._spin_limiter.update()
-        if not self._optimizer.holds_parameters():  # nor, then, may the graphs hold the statistics
+        if not self._optimizer.holds_parameters():  # The caller has moved the network.
             net.to(self.device)
             self._optimizer.adopt_parameters()
-            self._accumulate.forget()
+            self.clear_graphs()  # The running statistics that the graphs update may have moved too.
         if not net.training:
             net.train()
 
         with compute_on(self.device), torch.enable_grad():
-            retry_on_out_of_memory(lambda: self._run_passes(images, truth), self._begin_again)
-            self._exchange.finish()
+            retry_on_out_of_memory(lambda: self._run_micro_batches(images, truth), self._start_over)
+            self._all_reduce.finish()  # From here on, the gradients are summed across processes.
             net.seen += net.settings.batch
             self._optimizer.rate.fill_(self.rate)
             retry_on_out_of_memory(self._update, self.subdivide)
             return self._cost / len(images)
 
-    @property
-    def skipped_in_a_row(self) -> Tensor:
-        """How many of the latest steps were skipped because their gradient was not finite."""
-        return self._guard.skipped_in_a_row
+    def update_moving_averages(self) -> None:
+        """Update every member's moving average. Averaging begins at half of `max_batches`."""
+        for member in self.members:
+            if member.moving_average:
+                member.moving_average.update(self.iteration - self.net.settings.max_batches // 2)
 
-    @property
-    def members(self) -> list["Trainer"]:
-        """One for each network that a step trains."""
-        return [self]
-
-    def state(self) -> dict[str, list[Tensor]]:
-        """Views of what a step changes, apart from the network."""
-        counters = [self._optimizer.steps_taken, self._guard.state]
-        return {"moments": self._optimizer.moments_by_parameter(), "counters": counters}
-
-    def steer(self, seed: int, rate_factor: float) -> None:
-        for each in self.members:
-            each._seed, each._rate_factor = seed, rate_factor
+    def get_state(self) -> dict[str, list[Tensor]]:
+        """Return views of the tensors that training changes, by their names in the .state file."""
+        state = {
+            "weights": list_stored_tensors(self.net.layers, self.net.dialect),
+            "moments": self._optimizer.split_moments(),
+            "counters": [self._optimizer.steps_taken, self._scaler.state],
+        }
+        if self.moving_average:
+            state["average"] = self.moving_average.tensors
+        return state
 
     def subdivide(self) -> None:
-        """Take fewer images at a time from now on, for want of memory."""
+        """Use smaller micro-batches from now on, because the GPU has run out of memory."""
         self.release_memory()
-        net, before = self.net, self._passes * self.process_group.size
-        if reads_sequences(net):  # where more subdivisions would mean other batches
-            raise net.net_section.error(
-                "the GPU is out of memory: lower batch or time_steps", "batch"
-            )
-        if self._passes == self._own_images:
+        section, group = self.net.net_section, self.process_group
+        if microbatch.reads_sequences(self.net):  # More subdivisions would change the batches.
+            raise section.error("the GPU is out of memory: lower batch or time_steps", "batch")
+        if self.micro_batch_size == 1:
             cause = "the GPU is out of memory even for one image at a time: lower width and height"
-            raise net.net_section.error(cause, "width")
-        self._passes = find_next_divisor(self._own_images, self._passes + 1)
-        who = f" of process {self.process_group.shard.rank}" * self.process_group.is_connected
-        raised = f"subdivisions={before} is raised to {self._passes * self.process_group.size}"
-        cause = f"the GPU{who} is out of memory, so {raised}"
-        log.warning(add_location(cause, net.net_section.path), extra={"of_this_process": True})
+            raise section.error(cause, "width")
+        before = self._micro_batches
+        self._micro_batches = microbatch.find_next_divisor(self._shard_size, before + 1)
+        gpu = f"the GPU of process {group.shard.rank}" if group.is_connected else "the GPU"
+        old, new = before * group.size, self._micro_batches * group.size
+        cause = f"{gpu} is out of memory, so subdivisions={old} is raised to {new}"
+        log.warning(add_location(cause, section.path), extra={"of_this_process": True})
 
     def release_memory(self) -> None:
-        """The next steps record their graphs anew."""
+        """Free the memory of every member's CUDA graphs. The next steps capture them again."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-            for each in self.members:
-                each._accumulate.forget()
+            for member in self.members:
+                member.clear_graphs()
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _accept(self, images: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    def clear_graphs(self) -> None:
+        self._accumulate.clear()
+
+    def _prepare_batch(self, images: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         self.net.check_input(images)
-        batch = self._own_images
+        batch = self._shard_size
         if len(images) != batch or truth.shape[:1] != (batch,):
             given = f"{len(images)} images and truth of shape {tuple(truth.shape)}"
             raise DusknetError(f"a step takes the cfg's batch of {batch}, but got {given}")
@@ -147,52 +164,87 @@ class Trainer:
         images = images.to(self.device, self.dtype, memory_format=torch.channels_last)
         return images, truth.to(self.device, torch.float32)
 
-    def _objective(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+    def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
         return self.net.loss(images, truth, seen)
 
-    def _run_passes(self, images: Tensor, truth: Tensor) -> None:
-        """A pass is the same whichever process runs it: it goes by its place in the whole batch."""
+    def _run_micro_batches(self, images: Tensor, truth: Tensor) -> None:
         self._cost.zero_()
-        held, size = self.net.layers_without_gradient(), len(images) // self._passes
+        stopped, size = self.net.layers_without_gradient(), self.micro_batch_size
+        # The seed and `seen` follow a micro-batch's position in the whole batch, not its rank.
         first = self.net.seen + self.process_group.shard.of(self.net.settings.batch).start
         for start in range(0, len(images), size):
-            if self._seed is not None:
-                reseed(self.device, self._seed, RngStream.LAYERS, self._role, first + start)
-            self._seen.fill_(first + start + size)
-            self._exchange.last_pass = start + size == len(images)
-            self._accumulate(
-                images[start : start + size], truth[start : start + size], variant=held
-            )
+            if self.seed is not None:
+                reseed(self.device, self.seed, RngStream.LAYERS, self._network_index, first + start)
+            end = start + size
+            self._seen.fill_(first + end)
+            self._all_reduce.is_last_micro_batch = end == len(images)
+            self._accumulate(images[start:end], truth[start:end], variant=stopped)
 
-    def _begin_again(self) -> None:
+    def _start_over(self) -> None:
         self.subdivide()
         self._optimizer.gradients.zero_()
 
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
-        with self._exchange.following():
+        with self._all_reduce.track_backward():
             cost = self._loss(images, truth, self._seen)
-            if cost.requires_grad:  # stopbackward may hold every layer
-                cost.backward(self._guard.loss_scale)
+            if cost.requires_grad:  # `stopbackward` may keep the gradient from every layer.
+                cost.backward(self._scaler.loss_scale)
         self._cost += cost.detach()
 
     def _apply_gradients(self) -> None:
-        scale = self._guard.compute_scale(self._optimizer.gradients)
+        scale = self._scaler.compute_scale(self._optimizer.gradients)
         self._optimizer.step(scale / self.net.settings.batch)
 
 
-class _Loss(nn.Module):
-    """A function of the network as a `forward`, which is all that `functional_call` can call."""
+class CudaGraphRunner:
+    """Runs a function that returns nothing as one CUDA graph for each shape of its inputs.
 
-    def __init__(self, net: Network, objective: Callable[..., Tensor]) -> None:
+    The first call runs eagerly, so that the libraries finish their one-time setup before a capture.
+    The graphs share one memory pool, because they never overlap and have no outputs.
+    """
+
+    def __init__(self, function: Callable[..., None], device: torch.device) -> None:
+        self._function = function
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop the graphs, and start a new memory pool, because a pool dies with its last graph."""
+        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
+        self._warm = False
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+
+    def __call__(self, *inputs: Tensor, variant: Hashable = None) -> None:
+        """Run the function. Each `variant`, such as a set of frozen layers, gets its own graph."""
+        if self._stream is None or not self._warm:
+            self._function(*inputs)
+            self._warm = True
+            return
+        key = variant, *(tensor.shape for tensor in inputs)
+        if key not in self.graphs:
+            static = [torch.empty_like(x) for x in inputs]
+            graph, _ = capture_graph(lambda: self._function(*static), self._pool, self._stream)
+            self.graphs[key] = graph, static
+        graph, static = self.graphs[key]
+        for static_input, tensor in zip(static, inputs, strict=True):
+            static_input.copy_(tensor)
+        graph.replay()
+
+
+class _LossModule(nn.Module):
+    """A module whose `forward` is the loss, because `functional_call` can only call `forward`."""
+
+    def __init__(self, net: Network, compute_loss: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.net, self.forward = net, objective
+        self.net, self.forward = net, compute_loss
 
-    def using(self, stand_ins: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
-        # Each module once: functional_call would not restore a shared one that it met twice.
+    def bind(self, leaves: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
+        """Return a function that computes the loss with `leaves` instead of the parameters."""
+        # Name each module once: `functional_call` would not restore a shared module named twice.
         by_name = {
-            name: stand_ins[parameter]
+            name: leaves[parameter]
             for prefix, module in self.named_modules()
             for name, parameter in module.named_parameters(prefix, recurse=False)
-            if parameter in stand_ins
+            if parameter in leaves
         }
         return lambda *inputs: functional_call(self, by_name, inputs, tie_weights=False)

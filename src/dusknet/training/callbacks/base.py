@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
+from dusknet.formats.state import RunState
 from dusknet.training.history import IterationStats
 from dusknet.training.job import Score, TrainJob
 from dusknet.training.trainer import Trainer
 
 
 class Callback:
-    """Hears how a run goes. This one stays silent."""
+    """Observes a run, on rank 0 only. It must change nothing, because all ranks decide alike.
 
-    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None: ...
+    `on_train_end` follows the last iteration or a signal. `close` also follows an error.
+    """
 
-    def on_iteration(self, iteration: IterationStats) -> None: ...
-
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None: ...
+    def on_iteration(self, stats: IterationStats) -> None: ...
     def on_validation(self, name: str, score: Score, best: bool) -> None: ...
-
     def on_rollback(self, iteration: int, rate_factor: float) -> None: ...
-
     def on_checkpoint(self, path: Path) -> None: ...
-
+    def on_train_end(self, state: RunState) -> None: ...
     def close(self) -> None: ...

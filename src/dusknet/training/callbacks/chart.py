@@ -1,4 +1,4 @@
-"""chart.png: the loss and the score as training goes."""
+"""The callback that draws the loss and the validation score in chart.png."""
 
 import json
 import subprocess
@@ -11,48 +11,51 @@ from dusknet.errors import DusknetError
 from dusknet.formats.files import write_atomically
 from dusknet.formats.state import RunState
 from dusknet.log import warn_once
-from dusknet.model.network import Network
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.history import IterationStats
+from dusknet.training.job import TrainJob
+from dusknet.training.trainer import Trainer
 from dusknet.viz import plots
 
-_EVERY_ITERATIONS = 100
-_AT_MOST_EVERY_SECONDS = 30
+_INTERVAL = 100
+_MIN_SECONDS_BETWEEN_CHARTS = 30
 
 
-class Chart:
-    """Until the end, another process draws it: that holds the GIL for a hundred GPU iterations."""
-
-    def __init__(self, net: Network, score_name: str | None, folder: Path) -> None:
+class Chart(Callback):
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._settings, self._title, self._score_name = net.settings, net.base_name, score_name
-        self._drawn = monotonic()
-        self._waiter = ThreadPoolExecutor(1, "dusknet-chart")
+        self._thread = ThreadPoolExecutor(1, "dusknet-chart")
 
-    def update(self, iteration: int, run_state: RunState) -> None:
-        rested = monotonic() - self._drawn > _AT_MOST_EVERY_SECONDS
-        if iteration == self._settings.max_batches:
-            self._waiter.submit(self._save_own, self._curves(run_state)).result()
-        elif rested and iteration % _EVERY_ITERATIONS == 0:
-            self._drawn = monotonic()
-            self._waiter.submit(self._save_anothers, self._curves(run_state.copy()))
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
+        self._settings, self._title = trainer.net.settings, trainer.net.base_name
+        self._score_name = job.validation.name if job.validation else None
+        self._drawn_at = monotonic()
+
+    def on_iteration(self, stats: IterationStats) -> None:
+        is_due = stats.iteration % _INTERVAL == 0 and stats.iteration < self._settings.max_batches
+        if is_due and monotonic() - self._drawn_at > _MIN_SECONDS_BETWEEN_CHARTS:
+            self._drawn_at = monotonic()
+            self._thread.submit(self._draw_in_subprocess, self._collect_data(stats.state.copy()))
+
+    def on_train_end(self, state: RunState) -> None:
+        self.close()  # A chart that is still being drawn must not replace the final one.
+        if state.finished:
+            self._save(plots.draw_chart(self._collect_data(state)))
 
     def close(self) -> None:
-        self._waiter.shutdown()
+        self._thread.shutdown()
 
-    def _curves(self, run_state: RunState) -> plots.ChartData:
+    def _collect_data(self, state: RunState) -> plots.ChartData:
         axes = self._settings.max_batches, self._settings.max_chart_loss
-        return plots.ChartData(
-            self._title, *axes, run_state.losses, self._score_name, run_state.scores
-        )
+        return plots.ChartData(self._title, *axes, state.losses, self._score_name, state.scores)
 
-    def _save_own(self, curves: plots.ChartData) -> None:
-        self._save(plots.draw_chart(curves))
-
-    def _save_anothers(self, curves: plots.ChartData) -> None:
+    def _draw_in_subprocess(self, data: plots.ChartData) -> None:
+        """Draw in a subprocess, because matplotlib would hold the GIL for about 100 iterations."""
         command = sys.executable, "-P", "-m", plots.__name__
-        drawn = subprocess.run(command, input=json.dumps(curves).encode(), capture_output=True)
+        drawn = subprocess.run(command, input=json.dumps(data).encode(), capture_output=True)
         if drawn.returncode == 0:
             self._save(drawn.stdout)
-        elif drawn.returncode > 0:  # and not a signal, which is meant for the run
+        elif drawn.returncode > 0:  # A negative code means a signal, such as the user's Ctrl-C.
             cause = drawn.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             warn_once(f"the chart cannot be drawn until the end: {cause}")
 
@@ -61,5 +64,5 @@ class Chart:
             for name in ("chart.png", f"chart_{self._title}.png"):
                 with write_atomically(self._folder / name) as file:
                     file.write(png)
-        except DusknetError as error:  # no reason to stop training
+        except DusknetError as error:  # A missing chart is no reason to stop training.
             warn_once(str(error))

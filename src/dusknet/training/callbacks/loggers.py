@@ -1,4 +1,4 @@
-"""A run's figures for other programs: a file of JSON lines, and TensorBoard."""
+"""The callbacks that log a run's metrics for other programs: as JSON lines, and to TensorBoard."""
 
 import json
 import math
@@ -19,27 +19,23 @@ _SECONDS_BETWEEN_WRITES = 1
 
 
 class MetricsLogger(Callback):
-    """Writes on a thread of its own: a disk that is busy with a checkpoint answers slowly."""
+    """Writes BASE_metrics.jsonl on a background thread, because checkpoints may slow the disk."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._written = monotonic()
+        self._written_at = monotonic()
         self._writer = ThreadPoolExecutor(1, "dusknet-metrics")
 
-    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        self._path = run.checkpoints.folder / f"{trainer.net.base_name}_metrics.jsonl"
-        self._iteration, s = trainer.iteration, trainer.net.settings
-        recipe = {
-            "batch": s.batch,
-            "max_batches": s.max_batches,
-            "processes": trainer.process_group.size,
-        }
-        self._add("start", version=_VERSION, task=run.task, **recipe)
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
+        self._path = job.checkpoints.files.folder / f"{trainer.net.base_name}_metrics.jsonl"
+        self._iteration, settings = trainer.iteration, trainer.net.settings
+        recipe = {"task": job.task, "batch": settings.batch, "max_batches": settings.max_batches}
+        self._add("start", version=_VERSION, **recipe, processes=trainer.process_group.size)
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self._iteration = iteration.number
-        figures = {name: _finite(value) for name, value in _figures(iteration).items()}
-        self._add("iteration", **figures, skipped=iteration.skipped)
+    def on_iteration(self, stats: IterationStats) -> None:
+        self._iteration = stats.iteration
+        metrics = {k: v if math.isfinite(v) else None for k, v in _collect_metrics(stats).items()}
+        self._add("iteration", **metrics, skipped=stats.skipped)
 
     def on_validation(self, name: str, score: Score, best: bool) -> None:
         self._add("score", name=name, value=score.value, best=best)
@@ -55,13 +51,13 @@ class MetricsLogger(Callback):
     def _add(self, event: str, **fields: object) -> None:
         when = {"iteration": self._iteration, "time": round(time(), 3)}
         self._lines.append(json.dumps({"event": event} | when | fields))
-        if monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+        if monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self._flush()
 
     def _flush(self) -> None:
         if self._lines:
             self._writer.submit(_append, self._path, self._lines)
-        self._lines, self._written = [], monotonic()
+        self._lines, self._written_at = [], monotonic()
 
 
 class TensorBoardLogger(Callback):
@@ -70,26 +66,26 @@ class TensorBoardLogger(Callback):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise DusknetError("-tensorboard needs: pip install 'dusknet[tensorboard]'") from None
-        self._open = SummaryWriter
+        self._make_writer = SummaryWriter
         self._events: SummaryWriter | None = None
 
-    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        self._folder = run.checkpoints.folder / f"{trainer.net.base_name}_tensorboard"
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
+        self._folder = job.checkpoints.files.folder / f"{trainer.net.base_name}_tensorboard"
         self.on_rollback(trainer.iteration, 1)
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self._iteration = iteration.number
-        for name, value in _figures(iteration).items():
+    def on_iteration(self, stats: IterationStats) -> None:
+        self._iteration = stats.iteration
+        for name, value in _collect_metrics(stats).items():
             self._add(name, value)
 
     def on_validation(self, name: str, score: Score, best: bool) -> None:
         self._add(name, score.value)
 
     def on_rollback(self, iteration: int, rate_factor: float) -> None:
-        """A new file, which tells TensorBoard to drop what the earlier ones hold from here on."""
+        """Start a new event file, which tells TensorBoard to drop the steps after `iteration`."""
         self.close()
         self._iteration = iteration
-        self._events = self._open(str(self._folder), purge_step=iteration + 1)
+        self._events = self._make_writer(str(self._folder), purge_step=iteration + 1)
 
     def close(self) -> None:
         if self._events:
@@ -100,23 +96,14 @@ class TensorBoardLogger(Callback):
         self._events.add_scalar(name, value, self._iteration)
 
 
-def _figures(i: IterationStats) -> dict[str, float]:
-    others = {f"{name}_loss": loss for name, loss in i.other_losses.items()}
-    return {
-        "loss": i.loss,
-        "average_loss": i.average_loss,
-        **others,
-        "rate": i.rate,
-        "seconds": i.seconds,
-    }
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _collect_metrics(stats: IterationStats) -> dict[str, float]:
+    losses = {"loss": stats.loss, "average_loss": stats.average_loss}
+    losses |= {f"{name}_loss": loss for name, loss in stats.other_losses.items()}
+    return losses | {"rate": stats.rate, "seconds": stats.seconds}
 
 
 def _append(path: Path, lines: list[str]) -> None:
     try:
         append_lines(path, lines)
-    except DusknetError as error:  # no reason to stop training
+    except DusknetError as error:  # A gap in the log is no reason to stop training.
         warn_once(str(error))

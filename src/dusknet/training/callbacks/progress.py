@@ -1,4 +1,4 @@
-"""The progress of training: a bar for a person, Darknet's log for a pipe."""
+"""The callbacks that print progress: a bar on a terminal, and Darknet's log lines in a pipe."""
 
 import sys
 from datetime import timedelta
@@ -25,75 +25,64 @@ def choose_progress() -> Callback:
     return ProgressBar(console) if sys.stdout.isatty() or console.is_jupyter else ProgressLog()
 
 
-def _say(*lines: str) -> None:
-    """Ctrl-C also ends the `tee` that reads these, and the run must live to be saved."""
-    try:
-        print(*lines, sep="\n", flush=True)
-    except (
-        OSError,
-        ValueError,
-    ) as error:  # A closed stream raises ValueError.
-        warn_once(f"the log cannot be written, and training goes on without it: {error}")
-
-
-class _Announcer(Callback):
-    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        net = trainer.net
-        self._batch, self._end = net.settings.batch, net.settings.max_batches
-        self._run, self._unit = run, "symbols" if run.task == "text" else "images"
+class _ProgressCallback(Callback):
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
+        net, world_size = trainer.net, trainer.process_group.size
+        self._job, self._batch, self._end = job, net.settings.batch, net.settings.max_batches
         size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
-        means = describe_device(trainer.device, trainer.dtype)
-        others = f", in {trainer.process_group.size} processes" * (trainer.process_group.size > 1)
-        examples = f"{run.examples} {self._unit}"
-        _say(f"Training {net.base_name} ({size}) on {examples} with {means}{others}")
+        device = describe_device(trainer.device, trainer.dtype)
+        if world_size > 1:
+            device += f", in {world_size} processes"
+        _print(f"Training {net.base_name} ({size}) on {job.epoch_size} {job.unit} with {device}")
 
-    def _seconds_left(self, iteration: IterationStats) -> float:
-        return (self._end - iteration.number) * iteration.recent_seconds
+    def _estimate_seconds_left(self, stats: IterationStats) -> float:
+        return (self._end - stats.iteration) * stats.recent_mean_seconds
 
 
-class ProgressLog(_Announcer):
-    def on_iteration(self, iteration: IterationStats) -> None:
-        hours = self._seconds_left(iteration) / 3600
-        _say(_iteration_line(iteration, self._run, self._batch, hours))
+class ProgressLog(_ProgressCallback):
+    def on_iteration(self, stats: IterationStats) -> None:
+        seen = stats.iteration * self._batch
+        epochs, hours = seen / self._job.epoch_size, self._estimate_seconds_left(stats) / 3600
+        _print(self._job.log_line.format(**vars(stats), seen=seen, epochs=epochs, hours_left=hours))
 
     def on_validation(self, name: str, score: Score, best: bool) -> None:
         if isinstance(score, Accuracy):
-            _say(*(f" accuracy top{k} = {value:f} " for k, value in score.by_k.items()))
+            _print(*(f" accuracy top{k} = {value:f} " for k, value in score.by_k.items()))
         elif isinstance(score, MapReport):
-            _say(*format_map(score), f" mean_average_precision ({name}) = {score.value:f} ")
+            _print(*format_map(score), f" mean_average_precision ({name}) = {score.value:f} ")
             if best:
-                _say("New best mAP!")
+                _print("New best mAP!")
 
     def on_checkpoint(self, path: Path) -> None:
-        _say(f"Saving weights to {path}")
+        _print(f"Saving weights to {path}")
 
 
-class ProgressBar(_Announcer):
+class ProgressBar(_ProgressCallback):
     def __init__(self, console: Console) -> None:
-        figures = TextColumn("{task.description}", markup=False)
-        self._bar = Progress(
-            BarColumn(None), MofNCompleteColumn(), figures, console=console, refresh_per_second=4
-        )
-        self._number = 0
+        text = TextColumn("{task.description}", markup=False)
+        columns = BarColumn(None), MofNCompleteColumn(), text
+        self._bar = Progress(*columns, console=console, refresh_per_second=4)
+        self._iteration = 0
         self._latest_file: Path | None = None
 
-    def on_train_start(self, trainer: Trainer, run: TrainJob) -> None:
-        super().on_train_start(trainer, run)
+    def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
+        super().on_train_start(trainer, job)
         self._task = self._bar.add_task("starting", total=self._end, completed=trainer.iteration)
         self._bar.start()
 
-    def on_iteration(self, iteration: IterationStats) -> None:
-        self._number = iteration.number
-        others = "".join(f"{name} {loss:.3f}  " for name, loss in iteration.other_losses.items())
-        figures = (
-            f"loss {iteration.average_loss:.3f}  {others}rate {iteration.rate:.2g}  "
-            f"{self._batch / iteration.recent_seconds:,.0f} {self._unit}/s  "
-            f"{timedelta(seconds=round(self._seconds_left(iteration)))} left"
+    def on_iteration(self, stats: IterationStats) -> None:
+        self._iteration = stats.iteration
+        others = "".join(f"{name} {loss:.3f}  " for name, loss in stats.other_losses.items())
+        description = (
+            f"loss {stats.average_loss:.3f}  {others}rate {stats.rate:.2g}  "
+            f"{self._batch / stats.recent_mean_seconds:,.0f} {self._job.unit}/s  "
+            f"{timedelta(seconds=round(self._estimate_seconds_left(stats)))} left"
         )
-        self._bar.update(self._task, completed=iteration.number, description=figures)
+        self._bar.update(self._task, completed=stats.iteration, description=description)
 
     def on_validation(self, name: str, score: Score, best: bool) -> None:
-        self._bar.print(f"{self._number:>8}: {name} = {score.value:.2%}{'  best' * best}")
+        suffix = "  best" if best else ""
+        self._bar.print(f"{self._iteration:>8}: {name} = {score.value:.2%}{suffix}")
 
     def on_checkpoint(self, path: Path) -> None:
         self._latest_file = path
@@ -101,19 +90,12 @@ class ProgressBar(_Announcer):
     def close(self) -> None:
         self._bar.stop()
         if self._latest_file:
-            _say(f"Latest weights: {self._latest_file}")
+            _print(f"Latest weights: {self._latest_file}")
 
 
-def _iteration_line(i: IterationStats, run: TrainJob, batch: int, hours_left: float) -> str:
-    seen, pace = i.number * batch, f"{i.rate:f} rate, {i.seconds:f} seconds"
-    losses, epochs = f"{i.loss:f}, {i.average_loss:f} avg", seen / run.examples
-    ending = f"{pace}, {seen} images, {hours_left:f} hours left"
-    match run.task:
-        case "detector":
-            return f" {i.number}: {losses} loss, {ending}"
-        case "classifier":
-            return f"{i.number}, {epochs:.3f}: {losses}, {ending}"
-        case "text":
-            return f"{i.number}: {losses}, {pace}, {epochs:f} epochs"
-        case "adversarial":
-            return f"{i.number}: gen: {losses}, adv: {i.other_losses['discriminator']:f}, {ending}"
+def _print(*lines: str) -> None:
+    """Print, but survive a broken pipe: Ctrl-C also kills a `tee`, and the run must still save."""
+    try:
+        print(*lines, sep="\n", flush=True)
+    except (OSError, ValueError) as error:  # A closed stream raises ValueError.
+        warn_once(f"the log cannot be written, and training goes on without it: {error}")

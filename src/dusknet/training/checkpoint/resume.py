@@ -1,4 +1,4 @@
-"""Finding the state that a run goes on from."""
+"""Finding the state that a run starts or resumes from."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,8 +10,8 @@ from dusknet.errors import DusknetError, add_location
 from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import Arrays, RunState, StateFile, read_state
 from dusknet.log import log
+from dusknet.training.checkpoint.files import BEST, LAST, CheckpointFiles, digest_file
 from dusknet.training.checkpoint.snapshot import Snapshots
-from dusknet.training.checkpoint.writer import BEST, LAST, CheckpointWriter, digest_file
 from dusknet.training.distributed.group import ProcessGroup
 
 _AS_DARKNET = "so training goes on as in Darknet: without momentum or chart"
@@ -19,114 +19,104 @@ _AS_DARKNET = "so training goes on as in Darknet: without momentum or chart"
 
 @dataclass(frozen=True)
 class ResumeOptions:
-    """What the user has asked to begin with."""
-
     weights: Sequence[Path | None]
-    """Each network's, and None where its iterations count from 0."""
+    """Each network's weights file, or None if none is given or `-clear` restarts the count."""
     seed: int
-    seed_is_chosen: bool
+    seed_is_given: bool
 
 
 def resume(
-    beginning: ResumeOptions,
-    checkpoints: CheckpointWriter,
-    snapshots: Snapshots,
-    process_group: ProcessGroup,
+    options: ResumeOptions, files: CheckpointFiles, snapshots: Snapshots, group: ProcessGroup
 ) -> tuple[RunState, Arrays | None]:
-    """Give every process the state that the leader finds.
+    """Load the starting state on rank 0, restore it on every rank, and return it.
 
-    Also returns the arrays of BASE_best.weights, if the run continues one that may have saved them.
+    Also return the arrays of BASE_best.weights, if the resumed run may have saved that file.
     """
-    find = partial(_first_state, beginning, checkpoints, snapshots, process_group.launchers())
-    run_state, seen, arrays, best = process_group.broadcast(find)
+    load = partial(_load_start, options, files, snapshots, group.identify_launchers())
+    state, seen, arrays, best = group.broadcast(load)
     snapshots.restore(seen, arrays)
-    return run_state, best
+    return state, best
 
 
-def _first_state(
-    beginning: ResumeOptions,
-    checkpoints: CheckpointWriter,
-    snapshots: Snapshots,
-    launchers: list[str],
+def _load_start(
+    options: ResumeOptions, files: CheckpointFiles, snapshots: Snapshots, launchers: list[str]
 ) -> tuple[RunState, list[int], Arrays, Arrays | None]:
-    nets, weights = checkpoints.nets, beginning.weights
-    last, latest = [checkpoints.path(LAST, net) for net in nets], None
+    nets, weights = files.nets, options.weights
+    last, latest = [files.get_path(LAST, net) for net in nets], None
     with suppress(DusknetError):
-        latest = read_state(checkpoints.state_path, with_arrays=False)
+        latest = read_state(files.state_path, with_arrays=False)
     if latest:
         _finish_renames(last, latest)
-        if set(launchers) & set(latest.run_state.launchers):  # torchrun has started this run again
+        if set(launchers) & set(latest.run_state.launchers):  # torchrun has restarted this run.
             weights = last
-    state = _state_of(weights, checkpoints)
-    if state and state.digests == [*map(digest_file, last)]:
-        checkpoints.adopt(LAST)
-    if state:
+    saved = _find_state_file(weights, files)
+    if saved:
+        if saved.digests == [*map(digest_file, last)]:
+            files.adopt(LAST)
         for net, path in zip(nets, weights, strict=True):
             net.load_weights(str(path), partial=True)
 
     arrays, settings = snapshots.take().arrays.result(), nets[0].settings
-    following = nets[0].seen // settings.batch + 1
-    run_state = RunState(
-        seed=beginning.seed, origin=following, learning_rate=settings.learning_rate
-    )
-    if state:
-        log.info(f"going on after iteration {following - 1}, with the state of {weights[0]}")
-        arrays |= _fitting(state.arrays, arrays)
-        run_state = _carried_on(state.run_state, run_state, beginning.seed_is_chosen)
+    done = nets[0].seen // settings.batch
+    state = RunState(seed=options.seed, origin=done + 1, learning_rate=settings.learning_rate)
+    if saved:
+        log.info(f"going on after iteration {done}, with the state of {weights[0]}")
+        arrays |= _select_compatible(saved.arrays, arrays)
+        state = _merge_states(saved.run_state, state, options.seed_is_given)
     seen = [net.seen for net in nets]
-    from_here = bool(weights[0] and seen[0] and weights[0].parent.samefile(checkpoints.folder))
-    has_a_best = bool(state.run_state.scores) if state else from_here
-    best = _load_best(checkpoints, snapshots) if has_a_best else None
-    return replace(run_state, launchers=launchers), seen, arrays, best
+    from_same_folder = bool(weights[0] and seen[0] and weights[0].parent.samefile(files.folder))
+    has_best = bool(saved.run_state.scores) if saved else from_same_folder
+    best = _load_best(files, snapshots) if has_best else None
+    return replace(state, launchers=launchers), seen, arrays, best
 
 
-def _load_best(checkpoints: CheckpointWriter, snapshots: Snapshots) -> Arrays | None:
-    """This leaves the best weights in the network, for the caller to restore."""
+def _load_best(files: CheckpointFiles, snapshots: Snapshots) -> Arrays | None:
+    """Load the best weights and return their arrays. The caller must restore the network."""
     try:
-        checkpoints.nets[0].load_weights(checkpoints.path(BEST))
-    except DusknetError:  # There are none, or they belong to another cfg.
+        files.nets[0].load_weights(files.get_path(BEST))
+    except DusknetError:  # The file is missing, or belongs to another cfg.
         return None
     return snapshots.take().arrays.result()
 
 
-def _state_of(weights: Sequence[Path | None], checkpoints: CheckpointWriter) -> StateFile | None:
-    """The one beside the weights; or that of BASE_last.weights, if they are the same bytes."""
+def _find_state_file(weights: Sequence[Path | None], files: CheckpointFiles) -> StateFile | None:
+    """Read the .state file named like the weights, or else BASE_last.state, if it matches them."""
     if weights[0] is None or not weights[0].is_file():
         return None
     own = weights[0].with_suffix(".state")
-    path = own if own.exists() else weights[0].with_name(checkpoints.state_path.name)
+    path = own if own.exists() else weights[0].with_name(files.state_path.name)
     try:
-        if path.exists() and (state := read_state(path)).digests == [*map(digest_file, weights)]:
-            return state
+        if path.exists() and (saved := read_state(path)).digests == [*map(digest_file, weights)]:
+            return saved
         if own.exists():
             raise DusknetError("was saved with other weights than those given", own)
     except DusknetError as error:
         log.warning(f"{error}, {_AS_DARKNET}")
         return None
-    if checkpoints.nets[0].seen:
+    if files.nets[0].seen:
         log.info(add_location(f"has no {own.name} beside it, {_AS_DARKNET}", weights[0]))
     return None
 
 
-def _finish_renames(last: list[Path], state: StateFile) -> None:
-    """Of a run that was killed after its state had taken its name."""
-    for path, digest in zip(last, state.digests, strict=False):
+def _finish_renames(last: list[Path], saved: StateFile) -> None:
+    """Complete a checkpoint whose run was killed between renaming its .state and its weights."""
+    for path, digest in zip(last, saved.digests, strict=False):
         if digest_file(draft := get_draft_path(path)) == digest:
             draft.replace(path.resolve())
 
 
-def _fitting(saved: Arrays, fresh: Arrays) -> Arrays:
-    fitting = {n: saved[n] for n in fresh if n in saved and saved[n].shape == fresh[n].shape}
-    if unfit := {name.partition(".")[2] for name in fresh.keys() - fitting} - {"weights"}:
-        log.warning(f"the cfg has changed, so these start afresh: {', '.join(sorted(unfit))}")
-    return fitting
+def _select_compatible(saved: Arrays, fresh: Arrays) -> Arrays:
+    compatible = {n: saved[n] for n in fresh if n in saved and saved[n].shape == fresh[n].shape}
+    if dropped := {name.partition(".")[2] for name in fresh.keys() - compatible} - {"weights"}:
+        log.warning(f"the cfg has changed, so these start afresh: {', '.join(sorted(dropped))}")
+    return compatible
 
 
-def _carried_on(saved: RunState, fresh: RunState, seed_is_chosen: bool) -> RunState:
-    """A new `batch` may have moved the iterations, and a new `learning_rate` gets new tries."""
+def _merge_states(saved: RunState, fresh: RunState, seed_is_given: bool) -> RunState:
+    """Adapt a saved state to the cfg, whose `batch` or `learning_rate` may have been edited."""
     return replace(
         saved,
-        seed=fresh.seed if seed_is_chosen else saved.seed,
+        seed=fresh.seed if seed_is_given else saved.seed,
         origin=min(saved.origin, fresh.origin),
         learning_rate=fresh.learning_rate,
         rollbacks=saved.rollbacks if saved.learning_rate == fresh.learning_rate else 0,

@@ -1,6 +1,6 @@
-"""Copies on the host of everything that training changes, taken without stopping the device."""
+"""Copies on the host of everything that training changes, taken without stalling the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,84 +11,71 @@ from torch import Tensor
 
 from dusknet.devices import HostCopy
 from dusknet.formats.state import Arrays
-from dusknet.model.weights_io import list_stored_tensors
 from dusknet.training.distributed.sync import BufferSync
-from dusknet.training.ema import MovingAverage
 from dusknet.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Snapshot:
     seen: list[int]
-    """By each network."""
+    """The number of images that each network has seen."""
     arrays: Future[Arrays]
+    """Flat arrays, named by the network's index and their content: `0.weights`, `1.moments`."""
     _total: HostCopy
 
     def is_finite(self) -> bool:
-        """Waits for the step that it was taken after, and for nothing later."""
+        """Return whether all values are finite, without waiting for steps after the snapshot."""
         return bool(self._total.wait().isfinite())
 
 
 class Snapshots:
-    """Arrays are named `0.weights`, `1.moments` and so on, by their network."""
-
     def __init__(self, trainer: Trainer) -> None:
-        self._trainers, device, buffer_sync = trainer.members, trainer.device, BufferSync(trainer)
-        self.sync_buffers = buffer_sync.sync_buffers
-        self.averages: list[MovingAverage] = []
+        self._trainers, device = trainer.members, trainer.device
+        self.buffers = BufferSync(trainer)
         self._live: dict[str, list[Tensor]] = {}
-        for number, each in enumerate(self._trainers):
-            state = {
-                "weights": list_stored_tensors(each.net.layers, each.net.dialect),
-                **each.state(),
-            }
-            if each.net.settings.ema_alpha:
-                self.averages.append(MovingAverage(each.net))
-                state["average"] = self.averages[-1].tensors
-            self._live |= {f"{number}.{name}": tensors for name, tensors in state.items()}
-        if buffer_sync.streams:
-            self._live["0.streams"] = buffer_sync.streams
+        for index, member in enumerate(self._trainers):
+            self._live |= {f"{index}.{name}": each for name, each in member.get_state().items()}
+        if self.buffers.hidden_states:
+            self._live["0.streams"] = self.buffers.hidden_states
         self._sizes = {name: sum(map(Tensor.numel, each)) for name, each in self._live.items()}
         self._tensors = [tensor for tensors in self._live.values() for tensor in tensors]
-        # Taken now, so that running out of memory at the first step accounts for it.
+        # Allocate the staging buffer now, so that a lack of memory shows at the first step.
         self._staging = torch.empty(sum(self._sizes.values()), device=device)
-        self._slots = [*_shaped_like(self._tensors, self._staging)]
+        self._staged = _split_like(self._staging, self._tensors)
+        self.nbytes = self._staging.nbytes
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._copier = ThreadPoolExecutor(1, "dusknet-copier")
-
-    @property
-    def nbytes(self) -> int:
-        return self._staging.nbytes
+        self._thread = ThreadPoolExecutor(1, "dusknet-copier")
 
     def take(self) -> Snapshot:
-        if self._stream is not None:  # the last snapshot may still be on its way
+        """Copy the tensors to a staging buffer on the device, and start sending it to the host."""
+        if self._stream is not None:  # The previous snapshot may still be reading the buffer.
             torch.cuda.current_stream(self._staging.device).wait_stream(self._stream)
-        for slot, tensor in zip(self._slots, self._tensors, strict=True):
-            slot.copy_(tensor)
-        total, arriving = HostCopy(self._staging.sum()), HostCopy(self._staging, self._stream)
-        seen = [each.net.seen for each in self._trainers]
-        return Snapshot(seen, self._copier.submit(self._unpinned, arriving), total)
+        for staged, tensor in zip(self._staged, self._tensors, strict=True):
+            staged.copy_(tensor)
+        total, values = HostCopy(self._staging.sum()), HostCopy(self._staging, self._stream)
+        seen = [member.net.seen for member in self._trainers]
+        return Snapshot(seen, self._thread.submit(self._to_arrays, values), total)
 
     def restore(self, seen: list[int], arrays: Arrays) -> None:
-        """In place, because CUDA graphs hold the addresses."""
+        """Copy the arrays into the live tensors, whose addresses the CUDA graphs have captured."""
         for trainer, count in zip(self._trainers, seen, strict=True):
             trainer.net.seen = count
         for name, tensors in self._live.items():
-            parts = _shaped_like(tensors, torch.from_numpy(arrays[name]))
+            parts = _split_like(torch.from_numpy(arrays[name]), tensors)
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part)
 
     def close(self) -> None:
-        self._copier.shutdown()
+        self._thread.shutdown()
 
-    def _unpinned(self, arriving: HostCopy) -> Arrays:
-        """Pinning memory stalls the GPU, so the one pinned block goes back to be used again."""
-        values = arriving.wait().numpy()
+    def _to_arrays(self, copy: HostCopy) -> Arrays:
+        values = copy.wait().numpy()
+        # Copy out of the pinned block so that it can be reused: pinning another stalls the GPU.
         values = values if self._stream is None else values.copy()
         parts = np.split(values, [*accumulate(self._sizes.values())])
         return dict(zip(self._sizes, parts, strict=False))
 
 
-def _shaped_like(tensors: Sequence[Tensor], flat: Tensor) -> Iterator[Tensor]:
+def _split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.split([tensor.numel() for tensor in tensors])
-    return (part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True))
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -28,7 +28,10 @@ class Work(Protocol):
 
 
 class ProcessGroup:
-    """This one is a process on its own. Every member of a team must make the same calls."""
+    """The collective operations, which all ranks must call in the same order.
+
+    This base class implements them for a single process, where there is nothing to send.
+    """
 
     shard: Shard = UNSHARDED
     is_connected = False
@@ -40,15 +43,14 @@ class ProcessGroup:
 
     @property
     def is_rank_zero(self) -> bool:
-        """Only the leader reads and writes checkpoints, and prints."""
         return self.shard.rank == 0
 
     def start_all_reduce(self, tensor: Tensor) -> Work | None:
-        """In place. On a GPU it follows the current stream, and `wait` holds up a stream alone."""
+        """Start an in-place sum over the ranks. With NCCL, `wait` blocks a stream, not the host."""
         return None
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Average `tensor` over the ranks, in place."""
         return tensor
 
     def concatenate(self, tensor: Tensor) -> Tensor:
@@ -60,8 +62,8 @@ class ProcessGroup:
     def broadcast(self, make: Callable[[], Message]) -> Message:
         return make()
 
-    def launchers(self) -> list[str]:
-        """Names for the torchrun agents, which outlive the processes that they start."""
+    def identify_launchers(self) -> list[str]:
+        """Return ids of the torchrun agents. The ids stay the same when torchrun restarts a run."""
         return []
 
 
@@ -72,21 +74,21 @@ SINGLE_PROCESS = ProcessGroup()
 def open_process_group(
     wanted: DeviceLike, gpus: Sequence[int]
 ) -> Iterator[tuple[ProcessGroup, torch.device]]:
-    """This process's team, and its device."""
+    """Connect to the run's other ranks, if any, and yield the group and this rank's device."""
     if not is_distributed():
         yield SINGLE_PROCESS, choose_device(wanted)
         return
     connect()
-    with Heartbeat(), _leaving_notices_to_the_leader():
-        device = _own_device(wanted, gpus)
-        yield _Processes(device), device
+    with Heartbeat(), _log_on_rank_zero():
+        device = _choose_rank_device(wanted, gpus)
+        yield _DistributedGroup(device), device
 
 
-class _Processes(ProcessGroup):
-    """Tensors on a GPU go by NCCL where PyTorch has it (not on Windows), and all else by gloo."""
+class _DistributedGroup(ProcessGroup):
+    """Sends GPU tensors by NCCL where PyTorch has it (not on Windows), and all else by gloo."""
 
     is_connected = True
-    _runs = count()  # a program may train twice, and the second run is no restart of the first
+    _runs = count()  # A program's second run gets a new number, so it is not taken for a restart.
 
     def __init__(self, device: torch.device) -> None:
         self.shard = Shard(dist.get_rank(), dist.get_world_size())
@@ -94,34 +96,34 @@ class _Processes(ProcessGroup):
         self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self._messages = dist.new_group(backend="gloo")
+        self._object_group = dist.new_group(backend="gloo")
         use_nccl = device.type == "cuda" and dist.is_nccl_available()
-        self._tensors = dist.new_group(backend="nccl") if use_nccl else self._messages
-        self.mean(torch.zeros(1, device=device))  # NCCL takes its memory while there is some
+        self._tensor_group = dist.new_group(backend="nccl") if use_nccl else self._object_group
+        self.mean(torch.zeros(1, device=device))  # Make NCCL allocate before the GPU is full.
 
     def start_all_reduce(self, tensor: Tensor) -> Work | None:
-        return dist.all_reduce(tensor, group=self._tensors, async_op=True)
+        return dist.all_reduce(tensor, group=self._tensor_group, async_op=True)
 
     def mean(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor, group=self._tensors)
+        dist.all_reduce(tensor, group=self._tensor_group)
         return tensor.div_(self.size)
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         whole = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(whole), tensor.contiguous(), self._tensors)
+        dist.all_gather(list(whole), tensor.contiguous(), self._tensor_group)
         return whole.flatten(0, 1)
 
     def gather(self, message: Message) -> list[Message]:
         messages = [message] * self.size
-        dist.all_gather_object(messages, message, self._messages)
+        dist.all_gather_object(messages, message, self._object_group)
         return messages
 
     def broadcast(self, make: Callable[[], Message]) -> Message:
-        box: list[Any] = [make() if self.is_rank_zero else None]
-        dist.broadcast_object_list(box, 0, self._messages)
-        return box[0]
+        messages: list[Any] = [make() if self.is_rank_zero else None]
+        dist.broadcast_object_list(messages, 0, self._object_group)
+        return messages[0]
 
-    def launchers(self) -> list[str]:
+    def identify_launchers(self) -> list[str]:
         if not dist.is_torchelastic_launched():
             return []
         agent = psutil.Process(os.getppid())
@@ -129,30 +131,30 @@ class _Processes(ProcessGroup):
         return sorted(set(self.gather(name)))
 
 
-def _own_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device:
-    place = int(os.environ.get("LOCAL_RANK", 0))
+def _choose_rank_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if wanted is None:
         wanted = "cuda" if gpus or find_best_device().type == "cuda" else "cpu"
     if str(wanted) == "cuda":
-        if gpus and place >= len(gpus):
+        if gpus and local_rank >= len(gpus):
             raise DusknetError(f"-gpus names {len(gpus)} GPUs, and this machine has more processes")
-        return choose_device(gpus[place] if gpus else place)
+        return choose_device(gpus[local_rank] if gpus else local_rank)
     device = choose_device(wanted)
-    if device.type == "mps" or (device.type == "cuda" and place):
+    if device.type == "mps" or (device.type == "cuda" and local_rank):
         raise DusknetError(f"several processes cannot train on {device}; name a GPU each in -gpus")
     return device
 
 
 @contextmanager
-def _leaving_notices_to_the_leader() -> Iterator[None]:
-    """Every process reads the same files, and would say the same of them."""
-    is_rank_zero = dist.get_rank() == 0
+def _log_on_rank_zero() -> Iterator[None]:
+    """Drop the log records of ranks other than 0, unless they concern only that rank."""
+    rank = dist.get_rank()
 
-    def passes(record: logging.LogRecord) -> bool:
-        return is_rank_zero or getattr(record, "of_this_process", False)
+    def is_shown(record: logging.LogRecord) -> bool:
+        return rank == 0 or getattr(record, "of_this_process", False)
 
-    log.addFilter(passes)
+    log.addFilter(is_shown)
     try:
         yield
     finally:
-        log.removeFilter(passes)
+        log.removeFilter(is_shown)

@@ -1,4 +1,4 @@
-"""Noticing that another process has gone, even while this one waits for it on a GPU."""
+"""Detecting that another rank has failed, even while this rank is blocked in a collective."""
 
 import os
 import sys
@@ -12,60 +12,60 @@ import torch.distributed as dist
 from dusknet.errors import DusknetError
 
 _SECONDS_BETWEEN_BEATS = 0.5
-_SILENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _GRACE_SECONDS = 5
-_BEATS_AFTER_A_FAILURE = 4  # time for the others to meet the same error
-_WELL = ""
+_BEATS_AFTER_A_FAILURE = 4  # The other ranks get a few beats to hit the same error themselves.
+_SUCCESS = ""
 
 
 class Heartbeat:
-    """A thread in each process tells the others whether it goes on, or why it has left."""
+    """A thread that shares each rank's status: None while running, then "" or an error message."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_SILENCE_SECONDS))
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_TIMEOUT_SECONDS))
         self._rank = dist.get_rank()
-        self._farewell: str | None = None
-        self._farewells: list[str | None] = [None] * dist.get_world_size()
-        self._loss: str | None = None
-        self._left = Event()
-        self._thread = Thread(target=self._watch, name="dusknet-heartbeat", daemon=True)
+        self._status: str | None = None
+        self._statuses: list[str | None] = [None] * dist.get_world_size()
+        self._failure: str | None = None
+        self._exited = Event()
+        self._thread = Thread(target=self._monitor, name="dusknet-heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._farewell = _WELL if error is None else str(error) or repr(error)
-        self._left.set()
+    def __exit__(self, error_type: object, error: BaseException | None, tb: object) -> None:
+        self._status = _SUCCESS if error is None else str(error) or repr(error)
+        self._exited.set()
         self._thread.join()
-        if isinstance(error, RuntimeError) and self._loss:  # a collective's, once a peer is gone
-            raise DusknetError(self._loss) from error
-        if isinstance(error, Exception) and self._rank and self._farewells[0] == self._farewell:
-            raise SystemExit(1)  # the leader says it for all
+        if isinstance(error, RuntimeError) and self._failure:  # A lost peer broke a collective.
+            raise DusknetError(self._failure) from error
+        if isinstance(error, Exception) and self._rank and self._statuses[0] == self._status:
+            raise SystemExit(1)  # Rank 0 has the same error, and prints it for all ranks.
 
-    def _watch(self) -> None:
-        self._loss = self._beat()
-        if self._loss and not self._left.wait(_GRACE_SECONDS):
-            # No exception reaches a thread that waits for NCCL. Checkpoints survive any death.
-            print(f"dusknet: error: {self._loss}", file=sys.stderr, flush=True)
+    def _monitor(self) -> None:
+        self._failure = self._beat()
+        if self._failure and not self._exited.wait(_GRACE_SECONDS):
+            # No exception can interrupt a wait for NCCL. Exiting is safe: checkpoints are atomic.
+            print(f"dusknet: error: {self._failure}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _beat(self) -> str | None:
-        """Until all have left, or until the run is lost. Returns why it is."""
+        """Share statuses until all ranks end or one fails. Return a peer's failure, if any."""
         beats_left = _BEATS_AFTER_A_FAILURE
-        while beats_left and None in self._farewells:
+        while beats_left and None in self._statuses:
             due = monotonic() + _SECONDS_BETWEEN_BEATS
             try:
-                dist.all_gather_object(self._farewells, self._farewell, self._group)
+                dist.all_gather_object(self._statuses, self._status, self._group)
             except RuntimeError:
                 return (
                     f"process {self._rank} stops, because another process of this run has died or "
                     "cannot be reached; the last checkpoint is whole"
                 )
-            beats_left -= any(self._farewells)
-            if self._farewell is None:
-                self._left.wait(due - monotonic())
-        for rank, why in enumerate(self._farewells):
-            if why and why != self._farewell:
-                return f"process {self._rank} stops, because process {rank} has failed: {why}"
+            beats_left -= any(self._statuses)
+            if self._status is None:
+                self._exited.wait(due - monotonic())
+        for rank, status in enumerate(self._statuses):
+            if status and status != self._status:
+                return f"process {self._rank} stops, because process {rank} has failed: {status}"
         return None

@@ -1,4 +1,4 @@
-"""How a run's processes find each other."""
+"""The rendezvous through which a run's ranks find each other, also after a torchrun restart."""
 
 import atexit
 from datetime import timedelta
@@ -11,41 +11,43 @@ from torch.distributed.rendezvous import rendezvous
 
 from dusknet.errors import DusknetError
 
-_PATIENCE = timedelta(minutes=5)
-_SECONDS_BETWEEN_LOOKS = 0.02
+_TIMEOUT = timedelta(minutes=5)
+_POLL_SECONDS = 0.02
 
 
 def connect() -> None:
-    """Once for a process, and not at all if its own program has seen to it."""
+    """Initialise `torch.distributed`, unless an earlier run or the calling program has done so."""
     if dist.is_initialized():
         return
     try:
-        store, rank, size = next(rendezvous("env://", timeout=_PATIENCE))
-        # When torchrun starts a run again, its store still holds the dead processes' addresses.
-        room = _ask_for_room(store, rank) if rank else _open_room(store, size)
-        dist.init_process_group("gloo", store=PrefixStore(room, store), rank=rank, world_size=size)
+        store, rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
+        # Use a new key prefix, because after a restart the store holds the dead ranks' addresses.
+        prefix = _receive_prefix(store, rank) if rank else _publish_prefix(store, size)
+        store = PrefixStore(prefix, store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     except (RuntimeError, ValueError, TimeoutError) as error:
         raise DusknetError(f"cannot reach the run's other processes: {error}") from error
     atexit.register(_disconnect)
 
 
-def _ask_for_room(store: Store, rank: int) -> str:
-    store.set(f"dusknet/ticket/{rank}", ticket := token_hex(8))
-    room = store.get(f"dusknet/room/{ticket}").decode()
-    store.add(f"{room}/present", 1)
-    return room
+def _receive_prefix(store: Store, rank: int) -> str:
+    store.set(f"dusknet/nonce/{rank}", nonce := token_hex(8))
+    prefix = store.get(f"dusknet/prefix/{nonce}").decode()
+    store.add(f"{prefix}/present", 1)
+    return prefix
 
 
-def _open_room(store: Store, size: int) -> str:
-    """A prefix that no earlier start has used. A ticket may be a dead process's, so look again."""
-    room, deadline = f"dusknet/{token_hex(8)}", monotonic() + _PATIENCE.total_seconds()
-    while (present := 1 + store.add(f"{room}/present", 0)) < size:
+def _publish_prefix(store: Store, size: int) -> str:
+    """On rank 0, make a new key prefix, and send it to each other rank under that rank's nonce."""
+    prefix, deadline = f"dusknet/{token_hex(8)}", monotonic() + _TIMEOUT.total_seconds()
+    # Poll, because after a torchrun restart the store may still hold the old ranks' nonces.
+    while (present := 1 + store.add(f"{prefix}/present", 0)) < size:
         if monotonic() > deadline:
-            raise TimeoutError(f"only {present} of {size} have come")
+            raise TimeoutError(f"only {present} of {size} have connected")
         for rank in range(1, size):
-            store.set(f"dusknet/room/{store.get(f'dusknet/ticket/{rank}').decode()}", room)
-        sleep(_SECONDS_BETWEEN_LOOKS)
-    return room
+            store.set(f"dusknet/prefix/{store.get(f'dusknet/nonce/{rank}').decode()}", prefix)
+        sleep(_POLL_SECONDS)
+    return prefix
 
 
 def _disconnect() -> None:

@@ -1,0 +1,94 @@
+"""The names of checkpoint files, and the copies that preserve the files of an earlier run."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from dusknet.errors import DusknetError
+from dusknet.formats.files import report_write_errors
+from dusknet.formats.overwrite import keep_copy
+from dusknet.formats.weights import read_weights
+from dusknet.log import log
+from dusknet.model.network import Network
+
+# A tag is the X in BASE_X.weights. An iteration's number is a tag too.
+LAST, BEST, FINAL, AVERAGE, BACKUP = "last", "best", "final", "ema", "backup"
+
+FileParts = Sequence[bytes | memoryview]
+
+
+class CheckpointFiles:
+    def __init__(self, nets: Sequence[Network], folder: Path, dot_backup: bool) -> None:
+        if len({net.base_name for net in nets}) < len(nets):
+            cause = "the cfg files' names match up to the first dot, so their weights would collide"
+            raise DusknetError(cause, nets[-1].net_section.path)
+        self.nets, self.folder, self._dot_backup = nets, folder, dot_backup
+        self.state_path = self.get_path(LAST).with_suffix(".state")
+        self._own: set[Path] = set()  # This run may replace its own files without copying them.
+
+    def get_path(self, tag: str, net: Network | None = None) -> Path:
+        base = (net or self.nets[0]).base_name
+        return self.folder / (f"{base}.backup" if tag == BACKUP else f"{base}_{tag}.weights")
+
+    def list_files(self, tags: list[str]) -> dict[Path, tuple[int, str]]:
+        """Return each weights file of `tags`, with its network's index and its snapshot array."""
+        files = {}
+        for index, net in reversed([*enumerate(self.nets)]):
+            if LAST in tags and net.settings.ema_alpha:
+                files[self.get_path(AVERAGE, net)] = index, "average"
+            if LAST in tags and self._dot_backup:
+                files[self.get_path(BACKUP, net)] = index, "weights"
+            for tag in tags:
+                files[self.get_path(tag, net)] = index, "weights"
+        return files
+
+    def adopt(self, tag: str) -> None:
+        """Treat a tag's files as this run's own, after resuming the run that wrote them."""
+        self._own.update(self.list_files([tag]))
+
+    def keep_earlier_files(self, contents: dict[Path, FileParts]) -> None:
+        """Copy the files of an earlier run that `contents` would replace to BASE_stopped_N."""
+        foreign = [path for path in contents if path not in self._own and path.is_file()]
+        to_copy = [path for path in foreign if digest_file(path) != digest_parts(contents[path])]
+        if self.get_path(LAST) in to_copy:  # Keep that run's .state file and best weights too.
+            companions = self.state_path, self.get_path(BEST)
+            to_copy += [path for path in companions if path not in self._own and path.is_file()]
+        for path in dict.fromkeys(to_copy):
+            with report_write_errors(path):
+                copy = keep_copy(path, self._name_copy(path))
+            self._own.add(path)
+            log.info(f"{path} is from an earlier run, and is kept as {copy}")
+        self._own.update(contents)
+
+    def _name_copy(self, path: Path) -> Path:
+        """BASE_last.weights becomes BASE_stopped_N.weights, and BASE_X becomes BASE_stopped_N_X."""
+        base = max((n.base_name for n in self.nets if path.name.startswith(n.base_name)), key=len)
+        rest = path.name.removeprefix(base).removeprefix(f"_{LAST}")
+        return path.with_name(f"{base}_{self._earlier_tag}{rest}")
+
+    @cached_property
+    def _earlier_tag(self) -> str:
+        """`stopped_N` for an earlier run that reached iteration N, or `stopped_N_2` and so on."""
+        done = 0
+        for tag in BEST, FINAL, LAST:
+            with suppress(DusknetError):
+                done = read_weights(self.get_path(tag))[0].seen // self.nets[0].settings.batch
+        tags = (f"stopped_{done}_{n}" if n > 1 else f"stopped_{done}" for n in count(1))
+        return next(tag for tag in tags if not self.get_path(tag).exists())
+
+
+def digest_file(path: Path | None) -> str | None:
+    if path is None or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_parts(parts: FileParts) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
