@@ -25,6 +25,7 @@ class Validation:
     interval: int
     """The number of iterations between validations. The loop raises it to at least 100."""
     measure: Callable[[Shard], Any]
+    """Evaluates the current weights. The result is sent between ranks, so it must be picklable."""
     combine: Callable[[list[Any]], Score]
 
 
@@ -42,6 +43,7 @@ class TrainJob:
     """Yields one batch for each iteration that the config names. A rollback calls it again."""
     checkpoints: CheckpointWriter
     validation: Validation | None = None
+    """Without a validation, the run has no score and saves no best weights."""
     unit: str = "images"
     """The word for training examples in the progress output."""
     loss_should_fall: bool = True
