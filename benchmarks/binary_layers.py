@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def measure(cfgs: list[Path], batch: int, device: str | None) -> None:
-    target = Target.chosen(device)
+    target = Target.from_options(device)
     torch.backends.cudnn.benchmark = True
     print("channels   input  filters  stride  packed us   float us   ratio    TOP/s")
     for problem in sorted({problem for cfg in cfgs for problem in _list_problems(cfg)}):
@@ -67,9 +67,9 @@ def _make_candidates(problem: Problem, batch: int, target: Target) -> tuple[Work
     conv = ConvSpec((weight > 0).numpy(force=True), scale, bias, (stride, stride), 1, slope=0.1)
     x, weight = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
 
-    allocate_bits = partial(allocate_buffer, dtype=torch.int32, device=target.device, margin=1)
+    allocate_bits = partial(allocate_buffer, dtype=torch.int32, device=target.device, halo=1)
     bits = allocate_bits((batch, count_words(channels), height, width)).copy_(pack_bits(x))
-    output = allocate_bits((batch, count_words(filters), *conv.output_size(height, width)))
+    output = allocate_bits((batch, count_words(filters), *conv.infer_output_size(height, width)))
     launch = get_backend(target.device, target.dtype).conv(conv, bits, None, None, output)
     return (
         keep_alive(launch.run, bits, output),

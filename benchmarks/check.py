@@ -24,13 +24,13 @@ def measure(data: Path, cfg: Path, images: int) -> None:
     project = DataFile(data)
     with TemporaryDirectory() as folder:
         names = []
-        for number, image in zip(range(images), cycle(read_image_list(project.file("train")))):
+        for number, image in zip(range(images), cycle(read_image_list(project.find_file("train")))):
             names.append(f"{number}{image.suffix}")
             Path(folder, names[-1]).write_bytes(image.read_bytes())
             Path(folder, f"{number}.txt").write_bytes(find_label_path(image).read_bytes())
         Path(folder, "train.txt").write_text("\n".join(names[: images * 4 // 5]))
         Path(folder, "valid.txt").write_text("\n".join(names[images * 4 // 5 :]))
-        keys = f"train=train.txt\nvalid=valid.txt\nnames={project.file('names').resolve()}"
+        keys = f"train=train.txt\nvalid=valid.txt\nnames={project.find_file('names').resolve()}"
         Path(folder, "a.data").write_text(keys)
 
         command, start = [sys.executable, "-m", "dusknet", "check", "a.data"], perf_counter()

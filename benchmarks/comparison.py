@@ -169,9 +169,9 @@ def _calibrate(net: Network) -> Network:
 
     def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
         if isinstance(layer, Convolutional) and layer.norm is not None:
-            sums = layer.linear(inputs[0], layer.effective_weight(), None)
+            sums = layer.linear(inputs[0], layer.get_effective_weight(), None)
             layer.norm.variance.fill_(float(sums.square().mean()))
         return layer(*inputs)
 
-    net.eval().walk(torch.rand(1, *net.shapes[INPUT]), net.output_layers, visit)
+    net.eval().run_layers(torch.rand(1, *net.shapes[INPUT]), net.output_layers, visit)
     return net

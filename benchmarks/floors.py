@@ -20,7 +20,7 @@ def estimate_floor_seconds(net: Network, batch: int, device: torch.device) -> fl
         if isinstance(layer, Convolutional):
             activations = math.prod(net.shapes[layer.sources[0]]) + math.prod(net.shapes[index])
             moving = (batch * activations + layer.weight.numel()) / values_a_second
-            total += max(moving, batch * layer.operations(net.shapes[index]) / operations_a_second)
+            total += max(moving, batch * layer.count_flops(net.shapes[index]) / operations_a_second)
     return total
 
 

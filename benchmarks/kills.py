@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 
 from dusknet import Network
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
+from dusknet.formats.writing import get_draft_path
 from dusknet.training.checkpoint.files import FINAL, LAST, CheckpointFiles
 
 
@@ -30,9 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def measure(data: Path, cfg: Path, kills: int, iterations: int, seconds: float) -> None:
     net, project = Network.from_cfg(cfg), DataFile(data)
-    if project.folder("backup").is_absolute():
+    if project.get_folder("backup").is_absolute():
         raise SystemExit("the .data file's backup folder must be a relative path")
-    files = CheckpointFiles([net], project.folder("backup"), dot_backup=False)
+    files = CheckpointFiles([net], project.get_folder("backup"), dot_backup=False)
     last, final = files.get_path(LAST), files.get_path(FINAL)
     task = "detector" if net.heads else "classifier"
     flags = "-nogpu", "-seed", "1", "-b", str(iterations)

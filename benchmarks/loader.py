@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def measure(data: Path, cfg: Path, batches: int, longer: int) -> None:
-    images = read_labelled_images(DataFile(data).file("train"), None)
+    images = read_labelled_images(DataFile(data).find_file("train"), None)
     with TemporaryDirectory() as folder:
         copies = [
             Path(shutil.copyfile(image, Path(folder, f"{number}{image.suffix}")))

@@ -63,7 +63,7 @@ class _AsInTraining(Detector):
 
 def _score_detector(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     model = load(cfg, weights, data)
-    score = ValidationSet(DataFile(data), model.names).mean_average_precision
+    score = ValidationSet(DataFile(data), model.names).compute_map
     scores = {
         f"mAP@{iou}": score(model.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
     }
@@ -75,7 +75,7 @@ def _score_detector(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
 
 def _score_classifier(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     model = load(cfg, weights, data)
-    images = read_classified_images(DataFile(data).validation_list(), model.names)
+    images = read_classified_images(DataFile(data).find_valid_list(), model.names)
     *_, accuracy = accumulate_accuracy(model.classifier, images, 1, crop_centre)
     return {"top-1": accuracy.value}
 

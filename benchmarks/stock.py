@@ -50,7 +50,7 @@ class _Convolution(nn.Module):
         padding = o.dilation * (o.size // 2 if o.pad else o.padding)
         shape = layer.weight.shape[1] * o.groups, o.filters, o.size
         normalizes = training and layer.norm is not None
-        self.sum = nn.Conv2d(*shape, o.own_stride, padding, o.dilation, o.groups, not normalizes)
+        self.sum = nn.Conv2d(*shape, o.window_stride, padding, o.dilation, o.groups, not normalizes)
         self.norm = nn.BatchNorm2d(o.filters) if normalizes else nn.Identity()
         if training:
             return

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from dusknet.formats.cfg import Section
 from dusknet.formats.options import Refused, find_refusal
-from dusknet.formats.text import Line
+from dusknet.formats.reading import Line
 from dusknet.model.dialect import ALEXEYAB
 from dusknet.model.layers import LAYERS
 from dusknet.model.layers.base import INPUT, BuildContext, CommonOptions, Shape, WeightBudget

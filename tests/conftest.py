@@ -65,12 +65,14 @@ def cuda_path(monkeypatch):
         pytest.skip("emulating CUDA takes cuda-bindings and g++")
     from support import emulator
 
-    from dusknet.kernels.cuda import autotune, driver
+    from dusknet.kernels.cuda import convolution, driver
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
-    monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.describe_windows)
-    monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
-    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability=90, multiprocessors=2))
+    monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.encode_im2col_tensor_map)
+    monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(
+        driver, "get_gpu_info", lambda _: driver.GpuInfo(capability=90, multiprocessors=2)
+    )
     return import_backend("cuda"), torch.device("cpu")
 
 

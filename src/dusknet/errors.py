@@ -25,3 +25,8 @@ def suggest_spelling(word: str, known: Iterable[str]) -> str:
     """Return a "did you mean" to append to a message, or "" if no known word is close."""
     close = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def describe_os_error(error: Exception) -> str:
+    """Return the operating system's message without its error number and path."""
+    return str(getattr(error, "strerror", None) or error).lower()

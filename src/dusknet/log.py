@@ -42,10 +42,10 @@ class WarningCounter:
 
     SHOWN = 5
 
-    def __init__(self, of_this_process: bool = False) -> None:
+    def __init__(self, all_ranks: bool = False) -> None:
         """Only rank 0 shows warnings by default. Set `all_ranks` if each rank reads a shard."""
         self._counts: Counter[str] = Counter()
-        self._extra = {"of_this_process": of_this_process}
+        self._extra = {"all_ranks": all_ranks}
 
     def warn(self, category: str, message: str) -> None:
         """Log or count a warning. `category` is a plural noun, such as "missing images"."""

@@ -23,7 +23,7 @@ def exported(model, path, x, **options):
 
 
 def decoded(cfg, outputs):
-    boxes, objectness, probabilities = Network.from_cfg(cfg).predictions(outputs)
+    boxes, objectness, probabilities = Network.from_cfg(cfg).decode(outputs)
     return boxes, objectness[..., None] * probabilities
 
 

@@ -102,7 +102,7 @@ def test_an_input_that_a_route_cannot_join_names_the_line(project):
         "[maxpool]",
         "[maxpool]\nstride=2\n[upsample]\n[route]\nlayers=-1,0\n[maxpool]",
     )
-    with pytest.raises(dusknet.DusknetError, match=r"net.cfg:\d+: cannot join"):
+    with pytest.raises(dusknet.DusknetError, match=r"net.cfg:\d+: cannot concatenate"):
         dusknet.load("net.cfg")(torch.rand(1, 3, 34, 34))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.binary_networks import FLOAT, LAST, XNOR, binary_network
+from support.binary_networks import FLOAT, LAST, XNOR, make_binary_network
 from support.projects import edit
 
 import dusknet
@@ -17,7 +17,7 @@ PACK = "pack made.cfg made.weights made.packed"
 @pytest.fixture
 def packed(project, run):
     sections = FLOAT(8) + " binary=1", XNOR(33), XNOR(8) + " flipped=1", LAST
-    binary_network(project, *sections).save_weights("made.weights")
+    make_binary_network(project, *sections).save_weights("made.weights")
     assert run(PACK).code == 0
     return Path("made.packed")
 
@@ -80,7 +80,7 @@ def test_refusals(packed, run, line, cause):
 def test_explain_names_each_steps_kernel(packed, run, device):
     out = run(f"explain made.cfg -device {device}").out
     kernel = "Numba" if device.type == "cpu" else "CUDA"
-    assert re.search(rf"\n1 +xnor 3x3/1 +20 x 12 x 33 signs +{kernel}", out)
+    assert re.search(rf"\n1 +xnor 3x3/1 +20 x 12 x 33 bits +{kernel}", out)
     assert dusknet.load("made.cfg", device=device).explain() in out
 
 

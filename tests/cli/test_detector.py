@@ -10,7 +10,7 @@ import pytest
 from support.projects import edit
 
 import dusknet
-from dusknet.metrics.detection import Confusion
+from dusknet.metrics.detection import ConfusionMatrix
 
 MODEL = "obj.data net.cfg net.weights"
 BOX_LINE = r"(red|green): \d+%\t\(left_x: +(-?\d+)   top_y: +-?\d+   width: +\d+   height: +\d+\)"
@@ -146,6 +146,6 @@ def test_coco_and_the_confusion_matrix_excuse_difficult_objects(project, run, mo
     Path("difficult.txt").write_text("hard.png")
     edit(project / "obj.data", "classes=2", "difficult=difficult.txt")
     counts = []
-    monkeypatch.setattr(Confusion, "add", lambda _, found, truth: counts.append(len(found)))
+    monkeypatch.setattr(ConfusionMatrix, "add", lambda _, found, truth: counts.append(len(found)))
     result = run(f"detector map {MODEL} -plots")
     assert f"detections_count = {counts[0]}," in result.out

@@ -12,7 +12,7 @@ from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import read_image, write_image
 from dusknet.formats.video import VideoReader, VideoWriter
 from dusknet.metrics.coco import CocoAccumulator
-from dusknet.metrics.detection import Confusion, MapOptions
+from dusknet.metrics.detection import ConfusionMatrix, MapOptions
 
 MODEL = "obj.data net.cfg net.weights"
 
@@ -81,7 +81,7 @@ def test_reading_and_writing_go_on_while_the_caller_works():
 
     with BackgroundWorker(1) as behind:
         for _ in read_ahead(groups()):
-            behind.do(written.set)
+            behind.submit(written.set)
             assert read.wait(30) and written.wait(30)
 
 
@@ -100,12 +100,12 @@ def test_coco_averages_over_ten_overlaps():
     tally.add(
         found([0.5, 0.5, 0.4, 0.288, 0.9, 0]), np.array([[0.5, 0.5, 0.4, 0.4, 0]])
     )  # IoU 0.72
-    assert re.findall(r"\] = ([\d.]+)", tally.summary())[:3] == ["0.500", "1.000", "0.000"]
+    assert re.findall(r"\] = ([\d.]+)", tally.summarize())[:3] == ["0.500", "1.000", "0.000"]
 
 
 def test_confusion():
     a, b, c, elsewhere = ([x, 0.5, 0.1, 0.1] for x in (0.1, 0.3, 0.5, 0.9))
-    confusion = Confusion(2, MapOptions())
+    confusion = ConfusionMatrix(2, MapOptions())
     truth = np.array([[*a, 0], [*b, 0], [*c, 1]], np.float32)
     confusion.add(found([*a, 0.9, 0], [*b, 0.8, 1], [*elsewhere, 0.7, 1], [*c, 0.1, 1]), truth)
     assert confusion.counts.tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]

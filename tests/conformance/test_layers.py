@@ -42,7 +42,9 @@ def test_darknets_packed_padding(recordings, name, device, kernels, monkeypatch)
     monkeypatch.setenv("DUSKNET_KERNELS", kernels)
     case = Case(recordings / "layers" / f"conv_xnor_{name}")
     wanted = {int(key[14:]): a for key, a in case.arrays.items() if key.startswith("packed_")}
-    engine = Engine(case.network(), Target.chosen(device, "fp32", xnor_padding=-1), list(wanted))
+    engine = Engine(
+        case.network(), Target.from_options(device, "fp32", xnor_padding=-1), list(wanted)
+    )
     for got, want in zip(engine(case.arrays["input"]), wanted.values(), strict=True):
         assert error(got, want) <= case.tolerance
 

@@ -13,7 +13,7 @@ from dusknet.inference.engine import Engine
 def target(request, monkeypatch):
     """The CUDA kernels run on the GPU, or else in the emulator."""
     if request.param == "cpu":
-        return Target.chosen("cpu")
+        return Target.from_options("cpu")
     kernels, device = request.getfixturevalue("cuda_path")
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: kernels)
     monkeypatch.delattr("dusknet.inference.detector.select_boxes")
@@ -50,5 +50,7 @@ def test_fitting(recordings, kind, device):
         samples = [(arrays[k], arrays[k.replace("image", kind)]) for k in arrays if "image" in k]
     assert samples
     for image, want in samples:
-        fit = Resize.of(image.shape[:0:-1], want.shape[:0:-1], letter_box=kind == "letterbox")
+        fit = Resize.from_sizes(
+            image.shape[:0:-1], want.shape[:0:-1], letter_box=kind == "letterbox"
+        )
         assert error(fit.apply(torch.from_numpy(image)[None].to(device)), want) <= 1e-4

@@ -16,7 +16,9 @@ every_case = pytest.mark.parametrize("name", case_names("training"))
 
 def copy_weights(net):
     return [
-        t.detach().cpu().double() for layer in net.layers for t in layer.stored(WeightsLayout())
+        t.detach().cpu().double()
+        for layer in net.layers
+        for t in layer.list_stored(WeightsLayout())
     ]
 
 

@@ -105,4 +105,4 @@ def test_any_weights(project, edits, packed, partial):
     Path("a.weights").write_bytes(data if packed else mangle(data, edits))
     with suppress(DusknetError):
         (net := Network.from_cfg("net.cfg")).load_weights("a.weights", partial=partial)
-        assert np.isfinite(net.snapshot().values).all()
+        assert np.isfinite(net.take_snapshot().values).all()

@@ -3,8 +3,8 @@ import codecs
 import pytest
 
 from dusknet import DusknetError
-from dusknet.formats.files import write_atomically, write_text
-from dusknet.formats.text import read_lines, read_statements
+from dusknet.formats.reading import read_lines, read_statements
+from dusknet.formats.writing import write_atomically, write_text
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])

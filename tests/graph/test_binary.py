@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.binary_networks import FLOAT, LAST, POOL, XNOR, binary_network
+from support.binary_networks import FLOAT, LAST, POOL, XNOR, make_binary_network
 from support.recordings import error
 
 from dusknet.graph.compile import Target
@@ -66,7 +66,7 @@ ODD_NETWORKS = {
 
 
 def compare(net, device):
-    engine = Engine(net, Target.chosen(device, "fp32"))
+    engine = Engine(net, Target.from_options(device, "fp32"))
     # The first three runs lower, capture and replay one plan. The fourth has a new size.
     for shape in [(2, 3, 12, 20)] * 3 + [(3, 3, 8, 12)]:
         x = torch.rand(shape) - 0.3
@@ -77,7 +77,7 @@ def compare(net, device):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_bits_stay_packed(tmp_path, device, name):
     sections, outputs = NETWORKS[name]
-    lines = explain(compare(binary_network(tmp_path, *sections), device), 1).splitlines()
+    lines = explain(compare(make_binary_network(tmp_path, *sections), device), 1).splitlines()
     first = next(number for number, line in enumerate(lines) if "xnor" in line)
     labels = "floats and bits", "bits", "floats"
     written = [next(text for text in labels if f" {text}  " in line) for line in lines[first:]]
@@ -86,7 +86,7 @@ def test_bits_stay_packed(tmp_path, device, name):
 
 @pytest.mark.parametrize("name", ODD_NETWORKS)
 def test_odd_networks(tmp_path, device, name):
-    compare(binary_network(tmp_path, *ODD_NETWORKS[name]), device)
+    compare(make_binary_network(tmp_path, *ODD_NETWORKS[name]), device)
 
 
 @pytest.mark.parametrize("name", ["residual", "concat", "a float shortcut"])
@@ -94,36 +94,36 @@ def test_the_cuda_backend_runs_the_plan(tmp_path, cuda_path, monkeypatch, name):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
     sections = ODD_NETWORKS.get(name) or NETWORKS[name][0]
-    assert "Numba" not in explain(compare(binary_network(tmp_path, *sections), device), 1)
+    assert "Numba" not in explain(compare(make_binary_network(tmp_path, *sections), device), 1)
 
 
 @pytest.mark.parametrize("option", ["groups=2", "dilation=2"])
 def test_explain_gives_the_reason_for_a_fallback(tmp_path, device, option):
-    engine = compare(binary_network(tmp_path, FLOAT(8), f"{XNOR(8)} {option}"), device)
+    engine = compare(make_binary_network(tmp_path, FLOAT(8), f"{XNOR(8)} {option}"), device)
     assert f"the binary kernels take no {option[:-2]}" in explain(engine, 1)
 
 
 def test_explain_says_why_floats_are_packed_late(tmp_path):
-    engine = compare(binary_network(tmp_path, *ODD_NETWORKS["logistic"]), "cpu")
+    engine = compare(make_binary_network(tmp_path, *ODD_NETWORKS["logistic"]), "cpu")
     assert "logistic does not keep its input's sign" in explain(engine, 1)
 
 
 def test_fp64_weights(tmp_path):
-    net, x = binary_network(tmp_path, *NETWORKS["residual"][0]), torch.rand(1, 3, 12, 20)
+    net, x = make_binary_network(tmp_path, *NETWORKS["residual"][0]), torch.rand(1, 3, 12, 20)
     (want,) = net(x)
-    assert error(Engine(net.double(), Target.chosen("cpu"))(x)[0], want) < 1e-5
+    assert error(Engine(net.double(), Target.from_options("cpu"))(x)[0], want) < 1e-5
 
 
 def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
-    engine = compare(binary_network(tmp_path, *NETWORKS["residual"][0]), "cpu")
+    engine = compare(make_binary_network(tmp_path, *NETWORKS["residual"][0]), "cpu")
     assert "(DUSKNET_KERNELS is plain)" in explain(engine, 1) and len(caplog.records) == 1
 
 
 def test_fp16_gives_the_same_bits_as_training(tmp_path, cuda_path, monkeypatch):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
-    net = binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
+    net = make_binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
     x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half(), net.layers[0]
     # This mean puts the batch norm thresholds where the convolution's sums are densest.
     first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)
@@ -138,7 +138,7 @@ def test_fp16_gives_the_same_bits_as_training(tmp_path, cuda_path, monkeypatch):
 def test_fp16_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
-    net = binary_network(tmp_path, XNOR(8) + " size=2", XNOR(8))
+    net = make_binary_network(tmp_path, XNOR(8) + " size=2", XNOR(8))
     first, x = net.layers[0], torch.randn(2, 3, 12, 20).half()
     first.weight.sign_().mul_(1 + 2**-10)  # A sum of six weights lies midway between fp16 values.
     first.bias.zero_()
@@ -152,11 +152,11 @@ def test_fp16_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_fp16(tmp_path, name):
     """The first layer's weights and inputs are multiples of 1/8, so rounding flips no bit."""
-    net = binary_network(tmp_path, *NETWORKS[name][0])
+    net = make_binary_network(tmp_path, *NETWORKS[name][0])
     first = net.layers[0]
     first.norm = None
     first.weight.copy_((first.weight * 8).round() / 8)
     first.bias.fill_(1 / 128)
     x = torch.randint(8, (2, 3, 12, 20)) / 8
-    (got,), (want,) = Engine(net, Target.chosen("cuda"))(x), net(x)
+    (got,), (want,) = Engine(net, Target.from_options("cuda"))(x), net(x)
     assert ((got.cpu() - want).abs() < 1e-2).float().mean() > 0.97

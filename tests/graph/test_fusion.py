@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.binary_networks import FLOAT, POOL, binary_network
+from support.binary_networks import FLOAT, POOL, make_binary_network
 from support.recordings import error
 
 from dusknet.graph.compile import Target
@@ -92,7 +92,7 @@ MIXED = {
 
 
 def compare(net, device="cpu", precision="fp32"):
-    engine, tolerance = Engine(net, Target.chosen(device, precision)), TOLERANCES[precision]
+    engine, tolerance = Engine(net, Target.from_options(device, precision)), TOLERANCES[precision]
     # The first three runs lower, merge and rerun one plan. The fourth has a new size.
     for shape in [(2, 3, 12, 20)] * 3 + [(3, 3, 8, 12)]:
         x = torch.rand(shape) - 0.3
@@ -102,12 +102,12 @@ def compare(net, device="cpu", precision="fp32"):
 
 @pytest.mark.parametrize("name", FULLY_FUSED)
 def test_no_step_is_left_to_pytorch(tmp_path, name):
-    assert "PyTorch" not in compare(binary_network(tmp_path, *FULLY_FUSED[name]))
+    assert "PyTorch" not in compare(make_binary_network(tmp_path, *FULLY_FUSED[name]))
 
 
 @pytest.mark.parametrize("name", MIXED)
 def test_kernels_mix_with_pytorch_steps(tmp_path, name):
-    table = compare(binary_network(tmp_path, *MIXED[name]))
+    table = compare(make_binary_network(tmp_path, *MIXED[name]))
     assert "PyTorch" in table and "Numba" in table
 
 
@@ -115,7 +115,7 @@ def test_kernels_mix_with_pytorch_steps(tmp_path, name):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", FULLY_FUSED | MIXED)
 def test_on_a_gpu(tmp_path, name, precision):
-    net = binary_network(tmp_path, *(FULLY_FUSED | MIXED)[name])
+    net = make_binary_network(tmp_path, *(FULLY_FUSED | MIXED)[name])
     assert "CUDA" in compare(net, "cuda", precision)
 
 
@@ -126,25 +126,27 @@ def test_on_a_gpu(tmp_path, name, precision):
 def test_the_cuda_backend_runs_the_plan(tmp_path, cuda_path, monkeypatch, name, by_pytorch):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
-    net, x = binary_network(tmp_path, *FULLY_FUSED[name]), torch.rand(1, 3, 12, 20)
-    engine = Engine(net, Target.chosen(device, "fp16"))
+    net, x = make_binary_network(tmp_path, *FULLY_FUSED[name]), torch.rand(1, 3, 12, 20)
+    engine = Engine(net, Target.from_options(device, "fp16"))
     assert error(engine(x)[0], net(x)[0]) < TOLERANCES["fp16"]
     with engine.plan(x.shape) as plan:
         assert sum(step.node.target is torch.cat for step in plan.steps.values()) == by_pytorch
 
 
 def test_each_spp_pool_reads_the_previous_one(tmp_path):
-    engine = Engine(binary_network(tmp_path, *FULLY_FUSED["pools"]), Target.chosen("cpu"))
+    engine = Engine(
+        make_binary_network(tmp_path, *FULLY_FUSED["pools"]), Target.from_options("cpu")
+    )
     engine(torch.rand(1, 3, 12, 20))
     with engine.plan((1, 3, 12, 20)) as plan:
         assert [node.args[1] for node in plan.steps if node.target is resample] == [5, 5, 5]
 
 
 def test_routes_copy_nothing_and_the_plan_is_one_call(tmp_path):
-    net = binary_network(tmp_path, *FULLY_FUSED["csp"])
+    net = make_binary_network(tmp_path, *FULLY_FUSED["csp"])
     routes = [line for line in compare(net).splitlines() if "route" in line]
     assert len(routes) == 3 and all(line.endswith("none: in place") for line in routes)
-    engine = Engine(net, Target.chosen("cpu"))
+    engine = Engine(net, Target.from_options("cpu"))
     for _ in range(2):
         engine(torch.rand(1, 3, 12, 20))
     with engine.plan((1, 3, 12, 20)) as plan:
@@ -152,4 +154,6 @@ def test_routes_copy_nothing_and_the_plan_is_one_call(tmp_path):
 
 
 def test_explain_gives_the_reason_for_a_fallback(tmp_path):
-    assert "no groups of several channels" in compare(binary_network(tmp_path, *MIXED["groups"]))
+    assert "no groups of several channels" in compare(
+        make_binary_network(tmp_path, *MIXED["groups"])
+    )

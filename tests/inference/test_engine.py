@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.binary_networks import FLOAT, XNOR, binary_network
+from support.binary_networks import FLOAT, XNOR, make_binary_network
 
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
@@ -12,7 +12,9 @@ from dusknet.inference.engine import Engine
 
 @pytest.fixture
 def engine(tmp_path, device):
-    return Engine(binary_network(tmp_path, FLOAT(8), XNOR(32), XNOR(8)), Target.chosen(device))
+    return Engine(
+        make_binary_network(tmp_path, FLOAT(8), XNOR(32), XNOR(8)), Target.from_options(device)
+    )
 
 
 def test_an_output_outlives_the_next_call(engine):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support.convolutions import (
-    as_map,
     check_sums,
     check_thresholds,
-    convolved,
     random_case,
+    run_conv,
+    to_buffer,
     with_epilogue,
 )
 from support.recordings import error
@@ -40,7 +40,7 @@ def test_a_shortcut_and_both_outputs_in_one_kernel(binary_path, seed, writes_flo
     residual = torch.randint(-9, 9, fused.fused_convolve(x, conv, None)[0].shape) / 4
     want, want_bits = fused.fused_convolve(x, conv, residual)
     out_dtype = torch.float32 if writes_floats else None
-    got, bits = convolved(binary_path, conv, x, out_dtype, True, residual)
+    got, bits = run_conv(binary_path, conv, x, out_dtype, True, residual)
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 
@@ -48,7 +48,7 @@ def test_two_minus_zeros_add_up_to_a_positive(binary_path):
     conv, x = random_case(2)
     conv = replace(with_epilogue(conv), slope=0.0)
     residual = torch.full(fused.fused_convolve(x, conv, None)[0].shape, -0.0)
-    _, bits = convolved(binary_path, conv, x, None, True, residual)
+    _, bits = run_conv(binary_path, conv, x, None, True, residual)
     assert torch.equal(bits, binary.pack_bits(torch.ones_like(residual)))
 
 
@@ -61,14 +61,14 @@ def test_two_minus_zeros_add_up_to_a_positive(binary_path):
 def test_the_tiles_of_a_busy_gpu(cuda_path, monkeypatch, channels, count, side, shortcut):
     from dusknet.kernels.cuda import driver
 
-    gpu = driver.chip(cuda_path[1])._replace(multiprocessors=1)
-    monkeypatch.setattr(driver, "chip", lambda _: gpu)
+    gpu = driver.get_gpu_info(cuda_path[1])._replace(multiprocessors=1)
+    monkeypatch.setattr(driver, "get_gpu_info", lambda _: gpu)
     weight = np.random.default_rng(0).random((count, 3, 3, channels)) < 0.5
     conv = with_epilogue(ConvSpec(weight, None, None, stride=(1, 1), padding=1))
     x = binary.pack_bits(torch.randn(1, channels, side, side))
     residual = torch.randint(-9, 9, (1, count, side, side)) / 4 if shortcut else None
     want, want_bits = fused.fused_convolve(x, conv, residual)
-    got, bits = convolved(cuda_path, conv, x, torch.float32 if shortcut else None, True, residual)
+    got, bits = run_conv(cuda_path, conv, x, torch.float32 if shortcut else None, True, residual)
     assert torch.equal(bits, want_bits) and (got is None or torch.equal(got.double(), want))
 
 
@@ -77,21 +77,21 @@ def test_16_bit_floats_are_rounded_once(cuda_path, dtype):
     conv, x = random_case(3)
     conv = with_epilogue(conv)
     residual = torch.randint(-9, 9, fused.fused_convolve(x, conv, None)[0].shape).to(dtype)
-    got, _ = convolved(cuda_path, conv, x, dtype, residual=residual)
+    got, _ = run_conv(cuda_path, conv, x, dtype, residual=residual)
     assert torch.equal(got, fused.fused_convolve(x, conv, residual)[0].to(dtype))
 
 
 @pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])
 @pytest.mark.parametrize(("stride", "writes_floats"), [((1, 2), True), ((2, 1), False)])
 def test_a_first_layer_in_floats(binary_path, channels, size, count, stride, writes_floats):
-    dtype = binary_path[0].image_type
+    dtype = binary_path[0].image_dtype
     weight = np.random.default_rng(0).integers(-8, 9, (count, size, size, channels)) / 8
     ones = np.ones(count, np.float32)
     conv = replace(random_case(0)[0], weight=weight.astype(np.float32), scale=ones, bias=-ones)
     conv = replace(conv, stride=stride, padding=size // 2, pad_value=0, slope=0.125)
     x = (torch.randint(16, (2, channels, 5, 41)) / 16).to(dtype)
     want, want_bits = fused.fused_convolve(x, conv, None)
-    got, bits = convolved(binary_path, conv, x, dtype if writes_floats else None, packed=True)
+    got, bits = run_conv(binary_path, conv, x, dtype if writes_floats else None, packed=True)
     assert torch.equal(bits, want_bits) and (got is None or error(got, want) < 1e-3)
 
 
@@ -101,7 +101,7 @@ def test_packing_counts_both_zeros_as_positive(binary_path, channels, layout):
     backend, device = binary_path
     x = torch.randn(2, channels, 5, 7).round().contiguous(memory_format=layout)
     want = binary.pack_bits(x)
-    x, got = x.to(device), allocate_buffer(want.shape, torch.int32, device, margin=1)
+    x, got = x.to(device), allocate_buffer(want.shape, torch.int32, device, halo=1)
     backend.pack_bits(x, got).run()
     assert torch.equal(got.cpu(), want)
 
@@ -111,6 +111,6 @@ def test_pooling(binary_path, window):
     backend, device = binary_path
     x = binary.pack_bits(torch.randn(2, 70, 7, 9) - 1.5)
     want = binary.pool_bits(x, *window)
-    x, got = as_map(x, device), allocate_buffer(want.shape, torch.int32, device, margin=1)
+    x, got = to_buffer(x, device), allocate_buffer(want.shape, torch.int32, device, halo=1)
     backend.pool_bits(x, got, *window).run()
     assert torch.equal(got.cpu(), want)

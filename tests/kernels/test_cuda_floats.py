@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.convolutions import convolved
+from support.convolutions import run_conv
 from support.projects import cfg_text, network_from
 from support.recordings import error
 
@@ -57,16 +57,16 @@ def check(path, shape, epilogue, dtype=torch.float16):
         conv = replace(conv, activation=epilogue)
 
     _, x = allocate_slice((2, channels, height, width), dtype, device)
-    size = conv.output_size(height, width)
+    size = conv.infer_output_size(height, width)
     output_type = torch.float32 if epilogue == "head" else dtype
     parent, y = allocate_slice((2, conv.count, *size), output_type, device)
     before, residual = parent.clone(), y if epilogue == "shortcut" else None
-    bits = allocate_buffer(
-        (2, count_words(conv.count), *size), torch.int32, device, margin=1
-    ).fill_(-1)
+    bits = allocate_buffer((2, count_words(conv.count), *size), torch.int32, device, halo=1).fill_(
+        -1
+    )
     want, _ = fused.fused_convolve(x, conv, residual)
 
-    launch = kernels.convolve(conv, x, residual, y, bits if epilogue == "bits" else None)
+    launch = kernels.conv(conv, x, residual, y, bits if epilogue == "bits" else None)
     launch.run()
     assert error(y, want) < TOLERANCE[dtype]
     assert epilogue != "bits" or torch.equal(bits, binary.pack_bits(y))
@@ -78,13 +78,13 @@ def check(path, shape, epilogue, dtype=torch.float16):
 @pytest.fixture
 def force_tile(cuda_path, monkeypatch):
     """A function that forces a tile shape. The GPU has one SM, so a block reuses its stages."""
-    from dusknet.kernels.cuda import autotune, driver
+    from dusknet.kernels.cuda import convolution, driver
 
-    gpu = driver.chip(cuda_path[1])._replace(multiprocessors=1)
+    gpu = driver.get_gpu_info(cuda_path[1])._replace(multiprocessors=1)
     if gpu.capability != 90:
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(driver, "chip", lambda _: gpu)
-    monkeypatch.setattr(autotune, "choose_fastest", lambda _, names, *rest: names[0])
+    monkeypatch.setattr(driver, "get_gpu_info", lambda _: gpu)
+    monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
     return lambda tile: monkeypatch.setattr(conv_tma, "_TILES", [tile])
 
 
@@ -119,20 +119,20 @@ def test_cudnn_with_our_epilogue(cuda_path, name, epilogue):
 
 @pytest.mark.gpu
 def test_autotuning_preserves_the_residual_and_is_cached(cuda_path, tmp_path, monkeypatch):
-    from dusknet.kernels.cuda import autotune
+    from dusknet.kernels.cuda import convolution
 
     monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path))
-    monkeypatch.setattr(autotune, "_choices", {})
+    monkeypatch.setattr(convolution, "_choices", {})
     fastest = check(cuda_path, SHAPES["ragged"], "shortcut")
-    autotune._choices.clear()
-    monkeypatch.delattr(autotune, "time_on_device")
+    convolution._choices.clear()
+    monkeypatch.delattr(convolution, "time_on_device")
     assert check(cuda_path, SHAPES["ragged"], "shortcut") == fastest
 
 
 def test_a_first_layer_with_mish(cuda_path):
     conv = replace(make_conv(3, 32, 3, (2, 2), 1), activation="mish")
     x = torch.randn(2, 3, 9, 14).half()
-    got, _ = convolved(cuda_path, conv, x, torch.float16)
+    got, _ = run_conv(cuda_path, conv, x, torch.float16)
     assert error(got, fused.fused_convolve(x, conv, None)[0]) < TOLERANCE[torch.float16]
 
 
@@ -144,7 +144,7 @@ def test_resampling(cuda_path, geometry):
     _, x = allocate_slice((2, 21, 7, 9), torch.float16, device)
     want = fused.resample(x.sub_(3), *geometry)
     _, got = allocate_slice(want.shape, x.dtype, device)
-    kernels.floats.resample(x, got, *geometry).run()
+    kernels.resample(x, got, *geometry).run()
     assert torch.equal(got, want)
 
 
@@ -152,7 +152,7 @@ def test_resampling(cuda_path, geometry):
 def test_loading_floats(cuda_path, dtype):
     kernels, device = cuda_path
     x = torch.rand(7, 2, 9, 3).half().to(dtype).permute(1, 3, 0, 2)
-    buffer = kernels.image_map(x.shape, device, 1)
+    buffer = kernels.allocate_input(x.shape, device, 1)
     kernels.detection.make_image_writer(buffer).load(x)
     assert torch.equal(buffer.cpu(), x.half()) and buffer._base.count_nonzero() == x.count_nonzero()
 
@@ -162,9 +162,9 @@ def test_loading_floats(cuda_path, dtype):
 def test_resizing_bytes(cuda_path, shape, letter_box):
     kernels, device = cuda_path
     image = torch.randint(256, shape, dtype=torch.uint8)
-    resize = Resize.of((shape[1], shape[0]), (24, 16), letter_box)
-    buffer = kernels.image_map((2, shape[2], 16, 24), device, 1)
-    kernels.detection.make_image_writer(buffer).fit(1, image.to(device), resize.inner, 0.5)
+    resize = Resize.from_sizes((shape[1], shape[0]), (24, 16), letter_box)
+    buffer = kernels.allocate_input((2, shape[2], 16, 24), device, 1)
+    kernels.detection.make_image_writer(buffer).resize(1, image.to(device), resize.inner, 0.5)
     want = resize.apply(to_input(image.numpy(), 3, image.device))
     assert error(buffer[1:], want) < 5e-4 and not buffer[0].any()
 

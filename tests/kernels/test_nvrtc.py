@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.convolutions import convolved, random_case
+from support.convolutions import random_case, run_conv
 
 from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
@@ -34,26 +34,28 @@ def test_every_kernel_compiles(monkeypatch, capability):
         assert code.startswith(b"\x7fELF")
         return lambda: None
 
-    monkeypatch.setattr(driver, "chip", lambda _: driver.Chip(capability, multiprocessors=1))
+    monkeypatch.setattr(
+        driver, "get_gpu_info", lambda _: driver.GpuInfo(capability, multiprocessors=1)
+    )
     monkeypatch.setattr(driver, "bind", compile_only)
     monkeypatch.setattr(driver, "encode_im2col_tensor_map", lambda *_: b"")
     monkeypatch.setattr(
-        "dusknet.kernels.cuda.autotune.choose_fastest", lambda _, names, *rest: names[0]
+        "dusknet.kernels.cuda.convolution.choose_fastest", lambda _, names, *rest: names[0]
     )
     path = import_backend("cuda"), torch.device("cpu")
     conv, x = random_case(7)
-    convolved(path, conv, x, packed=True)
-    convolved(path, conv, x, torch.float16, packed=True)
+    run_conv(path, conv, x, packed=True)
+    run_conv(path, conv, x, torch.float16, packed=True)
     first = ConvSpec(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
-    convolved(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
+    run_conv(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
     wide = ConvSpec(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)
-    convolved(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
+    run_conv(path, wide, torch.ones(1, 2, 16, 16).int(), packed=True)
     path[0].pool_bits(x, x, 1, (1, 1), 0)
     fp16 = allocate_buffer((1, 8, 4, 4), torch.float16, x.device)
     floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), activation="mish")
     for conv in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
-        path[0].convolve(conv, fp16, fp16, fp16, None)
-    path[0].floats.resample(fp16, fp16, 3, (1, 1), 2, 1)
+        path[0].conv(conv, fp16, fp16, fp16, None)
+    path[0].resample(fp16, fp16, 3, (1, 1), 2, 1)
     path[0].detection.make_image_writer(fp16).load(fp16)
     path[0].detection.make_box_selector((1, 1, 1), x.device)
     path[0].detection.decode_yolo(

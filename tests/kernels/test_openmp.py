@@ -38,7 +38,7 @@ def train(waiting, use_by_others):
         time.sleep(0.3)
         trainer.step(torch.rand(4, 3, 32, 64), torch.full((4, 1, 5), 0.5).mul(torch.arange(5) < 4))
     parked = [thread for thread in threading.enumerate() if thread.name == "dusknet-spin"]
-    return net.snapshot().values.tobytes(), parked
+    return net.take_snapshot().values.tobytes(), parked
 
 torch.set_num_threads(2)
 for idle in (100, 0), (0, 100):

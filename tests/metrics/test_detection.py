@@ -50,7 +50,7 @@ def test_no_detections():
 
 
 def test_recall():
-    recall = Recall().plus(make_boxes(LEFT, ELSEWHERE), TRUTH).plus(make_boxes(), TRUTH)
+    recall = Recall().accumulate(make_boxes(LEFT, ELSEWHERE), TRUTH).accumulate(make_boxes(), TRUTH)
     assert recall == Recall(2, 2, 4, 1, pytest.approx(1))
 
 

@@ -57,7 +57,7 @@ def test_outputs_and_gradients(tmp_path, triton_device, name):
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 4, 6)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with Calls() as calls:
-            _, got = net.loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
+            _, got = net.compute_loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
         dy = torch.randn_like(got)
         gradients = torch.autograd.grad(got, list(net.parameters()), dy)
 
@@ -70,14 +70,14 @@ def test_outputs_and_gradients(tmp_path, triton_device, name):
 def test_a_wanted_layer_gives_its_own_output(tmp_path, triton_device):
     net = network(tmp_path, NETWORKS["residual"][0], triton_device)
     x = torch.rand(2, 3, 4, 6, device=triton_device)
-    assert error(net.loss_and_output(x, None, None, 2)[1], net.layer_outputs(x)[2]) < 1e-3
+    assert error(net.compute_loss_and_output(x, None, None, 2)[1], net.layer_outputs(x)[2]) < 1e-3
 
 
 def test_parts_of_different_sizes_get_the_routes_error(tmp_path, triton_device):
     sections = CONV(4), CONV(4) + " stride=2", "[upsample]", CONV(4), ROUTE("0,3")
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 5, 6)
-    with pytest.raises(DusknetError, match="cannot join"):
-        net.loss_and_output(x.to(triton_device), None, None, 4)
+    with pytest.raises(DusknetError, match="cannot concatenate"):
+        net.compute_loss_and_output(x.to(triton_device), None, None, 4)
 
 
 def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, monkeypatch):
@@ -89,7 +89,7 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
 
     def kept_and_gradients():
         inputs.clear()
-        _, y = net.loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
+        _, y = net.compute_loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
         kept = [each() is not None for each in inputs]
         return kept, torch.autograd.grad(y.square().sum(), list(net.parameters()))
 
@@ -104,31 +104,33 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
 def test_a_hook_sees_and_changes_its_layers_own_output(tmp_path, triton_device, index):
     net = network(tmp_path, NETWORKS["residual"][0], triton_device)
     x = torch.rand(2, 3, 4, 6, device=triton_device)
-    net.loss_and_output(x, None, None, 6)  # The hook is added after the table of readers is built.
+    net.compute_loss_and_output(
+        x, None, None, 6
+    )  # The hook is added after the table of readers is built.
     net.layers[index].register_forward_hook(lambda _, __, y: y.flip(1))
-    assert error(net.loss_and_output(x, None, None, 6)[1], net.layer_outputs(x)[6]) < 1e-3
+    assert error(net.compute_loss_and_output(x, None, None, 6)[1], net.layer_outputs(x)[6]) < 1e-3
 
 
 def test_a_network_that_has_trained_can_be_copied_and_pickled(tmp_path, triton_device):
     net = network(tmp_path, NETWORKS["aliases"][0], triton_device)
     arguments = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 4
-    _, want = net.loss_and_output(*arguments)
+    _, want = net.compute_loss_and_output(*arguments)
     for copy in deepcopy(net), pickle.loads(pickle.dumps(net)):
-        assert error(copy.loss_and_output(*arguments)[1], want) < 1e-3
+        assert error(copy.compute_loss_and_output(*arguments)[1], want) < 1e-3
 
 
 def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_device, monkeypatch):
     monkeypatch.setattr("dusknet.model.concat_fusion._BYTES_WORTH_RECOMPUTING", 0)
     net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
     given = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 1
-    direct = net.loss_and_output(*given)[1]
-    checkpointed = checkpoint(net.loss_and_output, *given, use_reentrant=False)[1]
+    direct = net.compute_loss_and_output(*given)[1]
+    checkpointed = checkpoint(net.compute_loss_and_output, *given, use_reentrant=False)[1]
     got, want = (
         torch.autograd.grad(y.sum(), net.layers[0].weight)[0] for y in (checkpointed, direct)
     )
     assert error(got, want) < 1e-3
 
-    stale = net.loss_and_output(*given)[1]
+    stale = net.compute_loss_and_output(*given)[1]
     net.layers[1].weight.detach().zero_()
     with pytest.raises(RuntimeError, match="in place"):
         stale.sum().backward()

@@ -53,7 +53,7 @@ def test_a_guessed_gate_order_keeps_the_ambiguous_header(recordings, run, tmp_pa
 def test_a_batchnorm_without_bias_is_inferred_from_the_file_size(tmp_path):
     net = network_from(tmp_path, cfg_text("[net] inputs=1", "[batchnorm]")).eval()
     scale_mean_variance = np.array([6, 1, 4], np.float32)
-    write_weights(tmp_path / "a", Weights(scale_mean_variance, 0, surely_alexeyabs=False))
+    write_weights(tmp_path / "a", Weights(scale_mean_variance, 0, from_alexeyab=False))
     net.load_weights(tmp_path / "a")
     assert net(torch.full((1, 1, 1, 1), 2.0))[0].item() == pytest.approx(3, abs=1e-4)
 

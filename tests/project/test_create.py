@@ -48,7 +48,7 @@ def test_darknet_labels(project, run, preset):
     net = Network.from_cfg("images/images.cfg")
     head, s = net.layers[-1], net.settings
     assert (head.options.classes, s.max_batches) == (2, 2000)
-    assert head.own_anchors()[0] == pytest.approx([0.35 * s.width, 0.4 * s.height], rel=1e-3)
+    assert head.list_own_anchors()[0] == pytest.approx([0.35 * s.width, 0.4 * s.height], rel=1e-3)
     assert run(result.out.splitlines()[-2].removeprefix("  dusknet")).code == 0
     assert "another -name" in run("new images").err
 
@@ -173,7 +173,7 @@ def test_a_region_network_that_was_left_set_for_testing(project, run):
     Path("old.cfg").write_text(f"# Mine\n{text}")
     assert run("new images -from old.cfg").code == 0
     made = Network.from_cfg("images/images.cfg")
-    assert np.allclose(made.layers[-1].own_anchors(), [[0.35 * 8, 0.4 * 4]])
+    assert np.allclose(made.layers[-1].list_own_anchors(), [[0.35 * 8, 0.4 * 4]])
     assert (made.settings.batch, made.settings.steps, made.settings.burn_in) == (
         64,
         (1600, 1800),

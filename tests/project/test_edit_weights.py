@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from support.binary_networks import FLOAT, XNOR, binary_network
+from support.binary_networks import FLOAT, XNOR, make_binary_network
 from support.projects import network_from
 
 from dusknet.formats.weights import read_weights
@@ -29,7 +29,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 def convert(run, tool, layers, new_cfg=lambda text: text):
     """The network before, and after."""
-    before = binary_network(Path(), *layers)
+    before = make_binary_network(Path(), *layers)
     before.save_weights("in.weights")
     result = run(f"{tool} made.cfg in.weights out.weights")
     assert result.code == 0, result.err
@@ -86,7 +86,7 @@ def test_rgbgr_reaches_past_an_activation(run):
 
 def test_average(run):
     for number in range(3):
-        net = binary_network(Path(), *LAYERS)
+        net = make_binary_network(Path(), *LAYERS)
         net.seen = 7 + number
         net.save_weights(f"{number}.weights")
     assert run("average made.cfg mean.weights 0.weights 1.weights 2.weights").code == 0
@@ -112,12 +112,12 @@ def test_average(run):
     ],
 )
 def test_refusals(run, line, layers, cause):
-    binary_network(Path(), *layers).save_weights("in")
+    make_binary_network(Path(), *layers).save_weights("in")
     assert cause in run(line).err and not Path("out").exists()
 
 
 def test_ops_and_visualize(run):
-    binary_network(Path(), FLOAT(6), FLOAT(2), DENSE)
+    make_binary_network(Path(), FLOAT(6), FLOAT(2), DENSE)
     count = 2 * 12 * 20 * (6 * 27 + 2 * 54 + 4 * 2)
     assert run("ops made.cfg").out.splitlines()[0] == f"Floating Point Operations: {count}"
     assert "layers 0, 1\n" in run("visualize made.cfg").out

@@ -108,7 +108,7 @@ def test_difficult_objects_are_neither_missed_nor_false(run):
             return [Boxes(np.float32(boxes), scores, 0 * ids, ids, (80, 56))]
 
     def score(*extra):
-        return validation.mean_average_precision(Scripted(*extra), MapOptions()).value
+        return validation.compute_map(Scripted(*extra), MapOptions()).value
 
     assert score() == score([0.75, 0.25, 0.5, 0.5]) == 1
     assert score([0.75, 0.75, 0.5, 0.5]) < 1

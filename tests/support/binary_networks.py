@@ -9,7 +9,7 @@ POOL = "[maxpool] size=2 stride=2"
 LAST = "[convolutional] size=1 filters=5 activation=linear"
 
 
-def binary_network(folder, *sections):
+def make_binary_network(folder, *sections):
     net = network_from(folder, cfg_text(NET, *sections)).eval().requires_grad_(False)
     for layer in net.layers:
         if norm := getattr(layer, "norm", None):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dusknet.kernels.buffers import allocate_buffer, count_words
+from dusknet.kernels.buffers import TensorSpec, allocate_buffer, count_words
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
 
@@ -37,25 +37,28 @@ def with_epilogue(conv, slope=0.125):
     return replace(conv, scale=scale, bias=bias, slope=slope)
 
 
-def as_map(values, device, halo=0, multiple=1):
+def to_buffer(values, device, halo=0, multiple=1):
     return allocate_buffer(values.shape, values.dtype, device, halo, multiple).copy_(values)
 
 
-def convolved(path, conv, x, floats=None, packed=False, residual=None):
+def run_conv(path, conv, x, floats=None, packed=False, residual=None):
     """Run the backend's convolution. Return its output in the dtype `floats`, and as bits."""
     kernels, device = path
-    size, multiple = conv.output_size(*x.shape[2:]), kernels.channel_multiple(conv.count)
+    size = conv.infer_output_size(*x.shape[2:])
+    multiple = kernels.buffer_spec(
+        TensorSpec((1, conv.count, 1, 1), torch.float32)
+    ).channel_multiple
     if conv.binary:
-        x = as_map(x, device, conv.padding)
+        x = to_buffer(x, device, conv.padding)
     else:
-        x = kernels.image_map(x.shape, device, conv.padding).copy_(x)
+        x = kernels.allocate_input(x.shape, device, conv.padding).copy_(x)
     y = floats and allocate_buffer((len(x), conv.count, *size), floats, device, 0, multiple)
     words = len(x), count_words(conv.count), *size
     bits = allocate_buffer(words, torch.int32, device, 1) if packed else None
-    added = None if residual is None else as_map(residual, device, 0, multiple)
+    added = None if residual is None else to_buffer(residual, device, 0, multiple)
     if added is not None and y is not None:  # A plan adds the residual in place too.
         y = added
-    kernels.convolve(conv, x, added, y, bits).run()
+    kernels.conv(conv, x, added, y, bits).run()
     if packed:
         assert bits._base.count_nonzero() == bits.count_nonzero(), "the halo was written"
     return tuple(None if each is None else each.cpu() for each in (y, bits))
@@ -63,12 +66,12 @@ def convolved(path, conv, x, floats=None, packed=False, residual=None):
 
 def check_sums(path, seed):
     conv, x = random_case(seed)
-    sums, _ = convolved(path, conv, x, torch.float32)
+    sums, _ = run_conv(path, conv, x, torch.float32)
     assert torch.equal(sums.double(), fused.fused_convolve(x, conv, None)[0])
 
 
 def check_thresholds(path, seed):
     conv, x = random_case(seed)
     conv = with_epilogue(conv, slope=0 if seed % 7 == 3 else 0.125)
-    _, bits = convolved(path, conv, x, packed=True)
+    _, bits = run_conv(path, conv, x, packed=True)
     assert torch.equal(bits, fused.fused_convolve(x, conv, None)[1])

@@ -28,7 +28,7 @@ def bind(kernel, definitions, device, blocks, threads, args, shared_bytes=0, pdl
     return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(args))
 
 
-def describe_windows(x, size, stride, padding, pixels, tile_k):
+def encode_im2col_tensor_map(x, size, stride, padding, pixels, tile_k):
     strides = (x.stride(axis) for axis in (0, 2, 3))
     fields = x.data_ptr(), *x.shape, *strides, size, *stride, padding, pixels, tile_k
     return struct.pack("14q16x", *fields)

@@ -44,7 +44,7 @@ def check_convolution(case, seed):
     if seed == 3:
         conv = replace(conv, head_activation=np.array(head_activation))
 
-    spare, output = 3 * (seed == 3), conv.output_size(*sides)
+    spare, output = 3 * (seed == 3), conv.infer_output_size(*sides)
     x = allocate_buffer((2, channels + 2 * spare, *sides), torch.float32, cpu, padding).normal_()
     whole = allocate_buffer((2, shape[0] + 2 * spare, *output), torch.float32, cpu, 1)
     x, y = x.narrow(1, spare, channels), whole.narrow(1, spare, shape[0])

@@ -154,7 +154,7 @@ def test_a_decoder_that_hangs_ends_the_run_with_a_checkpoint(runs, run, monkeypa
         return read(path)
 
     monkeypatch.setattr(cache, "read_image", hanging)
-    monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(cache, "_TIMEOUT_SECONDS", 1)
     before_steps(monkeypatch, lambda trainer, _: trainer.iteration == 2 and hangs.set())
     result = run(f"{TRAIN} -cache_mb 0")
     released.set()

@@ -19,9 +19,9 @@ from support.runs import (
 )
 
 from dusknet import DusknetError
-from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import read_state
 from dusknet.formats.weights import read_weights
+from dusknet.formats.writing import get_draft_path
 
 SAMPLES = Path(__file__).parents[1] / "formats/samples"
 STATE, LAST = Path("backup/classifier_last.state"), Path("backup/classifier_last.weights")

@@ -40,7 +40,7 @@ def train_against_reference(tmp_path, device, side, steps):
     net = network_from(tmp_path, cfg_text(NET(0.01), *LAYERS)).to(device)
     reference = network_from(tmp_path, cfg_text(NET(0.02), *LAYERS)).to(device)
     reference.load_state_dict(deepcopy(net.state_dict()))
-    process_group, start = Doubling(), net.snapshot().values
+    process_group, start = Doubling(), net.take_snapshot().values
     trainers = (
         Trainer(reference, precision="fp32"),
         Trainer(net, precision="fp32", process_group=process_group),
@@ -51,7 +51,10 @@ def train_against_reference(tmp_path, device, side, steps):
         for trainer in trainers:
             process_group.sent.clear()
             trainer.step(*batch)
-    assert distance(net.snapshot().values - start, reference.snapshot().values - start) < 1e-3
+    assert (
+        distance(net.take_snapshot().values - start, reference.take_snapshot().values - start)
+        < 1e-3
+    )
     return process_group.sent
 
 

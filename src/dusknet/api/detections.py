@@ -56,7 +56,7 @@ class Detections(Sequence[Detection]):
     def __init__(self, image: ImageFile | Pixels, boxes: Boxes, names: list[str]) -> None:
         self._image, self._boxes, self._names = image, boxes, names
         ids, scores = boxes.classes.tolist(), boxes.scores.tolist()
-        corners = zip(*boxes.corners().T.tolist(), strict=True)
+        corners = zip(*boxes.to_corners().T.tolist(), strict=True)
         self._items = list(map(Detection, [names[i] for i in ids], ids, scores, corners))
 
     def __len__(self) -> int:
@@ -78,7 +78,7 @@ class Detections(Sequence[Detection]):
     def plot(self) -> Image.Image:
         """Return a copy of the image with the boxes drawn on it. An image file is read again."""
         pixels = self._image.read() if isinstance(self._image, ImageFile) else self._image
-        return draw_detections(pixels, self._boxes.shown(self._names), self._names)
+        return draw_detections(pixels, self._boxes.drop_hidden(self._names), self._names)
 
     def save(self, path: StrPath) -> None:
         """Write `plot()` to an image file."""

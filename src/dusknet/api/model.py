@@ -62,7 +62,7 @@ def load(
         xnor_padding: What xnor layers see past the image's edge: 0, as in training, or -1, as in
             Darknet's packed inference.
     """
-    target = Target.chosen(device, precision, xnor_padding)
+    target = Target.from_options(device, precision, xnor_padding)
     model = Model(Engine(load_network(cfg, weights, dialect), target))
     if names is not None:
         model.names = _resolve_names(names, len(model.names))
@@ -184,7 +184,7 @@ def _resolve_names(names: StrPath | Sequence[str], classes: int) -> list[str]:
             raise DusknetError(cause)
         return list(names)
     if Path(names).suffix.lower() == ".data":
-        names = DataFile(names).file("names", "labels")
+        names = DataFile(names).find_file("names", "labels")
     return read_names(names, classes)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dusknet.errors import DusknetError, suggest_spelling
-from dusknet.formats.files import write_text
+from dusknet.formats.writing import write_text
 
 SHIPPED = Path(__file__).parents[1] / "cfg"
 

@@ -9,8 +9,8 @@ import numpy as np
 from dusknet.data.datasets import read_labelled_images
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import write_text
 from dusknet.formats.images import write_image
+from dusknet.formats.writing import write_text
 from dusknet.log import replace_controls
 from dusknet.metrics.anchors import fit_anchors
 from dusknet.project.check.project import BoxSizes, ProjectCheck
@@ -25,11 +25,11 @@ def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = Fal
         print(*_format_class_table(report), "", sep="\n")
     if report.box_sizes:
         print(*_format_size_table(report.box_sizes), "", sep="\n")
-    if sheet := report.sample_sheet():
+    if sheet := report.draw_samples():
         write_image(f"{stem}.jpg", sheet)
         print(f"Wrote {stem}.jpg, with some of the labelled images")
 
-    findings = sorted(report.findings.found, key=lambda each: each.level != logging.ERROR)
+    findings = sorted(report.findings.items, key=lambda each: each.level != logging.ERROR)
     lines = [
         f"{'error' if level == logging.ERROR else 'warning'}: {text}" for level, text in findings
     ]
@@ -60,10 +60,10 @@ def _format_class_table(report: ProjectCheck) -> list[str]:
 
 def _format_size_table(sizes: BoxSizes) -> list[str]:
     small, median, large = (f"{width:.0f} x {height:.0f}" for width, height in sizes.sides)
-    pairs = zip(sizes.anchors, sizes.best_for, strict=True)
+    pairs = zip(sizes.anchors, sizes.box_counts, strict=True)
     return [
         f"Boxes in the input's pixels: median {median}, and nine in ten from {small} to {large}",
-        f"Mean IoU with the best anchor: {sizes.mean_fit:.1%}",
+        f"Mean IoU with the best anchor: {sizes.mean_iou:.1%}",
         *(f"{w:6.0f} x {h:<4.0f} is best for {count} boxes" for (w, h), count in pairs),
     ]
 
@@ -79,7 +79,7 @@ def calc_anchors(
     if width is None or height is None:
         raise DusknetError("calc_anchors needs the network's size, as in -width 416 -height 416")
     data_file = DataFile(data)
-    classes, listing = data_file.options.classes, data_file.file("train")
+    classes, listing = data_file.options.classes, data_file.find_file("train")
     images = read_labelled_images(listing, classes)
     truth = np.concatenate(images.labels)
     if len(truth) < num_of_clusters:

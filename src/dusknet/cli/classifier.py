@@ -92,7 +92,7 @@ def _classify_video(
     with (
         DeferredSignals() as signals,
         closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename or "", reader.frames_a_second) as writer,
+        VideoWriter(out_filename or "", reader.fps) as writer,
     ):
         batches = ([frame] for frame in reader.read_numbered())
         for (number, pixels), probabilities in stream(
@@ -106,8 +106,8 @@ def _classify_video(
             print(f"Frame {number}:", *lines, sep="\n", flush=True)
             if out_filename:
                 writer.write(draw_caption(pixels, lines, threat if show_threat else None))
-            if signals.heard:
-                signals.obey(quietly=False)
+            if signals.received:
+                signals.exit(quietly=False)
 
 
 demo = partial(_classify_video, False)
@@ -120,7 +120,7 @@ def _load_classifier(
     """Return the model with its class names, and the number of classes to print."""
     project, model = DataFile(data), load_model(cfg, weights, flags)
     classes = model.classifier.classes
-    model.names = read_names(project.file("names", "labels"), classes)
+    model.names = read_names(project.find_file("names", "labels"), classes)
     return model, t or project.options.top or 1
 
 

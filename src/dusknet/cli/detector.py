@@ -21,13 +21,12 @@ from dusknet.data.prefetch import BackgroundWorker
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import report_write_errors
 from dusknet.formats.images import Pixels, write_image
 from dusknet.formats.labels import find_label_path, write_labels
 from dusknet.formats.lists import read_names
-from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.results import JsonFrames, format_detections
 from dusknet.formats.video import VideoReader, VideoWriter
+from dusknet.formats.writing import keep_copy, report_write_errors
 from dusknet.inference.detector import DetectOptions
 from dusknet.inference.stream import stream_video
 from dusknet.model.dialect import PJREDDIE
@@ -124,24 +123,24 @@ def demo(
     with (
         DeferredSignals() as signals,
         closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename or "", reader.frames_a_second / step) as writer,
+        VideoWriter(out_filename or "", reader.fps / step) as writer,
         JsonFrames(json_file_output, model.names) as records,
         BackgroundWorker(model.detector.batch_size) as worker,
         closing(stream_video(model.detector, reader, options, step)) as results,
     ):
         start, frames = perf_counter(), 0
         for (number, pixels), boxes in results:
-            visible = boxes.shown(model.names)
+            visible = boxes.drop_hidden(model.names)
             lines = format_detections(visible, model.names, ext_output)
             print(f"\nFrame {number}\nObjects:", *lines, sep="\n")
             records.add(number, visible)
             if out_filename or prefix:
-                worker.do(save, number, pixels, visible)
+                worker.submit(save, number, pixels, visible)
             frames += 1
-            if signals.heard or perf_counter() - start > (time_limit_sec or math.inf):
+            if signals.received or perf_counter() - start > (time_limit_sec or math.inf):
                 break
-    if signals.heard:
-        signals.obey(quietly=False)
+    if signals.received:
+        signals.exit(quietly=False)
     print(f"\nAVG_FPS:{frames / (perf_counter() - start):.1f}")
 
 
@@ -168,7 +167,7 @@ def _detect_in_images(
         for number, (name, path, pixels) in enumerate(read_given_images(source, pictures), 1):
             with report_time(name):
                 (boxes,) = model.detector.predict([pixels], options)
-            visible = boxes.shown(model.names)
+            visible = boxes.drop_hidden(model.names)
             for line in format_detections(visible, model.names, print_boxes):
                 print(line)
             pictures.save(draw_detections(pixels, visible, model.names), path)
@@ -182,8 +181,8 @@ def _save_labels(image: Path, boxes: Boxes, labelled: dict[Path, Path]) -> None:
     path = find_label_path(image)
     if not (other := labelled.setdefault(path.resolve(), image)).samefile(image):
         raise DusknetError(f"would hold the labels of both {other} and {image}; rename one", path)
-    best = boxes.best_class_of_each_box()
-    low, high = np.hsplit((best.corners() / np.tile(best.image_size, 2)).clip(0, 1), 2)
+    best = boxes.keep_best_classes()
+    low, high = np.hsplit((best.to_corners() / np.tile(best.image_size, 2)).clip(0, 1), 2)
     truth = np.column_stack([(low + high) / 2, high - low, best.classes]).astype(np.float32)
     if path.exists():
         with report_write_errors(path):

@@ -11,7 +11,7 @@ from dusknet.formats.results import format_accuracy, format_map, format_recall
 from dusknet.inference import classifier as views
 from dusknet.inference.detector import DetectOptions
 from dusknet.metrics.coco import CocoAccumulator
-from dusknet.metrics.detection import Confusion, MapOptions
+from dusknet.metrics.detection import ConfusionMatrix, MapOptions
 from dusknet.tasks.classifier import accumulate_accuracy, classify_list
 from dusknet.tasks.detector import ValidationSet, write_submission
 from dusknet.viz.plots import plot_confusion, plot_precision_recall
@@ -35,12 +35,12 @@ def measure_map(
     names, options = model.names, MapOptions(thresh, iou_thresh, points)
     validation = ValidationSet(project, names)
     coco_metrics = CocoAccumulator(len(names)) if coco else None
-    confusion = Confusion(len(names), options) if plots else None
+    confusion = ConfusionMatrix(len(names), options) if plots else None
     listeners = (each.add for each in (coco_metrics, confusion) if each)
-    report = validation.mean_average_precision(model.detector, options, *listeners)
+    report = validation.compute_map(model.detector, options, *listeners)
     print(*format_map(report), sep="\n")
     if coco_metrics:
-        print(f"\n{coco_metrics.summary()}")
+        print(f"\n{coco_metrics.summarize()}")
     if confusion:
         plot_precision_recall(_CURVES, report.curves, names, report.average_precisions)
         plot_confusion(_CONFUSION, confusion.counts, names)
@@ -81,8 +81,8 @@ def _measure_accuracy(
     **flags: Unpack[ModelFlags],
 ) -> None:
     project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
-    labels = read_names(project.file("labels", "names"), classifier.classes)
-    images = read_classified_images(project.validation_list(), labels)
+    labels = read_names(project.find_file("labels", "names"), classifier.classes)
+    images = read_classified_images(project.find_valid_list(), labels)
     for so_far in accumulate_accuracy(
         classifier, images, t or project.options.top or 1, make_views
     ):
@@ -100,7 +100,7 @@ def print_probabilities(
     data: str, cfg: str, weights: str | None = None, **flags: Unpack[ModelFlags]
 ) -> None:
     project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
-    for path, probabilities in classify_list(classifier, project.file("test"), views.stretch):
+    for path, probabilities in classify_list(classifier, project.find_file("test"), views.stretch):
         values = [] if probabilities is None else probabilities.tolist()
         print(path, *(f"{value:g}" for value in values), sep="\t")
 
@@ -109,6 +109,6 @@ def print_labels(
     data: str, cfg: str, weights: str | None = None, **flags: Unpack[ModelFlags]
 ) -> None:
     project, classifier = DataFile(data), load_model(cfg, weights, flags).classifier
-    names = read_names(project.file("names", "labels"), classifier.classes)
-    for _, probabilities in classify_list(classifier, project.file("test"), views.crop_centre):
+    names = read_names(project.find_file("names", "labels"), classifier.classes)
+    for _, probabilities in classify_list(classifier, project.find_file("test"), views.crop_centre):
         print("" if probabilities is None else names[int(probabilities.argmax())])

@@ -24,9 +24,9 @@ from dusknet.cli.inputs import (
 from dusknet.data.resize import check_takes_images, to_input
 from dusknet.devices import choose_device, compute_on
 from dusknet.errors import DusknetError
-from dusknet.formats.files import make_folder
 from dusknet.formats.images import write_image
-from dusknet.formats.lists import bytes_as_symbols, read_names
+from dusknet.formats.lists import parse_symbols, read_names
+from dusknet.formats.writing import make_folder
 from dusknet.inference.classifier import crop_centre
 from dusknet.inference.engine import Engine
 from dusknet.log import log
@@ -101,7 +101,7 @@ def enlarge(
     engine = load_model(cfg, weights, flags).engine
     check_takes_images(net := engine.net)
     if (last := net.shapes[len(net.layers) - 1]).channels not in (1, 3):
-        raise net.layers[-1].section.error(f"the last layer makes {last}, which is no image")
+        raise net.layers[-1].section.make_error(f"the last layer makes {last}, which is no image")
     _transform(engine.for_still_images(), lambda x: x, image, out)
 
 
@@ -209,7 +209,7 @@ def validate_text(
     if file:
         text = read_symbols(file, model.symbols, tokenized)
     else:
-        text = torch.tensor(bytes_as_symbols(sys.stdin.buffer.read(), model.symbols, "the input"))
+        text = torch.tensor(parse_symbols(sys.stdin.buffer.read(), model.symbols, "the input"))
     if len(text) < 2:
         raise DusknetError("has no text to score", file or "the input")
     if not tokenized:
@@ -234,7 +234,7 @@ def _load_text_model(
 
 
 def _encode_bytes(prompt: str, model: TextModel) -> Tensor:
-    return torch.tensor(bytes_as_symbols(os.fsencode(prompt), model.symbols, "-seed"))
+    return torch.tensor(parse_symbols(os.fsencode(prompt), model.symbols, "-seed"))
 
 
 def _encode_tokens(prompt: str, words: list[str], listing: str) -> Tensor:

@@ -15,11 +15,11 @@ from PIL import Image
 from dusknet.api.model import Model, load
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import find_path, make_folder
 from dusknet.formats.images import Pixels, read_image, write_image
 from dusknet.formats.lists import list_images, read_names
 from dusknet.formats.overwrite import DistinctPaths, record_input
-from dusknet.formats.text import unquote
+from dusknet.formats.reading import find_path, unquote
+from dusknet.formats.writing import make_folder
 from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
@@ -45,7 +45,7 @@ def load_model(cfg: str, weights: str | None, flags: ModelFlags) -> Model:
 def load_detector(data: DataFile, cfg: str, weights: str | None, flags: ModelFlags) -> Model:
     model = load_model(cfg, weights, flags)
     classes = model.detector.classes
-    model.names = read_names(data.file("names"), classes)
+    model.names = read_names(data.find_file("names"), classes)
     return model
 
 

@@ -44,7 +44,7 @@ def measure_speed(
 
 
 def count_operations(cfg: str) -> None:
-    operations = load_network(cfg).operations()
+    operations = load_network(cfg).count_flops()
     print(f"Floating Point Operations: {operations}")
     print(f"Floating Point Operations: {operations / 1e9:.2f} Bn")
 
@@ -53,7 +53,7 @@ def visualize(cfg: str, weights: str | None = None, *, dialect: str | None = Non
     net = load_network(cfg, weights, dialect)
     warn_if_random(weights)
     filters = {
-        index: layer.effective_weight()
+        index: layer.get_effective_weight()
         for index, layer in enumerate(net.layers)
         if isinstance(layer, WeightedLayer) and layer.weight.shape[2:].numel() > 1
     }

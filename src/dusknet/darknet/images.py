@@ -43,7 +43,7 @@ def load_image(path: StrPath | bytes, w: int = 0, h: int = 0) -> IMAGE:
 
 def letterbox_image(image: IMAGE, w: int, h: int) -> IMAGE:
     return _copy_to_image(
-        Resize.of((image.w, image.h), (w, h), letter_box=True).apply(view_as_tensor(image))
+        Resize.from_sizes((image.w, image.h), (w, h), letter_box=True).apply(view_as_tensor(image))
     )
 
 

@@ -25,7 +25,7 @@ from dusknet.darknet.images import IMAGE, load_image, view_as_tensor
 from dusknet.data.resize import Resize, unletterbox_boxes
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.text import read_lines
+from dusknet.formats.reading import read_lines
 from dusknet.inference.detector import get_head_options
 from dusknet.model.layers.base import INPUT
 
@@ -68,8 +68,10 @@ class Net:
         outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
         if not outputs:
             raise DusknetError("there are no boxes before the first predict_image")
-        boxes, objectness, probabilities = self.engine.net.predictions(outputs)
-        boxes = unletterbox_boxes(boxes, [Resize.of(size, self.size, letter_box)] * len(boxes))
+        boxes, objectness, probabilities = self.engine.net.decode(outputs)
+        boxes = unletterbox_boxes(
+            boxes, [Resize.from_sizes(size, self.size, letter_box)] * len(boxes)
+        )
         boxes = boxes if relative else boxes * boxes.new_tensor(2 * size)
         scores = objectness[..., None] * probabilities
         rows = torch.cat([boxes, objectness[..., None], scores * (scores > thresh)], -1)
@@ -101,9 +103,9 @@ def load_net_custom(cfg: AnyPath, weights: AnyPath | None, clear: int = 0, batch
 
 def load_meta(data: AnyPath) -> Meta:
     project = DataFile(os.fsdecode(data))
-    names = [line.text.encode() for line in read_lines(project.file("names", "labels"))]
+    names = [line.text.encode() for line in read_lines(project.find_file("names", "labels"))]
     if (classes := project.options.classes or len(names)) > len(names):
-        raise project.section.error(f"the names file has only {len(names)} names", "classes")
+        raise project.section.make_error(f"the names file has only {len(names)} names", "classes")
     return Meta(classes, names[:classes])
 
 
@@ -128,7 +130,9 @@ def predict_image(net: Net, image: IMAGE) -> NDArray[np.float32]:
 
 def predict_image_letterbox(net: Net, image: IMAGE) -> NDArray[np.float32]:
     return net.run(
-        Resize.of((image.w, image.h), net.size, letter_box=True).apply(view_as_tensor(image))
+        Resize.from_sizes((image.w, image.h), net.size, letter_box=True).apply(
+            view_as_tensor(image)
+        )
     )
 
 

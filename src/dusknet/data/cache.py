@@ -19,7 +19,7 @@ from dusknet.log import WarningCounter
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _JOB_SIZE = 8  # A job decodes several images, because each job adds contention for the GIL.
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 OVERSAMPLING = 2  # Images keep this multiple of the input's resolution, for crops that zoom in.
 
 
@@ -52,7 +52,7 @@ class ImageCache:
         self._free_bytes = cache_bytes
         self._cached: dict[int, Source] = {}
         self._lock = Lock()
-        self._warnings = WarningCounter(of_this_process=True)
+        self._warnings = WarningCounter(all_ranks=True)
         self._unreadable: set[int] = set()
         self._decoders = DaemonPool(count_cores() + 1, "dusknet-decoder")
         self._closed = Event()
@@ -68,10 +68,10 @@ class ImageCache:
 
         try:
             for job in [self._decoders.submit(load, each) for each in batched(missing, _JOB_SIZE)]:
-                job.result(_PATIENCE_SECONDS)
+                job.result(_TIMEOUT_SECONDS)
         except TimeoutError:
             stuck = next(index for index in missing if index not in decoded)
-            cause = f"is still not decoded after {_PATIENCE_SECONDS} s; is its disk answering?"
+            cause = f"is still not decoded after {_TIMEOUT_SECONDS} s; is its disk answering?"
             raise DusknetError(cause, self._data.images[stuck]) from None
         return [decoded.get(index) or self._cached[index] for index in indices]
 

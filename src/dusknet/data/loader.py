@@ -79,7 +79,7 @@ def _load_batches(
     renderer, uploader = choose_renderer(device, max_shape[1]), Uploader(device)
     budget = choose_cache_bytes() if config.cache_bytes is None else config.cache_bytes
     cache = ImageCache(data, max_shape[1:], budget)
-    own = config.shard.of(batch)
+    own = config.shard.get_slice(batch)
     images_drawn = len(config.iterations) * batch
     if config.shard == UNSHARDED and images_drawn >= _EPOCHS_TO_PRELOAD * len(data):
         cache.preload()

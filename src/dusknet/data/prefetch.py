@@ -110,7 +110,7 @@ class BackgroundWorker:
         self._max_waiting = max_waiting
         self._waiting: deque[Future[None]] = deque()
 
-    def do(self, job: Callable[..., None], *arguments: object) -> None:
+    def submit(self, job: Callable[..., None], *arguments: object) -> None:
         self._waiting.append(self._thread.submit(job, *arguments))
         while self._waiting and (self._waiting[0].done() or len(self._waiting) > self._max_waiting):
             self._waiting.popleft().result()

@@ -23,7 +23,7 @@ class Resize:
     inner: tuple[int, int]
 
     @classmethod
-    def of(cls, image: tuple[int, int], network: tuple[int, int], letter_box: bool) -> Self:
+    def from_sizes(cls, image: tuple[int, int], network: tuple[int, int], letter_box: bool) -> Self:
         """Stretch the image to the input or, with `letter_box`, keep its aspect ratio and pad."""
         (width, height), (outer_width, outer_height) = image, network
         if not letter_box:
@@ -33,7 +33,7 @@ class Resize:
         return cls(network, (max(1, width * outer_height // height), outer_height))
 
     @classmethod
-    def covering(cls, image: tuple[int, int], network: tuple[int, int]) -> Self:
+    def cover(cls, image: tuple[int, int], network: tuple[int, int]) -> Self:
         """Keep the image's aspect ratio, scale it to cover the input, and crop the excess."""
         (width, height), (outer_width, outer_height) = image, network
         if outer_width * height > outer_height * width:
@@ -52,7 +52,9 @@ class Resize:
 
 def check_takes_images(net: Network) -> None:
     if net.settings.channels not in (1, 3):
-        raise net.net_section.error("reading images takes channels=1 or channels=3", "channels")
+        raise net.net_section.make_error(
+            "reading images takes channels=1 or channels=3", "channels"
+        )
 
 
 def as_tensor(x: Tensor | ArrayLike) -> Tensor:

@@ -8,7 +8,7 @@ class Shard(NamedTuple):
     rank: int = 0
     world_size: int = 1
 
-    def of(self, count: int) -> slice:
+    def get_slice(self, count: int) -> slice:
         """Return this rank's contiguous part of `count` items."""
         rank, world_size = self
         return slice(count * rank // world_size, count * (rank + 1) // world_size)

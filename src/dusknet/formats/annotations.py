@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.files import read_bytes
-from dusknet.formats.text import parse_number, read_lines
+from dusknet.formats.reading import parse_number, read_bytes, read_lines
 from dusknet.log import WarningCounter
 
 _COCO_KEYS = {"images", "annotations", "categories"}

@@ -32,15 +32,15 @@ class Boxes:
         boxes, scores, classes, box_ids = (column[rows] for column in columns)
         return Boxes(boxes, scores, classes, box_ids, self.image_size)  # type: ignore[arg-type]
 
-    def corners(self) -> NDArray[np.float64]:
+    def to_corners(self) -> NDArray[np.float64]:
         """Return each box's left, top, right and bottom, in pixels."""
         return self.boxes @ _TO_CORNERS * (*self.image_size, *self.image_size)
 
-    def best_class_of_each_box(self) -> "Boxes":
+    def keep_best_classes(self) -> "Boxes":
         """Keep only the highest-scoring row of each box."""
         return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))
 
-    def shown(self, names: list[str]) -> "Boxes":
+    def drop_hidden(self, names: list[str]) -> "Boxes":
         """Drop the classes whose names start with `dont_show`, as Darknet does."""
         hidden = np.array([name.startswith("dont_show") for name in names])
         return self.take(~hidden[self.classes])

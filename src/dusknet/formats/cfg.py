@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath, add_location, suggest_spelling
-from dusknet.formats.files import find_path
 from dusknet.formats.options import Refused, find_refusal, parse_option
-from dusknet.formats.text import (
+from dusknet.formats.reading import (
     Line,
     check_decoded,
+    find_path,
     quote_excerpt,
     read_all_lines,
     read_statements,
@@ -54,20 +54,22 @@ class Section:
                 try:
                     parsed[option.name] = parse_option(text, option.type)
                 except ValueError as error:
-                    raise self.error(f"{key}={text} {error}", key) from None
+                    raise self.make_error(f"{key}={text} {error}", key) from None
                 if parsed[option.name] != option.default and (when := find_refusal(option.type)):
                     self.refuse(key, when)
             elif text is not None:
-                raise self.error(f"{key}= has no value", key)
+                raise self.make_error(f"{key}= has no value", key)
             elif option.default is MISSING and option.name not in defaults:
-                raise self.error(f"[{self.name}] needs {key}={self._describe_misspelling(key)}")
+                raise self.make_error(
+                    f"[{self.name}] needs {key}={self._describe_misspelling(key)}"
+                )
         return schema(**parsed)
 
     def refuse(self, key: str, when: Refused) -> None:
         """Reject the option's value, either now or in `check_trainable`."""
         if when is Refused.ON_LOADING:
             cause = "is not supported, and the network would give other results without it"
-            raise self.error(f"{key}={self.values[key].text} {cause}", key)
+            raise self.make_error(f"{key}={self.values[key].text} {cause}", key)
         self._untrainable.append(key)
 
     def check_trainable(self) -> None:
@@ -75,9 +77,9 @@ class Section:
         if self._untrainable:
             key = self._untrainable[0]
             cause = "is not supported in training; delete the line to train without it"
-            raise self.error(f"{key}={self.values[key].text} {cause}", key)
+            raise self.make_error(f"{key}={self.values[key].text} {cause}", key)
 
-    def file(self, written: str) -> Path:
+    def find_file(self, written: str) -> Path:
         """Find the file that an option names, in the working directory or beside the cfg."""
         return find_path(written, beside=self.path)
 
@@ -87,7 +89,7 @@ class Section:
                 hint = suggest_spelling(key, self._known)
                 self.warn(f"the option {key} is not supported and has no effect{hint}", key)
 
-    def error(self, cause: str, key: str | None = None) -> DusknetError:
+    def make_error(self, cause: str, key: str | None = None) -> DusknetError:
         return DusknetError(cause, self.path, self._get_line(key))
 
     def warn(self, cause: str, key: str | None = None) -> None:
@@ -117,7 +119,9 @@ def read_cfg(path: StrPath) -> list[Section]:
     if len(sections) < 2:
         raise DusknetError("a cfg needs a [net] section and at least one layer", path)
     if len(sections) - 1 > limits.LAYERS:
-        raise sections[limits.LAYERS + 1].error(f"a cfg may have at most {limits.LAYERS} layers")
+        raise sections[limits.LAYERS + 1].make_error(
+            f"a cfg may have at most {limits.LAYERS} layers"
+        )
     return sections
 
 

@@ -7,7 +7,7 @@ from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import Section
 from dusknet.formats.options import Positive
-from dusknet.formats.text import read_statements
+from dusknet.formats.reading import read_statements
 
 _DARKNET_DEFAULTS = {
     "train": "data/train.txt",
@@ -47,22 +47,22 @@ class DataFile:
         self.options = self.section.read(DataOptions)
         self.section.warn_of_unread()
 
-    def file(self, key: str, fallback: str | None = None) -> Path:
+    def find_file(self, key: str, fallback: str | None = None) -> Path:
         """Find the file that `key` names, or that the key `fallback` names if `key` is not set."""
         if fallback and not getattr(self.options, key) and getattr(self.options, fallback):
             key = fallback
         written = getattr(self.options, key)
-        path = self.section.file(written or _DARKNET_DEFAULTS[key])
+        path = self.section.find_file(written or _DARKNET_DEFAULTS[key])
         if not path.exists():
             missing = f"{key} = {written}: no such file" if written else f"has no `{key} =` line"
-            raise self.section.error(missing, key)
+            raise self.section.make_error(missing, key)
         return path
 
-    def validation_list(self) -> Path:
+    def find_valid_list(self) -> Path:
         if self.options.train and not self.options.valid:
             self.section.warn("has no `valid =` line, so the training images are scored", "valid")
-        return self.file("valid", "train")
+        return self.find_file("valid", "train")
 
-    def folder(self, key: str) -> Path:
+    def get_folder(self, key: str) -> Path:
         """Return the output folder that `key` names, which may not exist yet."""
         return Path(getattr(self.options, key).replace("\\", "/"))

@@ -17,7 +17,8 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import read_bytes, write_atomically
+from dusknet.formats.reading import read_bytes
+from dusknet.formats.writing import write_atomically
 
 Pixels = NDArray[np.uint8]
 

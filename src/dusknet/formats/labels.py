@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from dusknet import limits
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.files import write_text
-from dusknet.formats.text import parse_number, quote_excerpt, read_statements
+from dusknet.formats.reading import parse_number, quote_excerpt, read_statements
+from dusknet.formats.writing import write_text
 from dusknet.log import WarningCounter
 
 Truth = NDArray[np.float32]

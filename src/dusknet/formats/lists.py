@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath, add_location
-from dusknet.formats.files import find_path
-from dusknet.formats.text import quote_excerpt, read_lines, unquote
+from dusknet.formats.reading import find_path, quote_excerpt, read_lines, unquote
 from dusknet.log import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
@@ -126,7 +125,7 @@ def read_tree(path: StrPath, classes: int) -> list[int]:
     return parents
 
 
-def bytes_as_symbols(data: bytes, symbols: int, path: StrPath) -> Symbols:
+def parse_symbols(data: bytes, symbols: int, path: StrPath) -> Symbols:
     values = np.frombuffer(data, np.uint8)
     if len(wrong := np.flatnonzero(values >= symbols)):
         cause = f"has the byte {values[wrong[0]]}, but the network has only inputs={symbols}"

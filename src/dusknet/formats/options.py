@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from dusknet.errors import suggest_spelling
-from dusknet.formats.text import parse_number
+from dusknet.formats.reading import parse_number
 
 
 @dataclass(frozen=True)

@@ -9,23 +9,16 @@ Python program may write to any path that it names, unless the file is read-only
 import filecmp
 import os
 import re
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import contextmanager
 from pathlib import Path
-from secrets import token_hex
-from time import sleep
 
 from dusknet.errors import DusknetError, StrPath
 
 _IRREPLACEABLE_SUFFIXES = ".weights", ".backup", ".packed", ".state", ".cfg", ".data", ".names"
 # Partial weights have names such as yolov4.conv.137, so only their header identifies them.
 _WEIGHTS_HEADER = re.compile(rb"DUSKPACK|\0{4}[\1\2]\0{3}[\0-\5]\0{3}")
-_RETRY_SECONDS = 0.05, 0.2, 1, 4
-
 _inputs: set[tuple[int, ...]] | None = None
 """The files that the running command has read, or None outside a command."""
 
@@ -63,49 +56,6 @@ def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
         raise DusknetError("exists already, and would be lost; name another output", path)
 
 
-@contextmanager
-def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
-    """Create an empty hidden file beside `path`. On exit, remove it unless it has been renamed."""
-    draft = resolve_links(path).with_name(f".{token_hex(8)}{suffix}")
-    try:
-        draft.touch(exist_ok=False)
-        copy_permissions(path, draft)
-        yield draft
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-def publish(draft: Path, path: StrPath) -> None:
-    """Rename a finished draft to `path`, if `check_replaceable` allows it."""
-    check_replaceable(path, draft)
-    rename_draft(draft, path)
-
-
-def rename_draft(draft: Path, path: StrPath) -> None:
-    """Rename a draft to `path`. Retry on Windows, where a virus scanner may hold either open."""
-    for seconds in _RETRY_SECONDS if sys.platform == "win32" else ():
-        with suppress(PermissionError):
-            draft.replace(resolve_links(path))
-            return
-        sleep(seconds)
-    draft.replace(resolve_links(path))
-
-
-def keep_copy(path: Path, name: Path) -> Path:
-    """Copy `path` to `name`, or to a numbered form of `name` if a different file is there."""
-    for number in count(1):
-        copy = name if number == 1 else name.with_stem(f"{name.stem}.{number}")
-        if not copy.exists():
-            with open_draft(path) as draft:
-                shutil.copy2(path, draft)
-                shutil.move(draft, copy)  # `path` may be a link to another file system.
-            break
-        if filecmp.cmp(path, copy, shallow=False):
-            break
-    return copy
-
-
 class DistinctPaths:
     """Gives each of a command's results a path of its own, so that none replaces another."""
 
@@ -118,20 +68,6 @@ class DistinctPaths:
         self._uses[key] += 1
         number = self._uses[key]
         return wanted if number == 1 else self.take(wanted.with_stem(f"{wanted.stem}_{number}"))
-
-
-def copy_permissions(path: StrPath, draft: Path) -> None:
-    """Give an empty draft the owner and mode of `path`, so that private data stays private."""
-    with suppress(OSError):  # There may be no such file, or the file system has no permissions.
-        status = Path(path).stat()
-        draft.chmod(status.st_mode & 0o777 | 0o200)
-        if hasattr(os, "chown"):
-            os.chown(draft, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
-
-
-def resolve_links(path: StrPath) -> Path:
-    """Return a symbolic link's target, so that writing replaces the target and not the link."""
-    return Path(os.path.realpath(path))
 
 
 def _get_file_id(status: os.stat_result) -> tuple[int, ...]:

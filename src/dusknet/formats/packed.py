@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import write_atomically
+from dusknet.formats.writing import write_atomically
 
 MAGIC = b"DUSKPACK"
 _VERSION = 1
@@ -23,15 +23,15 @@ _CHECKED_FROM = _START.size + 4
 _RECORD = struct.Struct("<3I")  # A record starts with its kind, rows and columns.
 
 
-class Kind(IntEnum):
+class RecordKind(IntEnum):
     FLOATS = 0
-    SIGNS_BY_ROW = 1
+    BITS_BY_ROW = 1
     """One magnitude for each row, and one sign bit for each value."""
-    SIGNS_BY_COLUMN = 2
+    BITS_BY_COLUMN = 2
 
 
 class Record(NamedTuple):
-    kind: Kind
+    kind: RecordKind
     values: NDArray[np.float32]
     """The expanded floats, of shape (rows, columns)."""
 
@@ -64,9 +64,9 @@ def parse_packed(data: bytes, path: StrPath) -> tuple[list[Record], int]:
 def _encode(record: Record) -> bytes:
     kind, values = record
     head = _RECORD.pack(kind, *values.shape)
-    if kind == Kind.FLOATS:
+    if kind == RecordKind.FLOATS:
         return head + values.astype("<f4").tobytes()
-    scales = np.abs(values[:, 0] if kind == Kind.SIGNS_BY_ROW else values[0])
+    scales = np.abs(values[:, 0] if kind == RecordKind.BITS_BY_ROW else values[0])
     bits = np.packbits(values > 0, bitorder="little")
     return head + scales.astype("<f4").tobytes() + bits.tobytes()
 
@@ -74,11 +74,11 @@ def _encode(record: Record) -> bytes:
 def _decode(data: bytes, start: int) -> tuple[Record, int]:
     """Return the record at the offset `start`, and the offset of the next record."""
     number, rows, columns = _RECORD.unpack_from(data, start)
-    kind = Kind(number)
+    kind = RecordKind(number)
     shape = [(rows, columns), (rows, 1), (1, columns)][kind]
     floats = np.frombuffer(data, "<f4", shape[0] * shape[1], start + _RECORD.size).reshape(shape)
     end = start + _RECORD.size + floats.nbytes
-    if kind == Kind.FLOATS:
+    if kind == RecordKind.FLOATS:
         return Record(kind, floats), end
     packed = np.frombuffer(data, np.uint8, -(-rows * columns // 8), end)
     bits = np.unpackbits(packed, count=rows * columns, bitorder="little").view(np.int8)

@@ -13,8 +13,8 @@ import numpy as np
 
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import Boxes
-from dusknet.formats.files import write_atomically, write_text
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable
+from dusknet.formats.writing import write_atomically, write_text
 
 if TYPE_CHECKING:
     from dusknet.metrics.accuracy import Accuracy
@@ -72,7 +72,7 @@ def write_voc(
     paths = [files.take(folder / f"{stem}{name}.txt") for name in safe_names]
     lines: list[list[str]] = [[] for _ in names]
     for index, result in results:
-        corners = np.clip(result.corners() + 1, 1, np.tile(result.image_size, 2))
+        corners = np.clip(result.to_corners() + 1, 1, np.tile(result.image_size, 2))
         for class_id, score, box in zip(result.classes, result.scores, corners, strict=True):
             numbers = " ".join(f"{number:f}" for number in (score, *box))
             lines[class_id].append(f"{ids[index]} {numbers}\n")
@@ -93,7 +93,7 @@ def write_coco(images: Sequence[Path], results: Results, names: list[str], path:
         separator = b"\n"
         file.write(b"[")
         for index, result in results:
-            boxes = np.clip(result.corners(), 0, np.tile(result.image_size, 2))
+            boxes = np.clip(result.to_corners(), 0, np.tile(result.image_size, 2))
             boxes[:, 2:] -= boxes[:, :2]
             for class_id, score, box in zip(result.classes, result.scores, boxes, strict=True):
                 entry = {
@@ -114,7 +114,7 @@ def format_accuracy(accuracy: "Accuracy") -> str:
 
 def format_detections(result: Boxes, names: list[str], with_boxes: bool) -> list[str]:
     """Format a line for each detection, from left to right. A box's best class comes first."""
-    corners = result.corners()
+    corners = result.to_corners()
     lines = []
     for row in np.lexsort((result.box_ids, corners[:, 0])):
         line = f"{names[result.classes[row]]}: {result.scores[row]:.0%}"

@@ -9,9 +9,9 @@ from typing import Self, cast
 import cv2
 
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.files import report_write_errors
 from dusknet.formats.images import Pixels
-from dusknet.formats.overwrite import check_replaceable, open_draft, publish, record_input
+from dusknet.formats.overwrite import check_replaceable, record_input
+from dusknet.formats.writing import open_draft, publish, report_write_errors
 from dusknet.log import log
 
 _DEFAULT_FPS = 25
@@ -33,7 +33,7 @@ class VideoReader:
         self._capture = cv2.VideoCapture(source)
         if not self._capture.isOpened():
             raise DusknetError("cannot be opened as a video", self._name)
-        self.frames_a_second = self._capture.get(cv2.CAP_PROP_FPS) or _DEFAULT_FPS
+        self.fps = self._capture.get(cv2.CAP_PROP_FPS) or _DEFAULT_FPS
 
     def __iter__(self) -> Iterator[Pixels]:
         return (frame for _, frame in self.read_numbered())
@@ -69,9 +69,9 @@ class VideoWriter:
     the frames so far go to NAME.partial.EXTENSION instead.
     """
 
-    def __init__(self, path: str, frames_a_second: float) -> None:
+    def __init__(self, path: str, fps: float) -> None:
         check_replaceable(path)
-        self._path, self._fps = Path(path), frames_a_second
+        self._path, self._fps = Path(path), fps
         self._writer: cv2.VideoWriter | None = None
         self._frames, self._cleanup = 0, ExitStack()
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import read_bytes, write_atomically
 from dusknet.formats.packed import MAGIC, Record, parse_packed
+from dusknet.formats.reading import read_bytes
+from dusknet.formats.writing import write_atomically
 
 _VERSION = struct.Struct("<3i")
 _SEEN_32, _SEEN_64 = struct.Struct("<I"), struct.Struct("<Q")
@@ -25,10 +26,10 @@ class Weights:
     """Whether the file predates version numbers, and so stores [connected] weights transposed."""
     records: list[Record] | None = None
     """The records that `values` was expanded from, if the file is a packed one."""
-    surely_alexeyabs: bool = True
+    from_alexeyab: bool = True
     """Whether the header has the revision that only AlexeyAB's fork writes."""
 
-    def file_bytes(self, floats: int) -> int:
+    def count_bytes(self, floats: int) -> int:
         """Return the size of a file that has this header and `floats` values."""
         return self.header_bytes + 4 * floats
 
@@ -50,7 +51,7 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
     start = _VERSION.size + counter.size
     values = np.frombuffer(data, "<f4", (len(data) - start) // 4, start)
     is_alexeyab = revision == _ALEXEYABS_REVISION and not unversioned
-    return Weights(values, seen, start, unversioned, surely_alexeyabs=is_alexeyab), len(data)
+    return Weights(values, seen, start, unversioned, from_alexeyab=is_alexeyab), len(data)
 
 
 def write_weights(path: StrPath, weights: Weights) -> None:
@@ -59,6 +60,6 @@ def write_weights(path: StrPath, weights: Weights) -> None:
 
 
 def serialize_weights(weights: Weights) -> tuple[bytes, memoryview]:
-    revision = _ALEXEYABS_REVISION if weights.surely_alexeyabs else 0
+    revision = _ALEXEYABS_REVISION if weights.from_alexeyab else 0
     header = _VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen)
     return header, weights.values.astype("<f4", copy=False).data

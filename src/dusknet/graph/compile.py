@@ -27,7 +27,7 @@ class Target:
     xnor_padding: PadValue = 0
 
     @classmethod
-    def chosen(
+    def from_options(
         cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: PadValue = 0
     ) -> Self:
         """Check a user's options, and choose the device and precision where none is given."""
@@ -80,7 +80,7 @@ def trace_float_graph(net: Network, target: Target) -> Graph:
 
 def _prepare(net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]) -> Graph:
     # `shape_at` raises a clearer error than tracing would if a layer cannot take this size.
-    net.shape_at(max(outputs), Shape(net.settings.channels, *size))
+    net.infer_shape(max(outputs), Shape(net.settings.channels, *size))
     empty = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
     graph = trace(net, empty, outputs)
     if target.dtype == torch.float16:

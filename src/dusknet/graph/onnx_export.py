@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.fx import Interpreter
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import write_atomically
+from dusknet.formats.writing import write_atomically
 from dusknet.graph.compile import Target, trace_float_graph
 from dusknet.kernels.specs import PadValue
 from dusknet.model.layers.base import INPUT
@@ -40,8 +40,8 @@ class _Exported(nn.Module):
         if self._raw:
             return tuple(outputs)
         if not self.net.heads:
-            return (self.net.class_probabilities(outputs[0]) if self.classifies else outputs[0],)
-        boxes, objectness, probabilities = self.net.predictions(outputs)
+            return (self.net.to_class_probabilities(outputs[0]) if self.classifies else outputs[0],)
+        boxes, objectness, probabilities = self.net.decode(outputs)
         return boxes, objectness[..., None] * probabilities
 
     @property
@@ -60,7 +60,7 @@ class _Exported(nn.Module):
 def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
     """Run one time step from a zero state. The layer's own loop would hard-code the batch size."""
     projected = layer.from_input(x)
-    hidden, *_ = layer.step(projected, (layer.blank(projected),) * layer.states)
+    hidden, *_ = layer.step(projected, (layer.make_zero_state(projected),) * layer.states)
     return layer.read_out([hidden])
 
 

@@ -30,7 +30,7 @@ def trace(net: Network, empty_batch: Tensor, outputs: Sequence[int]) -> Graph:
             return layer(*inputs)
 
     with torch.no_grad():
-        results = net.walk(empty_batch, outputs, visit)
+        results = net.run_layers(empty_batch, outputs, visit)
     recorder.graph.output([recorder.nodes[result] for result in results])
     return recorder.graph
 

@@ -54,7 +54,7 @@ class Classifier:
         return views(x, (settings.width, settings.height))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self._net.class_probabilities(self._engine(inputs)[0])
+        output = self._net.to_class_probabilities(self._engine(inputs)[0])
         if output.shape[1] != self.classes:
             cause = "has more outputs for a larger image, so it takes only its own size"
             raise DusknetError(cause, self._net.net_section.path)
@@ -76,11 +76,11 @@ def take_top_k(probabilities: Tensor, k: int) -> list[tuple[int, float]]:
 
 
 def crop_centre(image: Tensor, size: Size) -> list[Tensor]:
-    return [Resize.covering(get_size(image), size).apply(image)]
+    return [Resize.cover(get_size(image), size).apply(image)]
 
 
 def letterbox(image: Tensor, size: Size) -> list[Tensor]:
-    return [Resize.of(get_size(image), size, letter_box=True).apply(image)]
+    return [Resize.from_sizes(get_size(image), size, letter_box=True).apply(image)]
 
 
 def stretch(image: Tensor, size: Size) -> list[Tensor]:
@@ -89,7 +89,7 @@ def stretch(image: Tensor, size: Size) -> list[Tensor]:
 
 def scale_to_cover(image: Tensor, size: Size) -> list[Tensor]:
     """Scale the image until it covers `size`, and keep all of it."""
-    return stretch(image, Resize.covering(get_size(image), size).inner)
+    return stretch(image, Resize.cover(get_size(image), size).inner)
 
 
 def crop_ten(image: Tensor, size: Size) -> list[Tensor]:

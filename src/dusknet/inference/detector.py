@@ -65,7 +65,7 @@ def get_head_options(net: Network) -> HeadOptions:
                 f"classes={head.options.classes} differs from classes={last.options.classes} "
                 f"in the [{last.section.name}] on line {last.section.line}"
             )
-            raise head.section.error(cause, "classes")
+            raise head.section.make_error(cause, "classes")
     check_takes_images(net)
     return last.options
 
@@ -108,11 +108,11 @@ class Detector:
         settings, device = self._net.settings, self._engine.device
         letter_box = options.letter_box or settings.letter_box or self._net.dialect.letter_box
         size = settings.width, settings.height
-        resizes = [Resize.of(image.shape[1::-1], size, letter_box) for image in images]
+        resizes = [Resize.from_sizes(image.shape[1::-1], size, letter_box) for image in images]
         for index, (resize, image) in enumerate(zip(resizes, images, strict=True)):
             if plan.writer:
                 uploaded = upload_image(image, settings.channels, device)
-                plan.writer.fit(index, uploaded, resize.inner, LETTERBOX_GREY)
+                plan.writer.resize(index, uploaded, resize.inner, LETTERBOX_GREY)
             else:
                 plan.input[index].copy_(resize.apply(to_input(image, settings.channels, device))[0])
         return resizes
@@ -156,7 +156,7 @@ def make_decoder(
 
 def _make_pytorch_decoder(net: Network, device: torch.device, proposals: bool) -> Decoder:
     def decode(outputs: list[Tensor]) -> list[Tensor]:
-        boxes, objectness, probabilities = net.predictions(outputs)
+        boxes, objectness, probabilities = net.decode(outputs)
         scores = objectness[..., None]
         return [boxes, scores if proposals else scores * probabilities]
 

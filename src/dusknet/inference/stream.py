@@ -98,7 +98,7 @@ def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None
 
     results = map_ahead(_try_to_read, paths, _READ_AHEAD_BYTES, estimate_cost)
     any_readable = False
-    with WarningCounter(of_this_process=True) as warnings, closing(results):
+    with WarningCounter(all_ranks=True) as warnings, closing(results):
         for index, result in enumerate(results):
             if isinstance(result, DusknetError):
                 warnings.warn("unreadable images", f"{result}; skipped")

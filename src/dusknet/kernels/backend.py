@@ -34,7 +34,9 @@ class ImageWriter(Protocol):
     """Kernels that fill the input buffer, from a batch of floats or by resizing a uint8 image."""
 
     def load(self, x: Tensor) -> None: ...
-    def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None: ...
+    def resize(
+        self, index: int, image: Tensor, size: tuple[int, int], background: float
+    ) -> None: ...
 
 
 class DetectionKernels(NamedTuple):

@@ -79,10 +79,10 @@ def allocate_buffer(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    margin: int = 0,
+    halo: int = 0,
     channel_multiple: int = 1,
 ) -> Tensor:
-    spec = TensorSpec(shape, dtype, margin, channel_multiple)
+    spec = TensorSpec(shape, dtype, halo, channel_multiple)
     return spec.view(allocate(spec.numel, dtype, device))
 
 

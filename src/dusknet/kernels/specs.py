@@ -46,14 +46,14 @@ class ConvSpec:
     def size(self) -> int:
         return self.weight.shape[1]
 
-    def words(self) -> Ints:
+    def pack_weights(self) -> Ints:
         """Pack the weights into (filters, words), in the order of an input window's packed bits."""
         packed = np.packbits(self.weight.astype(np.bool_, copy=False), axis=-1, bitorder="little")
         to_whole_words = [(0, 0)] * 3 + [(0, -packed.shape[-1] % 4)]
         words = np.ascontiguousarray(np.pad(packed, to_whole_words)).view("<i4")
         return words.reshape(self.count, -1)
 
-    def output_size(self, height: int, width: int) -> tuple[int, int]:
+    def infer_output_size(self, height: int, width: int) -> tuple[int, int]:
         growth = 2 * self.padding - self.size
         return (height + growth) // self.stride[0] + 1, (width + growth) // self.stride[1] + 1
 

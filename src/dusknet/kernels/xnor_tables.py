@@ -21,7 +21,7 @@ class EdgeTable(NamedTuple):
 
 def tabulate_base_sums(conv: ConvSpec, height: int, width: int) -> EdgeTable:
     """Tabulate `base`, the dot product of a window with no mismatches, for this input size."""
-    rows, columns = conv.output_size(height, width)
+    rows, columns = conv.infer_output_size(height, width)
     length = conv.weight[0].size
     if conv.pad_value == -1 or not conv.binary:
         values = np.full((1, conv.count), length, np.int32)

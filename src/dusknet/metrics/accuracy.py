@@ -11,7 +11,7 @@ class Accuracy:
     top_1_hits: int = 0
     top_k_hits: int = 0
 
-    def plus(self, top_classes: list[int], truth: int) -> Self:
+    def accumulate(self, top_classes: list[int], truth: int) -> Self:
         """Return the counts with one more image, whose k best class ids are given best first."""
         return self.merge(type(self)(self.k, 1, top_classes[0] == truth, truth in top_classes))
 

@@ -27,7 +27,7 @@ class CocoAccumulator:
         self._append(self._truths, boxes.image_size, truth[:, :4], truth[:, 4], ones)
         self._append(self._detections, boxes.image_size, boxes.boxes, boxes.classes, boxes.scores)
 
-    def summary(self) -> str:
+    def summarize(self) -> str:
         """Return the twelve lines that COCO's evaluation prints. The first is AP@[.5:.95]."""
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval

@@ -107,7 +107,7 @@ class Recall:
     covered: int = 0
     iou_sum: float = 0.0
 
-    def plus(self, proposals: Boxes, truth: Truth) -> "Recall":
+    def accumulate(self, proposals: Boxes, truth: Truth) -> "Recall":
         best = _pairwise_iou(proposals, truth).max(0, initial=0)
         return Recall(
             self.images + 1,
@@ -118,7 +118,7 @@ class Recall:
         )
 
 
-class Confusion:
+class ConfusionMatrix:
     def __init__(self, classes: int, options: MapOptions) -> None:
         self._options = options
         self.counts = np.zeros((classes + 1, classes + 1), np.int64)
@@ -126,7 +126,7 @@ class Confusion:
 
     def add(self, boxes: Boxes, truth: Truth) -> None:
         """Match each confident box, best first, to the closest unmatched truth of any class."""
-        boxes = boxes.take(boxes.scores > self._options.thresh).best_class_of_each_box()
+        boxes = boxes.take(boxes.scores > self._options.thresh).keep_best_classes()
         true_classes = truth[:, 4].astype(np.int64)
         unmatched = np.ones(len(truth), np.bool_)
         for class_id, ious in zip(boxes.classes, _pairwise_iou(boxes, truth), strict=True):

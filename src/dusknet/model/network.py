@@ -83,25 +83,25 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """Return the output of each detection head, or of the last layer if there is none."""
-        return self.walk(x, keep=self.output_layers)
+        return self.run_layers(x, keep=self.output_layers)
 
     def layer_outputs(self, x: Tensor) -> list[Tensor]:
         """Return the output of every layer, in the cfg's order."""
-        return self.walk(x, keep=range(len(self.layers)))
+        return self.run_layers(x, keep=range(len(self.layers)))
 
-    def predictions(self, outputs: list[Tensor]) -> Predictions:
+    def decode(self, outputs: list[Tensor]) -> Predictions:
         """Decode the boxes of all heads from their outputs for an input of the cfg's size."""
         size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
-        by_head = [head.predictions(output, size) for head, output in heads]
+        by_head = [head.decode(output, size) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
 
-    def idle_anchors(self) -> set[tuple[float, float]]:
+    def find_unused_anchors(self) -> set[tuple[float, float]]:
         """Find the anchors that are in no head's mask, so that their truths are never learned."""
         yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
         listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
-        return listed - {(w, h) for head in yolos for w, h in head.own_anchors()}
+        return listed - {(w, h) for head in yolos for w, h in head.list_own_anchors()}
 
-    def class_probabilities(self, output: Tensor) -> Tensor:
+    def to_class_probabilities(self, output: Tensor) -> Tensor:
         tree = self.class_tree
         return output.flatten(1) if tree is None else tree.to_absolute(output.flatten(1))
 
@@ -116,12 +116,12 @@ class Network(nn.Module):
         A CUDA graph needs that count on the device, so the `seen` tensor can replace it.
         """
         self.check_trainable()
-        cost, _ = self.loss_and_output(x, truth, seen, len(self.layers) - 1)
+        cost, _ = self.compute_loss_and_output(x, truth, seen, len(self.layers) - 1)
         if cost is None:
             raise DusknetError("has no layer with a loss to train on", self.net_section.path)
         return cost
 
-    def loss_and_output(
+    def compute_loss_and_output(
         self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
     ) -> tuple[Tensor | None, Tensor]:
         """Return the loss (None without truth or a loss layer) and the output of layer `wanted`."""
@@ -129,7 +129,7 @@ class Network(nn.Module):
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
         context = LossContext((x.shape[2], x.shape[3]), seen)
-        first_trained = self.layers_without_gradient()
+        first_trained = self.count_layers_without_gradient()
         costs, kept = [], (wanted, len(self.layers) - 1)
         fusion = ConcatFusion(self.layers, self._readers, kept)
 
@@ -145,7 +145,7 @@ class Network(nn.Module):
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
-        output, _ = self.walk(x, kept, visit)
+        output, _ = self.run_layers(x, kept, visit)
         if not costs:
             return None, output
         total = torch.stack(costs).sum()
@@ -163,7 +163,7 @@ class Network(nn.Module):
         for head in self.heads.values():
             if getattr(head, "tree", None) and (threshold != TREE_THRESHOLD or class_map):
                 cause = f"a class tree is supported only with hier={TREE_THRESHOLD} and no map"
-                raise head.section.error(cause, "tree")
+                raise head.section.make_error(cause, "tree")
 
     def check_input(self, x: Tensor) -> None:
         if x.dim() != 4 or x.shape[1] != self.settings.channels:
@@ -172,7 +172,7 @@ class Network(nn.Module):
         if not x.is_floating_point():
             raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
 
-    def shape_at(self, index: int, given: Shape) -> Shape:
+    def infer_shape(self, index: int, given: Shape) -> Shape:
         """Return layer `index`'s shape for the `given` input. Raise if a layer cannot take it."""
 
         def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
@@ -182,22 +182,22 @@ class Network(nn.Module):
         if given == self.shapes[INPUT]:
             return self.shapes[index]
         like = next(self.parameters(), torch.empty(0))
-        return Shape(*self.walk(like.new_empty(0, *given), [index], visit)[0].shape[1:])
+        return Shape(*self.run_layers(like.new_empty(0, *given), [index], visit)[0].shape[1:])
 
-    def operations(self) -> int:
+    def count_flops(self) -> int:
         """Count the floating-point operations for one input."""
-        return sum(layer.operations(self.shapes[i]) for i, layer in enumerate(self.layers))
+        return sum(layer.count_flops(self.shapes[i]) for i, layer in enumerate(self.layers))
 
-    def layers_without_gradient(self) -> int:
+    def count_layers_without_gradient(self) -> int:
         """Count the leading layers that `stopbackward` freezes at the current iteration."""
         iteration = self.seen // self.settings.batch
         stops = (layer.common.stopbackward for layer in self.layers)
         return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
 
-    def set_time_steps(self, steps: int, *, remembering: bool = False) -> None:
+    def set_time_steps(self, steps: int, *, stateful: bool = False) -> None:
         """Set the time steps in a batch, and whether recurrent state lasts between batches."""
         for layer in self.recurrent:
-            layer.steps, layer.remembers = steps, remembering
+            layer.steps, layer.stateful = steps, stateful
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -216,16 +216,16 @@ class Network(nn.Module):
         return covered
 
     def save_weights(self, path: StrPath) -> None:
-        weights = self.snapshot()
+        weights = self.take_snapshot()
         if not np.isfinite(weights.values).all():
             raise DusknetError("is not written, because the weights hold NaN or infinity", path)
         write_weights(path, weights)
 
-    def snapshot(self) -> Weights:
+    def take_snapshot(self) -> Weights:
         """Copy everything that a weights file holds to the host."""
         return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
-    def walk(
+    def run_layers(
         self,
         x: Tensor,
         keep: Sequence[int],
@@ -251,7 +251,7 @@ def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Te
     section = context.section
     if section.name not in LAYERS:
         hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)
-        raise section.error(f"the layer [{section.name}] is not supported{hint}")
+        raise section.make_error(f"the layer [{section.name}] is not supported{hint}")
     with _report_shape_errors(section, context.input):
         layer = LAYERS[section.name](context).eval()
         output = layer(*(samples[source] for source in layer.sources))
@@ -262,7 +262,7 @@ def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Te
 def _check_limits(shape: Shape, section: Section) -> Shape:
     if not 0 < math.prod(shape) <= limits.LAYER_OUTPUTS or shape.channels > limits.CHANNELS:
         bounds = f"1 to {limits.LAYER_OUTPUTS:,} values in at most {limits.CHANNELS:,} channels"
-        raise section.error(f"[{section.name}] makes {shape}, but the limit is {bounds}")
+        raise section.make_error(f"[{section.name}] makes {shape}, but the limit is {bounds}")
     return shape
 
 
@@ -273,4 +273,6 @@ def _report_shape_errors(section: Section, given: Shape) -> Iterator[None]:
             yield
     except (RuntimeError, ValueError, IndexError) as error:  # A 2-D input raises the last two.
         reason = str(error).partition("\n")[0]
-        raise section.error(f"[{section.name}] does not fit its {given} input: {reason}") from None
+        raise section.make_error(
+            f"[{section.name}] does not fit its {given} input: {reason}"
+        ) from None

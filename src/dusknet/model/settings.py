@@ -122,7 +122,7 @@ class _UnsupportedSettings:
 
 def read_settings(section: Section) -> Settings:
     if section.name not in ("net", "network"):
-        raise section.error(f"the first section must be [net], not [{section.name}]")
+        raise section.make_error(f"the first section must be [net], not [{section.name}]")
     inputs = section.read(_FlatInput).inputs
     flat = inputs and "width" not in section.values
     shape = {"width": 1, "height": 1, "channels": inputs} if flat else {}
@@ -130,7 +130,7 @@ def read_settings(section: Section) -> Settings:
     section.read(_UnsupportedSettings)
     section.warn_of_unread(ignored=IGNORED_OPTIONS)
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
-        raise section.error("policy=steps needs steps=, and one of scales= for each", "policy")
+        raise section.make_error("policy=steps needs steps=, and one of scales= for each", "policy")
 
     # Every micro-batch holds the same number of images, and at least one.
     batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions

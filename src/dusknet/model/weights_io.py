@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dusknet.errors import DusknetError, StrPath, add_location
-from dusknet.formats.packed import Kind, Record
+from dusknet.formats.packed import Record, RecordKind
 from dusknet.formats.weights import Weights, read_weights
 from dusknet.log import warn_once
 from dusknet.model.dialect import PJREDDIE, Dialect
@@ -31,7 +31,7 @@ def load(
     """Load a file. Return the layers covered, the images seen and `is_gate_order_guessed`."""
     weights, size = read_weights(path)
     layout = infer_layout(weights, layers, dialect, path)
-    sizes = [weights.file_bytes(end) for end in count_floats(layers, layout)]
+    sizes = [weights.count_bytes(end) for end in count_floats(layers, layout)]
     if weights.records is not None:
         _check_packed(weights.records, layers, path, cfg, partial)
         size = sizes[-1]
@@ -47,7 +47,7 @@ def infer_layout(
 ) -> WeightsLayout:
     """Work out a file's layout from its header and size, and otherwise from the dialect."""
     layout = WeightsLayout(weights.transposed)
-    if weights.surely_alexeyabs:
+    if weights.from_alexeyab:
         if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
             cause = "has AlexeyAB's header, so its gates are read in his order"
             warn_once(add_location(cause, path))
@@ -65,7 +65,7 @@ def infer_layout(
 
 def is_gate_order_guessed(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
     """Whether neither the header nor the dialect settles the order of LSTM and GRU gates."""
-    return dialect.assumed and not weights.surely_alexeyabs and _gate_order_matters(layers)
+    return dialect.assumed and not weights.from_alexeyab and _gate_order_matters(layers)
 
 
 def fill_layers(
@@ -85,14 +85,14 @@ def fill_layers(
         if not layout.batchnorm_bias:
             for bias in (each.bias for each in layers if isinstance(each, BatchNorm)):
                 bias.zero_()
-        tensors = [tensor for layer in layers for tensor in layer.stored(layout)]
+        tensors = [tensor for layer in layers for tensor in layer.list_stored(layout)]
         for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
 def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
     """Count the floats in a weights file up to the end of each layer."""
-    return list(accumulate(sum(t.numel() for t in layer.stored(layout)) for layer in layers))
+    return list(accumulate(sum(t.numel() for t in layer.list_stored(layout)) for layer in layers))
 
 
 def take_snapshot(
@@ -102,19 +102,21 @@ def take_snapshot(
     parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
     values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
     is_ambiguous = guessed or _choose_layout(layers, dialect).pjreddies_gates
-    return Weights(values.numpy(), seen, surely_alexeyabs=not is_ambiguous)
+    return Weights(values.numpy(), seen, from_alexeyab=not is_ambiguous)
 
 
 def list_stored_tensors(layers: Sequence[Layer], dialect: Dialect) -> list[Tensor]:
     """Return views of the layers' tensors, in the order of the dialect's weights files."""
     layout = _choose_layout(layers, dialect)
-    tensors = [tensor.detach() for layer in layers for tensor in layer.stored(layout)]
+    tensors = [tensor.detach() for layer in layers for tensor in layer.list_stored(layout)]
     # A parameter that `Layer.list_stored` leaves out would be trained, but never saved.
     addresses = {tensor.data_ptr() for tensor in tensors}
     for layer in layers:
         for name, parameter in layer.named_parameters():
             if parameter.data_ptr() not in addresses:
-                raise layer.section.error(f"a weights file has no place for the parameter {name}")
+                raise layer.section.make_error(
+                    f"a weights file has no place for the parameter {name}"
+                )
     return tensors
 
 
@@ -122,9 +124,13 @@ def pack_records(layers: Sequence[Layer]) -> list[Record]:
     """Make the records of a packed file, in which binary weights take one bit each."""
     records = []
     for kind, tensor in _plan_packing(layers):
-        rows = tensor.reshape(1, -1) if kind == Kind.FLOATS else binarize_weights(tensor).flatten(1)
+        rows = (
+            tensor.reshape(1, -1)
+            if kind == RecordKind.FLOATS
+            else binarize_weights(tensor).flatten(1)
+        )
         values = rows.detach().cpu().numpy()
-        records.append(Record(kind, values.T if kind == Kind.SIGNS_BY_COLUMN else values))
+        records.append(Record(kind, values.T if kind == RecordKind.BITS_BY_COLUMN else values))
     return records
 
 
@@ -136,17 +142,20 @@ def _gate_order_matters(layers: Sequence[Layer]) -> bool:
     return any(layer.forks_order_gates_differently for layer in layers)
 
 
-def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[Kind, Tensor]]:
+def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]]:
     """Yield each stored tensor with its encoding. Weights that a float layer shares stay floats."""
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     float_weights = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:
-        tensors = layer.stored(WeightsLayout())
+        tensors = layer.list_stored(WeightsLayout())
         if not tensors or not isinstance(layer, Convolutional) or layer.weight in float_weights:
-            yield from ((Kind.FLOATS, tensor) for tensor in tensors)
+            yield from ((RecordKind.FLOATS, tensor) for tensor in tensors)
             continue
-        yield from ((Kind.FLOATS, tensor) for tensor in tensors[:-1])
-        yield Kind.SIGNS_BY_COLUMN if layer.options.flipped else Kind.SIGNS_BY_ROW, layer.weight
+        yield from ((RecordKind.FLOATS, tensor) for tensor in tensors[:-1])
+        yield (
+            RecordKind.BITS_BY_COLUMN if layer.options.flipped else RecordKind.BITS_BY_ROW,
+            layer.weight,
+        )
 
 
 def _check_packed(

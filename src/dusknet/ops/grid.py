@@ -22,10 +22,10 @@ class Grid:
     def positions(self) -> int:
         return self.rows * self.columns * len(self.anchors)
 
-    def to_slots(self, x: Tensor) -> Tensor:
+    def to_positions(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).unflatten(3, (len(self.anchors), -1)).flatten(1, 3)
 
-    def from_slots(self, x: Tensor) -> Tensor:
+    def from_positions(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (self.rows, self.columns, -1)).flatten(3).permute(0, 3, 1, 2)
 
     def decode(self, outputs: Tensor, squared: bool = False) -> Tensor:

@@ -55,7 +55,7 @@ def adapt_detector(cfg: CfgText, net: Network, classes: int, truth: Truth, seed:
                 rng = np.random.default_rng(seed)
                 anchors[num], _ = fit_anchors(truth[:, 2:4].astype(float), num, rng)
             size = net.settings.height, net.settings.width
-            scaled = anchors[num] * head.anchor_units(net.shapes[index], size)
+            scaled = anchors[num] * head.get_anchor_units(net.shapes[index], size)
             cfg.set(head.section, anchors=", ".join(f"{w:.4g},{h:.4g}" for w, h in scaled))
         _set_outputs(cfg, net, index, outputs)
 
@@ -72,7 +72,7 @@ def copy_matching_weights(old: Network, new: Network) -> list[int]:
     """Copy the weights of each layer whose shapes match. Return the indices of the other layers."""
     mismatched = []
     for index, layers in enumerate(zip(old.layers, new.layers, strict=True)):
-        pairs = list(zip(*(layer.stored(WeightsLayout()) for layer in layers), strict=True))
+        pairs = list(zip(*(layer.list_stored(WeightsLayout()) for layer in layers), strict=True))
         if all(source.shape == target.shape for source, target in pairs):
             for source, target in pairs:
                 target.copy_(source)
@@ -83,7 +83,7 @@ def copy_matching_weights(old: Network, new: Network) -> list[int]:
 
 def _reassign_masks(net: Network) -> dict[int, range]:
     """Return new masks if some anchor is in none, since its boxes would not be trained on."""
-    if not net.idle_anchors():
+    if not net.find_unused_anchors():
         return {}
     masks = {i: head.mask.tolist() for i, head in net.heads.items() if isinstance(head, Yolo)}
     order = sorted(masks, key=masks.__getitem__)

@@ -12,10 +12,10 @@ import numpy as np
 from dusknet.data.datasets import NO_BOXES, ClassFinder
 from dusknet.errors import DusknetError
 from dusknet.formats.cfg import CfgText
-from dusknet.formats.files import make_folder, write_text
 from dusknet.formats.labels import Truth, find_label_path, write_labels
 from dusknet.formats.lists import list_files, list_images
-from dusknet.formats.text import UNDECODED, read_lines
+from dusknet.formats.reading import UNDECODED, read_lines
+from dusknet.formats.writing import make_folder, write_text
 from dusknet.log import silence_log
 from dusknet.model.loading import load_network
 from dusknet.model.network import Network

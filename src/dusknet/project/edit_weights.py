@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.packed import Kind, write_packed
+from dusknet.formats.packed import RecordKind, write_packed
 from dusknet.formats.weights import Weights, read_weights
 from dusknet.log import log
 from dusknet.model import weights_io
@@ -55,7 +55,7 @@ def average_weights(net: Network, paths: Sequence[StrPath]) -> Weights:
     total, seen = np.zeros(()), []
     for path in paths:
         load_editable_weights(net, path)
-        weights = net.snapshot()
+        weights = net.take_snapshot()
         total = total + weights.values.astype(np.float64)
         seen.append(weights.seen)
     return replace(weights, values=(total / len(paths)).astype(np.float32), seen=seen[0])
@@ -63,7 +63,7 @@ def average_weights(net: Network, paths: Sequence[StrPath]) -> Weights:
 
 def save_packed(net: Network, path: StrPath) -> None:
     records = weights_io.pack_records(net.layers)
-    if all(record.kind == Kind.FLOATS for record in records):
+    if all(record.kind == RecordKind.FLOATS for record in records):
         cause = "has no layer with binary=1 or xnor=1, so there is nothing to pack"
         raise DusknetError(cause, net.net_section.path)
     write_packed(path, records, net.seen)
@@ -104,8 +104,10 @@ def rescale_input(net: Network) -> None:
     """Turn a network for inputs from -1 to 1 into one for inputs from 0 to 1."""
     layer = _find_first_convolution(net, _commutes_with_rescaling)
     if layer.options.xnor:
-        raise layer.section.error("takes only its input's signs, so it cannot be rescaled", "xnor")
-    weight_sums = layer.effective_weight().sum((1, 2, 3))
+        raise layer.section.make_error(
+            "takes only its input's signs, so it cannot be rescaled", "xnor"
+        )
+    weight_sums = layer.get_effective_weight().sum((1, 2, 3))
     layer.weight.mul_(2)
     if layer.norm is None:
         layer.bias.sub_(weight_sums)
@@ -158,18 +160,18 @@ def _find_first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> 
     if first is None:
         raise DusknetError("has no convolution", net.net_section.path)
     if not isinstance(first, Convolutional) or not _takes_three_channels(first):
-        raise first.section.error("the first layer with weights must convolve three channels")
+        raise first.section.make_error("the first layer with weights must convolve three channels")
     if sum(getattr(layer, "weight", None) is first.weight for layer in net.layers) > 1:
-        raise first.section.error("a later layer shares these weights, and would change too")
+        raise first.section.make_error("a later layer shares these weights, and would change too")
     index = net.layers.index(first)
     for layer in net.layers[:index]:
         if not commutes(layer):
             cause = "alters the image before the first convolution, so no edit of its weights fits"
-            raise layer.section.error(f"[{layer.section.name}] {cause}")
+            raise layer.section.make_error(f"[{layer.section.name}] {cause}")
     for layer in net.layers[index + 1 :]:
         if min(layer.sources) < index:
             cause = "reads the image past the first convolution, and would change"
-            raise layer.section.error(cause)
+            raise layer.section.make_error(cause)
     return first
 
 

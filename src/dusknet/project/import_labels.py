@@ -22,7 +22,7 @@ from dusknet.formats.annotations import Annotation, read_coco, read_voc
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import StoredImage, inspect_image
 from dusknet.formats.labels import Truth, find_label_path
-from dusknet.formats.text import UNDECODED, check_decoded, read_lines, read_statements, read_text
+from dusknet.formats.reading import UNDECODED, check_decoded, read_lines, read_statements, read_text
 from dusknet.log import WarningCounter, log
 
 _NAMES_FILES = "classes.txt", "_darknet.labels", "labels.txt"
@@ -94,7 +94,7 @@ def read_class_names(path: Path) -> list[str]:
     if path.suffix.lower() in _YAML_SUFFIXES:
         return _read_yaml_names(path)
     if path.suffix.lower() == ".data":
-        path = DataFile(path).file("names", "labels")
+        path = DataFile(path).find_file("names", "labels")
     if names := [line.text for line in read_lines(path)]:
         return names
     raise DusknetError("holds no names", path)

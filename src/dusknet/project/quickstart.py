@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dusknet.errors import DusknetError
-from dusknet.formats.files import make_folder, write_text
 from dusknet.formats.images import write_image
 from dusknet.formats.labels import Truth, write_labels
+from dusknet.formats.writing import make_folder, write_text
 
 NAMES = "circle", "square", "triangle"
 _SIDE = 320

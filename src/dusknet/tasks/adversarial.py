@@ -119,7 +119,7 @@ def train_style(
         pair = _Pair(session, generator, discriminator, options)
         if (shape := pair.generator.shapes[INPUT]) != pair.image:
             cause = f"takes {shape} and makes {pair.image}, but style transfer keeps the shape"
-            raise pair.generator.net_section.error(cause, "width")
+            raise pair.generator.net_section.make_error(cause, "width")
         styles = list_images(options.style)
         rule = AdversarialLoss(
             real=0.99,
@@ -162,7 +162,7 @@ class _Pair:
         self.image = self.generator.shapes[self._layer]
         if not any(list(each.parameters()) for each in self.generator.layers[: self._layer + 1]):
             cause = "this first layer with three channels is the image, but no weights lead to it"
-            raise self.generator.layers[self._layer].section.error(cause)
+            raise self.generator.layers[self._layer].section.make_error(cause)
         self.images = list_images(options.file)
         self._first_batch: tuple[Tensor, Tensor] | None = None
 
@@ -183,7 +183,7 @@ class _Pair:
         with closing(self.load_crops(self.images, self.discriminator.settings, config)) as crops:
             for iteration, (real, _) in zip(config.iterations, crops, strict=True):
                 reseed(self.device, config.seed, RngStream.GENERATOR_INPUT, iteration)
-                yield sample_noise(batch, shape, self.device)[config.shard.of(batch)], real
+                yield sample_noise(batch, shape, self.device)[config.shard.get_slice(batch)], real
 
     def train(
         self, rule: AdversarialLoss, batches: Callable[[LoaderConfig], Batches], callback: Callback
@@ -216,7 +216,7 @@ class _Pair:
         from_noise = min(inputs.shape[2:]) == 1 or inputs.shape[1] not in (1, 3)
         inputs = inputs[: _COLUMNS * (_ROWS_OF_NOISE if from_noise else 1)].float()
         with torch.no_grad(), compute_on(self.device):
-            (generated,) = self.generator.eval().walk(inputs, [self._layer])
+            (generated,) = self.generator.eval().run_layers(inputs, [self._layer])
         rows = [generated]
         if not from_noise:
             rows.insert(0, F.interpolate(inputs, generated.shape[2:]))
@@ -233,5 +233,5 @@ def _load_feature_network(files: NetworkFiles, image: Shape, dialect: str | None
     if files.weights is None:
         cause = "has no weights, so the features are those of random filters"
         log.warning(add_location(cause, files.cfg))
-    net.eval().shape_at(len(net.layers) - 2, image)
+    net.eval().infer_shape(len(net.layers) - 2, image)
     return net

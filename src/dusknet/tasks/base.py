@@ -104,13 +104,13 @@ def open_session(options: TrainOptions) -> Iterator[TrainSession]:
 def check_batch(net: Network) -> None:
     if net.settings.batch == 1:
         cause = "batch=1 is the setting for testing; to train, set batch=64 or so"
-        raise net.net_section.error(cause, "batch")
+        raise net.net_section.make_error(cause, "batch")
 
 
 def check_iterations(net: Network, weights: StrPath | None) -> None:
     done, end = net.seen // net.settings.batch, net.settings.max_batches
     if end == 0:
-        raise net.net_section.error("training needs max_batches, above 0", "max_batches")
+        raise net.net_section.make_error("training needs max_batches, above 0", "max_batches")
     if done >= end:
         cause = (
             f"has had {done} iterations, so max_batches={end} leaves none to take; add -clear "
@@ -123,7 +123,7 @@ def require_single_frames(net: Network) -> None:
     """Make recurrent layers treat each image alone, because batches are drawn at random."""
     if net.recurrent and net.settings.time_steps > 1:
         cause = "training on sequences of frames is not supported; set time_steps=1"
-        raise net.net_section.error(cause, "time_steps")
+        raise net.net_section.make_error(cause, "time_steps")
     net.set_time_steps(1)
 
 

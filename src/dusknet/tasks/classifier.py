@@ -38,7 +38,7 @@ def accumulate_accuracy(
     accuracy = Accuracy(min(top, classifier.classes))
     for index, probabilities in stream_files(classifier, data.images, views):
         predicted = [class_id for class_id, _ in take_top_k(probabilities, top)]
-        yield (accuracy := accuracy.plus(predicted, int(data.classes[index])))
+        yield (accuracy := accuracy.accumulate(predicted, int(data.classes[index])))
 
 
 def classify_list(
@@ -77,9 +77,9 @@ def train_classifier(
         require_single_frames(net)
         if data.options.classes not in (None, classes):
             cause = f"classes = {data.options.classes}, but {cfg} has {classes} outputs"
-            raise data.section.error(cause, "classes")
-        labels = read_names(data.file("labels", "names"), classes)
-        images = read_classified_images(data.file("train"), labels)
+            raise data.section.make_error(cause, "classes")
+        labels = read_names(data.find_file("labels", "names"), classes)
+        images = read_classified_images(data.find_file("train"), labels)
 
         trainer = session.make_trainer(net)
         batches = partial(_load_batches, images, net)
@@ -94,17 +94,17 @@ def _load_batches(data: ClassifiedImages, net: Network, config: LoaderConfig) ->
     tree, classes = net.class_tree, count_classes(net)
     with closing(load_classification_batches(data, net.settings, classes, config)) as batches:
         for images, truth in batches:
-            yield images, truth if tree is None else tree.conditional_truth(truth)
+            yield images, truth if tree is None else tree.to_conditional_truth(truth)
 
 
 def _make_validation(
     trainer: Trainer, data: DataFile, labels: list[str], images: int
 ) -> Validation:
-    validation = read_classified_images(data.validation_list(), labels)
+    validation = read_classified_images(data.find_valid_list(), labels)
     top = data.options.top or (_DEFAULT_TOP if len(labels) > _DEFAULT_TOP else 1)
 
     def measure(shard: Shard) -> Accuracy:
-        classifier, own = Classifier(make_engine(trainer)), shard.of(len(validation.images))
+        classifier, own = Classifier(make_engine(trainer)), shard.get_slice(len(validation.images))
         images = ClassifiedImages(validation.images[own], validation.classes[own])
         running = deque(accumulate_accuracy(classifier, images, top, crop_centre), 1)
         return running.pop() if running else Accuracy(top)

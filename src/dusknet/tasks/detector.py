@@ -11,10 +11,10 @@ from dusknet.data.shard import UNSHARDED, Shard
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import make_folder
 from dusknet.formats.labels import Truth, find_label_path
 from dusknet.formats.lists import read_entries, read_image_list, read_names
 from dusknet.formats.results import write_coco, write_voc
+from dusknet.formats.writing import make_folder
 from dusknet.inference.detector import DetectOptions, Detector, get_head_options
 from dusknet.inference.stream import stream_files
 from dusknet.log import WarningCounter
@@ -38,12 +38,12 @@ ImageListener = Callable[[Boxes, Truth], None]
 class ValidationSet:
     def __init__(self, data: DataFile, names: list[str]) -> None:
         self._names = names
-        self._data = read_labelled_images(data.validation_list(), len(names))
+        self._data = read_labelled_images(data.find_valid_list(), len(names))
         self._difficult = [NO_BOXES] * len(self._data)
         if data.options.difficult:
             self._difficult = self._read_difficult(data)
 
-    def mean_average_precision(
+    def compute_map(
         self, detector: Detector, options: MapOptions, *listeners: ImageListener
     ) -> MapReport:
         """Compute the mAP, and call each listener with every image's detections and truth."""
@@ -52,7 +52,7 @@ class ValidationSet:
     def accumulate_map(
         self, detector: Detector, options: MapOptions, shard: Shard, *listeners: ImageListener
     ) -> MapAccumulator:
-        accumulator, own = MapAccumulator(self._names, options), shard.of(len(self._data))
+        accumulator, own = MapAccumulator(self._names, options), shard.get_slice(len(self._data))
         labels, difficult = self._data.labels[own], self._difficult[own]
         for index, boxes in stream_files(detector, self._data.images[own], _MAP_DETECTION):
             counted = accumulator.add(boxes, labels[index], difficult[index])
@@ -63,13 +63,13 @@ class ValidationSet:
     def accumulate_recall(self, detector: Detector) -> Iterator[Recall]:
         recall = Recall()
         for index, proposals in stream_files(detector, self._data.images, _RECALL_DETECTION):
-            recall = recall.plus(proposals, self._data.labels[index])
+            recall = recall.accumulate(proposals, self._data.labels[index])
             yield recall
 
     def _read_difficult(self, data: DataFile) -> list[Truth]:
         """Read the boxes of the `difficult` list, whose lines correspond to those of `valid`."""
-        listing = data.file("difficult")
-        entries, valid = read_entries(listing), read_entries(data.file("valid", "train"))
+        listing = data.find_file("difficult")
+        entries, valid = read_entries(listing), read_entries(data.find_file("valid", "train"))
         if len(entries) != len(valid):
             cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
             raise DusknetError(cause, listing)
@@ -90,9 +90,9 @@ def write_submission(
     """Save the detections on `valid` for an external evaluator, in the format that `eval` sets."""
     style = data.options.eval
     if style not in ("voc", "coco"):
-        raise data.section.error(f"eval = {style} is not offered; use voc or coco", "eval")
-    images = list(dict.fromkeys(read_image_list(data.validation_list())))
-    make_folder(folder := data.folder("results"))
+        raise data.section.make_error(f"eval = {style} is not offered; use voc or coco", "eval")
+    images = list(dict.fromkeys(read_image_list(data.find_valid_list())))
+    make_folder(folder := data.get_folder("results"))
     results = stream_files(detector, images, options)
     if style == "voc":
         return write_voc(images, results, names, folder, stem or "comp4_det_test_")
@@ -127,7 +127,7 @@ def train_detector(
         if data.options.classes not in (None, head.classes):
             cause = f"{cfg} has classes={head.classes}, and that is what counts"
             data.section.warn(cause, "classes")
-        images = read_labelled_images(data.file("train"), head.classes)
+        images = read_labelled_images(data.find_file("train"), head.classes)
 
         trainer = session.make_trainer(net)
         batches = partial(load_detection_batches, images, net.settings, head)
@@ -140,7 +140,7 @@ def train_detector(
 def _make_validation(
     trainer: Trainer, data: DataFile, images: int, options: DetectorTrainOptions
 ) -> Validation:
-    names = read_names(data.file("names"), get_head_options(trainer.net).classes)
+    names = read_names(data.find_file("names"), get_head_options(trainer.net).classes)
     valid, map_options = ValidationSet(data, names), options.map_options
     return Validation(
         f"mAP@{map_options.iou_thresh:.2f}",

@@ -43,7 +43,7 @@ def amplify_features(net: Network, image: Tensor, options: NightmareOptions) -> 
         for octave in range(options.octaves)
     ]
     for size in sizes:
-        net.shape_at(layers[-1], Shape(image.shape[1], *size))
+        net.infer_shape(layers[-1], Shape(image.shape[1], *size))
     while True:
         for _ in range(options.iters):
             layer, size = random.choice(layers), random.choice(sizes)
@@ -57,13 +57,13 @@ def amplify_features(net: Network, image: Tensor, options: NightmareOptions) -> 
 def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -> Iterator[Tensor]:
     """Optimise noise until a layer's output matches that of `source`. Yield it after each round."""
     size = net.settings.width, net.settings.height
-    source = Resize.of(get_size(source), size, letter_box=True).apply(source)
-    (target,) = net.walk(source, [options.layer])
+    source = Resize.from_sizes(get_size(source), size, letter_box=True).apply(source)
+    (target,) = net.run_layers(source, [options.layer])
     image, velocity = torch.rand_like(source), torch.zeros_like(source)
     side = 2 * options.smooth + 1
     while True:
         for _ in range(options.iters):
-            (output,) = net.walk(probe := image.detach().requires_grad_(), [options.layer])
+            (output,) = net.run_layers(probe := image.detach().requires_grad_(), [options.layer])
             (grad,) = torch.autograd.grad(output, probe, target - output)
             if options.norm:  # With this scale, a constant gradient moves the image at `rate`.
                 grad = (1 - options.momentum) * _normalize(grad)
@@ -82,7 +82,7 @@ def _compute_gradient(
     shift = [random.randrange(-_JITTER, _JITTER) for _ in range(2)]
     mirror = [-1] if random.randrange(2) else []
     probe = _resize(image.roll(shift, (2, 3)), size).flip(mirror).requires_grad_()
-    (output,) = net.walk(probe, [layer])
+    (output,) = net.run_layers(probe, [layer])
     largest = output * (output > output.mean() + thresh * output.std(correction=0))
     (grad,) = torch.autograd.grad(output, probe, largest)
     return _resize(grad.flip(mirror), image.shape[2:]).roll([-n for n in shift], (2, 3))

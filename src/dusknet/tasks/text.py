@@ -16,8 +16,8 @@ from dusknet.data.rng import RngStream, make_rng
 from dusknet.data.uploader import Uploader
 from dusknet.devices import compute_on, use_device
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import read_bytes
-from dusknet.formats.lists import bytes_as_symbols, read_tokenized
+from dusknet.formats.lists import parse_symbols, read_tokenized
+from dusknet.formats.reading import read_bytes
 from dusknet.model.layers.base import INPUT
 from dusknet.model.layers.softmax import Softmax
 from dusknet.model.network import Network
@@ -64,7 +64,7 @@ class TextModel:
 
     def read(self, text: Tensor) -> Tensor:
         """Return, for each symbol of `text`, the probabilities of the symbol that follows."""
-        self._net.set_time_steps(len(text), remembering=True)
+        self._net.set_time_steps(len(text), stateful=True)
         with compute_on(self._device):
             return self._net(to_one_hot(text.to(self._device), self.symbols))[0].flatten(1)
 
@@ -99,7 +99,7 @@ class TextOptions(TrainOptions):
 def read_symbols(path: StrPath, count: int, tokenized: bool) -> Tensor:
     if tokenized:
         return torch.from_numpy(read_tokenized(path, count))
-    return torch.tensor(bytes_as_symbols(read_bytes(path, any_content=True), count, path))
+    return torch.tensor(parse_symbols(read_bytes(path, any_content=True), count, path))
 
 
 def train_on_text(
@@ -110,7 +110,7 @@ def train_on_text(
         text = read_symbols(options.file, count_symbols(net), options.tokenized)
         if len(text) < 2:
             raise DusknetError("has no text to train on", options.file)
-        net.set_time_steps(net.settings.time_steps, remembering=True)
+        net.set_time_steps(net.settings.time_steps, stateful=True)
         batches = partial(_load_batches, net, text.to(session.device))
         checkpoints = CheckpointWriter([net], Path(options.backup), dot_backup=True)
         job = TrainJob("text", _LOG_LINE, len(text), batches, checkpoints, unit="symbols")
@@ -125,7 +125,7 @@ def _load_batches(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
     s, count, uploader = net.settings, count_symbols(net), Uploader(config.device)
     steps = s.subdivisions * s.time_steps
     streams, offsets = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]
-    own, positions = config.shard.of(streams), np.zeros(streams, np.int64)
+    own, positions = config.shard.get_slice(streams), np.zeros(streams, np.int64)
     start = config.iterations.start
     first = max(config.origin or start, start - _REPLAYED_ITERATIONS)
     for iteration in range(first, config.iterations.stop):
@@ -136,6 +136,6 @@ def _load_batches(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
             with use_device(config.device):
                 starts, restarted = uploader.upload(uploader.stage([positions[own], restarts[own]]))
             for layer in net.recurrent:
-                layer.forget(restarted)
+                layer.reset_state(restarted)
             symbols = text[(starts + offsets) % len(text)]
             yield to_one_hot(symbols[:-1], count), to_one_hot(symbols[1:], count)

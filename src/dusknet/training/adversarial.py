@@ -75,7 +75,7 @@ class AdversarialTrainer(Trainer):
         make_order = torch.randperm if self._rule.shuffles else torch.arange
         critic, costs = self._discriminator, []
         for batch in make_order(len(both), device=self.device).split(critic.net.settings.batch):
-            rows = batch[self.process_group.shard.of(len(batch))]
+            rows = batch[self.process_group.shard.get_slice(len(batch))]
             labels = torch.where(rows < len(real), self._rule.real, self._rule.fake)
             costs.append(critic.step(both[rows], labels[:, None].expand(-1, self._label_count)))
         self.other_costs = {"discriminator": torch.stack(costs).mean()}
@@ -92,7 +92,7 @@ class AdversarialTrainer(Trainer):
     def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
         rule = self._rule
         own_truth = truth if rule.own_loss else None
-        cost, image = self.net.loss_and_output(images, own_truth, seen, self._image_layer)
+        cost, image = self.net.compute_loss_and_output(images, own_truth, seen, self._image_layer)
         # Shift the images into a queue, so that every micro-batch can replay the same CUDA graph.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
         if rule.features is not None:
@@ -132,7 +132,7 @@ def _compute_feature_loss(
     # Apply the weight's root at each end of the network, so that gradients stay in fp16's range.
     root = math.sqrt(weight)
     inputs = original, _scale_gradient(image, root)
-    (wanted,), (got,) = (features.walk(x, [len(features.layers) - 2]) for x in inputs)
+    (wanted,), (got,) = (features.run_layers(x, [len(features.layers) - 2]) for x in inputs)
     error = (to_full_precision(got) - to_full_precision(wanted)).square().sum()
     return _scale_gradient(error, root / 2)
 
@@ -145,16 +145,16 @@ def _check_pair(generator: Network, discriminator: Network, image: Shape) -> Non
     section, batch = discriminator.net_section, discriminator.settings.batch
     if (shape := discriminator.shapes[INPUT]) != image:
         cause = f"takes {shape}, but {generator.net_section.path} makes {image}"
-        raise section.error(cause, "width")
+        raise section.make_error(cause, "width")
     if (both := 2 * generator.settings.batch) % batch:
         cause = f"batch={batch} must divide an iteration's {both} real and generated images"
-        raise section.error(cause, "batch")
+        raise section.make_error(cause, "batch")
     if not isinstance(last := discriminator.layers[-1], LossLayer):
-        raise last.section.error("a discriminator must end in a loss, such as [logistic]")
+        raise last.section.make_error("a discriminator must end in a loss, such as [logistic]")
     for layer in discriminator.layers:
         if isinstance(layer, Softmax):
             cause = "all of a discriminator's outputs get one label: use [logistic]"
-            raise layer.section.error(cause)
+            raise layer.section.make_error(cause)
         if layer.common.stopbackward:
             cause = "stopbackward would keep the discriminator's gradient from the generator"
-            raise layer.section.error(cause, "stopbackward")
+            raise layer.section.make_error(cause, "stopbackward")

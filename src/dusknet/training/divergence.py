@@ -55,7 +55,7 @@ def count_rollback(
     """Return the `healthy` state with one more rollback counted, or raise after too many."""
     what = f"training diverged by iteration {net.seen // net.settings.batch}: {symptom}"
     if current.rollbacks >= _MAX_ROLLBACKS:
-        raise net.net_section.error(
+        raise net.net_section.make_error(
             f"{what}, even at 1/{2**current.rollbacks} of the rate. Lower "
             f"learning_rate={net.settings.learning_rate:g} or raise burn_in; earlier checkpoints "
             "are untouched",

@@ -38,7 +38,7 @@ def count_iterations_ahead(trainer: Trainer) -> int:
     """Count the iterations to queue, so that the GPU stays busy while the host is saving."""
     if trainer.device.type != "cuda":
         return 0
-    operations = trainer.net.operations() * trainer.net.settings.batch / trainer.process_group.size
+    operations = trainer.net.count_flops() * trainer.net.settings.batch / trainer.process_group.size
     return min(max(int(_OPERATIONS_AHEAD / max(1, operations)), _MIN_AHEAD), _MAX_AHEAD)
 
 

@@ -48,8 +48,8 @@ def run_training(
             callback.on_train_end(loop.state)
     # Wait for rank 0 to finish writing, because torchrun would kill it once another rank exits.
     group.gather(None)
-    if signals.heard or trainer.iteration < trainer.net.settings.max_batches:
-        signals.obey(quietly=not group.is_rank_zero)
+    if signals.received or trainer.iteration < trainer.net.settings.max_batches:
+        signals.exit(quietly=not group.is_rank_zero)
     return job.checkpoints.files.get_path(FINAL)
 
 
@@ -169,7 +169,7 @@ class _Loop:
     def _run_iteration(self, images: Tensor, truth: Tensor) -> None:
         cost = self._trainer.step(images, truth)
         self._trainer.update_moving_averages()
-        self._history.record(cost, wants_to_stop=bool(self._signals.heard))
+        self._history.record(cost, wants_to_stop=bool(self._signals.received))
         done = self._trainer.iteration
         if done % _ROLLBACK_SNAPSHOT_INTERVAL == 0 or self._job.checkpoints.list_due_tags(done):
             self._unchecked_snapshots[done] = self._sync_and_snapshot()

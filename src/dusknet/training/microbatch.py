@@ -31,7 +31,7 @@ def find_next_divisor(number: int, least: int) -> int:
 
 
 def reads_sequences(net: Network) -> bool:
-    return any(layer.remembers or layer.steps > 1 for layer in net.recurrent)
+    return any(layer.stateful or layer.steps > 1 for layer in net.recurrent)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
@@ -53,4 +53,4 @@ def _check_divisible(net: Network, count: int, unit: str, unit_batch: int, world
     if count % world_size:
         suggestion = -(-count // world_size) * world_size * unit_batch
         cause = f"a batch's {count} {unit} cannot be divided evenly among {world_size} processes"
-        raise net.net_section.error(f"{cause}; batch={suggestion} can", "batch")
+        raise net.net_section.make_error(f"{cause}; batch={suggestion} can", "batch")

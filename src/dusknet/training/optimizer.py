@@ -97,7 +97,7 @@ def _collect_update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float
     """Return each trainable parameter's learning-rate multiplier and weight decay."""
     rules: dict[nn.Parameter, tuple[float, float]] = {}
     for layer in net.layers[len(net.frozen) :]:
-        decayed = set(layer.decayed())
+        decayed = set(layer.list_decayed())
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 decay = net.settings.decay if net.settings.adam or parameter in decayed else 0.0

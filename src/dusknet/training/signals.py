@@ -12,7 +12,7 @@ class DeferredSignals:
     """Records signals, so that a loop can stop when it is ready. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
-        self.heard: list[int] = []
+        self.received: list[int] = []
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -27,20 +27,20 @@ class DeferredSignals:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def obey(self, quietly: bool) -> NoReturn:
+    def exit(self, quietly: bool) -> NoReturn:
         """Exit as the first signal asks. With `quietly`, Ctrl-C raises no KeyboardInterrupt.
 
         If only another rank of the run has received a signal, exit as for SIGTERM.
         """
-        number = next(iter(self.heard), signal.SIGTERM)
+        number = next(iter(self.received), signal.SIGTERM)
         if number == signal.SIGINT and not quietly:
             raise KeyboardInterrupt
         raise SystemExit(_EXIT_CODE_BASE + number)
 
     def _handle(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in self.heard:
+        if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
-        self.heard.append(number)
+        self.received.append(number)
 
 
 class ExitOnSignal(DeferredSignals):
@@ -48,5 +48,5 @@ class ExitOnSignal(DeferredSignals):
 
     def _handle(self, number: int, frame: object) -> None:
         super()._handle(number, frame)
-        if len(self.heard) == 1:  # A closed terminal's second signal must not abort the cleanup.
-            self.obey(quietly=False)
+        if len(self.received) == 1:  # A closed terminal's second signal must not abort the cleanup.
+            self.exit(quietly=False)

@@ -130,16 +130,16 @@ class Trainer:
         self.release_memory()
         section, group = self.net.net_section, self.process_group
         if microbatch.reads_sequences(self.net):  # More subdivisions would change the batches.
-            raise section.error("the GPU is out of memory: lower batch or time_steps", "batch")
+            raise section.make_error("the GPU is out of memory: lower batch or time_steps", "batch")
         if self.micro_batch_size == 1:
             cause = "the GPU is out of memory even for one image at a time: lower width and height"
-            raise section.error(cause, "width")
+            raise section.make_error(cause, "width")
         before = self._micro_batches
         self._micro_batches = microbatch.find_next_divisor(self._shard_size, before + 1)
         gpu = f"the GPU of process {group.shard.rank}" if group.is_connected else "the GPU"
         old, new = before * group.size, self._micro_batches * group.size
         cause = f"{gpu} is out of memory, so subdivisions={old} is raised to {new}"
-        log.warning(add_location(cause, section.path), extra={"of_this_process": True})
+        log.warning(add_location(cause, section.path), extra={"all_ranks": True})
 
     def release_memory(self) -> None:
         """Free the memory of every member's CUDA graphs. The next steps capture them again."""
@@ -169,9 +169,9 @@ class Trainer:
 
     def _run_micro_batches(self, images: Tensor, truth: Tensor) -> None:
         self._cost.zero_()
-        stopped, size = self.net.layers_without_gradient(), self.micro_batch_size
+        stopped, size = self.net.count_layers_without_gradient(), self.micro_batch_size
         # The seed and `seen` follow a micro-batch's position in the whole batch, not its rank.
-        first = self.net.seen + self.process_group.shard.of(self.net.settings.batch).start
+        first = self.net.seen + self.process_group.shard.get_slice(self.net.settings.batch).start
         for start in range(0, len(images), size):
             if self.seed is not None:
                 reseed(self.device, self.seed, RngStream.LAYERS, self._network_index, first + start)

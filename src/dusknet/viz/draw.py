@@ -23,8 +23,8 @@ def draw_detections(
     font_size = max(11, max(picture.size) // 50)
     font = ImageFont.load_default(font_size)
 
-    boxes = detections.best_class_of_each_box()
-    corners = np.clip(boxes.corners(), 0, np.tile(picture.size, 2) - 1)
+    boxes = detections.keep_best_classes()
+    corners = np.clip(boxes.to_corners(), 0, np.tile(picture.size, 2) - 1)
     for row in reversed(range(len(boxes))):  # The most confident box is drawn last, on top.
         left, top, right, bottom = corners[row].tolist()
         hue = int(boxes.classes[row]) * _HUE_STEP % 1

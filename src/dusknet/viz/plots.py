@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dusknet.formats.files import write_atomically
+from dusknet.formats.writing import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

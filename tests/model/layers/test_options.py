@@ -28,7 +28,7 @@ def test_cost_drops_deltas_below_its_threshold(tmp_path):
 def test_a_tree_trains_the_sibling_groups_on_the_true_path(tmp_path):
     (tmp_path / "a.tree").write_text("a -1\nb -1\nc 0\nd 0\ne 1\nf 1\n")
     net = build(tmp_path, "[net] inputs=6", "[softmax] tree=a.tree")
-    truth = net.layers[0].tree.conditional_truth(torch.eye(6)[3:4])
+    truth = net.layers[0].tree.to_conditional_truth(torch.eye(6)[3:4])
     assert truth.tolist() == [[1, 0, 0, 1, MASKED, MASKED]]
     assert delta(net, torch.zeros(1, 6, 1, 1), truth).tolist() == [[0.5, -0.5, -0.5, 0.5, 0, 0]]
 

@@ -14,10 +14,10 @@ CELLS = ["[rnn] output=2", "[gru] output=2", "[lstm] output=2", "[conv_lstm] out
 def test_a_stateful_layer_continues_from_the_last_call(tmp_path, cell):
     net, x = network_from(tmp_path, cfg_text(NET, cell)).eval(), torch.rand(8, 4, 3, 3)
     (whole,) = net(x)
-    net.set_time_steps(2, remembering=True)
+    net.set_time_steps(2, stateful=True)
     torch.testing.assert_close(torch.cat([net(half)[0] for half in x.chunk(2)]), whole)
 
-    net.layers[0].forget(torch.tensor([True, False]))
+    net.layers[0].reset_state(torch.tensor([True, False]))
     (again,) = net(x[:4])
     assert torch.allclose(again[::2], whole[:4:2]) and not torch.allclose(again[1], whole[1])
 
@@ -32,7 +32,7 @@ def test_each_group_of_a_grouped_cell_reads_its_own_weights(tmp_path):
     whole, x = network_from(tmp_path, cfg_text(NET, cell(4, 2))), torch.rand(4, 4, 3, 3)
     half = network_from(tmp_path, cfg_text(f"{NET} channels=2", cell(2, 1)))
     layout = WeightsLayout()
-    for ours, both in zip(*(n.layers[0].stored(layout) for n in (half, whole)), strict=True):
+    for ours, both in zip(*(n.layers[0].list_stored(layout) for n in (half, whole)), strict=True):
         ours.data.copy_(both.reshape(2, -1)[1].view(ours.shape))
     torch.testing.assert_close(half(x[:, 2:])[0], whole(x)[0][:, 2:])
 

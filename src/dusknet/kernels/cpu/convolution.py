@@ -62,7 +62,7 @@ def convolve(
     tables = map(_copy_aligned, (table_rows * table.shape[1], table, scale, bias))
     constants = [_copy_aligned(offsets), layouts[key], *tables]
 
-    height, width = conv.output_size(*x.shape[2:])
+    height, width = conv.infer_output_size(*x.shape[2:])
     buffers = windows, Buffer.of(residual), Buffer.of(out), Buffer.of(bits)
     job = Job._make(
         (
@@ -90,7 +90,7 @@ def _choose_kernel(conv: ConvSpec, job: Job) -> ModuleType:
 def _count_pixels_per_vector(conv: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
     """Count the adjacent pixels that run as one pixel with more filters, to fill a vector."""
     lanes = LANES if conv.depthwise else HALF
-    _, width = conv.output_size(*x.shape[2:])
+    _, width = conv.infer_output_size(*x.shape[2:])
     pixels = lanes // conv.count
     if conv.binary or lanes % conv.count or width % pixels:
         return 1
@@ -120,7 +120,7 @@ def _suits_winograd(conv: ConvSpec, x: Tensor) -> bool:
 def _lay_out(conv: ConvSpec, pixels: int) -> Tensor:
     """Arrange the weights as [group][tap][filter], with a copy for each pixel of a vector."""
     if conv.binary:
-        weights: NDArray[Any] = conv.words()
+        weights: NDArray[Any] = conv.pack_weights()
     else:
         weights = np.zeros((pixels, conv.count, *_measure_window(conv, pixels)), np.float32)
         for pixel in range(pixels):

@@ -5,15 +5,17 @@ from torch import Tensor
 
 from dusknet.kernels.backend import Backend, DetectionKernels
 from dusknet.kernels.buffers import TensorSpec, allocate_buffer
-from dusknet.kernels.cuda import bits, convolution, decode, nms, preprocess, resample
-from dusknet.kernels.cuda.conv_direct import HALVES_TO_A_LOAD
+from dusknet.kernels.cuda import bits, convolution, postprocess, preprocess, resample
+from dusknet.kernels.cuda.conv_direct import IMAGE_CHANNELS
 from dusknet.kernels.cuda.structs import VEC8
 
 
 class CudaBackend(Backend):
     image_dtype = torch.float16
     channel_alignment = VEC8
-    detection = DetectionKernels(preprocess.ImageWriter, decode.decode_yolo, nms.BoxSelector)
+    detection = DetectionKernels(
+        preprocess.ImageWriter, postprocess.decode_yolo, postprocess.BoxSelector
+    )
 
     conv = staticmethod(convolution.convolve)
     resample = staticmethod(resample.resample)
@@ -25,7 +27,7 @@ class CudaBackend(Backend):
         return wanted._replace(halo=0, channel_multiple=VEC8)
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:
-        return allocate_buffer(shape, self.image_dtype, device, halo, HALVES_TO_A_LOAD)
+        return allocate_buffer(shape, self.image_dtype, device, halo, IMAGE_CHANNELS)
 
 
 BACKEND = CudaBackend()

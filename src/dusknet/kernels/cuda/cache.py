@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dusknet.errors import DusknetError
-from dusknet.formats.files import make_folder, write_atomically
+from dusknet.formats.writing import make_folder, write_atomically
 from dusknet.kernels.specs import ConvSpec
 
 _DIGEST_BYTES = 32

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch, include_halo
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.driver import Chip
+from dusknet.kernels.cuda.driver import GpuInfo
 from dusknet.kernels.cuda.epilogue import define_epilogue
 from dusknet.kernels.cuda.nvrtc import HOPPER
 from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, check_int32
 from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
-HALVES_TO_A_LOAD = 4  # An input image's pixels are padded to four fp16 channels, one 8-byte load.
+IMAGE_CHANNELS = 4  # An input image's pixels are padded to four fp16 channels, one 8-byte load.
 _MEDIUM_WORK, _LARGE_WORK = 8, 40  # Work is counted in tiles of 16 pixels by 32 filters per SM.
 _DEEP_WINDOW = 64  # From this many words per window, the main loop outlasts the epilogue.
 _WGMMA_WINDOWS = range(16, 145)  # wgmma gains nothing below 16 words, and spills above 144.
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
     def filters(self) -> int:
         return 32 * self.n_groups
 
-    def count_blocks(self, pixels: int, filters: int, gpu: Chip) -> int:
+    def count_blocks(self, pixels: int, filters: int, gpu: GpuInfo) -> int:
         """Return the grid size. The wgmma kernel is persistent, so its grid only fills the GPU."""
         blocks_m, blocks_n = -(-pixels // self.pixels), -(-filters // self.filters)
         resident_m = max(gpu.multiprocessors * self.blocks_per_sm // blocks_n, 1)
@@ -76,7 +76,7 @@ def convolve(
     """Bind a convolution that writes `out`, `out_bits` or both. `x` is packed bits or fp16."""
     output = out_bits if out is None else out
     assert output is not None
-    gpu, pixels = driver.chip(x.device), Pixels(output)
+    gpu, pixels = driver.get_gpu_info(x.device), Pixels(output)
     binary_product = "AND" if gpu.capability >= _FIRST_WITH_AND else "XOR"
     product = binary_product if conv.binary else "FP16"
     image, _, row, words = (stride * x.element_size() // 4 for stride in x.stride())
@@ -111,7 +111,7 @@ def convolve(
     return Launch(name, call, constants)
 
 
-def choose_tile(problem: Problem, gpu: Chip) -> Tile:
+def choose_tile(problem: Problem, gpu: GpuInfo) -> Tile:
     """Pick a tile shape. Small problems are latency-bound, so they get many warps and lookahead."""
     work = problem.pixels * problem.filters / (16 * 32 * gpu.multiprocessors)
     window = problem.size**2 * problem.pixel_words
@@ -134,7 +134,7 @@ def choose_tile(problem: Problem, gpu: Chip) -> Tile:
     return Tile(2, 2, load_words, blocks_per_sm=4)
 
 
-def _suits_wgmma(problem: Problem, window: int, gpu: Chip) -> bool:
+def _suits_wgmma(problem: Problem, window: int, gpu: GpuInfo) -> bool:
     shape_suits = problem.size > 1 and window in _WGMMA_WINDOWS and problem.filters % 128 == 0
     return shape_suits and problem.product == "AND" and gpu.capability == HOPPER
 
@@ -155,9 +155,9 @@ def _make_tables(
 def _permute_weights(conv: ConvSpec, tile: Tile) -> Ints:
     """Return the weights as 32-bit words, in the layout that the tile's kernel loads."""
     if conv.binary:
-        words = conv.words()
+        words = conv.pack_weights()
     else:
-        extra = -conv.weight.shape[-1] % HALVES_TO_A_LOAD
+        extra = -conv.weight.shape[-1] % IMAGE_CHANNELS
         fp16 = np.pad(conv.weight, [(0, 0)] * 3 + [(0, extra)]).astype(np.float16, order="C")
         words = fp16.reshape(conv.count, -1).view(np.int32)
     stage_words = 4 * tile.load_words

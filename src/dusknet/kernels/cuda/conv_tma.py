@@ -98,7 +98,7 @@ class _ConvArgs(Structure):
     )
 
 
-def shortlist_tiles(conv: ConvSpec, pixels: int, gpu: driver.Chip) -> list[Tile]:
+def shortlist_tiles(conv: ConvSpec, pixels: int, gpu: driver.GpuInfo) -> list[Tile]:
     """Return the tiles that a cost model ranks fastest, or none if TMA cannot run the layer."""
     offset = max(conv.size, conv.padding)
     if gpu.capability != HOPPER or max(conv.stride) > _TMA_MAX_STRIDE or offset > _TMA_MAX_OFFSET:
@@ -130,7 +130,7 @@ def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launc
         *(_TensorMap(*tensor_map), epilogue.args, weights.data_ptr()),
         *(Divisor(tiles_n), tiles_m * tiles_n, x.shape[1], conv.size, *conv.stride, conv.padding),
     )
-    blocks = min(args.tiles, driver.chip(x.device).multiprocessors * tile.blocks_per_sm)
+    blocks = min(args.tiles, driver.get_gpu_info(x.device).multiprocessors * tile.blocks_per_sm)
     config = x.device, blocks, tile.threads, args, tile.shared_bytes
     call = driver.bind("conv_tma.cu:convolve", define_macros(tile, epilogue), *config, pdl=True)
     name = f"CUDA wgmma, {tile.pixels}x{tile.filters} tiles"

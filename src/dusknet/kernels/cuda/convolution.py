@@ -1,16 +1,22 @@
-"""Choosing the kernel for a convolution: direct, depthwise, TMA or cuDNN."""
+"""Choosing a convolution's kernel, and autotuning among the TMA tile shapes and cuDNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from dusknet.devices import time_on_device
 from dusknet.kernels.buffers import Launch
-from dusknet.kernels.cuda import autotune, conv_direct, conv_tma, conv_vec8, driver
+from dusknet.kernels.cuda import conv_direct, conv_tma, conv_vec8, driver, nvrtc
+from dusknet.kernels.cuda.cache import load_or_compute
 from dusknet.kernels.cuda.epilogue import Epilogue
 from dusknet.kernels.cuda.structs import VEC8
 from dusknet.kernels.specs import ConvSpec
+from dusknet.log import info_once
+
+_RUNS = 3
+_choices: dict[str, str] = {}  # Kept in memory too, in case the disk cache is not writable.
 
 
 def convolve(
@@ -23,7 +29,7 @@ def convolve(
     if conv.depthwise:
         return conv_vec8.convolve_depthwise(conv, x, epilogue)
 
-    pixels, gpu = epilogue.args.pixels.count, driver.chip(x.device)
+    pixels, gpu = epilogue.args.pixels.count, driver.get_gpu_info(x.device)
     tiles = conv_tma.shortlist_tiles(conv, pixels, gpu) if x.element_size() == 2 else []
     candidates: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
         repr(tile): partial(conv_tma.convolve, tile) for tile in tiles
@@ -42,10 +48,32 @@ def convolve(
     # Batch sizes that round up to the same power of two use one autotuning result.
     layout = (len(x) - 1).bit_length(), x.shape[1:], x.stride()
     problem = layout, conv.count, str(conv), conv.padding, epilogue.definitions
-    fastest = autotune.choose_fastest(problem, list(candidates), bind_candidates, x.device)
+    fastest = choose_fastest(problem, list(candidates), bind_candidates, x.device)
     return candidates[fastest](conv, x, epilogue)
 
 
 def _allocate_like(x: Tensor) -> Tensor:
     memory = torch.empty(len(x) * x.stride(0), dtype=x.dtype, device=x.device)
     return memory.as_strided(x.shape, x.stride())
+
+
+def choose_fastest(
+    problem: object,
+    names: Sequence[str],
+    bind_candidates: Callable[[], Mapping[str, Launch]],
+    device: torch.device,
+) -> str:
+    """Return the fastest candidate's name. `repr(problem)` must hold all that affects speed."""
+    if len(names) == 1:
+        return names[0]
+
+    def time_candidates() -> bytes:
+        info_once("timing the GPU kernels on this network's layers, to keep the fastest")
+        launches = bind_candidates()
+        return min(launches, key=lambda x: time_on_device(launches[x].run, device, _RUNS)).encode()
+
+    machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.hash_sources()
+    key = repr((machine, problem, names))
+    if key not in _choices:
+        _choices[key] = load_or_compute(key, ".choice", time_candidates).decode()
+    return _choices[key]

@@ -16,14 +16,14 @@ from dusknet.kernels.cuda.nvrtc import HOPPER, Definitions, compile_cubin
 TENSOR_MAP_BYTES = 128
 
 
-class Chip(NamedTuple):
+class GpuInfo(NamedTuple):
     capability: int
     multiprocessors: int
 
 
-def chip(device: torch.device) -> Chip:
+def get_gpu_info(device: torch.device) -> GpuInfo:
     properties = torch.cuda.get_device_properties(device)
-    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return GpuInfo(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def bind(
@@ -51,7 +51,7 @@ def bind(
     config = driver.CUlaunchConfig()
     config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    if pdl and chip(device).capability >= HOPPER:
+    if pdl and get_gpu_info(device).capability >= HOPPER:
         attr = driver.CUlaunchAttribute()
         attr.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attr.value.programmaticStreamSerializationAllowed = 1
@@ -104,7 +104,7 @@ def _load(
     source: str, definitions: tuple[tuple[str, int | str], ...], device: torch.device
 ) -> tuple[Any, Any]:
     """Compile and load `source`, and return the device's CUDA context and the module."""
-    code = compile_cubin(source, dict(definitions), chip(device).capability)
+    code = compile_cubin(source, dict(definitions), get_gpu_info(device).capability)
     with torch.cuda.device(device):
         torch.cuda.current_stream().query()  # A thread gets a context on its first CUDA call.
         return _check(*driver.cuCtxGetCurrent()), _check(*driver.cuModuleLoadData(code))

@@ -52,7 +52,7 @@ class ImageWriter:
         self._load_args.source = Buffer.from_tensor(x)
         self._get_kernel("load_images", x.dtype)()
 
-    def fit(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
+    def resize(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
         """Resize contiguous (H, W, C) bytes to `size` (width, height), centred in image `index`."""
         args, buffer = self._resize_args, self._buffer
         args.bytes = image.data_ptr()

@@ -77,7 +77,7 @@ class BuildContext:
         self.budget.left -= math.prod(shape)
         if self.budget.left < 0:
             cause = f"its {math.prod(shape):,} weights pass a network's limit of {limits.WEIGHTS:,}"
-            raise self.section.error(f"[{self.section.name}] is too large: {cause}")
+            raise self.section.make_error(f"[{self.section.name}] is too large: {cause}")
         return nn.Parameter(torch.empty(shape).uniform_(low, high))
 
     def resolve(self, key: str, reference: int) -> int:
@@ -85,7 +85,7 @@ class BuildContext:
         index = reference + len(self.earlier) if reference < 0 else reference
         if not 0 <= index < len(self.earlier):
             cause = f"{key}={reference} is not an earlier layer; this is layer {len(self.earlier)}"
-            raise self.section.error(cause, key)
+            raise self.section.make_error(cause, key)
         return index
 
 
@@ -124,15 +124,15 @@ class Layer(nn.Module):
         """Raise if Darknet would train this layer in a way that is not implemented."""
         self.section.check_trainable()
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         """Return views of this layer's tensors, in the order and layout of a weights file."""
         return []
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         """Return the parameters that SGD's weight decay applies to."""
         return []
 
-    def operations(self, output: Shape) -> int:
+    def count_flops(self, output: Shape) -> int:
         """Count the floating-point operations for one image."""
         return 0
 
@@ -155,7 +155,7 @@ class LossLayer(Layer):
     def reshape_truth(self, x: Tensor, truth: Tensor) -> Tensor:
         if truth.numel() != x.numel():
             cause = f"gets {x[0].numel()} values an input, but the truth has {truth[0].numel()}"
-            raise self.section.error(f"[{self.section.name}] {cause}")
+            raise self.section.make_error(f"[{self.section.name}] {cause}")
         return truth.reshape(x.shape)
 
 
@@ -168,7 +168,7 @@ class StridedOptions:
     """If set, the layer runs with stride 1, and a blur filter then applies the stride."""
 
     @property
-    def own_stride(self) -> tuple[int, int]:
+    def window_stride(self) -> tuple[int, int]:
         return (1, 1) if self.antialiasing else self._strides
 
     def blur(self, y: Tensor) -> Tensor:

@@ -16,5 +16,9 @@ class BatchNorm(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x, self.bias, "linear")
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [self.bias, *self.norm.stored()] if layout.batchnorm_bias else self.norm.stored()
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
+        return (
+            [self.bias, *self.norm.list_stored()]
+            if layout.batchnorm_bias
+            else self.norm.list_stored()
+        )

@@ -19,7 +19,7 @@ class ClassTree(nn.Module):
 
     def __init__(self, section: Section, filename: str, classes: int) -> None:
         super().__init__()
-        parents = read_tree(section.file(filename), classes)
+        parents = read_tree(section.find_file(filename), classes)
         groups = list(accumulate(a != b for a, b in zip([-1, *parents], parents, strict=False)))
         depths: list[int] = []
         for parent in parents:
@@ -46,7 +46,7 @@ class ClassTree(nn.Module):
             absolute = conditional * torch.where(self.parent < 0, 1, absolute[..., self.parent])
         return absolute
 
-    def conditional_truth(self, truth: Tensor) -> Tensor:
+    def to_conditional_truth(self, truth: Tensor) -> Tensor:
         """Mark each true class's ancestors as true, and mask the sibling groups off that path."""
         implied, parent = truth, self.parent.clamp(min=0)
         for _ in range(self.levels):

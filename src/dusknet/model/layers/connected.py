@@ -25,6 +25,6 @@ class Connected(WeightedLayer):
         bias = None if bias is None else bias.to(x.dtype)
         return F.linear(x.flatten(1), weight.to(x.dtype), bias)[:, :, None, None]
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         weight = self.weight.T if layout.transposed else self.weight
         return [self.bias, weight, *self.list_norm_tensors()]

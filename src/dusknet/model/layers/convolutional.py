@@ -50,7 +50,7 @@ class Convolutional(WeightedLayer):
         channels = context.input.channels
         if channels % o.groups or o.filters % o.groups:
             cause = f"groups={o.groups} must divide both {channels} inputs and {o.filters} filters"
-            raise context.section.error(cause, "groups")
+            raise context.section.make_error(cause, "groups")
         super().__init__(context, o, (o.filters, channels // o.groups, o.size, o.size))
         self.options = o
         self.binary_weights = o.binary or o.xnor
@@ -65,9 +65,9 @@ class Convolutional(WeightedLayer):
         o = self.options
         dilation = o.dilation if o.size > 1 else 1
         padding = dilation * (o.size // 2 if o.pad else o.padding)
-        return convolve(x, weight, bias, Geometry(o.own_stride, padding, dilation, o.groups))
+        return convolve(x, weight, bias, Geometry(o.window_stride, padding, dilation, o.groups))
 
-    def effective_weight(self) -> Tensor:
+    def get_effective_weight(self) -> Tensor:
         return binarize_weights(self.weight) if self.binary_weights else self.weight
 
     def check_trainable(self, subdivisions: int) -> None:
@@ -77,9 +77,9 @@ class Convolutional(WeightedLayer):
                 "cbn=1 pools batch statistics over subdivisions, which is not supported in "
                 "training; write batch_normalize=1 in its place, which reads the same weights"
             )
-            raise self.section.error(cause, "cbn")
+            raise self.section.make_error(cause, "cbn")
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         if self.options.share_index is not None:
             return []
         weight = self.weight.permute(1, 2, 3, 0) if self.options.flipped else self.weight
@@ -98,5 +98,5 @@ class Convolutional(WeightedLayer):
             and (owner.norm is None) == (self.norm is None)
         ):
             cause = "share_index must name a convolution with the same filters, size and batch norm"
-            raise self.section.error(cause, "share_index")
+            raise self.section.make_error(cause, "share_index")
         self.weight, self.bias, self.norm = owner.weight, owner.bias, owner.norm

@@ -35,7 +35,7 @@ class Crop(Layer):
         o, (height, width) = self.options, x.shape[2:]
         if height < o.crop_height or width < o.crop_width:
             cause = f"cannot crop {o.crop_width} x {o.crop_height} from {width} x {height}"
-            raise self.section.error(cause, "crop_width")
+            raise self.section.make_error(cause, "crop_width")
         if self.training:
             y = self._crop_randomly(self._jitter_colour(to_full_precision(x))).to(x.dtype)
             y = y.contiguous(memory_format=torch.channels_last)

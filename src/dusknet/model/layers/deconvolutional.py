@@ -32,8 +32,8 @@ class Deconvolutional(WeightedLayer):
         bias = None if bias is None else bias.to(x.dtype)
         return F.conv_transpose2d(x, weight, bias, o.stride, o.size // 2 if o.pad else o.padding)
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.bias, *self.list_norm_tensors(), self.weight.transpose(0, 1)]
 
-    def operations(self, output: Shape) -> int:
-        return super().operations(self._input)
+    def count_flops(self, output: Shape) -> int:
+        return super().count_flops(self._input)

@@ -29,20 +29,22 @@ class Detection(Head):
         super().__init__(context)
         o = self.options = context.section.read(DetectionOptions)
         if o.coords != 4:
-            raise context.section.error("only coords=4 is supported", "coords")
+            raise context.section.make_error("only coords=4 is supported", "coords")
         if o.forced and o.num < 2:
-            raise context.section.error("forced=1 needs num=2", "forced")
+            raise context.section.make_error("forced=1 needs num=2", "forced")
         if (needed := o.side**2 * (o.classes + 5 * o.num)) != math.prod(context.input):
             rule = f"side={o.side} squared x (classes={o.classes} + 5 x num={o.num})"
-            raise context.section.error(f"needs {needed} inputs, {rule}, but gets {context.input}")
+            raise context.section.make_error(
+                f"needs {needed} inputs, {rule}, but gets {context.input}"
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         cells = self._split_cells(to_full_precision(x))
         if self.options.softmax:
             cells = cells._replace(classes=cells.classes.softmax(-1))
-        return cells.flattened()
+        return cells.flatten()
 
-    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+    def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         o, cells = self.options, self._split_cells(output)
         cell = torch.arange(o.side**2, device=output.device)[:, None]
         corner = torch.stack([cell % o.side, cell // o.side], -1)
@@ -52,7 +54,7 @@ class Detection(Head):
         return Predictions(boxes.flatten(1, 2), cells.objectness.flatten(1), probabilities)
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
-        delta = detection_delta(self._split_cells(self.forward(x)), truth, self.options).flattened()
+        delta = detection_delta(self._split_cells(self.forward(x)), truth, self.options).flatten()
         return delta.view(x.shape), delta.square().sum()
 
     def _split_cells(self, x: Tensor) -> Cells:

@@ -24,7 +24,7 @@ class Dropout(Layer):
         options = context.section.read(DropoutOptions, probability=context.dialect.dropout)
         self.probability = options.probability
         if self.probability >= 1:
-            raise context.section.error("probability must be below 1", "probability")
+            raise context.section.make_error("probability must be below 1", "probability")
 
     def forward(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.probability, self.training)

@@ -20,4 +20,4 @@ class Contrastive(Empty):
 
     def check_trainable(self, subdivisions: int) -> None:
         cause = "[contrastive] is not supported in training; delete the section to train without it"
-        raise self.section.error(cause)
+        raise self.section.make_error(cause)

@@ -9,7 +9,7 @@ from dusknet.formats.options import UnsupportedInTraining
 from dusknet.model.layers.base import BuildContext, LossContext
 from dusknet.model.layers.head import Predictions
 from dusknet.model.layers.yolo import Yolo
-from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, part_deviations
+from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, split_deviations
 
 # Darknet reads these options only in [yolo], so they have no effect on its [Gaussian_yolo].
 _NOT_SUPPORTED = "new_coords", "focal_loss"
@@ -44,9 +44,9 @@ class GaussianYolo(Yolo):
         entries = x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
         return gaussian_outputs(entries, self.rules.scale_x_y).movedim(-1, 2).flatten(1, 2)
 
-    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+    def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._make_grid(output, input_size)
-        positions, deviations = part_deviations(grid.to_slots(output))
+        positions, deviations = split_deviations(grid.to_positions(output))
         certainty = 1 - deviations.mean(-1, keepdim=True)
         probabilities = positions[..., 5:] * certainty
         return Predictions(grid.decode(positions), positions[..., 4], probabilities)

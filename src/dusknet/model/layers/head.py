@@ -46,7 +46,7 @@ class Head(LossLayer):
     options: HeadOptions
     box_entries: ClassVar[int] = 4
 
-    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+    def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         """Decode this layer's output, for a network input of that height and width."""
         raise NotImplementedError
 
@@ -62,8 +62,8 @@ class Head(LossLayer):
                 f"filters={context.input.channels} must be {needed} for the "
                 f"[{self.section.name}] on line {self.section.line}: {rule}"
             )
-            raise previous.section.error(cause, "filters")
-        raise self.section.error(f"needs {needed} channels, {rule}, but gets {context.input}")
+            raise previous.section.make_error(cause, "filters")
+        raise self.section.make_error(f"needs {needed} channels, {rule}, but gets {context.input}")
 
     def check_truth(self, truth: Tensor) -> None:
         if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:
@@ -79,15 +79,15 @@ class Head(LossLayer):
         if len(values) != 2 * num:
             cause = f"num={num} needs {2 * num} numbers in anchors, but there are {len(values)}"
             if len(values) < 2 * num:
-                raise self.section.error(cause, "anchors")
+                raise self.section.make_error(cause, "anchors")
             self.section.warn(f"{cause}; training assigns boxes to the first {num}", "anchors")
         return list(zip(values[::2], values[1::2], strict=False))
 
-    def own_anchors(self) -> list[tuple[float, float]]:
+    def list_own_anchors(self) -> list[tuple[float, float]]:
         """List the anchors from which this head predicts boxes."""
         return []
 
-    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+    def get_anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
         """Return the image's width and height in the units of the cfg's anchors."""
         return input_size[::-1]
 

@@ -28,10 +28,10 @@ class Implicit(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return _expand_to_batch(x, self.weight)
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.weight]
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         return [self.weight]
 
 

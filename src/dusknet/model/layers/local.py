@@ -39,11 +39,11 @@ class Local(Layer):
         y = torch.bmm(self.weight.to(x.dtype), windows.permute(2, 1, 0)).permute(2, 1, 0)
         return activate((y + self.bias.to(x.dtype)).unflatten(2, self._sides), o.activation)
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         return [self.bias, self.weight]
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         return [self.weight]
 
-    def operations(self, output: Shape) -> int:
+    def count_flops(self, output: Shape) -> int:
         return 2 * self.weight.numel()

@@ -27,7 +27,9 @@ class LocalAvgPool(Layer):
         self.stride = o.stride_y or o.stride, o.stride_x or o.stride
         self.padding = self.size - 1 if o.padding is None else o.padding
         if self.padding > 2 * (self.size - 1):
-            raise context.section.error("padding leaves a window with no pixel in it", "padding")
+            raise context.section.make_error(
+                "padding leaves a window with no pixel in it", "padding"
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         return self._pool(x) / self._pool(torch.ones_like(x[:, :1]))  # The mean excludes padding.

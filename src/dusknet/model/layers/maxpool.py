@@ -29,16 +29,16 @@ class MaxPool(Layer):
         self.padding = self.size - 1 if o.padding is None else o.padding
         if o.maxpool_depth and context.input.channels % o.out_channels:
             cause = f"out_channels must divide the {context.input.channels} input channels"
-            raise context.section.error(cause, "out_channels")
+            raise context.section.make_error(cause, "out_channels")
         if o.maxpool_depth and o.antialiasing:
             cause = "antialiasing is not supported together with maxpool_depth"
-            raise context.section.error(cause, "antialiasing")
+            raise context.section.make_error(cause, "antialiasing")
 
     def forward(self, x: Tensor) -> Tensor:
         o = self.options
         if o.maxpool_depth:
             return x.unflatten(1, (x.shape[1] // o.out_channels, o.out_channels)).max(1).values
-        return o.blur(max_pool(x, self.size, o.own_stride, self.padding))
+        return o.blur(max_pool(x, self.size, o.window_stride, self.padding))
 
     def extra_repr(self) -> str:
         return f"{self.size}x{self.size}/{self.options.stride}"

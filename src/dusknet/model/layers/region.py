@@ -36,7 +36,7 @@ class Region(Head):
         super().__init__(context)
         o = self.options = context.section.read(RegionOptions)
         if o.coords != 4:
-            raise context.section.error("only coords=4 is supported", "coords")
+            raise context.section.make_error("only coords=4 is supported", "coords")
         if o.classfix == -1:  # In Darknet, -1 also drops detections whose objectness is below 0.5.
             context.section.refuse("classfix", Refused.ON_LOADING)
         if o.tree:
@@ -48,11 +48,11 @@ class Region(Head):
 
     def forward(self, x: Tensor) -> Tensor:
         grid = self._make_grid(x)
-        return grid.from_slots(self._activate(grid.to_slots(x)))
+        return grid.from_positions(self._activate(grid.to_positions(x)))
 
-    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+    def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._make_grid(output)
-        positions = grid.to_slots(output)
+        positions = grid.to_positions(output)
         probabilities = positions[..., 5:]
         if self.tree is not None:
             chosen = self.tree.pick_most_specific(probabilities)
@@ -61,14 +61,14 @@ class Region(Head):
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         grid = self._make_grid(x)
-        outputs = self._activate(grid.to_slots(x))
+        outputs = self._activate(grid.to_positions(x))
         delta = region_delta(outputs, truth, grid, context.seen, self.options)
-        return grid.from_slots(delta), delta.square().sum()
+        return grid.from_positions(delta), delta.square().sum()
 
-    def own_anchors(self) -> list[tuple[float, float]]:
+    def list_own_anchors(self) -> list[tuple[float, float]]:
         return self.anchors.tolist()
 
-    def anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
+    def get_anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
         return output.width, output.height
 
     def _make_grid(self, x: Tensor) -> Grid:

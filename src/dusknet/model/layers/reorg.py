@@ -33,7 +33,7 @@ class Reorg(Layer):
         s = self.options.stride
         _, c, h, w = x.shape
         if c % (s * s) or (not self.options.reverse and (h % s or w % s)):
-            raise self.section.error(f"stride={s} does not divide {w} x {h} x {c}", "stride")
+            raise self.section.make_error(f"stride={s} does not divide {w} x {h} x {c}", "stride")
         if self.options.reverse:
             blocks = x.reshape(-1, s, s, c // s**2, h, w).permute(0, 3, 4, 1, 5, 2)
             return blocks.reshape(-1, c // s**2, h * s, w * s)

@@ -23,7 +23,7 @@ class Reorg3d(Layer):
         s, reverse = self.options.stride, self.options.reverse
         _, c, h, w = x.shape
         if c % s**2 if reverse else h % s or w % s:
-            raise self.section.error(f"stride={s} does not divide {w} x {h} x {c}", "stride")
+            raise self.section.make_error(f"stride={s} does not divide {w} x {h} x {c}", "stride")
         if reverse:
             blocks = x.reshape(-1, s, s, c // s**2, h, w).permute(0, 3, 4, 1, 5, 2)
             return blocks.reshape(-1, c // s**2, h * s, w * s)

@@ -27,13 +27,13 @@ class Route(Layer):
         channels = [context.shapes[source].channels for source in self.sources]
         if o.group_id >= o.groups or any(count % o.groups for count in channels):
             cause = f"groups={o.groups} must divide the channels and be above group_id"
-            raise context.section.error(cause, "groups")
+            raise context.section.make_error(cause, "groups")
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if any(x.shape[2:] != inputs[0].shape[2:] for x in inputs):
             sizes = " and ".join(str(Shape(*x.shape[1:])) for x in inputs)
-            cause = f"cannot join {sizes}; are the input's width and height multiples of 32?"
-            raise self.section.error(cause, "layers")
+            cause = f"cannot concatenate {sizes}; are the width and height multiples of 32?"
+            raise self.section.make_error(cause, "layers")
         parts = [self._take_group(x) for x in inputs]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 

@@ -22,7 +22,7 @@ class Sam(Layer):
         self.sources += (source,)
         if context.shapes[source] != context.input:
             cause = f"cannot multiply {context.input} by layer {source}'s {context.shapes[source]}"
-            raise context.section.error(cause, "from")
+            raise context.section.make_error(cause, "from")
 
     def forward(self, attention: Tensor, x: Tensor) -> Tensor:
         return activate(x * attention, self.options.activation)

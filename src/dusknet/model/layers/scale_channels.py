@@ -26,7 +26,7 @@ class ScaleChannels(Layer):
         needed = Shape(1, height, width) if self.options.scale_wh else Shape(channels, 1, 1)
         if context.input != needed:
             cause = f"scaling layer {source} takes {needed} scales, but they are {context.input}"
-            raise context.section.error(cause, "from")
+            raise context.section.make_error(cause, "from")
 
     def forward(self, scales: Tensor, x: Tensor) -> Tensor:
         return activate(x * scales, self.options.activation)

@@ -47,10 +47,10 @@ class Shortcut(Layer):
             x = _add(x, other, o.alpha, o.beta)
         return activate(x, o.activation)
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return self.decayed()
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
+        return self.list_decayed()
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         return [] if self.weight is None else [self.weight]
 
     def extra_repr(self) -> str:

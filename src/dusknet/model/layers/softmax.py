@@ -27,7 +27,7 @@ class Softmax(LossLayer):
         o = self.options = context.section.read(SoftmaxOptions)
         inputs = math.prod(context.input)
         if inputs % o.groups:
-            raise context.section.error(f"groups must divide the {inputs} inputs", "groups")
+            raise context.section.make_error(f"groups must divide the {inputs} inputs", "groups")
         self.tree = ClassTree(context.section, o.tree, inputs) if o.tree else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Upsample(Layer):
         super().__init__(context)
         self.options = context.section.read(UpsampleOptions)
         if self.options.stride == 0:
-            raise context.section.error("stride must not be 0", "stride")
+            raise context.section.make_error("stride must not be 0", "stride")
 
     def forward(self, x: Tensor) -> Tensor:
         stride, scale = self.options.stride, self.options.scale

@@ -41,7 +41,7 @@ class Normalization(nn.Module):
             return writer(x, self.scale, bias, running, activation)
         return batch_norm(x, self.scale, bias, running, activation, self.training)
 
-    def stored(self) -> list[Tensor]:
+    def list_stored(self) -> list[Tensor]:
         return [self.scale, self.mean, self.variance]
 
 
@@ -65,20 +65,20 @@ class WeightedLayer(Layer):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def effective_weight(self) -> Tensor:
+    def get_effective_weight(self) -> Tensor:
         return self.weight
 
     def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
-        weight = self.effective_weight()
+        weight = self.get_effective_weight()
         if self.norm is None:
             return activate(self.linear(x, weight, self.bias), self.activation)
         return self.norm(self.linear(x, weight, None), self.bias, self.activation, writer=writer)
 
     def list_norm_tensors(self) -> list[Tensor]:
-        return self.norm.stored() if self.norm else []
+        return self.norm.list_stored() if self.norm else []
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         return [self.weight]
 
-    def operations(self, output: Shape) -> int:
+    def count_flops(self, output: Shape) -> int:
         return 2 * self.weight.numel() * output.height * output.width

@@ -63,7 +63,7 @@ class Yolo(Head):
         anchors = self.read_anchors()
         if max(mask) >= len(anchors):
             cause = f"mask must pick anchors from 0 to {len(anchors) - 1}"
-            raise context.section.error(cause, "mask")
+            raise context.section.make_error(cause, "mask")
         self.register_buffer("anchors", torch.tensor(anchors), persistent=False)
         self.register_buffer("mask", torch.tensor(mask), persistent=False)
         self.register_buffer("class_weights", self._weigh_classes(), persistent=False)
@@ -91,9 +91,9 @@ class Yolo(Head):
     def forward(self, x: Tensor) -> Tensor:
         return activate_head(x, self.sigmoid_mask, self.gain, self.offset)
 
-    def predictions(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
+    def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._make_grid(output, input_size)
-        positions = grid.to_slots(output)
+        positions = grid.to_positions(output)
         boxes = grid.decode(positions, self.options.new_coords)
         return Predictions(boxes, positions[..., 4], positions[..., 5:])
 
@@ -103,7 +103,7 @@ class Yolo(Head):
         factor = self.options.delta_normalizer
         return delta if factor == 1 else delta * factor, self._compute_cost(sums)
 
-    def own_anchors(self) -> list[tuple[float, float]]:
+    def list_own_anchors(self) -> list[tuple[float, float]]:
         return self.anchors[self.mask].tolist()
 
     def _make_grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
@@ -132,6 +132,6 @@ class Yolo(Head):
         counters = torch.tensor(o.counters_per_class or [1] * o.classes).clamp(min=1)
         if len(counters) != o.classes:
             cause = f"counters_per_class has {len(counters)} numbers, but classes={o.classes}"
-            raise self.section.error(cause, "counters_per_class")
+            raise self.section.make_error(cause, "counters_per_class")
         weights = counters.max() / counters
         return weights.clamp(max=o.max_delta) if o.counters_per_class else weights

@@ -41,7 +41,7 @@ class Cells(NamedTuple):
         shapes = (cells, parts[0].shape[1] // cells), (cells, boxes), (cells, boxes, 4)
         return cls(*(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)))
 
-    def flattened(self) -> Tensor:
+    def flatten(self) -> Tensor:
         return torch.cat([part.flatten(1) for part in self], 1)
 
 

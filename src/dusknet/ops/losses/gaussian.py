@@ -15,13 +15,13 @@ _WIDENING = 0.3  # Darknet adds this constant to the standard deviation that div
 _MIN_DENSITY = 1e-9
 
 
-def part_deviations(entries: Tensor) -> tuple[Tensor, Tensor]:
+def split_deviations(entries: Tensor) -> tuple[Tensor, Tensor]:
     """Split entries into those that [yolo] has and the standard deviations of x, y, w and h."""
     return torch.cat([entries[..., :8:2], entries[..., 8:]], -1), entries[..., 1:8:2]
 
 
 def gaussian_outputs(logits: Tensor, scale_x_y: float) -> Tensor:
-    outputs, deviations = part_deviations(logits)
+    outputs, deviations = split_deviations(logits)
     outputs = yolo_outputs(outputs, scale_x_y, new_coords=False)
     box = _interleave(outputs[..., :4], deviations.to(outputs.dtype).sigmoid())
     return torch.cat([box, outputs[..., 4:]], -1)
@@ -36,8 +36,8 @@ def gaussian_delta(
     rules: YoloRules,
     deviation_weight: float,
 ) -> Tensor:
-    entries = gaussian_outputs(grid.to_slots(logits), rules.scale_x_y)
-    outputs, deviations = part_deviations(entries)
+    entries = gaussian_outputs(grid.to_positions(logits), rules.scale_x_y)
+    outputs, deviations = split_deviations(entries)
     boxes = grid.decode(outputs)
 
     def box_delta(assigned: Assignments) -> Tensor:
@@ -62,7 +62,7 @@ def gaussian_delta(
     box, rest, _ = compute_deltas(
         outputs, boxes, truth, matches, grid, class_weights, rules, box_delta
     )
-    return grid.from_slots(torch.cat([box, rest], -1))
+    return grid.from_positions(torch.cat([box, rest], -1))
 
 
 def _interleave(means: Tensor, deviations: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ def yolo_delta(
             return fused(logits, truth, matches, grid.anchors, class_weights, **options)
         warn_once("a [yolo] layer with truth_thresh below 1 computes its loss in PyTorch")
 
-    outputs = yolo_outputs(grid.to_slots(logits), rules.scale_x_y, rules.new_coords)
+    outputs = yolo_outputs(grid.to_positions(logits), rules.scale_x_y, rules.new_coords)
     boxes = grid.decode(outputs, rules.new_coords)
     box_delta = partial(_box_deltas, outputs, boxes, grid, class_weights, rules)
     box, rest, assigned = compute_deltas(
@@ -86,7 +86,7 @@ def yolo_delta(
     overlap = measure(pick(boxes, assigned.position), assigned.truth)
     iou_error = torch.where(assigned.valid, 1 - overlap, 0)
     sums = box.square().sum(), rest.square().sum(), iou_error.sum(), assigned.valid.float().sum()
-    return grid.from_slots(torch.cat([box, rest], -1)), torch.stack(sums)
+    return grid.from_positions(torch.cat([box, rest], -1)), torch.stack(sums)
 
 
 def compute_deltas(

@@ -30,11 +30,11 @@ class Finding(NamedTuple):
 class Findings(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[Finding, None] = {}  # The dict serves as an ordered set.
+        self.items: dict[Finding, None] = {}  # The dict serves as an ordered set.
 
     def emit(self, record: logging.LogRecord) -> None:
         level = logging.INFO if getattr(record, "summary", False) else record.levelno
-        self.found[Finding(level, record.getMessage())] = None
+        self.items[Finding(level, record.getMessage())] = None
 
     @contextmanager
     def collect(self) -> Iterator[None]:

@@ -26,17 +26,19 @@ def check_network(cfg: str, weights: str | None = None) -> dict[str, Any]:
             if weights:
                 net.load_weights(weights, partial=True)
         check_iterations(net, weights)
-    return {"findings": list(findings.found), "facts": facts}
+    return {"findings": list(findings.items), "facts": facts}
 
 
 def _get_facts(net: Network) -> NetworkFacts:
     size = net.settings.height, net.settings.width
     anchors = set()
     for index, head in net.heads.items():
-        x_units, y_units = head.anchor_units(net.shapes[index], size)
-        anchors |= {(width / x_units, height / y_units) for width, height in head.own_anchors()}
+        x_units, y_units = head.get_anchor_units(net.shapes[index], size)
+        anchors |= {
+            (width / x_units, height / y_units) for width, height in head.list_own_anchors()
+        }
     classes = get_head_options(net).classes if net.heads else count_classes(net)
-    unused_anchors = sorted(net.idle_anchors())
+    unused_anchors = sorted(net.find_unused_anchors())
     return NetworkFacts(bool(net.heads), classes, size[::-1], sorted(anchors), unused_anchors)
 
 

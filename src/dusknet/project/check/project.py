@@ -22,7 +22,7 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import parse_image_size, read_image
 from dusknet.formats.labels import Truth
 from dusknet.formats.lists import read_names
-from dusknet.formats.text import read_lines
+from dusknet.formats.reading import read_lines
 from dusknet.log import WarningCounter, log
 from dusknet.metrics.anchors import match_anchors
 from dusknet.project.check.findings import Finding, Findings, NetworkFacts
@@ -48,9 +48,9 @@ class BoxSizes:
     sides: NDArray[np.float64]
     """The 5th, 50th and 95th percentile of the width and height, in the network's pixels."""
     anchors: NDArray[np.float64]
-    best_for: NDArray[np.int64]
+    box_counts: NDArray[np.int64]
     """For each anchor, the number of boxes that have their highest IoU with it."""
-    mean_fit: float
+    mean_iou: float
 
 
 class ProjectCheck:
@@ -63,7 +63,7 @@ class ProjectCheck:
         with findings.collect():
             self._check_data(DataFile(data), cfg, decode)
 
-    def sample_sheet(self) -> Image.Image | None:
+    def draw_samples(self) -> Image.Image | None:
         if not self.splits:
             return None
         split, pictures = next(iter(self.splits.values())), []
@@ -89,7 +89,7 @@ class ProjectCheck:
                 log.error(add_location(f"could not be checked: {last_line}", cfg))
             return NetworkFacts()
         answer = json.loads(result.stdout)
-        self.findings.found |= dict.fromkeys(Finding(*each) for each in answer["findings"])
+        self.findings.items |= dict.fromkeys(Finding(*each) for each in answer["findings"])
         return NetworkFacts(*answer["facts"])
 
     def _check_data(self, data: DataFile, cfg: str, decode: bool) -> None:
@@ -98,11 +98,11 @@ class ProjectCheck:
         if data.options.classes not in (None, classes):
             data.section.warn(f"{cfg} has {classes} classes", "classes")
         with self.findings.collect():
-            path = data.file("names") if detects else data.file("labels", "names")
+            path = data.find_file("names") if detects else data.find_file("labels", "names")
             self.names = read_names(path, classes or len(read_lines(path)))
         for key in "train", "valid":
             with self.findings.collect():
-                listing = data.file(key) if key == "train" else data.validation_list()
+                listing = data.find_file(key) if key == "train" else data.find_valid_list()
                 self._read_split(key, listing, classes, detects)
         with WarningCounter() as warnings:
             hashes = [_check_images(each.images, decode, warnings) for each in self.splits.values()]
@@ -111,7 +111,7 @@ class ProjectCheck:
         most = max((int(each.classes.max(initial=0)) for each in self.splits.values()), default=-1)
         self.names += map(str, range(len(self.names), classes or most + 1))
         if train := self.splits.get("train"):
-            self._check_training_set(train, data.file("train"))
+            self._check_training_set(train, data.find_file("train"))
 
     def _read_split(self, key: str, listing: Path, classes: int | None, detects: bool) -> None:
         if detects:

@@ -8,8 +8,8 @@ from pathlib import Path
 from time import monotonic
 
 from dusknet.errors import DusknetError
-from dusknet.formats.files import write_atomically
 from dusknet.formats.state import RunState
+from dusknet.formats.writing import write_atomically
 from dusknet.log import warn_once
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.history import IterationStats

@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic, time
 
 from dusknet.errors import DusknetError
-from dusknet.formats.files import append_lines
+from dusknet.formats.writing import append_lines
 from dusknet.log import warn_once
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.history import IterationStats

@@ -29,7 +29,7 @@ class _ProgressCallback(Callback):
     def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
         net, world_size = trainer.net, trainer.process_group.size
         self._job, self._batch, self._end = job, net.settings.batch, net.settings.max_batches
-        size = f"{len(net.layers)} layers, {net.operations() / 1e9:.3f} BFLOPs"
+        size = f"{len(net.layers)} layers, {net.count_flops() / 1e9:.3f} BFLOPs"
         device = describe_device(trainer.device, trainer.dtype)
         if world_size > 1:
             device += f", in {world_size} processes"

@@ -8,9 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from dusknet.errors import DusknetError
-from dusknet.formats.files import report_write_errors
-from dusknet.formats.overwrite import keep_copy
 from dusknet.formats.weights import read_weights
+from dusknet.formats.writing import keep_copy, report_write_errors
 from dusknet.log import log
 from dusknet.model.network import Network
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.files import get_draft_path
 from dusknet.formats.state import Arrays, RunState, StateFile, read_state
+from dusknet.formats.writing import get_draft_path
 from dusknet.log import log
 from dusknet.training.checkpoint.files import BEST, LAST, CheckpointFiles, digest_file
 from dusknet.training.checkpoint.snapshot import Snapshots

@@ -18,10 +18,10 @@ from PIL.Image import Image
 
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.files import Writer, make_folder, write_together
 from dusknet.formats.images import write_image
 from dusknet.formats.state import RunState, StateFile, write_state
 from dusknet.formats.weights import serialize_weights
+from dusknet.formats.writing import Writer, make_folder, write_together
 from dusknet.log import log, warn_once
 from dusknet.model.network import Network
 from dusknet.training.checkpoint import files
@@ -59,7 +59,9 @@ class CheckpointWriter:
 
     @classmethod
     def from_data_file(cls, net: Network, data: DataFile) -> Self:
-        return cls([net], data.folder("backup"), data.options.saveweights, data.options.savelast)
+        return cls(
+            [net], data.get_folder("backup"), data.options.saveweights, data.options.savelast
+        )
 
     @contextmanager
     def open(self, needed_bytes: int) -> Iterator[None]:
@@ -68,7 +70,9 @@ class CheckpointWriter:
         if (free := shutil.disk_usage(self._folder).free) < needed_bytes:
             cause = f"has {free:,} bytes free, and a checkpoint takes {needed_bytes:,}"
             raise DusknetError(cause, self._folder)
-        self._headers = [replace(net.snapshot(), values=np.empty(0, "f4")) for net in self._nets]
+        self._headers = [
+            replace(net.take_snapshot(), values=np.empty(0, "f4")) for net in self._nets
+        ]
         with ExitStack() as locks, self._thread:
             for net in self._nets:
                 self._lock(net.base_name, locks)

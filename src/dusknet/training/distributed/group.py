@@ -151,7 +151,7 @@ def _log_on_rank_zero() -> Iterator[None]:
     rank = dist.get_rank()
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return rank == 0 or getattr(record, "of_this_process", False)
+        return rank == 0 or getattr(record, "all_ranks", False)
 
     log.addFilter(is_shown)
     try:

@@ -114,7 +114,7 @@ class BufferSync:
         if not self._group.is_connected:
             return
         for state in self.hidden_states:
-            state.copy_(self._group.concatenate(state[self._group.shard.of(len(state))]))
+            state.copy_(self._group.concatenate(state[self._group.shard.get_slice(len(state))]))
         if self._statistics:
             means = self._group.mean(torch.cat(self._statistics))
             torch._foreach_copy_(self._statistics, means.split([*map(len, self._statistics)]))
@@ -123,13 +123,13 @@ class BufferSync:
 def _shard_hidden_states(trainer: "Trainer") -> list[Tensor]:
     """Return the hidden states of all streams, and give the layers views of this rank's rows."""
     net, s, shard = trainer.net, trainer.net.settings, trainer.process_group.shard
-    stateful = [layer for layer in net.recurrent if layer.remembers]
+    stateful = [layer for layer in net.recurrent if layer.stateful]
     if not stateful:
         return []
     with torch.no_grad():  # A forward pass makes the layers allocate their hidden states.
         shape = s.batch // s.subdivisions, s.channels, s.height, s.width
         net.eval()(torch.zeros(shape, dtype=trainer.dtype, device=trainer.device))
-    states = [state.zero_() for layer in stateful for state in layer.memory]
+    states = [state.zero_() for layer in stateful for state in layer.state]
     for layer in stateful:
-        layer.memory = tuple(state[shard.of(len(state))] for state in layer.memory)
+        layer.state = tuple(state[shard.get_slice(len(state))] for state in layer.state)
     return states

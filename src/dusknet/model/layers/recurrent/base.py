@@ -24,11 +24,11 @@ class Recurrent(Layer):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         self.steps = context.time_steps
-        self.remembers = False
+        self.stateful = False
         """Whether a call starts from the previous call's final state, instead of from zero."""
-        self.memory: State = ()
+        self.state: State = ()
 
-    def blank(self, projected: Tensor) -> Tensor:
+    def make_zero_state(self, projected: Tensor) -> Tensor:
         """Make one tensor of the initial state, given one step's output of `from_input`."""
         return torch.zeros_like(projected[:, : projected.shape[1] // self.gates])
 
@@ -42,40 +42,40 @@ class Recurrent(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return _unroll(x, self)
 
-    def forget(self, streams: Tensor) -> None:
+    def reset_state(self, streams: Tensor) -> None:
         """Zero the carried state of the streams that the boolean mask selects."""
-        for part in self.memory:
+        for part in self.state:
             part.masked_fill_(streams.view(-1, 1, 1, 1), 0)
 
     def list_parts(self) -> list[WeightedLayer]:
         return [part for part in self.children() if isinstance(part, WeightedLayer)]
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
-        return [tensor for part in self.list_parts() for tensor in part.stored(layout)]
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
+        return [tensor for part in self.list_parts() for tensor in part.list_stored(layout)]
 
-    def decayed(self) -> list[Tensor]:
+    def list_decayed(self) -> list[Tensor]:
         return [part.weight for part in self.list_parts()]
 
-    def operations(self, output: Shape) -> int:
-        return sum(part.operations(output) for part in self.list_parts())
+    def count_flops(self, output: Shape) -> int:
+        return sum(part.count_flops(output) for part in self.list_parts())
 
     def unroll(self, x: Tensor) -> Tensor:
         if len(x) % self.steps:
             cause = f"needs a multiple of time_steps={self.steps} inputs, but gets {len(x)}"
-            raise self.section.error(cause)
+            raise self.section.make_error(cause)
         inputs = x.chunk(self.steps if len(x) else 1)
         projected = run_steps(self.from_input, inputs).chunk(len(inputs))
-        state = (self.blank(projected[0]),) * self.states
-        carries_state = self.remembers and len(x) > 0
+        state = (self.make_zero_state(projected[0]),) * self.states
+        carries_state = self.stateful and len(x) > 0
         if carries_state:
-            self.memory = self.memory or tuple(part.clone() for part in state)
-            state = tuple(part.clone() for part in self.memory)
+            self.state = self.state or tuple(part.clone() for part in state)
+            state = tuple(part.clone() for part in self.state)
         hidden = []
         for one_step in projected:
             state = self.step(one_step, state)
             hidden.append(state[0])
         if carries_state:  # CUDA graphs need an in-place copy. NaN and infinity are reset to 0.
-            for kept, latest in zip(self.memory, state, strict=True):
+            for kept, latest in zip(self.state, state, strict=True):
                 kept.copy_(latest.detach().nan_to_num(0, 0, 0))
         return self.read_out(hidden)
 

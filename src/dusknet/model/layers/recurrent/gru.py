@@ -38,8 +38,8 @@ class Gru(Recurrent):
         candidate = self._activate(candidate + self.from_reset_state(reset * last))
         return (candidate.lerp(last, update),)
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         on_input = list_stored_gates(self.from_input, layout, range(3), 3)
         on_state = list_stored_gates(self.from_state, layout, range(2), 2)
-        on_state += self.from_reset_state.stored(layout)
+        on_state += self.from_reset_state.list_stored(layout)
         return on_state + on_input if layout.pjreddies_gates else on_input + on_state

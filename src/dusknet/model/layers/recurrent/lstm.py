@@ -54,7 +54,7 @@ class Lstm(Recurrent):
         cell = torch.addcmul(forget.sigmoid() * cell, input_.sigmoid(), candidate.tanh())
         return output.sigmoid() * cell.tanh(), cell
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         order = _PJREDDIES_ORDER if layout.pjreddies_gates else _GATES
         return [t for part in self.list_parts() for t in list_stored_gates(part, layout, order, 4)]
 
@@ -70,7 +70,7 @@ class ConvLstm(Recurrent):
         parts = context.section.read(ConvolutionalParts)
         on_state = context.with_input(Shape(o.output))
         if o.output % parts.groups:
-            raise context.section.error(f"groups must divide output={o.output}", "groups")
+            raise context.section.make_error(f"groups must divide output={o.output}", "groups")
         self._groups, self._limit = parts.groups, o.state_constrain
         if self._limit is None:
             self._limit = _CELL_LIMIT_PER_STEP * context.time_steps
@@ -93,7 +93,7 @@ class ConvLstm(Recurrent):
         hidden = output.sigmoid() * activate(cell, o.lstm_activation)
         return hidden, cell.clamp(-self._limit, self._limit) if self._limit else cell
 
-    def stored(self, layout: WeightsLayout) -> list[Tensor]:
+    def list_stored(self, layout: WeightsLayout) -> list[Tensor]:
         tensors = []
         for part in self.list_parts():
             gates = len(part.bias) // self.options.output

@@ -53,4 +53,4 @@ def list_stored_gates(
         axis = 1 if layout.transposed and tensor.dim() == 2 else 0
         return tensor.unflatten(axis, (groups, gates, -1)).select(axis + 1, gate)
 
-    return [take_gate(tensor, gate) for gate in order for tensor in part.stored(layout)]
+    return [take_gate(tensor, gate) for gate in order for tensor in part.list_stored(layout)]

@@ -1,36 +1,24 @@
-"""Reading and writing whole files. The operating system's errors become DusknetErrors."""
+"""Writing files atomically: a hidden draft is written first, and then renamed."""
 
+import filecmp
 import os
+import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from secrets import token_hex
+from time import sleep
 from typing import BinaryIO
 
-from dusknet.errors import DusknetError, StrPath
+from dusknet.errors import DusknetError, StrPath, describe_os_error
 from dusknet.formats.overwrite import (
-    copy_permissions,
-    open_draft,
-    publish,
-    record_input,
-    rename_draft,
+    check_replaceable,
 )
 
 Writer = Callable[[BinaryIO], object]
-
-
-def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None = None) -> bytes:
-    """Read a file or pipe. Unless `any_content`, refuse a web page or a Git LFS pointer."""
-    try:
-        data = _read_whole(path, max_bytes)
-    except (OSError, ValueError) as error:
-        raise DusknetError(f"cannot be read: {describe_os_error(error)}", path) from error
-    start = b"" if any_content else data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith((b"<!doctype html", b"<html")):
-        raise DusknetError("is an HTML web page; download the raw file instead", path)
-    if start.startswith(b"version https://git-lfs"):
-        raise DusknetError("is a Git LFS pointer; fetch the real file with `git lfs pull`", path)
-    return data
+_RETRY_SECONDS = 0.05, 0.2, 1, 4
 
 
 @contextmanager
@@ -66,7 +54,7 @@ def write_together(files: Mapping[Path, Writer]) -> None:
     try:
         for path, write in files.items():
             with report_write_errors(path), get_draft_path(path).open("wb") as file:
-                copy_permissions(path, get_draft_path(path))
+                _copy_permissions(path, get_draft_path(path))
                 write(file)
                 _flush_to_disk(file)
     except DusknetError:
@@ -76,7 +64,7 @@ def write_together(files: Mapping[Path, Writer]) -> None:
         raise
     for path in files:
         with report_write_errors(path):
-            rename_draft(get_draft_path(path), path)
+            _rename_draft(get_draft_path(path), path)
 
 
 def get_draft_path(path: Path) -> Path:
@@ -110,34 +98,37 @@ def make_folder(path: Path) -> None:
         raise DusknetError(cause, path) from error
 
 
-def find_path(written: str, beside: Path) -> Path:
-    """Resolve a path that is written in the file `beside`.
-
-    As in Darknet, the working directory comes first. Then the folder of `beside` is tried, and then
-    both again with backslashes as separators. A missing file is left for its reader to report.
-    """
-    forward = written.replace("\\", "/")
-    for spelling in written, forward:
-        for path in (Path(spelling), beside.parent / spelling):
-            if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
-                return path
-    return Path(forward)
-
-
-def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
-    """Read in fewer system calls than `Path.read_bytes`, since each one contends for the GIL."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+@contextmanager
+def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
+    """Create an empty hidden file beside `path`. On exit, remove it unless it has been renamed."""
+    draft = _resolve_links(path).with_name(f".{token_hex(8)}{suffix}")
     try:
-        size = record_input(descriptor).st_size
-        if max_bytes is not None and size > max_bytes:
-            raise ValueError(f"it has {size} bytes, and the limit for such a file is {max_bytes}")
-        data = os.read(descriptor, size)
-        if 0 < size == len(data):
-            return data
-        with open(descriptor, "rb", closefd=False) as rest:  # A pipe or a short read has more.
-            return data + rest.read()
+        draft.touch(exist_ok=False)
+        _copy_permissions(path, draft)
+        yield draft
     finally:
-        os.close(descriptor)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def publish(draft: Path, path: StrPath) -> None:
+    """Rename a finished draft to `path`, if `check_replaceable` allows it."""
+    check_replaceable(path, draft)
+    _rename_draft(draft, path)
+
+
+def keep_copy(path: Path, name: Path) -> Path:
+    """Copy `path` to `name`, or to a numbered form of `name` if a different file is there."""
+    for number in count(1):
+        copy = name if number == 1 else name.with_stem(f"{name.stem}.{number}")
+        if not copy.exists():
+            with open_draft(path) as draft:
+                shutil.copy2(path, draft)
+                shutil.move(draft, copy)  # `path` may be a link to another file system.
+            break
+        if filecmp.cmp(path, copy, shallow=False):
+            break
+    return copy
 
 
 def _flush_to_disk(file: BinaryIO) -> None:
@@ -145,6 +136,25 @@ def _flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def describe_os_error(error: Exception) -> str:
-    """Return the operating system's message without its error number and path."""
-    return str(getattr(error, "strerror", None) or error).lower()
+def _rename_draft(draft: Path, path: StrPath) -> None:
+    """Rename a draft to `path`. Retry on Windows, where a virus scanner may hold either open."""
+    for seconds in _RETRY_SECONDS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            draft.replace(_resolve_links(path))
+            return
+        sleep(seconds)
+    draft.replace(_resolve_links(path))
+
+
+def _copy_permissions(path: StrPath, draft: Path) -> None:
+    """Give an empty draft the owner and mode of `path`, so that private data stays private."""
+    with suppress(OSError):  # There may be no such file, or the file system has no permissions.
+        status = Path(path).stat()
+        draft.chmod(status.st_mode & 0o777 | 0o200)
+        if hasattr(os, "chown"):
+            os.chown(draft, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+
+
+def _resolve_links(path: StrPath) -> Path:
+    """Return a symbolic link's target, so that writing replaces the target and not the link."""
+    return Path(os.path.realpath(path))

@@ -1,8 +1,8 @@
-"""The launcher of the thresholding and NMS kernels in postprocess.cu."""
+"""The launchers of postprocess.cu: box decoding, thresholding and NMS."""
 
 import math
 from collections.abc import Callable
-from ctypes import Structure, c_float, c_uint, c_void_p
+from ctypes import Structure, c_float, c_int, c_uint, c_void_p
 
 import numpy as np
 import torch
@@ -10,13 +10,35 @@ from torch import Tensor
 
 from dusknet.formats.boxes import BoxArrays
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import Divisor, make_grid
+from dusknet.kernels.cuda.structs import Buffer, Divisor, Pixels, make_grid
 
 _CAPACITY = 1024  # NMS runs one thread per candidate, and a block has at most 1024 threads.
 _DEFINITIONS = {"CAPACITY": _CAPACITY}
 # _ROW and _LIST mirror the structs Candidate and CandidateList.
 _ROW = [("box", "f4", 4), ("score", "f4"), ("class", "u4"), ("index", "u4"), ("pad", "u4")]
 _LIST = np.dtype([("passed", "u4"), ("kept", "u4"), ("pad", "u4", 2), ("rows", _ROW, _CAPACITY)])
+
+
+class _DecodeArgs(Structure):
+    _fields_ = (
+        *(("head", Buffer), ("anchors", c_void_p), ("boxes", c_void_p), ("scores", c_void_p)),
+        *(("cells", Pixels), ("classes", Divisor), ("per_cell", Divisor), ("per_image", c_uint)),
+        *(("rows", c_float), ("columns", c_float), ("new_coords", c_int)),
+    )
+
+
+def decode_yolo(
+    head: Tensor, anchors: Tensor, new_coords: bool, boxes: Tensor, scores: Tensor
+) -> None:
+    """Decode a head's fp32 output into its slices of the contiguous fp32 `boxes` and `scores`."""
+    classes = scores.shape[2]
+    args = _DecodeArgs(
+        *(Buffer.from_tensor(head), anchors.data_ptr(), boxes.data_ptr(), scores.data_ptr()),
+        *(Pixels(head), Divisor(classes), Divisor(len(anchors))),
+        *(scores.stride(0) // classes, *head.shape[2:], new_coords),
+    )
+    grid = make_grid(scores.numel())
+    driver.bind("postprocess.cu:decode", _DEFINITIONS, head.device, *grid, args)()
 
 
 class _NmsArgs(Structure):

@@ -1,12 +1,14 @@
-"""Reading the text of cfg, .data, names, list and label files."""
+"""Reading files: their bytes, and the text of cfg, .data, names, list and label files."""
 
 import json
 import math
+import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
-from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.files import read_bytes
+from dusknet.errors import DusknetError, StrPath, describe_os_error
+from dusknet.formats.overwrite import record_input
 
 _LINE_END = re.compile(r"\r*\n|\r")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
@@ -18,6 +20,34 @@ _COMMENT = re.compile(r"^[#;].*|\s[#;].*")
 class Line(NamedTuple):
     number: int
     text: str
+
+
+def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None = None) -> bytes:
+    """Read a file or pipe. Unless `any_content`, refuse a web page or a Git LFS pointer."""
+    try:
+        data = _read_whole(path, max_bytes)
+    except (OSError, ValueError) as error:
+        raise DusknetError(f"cannot be read: {describe_os_error(error)}", path) from error
+    start = b"" if any_content else data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"<!doctype html", b"<html")):
+        raise DusknetError("is an HTML web page; download the raw file instead", path)
+    if start.startswith(b"version https://git-lfs"):
+        raise DusknetError("is a Git LFS pointer; fetch the real file with `git lfs pull`", path)
+    return data
+
+
+def find_path(written: str, beside: Path) -> Path:
+    """Resolve a path that is written in the file `beside`.
+
+    As in Darknet, the working directory comes first. Then the folder of `beside` is tried, and then
+    both again with backslashes as separators. A missing file is left for its reader to report.
+    """
+    forward = written.replace("\\", "/")
+    for spelling in written, forward:
+        for path in (Path(spelling), beside.parent / spelling):
+            if os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
+                return path
+    return Path(forward)
 
 
 def read_text(path: StrPath, max_bytes: int | None = None) -> str:
@@ -83,6 +113,22 @@ def parse_number(text: str) -> float:
 
 def quote_excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
+    """Read in fewer system calls than `Path.read_bytes`, since each one contends for the GIL."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = record_input(descriptor).st_size
+        if max_bytes is not None and size > max_bytes:
+            raise ValueError(f"it has {size} bytes, and the limit for such a file is {max_bytes}")
+        data = os.read(descriptor, size)
+        if 0 < size == len(data):
+            return data
+        with open(descriptor, "rb", closefd=False) as rest:  # A pipe or a short read has more.
+            return data + rest.read()
+    finally:
+        os.close(descriptor)
 
 
 def _strip_comment(line: str) -> str:
