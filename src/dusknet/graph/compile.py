@@ -79,7 +79,7 @@ def trace_float_graph(net: Network, target: Target) -> Graph:
 
 
 def _prepare(net: Network, target: Target, outputs: Sequence[int], size: tuple[int, ...]) -> Graph:
-    # `shape_at` raises a clearer error than tracing would if a layer cannot take this size.
+    # `infer_shape` raises a clearer error than tracing would if a layer cannot take this size.
     net.infer_shape(max(outputs), Shape(net.settings.channels, *size))
     empty = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
     graph = trace(net, empty, outputs)

@@ -21,7 +21,6 @@ _MEDIUM_WORK, _LARGE_WORK = 8, 40  # Work is counted in tiles of 16 pixels by 32
 _DEEP_WINDOW = 64  # From this many words per window, the main loop outlasts the epilogue.
 _WGMMA_WINDOWS = range(16, 145)  # wgmma gains nothing below 16 words, and spills above 144.
 _FIRST_WITH_AND = 80  # Turing's 1-bit mma has only XOR, which later GPUs emulate slowly.
-_PRODUCT_NAMES = {"AND": "and", "XOR": "xor", "FP16": "halves"}  # `explain` prints these names.
 
 
 class Tile(NamedTuple):
@@ -107,7 +106,7 @@ def convolve(
     kernel = f"conv_direct_{instruction}.cu:convolve"
     grid = tile.count_blocks(pixels.count, conv.count, gpu), 32 * tile.warps
     call = driver.bind(kernel, definitions, x.device, *grid, args, shared_bytes)
-    name = f"CUDA {instruction} {_PRODUCT_NAMES[product]}, {tile.pixels}x{tile.filters} tiles"
+    name = f"CUDA {instruction} {product.lower()}, {tile.pixels}x{tile.filters} tiles"
     return Launch(name, call, constants)
 
 
