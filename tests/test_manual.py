@@ -13,6 +13,7 @@ from dusknet.formats.images import read_image
 from dusknet.formats.video import VideoWriter
 
 ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src/dusknet"
 SET_UP = "python3 -m venv"
 
 
@@ -44,6 +45,12 @@ def test_examples(project, run, page, monkeypatch):
 def test_ci_runs_the_readmes_test_command():
     *_, command = (code for _, code in blocks("README.md") if code.startswith(SET_UP))
     assert "pytest" in command and command in (ROOT / ".ci/run").read_text()
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert paths
+    assert [x for x in paths if not (ROOT / x).exists() and not (SOURCE / x).exists()] == []
 
 
 def test_the_cfg_reference_is_current():
