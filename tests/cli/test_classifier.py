@@ -89,6 +89,7 @@ def test_try_prints_statistics_then_outputs(model, run):
     lines = run(f"classifier try {model} {BLUE} 1").out.splitlines()
     assert [len(line.split()) for line in lines[:-2]] == [3] * 3 + [1] * (3 * 12 * 12)
     assert "layers 0 to 3" in run(f"classifier try {model} {BLUE} 4").err
+    assert "is a directory" in run(f"classifier try {model} . 1").err
 
 
 def test_video(model, run):

@@ -96,6 +96,11 @@ def test_nightmare_excites_its_layer(project, run, device):
     assert response("0.png").square().mean() < min(first.square().mean(), second.square().mean())
 
 
+def test_nightmare_refuses_a_folder(project, run):
+    result = run("nightmare net.cfg net.weights images 2")
+    assert result.code == 1 and "is a directory" in result.err
+
+
 def test_nightmare_reconstructs(project, run):
     Image.open(IMAGE).resize((64, 32)).save("a.png")
     run("nightmare net.cfg net.weights a.png 0 -reconstruct -rounds 8 -iters 5 -lambda 0.001")

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -16,8 +17,9 @@ from dusknet.cli.inputs import (
 )
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import Pixels
+from dusknet.formats.images import Pixels, read_image
 from dusknet.formats.lists import read_names
+from dusknet.formats.reading import find_path
 from dusknet.formats.video import VideoReader, VideoWriter
 from dusknet.inference.classifier import take_top_k
 from dusknet.inference.engine import Engine
@@ -62,7 +64,7 @@ def inspect_layer(
     model, top = _load_classifier(data, cfg, weights, t, flags)
     net, classifier = model.engine.net, model.classifier
     index = parse_layer_number(layer, net)
-    name, _, pixels = next(read_given_images(image))
+    pixels = read_image(find_path(image, beside=Path()))
     for norm in net.layers[index].modules():
         if isinstance(norm, Normalization):
             for row in zip(norm.mean, norm.variance, norm.scale, strict=True):
@@ -70,7 +72,7 @@ def inspect_layer(
     up_to_layer = Engine(net, model.engine.target, [index]).for_still_images()
     (output,) = up_to_layer(*classifier.preprocess(pixels, classifier.default_views))
     print(*(f"{value:f}" for value in output.flatten().tolist()), sep="\n")
-    _print_prediction(model, top, name, pixels)
+    _print_prediction(model, top, image, pixels)
 
 
 def _classify_video(

@@ -24,8 +24,9 @@ from dusknet.cli.inputs import (
 from dusknet.data.resize import check_takes_images, to_input
 from dusknet.devices import choose_device, compute_on
 from dusknet.errors import DusknetError
-from dusknet.formats.images import write_image
+from dusknet.formats.images import read_image, write_image
 from dusknet.formats.lists import parse_symbols, read_names
+from dusknet.formats.reading import find_path
 from dusknet.formats.writing import make_folder
 from dusknet.inference.classifier import crop_centre
 from dusknet.inference.engine import Engine
@@ -149,7 +150,8 @@ def nightmare(
     check_takes_images(net)
     net.eval().requires_grad_(False).to(where).set_time_steps(1)
     options = NightmareOptions(layer=parse_layer_number(layer, net), **flags)
-    _, path, pixels = next(read_given_images(image))
+    path = find_path(image, beside=Path())
+    pixels = read_image(path)
     make_folder(Path(prefix))
     random.seed(seed)
     torch.manual_seed(seed)
