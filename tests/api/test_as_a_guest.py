@@ -139,13 +139,15 @@ def test_any_float_array_is_taken(model, device, view):
     rng = np.random.default_rng(0)
     x = view(rng.random((4, 3, 32, 64), np.float32))
     truth = view(np.tile(np.float32([0.5, 0.5, 0.3, 0.3, 1]), (4, 1, 1)))
-    plain = [np.array(each, np.float32, order="C") for each in (x, truth)]
+    contiguous = [np.array(each, np.float32, order="C") for each in (x, truth)]
     net = dusknet.Network.from_cfg("net.cfg").to(device)
     first, second = (dusknet.Trainer(copy.deepcopy(net)) for _ in range(2))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*not writable")
-        assert torch.equal(model(x)[0], model(plain[0])[0])
-        assert float(first.step(x, truth)) == pytest.approx(float(second.step(*plain)), rel=1e-3)
+        assert torch.equal(model(x)[0], model(contiguous[0])[0])
+        assert float(first.step(x, truth)) == pytest.approx(
+            float(second.step(*contiguous)), rel=1e-3
+        )
 
 
 def test_a_flipped_image_of_one_row_is_taken(model):

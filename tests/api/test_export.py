@@ -48,8 +48,11 @@ def test_boxes_and_scores_are_those_that_detect_finds(project, run):
     x = pixels.transpose(2, 0, 1)[None].astype(np.float32) / 255
     (boxes,), (scores,) = session.run(["boxes", "scores"], {"images": x})
     best = dusknet.load("net.cfg", "net.weights", device="cpu").detect(pixels, 0.01)[0]
-    row, kind = np.unravel_index(scores.argmax(), scores.shape)
-    assert (kind, scores[row, kind]) == (best.class_id, pytest.approx(best.confidence, abs=1e-5))
+    row, class_id = np.unravel_index(scores.argmax(), scores.shape)
+    assert (class_id, scores[row, class_id]) == (
+        best.class_id,
+        pytest.approx(best.confidence, abs=1e-5),
+    )
     assert 64 * (boxes[row, 0] - boxes[row, 2] / 2) == pytest.approx(best.box[0], abs=1e-3)
 
 

@@ -55,7 +55,7 @@ def test_a_bad_file_is_refused(packed, damage, cause):
         dusknet.load("made.cfg", packed)
 
 
-def test_a_float_twin_does_not_take_packed_weights(packed):
+def test_the_float_network_does_not_take_packed_weights(packed):
     edit(Path("made.cfg"), "xnor=1", "")
     with pytest.raises(dusknet.DusknetError, match="another cfg"):
         dusknet.load("made.cfg", packed)

@@ -146,6 +146,6 @@ def test_coco_and_the_confusion_matrix_excuse_difficult_objects(project, run, mo
     Path("difficult.txt").write_text("hard.png")
     edit(project / "obj.data", "classes=2", "difficult=difficult.txt")
     counts = []
-    monkeypatch.setattr(ConfusionMatrix, "add", lambda _, found, truth: counts.append(len(found)))
+    monkeypatch.setattr(ConfusionMatrix, "add", lambda _, boxes, truth: counts.append(len(boxes)))
     result = run(f"detector map {MODEL} -plots")
     assert f"detections_count = {counts[0]}," in result.out

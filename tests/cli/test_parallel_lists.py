@@ -30,7 +30,7 @@ def test_the_difficult_list_stays_parallel_to_valid(project, run):
     grid = [(x / 16, y / 8) for x in range(1, 16, 2) for y in range(1, 8, 2)]
     Path("hard").mkdir()
     for number in range(6):
-        boxes = [f"{kind} {x} {y} 0.375 0.5\n" for x, y in grid for kind in (0, 1)]
+        boxes = [f"{class_id} {x} {y} 0.375 0.5\n" for x, y in grid for class_id in (0, 1)]
         Path(f"hard/{number}.txt").write_text("".join(boxes) if number == 3 else "")
     data = Path("obj.data").read_text()
     command = "detector map obj.data net.cfg net.weights -thresh 0.01"

@@ -10,13 +10,13 @@ import pytest
 from support.projects import cfg_text, edit
 
 NET = "[net] batch=8 time_steps=8 inputs=128 max_batches=150 adam=1 learning_rate=0.02"
-ENDING = "[connected] output=128 activation=linear", "[softmax]"
+HEAD = "[connected] output=128 activation=linear", "[softmax]"
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("a.cfg").write_text(cfg_text(NET, "[lstm] output=16", *ENDING))
+    Path("a.cfg").write_text(cfg_text(NET, "[lstm] output=16", *HEAD))
 
 
 def bits(result):
@@ -46,7 +46,7 @@ def test_an_lstm_beats_the_bigram_entropy_of_held_back_prose(run, device):
 def test_the_state_lasts_from_one_window_to_the_next(run, device, monkeypatch, cell):
     """The letter after an x depends on the one before. Forgetting between windows costs 0.27."""
     net = f"{NET} batch=32 subdivisions=2 time_steps=2 max_batches=300"
-    Path("a.cfg").write_text(cfg_text(net, f"{cell} output=32", *ENDING))
+    Path("a.cfg").write_text(cfg_text(net, f"{cell} output=32", *HEAD))
     Path("a.txt").write_text("axbxcx" * 20)
     result = run(f"rnn train a.cfg -file a.txt -srand 0 -device {device}")
     assert float(re.findall(r"([\d.]+) avg", result.out)[-1]) < 0.1

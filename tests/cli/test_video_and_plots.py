@@ -25,7 +25,7 @@ def video(project):
     return "in.avi"
 
 
-def found(*rows):
+def make_boxes(*rows):
     """Each row is a box, its score and its class."""
     rows = np.array(rows, np.float32)
     return Boxes(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), np.arange(len(rows)), (100, 100))
@@ -79,9 +79,9 @@ def test_reading_and_writing_go_on_while_the_caller_works():
         read.set()
         yield [2]
 
-    with BackgroundWorker(1) as behind:
+    with BackgroundWorker(1) as worker:
         for _ in read_ahead(groups()):
-            behind.submit(written.set)
+            worker.submit(written.set)
             assert read.wait(30) and written.wait(30)
 
 
@@ -96,18 +96,18 @@ def test_a_folder_gets_a_picture_for_each_image(project, run):
 
 
 def test_coco_averages_over_ten_overlaps():
-    tally = CocoAccumulator(1)
-    tally.add(
-        found([0.5, 0.5, 0.4, 0.288, 0.9, 0]), np.array([[0.5, 0.5, 0.4, 0.4, 0]])
+    accumulator = CocoAccumulator(1)
+    accumulator.add(
+        make_boxes([0.5, 0.5, 0.4, 0.288, 0.9, 0]), np.array([[0.5, 0.5, 0.4, 0.4, 0]])
     )  # IoU 0.72
-    assert re.findall(r"\] = ([\d.]+)", tally.summarize())[:3] == ["0.500", "1.000", "0.000"]
+    assert re.findall(r"\] = ([\d.]+)", accumulator.summarize())[:3] == ["0.500", "1.000", "0.000"]
 
 
 def test_confusion():
     a, b, c, elsewhere = ([x, 0.5, 0.1, 0.1] for x in (0.1, 0.3, 0.5, 0.9))
     confusion = ConfusionMatrix(2, MapOptions())
     truth = np.array([[*a, 0], [*b, 0], [*c, 1]], np.float32)
-    confusion.add(found([*a, 0.9, 0], [*b, 0.8, 1], [*elsewhere, 0.7, 1], [*c, 0.1, 1]), truth)
+    confusion.add(make_boxes([*a, 0.9, 0], [*b, 0.8, 1], [*elsewhere, 0.7, 1], [*c, 0.1, 1]), truth)
     assert confusion.counts.tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
 
 

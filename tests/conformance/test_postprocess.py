@@ -44,13 +44,13 @@ def test_boxes(recordings, name, stage, target, monkeypatch):
     assert error(rows, case.arrays[stage]) <= case.tolerance
 
 
-@pytest.mark.parametrize("kind", ["resize", "letterbox"])
-def test_fitting(recordings, kind, device):
+@pytest.mark.parametrize("method", ["resize", "letterbox"])
+def test_resizing(recordings, method, device):
     with np.load(recordings / "postprocess/resize.npz") as arrays:
-        samples = [(arrays[k], arrays[k.replace("image", kind)]) for k in arrays if "image" in k]
+        samples = [(arrays[k], arrays[k.replace("image", method)]) for k in arrays if "image" in k]
     assert samples
     for image, want in samples:
         fit = Resize.from_sizes(
-            image.shape[:0:-1], want.shape[:0:-1], letter_box=kind == "letterbox"
+            image.shape[:0:-1], want.shape[:0:-1], letter_box=method == "letterbox"
         )
         assert error(fit.apply(torch.from_numpy(image)[None].to(device)), want) <= 1e-4
