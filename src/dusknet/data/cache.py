@@ -1,4 +1,4 @@
-"""A cache of decoded training images. Images beyond its budget are decoded at every use."""
+"""A cache of decoded training images. Images that do not fit are decoded at every use."""
 
 from concurrent.futures import Future
 from contextlib import suppress
@@ -20,7 +20,8 @@ from dusknet.log import WarningCounter
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _JOB_SIZE = 8  # A job decodes several images, because each job adds contention for the GIL.
 _TIMEOUT_SECONDS = 120
-OVERSAMPLING = 2  # Images keep this multiple of the input's resolution, for crops that zoom in.
+# Large images are shrunk to this multiple of the input size, leaving detail for crops that zoom in.
+OVERSAMPLING = 2
 
 
 class Source(NamedTuple):
@@ -44,10 +45,10 @@ def choose_cache_bytes() -> int:
 
 
 class ImageCache:
-    """Caches images until its budget is spent. Under random sampling, eviction would not help."""
+    """Caches images until it is full. It never evicts, which would not help random sampling."""
 
     def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
-        """Take as `shape` the channels, height and width of the largest training input."""
+        """`shape` is the (channels, height, width) of the largest training input."""
         self._data, self._shape = data, shape
         self._free_bytes = cache_bytes
         self._cached: dict[int, Source] = {}
@@ -86,7 +87,7 @@ class ImageCache:
     def preload(self) -> Future[None]:
         """Fill the cache on one decoder thread, while the first training step is being set up.
 
-        Later, decoding small images would take the GIL from the thread that feeds the GPU.
+        Decoding small images during training would take the GIL from the thread that feeds the GPU.
         """
 
         def fill() -> None:
@@ -109,7 +110,7 @@ class ImageCache:
             pixels = convert_channels(self._shrink(read_image(path)), self._shape[0])
         except DusknetError as error:
             source = self._record_unreadable(index, error)
-            # An I/O error may be transient, so do not cache the blank.
+            # An I/O error may be transient, so do not cache the blank placeholder.
             if getattr(error.__cause__, "errno", None):
                 return source
         except Exception as error:  # Each decoding library raises exception types of its own.
@@ -131,7 +132,7 @@ class ImageCache:
         return np.asarray(cv2.resize(pixels, (round(columns * scale), round(rows * scale))))
 
     def _record_unreadable(self, index: int, error: DusknetError) -> Source:
-        """Warn of an unreadable image and return a blank. Raise once most images are unreadable."""
+        """Warn, and return a blank placeholder. Raise once most images have proved unreadable."""
         with self._lock:
             if index not in self._unreadable:
                 self._unreadable.add(index)
@@ -142,6 +143,6 @@ class ImageCache:
 
 
 def _estimate_mean_colour(pixels: Pixels) -> tuple[float, ...]:
-    """Average a sample of pixels that is small enough for NumPy not to release the GIL."""
+    """Average only a small grid of pixels, because NumPy releases the GIL for larger arrays."""
     sample = pixels[:: len(pixels) // 12 + 1, :: pixels.shape[1] // 12 + 1]
     return tuple(np.resize(sample.mean((0, 1)), 3))

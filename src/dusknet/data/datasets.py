@@ -1,4 +1,4 @@
-"""Data sets: lists of images with their boxes, or with the classes that their paths name."""
+"""Data sets: images with their boxes, or images whose class is named in their path."""
 
 import re
 from collections import defaultdict
@@ -41,7 +41,7 @@ class ClassifiedImages:
 def read_labelled_images(
     listing: Path, classes: int | None, keep_going: bool = False
 ) -> LabelledImages:
-    """Read a list and all its label files, so that their problems show before training starts."""
+    """Read an image list and all its label files, so that problems show before training."""
     images, labels = read_image_list(listing), []
     with WarningCounter() as warnings:
         for image in images:
@@ -68,7 +68,7 @@ def read_image_labels(image: Path, classes: int | None, warnings: WarningCounter
 
 
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
-    """Read a list and find each image's class. Skip, with a warning, images without one class."""
+    """Read an image list. Warn of and skip each image whose path does not name just one class."""
     entries = read_image_entries(listing)
     # An outer folder that all the images share says nothing about their classes.
     outer = [_parse_path(entry.written).parts[:-2] for entry in entries]
@@ -94,11 +94,11 @@ def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages
 
 
 class ClassFinder:
-    """Finds the class that a path names.
+    """Finds the class that an image's path names.
 
-    The innermost folder that is named after a class decides, not counting the path's first
-    `shared_folders`. Without such a folder, labels are looked for inside the names: whole words
-    beat parts of words, and inner names beat outer ones.
+    The innermost folder named after a class decides, ignoring the first `shared_folders` folders.
+    If there is none, labels are searched for inside the file and folder names. A whole word then
+    beats part of a word, and a name nearer the end of the path beats an earlier one.
     """
 
     def __init__(self, labels: list[str], shared_folders: int = 0) -> None:
@@ -112,7 +112,7 @@ class ClassFinder:
         self._match_words_cached = lru_cache(4096)(self._match_words)
 
     def find(self, written: str) -> tuple[int | None, str | None]:
-        """Return the class id, or None unless exactly one class matches, and any warning text."""
+        """Return (class id, warning or None). The id is None unless exactly one class matches."""
         path = _parse_path(written)
         for folder in reversed(path.parts[self._shared_folders : -1]):
             if len(named := self._match_folder(folder)) == 1:
@@ -133,7 +133,7 @@ class ClassFinder:
         return class_id, problem
 
     def _match_folder(self, name: str) -> set[int]:
-        """Return the labels that equal the name, apart from case, separators and a plural."""
+        """Return the classes whose label is `name`, ignoring case, separators and plurals."""
         for suffix in _PLURALS:
             if matches := self._by_name.get(_normalize(name).removesuffix(suffix)):
                 exact = name.removesuffix(suffix)
@@ -159,7 +159,7 @@ class ClassFinder:
         }
 
     def _keep_longest(self, class_ids: set[int], text: str) -> set[int]:
-        """Keep the classes whose label is in `text` and is not part of another such label."""
+        """Keep the classes whose label is in `text`, preferring `no_mask` to `mask` if both are."""
         spelled = {each: _unify_separators(self._labels[each]) for each in class_ids}
         held = {n: label for n, label in spelled.items() if label in _unify_separators(text)}
         return {
@@ -173,7 +173,7 @@ class ClassFinder:
 
 
 def _narrow(matches: set[int], evidence: Iterator[set[int]]) -> set[int]:
-    """Intersect `matches` with each further set that overlaps it, until one class is left."""
+    """Narrow `matches` with each `evidence` set in turn, stopping once one class is left."""
     while len(matches) != 1 and (more := next(evidence, None)) is not None:
         matches = matches & more or matches or more
     return matches

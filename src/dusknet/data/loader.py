@@ -28,7 +28,7 @@ Batches = Generator[tuple[Tensor, Tensor], None, None]
 """Yields the inputs and the truth of each batch."""
 
 _BATCHES_AHEAD = 4
-_EPOCHS_TO_PRELOAD = 3  # Three epochs of random sampling read 95 % of the images anyway.
+_EPOCHS_TO_PRELOAD = 3  # Preload for runs this long, which read 95 % of the images anyway.
 
 
 class LoaderConfig(NamedTuple):
@@ -97,9 +97,9 @@ def _load_batches(
             return before + readable + after
 
         def resample(patch: int) -> Source:
-            """Replace an unreadable image, without disturbing the batch's other random choices."""
+            """Replace an unreadable image, without changing the batch's other random choices."""
             retry_rng = make_rng(config.seed, RngStream.REPLACEMENT, iteration, patch)
-            while True:  # The cache raises once most images have proved unreadable.
+            while True:  # This ends, because the cache raises if most images are unreadable.
                 (source,) = cache.fetch([int(retry_rng.integers(len(data)))])
                 if not source.is_blank:
                     return source
@@ -110,7 +110,7 @@ def _load_batches(
             blurs = params.blur_sizes, params.blur_spares_boxes
             return params, uploader.stage([params.truth, *blurs, *tables], pixels)
 
-    # Once the images are resident on the device, prefetching would only contend for the GIL.
+    # Stop prefetching once the whole data set is on the device: it would only contend for the GIL.
     prepared = map_ahead_while(
         lambda: not renderer.try_make_resident(cache), prepare, config.iterations, _BATCHES_AHEAD
     )

@@ -28,7 +28,7 @@ def map_ahead(
     ahead: int,
     cost: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result, None, None]:
-    """Like `map`, but work ahead on threads, on items whose total `cost` is at most `ahead`."""
+    """Like `map`, but compute results early on threads, up to a total `cost` of `ahead`."""
     pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
     pending: deque[tuple[Future[Result], int]] = deque()
     total = 0
@@ -73,8 +73,8 @@ def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None
 class DaemonPool:
     """A pool of daemon threads, so that a read that hangs cannot keep Python from exiting.
 
-    Python joins a ThreadPoolExecutor's threads at exit. Creating multiprocessing's ThreadPool would
-    fix the host program's start method.
+    The standard pools do not suit. Python waits for a ThreadPoolExecutor's threads at exit, and
+    multiprocessing's ThreadPool would stop the calling program from setting its start method.
     """
 
     def __init__(self, threads: int, name: str) -> None:

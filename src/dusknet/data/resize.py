@@ -1,4 +1,4 @@
-"""Resizing an image to the network's input as Darknet does, and mapping boxes back to it."""
+"""Resizing an image to the network's input as Darknet does, and mapping boxes back again."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,7 +17,7 @@ LETTERBOX_GREY = 0.5
 
 @dataclass(frozen=True)
 class Resize:
-    """The (width, height) of the network's input, `outer`, and of the resized image, `inner`."""
+    """`outer` is the (width, height) of the network's input, and `inner` of the resized image."""
 
     outer: tuple[int, int]
     inner: tuple[int, int]
@@ -68,7 +68,7 @@ def as_tensor(x: Tensor | ArrayLike) -> Tensor:
 
 def upload_image(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """Copy an image to the device, as a contiguous (H, W, channels) tensor of bytes."""
-    # For a photo, the driver's own staging is quicker than a copy into pinned memory.
+    # Do not pin the memory: for an image of a photo's size, the driver's own copy is quicker.
     pixels = np.ascontiguousarray(convert_channels(image, channels))
     return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
 

@@ -1,4 +1,4 @@
-"""Random numbers keyed by the seed, a stream and a position, not by what was drawn before.
+"""Random numbers that depend only on the seed, their purpose and a key such as the iteration.
 
 A run thus has no generator state to save, and any process can draw any part of any iteration.
 """
@@ -11,7 +11,7 @@ import torch
 
 
 class RngStream(IntEnum):
-    """The uses of random numbers. The values seed every run, so they must not change."""
+    """What random numbers are drawn for. The values go into the seeds, so never change them."""
 
     BATCH = 0
     INPUT_SIZE = 1

@@ -1,4 +1,4 @@
-"""Copying batches to the device on a stream of their own, to overlap with computation."""
+"""Copying batches to the device on a separate CUDA stream, to overlap with computation."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -40,13 +40,13 @@ class Uploader:
         self._large_uploads: deque[torch.cuda.Event] = deque()
 
     def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> StagedBatch:
-        """Pack `arrays` into pinned memory, on any thread. `pixels` must be pinned already."""
+        """Pack `arrays` into pinned memory. Any thread may call this. `pixels` must be pinned."""
         starts = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._stream is not None)
         buffer, spans = packed.numpy().data, []
         for array, start in zip(arrays, starts, strict=False):
             spans.append(_Span(start, start + array.nbytes, _DTYPES[array.dtype], array.shape))
-            # A NumPy copy would release the GIL, and then have to wait for it.
+            # Copy as bytes, because a NumPy copy would release the GIL and wait to get it back.
             buffer[start : start + array.nbytes] = array.tobytes()
         return StagedBatch(packed, spans, list(pixels))
 

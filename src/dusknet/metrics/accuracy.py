@@ -12,7 +12,7 @@ class Accuracy:
     top_k_hits: int = 0
 
     def accumulate(self, top_classes: list[int], truth: int) -> Self:
-        """Return the counts with one more image, whose k best class ids are given best first."""
+        """Return the counts with one image added. `top_classes` is its top k, best first."""
         return self.merge(type(self)(self.k, 1, top_classes[0] == truth, truth in top_classes))
 
     def merge(self, other: Self) -> Self:
@@ -26,5 +26,4 @@ class Accuracy:
 
     @property
     def by_k(self) -> dict[int, float]:
-        """The top-1 accuracy, and the top-k accuracy if k is more than 1."""
         return {1: self.value, self.k: self.top_k_hits / self.images}

@@ -21,7 +21,7 @@ class MapOptions:
     """The score threshold for the TP and FP counts and the mean IoU. It does not affect AP."""
     iou_thresh: float = 0.5
     points: int = 0
-    """The number of recalls at which to sample precision. 0 takes the area under the curve."""
+    """How many recall levels AP samples the precision at. With 0, AP is the curve's exact area."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class MapAccumulator:
         self._rows = [np.empty((0, 3), np.float32)]
 
     def add(self, boxes: Boxes, truth: Truth, difficult: Truth) -> Boxes:
-        """Add an image's detections, best first. Only a truth's first match is a true positive.
+        """Add an image's detections, which must be sorted best first. Return those that count.
 
-        A detection that matches only a `difficult` box is ignored. The others are returned.
+        A detection does not count if it matches a `difficult` box and no truth. If several
+        detections match one truth, only the first is a true positive.
         """
         ious, truth_ids = self._match(boxes, truth)
         matched = np.flatnonzero(ious)
@@ -92,7 +93,7 @@ class MapAccumulator:
         )
 
     def _match(self, boxes: Boxes, truth: Truth) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        """Return each box's best IoU with a truth of its class (0 if too low), and that truth."""
+        """Return each box's best IoU with a same-class truth (0 if too low), and which truth."""
         ious = _pairwise_iou(boxes, truth)
         ious *= (ious > self._options.iou_thresh) & (boxes.classes[:, None] == truth[:, 4])
         ious = np.pad(ious, ((0, 0), (0, 1)))  # `max` needs a column even if there is no truth.
@@ -122,7 +123,7 @@ class ConfusionMatrix:
     def __init__(self, classes: int, options: MapOptions) -> None:
         self._options = options
         self.counts = np.zeros((classes + 1, classes + 1), np.int64)
-        """Rows are true classes and columns are detected ones. The last of each is background."""
+        """Counts by [true class, detected class]. The last row and column stand for background."""
 
     def add(self, boxes: Boxes, truth: Truth) -> None:
         """Match each confident box, best first, to the closest unmatched truth of any class."""
@@ -157,6 +158,6 @@ def _sample_curve(hits: NDArray[np.bool_], truths: int, points: int) -> NDArray[
 
 
 def _envelope(hits: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Return the interpolated precision: the highest at each detection or at any later one."""
+    """Return the interpolated precision: at each detection, the highest from there onwards."""
     precision = hits.cumsum() / np.arange(1, len(hits) + 1)
     return np.maximum.accumulate(precision[::-1])[::-1]

@@ -1,1 +1,1 @@
-"""One module for each type of network: its data, training and evaluation. Nothing prints."""
+"""The data, training and evaluation of each type of network. These modules never print."""

@@ -81,7 +81,7 @@ def train_image_to_image(
     options: AdversarialOptions,
     callback: Callback,
 ) -> Path:
-    """Train a generator to restore real images from copies shrunk to its input, or made grey."""
+    """Train a generator to restore real images from shrunken or grey copies of them."""
     with open_session(options) as session:
         pair = _Pair(session, generator, discriminator, options)
         check_takes_images(pair.generator)
@@ -225,7 +225,8 @@ class _Pair:
 
 
 def _load_feature_network(files: NetworkFiles, image: Shape, dialect: str | None) -> Network:
-    # Without a weights file the filters are random, and must match on every rank and on resuming.
+    # Without a weights file the filters are random. Fix the seed, so that they are the same on
+    # every rank and after resuming.
     torch.default_generator.manual_seed(0)
     net = load_network(files.cfg, files.weights, dialect)
     if len(net.layers) < 2:

@@ -56,7 +56,7 @@ class TrainSession:
         self._weights: list[Path | None] = []
 
     def load_network(self, cfg: StrPath, weights: StrPath | None) -> Network:
-        """Load a network to train. Only rank 0 reads the weights, so other machines need none."""
+        """Load a network to train. Only rank 0 reads the weights file, so only it needs a copy."""
         own_weights = weights if self.process_group.is_rank_zero else None
         net = load_network(cfg, own_weights, self._options.dialect, partial=True)
         if self._options.iterations:
@@ -96,7 +96,7 @@ def open_session(options: TrainOptions) -> Iterator[TrainSession]:
         open_process_group(options.device, options.gpus) as (group, device),
         preserve_generators(device),
     ):
-        # The initial weights are drawn on the CPU. Every later draw seeds its own device first.
+        # Seed only the CPU, which draws the initial weights. Later draws reseed their own device.
         torch.default_generator.manual_seed(seed)
         yield TrainSession(options, group, device, seed)
 
@@ -120,7 +120,7 @@ def check_iterations(net: Network, weights: StrPath | None) -> None:
 
 
 def require_single_frames(net: Network) -> None:
-    """Make recurrent layers treat each image alone, because batches are drawn at random."""
+    """Make recurrent layers treat each image alone, because a batch's images are unrelated."""
     if net.recurrent and net.settings.time_steps > 1:
         cause = "training on sequences of frames is not supported; set time_steps=1"
         raise net.net_section.make_error(cause, "time_steps")

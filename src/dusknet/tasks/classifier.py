@@ -69,7 +69,6 @@ def train_classifier(
     options: ClassifierTrainOptions,
     callback: Callback,
 ) -> Path:
-    """Check every input, train a classifier, and return the path of the final weights."""
     with open_session(options) as session:
         data = DataFile(data_path)
         net = session.load_network(cfg, weights)

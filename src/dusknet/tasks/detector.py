@@ -73,12 +73,13 @@ class ValidationSet:
         if len(entries) != len(valid):
             cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
             raise DusknetError(cause, listing)
-        # Pair the lines before leaving out missing images, which would shift the later ones.
+        # Pair the two lists by line, as `self._data` omits missing images and may not line up.
         paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
         boxes = []
         with WarningCounter() as warnings:
             for path in (paired[image] for image in self._data.images):
-                # The image need not exist, so its label file tells what the path is relative to.
+                # If the path as written has no label file, take it as relative to the list's
+                # folder. Test the label file, because the image itself need not exist.
                 image = path if find_label_path(path).exists() else listing.parent / path
                 boxes.append(read_image_labels(image, len(self._names), warnings))
         return boxes
@@ -115,7 +116,6 @@ def train_detector(
     options: DetectorTrainOptions,
     callback: Callback,
 ) -> Path:
-    """Check every input, train a detector, and return the path of the final weights."""
     with open_session(options) as session:
         data = DataFile(data_path)
         net = session.load_network(cfg, weights)

@@ -55,7 +55,7 @@ def amplify_features(net: Network, image: Tensor, options: NightmareOptions) -> 
 
 
 def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -> Iterator[Tensor]:
-    """Optimise noise until a layer's output matches that of `source`. Yield it after each round."""
+    """Optimise a noise image to give the same layer output as `source`. Yield it every round."""
     size = net.settings.width, net.settings.height
     source = Resize.from_sizes(get_size(source), size, letter_box=True).apply(source)
     (target,) = net.run_layers(source, [options.layer])
@@ -78,7 +78,7 @@ def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -
 def _compute_gradient(
     net: Network, image: Tensor, layer: int, size: tuple[int, ...], thresh: float
 ) -> Tensor:
-    """Return the gradient of a layer's largest outputs, for a resized, shifted, flipped image."""
+    """Return the image gradient that boosts a layer's largest outputs, with random jitter."""
     shift = [random.randrange(-_JITTER, _JITTER) for _ in range(2)]
     mirror = [-1] if random.randrange(2) else []
     probe = _resize(image.roll(shift, (2, 3)), size).flip(mirror).requires_grad_()

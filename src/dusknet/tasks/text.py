@@ -30,7 +30,8 @@ from dusknet.training.job import TrainJob
 _WINDOW = 1000
 _NEGLIGIBLE = 1e-4
 _RESTART_PROBABILITY = 1 / 64
-_REPLAYED_ITERATIONS = 2000  # A stream lasts this long without a restart with probability 2e-14.
+# Resuming replays this many iterations. The odds that a stream never restarts in them are 2e-14.
+_REPLAYED_ITERATIONS = 2000
 _LOG_LINE = (
     "{iteration}: {loss:f}, {average_loss:f} avg, {rate:f} rate, {seconds:f} seconds, "
     "{epochs:f} epochs"
@@ -118,9 +119,9 @@ def train_on_text(
 
 
 def _load_batches(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
-    """Yield batches from parallel streams that read the text and sometimes restart at random.
+    """Yield batches from streams: parallel cursors in the text that sometimes jump at random.
 
-    A resumed run finds the streams' positions by replaying the latest restarts from the seed.
+    A resumed run finds the streams' positions by replaying the latest jumps from the seed.
     """
     s, count, uploader = net.settings, count_symbols(net), Uploader(config.device)
     steps = s.subdivisions * s.time_steps

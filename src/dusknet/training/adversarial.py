@@ -20,7 +20,7 @@ from dusknet.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class AdversarialLoss:
-    """The terms of the generator's loss, and the labels that the discriminator learns."""
+    """The terms of the generator's loss. `real` and `fake` are the discriminator's labels."""
 
     real: float = 1.0
     fake: float = 0.0
@@ -28,7 +28,7 @@ class AdversarialLoss:
     own_loss: bool = False
     """Whether the generator's own loss layers compare its output with the real images."""
     features: Network | None = None
-    """A frozen network for a perceptual loss between the generator's input and its image."""
+    """A frozen network for a perceptual loss between the generator's input and output images."""
     feature_weight: float = 1.0
     shuffles: bool = True
     """If False, the discriminator sees all the real images first, and then the generated ones."""
@@ -43,7 +43,7 @@ def find_image_layer(generator: Network) -> int:
 
 
 class AdversarialTrainer(Trainer):
-    """Trains both networks. `step` takes the generator's inputs, and real images as the truth."""
+    """Trains a GAN. In `step`, `images` are the generator's inputs and `truth` is real images."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class AdversarialTrainer(Trainer):
         super().__init__(generator, precision=precision, process_group=process_group)
         self._discriminator = _DiscriminatorTrainer(discriminator, self, precision)
         # Freeze the discriminator so that the generator's loss cannot train it. Its own trainer
-        # still can, because a trainer differentiates aliases of the parameters.
+        # is not affected, because it computes gradients for `Optimizer.leaves`, not the parameters.
         discriminator.requires_grad_(False).train()
         if rule.features is not None:
             rule.features.requires_grad_(False).eval()
@@ -93,7 +93,8 @@ class AdversarialTrainer(Trainer):
         rule = self._rule
         own_truth = truth if rule.own_loss else None
         cost, image = self.net.compute_loss_and_output(images, own_truth, seen, self._image_layer)
-        # Shift the images into a queue, so that every micro-batch can replay the same CUDA graph.
+        # Collect the batch's generated images by shifting each micro-batch in at the end. Writing
+        # at a moving offset would need a different CUDA graph for each micro-batch.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
         if rule.features is not None:
             cost = _compute_feature_loss(rule.features, images, image, rule.feature_weight)
@@ -128,8 +129,9 @@ class _DiscriminatorTrainer(Trainer):
 def _compute_feature_loss(
     features: Network, original: Tensor, image: Tensor, weight: float
 ) -> Tensor:
-    """Return the features' squared error. Its gradient is halved, as in [cost], and weighted."""
-    # Apply the weight's root at each end of the network, so that gradients stay in fp16's range.
+    """Return the features' squared error, with its gradient multiplied by `weight` / 2."""
+    # Scale the gradient by sqrt(weight) at each end of the network, to keep it in fp16's range.
+    # The halving matches the gradient of a [cost] layer.
     root = math.sqrt(weight)
     inputs = original, _scale_gradient(image, root)
     (wanted,), (got,) = (features.run_layers(x, [len(features.layers) - 2]) for x in inputs)

@@ -1,4 +1,4 @@
-"""Detecting that a run has diverged, and lowering its rate. `loop.py` does the rollback itself."""
+"""Detecting divergence, and lowering the learning rate after it. `loop.py` does the rollback."""
 
 import math
 from dataclasses import replace
@@ -8,9 +8,10 @@ from dusknet.log import log
 from dusknet.model.network import Network
 from dusknet.training.history import IterationStats
 
-_MAX_BAD_IN_A_ROW = 30  # Lowering the fp16 loss scale skips far fewer steps than this.
+_MAX_BAD_IN_A_ROW = 30  # Finding a safe fp16 loss scale skips far fewer steps than this.
 _EXPLOSION_FACTOR = 10
-# A loss under this limit never counts as exploded: a warm restart may multiply a loss near zero.
+# A loss under this limit never counts as exploded. A tiny loss can grow tenfold in a healthy run,
+# such as when SGDR restarts the learning rate.
 _HARMLESS_LOSS = 20
 _MAX_ROLLBACKS = 4
 
@@ -31,7 +32,8 @@ class DivergenceMonitor:
         if self._loss_should_fall and lowest is not None:
             limit = max(_EXPLOSION_FACTOR * lowest, _HARMLESS_LOSS)
         is_first, self._has_begun = not self._has_begun, True
-        if is_first and limit < stats.loss < math.inf:  # The run resumed with another cfg or data.
+        # A high first loss after resuming suggests a new cfg or new data, so make it the baseline.
+        if is_first and limit < stats.loss < math.inf:
             self._state.lowest_loss = self._state.average_loss = stats.loss
             return True
         healthy = math.isfinite(stats.loss) and stats.loss <= limit

@@ -13,6 +13,6 @@ class MovingAverage:
         self.tensors = [tensor.clone() for tensor in self._live]
 
     def update(self, count: int) -> None:
-        """Add the current weights as sample number `count`. A count up to 1 just copies them."""
+        """Average in the current weights as sample `count`. If `count` <= 1, just copy them."""
         # Begin with an arithmetic mean, or the first sample would outweigh the rest in a short run.
         torch._foreach_lerp_(self.tensors, self._live, max(1 - self._alpha, 1 / max(1, count)))

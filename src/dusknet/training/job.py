@@ -23,7 +23,7 @@ class Validation:
     name: str
     """The score's name in the logs and the chart."""
     interval: int
-    """The number of iterations between validations. The loop raises it to at least 100."""
+    """The number of iterations between validations. The loop treats anything under 100 as 100."""
     measure: Callable[[Shard], Any]
     """Evaluates the current weights. The result is sent between ranks, so it must be picklable."""
     combine: Callable[[list[Any]], Score]
@@ -31,12 +31,10 @@ class Validation:
 
 @dataclass(frozen=True)
 class TrainJob:
-    """Everything that the training loop and its callbacks need to know about a task."""
-
     task: str
     """The task's name. The metrics log records it, and no code branches on it."""
     log_line: str
-    """A format string over `IterationStats`'s fields and `seen`, `epochs` and `hours_left`."""
+    """A format string. It may use `IterationStats` fields, `seen`, `epochs` and `hours_left`."""
     epoch_size: int
     """The number of training examples."""
     load_batches: Callable[[LoaderConfig], Batches]
@@ -47,4 +45,4 @@ class TrainJob:
     unit: str = "images"
     """The word for training examples in the progress output."""
     loss_should_fall: bool = True
-    """If False, as for a GAN, a rising loss is not taken for divergence."""
+    """Whether a steep rise in the loss counts as divergence. It is False for a GAN."""

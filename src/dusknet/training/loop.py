@@ -24,7 +24,7 @@ from dusknet.training.trainer import Trainer
 
 _MIN_VALIDATION_INTERVAL = 100
 _ROLLBACK_SNAPSHOT_INTERVAL = 100
-_SCORE_TOLERANCE = 1e-4  # A GPU's kernels may round differently from one run to the next.
+_SCORE_TOLERANCE = 1e-4  # The same weights may score a little differently on each GPU run.
 
 
 def run_training(
@@ -46,7 +46,7 @@ def run_training(
         loop.train()
         for callback in callbacks:
             callback.on_train_end(loop.state)
-    # Wait for rank 0 to finish writing, because torchrun would kill it once another rank exits.
+    # Wait for rank 0 to finish writing, because torchrun would kill it if another rank exited.
     group.gather(None)
     if signals.received or trainer.iteration < trainer.net.settings.max_batches:
         signals.exit(quietly=not group.is_rank_zero)
@@ -59,7 +59,7 @@ class _RollbackSnapshot(NamedTuple):
 
 
 class _Loop:
-    """The loop of one rank. All ranks decide alike, but only rank 0 has callbacks and saves."""
+    """One rank's loop. All ranks make the same decisions, but only rank 0 reports and saves."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class _Loop:
         self._start_from(state)
 
     def set_score_to_beat(self, best: Arrays | None) -> None:
-        """Validate the saved best weights again, because the validation set may have changed."""
+        """Score the saved best weights again, because the validation set may have changed."""
         validation, state, start = self._job.validation, self.state, self._older
         if validation is None:
             return
@@ -95,7 +95,7 @@ class _Loop:
         """Train until `max_batches`, or until a signal asks any rank to stop."""
         if self._trainer.iteration >= self._end:
             self._validate_if_due()
-            # Final weights that already exist may be another run's, so leave them alone.
+            # An existing final weights file may belong to another run, so do not replace it.
             if not self._job.checkpoints.files.get_path(FINAL).exists():
                 self._save([FINAL], self._older.snapshot, wait=True)
             return
@@ -137,9 +137,9 @@ class _Loop:
             member.seed, member.rate_factor = self._seed, get_rate_factor(state)
 
     def _warm_up(self) -> None:
-        """Step on the run's first two batches again, and then restore the resumed weights.
+        """On resuming, repeat the run's first two steps, and then undo them.
 
-        Those batches have the largest input size, so later CUDA graphs can reuse their memory.
+        Those steps have the largest input size, so later CUDA graphs can reuse their memory.
         """
         for batch in self._load_batches(range(self.state.origin, self.state.origin + 2)):
             self._trainer.step(*batch)
@@ -224,7 +224,7 @@ class _Loop:
         interval = max(validation.interval, _MIN_VALIDATION_INTERVAL)
         if done < min(max(previous + interval, self._trainer.net.settings.burn_in), self._end):
             return
-        self._check_iterations(wait=True)  # Save what is due first, because validation may fail.
+        self._check_iterations(wait=True)  # Save due checkpoints first, in case validation fails.
         if not self._is_healthy:
             return
         self._snapshots.buffers.sync()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dusknet.log import log
 from dusknet.model.network import Network
 
-# PyTorch and CUDA use the first message, cuBLAS the second, and cuDNN the third.
+# These error messages come from PyTorch or CUDA, from cuBLAS, and from cuDNN, in that order.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|unable to find an engine")
 
 
@@ -14,7 +14,8 @@ def count_micro_batches(net: Network, world_size: int) -> int:
     """Count the micro-batches that each rank runs in an iteration."""
     s = net.settings
     if reads_sequences(net):
-        # A micro-batch continues from the previous one's hidden state, so ranks split the streams.
+        # A stream is one of the sequences that an RNN reads in parallel. Its hidden state carries
+        # over between micro-batches, so the ranks divide the streams, not the micro-batches.
         streams = s.batch // (s.subdivisions * s.time_steps)
         _check_divisible(net, streams, "streams", s.subdivisions, world_size)
         return s.subdivisions
@@ -46,7 +47,8 @@ def retry_on_out_of_memory(work: Callable[[], None], free_memory: Callable[[], N
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        free_memory()  # Inside `except`, the traceback would keep the failed call's tensors alive.
+        # Free memory outside `except`, whose traceback keeps the failed call's tensors alive.
+        free_memory()
 
 
 def _check_divisible(net: Network, count: int, unit: str, unit_batch: int, world_size: int) -> None:

@@ -16,8 +16,11 @@ _CLIP_RULES = ClipRules(spike=10, warm_up_steps=10, growth_interval=200, max_los
 class Optimizer:
     """Updates a network's parameters, which it turns into views of one flat buffer.
 
-    Gradients are taken for `leaves`, which alias the parameters. Autograd ties a tensor to the last
-    stream it ran on, so a user's live autograd graph would otherwise break a CUDA graph capture.
+    The buffer's rows are called blocks, and each parameter starts a new block.
+
+    Gradients are computed for `leaves`, which share the parameters' memory. Autograd ties a tensor
+    to the CUDA stream it last ran on, so using the parameters themselves would break CUDA graph
+    capture whenever the user still holds an autograd graph of them.
     """
 
     def __init__(self, net: Network) -> None:
@@ -45,7 +48,7 @@ class Optimizer:
         self.adopt_parameters()
 
     def find_first_blocks(self, net: Network) -> dict[Layer, int]:
-        """Return each layer's first block in the buffer. Shared weights go to their first layer."""
+        """Return each layer's first block. A shared weight counts for the first layer to use it."""
         starts, remaining = {}, dict(self._starts)
         for layer in net.layers[len(net.frozen) :]:
             if own := [remaining.pop(each) for each in layer.parameters() if each in remaining]:
@@ -68,17 +71,17 @@ class Optimizer:
         """Update the weights. `gradient_scale` turns the summed gradients into the batch's mean."""
         s = self._settings
         args = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
-        if s.adam:  # Darknet applies `eps` to the summed gradient, so it is divided by the batch.
+        if s.adam:  # Darknet's `eps` is for the summed gradient, so divide it to suit the mean.
             adam(args, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:
             sgd(args, self.moments[0], s.momentum)
 
 
 class GradScaler:
-    """Skips a non-finite gradient, clips a spike, and keeps fp16's gradients within its range.
+    """Skips steps with non-finite gradients, clips gradient spikes, and scales the loss for fp16.
 
     The IoU losses multiply by exp(output), so one wild box can outweigh a whole batch and send a
-    run to NaN. A gradient of over ten times the recent norm is clipped to that limit.
+    run to NaN. So the gradient's norm is clipped at ten times its recent level.
     """
 
     def __init__(self, device: torch.device, scales_loss: bool) -> None:
@@ -88,7 +91,7 @@ class GradScaler:
         self.loss_scale, *_, self.skipped_in_a_row = self.state
 
     def compute_scale(self, gradients: Tensor) -> Tensor:
-        """Return the factor that undoes the loss scale and clips. Zero means a skipped step."""
+        """Return the factor that unscales and clips the gradients, or zero to skip the step."""
         norm = torch.linalg.vector_norm(gradients)
         return scale_and_clip(norm, self.state, self._scales_loss, _CLIP_RULES)
 

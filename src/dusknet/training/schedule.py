@@ -22,7 +22,7 @@ def compute_learning_rate(s: Settings, iteration: int) -> float:
             factor = s.gamma**iteration
         case "poly":
             factor = max(0, 1 - iteration / max(1, s.max_batches)) ** s.power
-        case "random":  # The iteration is the seed, so that a run can be repeated.
+        case "random":  # Seed with the iteration number, so that a run can be repeated.
             factor = random.Random(iteration).random() ** s.power
         case "sigmoid":
             factor = 1 / (1 + math.exp(min(700, s.gamma * (iteration - s.step))))

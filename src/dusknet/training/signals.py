@@ -9,7 +9,7 @@ _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIG
 
 
 class DeferredSignals:
-    """Records signals, so that a loop can stop when it is ready. A second Ctrl-C acts at once."""
+    """Records signals so that a loop can stop when ready. A second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
@@ -28,7 +28,7 @@ class DeferredSignals:
             signal.signal(number, handler)
 
     def exit(self, quietly: bool) -> NoReturn:
-        """Exit as the first signal asks. With `quietly`, Ctrl-C raises no KeyboardInterrupt.
+        """Exit for the first signal received. Ctrl-C raises KeyboardInterrupt unless `quietly`.
 
         If only another rank of the run has received a signal, exit as for SIGTERM.
         """
@@ -48,5 +48,6 @@ class ExitOnSignal(DeferredSignals):
 
     def _handle(self, number: int, frame: object) -> None:
         super()._handle(number, frame)
-        if len(self.received) == 1:  # A closed terminal's second signal must not abort the cleanup.
+        # Closing a terminal can send two signals, and the second must not abort the cleanup.
+        if len(self.received) == 1:
             self.exit(quietly=False)

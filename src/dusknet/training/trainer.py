@@ -29,7 +29,7 @@ from dusknet.training.schedule import compute_learning_rate
 class Trainer:
     """Trains one network, a step at a time. The training loop and `dusknet.Trainer` drive it."""
 
-    # The index is part of the seed, so networks that train together draw different random numbers.
+    # This index goes into the seed, so that a GAN's two networks draw different random numbers.
     _network_index = 0
 
     def __init__(
@@ -74,7 +74,7 @@ class Trainer:
 
     @property
     def skipped_in_a_row(self) -> Tensor:
-        """The number of latest steps that were skipped because their gradient was not finite."""
+        """How many steps in a row have just been skipped because of a non-finite gradient."""
         return self._scaler.skipped_in_a_row
 
     @property
@@ -84,7 +84,7 @@ class Trainer:
 
     @cached_property
     def moving_average(self) -> MovingAverage | None:
-        """The `ema_alpha` average. It is made on first use, so `dusknet.Trainer` never has one."""
+        """The weights' moving average. It is lazy, because `dusknet.Trainer` never needs it."""
         return MovingAverage(self.net) if self.net.settings.ema_alpha else None
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
@@ -96,7 +96,7 @@ class Trainer:
         if not self._optimizer.holds_parameters():  # The caller has moved the network.
             net.to(self.device)
             self._optimizer.adopt_parameters()
-            self.clear_graphs()  # The running statistics that the graphs update may have moved too.
+            self.clear_graphs()  # Graphs hold the old addresses of the batch-norm statistics.
         if not net.training:
             net.train()
 
@@ -109,7 +109,7 @@ class Trainer:
             return self._cost / len(images)
 
     def update_moving_averages(self) -> None:
-        """Update every member's moving average. Averaging begins at half of `max_batches`."""
+        """Update each network's moving average. Averaging begins at half of `max_batches`."""
         for member in self.members:
             if member.moving_average:
                 member.moving_average.update(self.iteration - self.net.settings.max_batches // 2)
@@ -142,7 +142,7 @@ class Trainer:
         log.warning(add_location(cause, section.path), extra={"all_ranks": True})
 
     def release_memory(self) -> None:
-        """Free the memory of every member's CUDA graphs. The next steps capture them again."""
+        """Free the memory of every network's CUDA graphs. The next steps capture them again."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
             for member in self.members:
@@ -170,7 +170,8 @@ class Trainer:
     def _run_micro_batches(self, images: Tensor, truth: Tensor) -> None:
         self._cost.zero_()
         stopped, size = self.net.count_layers_without_gradient(), self.micro_batch_size
-        # The seed and `seen` follow a micro-batch's position in the whole batch, not its rank.
+        # Derive the seed and `seen` from a micro-batch's position in the whole batch, so that they
+        # do not depend on which rank runs it.
         first = self.net.seen + self.process_group.shard.get_slice(self.net.settings.batch).start
         for start in range(0, len(images), size):
             if self.seed is not None:
@@ -187,7 +188,7 @@ class Trainer:
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
         with self._all_reduce.track_backward():
             cost = self._loss(images, truth, self._seen)
-            if cost.requires_grad:  # `stopbackward` may keep the gradient from every layer.
+            if cost.requires_grad:  # With `stopbackward`, no layer may need a gradient at all.
                 cost.backward(self._scaler.loss_scale)
         self._cost += cost.detach()
 
@@ -197,10 +198,10 @@ class Trainer:
 
 
 class CudaGraphRunner:
-    """Runs a function that returns nothing as one CUDA graph for each shape of its inputs.
+    """Runs a function as a CUDA graph, capturing one graph for each set of input shapes.
 
     The first call runs eagerly, so that the libraries finish their one-time setup before a capture.
-    The graphs share one memory pool, because they never overlap and have no outputs.
+    The function must return nothing. That lets the graphs, which run in turn, share a memory pool.
     """
 
     def __init__(self, function: Callable[..., None], device: torch.device) -> None:
@@ -209,7 +210,7 @@ class CudaGraphRunner:
         self.clear()
 
     def clear(self) -> None:
-        """Drop the graphs, and start a new memory pool, because a pool dies with its last graph."""
+        """Drop the graphs. Start a new memory pool, as the old one is freed with its last graph."""
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
         self._warm = False
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
@@ -240,7 +241,7 @@ class _LossModule(nn.Module):
 
     def bind(self, leaves: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
         """Return a function that computes the loss with `leaves` instead of the parameters."""
-        # Name each module once: `functional_call` would not restore a shared module named twice.
+        # List a shared module only once, or `functional_call` would not restore its parameters.
         by_name = {
             name: leaves[parameter]
             for prefix, module in self.named_modules()

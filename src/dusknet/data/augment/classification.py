@@ -1,6 +1,6 @@
-"""Darknet's classifier augmentation: samples the patches to render and computes their truth.
+"""Darknet's classifier augmentation. It chooses crops and computes the truth, but draws no pixels.
 
-The last axis of an array of positions is (x, y). This module touches no pixels.
+A patch is one source image's share of an output image. Positions have (x, y) as their last axis.
 """
 
 import numpy as np
@@ -48,7 +48,8 @@ class ClassificationAugmentation:
         patches["window"] = windows.reshape(-1, 4)
         patches["opacity"] = np.where((mode[owner] == _MIXUP) & (nth == 1), 0.5, 1)
 
-        # A patch's class is weighted by its visible area. The first patch gets the remainder.
+        # In the truth, each patch's class is weighted by how much of the image the patch shows.
+        # An image's first patch lies under the others, so it gets the weight that they leave.
         fractions = patches["opacity"] * ((windows[:, 1] - windows[:, 0]) / self._size).prod(1)
         fractions[nth == 0] = 1 - np.bincount(owner, fractions * (nth > 0))
         classes = self._image_classes[[source.number for source in sources]]
@@ -76,7 +77,7 @@ class ClassificationAugmentation:
 
         step = pitch * side / self._size
         step[:, 0] *= np.where(s.flip & (rng.random(count) < 0.5), -1, 1)
-        # `corner` is relative to the source's centre, before the rotation.
+        # `corner` is the crop's first pixel, relative to the source's centre and before rotation.
         corner = offset - step * (self._size - 1) / 2
         cos, sin = np.cos(radians)[:, None], np.sin(radians)[:, None] * [-1, 1]
         patches["step"], patches["shear"] = cos * step, sin * step[:, ::-1]

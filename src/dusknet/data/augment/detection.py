@@ -1,6 +1,7 @@
-"""Darknet's detector augmentation: samples the patches to render and transforms their boxes.
+"""Darknet's detector augmentation. It chooses crops and moves the boxes, but draws no pixels.
 
-Positions are fractions of an image, in arrays whose last axis is (x, y). No pixels are touched.
+A patch is one source image's share of an output image, such as a quadrant of a mosaic.
+Positions are fractions of an image, in arrays whose last axis is (x, y).
 """
 
 from collections.abc import Sequence
@@ -31,15 +32,18 @@ BACKGROUND_BLUR = 17
 
 @dataclass(frozen=True)
 class _Views:
-    """Each patch's crop. The output's point u shows the source's `start + (u + shift) * extent`."""
+    """How each source image is cropped and placed. Every field has one row for each patch.
+
+    Point u of the output image shows point `start + (u + shift) * extent` of the source image.
+    """
 
     start: Floats
     extent: Floats
     shift: Floats
     flipped: NDArray[np.bool_]
-    """Whether the source is mirrored before cropping. The y column is always false."""
+    """Whether the source is mirrored in (x, y) before cropping. It is never mirrored in y."""
     window: Floats
-    """The top left and bottom right of each patch in the output, of shape (patches, 2, 2)."""
+    """The output rectangle that each patch fills, as [[left, top], [right, bottom]]."""
 
 
 class DetectionAugmentation:
@@ -92,11 +96,13 @@ class DetectionAugmentation:
         # `second` marks the quadrants in the right half (x) and in the lower half (y).
         second = np.stack([quadrant % 2, quadrant // 2], 1) == 1
 
-        # Half of a mosaic's crops slide until they touch their source's outer corner.
+        # Move half of a mosaic's crops to a corner of their source: top left for the top left
+        # quadrant, and so on.
         cornered = tiled & (rng.random((count, 1)) < 0.5)
         before = np.where(cornered, np.where(second, 1 - extent, 0), before)
         after = 1 - extent - before
-        # Shift each crop so that its inner corner, less any padding, lies at the mosaic's cut.
+        # Shift each crop so that its inner corner, not counting padding, meets the point `cut`
+        # where the four quadrants join.
         shift = np.where(second, np.clip(-before, 0, cut), 1 - np.clip(-after, 0, 1 - cut)) - cut
 
         window = np.stack([np.where(tiled & second, cut, 0), np.where(tiled & ~second, cut, 1)], 1)
@@ -129,7 +135,7 @@ class DetectionAugmentation:
         low, high = (corners - views.shift[patch]).clip(*bounds)
         moved = np.column_stack([(low + high) / 2, high - low, boxes[:, 4]])
 
-        # Shuffle each image's boxes, because order decides which of two wins the same anchor.
+        # Shuffle each image's boxes, because when two claim the same anchor their order decides.
         nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
         sort_keys = rng.random((len(sources), self._max_boxes))[patch, nth]
         kept = np.flatnonzero(((high - low) * size >= 1).all(1))

@@ -20,9 +20,10 @@ from dusknet.ops.augment import PATCH, Patches
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 SampleSources = Callable[[Ints], Sequence[Source]]
-"""Returns a random source for each patch, given the index of each patch's output image.
+"""Returns a random source image for each patch, given the index of each patch's output image.
 
-Other ranks' images get blank sources, so the random numbers drawn must not depend on a source.
+Patches that another rank renders get blank placeholders. To keep the ranks' generators in step,
+how many random numbers are drawn must therefore not depend on a source.
 """
 MIN_QUADRANT = 0.2  # A mosaic's quadrant takes at least this fraction of each side.
 _ITERATIONS_PER_SIZE = 10
@@ -66,7 +67,7 @@ def sample_scales(rng: Generator, limit: float, count: int) -> Floats:
 
 
 class InputSizes:
-    """The input size of each iteration, which varies if the cfg's `random` asks for multi-scale."""
+    """Chooses each iteration's input size. It varies only if the cfg sets `random`."""
 
     def __init__(self, settings: Settings, random: float, seed: int, first_iteration: int) -> None:
         self._settings, self._seed, self._first = settings, seed, first_iteration
@@ -77,7 +78,7 @@ class InputSizes:
             self.largest = self._scale_size(max(self._range, 1 / self._range))
 
     def __call__(self, iteration: int) -> tuple[int, int]:
-        """Return the width and height. The largest size comes first, to fail early on memory."""
+        """Return (width, height). A run starts at the largest, so a lack of memory shows early."""
         period, into_period = divmod(iteration - self._first, _ITERATIONS_PER_SIZE)
         is_final = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
         if not self._range or period == 0 or is_final:

@@ -15,7 +15,7 @@ from dusknet.kernels.backend import use_triton
 from dusknet.kernels.buffers import round_up
 from dusknet.ops.augment import render_reference
 
-_STAGING_STEP = 16 << 20  # Rounding buffer sizes up lets the allocators reuse their blocks.
+_STAGING_STEP = 16 << 20  # Round buffer sizes up to this, so that allocations can be reused.
 _SMALL_IMAGE_BYTES = 64 << 10
 _MAX_RESIDENT_BYTES = 1 << 30
 _FRACTION_OF_FREE_MEMORY = 1 / 8
@@ -39,7 +39,7 @@ class Renderer:
         raise NotImplementedError
 
     def finish(self, params: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:
-        """Return the batch of images, given the result of `prepare` on the device."""
+        """Return the batch of images. `uploaded` is the result of `prepare`, now on the device."""
         raise NotImplementedError
 
 
@@ -48,8 +48,6 @@ def choose_renderer(device: torch.device, channels: int) -> Renderer:
 
 
 class HostRenderer(Renderer):
-    """Renders the images on the host with OpenCV."""
-
     def prepare(self, params: AugmentParams) -> Prepared:
         width, height = params.size
         shape = len(params.truth), height, width, self._channels
@@ -66,7 +64,7 @@ class HostRenderer(Renderer):
 
 
 class DeviceRenderer(Renderer):
-    """Renders a batch with one Triton kernel, from sources that are uploaded or resident."""
+    """Renders with one Triton kernel. Source images are uploaded per batch, or once if they fit."""
 
     def __init__(self, device: torch.device, channels: int) -> None:
         super().__init__(device, channels)

@@ -1,1 +1,1 @@
-"""The observers of training: progress, logs and the chart."""
+"""The callbacks that report on training: progress output, metrics logs and the chart."""

@@ -9,9 +9,9 @@ from dusknet.training.trainer import Trainer
 
 
 class Callback:
-    """Observes a run, on rank 0 only. It must change nothing, because all ranks decide alike.
+    """Observes a run, on rank 0 only. It must not change the run, or the ranks would disagree.
 
-    `on_train_end` follows the last iteration or a signal. `close` also follows an error.
+    `on_train_end` is called after the last iteration or a signal. `close` runs even after an error.
     """
 
     def on_train_start(self, trainer: Trainer, job: TrainJob) -> None: ...

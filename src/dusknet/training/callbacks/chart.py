@@ -38,7 +38,7 @@ class Chart(Callback):
             self._thread.submit(self._draw_in_subprocess, self._collect_data(stats.state.copy()))
 
     def on_train_end(self, state: RunState) -> None:
-        self.close()  # A chart that is still being drawn must not replace the final one.
+        self.close()  # Wait for any chart in progress, which could overwrite the final one.
         if state.finished:
             self._save(plots.draw_chart(self._collect_data(state)))
 
@@ -50,7 +50,7 @@ class Chart(Callback):
         return plots.ChartData(self._title, *axes, state.losses, self._score_name, state.scores)
 
     def _draw_in_subprocess(self, data: plots.ChartData) -> None:
-        """Draw in a subprocess, because matplotlib would hold the GIL for about 100 iterations."""
+        """Keep matplotlib out of this process, where it would hold the GIL for 100 iterations."""
         command = sys.executable, "-P", "-m", plots.__name__
         drawn = subprocess.run(command, input=json.dumps(data).encode(), capture_output=True)
         if drawn.returncode == 0:

@@ -94,8 +94,8 @@ class ProgressBar(_ProgressCallback):
 
 
 def _print(*lines: str) -> None:
-    """Print, but survive a broken pipe: Ctrl-C also kills a `tee`, and the run must still save."""
+    """Print, but survive a broken pipe. Ctrl-C also kills `tee`, and the run must still save."""
     try:
         print(*lines, sep="\n", flush=True)
-    except (OSError, ValueError) as error:  # A closed stream raises ValueError.
+    except (OSError, ValueError) as error:  # Printing to a closed stdout raises ValueError.
         warn_once(f"the log cannot be written, and training goes on without it: {error}")

@@ -26,14 +26,14 @@ class CheckpointFiles:
             raise DusknetError(cause, nets[-1].net_section.path)
         self.nets, self.folder, self._dot_backup = nets, folder, dot_backup
         self.state_path = self.get_path(LAST).with_suffix(".state")
-        self._own: set[Path] = set()  # This run may replace its own files without copying them.
+        self._own: set[Path] = set()  # Files that this run may overwrite without keeping a copy.
 
     def get_path(self, tag: str, net: Network | None = None) -> Path:
         base = (net or self.nets[0]).base_name
         return self.folder / (f"{base}.backup" if tag == BACKUP else f"{base}_{tag}.weights")
 
     def list_files(self, tags: list[str]) -> dict[Path, tuple[int, str]]:
-        """Return each weights file of `tags`, with its network's index and its snapshot array."""
+        """Map each weights file to write for `tags` to (network index, snapshot array name)."""
         files = {}
         for index, net in reversed([*enumerate(self.nets)]):
             if LAST in tags and net.settings.ema_alpha:
@@ -49,7 +49,7 @@ class CheckpointFiles:
         self._own.update(self.list_files([tag]))
 
     def keep_earlier_files(self, contents: dict[Path, FileParts]) -> None:
-        """Copy the files of an earlier run that `contents` would replace to BASE_stopped_N."""
+        """Before `contents` overwrites an earlier run's files, copy them to BASE_stopped_N."""
         foreign = [path for path in contents if path not in self._own and path.is_file()]
         to_copy = [path for path in foreign if digest_file(path) != digest_parts(contents[path])]
         if self.get_path(LAST) in to_copy:  # Keep that run's .state file and best weights too.
@@ -70,7 +70,7 @@ class CheckpointFiles:
 
     @cached_property
     def _earlier_tag(self) -> str:
-        """`stopped_N` for an earlier run that reached iteration N, or `stopped_N_2` and so on."""
+        """`stopped_N`, where N is the earlier run's last iteration. If taken, a suffix is added."""
         done = 0
         for tag in BEST, FINAL, LAST:
             with suppress(DusknetError):

@@ -80,7 +80,7 @@ def _load_best(files: CheckpointFiles, snapshots: Snapshots) -> Arrays | None:
 
 
 def _find_state_file(weights: Sequence[Path | None], files: CheckpointFiles) -> StateFile | None:
-    """Read the .state file named like the weights, or else BASE_last.state, if it matches them."""
+    """Read the weights' .state file, or else BASE_last.state. Return it if the digests match."""
     if weights[0] is None or not weights[0].is_file():
         return None
     own = weights[0].with_suffix(".state")
@@ -99,7 +99,7 @@ def _find_state_file(weights: Sequence[Path | None], files: CheckpointFiles) -> 
 
 
 def _finish_renames(last: list[Path], saved: StateFile) -> None:
-    """Complete a checkpoint whose run was killed between renaming its .state and its weights."""
+    """Rename any draft weights into place, if a run was killed after it renamed their .state."""
     for path, digest in zip(last, saved.digests, strict=False):
         if digest_file(draft := get_draft_path(path)) == digest:
             draft.replace(path.resolve())

@@ -20,7 +20,7 @@ class Snapshot:
     seen: list[int]
     """The number of images that each network has seen."""
     arrays: Future[Arrays]
-    """Flat arrays, named by the network's index and their content: `0.weights`, `1.moments`."""
+    """Flat arrays, keyed by network index and content, such as `0.weights` or `1.moments`."""
     _total: HostCopy
 
     def is_finite(self) -> bool:
@@ -39,7 +39,7 @@ class Snapshots:
             self._live["0.streams"] = self.buffers.hidden_states
         self._sizes = {name: sum(map(Tensor.numel, each)) for name, each in self._live.items()}
         self._tensors = [tensor for tensors in self._live.values() for tensor in tensors]
-        # Allocate the staging buffer now, so that a lack of memory shows at the first step.
+        # Allocate the staging buffer now, so that a lack of memory shows at once, not mid-run.
         self._staging = torch.empty(sum(self._sizes.values()), device=device)
         self._staged = _split_like(self._staging, self._tensors)
         self.nbytes = self._staging.nbytes
@@ -57,7 +57,7 @@ class Snapshots:
         return Snapshot(seen, self._thread.submit(self._to_arrays, values), total)
 
     def restore(self, seen: list[int], arrays: Arrays) -> None:
-        """Copy the arrays into the live tensors, whose addresses the CUDA graphs have captured."""
+        """Copy the arrays into the tensors in place, because CUDA graphs hold their addresses."""
         for trainer, count in zip(self._trainers, seen, strict=True):
             trainer.net.seen = count
         for name, tensors in self._live.items():
@@ -70,7 +70,7 @@ class Snapshots:
 
     def _to_arrays(self, copy: HostCopy) -> Arrays:
         values = copy.wait().numpy()
-        # Copy out of the pinned block so that it can be reused: pinning another stalls the GPU.
+        # Copy out of pinned memory so that it can be reused. Pinning more would stall the GPU.
         values = values if self._stream is None else values.copy()
         parts = np.split(values, [*accumulate(self._sizes.values())])
         return dict(zip(self._sizes, parts, strict=False))

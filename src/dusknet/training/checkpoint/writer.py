@@ -65,7 +65,7 @@ class CheckpointWriter:
 
     @contextmanager
     def open(self, needed_bytes: int) -> Iterator[None]:
-        """Check the folder's free space, and lock other runs out of the file names until exit."""
+        """Check for free space, and hold a lock that stops other runs from using these names."""
         make_folder(self._folder)
         if (free := shutil.disk_usage(self._folder).free) < needed_bytes:
             cause = f"has {free:,} bytes free, and a checkpoint takes {needed_bytes:,}"
@@ -86,9 +86,9 @@ class CheckpointWriter:
         return [LAST, *tags] if tags or iteration % self._last_every == 0 else []
 
     def save(self, tags: list[str], snapshot: Snapshot, state: RunState, wait: bool) -> list[Path]:
-        """Start writing a checkpoint, and return its weights files, the first network's last.
+        """Start writing a checkpoint. Return its weights files, ending with the first network's.
 
-        With `wait`, block until it is written and raise any error. Otherwise an error only warns.
+        With `wait`, block until it is written and raise any error. Otherwise, only warn of errors.
         """
         for pending_tags, pending in self._pending:
             if LAST in tags and pending_tags == [LAST]:
@@ -126,7 +126,8 @@ class CheckpointWriter:
             arrays = snapshot.arrays.result()
             rest = {name: array for name, array in arrays.items() if not name.endswith(".weights")}
             saved = StateFile(state, [files.digest_parts(parts[path]) for path in last], rest)
-            # Rename the .state file first: after a kill, its digests let `resume` rename the rest.
+            # Rename the .state file into place first. If the run is then killed, `resume` uses the
+            # digests in that file to finish renaming the weights files.
             first: dict[Path, Writer] = {self.files.state_path: lambda f: write_state(f, saved)}
             write_together(first | {path: writers[path] for path in last})
         if picture is not None:
@@ -134,7 +135,7 @@ class CheckpointWriter:
                 write_image(self.files.get_path(tag).with_suffix(".jpg"), picture)
 
     def _write_or_rescue(self, write: Callable[[], None], snapshot: Snapshot) -> None:
-        """Write a run's last checkpoint. If that fails, save the weights in a temporary folder."""
+        """Write the checkpoint that ends a run. On failure, save weights in a temporary folder."""
         try:
             write()
         except DusknetError:

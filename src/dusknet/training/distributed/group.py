@@ -1,4 +1,4 @@
-"""The process group of data-parallel training, as torchrun's variables describe it."""
+"""The process group for data-parallel training, set up from torchrun's environment variables."""
 
 import logging
 import os
@@ -46,7 +46,7 @@ class ProcessGroup:
         return self.shard.rank == 0
 
     def start_all_reduce(self, tensor: Tensor) -> Work | None:
-        """Start an in-place sum over the ranks. With NCCL, `wait` blocks a stream, not the host."""
+        """Start an in-place sum over the ranks. With NCCL, `wait` blocks only the CUDA stream."""
         return None
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -85,10 +85,11 @@ def open_process_group(
 
 
 class _DistributedGroup(ProcessGroup):
-    """Sends GPU tensors by NCCL where PyTorch has it (not on Windows), and all else by gloo."""
+    """Sends GPU tensors by NCCL if it is available (not on Windows), and all else by gloo."""
 
     is_connected = True
-    _runs = count()  # A program's second run gets a new number, so it is not taken for a restart.
+    # Number the runs, so that a program's second run is not mistaken for a torchrun restart.
+    _runs = count()
 
     def __init__(self, device: torch.device) -> None:
         self.shard = Shard(dist.get_rank(), dist.get_world_size())
@@ -147,7 +148,7 @@ def _choose_rank_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device
 
 @contextmanager
 def _log_on_rank_zero() -> Iterator[None]:
-    """Drop the log records of ranks other than 0, unless they concern only that rank."""
+    """Show only rank 0's log records, and those of other ranks that are marked `all_ranks`."""
     rank = dist.get_rank()
 
     def is_shown(record: logging.LogRecord) -> bool:

@@ -14,12 +14,12 @@ from dusknet.errors import DusknetError
 _SECONDS_BETWEEN_BEATS = 0.5
 _TIMEOUT_SECONDS = 30
 _GRACE_SECONDS = 5
-_BEATS_AFTER_A_FAILURE = 4  # The other ranks get a few beats to hit the same error themselves.
+_BEATS_AFTER_A_FAILURE = 4  # Give the other ranks time to hit the same error themselves.
 _SUCCESS = ""
 
 
 class Heartbeat:
-    """A thread that shares each rank's status: None while running, then "" or an error message."""
+    """Shares each rank's status: None while running, "" on success, or else an error message."""
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=_TIMEOUT_SECONDS))
@@ -46,7 +46,8 @@ class Heartbeat:
     def _monitor(self) -> None:
         self._failure = self._beat()
         if self._failure and not self._exited.wait(_GRACE_SECONDS):
-            # No exception can interrupt a wait for NCCL. Exiting is safe: checkpoints are atomic.
+            # The main thread may be stuck in NCCL, where no exception can reach it, so exit hard.
+            # That is safe because checkpoints are written atomically.
             print(f"dusknet: error: {self._failure}", file=sys.stderr, flush=True)
             os._exit(1)
 

@@ -1,4 +1,4 @@
-"""The rendezvous through which a run's ranks find each other, also after a torchrun restart."""
+"""How a run's ranks find each other, both at the start and after torchrun restarts them."""
 
 import atexit
 from datetime import timedelta

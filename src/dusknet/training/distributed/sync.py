@@ -1,4 +1,4 @@
-"""Keeping the ranks equal: summing gradients across processes, and syncing buffers."""
+"""Keeping the ranks in sync: their gradients, batch-norm statistics and RNN hidden states."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,14 +26,14 @@ class _Bucket(NamedTuple):
 
 
 class GradientAllReduce:
-    """Sums the flat gradient across processes, in buckets that overlap with the backward pass.
+    """Sums the gradients across processes, a bucket of layers at a time, during the backward pass.
 
     Autograd runs its nodes in reverse order of creation. So once it reaches a layer's input, the
     gradients of that layer and of all later ones are complete. A shared weight is in the bucket of
     the first layer that uses it.
 
-    On a GPU a complete bucket only records an event, which a CUDA graph can capture. The
-    all-reduces stay outside the graph, so that one rank can capture again without the others.
+    On a GPU, completing a bucket only records an event, which a CUDA graph can capture. `finish`
+    starts the all-reduces outside the graph, so one rank can recapture without the other ranks.
     """
 
     def __init__(self, group: ProcessGroup, net: Network, optimizer: Optimizer) -> None:
@@ -50,7 +50,7 @@ class GradientAllReduce:
 
     @contextmanager
     def track_backward(self) -> Iterator[None]:
-        """Wrap one forward and backward pass, and mark each bucket as its gradients complete."""
+        """Wrap a forward and backward pass. Mark each bucket ready once it has its gradients."""
         self._ready_count = 0
         with ExitStack() as hooks:
             for count, bucket in enumerate(self._buckets, 1):
@@ -85,9 +85,10 @@ class GradientAllReduce:
 
 
 def make_buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Tensor]]:
-    """Yield each bucket's first layer and gradients, from the end of the network backward.
+    """Yield each bucket's first layer and gradients, starting from the end of the network.
 
-    Each takes at least half of what is left, so that the last, which overlaps nothing, is small.
+    The last bucket's all-reduce cannot overlap with the backward pass. To keep that bucket small,
+    every bucket takes at least half of the remaining gradients.
     """
     end, buckets_left = len(optimizer.gradients), _MAX_BUCKETS
     for layer, start in reversed(optimizer.find_first_blocks(net).items()):
@@ -110,7 +111,7 @@ class BufferSync:
         self.hidden_states = _shard_hidden_states(trainer)
 
     def sync(self) -> None:
-        """Gather all ranks' recurrent hidden states, and average their running statistics."""
+        """Gather the RNN hidden states of all ranks, and average their batch-norm statistics."""
         if not self._group.is_connected:
             return
         for state in self.hidden_states:
@@ -121,7 +122,7 @@ class BufferSync:
 
 
 def _shard_hidden_states(trainer: "Trainer") -> list[Tensor]:
-    """Return the hidden states of all streams, and give the layers views of this rank's rows."""
+    """Return the whole batch's RNN hidden states. Give the layers views of this rank's rows."""
     net, s, shard = trainer.net, trainer.net.settings, trainer.process_group.shard
     stateful = [layer for layer in net.recurrent if layer.stateful]
     if not stateful:
