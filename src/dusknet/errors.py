@@ -1,4 +1,4 @@
-"""The error for bad input, and the wording that errors and warnings share."""
+"""The exception for bad input, and helpers that format error and warning messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

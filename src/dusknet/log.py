@@ -1,4 +1,4 @@
-"""Warnings. They all go through the `dusknet` logger, which a program may redirect or silence."""
+"""Warnings, which all go through the `dusknet` logger so that a program can redirect them."""
 
 import logging
 import re
@@ -33,7 +33,7 @@ def warn_once(message: str) -> None:
 
 @cache
 def info_once(message: str) -> None:
-    """Log a notice that is not a warning, such as the reason for a wait, only the first time."""
+    """Log an informational message the first time that it occurs, and never again."""
     log.info(message)
 
 
@@ -43,7 +43,7 @@ class WarningCounter:
     SHOWN = 5
 
     def __init__(self, all_ranks: bool = False) -> None:
-        """Only rank 0 shows warnings by default. Set `all_ranks` if each rank reads a shard."""
+        """Set `all_ranks` to show warnings from every distributed rank, not just rank 0."""
         self._counts: Counter[str] = Counter()
         self._extra = {"all_ranks": all_ranks}
 

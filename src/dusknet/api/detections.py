@@ -35,7 +35,7 @@ class ImageFile:
 
     @classmethod
     def find(cls, path: StrPath) -> Self | None:
-        """Describe the file, or return None if it is missing or, like a pipe, can be read once."""
+        """Record the file's size and mtime. Return None if it is missing or not a regular file."""
         try:
             status = (real_path := Path(path).resolve()).stat()
         except (OSError, ValueError, RuntimeError):  # A loop of links raises RuntimeError.

@@ -53,14 +53,15 @@ def load(
     """Load a Darknet model for inference.
 
     Args:
-        weights: A .weights file, or one from `dusknet pack`. Without it, they are random.
-        names: A names file, a .data file that names one, or the names themselves. Classes are
-            numbered without it.
+        weights: A .weights file, or one from `dusknet pack`. The default is random weights.
+        names: A names file, a .data file that points to one, or a list of names. By default the
+            classes are numbered.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
-        dialect: "alexeyab" or "pjreddie"; by default what the files tell, or else "alexeyab".
-        xnor_padding: What xnor layers see past the image's edge: 0, as in training, or -1, as in
-            Darknet's packed inference.
+        dialect: The Darknet fork to follow, "alexeyab" or "pjreddie". By default it is inferred
+            from the files, or else "alexeyab".
+        xnor_padding: The value that xnor layers pad their input with: 0, as in training, or -1, as
+            in Darknet's packed inference.
     """
     target = Target.from_options(device, precision, xnor_padding)
     model = Model(Engine(load_network(cfg, weights, dialect), target))
@@ -76,7 +77,7 @@ class Model:
         self.engine = engine
 
     def __getstate__(self) -> dict[str, object]:
-        """Leave out the detector and the classifier, which a copy makes again on first use."""
+        """Pickle without the cached detector and classifier, which are rebuilt on first use."""
         return {"engine": self.engine, "names": self.names}
 
     @cached_property
@@ -100,7 +101,7 @@ class Model:
         return Classifier(self.engine)
 
     def __call__(self, x: Tensor | ArrayLike) -> list[Tensor]:
-        """Return each head's output, or else the last layer's, for (N, C, H, W) floats in 0..1."""
+        """Run a (N, C, H, W) batch in [0, 1]. Return each head's output, or the last layer's."""
         return self.engine(as_tensor(x))
 
     @overload
@@ -124,7 +125,7 @@ class Model:
         *,
         letter_box: bool = False,
     ) -> Detections | list[Detections]:
-        """Find objects in a file, an 8-bit RGB array or a PIL image, or in each of a list.
+        """Find objects in an image file, an 8-bit RGB array, a PIL image, or a list of these.
 
         `letter_box` keeps the aspect ratio even if the cfg does not ask for that.
         """
@@ -148,7 +149,7 @@ class Model:
     def classify(
         self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...], top: int = 5
     ) -> list[Classification] | list[list[Classification]]:
-        """Return an image's `top` likeliest classes, best first. A list of images gives a list."""
+        """Return the `top` likeliest classes, best first, for an image or each in a list."""
         if not isinstance(image, list | tuple):
             return self.classify([image], top)[0]
         if top < 1:
@@ -161,14 +162,14 @@ class Model:
         ]
 
     def export(self, path: StrPath, *, raw: bool = False) -> None:
-        """Write an ONNX file that gives boxes and scores, or with `raw` what `model(x)` gives."""
+        """Write an ONNX model that outputs boxes and scores. With `raw`, it outputs `model(x)`."""
         from dusknet.graph.onnx_export import export_onnx
 
         check_export_path(path)
         export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
 
     def explain(self) -> str:
-        """Return a table of the steps for one image, their kernels, and why any is a fallback."""
+        """Return a table of the inference steps, with each one's kernel and fallback reason."""
         return explain(self.engine, batch=1)
 
 

@@ -76,7 +76,7 @@ def train_with_callback(
 
 
 def _make_progress() -> Callback:
-    state = random.getstate()  # Importing rich draws a number from the caller's generator.
+    state = random.getstate()  # Importing rich advances the global RNG, so restore it after.
     from dusknet.training.callbacks.progress import choose_progress
 
     random.setstate(state)
@@ -84,10 +84,10 @@ def _make_progress() -> Callback:
 
 
 class Trainer:
-    """Trains a network by its cfg's recipe, on the device that the network is on.
+    """Trains a network with the settings in its cfg, on the device that the network is on.
 
-    Weights, batch-norm statistics and losses are fp32. `precision` is that of the activations:
-    "fp16" by default on a GPU and "fp32" on a CPU.
+    Weights, batch-norm statistics and losses are fp32. `precision` applies to the activations:
+    it is "fp16" by default on a GPU and "fp32" on a CPU.
     """
 
     def __init__(self, net: Network, *, precision: str | None = None) -> None:
@@ -107,9 +107,9 @@ class Trainer:
         """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
 
         `images` is (N, C, H, W) from 0 to 1. A detector's `truth` is (N, boxes, 5): centre x,
-        centre y, width and height as fractions of the image, and class; a row whose x is 0 ends
-        an image's list. Other networks' truth has the shape of their output.
+        centre y, width and height as fractions of the image, and class. A row whose x is 0 ends
+        an image's boxes. For other networks, `truth` has the shape of the output.
 
-        Returns the cost per image, on the device. The host does not wait until it is read.
+        Returns the loss per image as a tensor on the device, without waiting for the device.
         """
         return self._trainer.step(images, truth)

@@ -1,1 +1,1 @@
-"""The command line. It parses the arguments, calls the packages below and prints the results."""
+"""The command line. It parses arguments, calls the rest of dusknet and prints the results."""

@@ -15,7 +15,8 @@ from dusknet.log import replace_controls
 from dusknet.metrics.anchors import fit_anchors
 from dusknet.project.check.project import BoxSizes, ProjectCheck
 
-_WIDEST_GRID = 32  # A -width up to this counts [region]'s cells, so its anchors need decimals.
+# A -width up to this is taken as a [region] layer's grid size, so anchors keep their decimals.
+_WIDEST_GRID = 32
 
 
 def check(data: str, cfg: str, weights: str | None = None, *, decode: bool = False) -> None:
@@ -93,7 +94,7 @@ def calc_anchors(
     counts = np.bincount(truth[:, 4].astype(np.int64), minlength=classes or 0)
     counters = f"counters_per_class = {', '.join(map(str, counts))}"
     number = "3.0f" if width > _WIDEST_GRID else ".4f"
-    anchors = anchors.clip(1 if width > _WIDEST_GRID else 1e-4)  # A cfg takes no anchor of 0.
+    anchors = anchors.clip(1 if width > _WIDEST_GRID else 1e-4)  # An anchor of 0 is invalid.
     pairs = ", ".join(f"{w:{number}},{h:{number}}" for w, h in anchors)
     write_text("counters_per_class.txt", counters)
     write_text("anchors.txt", pairs)

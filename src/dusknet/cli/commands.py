@@ -31,7 +31,7 @@ class Command:
     arguments: str
     summary: str
     function: str
-    """`module.function` within this package. It takes the arguments, then the flags by name."""
+    """The function to run, as `module.function` in this package. Flags become its keywords."""
     flags: tuple[str, ...] = ()
     overrides: Mapping[str, Flag] = field(default_factory=dict)
     """The flags that mean something else for this command than they do in `FLAGS`."""

@@ -47,7 +47,7 @@ def new(
 def _quote_for_shell(path: str) -> str:
     if sys.platform != "win32":
         return shlex.quote(path)
-    # cmd.exe knows only double quotes, which PowerShell takes too and no Windows path contains.
+    # Use double quotes: cmd.exe and PowerShell both accept them, and no Windows path contains one.
     # subprocess.list2cmdline would leave characters such as & and ( for the shell to act on.
     return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
 

@@ -59,7 +59,8 @@ def test(
 ) -> None:
     model = load_detector(DataFile(data), cfg, weights, flags)
     options = _make_options(model, thresh, hier, letter_box)
-    if model.engine.net.dialect == PJREDDIE:  # In that fork, -out names the picture.
+    if model.engine.net.dialect == PJREDDIE:
+        # In pjreddie's Darknet, -out names the output picture instead of a JSON file.
         _detect_in_images(model, image, options, ext_output, save_labels, picture_name=out)
     else:
         _detect_in_images(model, image, options, ext_output, save_labels, json_file=out)

@@ -1,4 +1,4 @@
-"""The declarations of all flags. commands.py says which commands take each."""
+"""The declarations of all flags. commands.py lists the flags that each command takes."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -17,10 +17,10 @@ from dusknet.formats.options import (
 class Flag:
     help: str = ""
     kind: Any = None
-    """The type of the flag's value, as `parse_option` reads it. A switch has none."""
+    """The type that `parse_option` parses the value as, or None if the flag takes no value."""
     value_name: str = ""
     keyword: str = ""
-    """The command function's keyword for the flag, if that differs from the flag's name."""
+    """The keyword argument that receives the value, if it differs from the flag's name."""
 
 
 FLAGS = {
@@ -108,7 +108,7 @@ FLAGS = {
     "smooth": Flag("how far -reconstruct smooths, in pixels (1)", NonNegative, "N"),
 }
 
-# These replace the flags of the same names for one family of commands.
+# Each of these tables overrides entries of FLAGS for the commands that use it.
 TEXT_FLAGS = {
     "file": Flag("the text (train: data/shakespeare.txt; valid: standard input)", str, "FILE"),
     "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "prompt"),
@@ -127,7 +127,7 @@ IGNORED_FLAGS = {
     **dict.fromkeys(("benchmark", "benchmark_layers", "cuda_debug_sync"), Flag()),
     **dict.fromkeys(("avgframes", "avg", "w", "h", "fps"), Flag(kind=str)),
 }
-# These are not implemented. Tutorials use them, so a command warns and goes on.
+# These are not implemented. Tutorials use them, so they cause a warning and not an error.
 UNSUPPORTED_FLAGS = {
     "show_imgs": Flag(),
     **dict.fromkeys(("mjpeg_port", "json_port", "http_post_host", "chart"), Flag(kind=str)),

@@ -109,14 +109,14 @@ def enlarge(
 def _transform(
     engine: Engine, prepare: Callable[[Tensor], Tensor], source: str | None, out: str
 ) -> None:
-    """Run each of the command's images through the network, and save what comes out."""
     pictures = Pictures(out, source, named_by_user=out != _OUT)
     for name, path, pixels in read_given_images(source, pictures):
         with report_time(name):
             x = prepare(to_input(pixels, engine.net.settings.channels, engine.device))
             picture = to_picture(engine(x)[0][0])
         pictures.save(picture, path)
-        if source is None:  # The next path on standard input will replace that picture.
+        if source is None:
+            # Images from standard input all overwrite one file, so also keep a copy of each.
             pictures.save_in_folder(picture, Path(path.name))
 
 

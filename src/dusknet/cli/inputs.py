@@ -24,7 +24,7 @@ from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
 _PROMPT = "Enter Image Path: "
-_SIGNATURE = b"dusknet"  # This JPEG comment marks a picture as a result, and not a user's photo.
+_SIGNATURE = b"dusknet"  # This JPEG comment tells dusknet's own output from a user's photo.
 
 
 class ModelFlags(TypedDict, total=False):
@@ -62,10 +62,10 @@ def parse_layer_number(text: str, net: Network) -> int:
 
 
 class Pictures:
-    """Writes a picture for each of a command's images.
+    """Writes the output picture for each input image.
 
-    As in Darknet, each picture replaces NAME.jpg. The images of a folder get one each in
-    the folder NAME instead.
+    As in Darknet, each picture overwrites NAME.jpg. If the input is a folder, each picture gets
+    its own file in the folder NAME instead.
     """
 
     def __init__(self, name: str, source: str | None, named_by_user: bool) -> None:
@@ -104,8 +104,8 @@ def read_given_images(
 ) -> Iterator[tuple[str, Path, Pixels]]:
     """Read an image, a folder of images, or else the paths on standard input.
 
-    Yields each image's path as written, its resolved path, and its pixels. Unreadable images are
-    an error only at the end. The command's own `pictures` are left out.
+    Yields each image's path as written, its resolved path, and its pixels. Unreadable images raise
+    an error only after the rest are done. The command's own output `pictures` are skipped.
     """
     unreadable = 0
     in_folder = _list_folder(Path(image), pictures) if image and _is_folder(image) else []
@@ -153,7 +153,7 @@ def _list_folder(folder: Path, pictures: Pictures | None) -> list[str]:
     if pictures and (results := pictures.folder.absolute()).is_dir():
         others = [each for each in images if results not in each.absolute().parents]
         images = others or images
-    for path in images:  # An early result must not replace an image that has yet to be read.
+    for path in images:  # Protect all inputs now, so that no output overwrites one not yet read.
         with suppress(OSError):
             record_input(path)
     return [*map(str, images)]

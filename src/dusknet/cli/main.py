@@ -21,9 +21,9 @@ from dusknet.training.signals import ExitOnSignal
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-# Printing raises these on a full disk, a terminal that has gone, or a closed descriptor.
+# Printing fails with these on a full disk, a disconnected terminal, or a closed descriptor.
 _OUTPUT_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF
-# PyTorch's messages for a GPU, for Linux and macOS, for Windows, and for an overflowing size.
+# PyTorch's out-of-memory messages: on a GPU, on Linux or macOS, on Windows, and on size overflow.
 _OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory|size calculation overflowed"
 
 
@@ -38,8 +38,8 @@ class _WarningPrinter(logging.Handler):
 def program() -> int:
     """Run `main` as the `dusknet` program, with little garbage collection.
 
-    Collecting among PyTorch's and Numba's many objects, as they are imported and again at exit,
-    would take a quarter of a short command's time.
+    PyTorch and Numba create many objects. Scanning them during import and again at exit would
+    take a quarter of a short command's time.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = main()
@@ -53,8 +53,8 @@ def main(argv: list[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(printer)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Windows would write a file or pipe in a code page that lacks most scripts. Elsewhere, a
-        # class name that the terminal cannot show must not end the command.
+        # Windows encodes redirected output in a code page that lacks most alphabets, so use UTF-8.
+        # Everywhere, replace the characters that cannot be encoded instead of raising an error.
         encoding = "utf-8" if sys.platform == "win32" else None
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     try:
@@ -71,9 +71,10 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("dusknet: interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except SystemExit as stop:  # A signal stopped the command, or rank 0 has printed the error.
+    except SystemExit as stop:
+        # Either a signal stopped the command, or rank 0 has already printed the error.
         return int(stop.code or 0)
-    except BrokenPipeError:  # The reader has gone, as with `| head`.
+    except BrokenPipeError:  # The output pipe was closed, as by `| head`.
         _discard_output()
         return _PIPE_CLOSED
     except OSError as error:
@@ -89,7 +90,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _open_closed_streams() -> None:
-    """Python sets a standard stream to None if the program was started with it closed."""
+    """Open the null device for any of stdin, stdout and stderr that was closed at start-up."""
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
@@ -116,7 +117,7 @@ def _run(argv: list[str]) -> None:
             protect_user_files(),
             signals,
         ):
-            with suppress(OSError, ValueError):  # Standard input may be no file at all.
+            with suppress(OSError, ValueError):  # Standard input may have no file descriptor.
                 record_input(sys.stdin.fileno())
             work = getattr(import_module(f"dusknet.cli.{module}"), function)
             work(*call.arguments, **call.flags)

@@ -97,7 +97,8 @@ def pack(cfg: str, weights: str, out: str, *, dialect: str | None = None) -> Non
 
 
 def average(cfg: str, out: str, *files: str, dialect: str | None = None) -> None:
-    if Path(out).exists():  # The other tools take an input here, so this is a likely mistake.
+    # Other commands take WEIGHTS as their second argument, so an existing OUT may be a mix-up.
+    if Path(out).exists():
         raise DusknetError("exists already, and would be lost: OUT comes before the weights", out)
     write_weights(out, edit_weights.average_weights(load_network(cfg, dialect=dialect), files))
     print(f"Saving weights to {out}")

@@ -65,7 +65,6 @@ def find_command(words: list[str]) -> str | None:
 
 
 def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:
-    """Separate the positional words from the flags and their values."""
     words: list[str] = []
     flags: dict[str, str] = {}
     rest = iter(argv)
@@ -98,7 +97,7 @@ def _parse_value(name: str, text: str, kind: Any) -> Any:
 
 
 def _merge_device_flags(flags: dict[str, Any], trains: bool) -> dict[str, Any]:
-    """Replace -i, -nogpu and -gpus by `device`. Only training on several GPUs keeps `gpus`."""
+    """Turn -i, -nogpu and -gpus into `device`. Keep `gpus` only for multi-GPU training."""
     gpus = flags.pop("gpus", ())
     if len(set(gpus)) < len(gpus):
         raise DusknetError("-gpus names a GPU twice")

@@ -1,4 +1,4 @@
-"""Training with `-gpus`: this process becomes rank 0, and starts one more for each other GPU."""
+"""Training with `-gpus`: this process is rank 0, and starts a process for each other GPU."""
 
 import os
 import socket

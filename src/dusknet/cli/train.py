@@ -61,7 +61,7 @@ def _pair_with_weights(words: tuple[str | None, ...], count: int) -> list[Networ
 
 
 def _ignore_clear_value(weights: str | None) -> str | None:
-    """Old guides write `-clear 1`. That flag takes no value, so the 1 is parsed as the weights."""
+    """Drop the 1 of `-clear 1`. The flag takes no value, so the 1 is parsed as the weights."""
     if weights in ("0", "1") and not Path(weights).exists():
         log.warning(f"spare words are ignored: {weights}")
         return None

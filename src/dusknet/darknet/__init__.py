@@ -1,4 +1,4 @@
-"""Darknet's darknet.py. In a script, `from dusknet import darknet` replaces `import darknet`."""
+"""A drop-in for Darknet's darknet.py. Write `from dusknet import darknet` to use it."""
 
 from ctypes import POINTER, c_float, c_int, pointer
 

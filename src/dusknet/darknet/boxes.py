@@ -80,7 +80,7 @@ def remove_negatives_faster(
 
 
 def decode_detection(detections: Sequence[tuple[Any, float, Box]]) -> list[tuple[str, str, Box]]:
-    """Turn each confidence into a string in percent."""
+    """Turn each confidence into a percentage, as a string."""
     return [(str(name), str(round(100 * score, 2)), box) for name, score, box in detections]
 
 

@@ -15,7 +15,7 @@ _Floats = ctypes.POINTER(ctypes.c_float)
 
 
 class IMAGE(ctypes.Structure):
-    """This is a C structure, because scripts build their own around a NumPy array's pointer."""
+    """Darknet's image. It stays a C struct, since scripts build one from a NumPy pointer."""
 
     _fields_ = (*((side, ctypes.c_int) for side in "whc"), ("data", _Floats))
 

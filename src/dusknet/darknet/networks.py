@@ -46,7 +46,7 @@ class Net:
     """A loaded network. Like Darknet's, it remembers its latest outputs for `get_network_boxes`."""
 
     device: str | None = None
-    """The device of the networks that are loaded from now on, which `set_gpu` chooses."""
+    """The device that networks are loaded onto. `set_gpu` changes it for later loads."""
 
     def __init__(self, cfg: AnyPath, weights: AnyPath | None) -> None:
         weights_path = os.fsdecode(weights) if weights else None
@@ -63,8 +63,8 @@ class Net:
     def decode(
         self, size: tuple[int, int], thresh: float, relative: bool, letter_box: bool
     ) -> list[list[Record]]:
-        """Decode the boxes of this thread's latest run, or of any thread's if it has made none."""
-        get_head_options(self.engine.net)  # This raises if the network is no detector.
+        """Decode this thread's latest outputs. If it has run nothing, use the latest of any."""
+        get_head_options(self.engine.net)  # This raises if the network is not a detector.
         outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
         if not outputs:
             raise DusknetError("there are no boxes before the first predict_image")
@@ -182,7 +182,7 @@ def detect_image(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[str, str, Box]]:
-    """Detect as AlexeyAB's module does, in ascending order of the confidence as a string."""
+    """Detect like AlexeyAB's darknet.py, which sorts by the confidence string, lowest first."""
     network.engine.net.check_tree_options(hier_thresh)
     predict_image(network, image)
     (records,) = network.decode((image.w, image.h), thresh, relative=False, letter_box=False)
@@ -200,7 +200,7 @@ def detect(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[bytes, float, Box]]:
-    """Detect as pjreddie's module does: letterboxed, with class-agnostic NMS, and best first."""
+    """Detect like pjreddie's darknet.py: letterbox, apply class-agnostic NMS, sort best first."""
     net.engine.net.check_tree_options(hier_thresh)
     predict_image_letterbox(net, loaded := load_image(image))
     (records,) = net.decode((loaded.w, loaded.h), thresh, relative=False, letter_box=True)

@@ -36,7 +36,7 @@ class Annotation:
 
     source: Path
     image: str
-    """The image's file name. It is empty if the image is named after `source`."""
+    """The image's file name, or "" if the image must be found by the stem of `source`."""
     size: tuple[float, float]
     """The image's width and height, or zeros if `source` does not give them."""
     boxes: list[NamedBox] = field(default_factory=list)
@@ -112,7 +112,7 @@ def _parse_coco(
     for unlisted in boxes:
         cause = f"image_id {unlisted} is not among the images; its boxes are skipped"
         warnings.warn("images that are not listed", add_location(cause, path))
-    # Some tools list the classes' supercategory as a class too. It is dropped if it has no boxes.
+    # Some tools also list the supercategory as a class. Drop it unless some box uses it.
     parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
     unused_parents = parents - {box.name for image in images for box in image.boxes}
     return images, [name for _, name in sorted(names.items()) if name not in unused_parents]

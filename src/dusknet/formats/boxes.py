@@ -1,4 +1,4 @@
-"""The detections in one image, as the arrays that drawing, printing and mAP all start from."""
+"""The detections in one image, stored as NumPy arrays for drawing, printing and mAP."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 BoxArrays = tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]
-"""The first four fields of `Boxes`."""
+"""The `boxes`, `scores`, `classes` and `box_ids` arrays of a `Boxes`."""
 
 _TO_CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Parallel arrays with a row for each pair of a box and a class, highest score first."""
+    """Arrays with one row for each detected (box, class) pair, sorted by descending score."""
 
     boxes: NDArray[np.float32]
     """Centre x, centre y, width and height, as fractions of the image. Boxes are not clipped."""
@@ -37,7 +37,7 @@ class Boxes:
         return self.boxes @ _TO_CORNERS * (*self.image_size, *self.image_size)
 
     def keep_best_classes(self) -> "Boxes":
-        """Keep only the highest-scoring row of each box."""
+        """If a box was detected as several classes, keep only its highest-scoring class."""
         return self.take(np.sort(np.unique(self.box_ids, return_index=True)[1]))
 
     def drop_hidden(self, names: list[str]) -> "Boxes":

@@ -27,7 +27,7 @@ Options = TypeVar("Options", bound="DataclassInstance")
 
 @dataclass
 class Section:
-    """The options of a section as written, each with its line number for errors and warnings."""
+    """One section of a cfg. It keeps each option's raw text and line number for messages."""
 
     path: Path
     name: str = ""
@@ -66,14 +66,14 @@ class Section:
         return schema(**parsed)
 
     def refuse(self, key: str, when: Refused) -> None:
-        """Reject the option's value, either now or in `check_trainable`."""
+        """Reject an unsupported option now, or record it for `check_trainable` to reject later."""
         if when is Refused.ON_LOADING:
             cause = "is not supported, and the network would give other results without it"
             raise self.make_error(f"{key}={self.values[key].text} {cause}", key)
         self._untrainable.append(key)
 
     def check_trainable(self) -> None:
-        """Raise if the section asks for a way of training that is not implemented."""
+        """Raise if the section sets a training option that dusknet does not implement."""
         if self._untrainable:
             key = self._untrainable[0]
             cause = "is not supported in training; delete the line to train without it"

@@ -27,7 +27,7 @@ class DataOptions:
     test: str | None = None
     names: str | None = None
     labels: str | None = None
-    """The file of words that are searched for in a classifier's image paths to find the class."""
+    """A classifier's label file. An image's class is the label that appears in its path."""
     top: Positive | None = None
     backup: str = "backup"
     results: str = "results"

@@ -1,7 +1,7 @@
 """Reading and writing images, as upright 8-bit arrays of shape (height, width, channels).
 
-Only the EXIF orientation tag rotates an image, as in browsers and OpenCV. Pillow would also follow
-an orientation in XMP, so this module applies the orientation itself for both decoders.
+Only the EXIF orientation tag rotates an image, as in browsers and OpenCV. Pillow would also obey
+XMP metadata, so this module rotates the pixels itself, whichever of the two decoded them.
 """
 
 import struct
@@ -54,13 +54,13 @@ class StoredImage(NamedTuple):
     orientation: Orientation
     """The orientation that `read_image` applies."""
     pillow_orientation: Orientation
-    """The orientation that a labelling tool built on Pillow applies, which may come from XMP."""
+    """The orientation that Pillow-based labelling tools apply. It may come from XMP metadata."""
 
 
 def read_image(path: StrPath) -> Pixels:
     """Decode an image file to RGB. Many threads may call this function at once."""
     data = read_bytes(path)
-    # OpenCV decodes without the GIL but accepts truncated files, so it gets only complete ones.
+    # OpenCV releases the GIL, but it does not reject truncated files. Give it only complete files.
     if size := parse_image_size(data, data):
         _check_size(size, path)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
@@ -140,7 +140,7 @@ def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
 
 
 def _find_jpeg_exif(data: bytes) -> bytes:
-    """Return the EXIF block of a JPEG file. It is empty if there is none, or for another format."""
+    """Return a JPEG's EXIF block, or b"" if it has none or the data is not a JPEG."""
     for marker, start, end in _walk_jpeg_header(data):
         if marker == _EXIF_MARKER and data.startswith(_EXIF_START, start):
             return data[start:end]
@@ -148,7 +148,7 @@ def _find_jpeg_exif(data: bytes) -> bytes:
 
 
 def _walk_jpeg_header(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Yield the marker of each segment before the pixels, and where its contents start and end."""
+    """Yield the marker, payload start and payload end of each JPEG segment before the pixels."""
     offset = len(_JPEG_START)
     while data.startswith(_JPEG_START) and offset + 4 <= len(data):
         escape, marker, length = struct.unpack_from(">BBH", data, offset)

@@ -20,7 +20,7 @@ _MIN_SIDE = 1e-12  # A thinner box could have an area of 0 in float32.
 
 
 def find_label_path(image: Path) -> Path:
-    """Find the image's label file: beside it, or in a `labels` folder that mirrors `images`."""
+    """Look for the label file beside the image, then under `labels/` in place of `images/`."""
     beside = image.with_suffix(".txt")
     if beside.exists():
         return beside

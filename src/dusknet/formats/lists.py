@@ -41,8 +41,8 @@ class Entry(NamedTuple):
 def list_files(folder: Path) -> list[Path]:
     """List the files in a folder and its subfolders, without hidden files and `__MACOSX`.
 
-    Linked folders are searched after the real ones, so a folder that can be reached in several ways
-    is listed once, under its own name if it has one here.
+    Each folder is listed once. Symbolic links are followed last, so a folder that is reachable both
+    directly and through a link is listed under its direct path.
     """
     files, visited = [], set()
     roots, top = [folder], folder.resolve()
@@ -75,18 +75,17 @@ def read_image_list(path: Path) -> list[Path]:
 
 
 def read_image_entries(path: Path) -> list[Entry]:
-    """Read the entries of a list that name an existing image, and warn of the others."""
     return select_images(read_entries(path), path)
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """Read every entry of a list, whether or not its file exists."""
+    """Read every entry of an image list, whether or not the image exists."""
     lines = ((number, unquote(text)) for number, text in read_lines(path))
     return [Entry(number, written, find_path(written, beside=path)) for number, written in lines]
 
 
 def select_images(entries: list[Entry], path: Path) -> list[Entry]:
-    """Keep the entries of the list `path` that name an existing image, and warn of the others."""
+    """Keep the entries that name an existing image. Warn about each entry that is dropped."""
     if not entries:
         raise DusknetError("lists no images", path)
     images, problems = [], []
@@ -112,7 +111,8 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
 
 
 def read_tree(path: StrPath, classes: int) -> list[int]:
-    """Read each class's parent, or -1 for a root. Siblings are adjacent and follow the parent."""
+    """Read a class tree, and return the index of each class's parent, or -1 for a root."""
+    # Siblings are expected on adjacent lines, and after their parent.
     parents: list[int] = []
     for number, text in read_lines(path):
         word = text.split()[-1]
@@ -134,7 +134,7 @@ def parse_symbols(data: bytes, symbols: int, path: StrPath) -> Symbols:
 
 
 def read_tokenized(path: StrPath, symbols: int) -> Symbols:
-    """Read a text of token numbers that are separated by spaces or line ends."""
+    """Read a file of integer token ids that are separated by whitespace."""
     tokens = []
     for number, text in read_lines(path):
         for word in text.split():

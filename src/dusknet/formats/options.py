@@ -25,7 +25,7 @@ Fraction = Annotated[float, Range(0, most=1)]
 
 
 class Refused(Enum):
-    """The point at which dusknet refuses an unimplemented option that is not at its default."""
+    """When to raise an error if a cfg sets an unimplemented option to a non-default value."""
 
     ON_LOADING = "on loading"
     IN_TRAINING = "in training"
@@ -33,9 +33,9 @@ class Refused(Enum):
 
 _Value = TypeVar("_Value")
 Unsupported = Annotated[_Value, Refused.ON_LOADING]
-"""An unimplemented option that changes Darknet's outputs."""
+"""Marks an unimplemented option that affects Darknet's outputs, so loading rejects it."""
 UnsupportedInTraining = Annotated[_Value, Refused.IN_TRAINING]
-"""An unimplemented option that changes only Darknet's training, so a trained model still runs."""
+"""Marks an unimplemented option that affects only training, so inference accepts it."""
 
 _LARGEST_INT = 2**31 - 1
 
@@ -46,7 +46,7 @@ def find_refusal(annotation: Any) -> Refused | None:
 
 
 def parse_option(text: str, annotation: Any) -> Any:
-    """Parse `text` as the type `annotation`. A ValueError's message completes "key=text ..."."""
+    """Parse `text` as type `annotation`, or raise a ValueError such as "must be a number"."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         (present,) = (argument for argument in arguments if argument is not NoneType)

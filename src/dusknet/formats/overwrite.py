@@ -20,12 +20,12 @@ _IRREPLACEABLE_SUFFIXES = ".weights", ".backup", ".packed", ".state", ".cfg", ".
 # Partial weights have names such as yolov4.conv.137, so only their header identifies them.
 _WEIGHTS_HEADER = re.compile(rb"DUSKPACK|\0{4}[\1\2]\0{3}[\0-\5]\0{3}")
 _inputs: set[tuple[int, ...]] | None = None
-"""The files that the running command has read, or None outside a command."""
+"""The ids of the files that the running CLI command has read, or None outside a command."""
 
 
 @contextmanager
 def protect_user_files() -> Iterator[None]:
-    """Until the block ends, refuse in every thread to replace inputs and irreplaceable files."""
+    """Inside this block, no thread may overwrite an input file or an irreplaceable file."""
     global _inputs
     outer, _inputs = _inputs, set()
     try:
@@ -35,7 +35,7 @@ def protect_user_files() -> Iterator[None]:
 
 
 def record_input(file: StrPath | int) -> os.stat_result:
-    """Protect a file, given by its path or descriptor, until the command ends. Return its stat."""
+    """Mark a file as an input, so that the command cannot overwrite it. Return its stat."""
     status = os.stat(file)  # noqa: PTH116  (Path takes no descriptor)
     if _inputs is not None:
         _inputs.add(_get_file_id(status))
@@ -43,7 +43,8 @@ def record_input(file: StrPath | int) -> os.stat_result:
 
 
 def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
-    """Raise unless `path` may be replaced. An irreplaceable file passes if `draft` equals it."""
+    """Raise if `path` must not be overwritten by the new file `draft`."""
+    # Even an irreplaceable file may be overwritten with identical contents.
     if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
         return
     if not os.access(path, os.W_OK):
@@ -63,7 +64,7 @@ class DistinctPaths:
         self._uses: Counter[str] = Counter()
 
     def take(self, wanted: Path) -> Path:
-        """Return `wanted`, or a numbered form of it if that has been taken."""
+        """Return `wanted`, with a number added to its stem if that path was handed out before."""
         key = str(wanted).casefold()  # Windows and macOS ignore letter case.
         self._uses[key] += 1
         number = self._uses[key]
@@ -71,7 +72,7 @@ class DistinctPaths:
 
 
 def _get_file_id(status: os.stat_result) -> tuple[int, ...]:
-    """Return an id that all links to a file share. The mtime tells apart reuses of an inode."""
+    """Identify a file by its inode. The mtime is included because inodes are reused."""
     return status.st_dev, status.st_ino, status.st_mtime_ns
 
 

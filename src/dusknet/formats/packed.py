@@ -18,7 +18,7 @@ from dusknet.formats.writing import write_atomically
 MAGIC = b"DUSKPACK"
 _VERSION = 1
 _START = struct.Struct("<8sI")  # Every version starts with the magic and the version number.
-_HEADER = struct.Struct("<8sIIQ")  # The magic, version, CRC-32 of the rest, and images seen.
+_HEADER = struct.Struct("<8sIIQ")  # Magic, version, CRC-32 of all later bytes, images seen.
 _CHECKED_FROM = _START.size + 4
 _RECORD = struct.Struct("<3I")  # A record starts with its kind, rows and columns.
 
@@ -26,14 +26,14 @@ _RECORD = struct.Struct("<3I")  # A record starts with its kind, rows and column
 class RecordKind(IntEnum):
     FLOATS = 0
     BITS_BY_ROW = 1
-    """One magnitude for each row, and one sign bit for each value."""
+    """The record stores one sign bit for each value, and one float magnitude for each row."""
     BITS_BY_COLUMN = 2
 
 
 class Record(NamedTuple):
     kind: RecordKind
     values: NDArray[np.float32]
-    """The expanded floats, of shape (rows, columns)."""
+    """The values as unpacked floats, of shape (rows, columns)."""
 
 
 def write_packed(path: StrPath, records: Iterable[Record], seen: int) -> None:

@@ -13,7 +13,7 @@ from dusknet.formats.overwrite import record_input
 _LINE_END = re.compile(r"\r*\n|\r")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 UNDECODED = re.compile("[\udc80-\udcff]")
-"""Matches the surrogate that Python puts in text or a file name for a byte that is not UTF-8."""
+"""Matches the surrogates that Python substitutes for bytes that are not valid UTF-8."""
 _COMMENT = re.compile(r"^[#;].*|\s[#;].*")
 
 
@@ -39,8 +39,8 @@ def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None =
 def find_path(written: str, beside: Path) -> Path:
     """Resolve a path that is written in the file `beside`.
 
-    As in Darknet, the working directory comes first. Then the folder of `beside` is tried, and then
-    both again with backslashes as separators. A missing file is left for its reader to report.
+    Try the working directory first, as Darknet does, and then the folder of `beside`. Then try both
+    again with backslashes as separators. If no file exists, return a path anyway, without raising.
     """
     forward = written.replace("\\", "/")
     for spelling in written, forward:
@@ -51,7 +51,7 @@ def find_path(written: str, beside: Path) -> Path:
 
 
 def read_text(path: StrPath, max_bytes: int | None = None) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 are kept, and match UNDECODED."""
+    """Read a UTF-8, UTF-16 or UTF-32 file. Invalid UTF-8 bytes become surrogates (UNDECODED)."""
     data = read_bytes(path, max_bytes=max_bytes)
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
@@ -69,7 +69,7 @@ def read_all_lines(path: StrPath, max_bytes: int | None = None) -> list[str]:
 
 
 def read_lines(path: StrPath) -> list[Line]:
-    """Read the non-empty lines. They are names or paths, so an undecodable byte is an error."""
+    """Read the non-empty lines of a list of names or paths. Raise if one is not valid text."""
     lines = [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
     for line in lines:
         check_decoded(line, path)
@@ -77,14 +77,14 @@ def read_lines(path: StrPath) -> list[Line]:
 
 
 def check_decoded(line: Line, path: StrPath) -> None:
-    """Raise if the line has bytes that are not UTF-8, because guessing would garble names."""
+    """Raise if the line is not valid UTF-8. Guessing another encoding could garble names."""
     if UNDECODED.search(line.text):
         shown = quote_excerpt(UNDECODED.sub("?", line.text))
         raise DusknetError(f"{shown} is not UTF-8 text; save the file as UTF-8", path, line.number)
 
 
 def read_statements(path: StrPath, max_bytes: int | None = None) -> list[Line]:
-    """Read the non-empty lines without comments, which start at a `#` or `;` that begins a word."""
+    """Read the non-empty lines, minus comments. A `#` or `;` that begins a word starts one."""
     lines = map(_strip_comment, read_all_lines(path, max_bytes))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
@@ -116,7 +116,7 @@ def quote_excerpt(text: str) -> str:
 
 
 def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
-    """Read in fewer system calls than `Path.read_bytes`, since each one contends for the GIL."""
+    """Read a file in fewer system calls than `Path.read_bytes`. Each call must retake the GIL."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = record_input(descriptor).st_size
@@ -125,7 +125,8 @@ def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
         data = os.read(descriptor, size)
         if 0 < size == len(data):
             return data
-        with open(descriptor, "rb", closefd=False) as rest:  # A pipe or a short read has more.
+        # A pipe or a short read may leave more data, so read on to the end.
+        with open(descriptor, "rb", closefd=False) as rest:
             return data + rest.read()
     finally:
         os.close(descriptor)

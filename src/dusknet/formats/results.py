@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 
 # COCO numbers its 80 classes from 1 to 90, with gaps.
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-# These three names identify coco.names, because all its common variants spell them alike.
+# These three names are used to recognise coco.names. All its common variants spell them alike.
 _COCO_SAMPLE_NAMES = {0: "person", 22: "zebra", 79: "toothbrush"}
 _ILLEGAL_IN_FILE_NAMES = re.compile(r'[/\\:*?"<>|\t]')
 Results = Iterable[tuple[int, Boxes]]
-"""Each image's index in its list, and its detections."""
+"""Pairs of an image's index in the image list and that image's detections."""
 
 
 class JsonFrames:
-    """Writes Darknet's JSON list frame by frame. Frames before an error or Ctrl-C are kept."""
+    """Writes Darknet's JSON frame by frame. An error or Ctrl-C keeps the frames written so far."""
 
     def __init__(self, path: str | None, names: list[str]) -> None:
         self._path, self._names = path, names
@@ -51,7 +51,7 @@ class JsonFrames:
             self._file.write(separator + text)
         except OSError:
             self._file = None
-            with self._stack:  # This discards the draft, which is no longer valid JSON.
+            with self._stack:  # Delete the temporary file, which is no longer valid JSON.
                 raise
 
     def __enter__(self) -> Self:
@@ -66,7 +66,7 @@ class JsonFrames:
 def write_voc(
     images: Sequence[Path], results: Results, names: list[str], folder: Path, stem: str
 ) -> list[Path]:
-    """Write a file for each class, with lines of image id, score and corners in pixels from 1."""
+    """Write one file for each class. A line holds image id, score and 1-based pixel corners."""
     ids, files = _make_voc_ids(images), DistinctPaths()
     safe_names = (_ILLEGAL_IN_FILE_NAMES.sub("_", name)[:60] for name in names)
     paths = [files.take(folder / f"{stem}{name}.txt") for name in safe_names]
@@ -82,7 +82,8 @@ def write_voc(
 
 
 def write_coco(images: Sequence[Path], results: Results, names: list[str], path: Path) -> None:
-    """Write COCO's results JSON. COCO's classes get its category ids, and others count from 1."""
+    """Write detections in COCO's results JSON format."""
+    # COCO's 80 classes get their official category ids. Any other classes are numbered from 1.
     ids = _parse_coco_ids(images)
     is_coco = len(names) == len(_COCO_IDS) and all(
         names[index].lower() == name for index, name in _COCO_SAMPLE_NAMES.items()
@@ -178,7 +179,7 @@ def _describe_objects(result: Boxes, names: list[str]) -> list[dict[str, object]
 
 
 def _make_voc_ids(images: Sequence[Path]) -> list[str]:
-    """Return each image's stem or, where stems repeat, its path below their common folder."""
+    """Use each image's stem as its id. Images that share a stem use a relative path instead."""
     stems = Counter(image.stem for image in images)
     ambiguous = [image.absolute() for image in images if stems[image.stem] > 1]
     root = os.path.commonpath([image.parent for image in ambiguous]) if ambiguous else ""

@@ -1,4 +1,4 @@
-"""The .state file, which holds all that resuming a run exactly needs besides the weights."""
+"""The .state file, which holds everything but the weights needed to resume a run exactly."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -38,7 +38,7 @@ class RunState:
     origin: int
     """The iteration at which the run first started."""
     learning_rate: float
-    """The cfg's learning rate at the time when `rollbacks` was counted."""
+    """The cfg's learning rate. Resuming with a different rate resets `rollbacks` to 0."""
     rollbacks: int = 0
     """The number of times that the run has diverged and rolled back."""
     finished: bool = False
@@ -48,7 +48,7 @@ class RunState:
     losses: list[tuple[int, float]] = field(default_factory=list)
     scores: list[tuple[int, float]] = field(default_factory=list)
     launchers: list[str] = field(default_factory=list)
-    """The torchrun agents that started the run, whose restarts resume from this state."""
+    """Ids of the torchrun agents that started the run. A restart by one of them resumes it."""
 
     def copy(self) -> Self:
         return replace(self, losses=self.losses.copy(), scores=self.scores.copy())

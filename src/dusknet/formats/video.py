@@ -16,8 +16,8 @@ from dusknet.log import log
 
 _DEFAULT_FPS = 25
 _MIN_FRAME_FRACTION = 0.95  # Many containers only estimate their frame count.
-# OpenCV reports a damaged frame just as it reports the end, so the end is a run of failed reads.
-# A live source gets fewer, because each may wait for a timeout.
+# OpenCV fails the same way on a damaged frame as at the end, so only many failures in a row mean
+# the end. A live source is allowed fewer failures, because each one may wait for a timeout.
 _FAILED_READS_AT_END, _FAILED_READS_AT_LIVE_END = 1000, 3
 
 
@@ -63,7 +63,7 @@ class VideoReader:
 
 
 class VideoWriter:
-    """Writes MPEG-4 to a draft, and renames the draft to `path` on exit.
+    """Writes MPEG-4 to a temporary file (the draft), and renames that to `path` on exit.
 
     The suffix of `path` chooses the container. If an error cuts the video short and `path` exists,
     the frames so far go to NAME.partial.EXTENSION instead.
@@ -108,9 +108,9 @@ class VideoWriter:
         return writer
 
     def _verify_draft(self) -> None:
-        """Check the draft for failed writes, which OpenCV does not report."""
+        """Check that the whole video is on disk, since OpenCV does not report failed writes."""
         with self._draft.open("ab", buffering=0) as file:
-            # If the file cannot grow, the disk is full, and the index at its end was cut short.
+            # Append a test byte. If that fails, the disk is full and the video's index is cut off.
             size = file.tell()
             file.write(b"\0")
             file.truncate(size)

@@ -25,9 +25,9 @@ class Weights:
     transposed: bool = False
     """Whether the file predates version numbers, and so stores [connected] weights transposed."""
     records: list[Record] | None = None
-    """The records that `values` was expanded from, if the file is a packed one."""
+    """For a packed file, the records that `values` was unpacked from. Otherwise None."""
     from_alexeyab: bool = True
-    """Whether the header has the revision that only AlexeyAB's fork writes."""
+    """Whether the header has the revision number that only AlexeyAB's Darknet writes."""
 
     def count_bytes(self, floats: int) -> int:
         """Return the size of a file that has this header and `floats` values."""

@@ -1,4 +1,4 @@
-"""Writing files atomically: a hidden draft is written first, and then renamed."""
+"""Writing files atomically: a hidden temporary file (the draft) is written and then renamed."""
 
 import filecmp
 import os
@@ -23,9 +23,10 @@ _RETRY_SECONDS = 0.05, 0.2, 1, 4
 
 @contextmanager
 def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
-    """Open a draft that replaces `path` only once the draft is complete and on disk."""
+    """Open a temporary file that replaces `path` only once it is complete and on disk."""
     with report_write_errors(path):
-        if Path(path).exists() and not Path(path).is_file():  # /dev/null must not be replaced.
+        # Write directly to a device or pipe, such as /dev/null, instead of replacing it.
+        if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as file:
                 yield file
             return
@@ -38,7 +39,6 @@ def write_atomically(path: StrPath) -> Iterator[BinaryIO]:
 
 @contextmanager
 def report_write_errors(path: StrPath) -> Iterator[None]:
-    """Turn the operating system's errors into a DusknetError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -46,10 +46,10 @@ def report_write_errors(path: StrPath) -> Iterator[None]:
 
 
 def write_together(files: Mapping[Path, Writer]) -> None:
-    """Write a draft of every file, and once all are on disk, rename them in order.
+    """Write every file under a temporary name. Once all are on disk, rename them in order.
 
-    The drafts have fixed names, so the caller must be the only one to write these files. It must
-    also have saved, with `keep_copy`, any of them that it did not write itself.
+    The temporary names are fixed, so nothing else may write these files at the same time. Existing
+    files are overwritten unchecked, so the caller must first `keep_copy` any that it did not write.
     """
     try:
         for path, write in files.items():
@@ -73,7 +73,7 @@ def get_draft_path(path: Path) -> Path:
 
 
 def append_lines(path: Path, lines: list[str]) -> None:
-    """Append lines, first ending any last line that a kill or a full disk left unfinished."""
+    """Append lines to a file. If its last line was cut short, start on a new line."""
     with report_write_errors(path), path.open("a+b") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
         if file.read(1) not in (b"", b"\n"):
@@ -112,7 +112,6 @@ def open_draft(path: StrPath, suffix: str = ".part") -> Iterator[Path]:
 
 
 def publish(draft: Path, path: StrPath) -> None:
-    """Rename a finished draft to `path`, if `check_replaceable` allows it."""
     check_replaceable(path, draft)
     _rename_draft(draft, path)
 
@@ -137,7 +136,7 @@ def _flush_to_disk(file: BinaryIO) -> None:
 
 
 def _rename_draft(draft: Path, path: StrPath) -> None:
-    """Rename a draft to `path`. Retry on Windows, where a virus scanner may hold either open."""
+    """Rename `draft` to `path`. Retry on Windows, where a virus scanner may lock either file."""
     for seconds in _RETRY_SECONDS if sys.platform == "win32" else ():
         with suppress(PermissionError):
             draft.replace(_resolve_links(path))
@@ -148,7 +147,7 @@ def _rename_draft(draft: Path, path: StrPath) -> None:
 
 def _copy_permissions(path: StrPath, draft: Path) -> None:
     """Give an empty draft the owner and mode of `path`, so that private data stays private."""
-    with suppress(OSError):  # There may be no such file, or the file system has no permissions.
+    with suppress(OSError):  # `path` may not exist, or the file system may lack permissions.
         status = Path(path).stat()
         draft.chmod(status.st_mode & 0o777 | 0o200)
         if hasattr(os, "chown"):

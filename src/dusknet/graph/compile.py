@@ -1,4 +1,5 @@
-"""Running the passes in order. Passes edit in place, since a copy would keep old weights alive."""
+"""Compiling a network by tracing it and running the optimisation passes in order."""
+# The passes edit the graph in place, because a copy would keep the old weights in memory.
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -18,13 +18,12 @@ def find_calls(graph: Graph, target: Callable[..., Any]) -> list[Node]:
 
 
 def find_sole_user(node: Node, target: Callable[..., Any]) -> Node | None:
-    """Return the node that reads `node`, if there is exactly one and it calls `target`."""
     users = list(node.users)
     return users[0] if len(users) == 1 and users[0].target is target else None
 
 
 def get_args(node: Node) -> tuple[Any, ...]:
-    """Return `node.args` untyped, because the type that FX declares leaves out `ConvSpec`."""
+    """Return `node.args` as `Any`, because FX's type hint does not allow our `ConvSpec` there."""
     return node.args
 
 

@@ -100,7 +100,7 @@ def export_onnx(
 
 @contextmanager
 def _silence_exporter() -> Iterator[None]:
-    """Hide the exporter's warnings about its own internals, but not the host program's logging."""
+    """Hide the ONNX exporter's internal warnings, and leave all other loggers alone."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _EXPORTER_LOGGERS)}
     try:
         for logger in levels:

@@ -1,4 +1,4 @@
-"""Recording a network as a graph of primitives and PyTorch calls.
+"""Recording a network as an FX graph of PyTorch calls and `@primitive` functions.
 
 The network runs on an empty batch, which gives every shape at no cost. Values that depend only on
 the weights are computed while tracing, and enter the graph as constants. A layer's `forward` may
@@ -21,7 +21,7 @@ from dusknet.model.network import Network
 
 
 def trace(net: Network, empty_batch: Tensor, outputs: Sequence[int]) -> Graph:
-    """Trace `net`. Each node's `meta` has its `shape` for one image and its source `layers`."""
+    """Trace `net`. Each node's `meta` holds its per-image `shape` and its cfg `layers` indices."""
     recorder = _Recorder([empty_batch])
 
     def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:

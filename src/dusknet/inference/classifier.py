@@ -1,4 +1,4 @@
-"""Classification: crop each image into views, and average their class probabilities."""
+"""Classification: make crops or rescaled copies (views) of an image, and average their scores."""
 
 import math
 from collections import defaultdict
@@ -17,14 +17,14 @@ from dusknet.model.network import Network
 
 Size = tuple[int, int]
 Views = Callable[[Tensor, Size], list[Tensor]]
-"""Makes the network's inputs from one image, given the network's width and height."""
+"""A function that makes network inputs (views) from an image and the network's (width, height)."""
 
-# The sizes of `scale_five_ways`, in sevenths of the network's. For 224 they run from 224 to 384.
+# `scale_five_ways` uses these sevenths of the network's size. A size of 224 gives 224 to 384.
 _SEVENTHS = 7, 9, 10, 11, 12
 
 
 class Classifier:
-    """The `Predictor` that gives class probabilities. Its options are the views to average."""
+    """A `Predictor` that averages class probabilities over crops or rescalings of each image."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._net = engine.for_still_images(), engine.net
@@ -33,7 +33,7 @@ class Classifier:
         self.default_views: Views = letterbox if engine.net.dialect.letter_box else crop_centre
 
     def predict(self, images: Sequence[Pixels], views: Views) -> list[Tensor]:
-        """Return each image's probabilities, on the host. Views of one size run as a batch."""
+        """Return each image's probabilities on the CPU. Inputs of equal size share a batch."""
         by_size: dict[torch.Size, list[tuple[int, Tensor]]] = defaultdict(list)
         for index, image in enumerate(images):
             for view in self.preprocess(image, views):
@@ -62,7 +62,7 @@ class Classifier:
 
 
 def count_classes(net: Network) -> int:
-    """Return the number of outputs. Raise if the network is no classifier."""
+    """Return the number of outputs. Raise if the network is not an image classifier."""
     if net.heads:
         raise DusknetError("is a detector, not a classifier", net.net_section.path)
     check_takes_images(net)
@@ -70,7 +70,6 @@ def count_classes(net: Network) -> int:
 
 
 def take_top_k(probabilities: Tensor, k: int) -> list[tuple[int, float]]:
-    """Return the ids and probabilities of the k likeliest classes, best first."""
     values, class_ids = probabilities.topk(min(k, len(probabilities)))
     return list(zip(class_ids.tolist(), values.tolist(), strict=True))
 
@@ -88,12 +87,12 @@ def stretch(image: Tensor, size: Size) -> list[Tensor]:
 
 
 def scale_to_cover(image: Tensor, size: Size) -> list[Tensor]:
-    """Scale the image until it covers `size`, and keep all of it."""
+    """Scale the image, keeping its aspect ratio, until it covers `size`. Do not crop it."""
     return stretch(image, Resize.cover(get_size(image), size).inner)
 
 
 def crop_ten(image: Tensor, size: Size) -> list[Tensor]:
-    """Crop the corners and the centre of an image that is a seventh larger, and mirror each."""
+    """Scale to 8/7 of `size`, crop the four corners and the centre, and mirror each crop."""
     width, height = size
     spare_x, spare_y = width // 7, height // 7
     (larger,) = stretch(image, (width + spare_x, height + spare_y))

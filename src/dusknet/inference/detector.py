@@ -42,7 +42,7 @@ class DetectOptions:
     thresh: float
     nms: float = DEFAULT_NMS
     letter_box: bool = False
-    """Keep the aspect ratio even if neither the cfg nor the dialect asks for it."""
+    """Keep the image's aspect ratio. If False, the cfg and the Darknet dialect decide."""
     proposals: bool = False
     """Ignore the classes, and score each box by its objectness."""
 
@@ -53,7 +53,7 @@ class DetectOptions:
 
 
 def get_head_options(net: Network) -> HeadOptions:
-    """Return the last head's options, which apply to all. Raise if the network is no detector."""
+    """Return the last head's options, used for the whole detector. Raise if there is no head."""
     if not net.heads:
         raise DusknetError(
             "is not a detector: it has no [yolo] or other detection layer", net.net_section.path
@@ -71,12 +71,10 @@ def get_head_options(net: Network) -> HeadOptions:
 
 
 class Detector:
-    """The `Predictor` that finds boxes."""
-
     def __init__(self, engine: Engine) -> None:
         self._engine, self._net = engine.for_still_images(), engine.net
         self._head = get_head_options(engine.net)
-        # A plan keeps one CUDA graph for each decoder object, so decoders must be reused.
+        # A plan captures a new CUDA graph for each decoder function, so cache the decoders.
         self._get_decoder = cache(partial(make_decoder, engine.net, engine.device))
         self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
         self.classes = self._head.classes
@@ -90,9 +88,9 @@ class Detector:
     def submit(
         self, images: Sequence[Pixels], options: DetectOptions
     ) -> Iterator[Callable[[], list[Boxes]]]:
-        """Start `predict`, so that the caller can do other work while a GPU computes.
+        """Start detection, and yield a function that waits for the boxes while a GPU computes.
 
-        The plan is locked until the block ends, so the result must be taken inside it.
+        Call that function inside the `with` block. Afterwards another run may reuse the buffers.
         """
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
             resizes = self.preprocess(plan, images, options)
@@ -138,14 +136,14 @@ class Detector:
                     scores.shape, scores.device
                 )
         wait = selectors[options.proposals](*arguments)
-        # The kernel gives None if more boxes pass the threshold than it can hold.
+        # If too many boxes pass the threshold, the kernel returns None, so fall back to PyTorch.
         return lambda: wait() or select_boxes(*arguments)
 
 
 def make_decoder(
     net: Network, device: torch.device, proposals: bool, kernel: YoloKernel | None = None
 ) -> Decoder:
-    """Choose how to decode the heads. With `proposals`, a box's only score is its objectness."""
+    """Make a function that decodes the heads. With `proposals`, objectness is the only score."""
     yolos = [head for head in net.heads.values() if type(head) is Yolo]
     if kernel and not proposals and len(yolos) == len(net.heads):
         decode = _make_kernel_decoder(yolos, net.shapes[INPUT][1:], kernel)

@@ -30,10 +30,10 @@ class Engine:
         self._set_up(deepcopy(net).eval().requires_grad_(False).to(target.device), target, outputs)
 
     def __getstate__(self) -> tuple[bytes, Target, Sequence[int]]:
-        """Leave out the plans, which hold raw addresses. A copy compiles its own.
+        """Pickle the engine without its plans, which hold raw memory addresses.
 
-        The network is pickled here, because multiprocessing's pickler would move its tensors to
-        shared memory, away from the addresses that this engine's plans still read.
+        The network is pickled to bytes here. Otherwise multiprocessing would move its tensors to
+        shared memory, while this engine's plans went on reading the old addresses.
         """
         return pickle.dumps(self.net), self.target, self._outputs
 
@@ -67,7 +67,7 @@ class Engine:
             return plan(x.detach())
 
     def for_still_images(self) -> "Engine":
-        """Return an engine that treats a batch as separate images, not as a sequence's steps."""
+        """Return an engine whose recurrent layers treat a batch as images, not as time steps."""
         if all(layer.steps == 1 for layer in self.net.recurrent):
             return self
         engine = Engine(self.net, self.target, self._outputs)
@@ -76,7 +76,7 @@ class Engine:
 
     @contextmanager
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
-        """Yield the plan for this input shape under a lock, since it has one set of buffers."""
+        """Lock and yield the plan for this input shape. Concurrent runs would share its buffers."""
         if self._forked_from_gpu:
             cause = "a model on a GPU cannot run in a forked process; use the spawn start method"
             raise DusknetError(cause)

@@ -1,4 +1,4 @@
-"""Showing a plan as a table of its steps, with their kernels, fallback reasons and times."""
+"""Printing a table of a plan's steps: each one's kernel, its time, and any reason to fall back."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -54,7 +54,7 @@ def explain(engine: Engine, batch: int, timed: bool = False) -> str:
 
 
 def _list_rows(steps: Iterable[Step], layers: Sequence[Layer]) -> Iterator[_Row]:
-    """Yield a row for each kernel, and one for each layer's consecutive PyTorch calls."""
+    """Yield a row for each kernel launch. A layer's consecutive PyTorch calls share one row."""
 
     def get_row_key(step: Step) -> object:
         own_row = step.kernel != "PyTorch" or step.node.target in (*_BIT_OPS, fused.copy_to_buffer)

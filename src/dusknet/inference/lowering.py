@@ -1,4 +1,4 @@
-"""Lowering each node of a graph to a step: a kernel bound to its buffers, or a PyTorch call."""
+"""Turning each graph node into a runnable step: a kernel with its buffers, or a PyTorch call."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -22,13 +22,14 @@ Values = dict[Node, Any]
 class Step(NamedTuple):
     node: Node
     kernel: str
-    run: Callable[[Values], Any]  # `run` computes the node's value from the live values.
-    result: Any = None  # Only a static step, which runs at most `launch`, has a fixed result.
+    run: Callable[[Values], Any]  # Computes the node's value from earlier nodes' values.
+    # `result` is the step's fixed output, if the step is only a view or only runs `launch`.
+    result: Any = None
     launch: Launch | None = None
 
 
 class Lowering:
-    """The maker of one plan's steps. It allocates the kernels' buffers once, for all runs."""
+    """Builds the steps of one plan, and allocates the buffers that every run then reuses."""
 
     def __init__(self, program: Program, batch_size: int) -> None:
         self._program, self._batch_size = program, batch_size
@@ -44,12 +45,13 @@ class Lowering:
         return buffer, detection.make_image_writer(buffer) if detection else None
 
     def lower(self, node: Node, values: Values, dying: list[Node]) -> Step:
-        """Make the step for `node`, given the live `values` and the inputs that die at `node`."""
+        """Make the step for `node`. `dying` lists the inputs that no later node reads."""
         args: Any = map_arg(node.args, values.__getitem__)
         match node.target:
             case fused.fused_convolve:
                 return self._lower_conv(node, values, dying)
-            case binary.pack_bits:  # PyTorch's result may move, so each run binds the kernel anew.
+            case binary.pack_bits:
+                # The input's address may change between runs, so rebuild the launch each time.
                 (x,) = get_args(node)
                 out, pack = self._allocate_bits(node, values), self._backend.pack_bits
                 kernel = pack(values[x], out).kernel
@@ -91,8 +93,9 @@ class Lowering:
         outputs = {user.args[1]: user for user in node.users}
         bits = self._allocate_bits(outputs[BITS], values) if BITS in outputs else None
         in_buffer = residual and is_buffer(residual)
-        # A kernel reads each residual element before it writes that output element, so the output
-        # may overwrite a dying residual. A concat slice may not, because its offset differs.
+        # The output may overwrite a residual that no later node needs, because the kernel reads
+        # each element before writing it. That is unsafe if the output is a slice of a concat's
+        # buffer, whose elements lie at different offsets from the residual's.
         is_slice = FLOATS in outputs and "concat_slice" in outputs[FLOATS].meta
         in_place = in_buffer and residual in dying and residual is not x and not is_slice
         live = [value for owner, value in values.items() if not (in_place and owner is residual)]
@@ -122,8 +125,8 @@ class Lowering:
         return self._arena.take(self._backend.buffer_spec(wanted), live, reuse)
 
     def _slice_concat(self, node: Node, live: Iterable[object]) -> Tensor:
-        """Return the node's slice of a concat's buffer, which is allocated for its first part."""
-        nested = [node]  # Each node in this list is a part of the next.
+        """Return the node's slice of a concat's output buffer, allocating that on first use."""
+        nested = [node]  # Concats can nest. Each node in this list is an input of the next.
         while "concat_slice" in nested[-1].meta and nested[-1] not in self._concats:
             nested.append(nested[-1].meta["concat_slice"][0])
         if (outermost := nested.pop()) not in self._concats:
@@ -144,9 +147,10 @@ class Lowering:
 
 
 class _Arena:
-    """A pool of memory blocks. A buffer without padding may reuse any free block that fits it.
+    """A pool of memory blocks. An unpadded buffer may reuse any free block that is large enough.
 
-    A buffer with a halo or padded channels reuses only blocks of its own spec, whose padding is 0.
+    Padding (a halo or extra channels) must stay zero, so a padded buffer may only reuse a block
+    that has the same `TensorSpec`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -154,7 +158,8 @@ class _Arena:
         self._blocks: dict[Hashable, list[Tensor]] = defaultdict(list)
 
     def take(self, spec: TensorSpec, live: Iterable[object], reuse: Tensor | None) -> Tensor:
-        """Return a buffer that overlaps no `live` value, and never just a part of `reuse`."""
+        """Return a buffer that overlaps no `live` tensor."""
+        # The buffer may be exactly `reuse`, but must not overlap it in any other way.
         busy = {_get_base(tensor) for tensor in _flatten_tensors(live)}
         is_padded = spec.halo or spec.shape[1] % spec.channel_multiple
         blocks = self._blocks[spec if is_padded else spec.dtype]

@@ -21,7 +21,8 @@ Result = TypeVar("Result")
 
 @contextmanager
 def reset_torch_modes(device: torch.device) -> Iterator[None]:
-    """Turn off autograd, autocast and inference mode, whose tensors are read-only outside it."""
+    """Turn off autograd, autocast and inference mode."""
+    # Buffers made in inference mode could not be written to outside that mode.
     no_autocast = torch.autocast(device.type, enabled=False)
     with torch.inference_mode(False), torch.no_grad(), no_autocast, compute_on(device):
         yield
@@ -32,10 +33,10 @@ def _run_step(step: Step, values: Values) -> object:
 
 
 class Plan:
-    """The steps of a `Program` for one batch size. The first run lowers each node to a step.
+    """Runs a `Program` at one batch size. The first run turns each graph node into a `Step`.
 
-    A GPU captures a CUDA graph in the second run, and replays it from the third on. From the second
-    run on, a CPU runs each sequence of kernels as one call, with no Python between them.
+    On a GPU, the second run captures a CUDA graph, and later runs replay it. On a CPU, runs after
+    the first execute consecutive kernels as one native call, with no Python between them.
     """
 
     def __init__(self, program: Program, batch_size: int) -> None:
@@ -59,9 +60,10 @@ class Plan:
         return [output.to(torch.float32, copy=True) for output in self.run(list)]
 
     def run(self, finish: Callable[[list[Tensor]], Result]) -> Result:
-        """Run the network on `input` and return `finish(outputs)`, valid until the next run.
+        """Run the network on `self.input`, and return `finish(outputs)`.
 
-        On a GPU, `finish` is captured in the CUDA graph, so it must not wait for the device.
+        The next run may overwrite the result. On a GPU, `finish` is captured in the CUDA graph,
+        so it must not wait for the device.
         """
         if finish in self._captured:
             graph, result = self._captured[finish]
@@ -79,7 +81,7 @@ class Plan:
         return result
 
     def walk(self, visit: Visit = _run_step) -> list[Tensor]:
-        """Run the steps one at a time through `visit`, lowering each node when first reached."""
+        """Run the network by calling `visit` on each step. Steps are built on first use."""
         values: Values = {self._placeholder: self.input}
         with reset_torch_modes(self.input.device):
             for node in self._nodes:
@@ -96,7 +98,7 @@ class Plan:
     def _walk_merged(self) -> list[Tensor]:
         self._merged = self._merged or list(self._merge_steps())
         values: Values = {self._placeholder: self.input}
-        # Only PyTorch calls need the modes reset, which costs a small network 5 % of its time.
+        # Resetting the modes costs a small network 5 % of its time, and only PyTorch calls need it.
         with reset_torch_modes(self.input.device) if self._calls_pytorch else nullcontext():
             for run in self._merged:
                 run(values)

@@ -24,7 +24,7 @@ Frame = tuple[int, Pixels]
 """An image, with its index in a list or its number in a video."""
 
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 4 * 416**2, 32 * 416**2, 64
-# These two limit the memory that decoded images take, however large the photos are.
+# These limits cap the memory that decoded images take, however large the photos are.
 _BATCH_BYTES, _READ_AHEAD_BYTES = 128 << 20, 256 << 20
 _HEADER_BYTES, _TRAILER_BYTES = 256 << 10, 16
 
@@ -40,7 +40,6 @@ class Predictor(Protocol[Options, Result]):
 def stream(
     predictor: Predictor[Options, Result], batches: Iterable[list[Frame]], options: Options
 ) -> Iterator[tuple[Frame, Result]]:
-    """Run each batch, and yield its frames one by one with their results."""
     for batch in batches:
         results = predictor.predict([pixels for _, pixels in batch], options)
         yield from zip(batch, results, strict=True)
@@ -76,7 +75,7 @@ def batch_images(
 ) -> Iterator[list[tuple[Key, Pixels]]]:
     """Group images into batches of `size`, or of fewer where that would take too much memory.
 
-    Every batch size is compiled separately, so a batch is only ever cut to a power of two.
+    Each batch size is compiled separately, so a reduced batch's size is always a power of two.
     """
     batch: list[tuple[Key, Pixels]] = []
     batch_bytes = 0
@@ -110,7 +109,7 @@ def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None
 
 
 def _estimate_decoded_bytes(path: Path) -> int:
-    """Read the size from the file's header. A bad file gives 0, and is reported when decoded."""
+    """Estimate from the file's header. Return 0 for a bad file, which decoding will report."""
     try:
         with path.open("rb", buffering=0) as file:
             header = file.read(_HEADER_BYTES)

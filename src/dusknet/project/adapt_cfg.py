@@ -37,7 +37,7 @@ def set_schedule(cfg: CfgText, net: Network, images: int, classes: int) -> int:
 
 
 def adapt_detector(cfg: CfgText, net: Network, classes: int, truth: Truth, seed: int) -> None:
-    """Set each head's classes, anchors and masks, and the outputs of the layer that feeds it."""
+    """Set each head's `classes`, `anchors` and `mask`, and resize the layer that feeds it."""
     anchors, masks = {}, _reassign_masks(net)
     for index, head in net.heads.items():
         o = head.options
@@ -69,7 +69,7 @@ def adapt_classifier(cfg: CfgText, net: Network, classes: int) -> None:
 
 @torch.no_grad()
 def copy_matching_weights(old: Network, new: Network) -> list[int]:
-    """Copy the weights of each layer whose shapes match. Return the indices of the other layers."""
+    """Copy each layer's weights if the shapes match. Return the indices of the layers skipped."""
     mismatched = []
     for index, layers in enumerate(zip(old.layers, new.layers, strict=True)):
         pairs = list(zip(*(layer.list_stored(WeightsLayout()) for layer in layers), strict=True))
@@ -82,7 +82,8 @@ def copy_matching_weights(old: Network, new: Network) -> list[int]:
 
 
 def _reassign_masks(net: Network) -> dict[int, range]:
-    """Return new masks if some anchor is in none, since its boxes would not be trained on."""
+    """Return a new `mask=` for each head if some anchor belongs to no head, or else {}."""
+    # A box that best fits an unused anchor would never be trained on.
     if not net.find_unused_anchors():
         return {}
     masks = {i: head.mask.tolist() for i, head in net.heads.items() if isinstance(head, Yolo)}

@@ -1,4 +1,4 @@
-"""`dusknet new`: adds a project to a folder of labelled images, and changes no file there."""
+"""`dusknet new`: create a project in a folder of labelled images, changing no existing file."""
 
 import random
 import re
@@ -130,7 +130,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
 
 
 def _read_voc_splits(files: list[Path]) -> dict[str, str]:
-    """Return the split of each image stem that Pascal VOC's val.txt or test.txt lists."""
+    """Map each image stem in Pascal VOC's val.txt or test.txt to "val" or "test"."""
     lists = (each for each in files if each.parts[-3:-1] == ("ImageSets", "Main"))
     wanted = (each for each in lists if each.name in ("val.txt", "test.txt"))
     return {line.text: each.stem for each in wanted for line in read_lines(each)}
@@ -144,7 +144,7 @@ def _split_images(
         [image for image, name in splits.items() if (name or "train") == wanted]
         for wanted in ("train", "val", "test")
     )
-    for valid in val, test:  # `test` is used for validation only if `val` cannot be.
+    for valid in val, test:  # Validate on `test` only if `val` has no usable image.
         if train and any(map(can_validate, valid)):
             return train, valid, "as the folder has them"
     images = train + [image for image in val + test if can_validate(image)]
@@ -154,7 +154,7 @@ def _split_images(
 
 
 def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
-    """Write Darknet's `difficult` list: a label file for each line of the validation list."""
+    """Write a label file of difficult boxes for each validation image, and list those files."""
     make_folder(folder)
     names = [f"{line}.txt" if len(each) else "none.txt" for line, each in enumerate(boxes, 1)]
     for name, each in dict(zip(names, boxes, strict=True)).items():
@@ -175,7 +175,6 @@ def _find_split_names(
 
 
 def _find_folder_classes(folder: Path, images: list[Path], names: list[str]) -> list[str]:
-    """Return `names` or, if it is empty, the names of the images' folders."""
     parents = sorted({image.parent.name for image in images if image.parent != folder})
     names = names or ([] if all(map(parse_split_name, parents)) else parents)
     if len(names) < 2:

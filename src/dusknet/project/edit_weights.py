@@ -31,13 +31,13 @@ from dusknet.ops.batch_norm import EPSILON
 
 
 def load_editable_weights(net: Network, path: StrPath) -> None:
-    """Load weights for all the layers, refusing a packed file as training does."""
+    """Load weights that cover every layer. A packed file is refused, as it is in training."""
     if (layers := net.load_weights(path, partial=True)) < len(net.layers):
         raise DusknetError(f"holds only the first {layers} layers of {net.net_section.path}", path)
 
 
 def keep_first_layers(net: Network, path: StrPath, count: int) -> Weights:
-    """Return the weights of the first layers. The file need match the network only in those."""
+    """Return the weights of the first `count` layers. Later layers need not match the file."""
     layers, (source, _) = net.layers[:count], read_weights(path)
     if source.records is not None:
         raise DusknetError(weights_io.LOST_BY_PACKING, path)
@@ -71,7 +71,7 @@ def save_packed(net: Network, path: StrPath) -> None:
 
 @torch.no_grad()
 def reset_batch_norm(net: Network) -> None:
-    """Fold batch norm into the weights, and leave in its place one that changes nothing."""
+    """Fold each batch norm into its layer's weights, and reset the batch norm to the identity."""
     for layer, norm in _find_batch_norms(net):
         gain = norm.scale * (norm.variance + EPSILON).rsqrt()
         layer.weight.mul_(gain.view(-1, *[1] * (layer.weight.dim() - 1)))
@@ -101,7 +101,7 @@ def swap_red_and_blue(net: Network) -> None:
 
 @torch.no_grad()
 def rescale_input(net: Network) -> None:
-    """Turn a network for inputs from -1 to 1 into one for inputs from 0 to 1."""
+    """Edit a network that expects inputs in [-1, 1], so that it takes inputs in [0, 1]."""
     layer = _find_first_convolution(net, _commutes_with_rescaling)
     if layer.options.xnor:
         raise layer.section.make_error(
@@ -133,7 +133,8 @@ def _commutes_with_rescaling(layer: Layer) -> bool:
         case ActivationLayer():
             return layer.options.activation == "linear"
         case MaxPool():
-            return not layer.options.antialiasing  # Its blur pads with zeros.
+            # Antialiasing pads with zeros, and the padding would not be rescaled.
+            return not layer.options.antialiasing
         case Upsample():
             return layer.options.stride > 0 and layer.options.scale == 1
     return isinstance(layer, Empty | Dropout | Crop | AvgPool | LocalAvgPool | Route)
@@ -152,9 +153,9 @@ def _commutes_with_channel_swap(layer: Layer) -> bool:
 
 
 def _find_first_convolution(net: Network, commutes: Callable[[Layer], bool]) -> Convolutional:
-    """Find the convolution that can absorb a change to the image.
+    """Find the first convolution, whose weights can absorb a change to the input image.
 
-    The change must reach it intact, so every earlier layer must commute with the change.
+    Raise unless every layer before it commutes with that change, as judged by `commutes`.
     """
     first = next((layer for layer in net.layers if list(layer.parameters())), None)
     if first is None:

@@ -38,7 +38,7 @@ class ImportedLabels:
     names: list[str]
     labels: dict[Path, Truth]
     converted: list[Path]
-    """The images whose labels are in no Darknet label file yet."""
+    """The images whose boxes came from COCO or VOC, and that have no Darknet label file yet."""
     sources: dict[Path, Path]
     """The COCO or VOC file that annotates each image."""
     difficult: dict[Path, Truth]
@@ -90,7 +90,7 @@ def find_class_names(files: list[Path]) -> list[str]:
 
 
 def read_class_names(path: Path) -> list[str]:
-    """Read class names from a list, from `names` in a YAML file, or through a .data file."""
+    """Read class names from a text file, a YAML file's `names`, or a .data file's names file."""
     if path.suffix.lower() in _YAML_SUFFIXES:
         return _read_yaml_names(path)
     if path.suffix.lower() == ".data":
@@ -136,7 +136,7 @@ def _read_annotations(
     index = _ImageIndex(images)
     choices = [(entry, _find_candidates(entry, index)) for entry in entries]
     by_image: dict[Path, Annotation] = {}
-    # dog.png.xml may label dog.png.jpg or dog.png, so unambiguous annotations choose first.
+    # dog.png.xml could label dog.png.jpg or dog.png. So match unambiguous annotations first.
     for entry, candidates in sorted(choices, key=lambda choice: len(choice[1])):
         free = [matches for matches in candidates if matches[0] not in by_image]
         matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
@@ -150,9 +150,9 @@ def _read_annotations(
 
 
 class _ImageIndex:
-    """A set of images that is narrowed down by one property of their paths at a time.
+    """A set of images that can be filtered by any property of their paths, such as the stem.
 
-    Each grouping is computed once, so a search takes no longer when many images share a name.
+    The images are grouped once for each property, so a lookup stays fast if many share a name.
     """
 
     def __init__(self, images: list[Path]) -> None:
@@ -179,7 +179,7 @@ def _get_split(image: Path) -> str | None:
 
 
 def _find_candidates(entry: Annotation, index: _ImageIndex) -> list[list[Path]]:
-    """Return the best matching images for each way to read the entry's name, likeliest first."""
+    """Find the images that `entry` may annotate, as lists of equal matches, likeliest first."""
     source, named = entry.source, Path(entry.image.replace("\\", "/"))
     groups = [index.select(_get_stem, named.stem)]
     if not any(groups) and source.suffix.lower() == ".xml":
@@ -188,7 +188,8 @@ def _find_candidates(entry: Annotation, index: _ImageIndex) -> list[list[Path]]:
 
 
 def _select_nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
-    """Narrow images of one stem by the annotated path, then by `source`'s folder and split."""
+    """Among images with the same stem, keep those whose paths best match the annotation."""
+    # Compare with the path in the annotation, then with the annotation file's folder and split.
     from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(named.parts))]
     for parts in from_the_end, list(enumerate(source.parts)):
         for position, part in parts:
@@ -224,8 +225,8 @@ def _normalize_corners(
 ) -> NDArray[np.float64]:
     """Convert a box's two corners from pixels to fractions of the image that `read_image` gives.
 
-    `size` is that of the image as the labelling tool showed it. If it is the upright size with
-    width and height swapped, the tool oriented the image differently, so the box is rotated too.
+    `size` is the image size that the labelling tool recorded. If its width and height are swapped,
+    the tool showed the image in another orientation, so the box is rotated to match.
     """
     upright = stored.size[::-1] if stored.orientation.transpose else stored.size
     points = (corners / (size if min(size) > 0 else upright)).clip(0, 1)
@@ -233,7 +234,8 @@ def _normalize_corners(
         return points
     if stored.orientation.transpose:  # The labelling tool ignored the EXIF tag.
         return np.sort(abs(np.array(stored.orientation[1:]) - points[:, ::-1]), 0)
-    if stored.pillow_orientation.transpose:  # The labelling tool followed XMP.
+    if stored.pillow_orientation.transpose:
+        # The labelling tool rotated the image by its XMP metadata, which dusknet ignores.
         return np.sort(abs(np.array(stored.pillow_orientation[1:]) - points)[:, ::-1], 0)
     return points
 
@@ -249,7 +251,7 @@ def _read_names_if_any(path: Path) -> list[str]:
 
 
 def _read_yaml_names(path: Path) -> list[str]:
-    # PyYAML rejects undecoded bytes even in a comment.
+    # Replace invalid UTF-8 bytes, because PyYAML rejects them even inside a comment.
     text = UNDECODED.sub(_REPLACEMENT, read_text(path))
     try:
         document = yaml.load(text, yaml.BaseLoader)  # BaseLoader leaves "no" and "1" as text.

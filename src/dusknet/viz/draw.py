@@ -10,7 +10,7 @@ from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.formats.labels import Truth
 
-_HUE_STEP = 0.618034  # Steps of the golden ratio keep any number of hues apart.
+_HUE_STEP = 0.618034  # Stepping the hue by the golden ratio keeps class colours far apart.
 _GAUGE_COLOURS = (0.97, "red"), (0.57, "yellow"), (-np.inf, "lime")
 _GAP = 2
 
@@ -48,7 +48,7 @@ def draw_truth(pixels: Pixels, truth: Truth, names: list[str]) -> Image.Image:
 
 
 def draw_caption(pixels: Pixels, lines: list[str], gauge: float | None = None) -> Pixels:
-    """Draw lines of text at the top left, and `gauge`, from 0 to 1, as a bar along the bottom."""
+    """Draw text at the top left. If `gauge` (0 to 1) is given, draw it as a bar at the bottom."""
     picture = Image.fromarray(pixels)
     canvas, size = ImageDraw.Draw(picture), max(11, max(picture.size) // 40)
     font = ImageFont.load_default(size)

@@ -53,7 +53,7 @@ def draw_chart(curves: ChartData) -> bytes:
 def plot_precision_recall(
     path: str, curves: Sequence[NDArray[np.float64]], names: list[str], scores: list[float]
 ) -> None:
-    """Plot each class's curve, which is its precision at evenly spaced recalls, and their mean."""
+    """Plot each class's curve and the mean curve. A curve is the precision at even recall steps."""
     figure = _make_figure(9, 6)
     axes, recalls = figure.subplots(), np.linspace(0, 1, len(curves[0]))
     named = len(curves) <= _MAX_NAMED_CURVES
@@ -95,7 +95,7 @@ def _shorten(name: str) -> str:
 
 
 def _make_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
-    from matplotlib.figure import Figure  # Importing matplotlib is slow, so it is put off.
+    from matplotlib.figure import Figure  # matplotlib is slow to import, so import it late.
 
     return Figure(figsize=(width, height), dpi=110, layout=layout)  # type: ignore[arg-type]
 

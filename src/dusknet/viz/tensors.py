@@ -11,13 +11,13 @@ _FILTERS_SHOWN, _TILE = 32, (33, 33)
 
 
 def to_picture(image: Tensor) -> Image.Image:
-    """Convert a (C, H, W) tensor of one or three channels, clipping its values to 0 to 1."""
+    """Convert a (C, H, W) tensor of 1 or 3 channels to RGB. Values are clipped to [0, 1]."""
     levels = (image.detach().float().nan_to_num(0).clamp(0, 1) * 255).round().byte()
     return Image.fromarray(levels.expand(3, -1, -1).permute(1, 2, 0).numpy(force=True))
 
 
 def draw_filters(layers: Sequence[Tensor]) -> Image.Image:
-    """Draw each layer's first filters in a row: in RGB, or else by their strongest channel."""
+    """Draw a row of filters for each layer. A non-RGB filter shows only its strongest channel."""
     pictures = []
     for weight in layers:
         shown = weight.detach()[:_FILTERS_SHOWN]

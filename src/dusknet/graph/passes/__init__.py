@@ -1,1 +1,1 @@
-"""The optimisation passes. They match primitives, never layers."""
+"""The optimisation passes. They match operations in the graph, never layer classes."""

@@ -29,7 +29,9 @@ from dusknet.ops.convolve import convolve
 from dusknet.ops.resample import max_pool, upsample
 
 _BIT_OPS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
-_TIE_BREAK = 2**-9  # This fraction of half an fp16 ulp just exceeds the error of folding in fp32.
+# A tie is broken by moving the threshold by this fraction of half an fp16 ulp. That is just more
+# than the rounding error of folding batch norm in fp32.
+_TIE_BREAK = 2**-9
 
 
 def find_xnor_convolutions(graph: Graph) -> list[Node]:
@@ -38,10 +40,10 @@ def find_xnor_convolutions(graph: Graph) -> list[Node]:
 
 
 def round_as_in_training(graph: Graph) -> None:
-    """Move a binary network's batch norm thresholds to allow for training's fp16 rounding.
+    """Shift a binary network's batch-norm thresholds to reproduce training's fp16 rounding.
 
-    Training rounds weights and sums before batch norm. Folding batch norm would skip that rounding
-    and flip a thousandth of the first layer's bits, which a few layers later has become a fifth.
+    Training rounds weights and sums to fp16 before batch norm. Folding batch norm skips that step.
+    Uncorrected, 0.1 % of the first layer's output bits would flip, and 20 % a few layers later.
     """
     xnor = find_xnor_convolutions(graph)
     for node in find_calls(graph, convolve) if xnor else ():
@@ -50,7 +52,8 @@ def round_as_in_training(graph: Graph) -> None:
             _, scale, shift, (mean, variance), *rest = get_args(norm)
             threshold = mean - shift * (variance + EPSILON).sqrt() / scale
             boundary = _find_fp16_boundary(threshold, scale)
-            if node in xnor:  # An XNOR sum can equal the boundary, and then rounds to even.
+            if node in xnor:
+                # An XNOR sum can land exactly on the boundary. Break the tie as fp16 does, to even.
                 boundary += _TIE_BREAK * (boundary - boundary.half())
             offset = (boundary - threshold).nan_to_num(0, 0, 0)  # A scale of 0 has no threshold.
             node.args = x, weight.half().to(weight), bias, geometry
@@ -75,11 +78,11 @@ def pack_convolutions(graph: Graph, backend: Backend, pad_value: PadValue) -> No
 
 
 def fuse_first_layer(graph: Graph, backend: Backend) -> None:
-    """Let a float first layer write packed bits itself, because its output is the largest."""
+    """Make a float first layer output packed bits, since its float output would be the largest."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if is_image(x) and _is_packed_later(node):
-            # With batch norm's gain divided out again, the weights round as they did in training.
+            # Undo batch-norm folding in the weights, so that they round to fp16 as in training.
             gain = node.meta.get("gain", torch.ones_like(bias)).abs()
             unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
             conv = make_conv_spec(unfolded, gain, bias, geometry)
@@ -88,11 +91,12 @@ def fuse_first_layer(graph: Graph, backend: Backend) -> None:
 
 
 def hoist_bit_packing(graph: Graph) -> None:
-    """Move each `pack_bits` as early as possible. Unread floats then become dead code."""
+    """Move each `pack_bits` as early as possible, so that pools and concats run on bits."""
     packed: dict[Node, Node] = {}
     for packing in find_calls(graph, pack_bits):
         (floats,) = get_args(packing)
-        pending = [floats]  # Recursion would overflow the stack on a chain of thousands of pools.
+        # Use an explicit stack, because recursion would overflow on thousands of chained pools.
+        pending = [floats]
         while pending:
             node = pending[-1]
             sources = _find_bit_sources(node)
@@ -104,7 +108,7 @@ def hoist_bit_packing(graph: Graph) -> None:
 
 
 def _find_bit_sources(floats: Node) -> list[Node]:
-    """Return the inputs whose packed bits determine the node's, or [] if it needs their floats."""
+    """Return the inputs whose sign bits alone give this node's sign bits, or [] if none do."""
     source, *rest = get_args(floats) or (None,)
     if floats.target in _BIT_OPS or (floats.target is activate and rest[0] in SIGN_KEEPING):
         return [source]

@@ -1,4 +1,4 @@
-"""Keeping activations in the kernels' buffers, and fusing concats into their producers."""
+"""Keeping activations in preallocated buffers, and writing concat inputs straight into place."""
 
 from typing import Any
 
@@ -14,9 +14,11 @@ _NO_POOL = 1, (1, 1), 0  # With this size, stride and padding, `resample` does n
 
 
 def keep_in_buffers(graph: Graph, alignment: int, reads_image: bool) -> None:
-    """Run pools, upsamples, slices and concats on buffers, and copy PyTorch's results into buffers.
+    """Rewrite the graph so that activations stay in the preallocated buffers that kernels use.
 
-    If `reads_image`, a first layer's kernel reads the network's input without a copy.
+    Pools, upsamples, channel slices and concats become operations on those buffers. A PyTorch
+    result is copied into a buffer before a kernel reads it. If `reads_image` is set, the first
+    convolution's kernel reads the network's input directly, with no such copy.
     """
     copies: dict[Node, Node] = {}
 
@@ -41,7 +43,7 @@ def keep_in_buffers(graph: Graph, alignment: int, reads_image: bool) -> None:
 
 
 def _match_buffer_op(node: Node, alignment: int) -> tuple[Any, ...] | None:
-    """Return the function and arguments that do the node's work on a buffer, if there are any."""
+    """Return the buffer operation and arguments that can replace `node`, or None if none can."""
     x, *rest = get_args(node)
     if node.target is max_pool:
         return fused.resample, x, *rest, 1
@@ -55,11 +57,11 @@ def _match_buffer_op(node: Node, alignment: int) -> tuple[Any, ...] | None:
 
 
 def _fuse_concat(node: Node, parts: list[Node]) -> None:
-    """Have each part written straight into its slice of the concat's buffer."""
+    """Make each input's producer write straight into its slice of the concat's output buffer."""
     concat = add_after(node, fused.concat_buffers, [])
     start, slices = 0, []
     for part in parts:
-        # A part that is already a slice of some buffer cannot move, so `resample` copies it.
+        # An input that is already a slice of another buffer must be copied. `resample` does that.
         if part.target is fused.view_channels or "concat_slice" in part.meta:
             meta = {"shape": part.meta["shape"], "layers": node.meta["layers"]}
             part = add_after(concat.prev, fused.resample, part, *_NO_POOL, 1, **meta)

@@ -55,7 +55,8 @@ def fuse_epilogue(node: Node, x: Node, conv: ConvSpec, allow_smooth: bool = Fals
     shortcut = find_sole_user(floats, torch.add)
     if shortcut and shortcut.kwargs == {"alpha": 1} and len(shortcut.all_input_nodes) == 2:
         (residual,) = (term for term in shortcut.all_input_nodes if term is not floats)
-        shortcut.prepend(fused)  # The kernel moves down to where its residual has been computed.
+        # Move the convolution to just before the add, where the residual is available.
+        shortcut.prepend(fused)
         shortcut.prepend(floats)
         fused.update_arg(2, residual)
         fused.meta["layers"] = fused.meta["layers"] | shortcut.meta["layers"]
@@ -65,7 +66,7 @@ def fuse_epilogue(node: Node, x: Node, conv: ConvSpec, allow_smooth: bool = Fals
 def fuse_head_activations(graph: Graph) -> None:
     """Fuse each detection head's activation into the epilogue of the convolution before it.
 
-    That kernel then writes fp32 at any precision, so only the graph's output may read its result.
+    The fused kernel always writes fp32, so fuse only if no later layer reads the head's output.
     """
     for node in find_calls(graph, activate_head):
         x, *options = get_args(node)

@@ -28,7 +28,7 @@ def fold_batch_norm(graph: Graph) -> None:
 
 
 def pad_binary_inputs(graph: Graph, pad_value: PadValue) -> None:
-    """Pad the XNOR convolutions that stay in floats with `pad_value`, as the packed ones are."""
+    """Make XNOR convolutions that run in floats pad with `pad_value`, as the bit kernels do."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if pad_value and geometry.padding and x.target is binarize_inputs:
@@ -40,7 +40,7 @@ def pad_binary_inputs(graph: Graph, pad_value: PadValue) -> None:
 
 
 def cascade_pools(graph: Graph) -> None:
-    """Turn SPP into SPPF: each size-keeping pool of an input reads the next smaller's result."""
+    """Turn SPP into SPPF: compute each large stride-1 max pool from a smaller one's output."""
     latest: dict[Node, tuple[Node, int]] = {}
     for node in find_calls(graph, max_pool):
         x, size, stride, padding = get_args(node)
@@ -53,7 +53,7 @@ def cascade_pools(graph: Graph) -> None:
 
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
-    """Cast the weights of PyTorch's convolutions. Run it last, so that other passes see fp32."""
+    """Cast the weights of unfused convolutions. Run this pass last, as the rest need fp32."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         weight = weight.to(dtype, memory_format=torch.channels_last)

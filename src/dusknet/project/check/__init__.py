@@ -1,1 +1,1 @@
-"""`dusknet check`. Only network.py imports torch, and it runs in a process of its own."""
+"""The `dusknet check` command. Only network.py imports torch, and it runs as a subprocess."""

@@ -1,4 +1,4 @@
-"""What the checks report: all errors and warnings, not just the first, and facts about the cfg."""
+"""The results of `dusknet check`: every error and warning, and facts about the network."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,21 @@ from dusknet.log import log
 
 
 class NetworkFacts(NamedTuple):
-    """What the data checks need to know of the network. The defaults are for a broken cfg."""
+    """What the data checks need to know about the network. A broken cfg leaves the defaults."""
 
     detects: bool | None = None
     classes: int | None = None
     size: tuple[int, int] | None = None
     anchors: Sequence[tuple[float, ...]] = ()
-    """The anchors that are in some head's mask, as fractions of the image."""
+    """The anchors that some head uses, as (width, height) in fractions of the image."""
     unused_anchors: Sequence[tuple[float, ...]] = ()
-    """The anchors that are in no mask, in pixels."""
+    """The anchors that no head lists in its `mask=` option, as (width, height) in pixels."""
 
 
 class Finding(NamedTuple):
+    # Once a kind of warning has repeated a few times, further ones get the level DEBUG.
+    # A final message with the level INFO gives their total.
     level: int
-    """A `logging` level. DEBUG marks warnings after the first few of a kind, INFO their count."""
     message: str
 
 

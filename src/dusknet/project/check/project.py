@@ -1,4 +1,4 @@
-"""Checking a project's lists, labels, names and images, and its cfg and weights in a subprocess."""
+"""Checking a project's data files and images. A subprocess checks the cfg and weights."""
 
 import filecmp
 import json
@@ -32,7 +32,7 @@ _SAMPLES, _COLUMNS, _SAMPLE_SIZE = 12, 4, (400, 300)
 _POOR_IOU, _TINY_PIXELS, _NOTABLE_FRACTION = 0.3, 4, 0.05
 _HEADER_BYTES, _TRAILER_BYTES = 1 << 16, 16
 _Hashes = dict[tuple[int, int], Path]
-"""Images by their file size and the CRC-32 of their first bytes."""
+"""Maps (file size, CRC-32 of the first bytes) to an image, for finding duplicates."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Split:
 @dataclass(frozen=True)
 class BoxSizes:
     sides: NDArray[np.float64]
-    """The 5th, 50th and 95th percentile of the width and height, in the network's pixels."""
+    """The 5th, 50th and 95th percentiles of box width and height, in network input pixels."""
     anchors: NDArray[np.float64]
     box_counts: NDArray[np.int64]
     """For each anchor, the number of boxes that have their highest IoU with it."""
@@ -147,7 +147,7 @@ class ProjectCheck:
 
 
 def _check_images(images: list[Path], decode: bool, warnings: WarningCounter) -> _Hashes:
-    """Warn of unreadable images. Unless `decode`, decode only those that look incomplete."""
+    """Warn about unreadable images. Without `decode`, skip decoding files that look complete."""
     hashes: _Hashes = {}
     for image in images:
         try:
