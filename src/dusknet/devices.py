@@ -21,13 +21,13 @@ DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CAPTURE_LOCK = RLock()
-"""The lock that keeps GPU setup, which syncs the device, out of another thread's capture."""
+"""Held during GPU setup and CUDA graph capture, as one thread's setup breaks another's capture."""
 _WARM_UP_RUNS = 3
 _RUNS_PER_GRAPH = 20
 
 
 def choose_device(wanted: DeviceLike) -> torch.device:
-    """Check and return the named device, or the best one present. A number is a GPU's index."""
+    """Check and return the device. None means the best one present, and a number is a GPU index."""
     if wanted is None:
         wanted = find_best_device()
     try:
@@ -47,7 +47,7 @@ def choose_device(wanted: DeviceLike) -> torch.device:
 
 
 def find_best_device() -> torch.device:
-    """Return the current GPU, or else the first that PyTorch can run on, or else the CPU."""
+    """Return the current GPU if PyTorch can run on it, else another usable GPU, else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("mps" if torch.mps.is_available() else "cpu")
     current = torch.cuda.current_device()
@@ -73,9 +73,9 @@ def _explain_unusable_gpu(index: int | None) -> str | None:
 
 
 def _runs_on(target: str, capability: tuple[int, int]) -> bool:
-    """Whether code that was compiled for a target such as sm_86 or compute_90 runs on a GPU."""
+    """Whether code compiled for `target`, such as sm_86, runs on a GPU of this `capability`."""
     match = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)
-    if not match:  # These rules are NVIDIA's, so they say nothing about a target such as gfx942.
+    if not match:  # Assume that a target that is not NVIDIA's, such as AMD's gfx942, will run.
         return True
     prefix, number, suffix = match.groups()
     built_for = divmod(int(number), 10)
@@ -101,7 +101,7 @@ def describe_device(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def use_device(device: torch.device) -> AbstractContextManager[object]:
-    """Make `device` current in this thread. Kernels launch there, wherever their tensors are."""
+    """Make `device` current in this thread, because kernels launch on the current device."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -116,15 +116,15 @@ def compute_on(device: torch.device) -> Iterator[None]:
 class _ExactFp32:
     """An override of PyTorch's `fp32_precision` settings while any thread needs exact fp32.
 
-    The settings are global, so only the last thread to leave may restore them. They are read and
-    written through `torch._C`: the `allow_tf32` flags raise once a program has used
-    `fp32_precision`, and the public attribute for all of oneDNN writes the generic setting.
+    The settings are global, so only the last thread to leave may restore them. This class uses
+    `torch._C` because the public API has two faults. The `allow_tf32` flags raise once a program
+    has used `fp32_precision`, and setting oneDNN's precision changes that of every backend.
     """
 
     def __init__(self) -> None:
         self._lock, self._users = Lock(), 0
         self._overridden: list[tuple[str, str, str]] = []
-        if hasattr(os, "register_at_fork"):  # A child must not inherit a lock that is held.
+        if hasattr(os, "register_at_fork"):  # A forked process must not inherit a held lock.
             take, release = self._lock.acquire, self._lock.release
             os.register_at_fork(before=take, after_in_parent=release, after_in_child=release)
 
@@ -145,8 +145,8 @@ class _ExactFp32:
         read = torch._C._get_fp32_precision_getter
         if {read(backend, "conv"), read(backend, "matmul")} <= {"ieee", "none"}:
             return
-        # An unset key inherits its parent's value, and restoring that value would end the
-        # inheritance. So parents are overridden first, and children only if they still differ.
+        # An unset setting inherits from the broader one, but would stop doing so if we wrote to it.
+        # So go from broad to narrow, and override a setting only if it is still not "ieee".
         for key in ("generic", "all"), (backend, "all"), (backend, "conv"), (backend, "matmul"):
             if (precision := read(*key)) != "ieee":
                 self._overridden.append((*key, precision))
@@ -159,9 +159,9 @@ _EXACT_FP32 = _ExactFp32()
 def capture_graph(
     work: Callable[[], Result], pool: Any = None, stream: torch.cuda.Stream | None = None
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Capture warmed-up `work` without running it. Each replay refills the result's tensors."""
+    """Record `work`, already warmed up, as a CUDA graph. Each replay refills the result."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
-    # Other threads may go on using the GPU meanwhile, which a global capture would forbid.
+    # Unlike the default mode, "thread_local" lets other threads use the GPU during the capture.
     recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
     with CAPTURE_LOCK, _pause_gc(), recording:
         return graph, work()
@@ -185,7 +185,7 @@ def to_full_precision(x: Tensor) -> Tensor:
 
 
 def get_raw_stream(device: torch.device) -> int:
-    """Return the handle of this thread's current stream, faster than PyTorch's public call."""
+    """Return the current CUDA stream's handle. This is faster than PyTorch's public call."""
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
@@ -213,7 +213,7 @@ def time_on_device(work: Callable[[], object], device: torch.device, runs: int) 
 
     with use_device(device):  # The capture and the events use the current device.
         work()
-        # PyTorch warns of an empty graph if the work only makes a view.
+        # If `work` launches no kernel, as when it only makes a view, PyTorch warns needlessly.
         with warnings.catch_warnings(action="ignore"):
             graph, _ = capture_graph(repeat)
         seconds = []
@@ -229,7 +229,7 @@ def time_on_device(work: Callable[[], object], device: torch.device, runs: int) 
 
 
 class HostCopy:
-    """An asynchronous copy to the host. Given a side `stream`, it does not delay later kernels."""
+    """An asynchronous copy to the host. On a separate CUDA `stream`, it delays no later kernels."""
 
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
         self._arrived = torch.cuda.Event(blocking=True) if tensor.is_cuda else None

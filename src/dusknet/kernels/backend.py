@@ -21,17 +21,18 @@ MaybeTensor = Tensor | None
 BoxSelector = Callable[
     [Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays] | None]
 ]
-"""Starts NMS and returns a function that waits for the boxes, or gives None if too many pass."""
+"""Starts NMS on (boxes, scores, thresh, max_iou, beta), and returns a function that waits for it.
+That function returns each image's boxes, or None if too many were above `thresh` for the kernel."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
-"""A function of (head output, anchors, new_coords, boxes, scores) that fills the last two."""
+"""Takes (head output, anchors, new_coords, boxes, scores), and decodes into boxes and scores."""
 
 
 class Unavailable(Exception):
-    """The reason why a device and dtype have no backend."""
+    """Raised when a device and dtype have no backend. The message gives the reason."""
 
 
 class ImageWriter(Protocol):
-    """Kernels that fill the input buffer, from a batch of floats or by resizing a uint8 image."""
+    """Kernels that fill the network's input, by copying a float batch or resizing a uint8 image."""
 
     def load(self, x: Tensor) -> None: ...
     def resize(
@@ -48,9 +49,9 @@ class DetectionKernels(NamedTuple):
 
 
 class Backend(Protocol):
-    """A device's inference kernels, whose references are in `ops.fused` and `ops.binary`."""
+    """A device's inference kernels. `ops.fused` and `ops.binary` have their PyTorch equivalents."""
 
-    image_dtype: torch.dtype  # A first layer can read the input directly only in this dtype.
+    image_dtype: torch.dtype  # The dtype in which a first layer's kernel can read the input image.
     channel_alignment: int  # A slice of a buffer must start at a multiple of this many channels.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     detection: DetectionKernels | None = None
@@ -69,7 +70,7 @@ class Backend(Protocol):
         return None
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
-        """Return a float buffer's spec with the halo and channel padding that the kernels need."""
+        """Return `wanted` with the halo (zero border) and channel padding that the kernels need."""
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:
         """Allocate the network's input in the layout that the first layer's kernel reads."""
@@ -77,7 +78,7 @@ class Backend(Protocol):
     def conv(
         self, conv: ConvSpec, x: Tensor, residual: MaybeTensor, y: MaybeTensor, bits: MaybeTensor, /
     ) -> Launch:
-        """Bind a convolution and its epilogue, which writes floats, packed bits or both."""
+        """Prepare a convolution that writes floats to `y`, packed bits to `bits`, or both."""
 
     def resample(
         self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, repeats: int, /
@@ -120,14 +121,14 @@ def use_triton(device: torch.device) -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    """Launch a Triton kernel on its first argument's device, which need not be the current one."""
+    """Launch a Triton kernel on the device of `first`, even if another device is current."""
     with use_device(first.device):
         kernel[grid](first, *rest, **options)
 
 
 @cache
 def _probe_backend(device: torch.device) -> Backend:
-    """Import the backend and run its smallest kernel. If that one builds, so will the others."""
+    """Import the backend and run its smallest kernel, to test that kernels can be compiled."""
     backend = import_backend(device.type)
     x, pooled = torch.zeros(2, 1, 1, 1, 1, dtype=torch.int32, device=device)
     backend.pool_bits(x, pooled, 1, (1, 1), 0).run()

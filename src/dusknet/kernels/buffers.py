@@ -1,8 +1,8 @@
 """The buffers that the inference kernels read and write.
 
-A buffer is an (N, C, H, W) view of channels-last memory. In a buffer of packed bits, C counts int32
-words, bit b of word w is set where channel 32w + b is not negative, and unused bits are clear.
-A convolution's input has a halo, a border of zeros, so that no kernel tests for the image's edge.
+A buffer is an (N, C, H, W) view of channels-last memory. It may have a halo, a border of zeros that
+saves a convolution from testing for the image's edge. In a buffer of packed bits, C counts int32
+words. Bit b of word w is set where channel 32w + b is not negative, and unused bits are clear.
 """
 
 import math
@@ -23,7 +23,7 @@ class TensorSpec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    halo: int = 0
+    halo: int = 0  # The width of the border of zeros around each image, in pixels.
     channel_multiple: int = 1  # Each pixel's channels are padded to a multiple of this number.
 
     @property
@@ -35,7 +35,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def numel(self) -> int:
-        """The elements to allocate, with slack for a vector load that passes the last pixel."""
+        """The number of elements to allocate, with spares because vector loads overrun the end."""
         return math.prod(self.padded_shape) + WORD
 
     def view(self, memory: Tensor) -> Tensor:
@@ -49,10 +49,10 @@ class Launch(NamedTuple):
 
     kernel: str
     call: Callable[[], object]
-    constants: Sequence[Tensor] = ()  # The kernel also reads these weights and tables by address.
+    constants: Sequence[Tensor] = ()  # Keeps alive the weights and tables that the kernel reads.
 
     def run(self) -> None:
-        """Run the kernel. A reference to `run`, unlike one to `call`, keeps the constants alive."""
+        """Run the kernel. Store this method instead of `call`, to keep `constants` alive."""
         self.call()
 
 
@@ -87,7 +87,7 @@ def allocate_buffer(
 
 
 def include_halo(x: Tensor, halo: int) -> Tensor:
-    """View `x` with `halo` pixels of its border. Raise if the view would leave the storage."""
+    """Widen the view `x` by `halo` pixels on every side. Raise if that exceeds its storage."""
     images, channels, height, width = x.shape
     start = int(x.storage_offset()) - halo * (x.stride(2) + x.stride(3))
     shape = images, channels, height + 2 * halo, width + 2 * halo

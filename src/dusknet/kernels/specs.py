@@ -18,9 +18,9 @@ class ConvSpec:
     """A convolution and its epilogue: y = activation(scale * convolution + bias) + residual."""
 
     weight: NDArray[np.bool_] | Floats
-    """An array of (filters, size, size, channels). Boolean weights take packed bits as input."""
+    """The shape is (filters, size, size, channels). A binary convolution has Boolean weights."""
     scale: Floats
-    """A factor for each filter, never negative because the weights carry the sign."""
+    """A factor for each filter. It is never negative, because its sign is moved into `weight`."""
     bias: Floats
     stride: tuple[int, int]
     padding: int
@@ -29,7 +29,7 @@ class ConvSpec:
     activation: str | None = None
     """The name of an activation that replaces the slope. Only float convolutions have one."""
     head_activation: Floats | None = None
-    """Rows a, b and c of a detection head's activation, a * sigmoid(z) + b * z + c, by filter."""
+    """A detection head's activation, a * sigmoid(z) + b * z + c, as a (3, filters) array."""
     depthwise: bool = False
     groups: int = 1
     dilation: int = 1
@@ -47,7 +47,7 @@ class ConvSpec:
         return self.weight.shape[1]
 
     def pack_weights(self) -> Ints:
-        """Pack the weights into (filters, words), in the order of an input window's packed bits."""
+        """Pack binary weights into (filters, int32 words), in the same bit order as the input."""
         packed = np.packbits(self.weight.astype(np.bool_, copy=False), axis=-1, bitorder="little")
         to_whole_words = [(0, 0)] * 3 + [(0, -packed.shape[-1] % 4)]
         words = np.ascontiguousarray(np.pad(packed, to_whole_words)).view("<i4")
@@ -63,7 +63,7 @@ class ConvSpec:
 
 
 def pad_filters(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:
-    """Append filters of zeros along the last axis, so that every tile of filters is full."""
+    """Pad the last axis, which indexes the filters, with zeros up to a multiple of `multiple`."""
     *others, count = by_filter.shape
     padded = np.zeros((*others, round_up(count, multiple)), by_filter.dtype)
     padded[..., :count] = by_filter

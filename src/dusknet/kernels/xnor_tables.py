@@ -1,9 +1,9 @@
 """The tables that the CPU's and the GPU's XNOR kernels both use.
 
-Both kernels count mismatches, the bits in which a window differs from a filter. The dot product is
-`base - 2 * mismatches`, where `base` is the filter's length. The halo's clear bits read as -1, so
-for zero padding `base` also has a correction for the taps that lie outside the image. Output pixels
-with the same taps outside form an edge class, which has one row in a table.
+Both kernels count mismatches, the bits in which an input window differs from a filter. The dot
+product is `base - 2 * mismatches`, where `base` is the number of weights in the filter.
+Taps outside the image read clear bits, which mean -1. To pad with 0 instead, `base` is corrected
+for those taps. Output pixels with the same taps outside form an edge class and share a table row.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from dusknet.kernels.specs import ConvSpec, Ints
 
 
 class EdgeTable(NamedTuple):
-    edge_classes: Ints  # Each output pixel's edge class is its row in `values`.
+    edge_classes: Ints  # For each output pixel, the row of `values` that applies to it.
     values: Ints  # The shape is (edge classes, filters).
 
 
@@ -50,7 +50,10 @@ def tabulate_max_mismatches(conv: ConvSpec, height: int, width: int) -> EdgeTabl
 def _mask_taps(
     conv: ConvSpec, side: int, outputs: int, stride: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
-    """Return one axis's distinct masks of taps inside the image, and each output's mask index."""
+    """Along one axis, find which of each output's taps lie inside the image.
+
+    Return the distinct Boolean masks, and the index of each output's mask.
+    """
     positions = np.arange(outputs)[:, None] * stride - conv.padding + np.arange(conv.size)
     masks, indices = np.unique((positions >= 0) & (positions < side), axis=0, return_inverse=True)
     return masks, indices.ravel()

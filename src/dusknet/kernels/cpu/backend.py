@@ -12,14 +12,15 @@ from dusknet.kernels.cpu import bits, convolution, resample
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
 from dusknet.kernels.specs import ConvSpec
 
-# PyTorch is faster below _MIN_FILTERS filters, unless a filter has at most _SMALL_WINDOW weights.
+# PyTorch is faster for a layer with under _MIN_FILTERS filters of over _SMALL_WINDOW weights each.
 _MIN_FILTERS, _SMALL_WINDOW = 16, 72
 
 
 class CpuBackend(Backend):
     image_dtype = torch.float32
     channel_alignment = 1
-    fuses_floats = "+avx2" in FEATURES  # No other instruction set was timed against PyTorch.
+    # Without AVX2 the float kernels are off, because they were never timed against PyTorch there.
+    fuses_floats = "+avx2" in FEATURES
 
     conv = staticmethod(convolution.convolve)
     resample = staticmethod(resample.resample)
@@ -33,7 +34,7 @@ class CpuBackend(Backend):
         return "too few filters to fill a SIMD vector"
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
-        """Pad the channels so that pixels start on cache lines, unless several fit in one line."""
+        """Pad a pixel's channels to whole cache lines, or to 16 bytes if they fit in one line."""
         halo = wanted.halo if self.fuses_floats else 0
         return wanted._replace(halo=halo, channel_multiple=HALF if wanted.shape[1] > HALF else 4)
 

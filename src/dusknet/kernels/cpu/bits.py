@@ -26,7 +26,7 @@ _PACK_JOB = to_dtype(_PackJob)
 
 
 def pack_bits(x: Tensor, bits: Tensor) -> Launch:
-    """Bind a kernel that sets a bit wherever `x` is not negative. `x` may have any strides."""
+    """Prepare a kernel that sets a bit wherever `x` is not negative. `x` may have any strides."""
     job = _PackJob(Buffer.of(x), Buffer.of(bits), *x.shape)
     return Launch("Numba", Calls.of(_pack, job, job.images * job.height))
 
@@ -34,7 +34,7 @@ def pack_bits(x: Tensor, bits: Tensor) -> Launch:
 def pool_bits(
     x: Tensor, pooled: Tensor, size: int, stride: tuple[int, int], padding: int
 ) -> Launch:
-    """Bind a max pool of packed bits. `padding` is the total of both sides."""
+    """Prepare a max pool of packed bits. `padding` is the sum of the padding on both sides."""
     sizes = *pooled.shape, *x.shape[2:], size, *stride, padding // 2
     job = PoolJob(Buffer.of(x), Buffer.of(pooled), *sizes)
     return Launch("Numba", Calls.of(_pool, job, job.images * job.height))
@@ -75,7 +75,7 @@ def _pool_line(job: PoolJob, line: int) -> None:
     """Pool one row. The maximum of packed bits is their OR. `job.channels` counts words."""
     image, row = divmod(line, job.height)
     top = row * job.row_stride - job.pad
-    # Columns are innermost, because the widest buffers have only one word per pixel.
+    # The inner loop is over columns, because the large early layers have only one word per pixel.
     for word in range(job.channels):
         source = pointer(job.input.address + 4 * word, np.int32)
         row_start = locate(job.output, image, row, 0)

@@ -27,17 +27,17 @@ _NAMES = {
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
 # With fewer channels or filters, Winograd's transforms cost more than they save.
 _WINOGRAD_MIN_CHANNELS = 32
-# The limit on channels times filters, because Winograd's weights take four times the memory.
+# Skip Winograd if channels * filters exceeds this, because its weights take four times the memory.
 _WINOGRAD_MAX_PRODUCT = 512**2
 _WINOGRAD_MIN_SIDE = 7
-# Plans for different batch sizes share the laid-out weights through this cache.
+# A network that is compiled for several batch sizes keeps one copy of its rearranged weights.
 _weight_cache: WeakKeyDictionary[ConvSpec, dict[tuple[bool, int], Tensor]] = WeakKeyDictionary()
 
 
 def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, bits: Tensor | None
 ) -> Launch:
-    """Bind a convolution that writes floats to `out`, packed bits to `bits`, or both."""
+    """Prepare a convolution that writes floats to `out`, packed bits to `bits`, or both."""
     use_winograd = bits is None and _suits_winograd(conv, x)
     pixels = 1 if bits is not None else _count_pixels_per_vector(conv, x, residual, out)
     layouts, key = _weight_cache.setdefault(conv, {}), (use_winograd, pixels)
@@ -88,7 +88,10 @@ def _choose_kernel(conv: ConvSpec, job: Job) -> ModuleType:
 
 
 def _count_pixels_per_vector(conv: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
-    """Count the adjacent pixels that run as one pixel with more filters, to fill a vector."""
+    """Return how many adjacent output pixels to compute in one SIMD vector.
+
+    When a layer has too few filters to fill a vector, n pixels run as one with n times the filters.
+    """
     lanes = LANES if conv.depthwise else HALF
     _, width = conv.infer_output_size(*x.shape[2:])
     pixels = lanes // conv.count
@@ -118,7 +121,7 @@ def _suits_winograd(conv: ConvSpec, x: Tensor) -> bool:
 
 
 def _lay_out(conv: ConvSpec, pixels: int) -> Tensor:
-    """Arrange the weights as [group][tap][filter], with a copy for each pixel of a vector."""
+    """Arrange weights as [group of 32 filters][tap][filter], each filter copied `pixels` times."""
     if conv.binary:
         weights: NDArray[Any] = conv.pack_weights()
     else:

@@ -20,7 +20,7 @@ from dusknet.kernels.cpu.vectors import (
 )
 
 _TAPS_3X3 = 9
-_WIDTH = LANES if HAS_AVX512 else 8  # The number of channels whose nine taps fit in registers.
+_WIDTH = LANES if HAS_AVX512 else 8  # The 3x3 weights of this many channels fit in registers.
 
 
 @kernel
@@ -40,7 +40,7 @@ def convolve(address: Any, chunk: int, chunks: int, _: int) -> None:
 
 @helper
 def _convolve_row_3x3(job: Job, image: int, row: int, first: int) -> None:
-    """Compute a row of a 3x3 layer with a simple epilogue, keeping the weights in registers."""
+    """Compute one output row of a 3x3 layer, keeping the weights in registers for speed."""
     group, lane = divmod(first, LANES)
     slope = narrow(splat(job.slope), _WIDTH)
     scale, bias = _load_narrow(job.scale, first), _load_narrow(job.bias, first)

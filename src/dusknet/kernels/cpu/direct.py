@@ -1,7 +1,7 @@
 """Direct float convolution, computed in tiles of a few pixels by a group of 32 filters.
 
-Each input value of a pixel's window is broadcast and multiplied by that tap of the 32 filters, so a
-tile's sums stay in registers from the first tap to the epilogue.
+Each input value is broadcast to a vector and multiplied by the matching weight of all 32 filters.
+A tile's sums stay in registers until the epilogue applies the bias and the activation.
 """
 
 from typing import Any
@@ -36,7 +36,7 @@ def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
         if item % groups == 0 or count == 0:
             count = fill_strip(job, strip, item // groups)
         first = item % groups * LANES
-        # AVX2 has only 16 registers, and the weights of 32 filters would leave too few for sums.
+        # Without AVX-512, take 16 filters at a time: 32 would leave too few registers for sums.
         if _is_simple(job) and (job.filters - first <= HALF or not HAS_AVX512):
             for half in range(first, min(first + LANES, job.filters), HALF):
                 _convolve_half_group(job, strip, count, half)
@@ -46,7 +46,7 @@ def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
 
 @inlined
 def _is_simple(job: Job) -> bool:
-    """Whether the epilogue is simple: a leaky slope, perhaps a residual, and only float output."""
+    """Whether the layer's activation is max(z, slope * z) and it writes no packed bits."""
     return not (job.activation or job.bits.address)
 
 
@@ -58,7 +58,7 @@ def _convolve_group(job: Job, strip: Strip, count: int, group: int) -> None:
         if _is_simple(job):
             _apply_simple_epilogue(TILE, LANES, sums, job, strip, start, count, LANES * group)
             continue
-        # Copy `sums`, because indexing it with a variable would move it out of the registers.
+        # Read from a copy, because a run-time index would force `sums` out of registers.
         for pixel in range(TILE):
             totals[pixel] = sums[pixel]
         for i in range(start, min(start + TILE, count)):
@@ -68,7 +68,7 @@ def _convolve_group(job: Job, strip: Strip, count: int, group: int) -> None:
 
 @helper
 def _convolve_half_group(job: Job, strip: Strip, count: int, first: int) -> None:
-    """Convolve a strip with 16 filters. Half-width vectors leave registers for more pixels."""
+    """Apply 16 filters to a strip of pixels. With half the filters, more pixels fit in a tile."""
     sums = alloca(WIDE_TILE, narrow(full(0), HALF))
     for start in range(0, count, WIDE_TILE):
         _accumulate(WIDE_TILE, HALF, sums, job, strip, start, first)
@@ -95,7 +95,7 @@ def _accumulate(
 def _apply_simple_epilogue(
     tile: int, lanes: int, sums: Pointer, job: Job, strip: Strip, start: int, end: int, first: int
 ) -> None:
-    """Apply a simple epilogue straight from the registers, to the tile's pixels before `end`."""
+    """Scale, bias, activate and store one tile's sums. Skip the pixels from index `end` on."""
     has_residual = job.residual.address != 0
     slope = narrow(splat(job.slope), lanes)
     scale = narrow(load(pointer(job.scale, np.float32), first), lanes)

@@ -25,25 +25,25 @@ _ROUNDER = 1.5 * 2**23  # Adding and then subtracting this number rounds a float
 
 
 class Job(NamedTuple):
-    """The arguments of a convolution kernel. The fields from `offsets` on are addresses."""
+    """The arguments of a CPU convolution kernel, which reads them as a C struct."""
 
     images: int
     height: int
     width: int
     filters: int
-    windows: (
-        Buffer  # The input, indexed by output pixel: the top left corner of the pixel's window.
-    )
+    # The input. Indexing it by an output pixel gives the top left corner of that pixel's window.
+    windows: Buffer
     residual: Buffer  # The residual may be the same buffer as `out`.
     out: Buffer
     bits: Buffer
     taps: int  # The number of floats, or of words of packed bits, in a window.
     slope: float
     activation: int  # An index into ACTIVATIONS, where 0 means max(z, slope * z).
+    # The remaining fields are the addresses of arrays.
     offsets: int  # The offset of each tap from the corner of its window.
     weights: int  # The weights, as [group][tap][filter], where a group is 32 filters.
-    table_rows: int  # For each output pixel, the offset of its row in an XNOR `table`.
-    table: int  # A table from xnor_tables.py, or the three rows of a head activation.
+    table_rows: int  # For each output pixel, where its row of `table` starts. Only XNOR uses it.
+    table: int  # A table from xnor_tables.py, or the coefficients in `ConvSpec.head_activation`.
     scale: int
     bias: int
 
@@ -53,7 +53,7 @@ JOB = to_dtype(Job)
 
 @inlined
 def apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
-    """Finish one pixel's sums. `residual`, `out` and `bits` are its offsets in those buffers."""
+    """Activate and store one pixel's sums. `residual`, `out` and `bits` are the pixel's offsets."""
     first = LANES * group
     z = sums * load(pointer(job.scale, np.float32), first)
     z = z + load(pointer(job.bias, np.float32), first)

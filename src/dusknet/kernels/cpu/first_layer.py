@@ -1,7 +1,7 @@
-"""A float convolution with few filters that outputs only packed bits: a binary net's first layer.
+"""A binary network's first layer: a float convolution with few filters that writes packed bits.
 
 With so few filters and taps, direct.py would waste lanes and spend most of its time in the
-epilogue. Here each lane is one of 32 pixels of a row, and each filter sets one bit in every lane.
+epilogue. Here the 32 lanes of a vector are adjacent pixels, and each filter sets one bit per lane.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ _FILTERS = 8 if HAS_AVX512 else 2  # The number of filters that are computed tog
 
 
 def supports(job: Job) -> bool:
-    """Whether this kernel can run `job`. Both buffers must have a column stride of 1."""
+    """Whether this kernel can run `job`. Input and output must each have a column stride of 1."""
     bits_only = not (job.activation or job.out.address or job.residual.address)
     in_rows = job.windows.column == job.bits.column == 1 and job.width >= LANES
     return bits_only and in_rows and job.slope > 0

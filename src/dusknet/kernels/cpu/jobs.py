@@ -1,7 +1,7 @@
 """The calling convention of the Numba kernels, and their compilation and caching.
 
 Every kernel is called as `kernel(address, chunk, chunks, scratch)`. It reads its job, a record of
-arguments, from `address`, and does part number `chunk` of `chunks` equal parts of the work.
+arguments, from `address`. It cuts the work into `chunks` equal pieces and does piece `chunk`.
 `scratch` is the address of the calling thread's scratch memory.
 """
 
@@ -36,9 +36,9 @@ def _hash_sources() -> str:
 
 
 def kernel(function: Callable[..., None], **options: bool) -> Any:
-    # Numba discards cached code only when the kernel's own file changes, although that code holds
-    # helpers and constants from other files. It names the cache's files after the function, so a
-    # hash in the name gives each version of the sources its own files.
+    # Numba's cache notices edits to the kernel's own file, but not to helpers and constants that it
+    # imports. Cache files are named after the function, so put a hash of all the sources in its
+    # name. Any edit then makes Numba compile afresh.
     function.__qualname__ += f"_{_hash_sources()}"
     try:
         return numba.njit(function, cache=True, error_model="numpy", **options)
@@ -47,7 +47,7 @@ def kernel(function: Callable[..., None], **options: bool) -> Any:
 
 
 class Buffer(NamedTuple):
-    """A buffer as a kernel sees it: the address (0 if absent) and the strides in elements."""
+    """A tensor's address (0 for no tensor), followed by its four strides in elements."""
 
     address: int = 0
     image: int = 0

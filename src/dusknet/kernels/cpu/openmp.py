@@ -1,4 +1,4 @@
-"""Workarounds for forking and spin-waiting in GNU OpenMP, which runs PyTorch's Linux threads."""
+"""Workarounds for forking and spin-waiting in GNU OpenMP, PyTorch's thread pool on Linux."""
 
 import ctypes
 import os
@@ -12,19 +12,18 @@ from typing import Any
 import psutil
 import torch
 
-# A symbol is also looked up in the library's dependencies, so this finds PyTorch's own runtime.
+# Symbol lookup covers a library's dependencies, so this handle reaches PyTorch's copy of OpenMP.
 _RUNTIME: Any = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else None
 _OMP_PAUSE_SOFT = 1
 _SECONDS_BETWEEN_CHECKS = 0.25
 _CHECKS_TO_RECOVER = 4
-_CONTENDED_FRACTION = 0.25  # The fraction of one core's time that counts as contention.
+_CONTENDED_FRACTION = 0.25  # Losing over this fraction of one core's time counts as contention.
 
 
 def release_thread_pool() -> None:
     """End the calling thread's OpenMP workers. The next parallel operation starts new ones.
 
-    Call this before a fork. The child inherits the pool without its threads, and would wait for
-    them for ever.
+    Call this before a fork, or the child waits for ever for workers that it did not inherit.
     """
     if hasattr(_RUNTIME, "omp_pause_resource_all"):
         _RUNTIME.omp_pause_resource_all(_OMP_PAUSE_SOFT)
@@ -36,10 +35,10 @@ class SpinLimiter:
     A thread that has finished its part of an operation spins for milliseconds. That is fastest on
     an idle machine, but on a busy one it holds the core that the unfinished thread needs.
 
-    GOMP_SPINCOUNT is read only as PyTorch is imported, and would slow an idle machine and the host
-    program too. However, the runtime all but stops spinning while it has more threads than there
-    are cores. So this class parks a pool of idle threads while the contention lasts. The work
-    is divided as before, so results do not change.
+    GOMP_SPINCOUNT cannot be changed after PyTorch is imported, so lowering it would slow the whole
+    program, even on an idle machine. However, OpenMP almost stops spinning while it has more
+    threads than there are cores. So this class keeps extra, idle threads alive while the contention
+    lasts. The work is divided as before, so results do not change.
     """
 
     def __init__(self) -> None:
@@ -47,13 +46,14 @@ class SpinLimiter:
         self._limit_until = 0.0
 
     def update(self) -> None:
-        """Check for contention before a training step. The limit expires once the calls stop."""
+        """Check for contention. Call this before each training step, or spinning soon resumes."""
         now = monotonic()
         elapsed = now - self._checked_at
         if elapsed < _SECONDS_BETWEEN_CHECKS or not hasattr(_RUNTIME, "GOMP_parallel"):
             return
         contention, threads = _measure_contention(), torch.get_num_threads()
-        # Both totals must grow: our loader also causes waits, and others may use only idle cores.
+        # Contention means both that our threads waited and that other processes ran. Waits alone
+        # may be due to our own data loader, and other processes may be using only spare cores.
         growth = min(new - old for new, old in zip(contention, self._contention, strict=True))
         if threads > 1 and growth > _CONTENDED_FRACTION * elapsed:
             is_limited = now < self._limit_until
@@ -64,14 +64,15 @@ class SpinLimiter:
 
     def _park(self, working_threads: int) -> None:
         spare_cores = max(0, len(os.sched_getaffinity(0)) - working_threads)
-        # The runtime does not count a pool's first thread. Any harmless C function does as the job.
+        # Run a harmless C function on enough new threads that OpenMP has more threads than cores.
+        # That takes spare_cores + 2, because OpenMP does not count the calling thread.
         _RUNTIME.GOMP_parallel(_RUNTIME.omp_get_thread_num, None, spare_cores + 2, 0)
         while (remaining := self._limit_until - monotonic()) > 0:
-            sleep(remaining)  # The parked pool ends when this thread does.
+            sleep(remaining)  # OpenMP keeps the extra threads until this thread ends.
 
 
 def _measure_contention() -> tuple[float, float]:
-    """Return the total seconds that our threads waited for a core, and that other processes ran."""
+    """Return how many seconds our threads have waited for a core, and other processes have run."""
     with suppress(OSError):  # A sandbox may hide /proc.
         if sys.platform == "linux":
             return _seconds_waited_for_cores(), _seconds_used_by_others()
@@ -82,7 +83,7 @@ def _seconds_used_by_others() -> float:
     """Return the CPU time of other processes on our cores, counted from an arbitrary start."""
     usable = os.sched_getaffinity(0)
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in usable]
-    # Linux measures idle time exactly, whereas it only samples busy time.
+    # Derive busy time from idle time, which Linux measures exactly instead of by sampling.
     unused = sum(times.idle + times.iowait + times.steal for times in cores)
     return len(cores) * monotonic() - unused - process_time()
 

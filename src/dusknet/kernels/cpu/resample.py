@@ -25,8 +25,7 @@ class PoolJob(NamedTuple):
     size: int
     row_stride: int
     column_stride: int
-    pad: int
-    """The padding above and to the left."""
+    pad: int  # The padding above and to the left.
     repeats: int = 1
 
 
@@ -36,7 +35,7 @@ POOL_JOB = to_dtype(PoolJob)
 def resample(
     x: Tensor, y: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
 ) -> Launch:
-    """Bind a max pool of `x`, upsampled `repeats` times, to `y`. `padding` is the total."""
+    """Prepare a max pool, then upsampling by `repeats`. `padding` is the total of both sides."""
     sizes = *y.shape, *x.shape[2:], size, *stride, padding // 2, repeats
     job = PoolJob(Buffer.of(x), Buffer.of(y), *sizes)
     return Launch("Numba", Calls.of(_resample, job, job.images * job.height))

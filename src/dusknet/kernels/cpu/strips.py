@@ -1,6 +1,6 @@
 """The division of a convolution's output into strips of consecutive pixels.
 
-A kernel runs a whole strip against one group of 32 filters, whose weights thus stay in L1 cache.
+A kernel applies 32 filters to a whole strip before moving on, so their weights stay in L1 cache.
 """
 
 from typing import NamedTuple
@@ -12,17 +12,17 @@ from dusknet.kernels.cpu.jobs import helper, inlined, locate
 from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
 
 TILE = 6 if HAS_AVX512 else 2
-"""The pixels in a tile of 32 filters. The sums take 12 AVX-512 registers or 8 AVX2 registers."""
+"""The pixels computed at once for 32 filters. Their sums fill 12 AVX-512 or 8 AVX2 registers."""
 WIDE_TILE = 12 if HAS_AVX512 else 6
-"""The pixels in a tile of 16 filters. The sums take 12 registers."""
+"""The pixels computed at once for 16 filters. Their sums fill 12 registers."""
 _MAX_PIXELS = 96
 
 
 class Strip(NamedTuple):
-    """For each pixel of a strip, its window's address and its offset in each other buffer."""
+    """Arrays with an entry for each pixel of a strip, a run of consecutive output pixels."""
 
-    windows: Pointer
-    residual: Pointer
+    windows: Pointer  # The address of each pixel's input window.
+    residual: Pointer  # `residual`, `out` and `bits` hold each pixel's offset in those buffers.
     out: Pointer
     bits: Pointer
     indices: Pointer  # The index of each pixel within its image.
@@ -47,7 +47,7 @@ def count_strips(job: Job) -> int:
 
 @helper
 def fill_strip(job: Job, strip: Strip, number: int) -> int:
-    """Fill in strip `number` and return its length. Strips divide the tiles about evenly."""
+    """Fill `strip` with the pixels of strip `number`, and return how many pixels it has."""
     pixels = job.images * job.height * job.width
     tiles, strips = -(-pixels // TILE), count_strips(job)
     first = tiles * number // strips * TILE

@@ -1,4 +1,4 @@
-"""Running a sequence of kernels on PyTorch's number of threads, with no Python between them.
+"""Running a sequence of kernels on as many threads as PyTorch uses, with no Python between them.
 
 Each job is cut into a few chunks per thread. A thread runs its own chunks, steals any that other
 threads have not started, and moves to the next job once all chunks are done. A thread that starts
@@ -32,7 +32,7 @@ _YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 
 class _Pool:
-    """Numba's thread pool, which aborts if entered twice (workqueue) or after a fork (OpenMP)."""
+    """Guards Numba's thread pool, which may abort if used concurrently or in a forked process."""
 
     lock = Lock()
     size = numba.config.NUMBA_NUM_THREADS
@@ -54,7 +54,7 @@ class _Call(NamedTuple):
 
 
 class Calls:
-    """Kernels with their jobs, which run in order. `a + b` runs both as one call."""
+    """A sequence of kernels with their arguments, run in order. `a + b` joins two sequences."""
 
     def __init__(self, calls: Sequence[_Call]) -> None:
         self._calls, self._table = calls, np.empty((0, 3), np.intp)
@@ -82,7 +82,7 @@ class Calls:
             numba.set_num_threads(threads)
             scratch = _Pool.scratch.data_ptr()
             _run(self._table, threads, counters.ctypes.data, scratch, _YIELD_ADDRESS)
-        # If Numba and PyTorch use the same OpenMP runtime, Numba has changed PyTorch's setting.
+        # Numba also changes PyTorch's thread count if the two share an OpenMP library. Restore it.
         if torch.get_num_threads() != wanted:
             torch.set_num_threads(wanted)
 
@@ -90,8 +90,8 @@ class Calls:
 def _start_threads() -> None:
     """Choose Numba's threading layer, unless the user or the host program has done so.
 
-    OpenMP is preferred, because other threads would compete with PyTorch's as they spin. On macOS
-    it comes last: Numba can load another libomp than PyTorch's, and two in one process crash.
+    OpenMP is preferred, because a separate pool would compete with PyTorch's spinning threads.
+    On macOS it comes last, because Numba may load a second copy of libomp, which would crash.
     """
     order = ["tbb", "workqueue", "omp"] if sys.platform == "darwin" else ["omp", "tbb", "workqueue"]
     previous = numba.config.THREADING_LAYER_PRIORITY
@@ -115,8 +115,8 @@ def _run(table: NDArray[np.intp], threads: int, counters: int, scratch: int, yie
 def _work(
     table: NDArray[np.intp], thread: int, threads: int, counters: int, scratch: int, yielder: int
 ) -> None:
-    # Each row of `table` is a kernel's address, its job's address and its number of parts. The
-    # row's counters hold the finished chunks, and then the started chunks of each thread.
+    # A row of `table` is (kernel address, job address, maximum number of chunks). Each row has one
+    # counter of finished chunks, then one per thread that counts how many of its chunks are taken.
     for step in range(len(table)):
         each = min(max(table[step, 2] // threads, 1), _MAX_CHUNKS_PER_THREAD if threads > 1 else 1)
         done = counters + 8 * _LINE * step * (threads + 1)

@@ -76,7 +76,7 @@ def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
 
 @intrinsic(prefer_literal=True)
 def alloca(_: Any, count: Any, like: Any) -> Lowering:
-    """Allocate `count` values of the type of `like`. Constant indices keep them in registers."""
+    """Allocate `count` values typed as `like`. They stay in registers if indexed by constants."""
     return types.CPointer(like)(count, like), _codegen(
         lambda builder, _, value: builder.bitcast(
             cgutils.alloca_once(builder, ir.ArrayType(value.type, count.literal_value)),
@@ -104,7 +104,7 @@ def store(_: Any, lanes: Any, index: Any, vector: Any) -> Lowering:
 
 @intrinsic
 def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowering:
-    """Store the first `count` lanes of a float vector, or all lanes if it has no more."""
+    """Store the first `count` lanes of a float vector. `count` may exceed the vector's width."""
 
     def emit(builder: ir.IRBuilder, start: Any, index: Any, value: Any, count: Any) -> None:
         address = builder.gep(start, [index])
@@ -112,7 +112,7 @@ def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowe
         width = count.type(vector.width)
         stored = builder.select(builder.icmp_signed("<", count, width), count, width)
         choice = builder.switch(stored, masked)
-        # Without AVX-512, masked stores are very slow on AMD, so whole registers get unmasked ones.
+        # AVX2's masked stores are very slow on AMD, so avoid them if `count` fills whole registers.
         for kept in range(vector.width, 0, -(vector.width if HAS_AVX512 else _AVX2_LANES)):
             unmasked = builder.append_basic_block()
             choice.add_case(count.type(kept), unmasked)

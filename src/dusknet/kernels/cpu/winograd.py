@@ -1,7 +1,8 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications.
 
-A block of input tiles is transformed into scratch memory. For each group of 32 filters, each of the
-36 points is then one small matrix product, followed by the output transform and the epilogue.
+Each 6x6 input tile is transformed into 36 values, called points, a block of tiles at a time. For
+each group of 32 filters, one small matrix product is then computed per point. A second transform
+turns the 36 results into a 4x4 output tile.
 """
 
 from typing import Any
@@ -29,14 +30,15 @@ from dusknet.kernels.cpu.vectors import (
 from dusknet.kernels.specs import pad_filters
 
 MAX_CHANNELS = 1024  # The most input channels that fit in the scratch memory.
-_SIDE, _SPAN, _POINTS = 4, 6, 36  # A tile's output side, input side and transformed points.
+_SIDE, _SPAN, _POINTS = 4, 6, 36  # A 4x4 output tile needs a 6x6 input tile, which has 36 points.
 _BLOCK = 32  # The most tiles that are transformed together.
 _AHEAD = 2048  # The prefetch distance in floats. The weights mostly come from main memory.
 _SKEW = 16  # Floats of padding, which keep consecutive slabs from using the same cache sets.
-_SLAB = _BLOCK * LANES + _SKEW  # The floats for one point of each tile, by 32 channels or filters.
+# A slab of scratch memory holds one point of every tile in a block, for 32 channels or filters.
+_SLAB = _BLOCK * LANES + _SKEW
 _ROWS = 8 if HAS_AVX512 else 2  # The number of tiles whose sums are held in registers together.
 _FEW_ROWS = _ROWS // 2
-# Winograd's matrix G, which transforms three taps to the points 0, 1, -1, 2, -2 and infinity.
+# Winograd's filter transform G, for the interpolation points 0, 1, -1, 2, -2 and infinity.
 _FROM_TAPS = (
     np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 )
@@ -100,7 +102,7 @@ def _locate_tile(job: Job, tile: int) -> tuple[int, int, int]:
 
 @helper
 def _transform_input(job: Job, tile: int, target: Pointer, plane: int) -> None:
-    """Transform one input tile. Where the tile overhangs the image, it rereads the zero halo."""
+    """Transform one input tile. Positions beyond the image are clamped to its border of zeros."""
     image, top, left = _locate_tile(job, tile)
     source, line = pointer(job.windows.address, np.float32), alloca(_SPAN, full(0))
     halfway = alloca(_POINTS, full(0))

@@ -1,6 +1,6 @@
 """XNOR convolution of packed bits, computed in tiles of a few pixels by a group of 32 filters.
 
-Each word of a pixel's window is broadcast and compared with that tap of the 32 filters. A tile's
+Each input word is broadcast to a vector and XORed with the matching word of 32 filters. A tile's
 mismatch counts stay in registers until the epilogue, and a pixel's 32 output bits form one word.
 """
 
@@ -73,7 +73,7 @@ def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
         for tap in range(2 * pairs, job.taps):
             for pixel in range(TILE):
                 counts[pixel] = counts[pixel] + count_bits(compare(start + pixel, tap))
-        # Copy `counts`, because indexing it with a variable would move it out of the registers.
+        # Read from a copy, because a run-time index would force `counts` out of registers.
         for pixel in range(TILE):
             mismatches[pixel] = counts[pixel]
 

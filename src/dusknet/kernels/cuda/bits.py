@@ -25,14 +25,14 @@ class _PoolArgs(Structure):
 
 
 def pack_bits(x: Tensor, out_bits: Tensor) -> Launch:
-    """Bind the kernel that writes `x >= 0` as packed bits. `x` may have any strides."""
+    """Prepare the kernel that writes `x >= 0` as packed bits. `x` may have any strides."""
     buffers = map(Buffer.from_tensor, (x, out_bits))
     args = _PackArgs(*buffers, Pixels(x), Divisor(4 * out_bits.shape[1]), x.shape[1])
     return _bind("pack_bits", args, 4 * out_bits.numel(), x.dtype, x.device)
 
 
 def pool_bits(x: Tensor, out: Tensor, size: int, stride: tuple[int, int], padding: int) -> Launch:
-    """Bind the kernel that max-pools packed bits. `padding` is the total of both sides."""
+    """Prepare a max pool of packed bits. `padding` is the sum of the padding on both sides."""
     layout = *map(Buffer.from_tensor, (x, out)), Pixels(out), Divisor(x.shape[1])
     args = _PoolArgs(*layout, *x.shape[2:], size, *stride, padding // 2)
     return _bind("pool_bits", args, out.numel(), torch.float16, x.device)

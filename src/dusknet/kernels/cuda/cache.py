@@ -36,7 +36,7 @@ def load_or_compute(key: object, suffix: str, compute: Callable[[], bytes]) -> b
 def upload_weights(
     conv: ConvSpec, device: torch.device, arrange: Callable[..., Tensor], *options: Hashable
 ) -> Tensor:
-    """Return `arrange(weight * scale, *options)`. Plans for different batch sizes use one copy."""
+    """Return `arrange(weight * scale, *options)`, cached so that all batch sizes share one copy."""
     key = conv, device, arrange, options
     if (arranged := _device_weights.get(key)) is None:
         weight, scale = (torch.from_numpy(x).to(device) for x in (conv.weight, conv.scale))

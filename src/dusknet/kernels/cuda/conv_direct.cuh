@@ -1,6 +1,6 @@
-// The warp tile and the epilogue of conv_direct_mma.cu and conv_direct_wgmma.cu, which run binary
-// convolutions and the fp16 first layer as an implicit GEMM: M is the output pixels, N the filters
-// and K a window's 32-bit words. The input is channels-last with a halo, which pads it with zeros.
+// The code that conv_direct_mma.cu and conv_direct_wgmma.cu share. They run binary convolutions and
+// the fp16 first layer as an implicit GEMM: M is the output pixels, N the filters, and K the 32-bit
+// words of an input window. The input is channels-last, and a border of zeros provides its padding.
 //
 // A dot product may take its terms in any order, so each lane loads consecutive words straight from
 // global memory, and the host permutes the weights along K to match. The host also permutes N, so
@@ -18,7 +18,8 @@ enum Product { AND, XOR, FP16 };
 
 constexpr int ROW_WORDS = SIZE * WORDS, WINDOW_WORDS = SIZE * ROW_WORDS;
 constexpr int STAGE_WORDS = 4 * LOAD_WORDS, STAGES = (WINDOW_WORDS + STAGE_WORDS - 1) / STAGE_WORDS;
-constexpr int ROWS = 2 * M_TILES, N_TILES = 4 * N_GROUPS;  // A lane's pixels, and its 8-wide tiles.
+// A lane works on ROWS output pixels, and on N_TILES tiles of eight filters.
+constexpr int ROWS = 2 * M_TILES, N_TILES = 4 * N_GROUPS;
 constexpr int BLOCKS_N = (FILTERS + 32 * N_GROUPS - 1) / (32 * N_GROUPS);
 constexpr bool WHOLE_TILES = FILTERS % (32 * N_GROUPS) == 0;
 constexpr bool INTEGER_THRESHOLD = PRODUCT != FP16 && !WRITES_FLOATS && !ADDS_RESIDUAL;
@@ -36,8 +37,8 @@ struct ConvArgs {
   Buffer<unsigned> out_bits;
   const Words* weights;
   const int* table_offsets;  // For each pixel of an output image, where its row of `table` starts.
-  // `table` has each filter's maximum mismatch count if INTEGER_THRESHOLD, or else its base sum.
-  // Pixels at the image's edge use other rows of it; xnor_tables.py explains why.
+  // If INTEGER_THRESHOLD, `table` holds the most mismatched bits at which each filter outputs a 1.
+  // Otherwise it holds each filter's dot product at zero mismatches. See xnor_tables.py.
   const int* table;
   const float *scale, *bias;
   Pixels pixels;
@@ -55,7 +56,7 @@ struct Fragment {
   const unsigned* windows[ROWS];
   unsigned table_offsets[ROWS];
   Sum sums[M_TILES][N_TILES][4] = {};
-  int popcounts[M_TILES][4] = {};  // The set bits in each input window. Only AND needs them.
+  int popcounts[M_TILES][4] = {};  // Each input window's count of set bits, if PRODUCT is AND.
 
   __device__ Fragment(const ConvArgs& args, unsigned first_pixel, unsigned first_group)
       : args(args), first_pixel(first_pixel), first_group(first_group) {
@@ -70,8 +71,8 @@ struct Fragment {
     }
   }
 
-  // Rows past the end of the batch recompute the last pixel, and store it again to save a branch.
-  // With a residual they must not store, because an in-place residual could be added twice.
+  // To save a branch, tile rows past the end of the batch compute and store the last pixel again.
+  // With a residual they skip the store, or a residual that aliases `out` could be added twice.
   __device__ unsigned index(int row) const { return first_pixel + 8 * row + lane / 4; }
   __device__ bool may_store(int row) const {
     return !ADDS_RESIDUAL || index(row) < args.pixels.count;
@@ -141,10 +142,10 @@ struct Fragment {
     for (int i = 7; i >= 0; i--) {
       const Sum sum = read_sum(row, group, i);
       const float z = scale[i] * (PRODUCT == FP16 ? sum : 2 * sum + entries[i]) + bias[i];
-      y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 clears the sign bit of -0, which is >= 0.
+      y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 turns -0 into +0, whose sign bit is clear.
       if (ADDS_RESIDUAL) y[i] += residual[i];
       const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(y[i]);
-      negatives = __funnelshift_l(word, negatives, 1);  // Shift the word's sign bit in.
+      negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }
     if (WRITES_FLOATS && may_store(row) && count_filters(group))
       *(Packed8<Float>*)(out + 32 * group) = Packed8<Float>::pack(y);

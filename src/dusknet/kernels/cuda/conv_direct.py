@@ -1,4 +1,4 @@
-"""The launcher and tile heuristic of conv_direct.cuh: binary convolution and the first layer."""
+"""Tile choice and launch for conv_direct.cuh, which runs binary convolutions and first layers."""
 
 from ctypes import Structure, c_float, c_uint, c_void_p
 from typing import NamedTuple
@@ -17,22 +17,23 @@ from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
 IMAGE_CHANNELS = 4  # An input image's pixels are padded to four fp16 channels, one 8-byte load.
-_MEDIUM_WORK, _LARGE_WORK = 8, 40  # Work is counted in tiles of 16 pixels by 32 filters per SM.
-_DEEP_WINDOW = 64  # From this many words per window, the main loop outlasts the epilogue.
-_WGMMA_WINDOWS = range(16, 145)  # wgmma gains nothing below 16 words, and spills above 144.
-_FIRST_WITH_AND = 80  # Turing's 1-bit mma has only XOR, which later GPUs emulate slowly.
+# A layer's work is the number of output tiles, of 16 pixels by 32 filters, that each SM computes.
+_MEDIUM_WORK, _LARGE_WORK = 8, 40
+_DEEP_WINDOW = 64  # With this many words per input window, the main loop outlasts the epilogue.
+# wgmma gains nothing on input windows of under 16 words, and spills registers on those of over 144.
+_WGMMA_WINDOWS = range(16, 145)
+# Turing's 1-bit mma has only XOR. From sm_80 on, use AND, because XOR may be emulated slowly.
+_FIRST_WITH_AND = 80
 
 
 class Tile(NamedTuple):
     """A block's tile shape. Each field becomes an upper-case macro in the kernel."""
 
     m_tiles: int  # A warp computes 16 * m_tiles pixels.
-    n_groups: (
-        int  # A warp computes 32 * n_groups filters, the same ones as its block's other warps.
-    )
+    n_groups: int  # All warps of a block compute the same 32 * n_groups filters.
     load_words: int  # A lane loads this many 32-bit words at once.
     warps: int = 4
-    lookahead: int = 1  # The mma.sync kernel keeps the loads of this many stages in flight.
+    lookahead: int = 1  # The mma.sync kernel loads its operands this many main-loop stages ahead.
     blocks_per_sm: int = 1
     wgmma: bool = False
 
@@ -45,7 +46,7 @@ class Tile(NamedTuple):
         return 32 * self.n_groups
 
     def count_blocks(self, pixels: int, filters: int, gpu: GpuInfo) -> int:
-        """Return the grid size. The wgmma kernel is persistent, so its grid only fills the GPU."""
+        """Return the grid size. wgmma's blocks loop over tiles, so one wave of them is enough."""
         blocks_m, blocks_n = -(-pixels // self.pixels), -(-filters // self.filters)
         resident_m = max(gpu.multiprocessors * self.blocks_per_sm // blocks_n, 1)
         return blocks_n * (min(blocks_m, resident_m) if self.wgmma else blocks_m)
@@ -72,7 +73,7 @@ class _ConvArgs(Structure):
 def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> Launch:
-    """Bind a convolution that writes `out`, `out_bits` or both. `x` is packed bits or fp16."""
+    """Prepare a convolution that writes `out`, `out_bits` or both. `x` is packed bits or fp16."""
     output = out_bits if out is None else out
     assert output is not None
     gpu, pixels = driver.get_gpu_info(x.device), Pixels(output)
@@ -111,7 +112,7 @@ def convolve(
 
 
 def choose_tile(problem: Problem, gpu: GpuInfo) -> Tile:
-    """Pick a tile shape. Small problems are latency-bound, so they get many warps and lookahead."""
+    """Pick a tile shape. Small layers get small tiles and more lookahead, to hide latency."""
     work = problem.pixels * problem.filters / (16 * 32 * gpu.multiprocessors)
     window = problem.size**2 * problem.pixel_words
     load_words = 4 if problem.pixel_words % 16 == 0 else 2
@@ -161,6 +162,7 @@ def _permute_weights(conv: ConvSpec, tile: Tile) -> Ints:
         words = fp16.reshape(conv.count, -1).view(np.int32)
     stage_words = 4 * tile.load_words
     words = np.pad(words, [(0, -conv.count % tile.filters), (0, -words.shape[1] % stage_words)])
+    # The letters below are the einsum's axes. The GEMM's N is the filters, and K a filter's words.
     # Along N: in group g of block k, filter 8a + 2b + c becomes column 2a + c of 8-wide tile b.
     # Along K: in stage s, word 2u + h of lane t's load becomes word 4h + t of mma step u.
     stages, steps = words.shape[1] // stage_words, tile.load_words // 2

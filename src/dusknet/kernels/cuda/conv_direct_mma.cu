@@ -1,5 +1,5 @@
-// The implicit GEMM of conv_direct.cuh on mma.sync. Each warp computes one tile, and loads both
-// operands from L1 into a ring of LOOKAHEAD register stages, with no shared memory and no barrier.
+// The implicit GEMM of conv_direct.cuh on mma.sync. Each warp computes one tile. It loads both
+// operands into registers LOOKAHEAD stages ahead, so it needs no shared memory and no barrier.
 // The weight layout is [group of 32 filters][stage][tile of 8 filters][lane].
 #include "conv_direct.cuh"
 
@@ -21,8 +21,8 @@ __device__ inline void accumulate(Fragment& fragment, const Operands& operands) 
   for (int word = 0; word < LOAD_WORDS; word += 2)
 #pragma unroll
     for (int m = 0; m < M_TILES; m++) {
-      // mma.sync needs the two rows' words interleaved in registers. ptxas would repeat a register
-      // move before every mma, but it computes an XOR with a run-time zero only once.
+      // mma.sync needs the two rows' words interleaved in registers. XOR with a run-time zero
+      // copies them there once, whereas ptxas would repeat a plain copy before every mma.
       const Words &even = operands.rows[2 * m], &odd = operands.rows[2 * m + 1];
       const unsigned upper[] = {even[word] ^ zero, even[word + 1] ^ zero};
       const unsigned lower[] = {odd[word] ^ zero, odd[word + 1] ^ zero};

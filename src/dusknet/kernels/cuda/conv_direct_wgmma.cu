@@ -30,8 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) convolve(co
       const Words upper = fragment.load(0, stage), lower = fragment.load(1, stage);
 #pragma unroll
       for (int word = 0; word < LOAD_WORDS; word++) {
-        // wgmma needs the two rows' words interleaved. ptxas would repeat a register move before
-        // every use, but it computes an XOR with a run-time zero only once.
+        // wgmma needs the two rows' words interleaved in registers. XOR with a run-time zero copies
+        // them there once, whereas ptxas would repeat a plain copy before every use.
         unsigned* pair = &rows[stage * LOAD_WORDS / 2 + word / 2][word % 2 * 2];
         pair[0] = upper[word] ^ args.zero, pair[1] = lower[word] ^ args.zero;
       }

@@ -7,7 +7,7 @@
 // others' epilogues. Programmatic dependent launch overlaps the prologue with the previous kernel.
 //
 // The weight layout is [tap][channel / TILE_K][filter tile], unswizzled, with N permuted so that
-// each lane accumulates eight adjacent filters. Tile in conv_tma.py defines the macros.
+// each lane accumulates eight adjacent filters. The class Tile in conv_tma.py defines the macros.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
@@ -37,7 +37,7 @@ struct Shared {
   Barrier full[STAGES], empty[STAGES], turns[CONSUMERS];
 };
 
-// A position in the ring of stages, with the phase parity that the stage's barriers have there.
+// A position in the ring of stages. `phase` is the mbarriers' parity, which flips on every lap.
 struct PipelineState {
   unsigned stage, phase;
   __device__ static PipelineState at(unsigned step) { return {step % STAGES, step / STAGES % 2}; }
@@ -80,7 +80,7 @@ struct Fragment {
     return sums[row / 2][16 * group + filter / 2 * 4 + row % 2 * 2 + filter % 2];
   }
 
-  // Sets the accumulators to the bias, and starts the residual loads, which the main loop hides.
+  // Sets the accumulators to the bias, and loads the residuals early to hide their latency.
   __device__ void init() {
 #pragma unroll
     for (int group = 0; group < N_GROUPS; group++) {

@@ -17,12 +17,13 @@ from dusknet.kernels.cuda.structs import Divisor
 from dusknet.kernels.specs import ConvSpec
 
 _SM_SHARED_BYTES, _SM_REGISTERS = 228 << 10, 64 << 10
-_RESERVED_BYTES, _BARRIER_BYTES = 1024, 512  # CUDA and the mbarriers take this much per block.
+# The shared memory per block that CUDA reserves, and the amount that the mbarriers take.
+_RESERVED_BYTES, _BARRIER_BYTES = 1024, 512
 _MAX_STAGES = 24
 _PRODUCER_REGISTERS = 40
 _TMA_MAX_STRIDE, _TMA_MAX_OFFSET = 8, 128
-# The cost model assumes that in one cycle an SM does this many multiply-adds and loads this many
-# values, and that a warpgroup's epilogue finishes this many outputs.
+# The cost model's rates per cycle: an SM's multiply-adds, an SM's loaded values, and the outputs
+# that one warpgroup's epilogue finishes.
 _MMA_RATE, _LOAD_RATE, _EPILOGUE_RATE = 2048, 32, 8
 _TILES_TO_TIME = 4
 _TensorMap = c_ubyte * driver.TENSOR_MAP_BYTES
@@ -33,8 +34,8 @@ class Tile(NamedTuple):
 
     m_tiles: int  # A warpgroup computes 64 * m_tiles pixels.
     n_groups: int  # A warpgroup computes 32 * n_groups filters.
-    warpgroups: int  # A consumer has this many warpgroups, which split its tile along M.
-    consumers: int  # A block has this many consumers, each working on a tile of its own.
+    warpgroups: int  # This many warpgroups form a consumer, and divide one tile's pixels.
+    consumers: int  # A block has this many consumers, each computing a tile of its own.
     blocks_per_sm: int = 1
     tile_k: int = 64  # A pipeline stage holds this many channels.
 
@@ -56,14 +57,13 @@ class Tile(NamedTuple):
 
     @property
     def definitions(self) -> dict[str, int | str]:
-        """The kernel's macros. REGISTERS is a consumer thread's limit, or 0 without setmaxnreg."""
+        """The kernel's macros. REGISTERS is setmaxnreg's limit per consumer thread, or 0 if off."""
         pool = _SM_REGISTERS // self.threads // 8 * 8 * self.threads - 128 * _PRODUCER_REGISTERS
         registers = pool // (self.threads - 128) // 8 * 8 if self._uses_setmaxnreg else 0
         values = self._asdict() | {"stages": self._stages, "registers": registers}
         return {name.upper(): value for name, value in values.items()}
 
     def count_tiles(self, pixels: int, filters: int) -> tuple[int, int]:
-        """Return the number of tiles along M and along N."""
         return -(-pixels // self.pixels), -(-filters // self.filters)
 
     @property
@@ -80,7 +80,7 @@ class Tile(NamedTuple):
         return min(available // self._stage_bytes, _MAX_STAGES)
 
 
-# On YOLO's layers on an H100, these tile shapes come within 1 % of the best of a sweep over 24.
+# On YOLO's layers on an H100, these shapes come within 1 % of the best of the 24 that were timed.
 _TILES = [
     *(Tile(1, 1, 1, 1, blocks_per_sm=2), Tile(2, 1, 2, 2)),
     *(Tile(1, 2, 1, 2, blocks_per_sm=2), Tile(1, 2, 1, 1), Tile(2, 2, 1, 3), Tile(2, 2, 2, 2)),
@@ -144,6 +144,7 @@ def define_macros(tile: Tile, epilogue: Epilogue) -> Definitions:
 def _permute_weights(weight: Tensor, dtype: torch.dtype, tile_n: int, tile_k: int) -> Tensor:
     filters, size, _, channels = weight.shape
     padded = F.pad(weight.flatten(1, 2), (0, -channels % tile_k, 0, 0, 0, -filters % tile_n))
+    # The letters below are einsum axes. The GEMM's N is the filters, and K a filter's weights.
     # Along N: in group g of 32 filters, filter 8a + 2b + c becomes column 2a + c of 8-wide tile b.
     # Along K: stage s consists of 16-byte chunks q, each of eight values v.
     split = padded.to(dtype).view(-1, 4, 4, 2, size**2 * padded.shape[2] // tile_k, tile_k // 8, 8)

@@ -7,7 +7,7 @@ struct ConvArgs {
   Epilogue epilogue;
   Buffer<const Float> input;
   const float* weights;  // [filter / 8][tap][filter % 8]
-  Divisor vec8s;         // The threads per pixel.
+  Divisor vec8s;         // The number of threads per pixel, each with eight filters.
   int height, width, stride_y, stride_x, padding;
 };
 

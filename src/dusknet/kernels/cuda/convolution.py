@@ -16,13 +16,13 @@ from dusknet.kernels.specs import ConvSpec
 from dusknet.log import info_once
 
 _RUNS = 3
-_choices: dict[str, str] = {}  # Kept in memory too, in case the disk cache is not writable.
+_choices: dict[str, str] = {}  # Autotuning results, kept here in case the disk cache is read-only.
 
 
 def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> Launch:
-    """Bind the fastest kernel for a convolution that writes `out`, `out_bits` or both."""
+    """Prepare the fastest kernel for a convolution that writes `out`, `out_bits` or both."""
     if conv.binary or x.stride(3) < VEC8:  # Only the input image has under 8 floats per pixel.
         return conv_direct.convolve(conv, x, residual, out, out_bits)
     epilogue = Epilogue(conv, x, residual, out, out_bits)
@@ -37,7 +37,7 @@ def convolve(
     candidates["cuDNN"] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
-        """Bind every candidate to a scratch output, because `out` may hold the residual."""
+        """Give the candidates a scratch output, or timing could overwrite a residual in `out`."""
         variants = (conv_tma.define_macros(tile, epilogue) for tile in tiles)
         driver.preload("conv_tma.cu", variants, x.device)
         scratch = None if out is None else _allocate_like(out)
@@ -63,7 +63,10 @@ def choose_fastest(
     bind_candidates: Callable[[], Mapping[str, Launch]],
     device: torch.device,
 ) -> str:
-    """Return the fastest candidate's name. `repr(problem)` must hold all that affects speed."""
+    """Time the candidates and return the fastest one's name, which is cached by `repr(problem)`.
+
+    That string must therefore cover everything that affects speed.
+    """
     if len(names) == 1:
         return names[0]
 

@@ -77,7 +77,7 @@ def preload(source: str, variants: Iterable[Definitions], device: torch.device) 
 def encode_im2col_tensor_map(
     x: Tensor, size: int, stride: tuple[int, int], padding: int, pixels: int, tile_k: int
 ) -> bytes:
-    """Return a TMA descriptor of `x` whose im2col loads fetch `pixels` by `tile_k` channels."""
+    """Return a TMA descriptor of `x`. An im2col load gets `tile_k` channels of `pixels` pixels."""
     images, channels, height, width = x.shape
     byte_strides = (x.stride(axis) * x.element_size() for axis in (3, 2, 0))
     result = driver.cuTensorMapEncodeIm2col(

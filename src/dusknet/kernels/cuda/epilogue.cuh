@@ -10,7 +10,8 @@ struct Epilogue {
   Buffer<Output> out;
   Buffer<unsigned> out_bits;
   const float* bias;
-  const float* head;  // The head activation's coefficients, as [filter / 8][a, b or c][filter % 8].
+  // A detection head's activation is a * sigmoid(z) + b * z + c, with coefficients for each filter.
+  const float* head;  // [filter / 8][a, b or c][filter % 8]
   Pixels pixels;
   unsigned filters;
   float slope;

@@ -47,7 +47,7 @@ class Epilogue:
         self.definitions["Output"] = FLOAT_TYPES[(x if out is None else out).dtype]
 
     def define_macros(self, tile_filters: int) -> dict[str, int | str]:
-        """Return the macros, with a bounds check if the last tile has a vec8 beyond the filters."""
+        """Return the macros. CHECKS_FILTERS is 1 if the last tile has 8 or more unused filters."""
         excess = -self.args.filters % tile_filters
         return self.definitions | {"CHECKS_FILTERS": int(excess >= VEC8)}
 
@@ -55,7 +55,7 @@ class Epilogue:
 def define_epilogue(
     activation: str | None, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> dict[str, int | str]:
-    """Return the macros that select the epilogue's steps, here and in conv_direct.cuh."""
+    """Return the macros that select the epilogue's steps in epilogue.cuh and conv_direct.cuh."""
     return {
         "ACTIVATION": activation or "leaky",
         "WRITES_FLOATS": int(out is not None),

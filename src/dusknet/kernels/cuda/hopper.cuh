@@ -98,8 +98,8 @@ __device__ inline bool elect_one() {
 template <class T> constexpr bool IS_HALF = false;
 template <> constexpr bool IS_HALF<Half> = true;
 
-// Issues the wgmmas that add a product of 64 rows by 2 * COUNT columns, K deep, to `sums`. Lane
-// 4g + t of warp w holds rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every eight.
+// Starts adding the product of `rows` (64 x K) and `columns` (K x 2 COUNT) to `sums`. Lane 4g + t
+// of warp w holds result rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every eight.
 // `rows` is swizzled as TMA wrote it. `columns` is unswizzled: [8 columns][16 bytes of K][column].
 template <int K, class T, int COUNT>
 __device__ inline void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {

@@ -4,7 +4,7 @@
 struct DecodeArgs {
   Buffer<const float> head;
   const float* anchors;   // [anchor][width, height], as fractions of the image
-  float *boxes, *scores;  // Both point at this head's first box within the boxes of all heads.
+  float *boxes, *scores;  // All heads share these arrays. Both point at this head's first entry.
   Pixels cells;
   Divisor classes, per_cell;
   unsigned per_image;  // The number of boxes that all heads together predict for an image.
@@ -52,8 +52,8 @@ struct alignas(16) Box {
   float x, y, width, height;
   __device__ bool is_finite() const { return x * 0 + y * 0 + width * 0 + height * 0 == 0; }
 
-  // Tests whether the IoU exceeds `limit`. Unless `beta` is NaN, DIoU's distance penalty to the
-  // power of `beta` is subtracted from the IoU first.
+  // Tests whether the IoU exceeds `limit`. For DIoU-NMS, the distance penalty to the power of
+  // `beta` is subtracted from the IoU first. A `beta` of NaN selects the plain IoU.
   __device__ bool overlaps(const Box& other, float limit, float beta) const {
     const Span xs = Span::from(x, width), other_xs = Span::from(other.x, other.width);
     const Span ys = Span::from(y, height), other_ys = Span::from(other.y, other.height);
@@ -103,9 +103,9 @@ extern "C" __global__ void threshold(const NmsArgs args) {
 }
 
 // Runs greedy NMS without sorting, with one block per image and one thread per candidate. A thread
-// scans for a higher-ranked candidate that overlaps its own. It drops its own if that candidate is
-// kept, and waits a round if that candidate is undecided. The best undecided candidate never waits,
-// so the loop ends. The kept candidates are then written back in rank order.
+// looks for a higher-ranked candidate of the same class that overlaps its own. If that one is kept,
+// the thread drops its own. If that one is undecided, the thread waits a round. The best undecided
+// candidate never waits, so the loop ends. The kept candidates are then written back in rank order.
 extern "C" __global__ void __launch_bounds__(CAPACITY) suppress(const NmsArgs args) {
   enum State : unsigned char { UNDECIDED, KEPT, DROPPED };
   __shared__ Candidate all[CAPACITY];

@@ -14,7 +14,7 @@ from dusknet.kernels.cuda.structs import Buffer, Divisor, Pixels, make_grid
 
 _CAPACITY = 1024  # NMS runs one thread per candidate, and a block has at most 1024 threads.
 _DEFINITIONS = {"CAPACITY": _CAPACITY}
-# _ROW and _LIST mirror the structs Candidate and CandidateList.
+# _ROW and _LIST mirror the structs Candidate and CandidateList in postprocess.cu.
 _ROW = [("box", "f4", 4), ("score", "f4"), ("class", "u4"), ("index", "u4"), ("pad", "u4")]
 _LIST = np.dtype([("passed", "u4"), ("kept", "u4"), ("pad", "u4", 2), ("rows", _ROW, _CAPACITY)])
 

@@ -29,7 +29,7 @@ extern "C" __global__ void load_images(const LoadArgs args) {
   });
 }
 
-// One axis of a bilinear resize: `size` source pixels become `resized` pixels from `start` on.
+// One axis of a bilinear resize: `size` source pixels become `resized` pixels, placed at `start`.
 struct Axis {
   int size, start, resized;
   float scale;

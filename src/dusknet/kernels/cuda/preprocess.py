@@ -53,11 +53,11 @@ class ImageWriter:
         self._get_kernel("load_images", x.dtype)()
 
     def resize(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
-        """Resize contiguous (H, W, C) bytes to `size` (width, height), centred in image `index`."""
+        """Resize a contiguous uint8 HWC image to `size` (w, h), centred in batch slot `index`."""
         args, buffer = self._resize_args, self._buffer
         args.bytes = image.data_ptr()
         geometry = index, image.shape, size, background
-        if geometry != self._geometry:  # A video's frames all have the same geometry.
+        if geometry != self._geometry:  # Video frames share one geometry, so they skip this setup.
             self._geometry, args.background = geometry, background
             args.input.buffer.data = buffer.data_ptr() + index * buffer.stride(0) * buffer.itemsize
             args.y, args.x = map(_Axis, image.shape, size[::-1], buffer.shape[2:])

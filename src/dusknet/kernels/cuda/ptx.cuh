@@ -1,4 +1,4 @@
-// Inline PTX for all kernels; hopper.cuh has the rest. Tests swap in a CPU emulation of this file.
+// The inline PTX that the kernels share. Tests swap in a CPU emulation of this file.
 #pragma once
 
 // Each mma_* function adds a 16 x 8 tile product, with a K of 32 bytes, to `sums`. Lane 4g + t
@@ -82,7 +82,8 @@ __device__ inline void sync_with_async_proxy() {
 }
 
 // mma_and_popc for a whole warpgroup, over all K steps and all tiles of 8 columns (Hopper only).
-// A step of `rows` alternates upper and lower words. A tile is two core matrices of 8 x 16 bytes.
+// Each step of `rows` interleaves the words of mma_and_popc's `upper` and `lower`. Each tile of
+// `columns` is two of wgmma's core matrices, which are 8 columns by 16 bytes.
 template <int TILES, int STEPS>
 __device__ inline void wgmma_and_popc(int (&sums)[TILES][4], unsigned (&rows)[STEPS][4],
                                       const uint4* columns) {

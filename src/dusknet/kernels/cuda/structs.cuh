@@ -33,7 +33,7 @@ __device__ inline Vec<T, 8> load_const8(const T* first) {
   return *(const Vec<T, 8>*)chunks;
 }
 
-// Eight floats in their storage type. 16-bit types stay in pairs, which one instruction converts.
+// Eight floats of type T, as they lie in memory. 16-bit values are packed in pairs, one per word.
 template <class T>
 struct Packed8 {
   Vec<unsigned, 4> pairs;

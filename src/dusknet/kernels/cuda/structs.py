@@ -14,7 +14,7 @@ _BLOCK_THREADS = 256
 
 
 class Divisor(Structure):
-    """Division by multiplying, exact for dividends below 2**31 (Granlund and Montgomery, 1994)."""
+    """Division as a multiply and a shift, exact below 2**31 (Granlund and Montgomery, 1994)."""
 
     _fields_ = (("value", c_uint), ("magic", c_uint), ("shift", c_uint))
 

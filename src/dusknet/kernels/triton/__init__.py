@@ -1,1 +1,1 @@
-"""Triton kernels for training. Image sizes are run-time arguments, so resizing compiles nothing."""
+"""Triton kernels for training. A change of image size does not recompile them."""

@@ -4,8 +4,8 @@ Forward and backward each take three launches: partial sums over the pixels, the
 sums, and an elementwise kernel. The totals are taken in a fixed order, so results repeat exactly.
 Backward recomputes the activation from the convolution's output, the only large tensor saved.
 
-The summing kernels read the rows last to first. Their input was just written first to last, so its
-end is still in the L2 cache, and they leave its start there for the elementwise kernel.
+The summing kernels read the pixels last to first, because the end of their input was just written
+and is still in the L2 cache. That order also leaves the start in L2 for the elementwise kernel.
 """
 
 from collections.abc import Sequence
@@ -29,15 +29,15 @@ from dusknet.kernels.triton.rows import (
 _SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
 _APPLY_ELEMENTS, _APPLY_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
-# A block on sm_86, sm_89 or sm_120 has 99 KB of shared memory. Turing has less, but Triton does not
-# prefetch there.
+# The shared memory that prefetched tiles may use. It fits the 99 KB that a block has on sm_86,
+# sm_89 and sm_120. Turing has less, but Triton does not prefetch there.
 _PREFETCH_BYTES = 96 << 10
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def _activate(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the activation's value and derivative at `z`. The compiler drops an unused one."""
+    """Return the activation's value and derivative at `z`. An unused result costs nothing."""
     if NAME == "leaky":
         slope = tl.where(z > 0, 1.0, 0.1)
         value = z * slope
@@ -160,7 +160,7 @@ def _finish_moments(
     unbiased = variance * rows / tl.maximum(rows - 1, 1)
     old_mean = tl.load(running_mean + column, inside)
     old_variance = tl.load(running_variance + column, inside)
-    # Skip channels that overflowed, whose running statistics would never be finite again.
+    # Skip a channel that overflowed, or its running mean and variance would never be finite again.
     keep = inside & (second < float("inf"))
     tl.store(running_mean + column, old_mean + momentum * (mean - old_mean), keep)
     tl.store(running_variance + column, old_variance + momentum * (unbiased - old_variance), keep)
@@ -265,7 +265,7 @@ def _input_gradient(
 
 
 class _Tiling:
-    """The grid and the tile sizes of each of a layer's three launches."""
+    """The grids and tile sizes of the three kernels: partial sums, totals and elementwise."""
 
     def __init__(self, x: Tensor, gradients: Sequence[Tensor] = ()) -> None:
         channels = x.shape[1]
@@ -305,7 +305,7 @@ def batch_norm_forward(
     residual: Tensor | None,
     outputs: Sequence[tuple[int, Tensor]],
 ) -> Tensor:
-    """Run `ops.batch_norm.batch_norm_into`, and return the batch statistics for backward."""
+    """Write the result to `outputs`. Return the (mean, gain, bias, 1 / std) that backward needs."""
     t, channels = _Tiling(x), x.shape[1]
     statistics = x.new_empty((4, channels), dtype=torch.float32)
     partials = statistics.new_empty((t.parts, 2, channels))
@@ -338,7 +338,7 @@ def normalize(
 def batch_norm_backward(
     gradients: Sequence[tuple[int, Tensor]], x: Tensor, statistics: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of x, scale and bias from (first channel, gradient) pairs."""
+    """Return dx, dscale and dbias. `gradients` has a (first channel, dy) pair for each output."""
     t = _Tiling(x, [dy for _, dy in gradients])
     channels, dys = x.shape[1], to_slices(gradients)
     dx, totals = torch.empty_like(x), torch.empty_like(statistics)

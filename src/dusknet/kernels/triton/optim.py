@@ -1,6 +1,6 @@
 """The optimiser's kernels: gradient scaling and clipping, SGD and Adam.
 
-`dusknet.ops.optim` has the references and explains the arguments. Each program updates one block.
+`dusknet.ops.optim` has the PyTorch equivalents and explains the arguments.
 """
 
 import triton

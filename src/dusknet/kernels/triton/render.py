@@ -13,7 +13,7 @@ _PIXELS = 512
 
 @triton.jit
 def _find_taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the pixel before `position` and two bilinear weights, which are 0 off the image."""
+    """Return floor(position) and the weights of that pixel and the next (0 outside the image)."""
     floor = tl.floor(position)
     before, fraction = floor.to(tl.int32), position - floor
     near = tl.where((before >= 0) & (before < size), 1 - fraction, 0.0)
@@ -80,7 +80,7 @@ def _render(
 
     index, end = tl.load(first_patch + image), tl.load(first_patch + image + 1)
     while index < end:
-        # The offsets into `patch` follow the fields of `ops.augment.PATCH`.
+        # A patch says how to draw one source image. `ops.augment.PATCH` lists its fields in order.
         patch, source = patches + index * FIELDS, sources + index * 3
         rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
         shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))
@@ -123,7 +123,7 @@ def render(
     shape: tuple[int, int, int, int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Render a batch. `sources` has each patch's offset in `pixels`, height and width."""
+    """Render a batch. Each row of `sources` is an image's (offset in `pixels`, height, width)."""
     count, channels, height, width = shape
     out = empty_channels_last(shape, dtype, pixels.device)
     launch(

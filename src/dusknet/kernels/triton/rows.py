@@ -10,7 +10,7 @@ from torch import Tensor
 _WIDEST_TILE = 64  # 64 fp16 values fill a cache line of 128 bytes.
 
 Slice = tuple[Tensor, int, int, int]
-"""A tensor that holds some channels of a wider one: (tensor, row pitch, first channel, end)."""
+"""A tensor that holds a range of channels: (tensor, stride between pixels, first channel, end)."""
 
 
 def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -18,7 +18,7 @@ def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype, device: torc
 
 
 def to_matrix(x: Tensor) -> tuple[Tensor, int]:
-    """Return `x` as channels-last and its row pitch. A concat slice is used without a copy."""
+    """Return `x` as channels-last, and its stride between pixels. A channel slice is not copied."""
     _, channels, height, width = x.shape
     pitch = x.stride(3)
     if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
@@ -41,7 +41,7 @@ def choose_tile(channels: int, elements: int) -> tuple[int, int]:
 def locate_tile(
     rows: int, channels: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's rows, columns and mask, for a 1-D grid that tiles the matrix."""
+    """Return the row indices, column indices and in-bounds mask of this program's tile."""
     across = tl.cdiv(channels, COLUMNS)
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)

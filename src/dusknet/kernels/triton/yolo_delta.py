@@ -1,7 +1,8 @@
-"""The whole [yolo] loss in one launch. The reference is `dusknet.ops.losses.yolo`.
+"""The whole [yolo] loss in one kernel. `dusknet.ops.losses.yolo` has the PyTorch equivalent.
 
 Each program holds a block of one image's predictions in registers and loops over that image's
-truths. No predictions-by-truths matrix is needed, and colliding truths apply in their listed order.
+truths, so no predictions-by-truths matrix is needed. Truths that are assigned to the same
+prediction are applied in their listed order.
 """
 
 from typing import TypeAlias
@@ -21,7 +22,7 @@ Box: TypeAlias = tl.tuple  # The centre x, centre y, width and height.
 
 @triton.jit
 def _measure_spans(p: tl.tensor, size: tl.tensor, t: float, t_size: float) -> tuple[tl.tensor, ...]:
-    """Return one axis's overlap and hull, and how far the box's two edges overshoot the truth's."""
+    """On one axis, return the overlap, the hull, and how far each edge sticks out of the truth."""
     low, high, t_low, t_high = p - size / 2, p + size / 2, t - t_size / 2, t + t_size / 2
     overlap = tl.minimum(high, t_high) - tl.maximum(low, t_low)
     hull = tl.maximum(high, t_high) - tl.minimum(low, t_low)
@@ -59,7 +60,7 @@ def _atan(ratio: tl.tensor) -> tl.tensor:
 def _axis_delta(
     box: Box, truth: Box, AXIS: tl.constexpr, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the IoU deltas of the box's centre and size along one axis."""
+    """Return the IoU loss's deltas (negative gradients) for the centre and size on one axis."""
     size, other_size = box[2 + AXIS], box[3 - AXIS]
     t_size, t_other_size = truth[2 + AXIS], truth[3 - AXIS]
     to_truth, other_to_truth = truth[AXIS] - box[AXIS], truth[1 - AXIS] - box[1 - AXIS]
