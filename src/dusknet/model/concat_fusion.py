@@ -1,8 +1,8 @@
 """Concat fusion in training: the batch norm kernel does the work of routes and shortcuts.
 
-The kernel writes a convolution's output straight into the concat slices of the routes that read
-it, or adds the residual of the next shortcut. The backward kernel reads the gradient from the same
-slices. The largest outputs are not saved for the backward pass, which recomputes them.
+The kernel writes a convolution's output straight into its slice of each route that concatenates it.
+If a shortcut follows, the kernel adds the residual instead. The backward kernel reads the gradient
+from the same slices. The largest outputs are recomputed in the backward pass instead of saved.
 """
 
 from collections import defaultdict
@@ -31,7 +31,8 @@ class ConcatSlice(NamedTuple):
     position: int  # The index among the route's sources.
     route_channels: int
     route_start: int = 0
-    group_start: int | None = None  # Set if the route only takes a channel group of one source.
+    # If the route takes one channel group of a single source, this is the group's first channel.
+    group_start: int | None = None
 
 
 class Readers(NamedTuple):
@@ -39,12 +40,13 @@ class Readers(NamedTuple):
 
     feeds_only_next: bool
     aliases: set[int]  # The layer itself, and the routes that pass its output on unchanged.
-    slices: list[ConcatSlice | None]  # One for each reader. None means that it cannot be fused.
+    # Each reading layer's slice of its concat, or None if the kernel cannot write to that layer.
+    slices: list[ConcatSlice | None]
     shortcuts: list[int]  # The shortcuts that add the output as their residual.
 
 
 def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int, Readers]:
-    """Build the table of each layer's readers, which is the same for every input size."""
+    """Find the layers that read each layer's output. The result holds for any input size."""
     direct = defaultdict(list)
     for index, layer in enumerate(layers):
         for position, source in enumerate(layer.sources):
@@ -65,7 +67,11 @@ def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int,
 
 
 class ConcatFusion:
-    """One fused forward pass. A convolution that is not in `kept` may return a shortcut's sum."""
+    """The state of one forward pass with concat fusion.
+
+    `kept` lists the layers whose own output the caller needs. Any other convolution may return its
+    output with the next shortcut's residual already added.
+    """
 
     def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
         self._table, self._kept = table, kept
@@ -119,7 +125,7 @@ class ConcatFusion:
         return results[-1]
 
     def _locate(self, target: ConcatSlice, x: Tensor) -> tuple[int, Tensor] | None:
-        """Return the first channel of `x` that a concat slice takes, and the slice's memory."""
+        """Return the first channel of `x` that `target` takes, and the tensor to write it to."""
         if target.group_start is not None:
             return target.group_start, _allocate(x, target.route_channels)
         if target.route not in self._concats:

@@ -22,13 +22,13 @@ class Dialect:
     dropout: float
     """The default probability of a [dropout] layer."""
     letter_box: bool
-    """Whether detection keeps an image's aspect ratio without being asked to."""
+    """Whether detection letterboxes images by default, which keeps their aspect ratio."""
     detection_thresh: float
     """The default score threshold of `detector test`."""
     valid_thresh: float
     valid_nms: float
     assumed: bool = False
-    """Whether the dialect is only the default, because neither the user nor the cfg chose one."""
+    """Whether this dialect is a fallback, used because neither the user nor the cfg chose one."""
 
 
 ALEXEYAB = Dialect(
@@ -54,7 +54,7 @@ PJREDDIE = Dialect(
     valid_nms=0.45,
 )
 
-# The sections and options that only one fork reads.
+# The sections, and the options (written "section option"), that only one fork reads.
 _ONLY_PJREDDIE = {
     *("deconv", "deconvolutional", "l2norm", "logistic"),
     *("gru tanh", "crnn hidden_filters", "crnn output_filters"),
@@ -67,7 +67,7 @@ _ONLY_ALEXEYAB = {
 
 
 def choose_dialect(name: str | None, sections: Iterable[Section]) -> Dialect:
-    """Return the named dialect, or else the one that the cfg's options imply, or AlexeyAB's."""
+    """Return the named dialect. Without a name, infer it from the cfg, or default to AlexeyAB's."""
     if name is None:
         used = {f"{s.name} {key}".strip() for s in sections for key in ("", *s.values)}
         if used & _ONLY_ALEXEYAB:

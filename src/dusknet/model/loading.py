@@ -20,8 +20,8 @@ def load_network(
 ) -> Network:
     """Build the network that a cfg describes, and load its weights if there are any.
 
-    With `partial`, the file may hold only the first layers, and the others get random weights.
-    Loading a whole file draws nothing from PyTorch's random generator.
+    With `partial`, the file may hold only the first layers, and the rest get random weights.
+    Loading a file without `partial` leaves PyTorch's random number generator untouched.
     """
     with nullcontext() if weights is None or partial else _SkipRandomWeights():
         net = Network.from_cfg(cfg, dialect)
@@ -33,8 +33,8 @@ def load_network(
 class _SkipRandomWeights(TorchFunctionMode):
     """Makes new layers fill their weights with zeros, instead of drawing random numbers.
 
-    Saving and restoring the generator would not do, because another thread that draws numbers in
-    the meantime would see them repeat.
+    Saving and restoring the random generator's state would not work: if another thread drew numbers
+    in between, it would draw the same ones again afterwards.
     """
 
     def __torch_function__(

@@ -96,7 +96,7 @@ class Network(nn.Module):
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
 
     def find_unused_anchors(self) -> set[tuple[float, float]]:
-        """Find the anchors that are in no head's mask, so that their truths are never learned."""
+        """Find the anchors in no head's `mask`. A truth that best fits one is never learned."""
         yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
         listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
         return listed - {(w, h) for head in yolos for w, h in head.list_own_anchors()}
@@ -112,8 +112,8 @@ class Network(nn.Module):
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
         """Return Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
 
-        `stopbackward=N` and [region] depend on `self.seen`, which the caller must advance.
-        A CUDA graph needs that count on the device, so the `seen` tensor can replace it.
+        `stopbackward=N` and [region] depend on the image count `self.seen`, which the caller must
+        advance. In a CUDA graph, also pass that count as `seen`, a tensor on the device.
         """
         self.check_trainable()
         cost, _ = self.compute_loss_and_output(x, truth, seen, len(self.layers) - 1)
@@ -124,7 +124,7 @@ class Network(nn.Module):
     def compute_loss_and_output(
         self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
     ) -> tuple[Tensor | None, Tensor]:
-        """Return the loss (None without truth or a loss layer) and the output of layer `wanted`."""
+        """Return the loss, or None if there is none to compute, and layer `wanted`'s output."""
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
@@ -141,7 +141,7 @@ class Network(nn.Module):
             costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, context)))
             if index not in self._last_reader:
                 return logits
-            # The deltas of later layers pass through a loss layer unchanged.
+            # A later layer reads this loss layer, and its gradient must pass through unchanged.
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
@@ -173,7 +173,7 @@ class Network(nn.Module):
             raise DusknetError(f"images must be floats from 0 to 1, not {x.dtype}")
 
     def infer_shape(self, index: int, given: Shape) -> Shape:
-        """Return layer `index`'s shape for the `given` input. Raise if a layer cannot take it."""
+        """Return layer `index`'s output shape if the network's input has the shape `given`."""
 
         def visit(_: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
             with _report_shape_errors(layer.section, Shape(*inputs[0].shape[1:])):
@@ -195,7 +195,7 @@ class Network(nn.Module):
         return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
 
     def set_time_steps(self, steps: int, *, stateful: bool = False) -> None:
-        """Set the time steps in a batch, and whether recurrent state lasts between batches."""
+        """Set the number of time steps in a batch, and whether RNN state carries across batches."""
         for layer in self.recurrent:
             layer.steps, layer.stateful = steps, stateful
 
@@ -222,7 +222,7 @@ class Network(nn.Module):
         write_weights(path, weights)
 
     def take_snapshot(self) -> Weights:
-        """Copy everything that a weights file holds to the host."""
+        """Copy everything that a weights file stores to the CPU."""
         return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
     def run_layers(
@@ -231,7 +231,7 @@ class Network(nn.Module):
         keep: Sequence[int],
         visit: Callable[[int, Layer, list[Tensor]], Tensor] = lambda _, layer, xs: layer(*xs),
     ) -> list[Tensor]:
-        """Run the layers through `visit`. Return the outputs in `keep`, and free others early."""
+        """Run each layer by calling `visit`, and return the outputs of the layers in `keep`."""
         self.check_input(x)
         outputs = {INPUT: x}
         for index, layer in enumerate(self.layers[: max(keep) + 1]):
@@ -247,7 +247,7 @@ class Network(nn.Module):
 
 
 def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
-    """Build a section's layer, and run it on an empty batch, which gives its shape at no cost."""
+    """Build a section's layer, and run it on an empty batch to find its output shape for free."""
     section = context.section
     if section.name not in LAYERS:
         hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)
@@ -271,7 +271,8 @@ def _report_shape_errors(section: Section, given: Shape) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
-    except (RuntimeError, ValueError, IndexError) as error:  # A 2-D input raises the last two.
+    # Some layers raise ValueError or IndexError if they get a flat (2-D) input, not an image.
+    except (RuntimeError, ValueError, IndexError) as error:
         reason = str(error).partition("\n")[0]
         raise section.make_error(
             f"[{section.name}] does not fit its {given} input: {reason}"

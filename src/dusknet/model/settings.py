@@ -38,7 +38,7 @@ class Settings:
     time_steps: Positive = 1
 
     batch: Positive = 1
-    """The number of inputs in an iteration. The cfg's value is multiplied by `time_steps`."""
+    """The number of inputs per iteration. dusknet multiplies the cfg's value by `time_steps`."""
     subdivisions: Positive = 1
     max_batches: NonNegative = 0
     max_chart_loss: PositiveFloat = 20.0
@@ -72,7 +72,7 @@ class Settings:
     mosaic: bool = False
     mosaic_bound: bool = False
     mixup: Annotated[int, Range(0, most=4)] = 0
-    """1 blends two images. 2 stands for `cutmix=1`, 3 for `mosaic=1`, and 4 for both."""
+    """1 blends two images. 2 means `cutmix=1`, 3 means `mosaic=1`, and 4 means both of those."""
     blur: NonNegative = 0
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
@@ -111,7 +111,8 @@ class _UnsupportedSettings:
     unsupervised: UnsupportedInTraining[bool] = False
     adversarial_lr: UnsupportedInTraining[float] = 0
     dynamic_minibatch: UnsupportedInTraining[bool] = False
-    try_fix_nan: UnsupportedInTraining[bool] = False  # Darknet also clips deltas if this is set.
+    # `try_fix_nan` is refused rather than ignored, because in Darknet it clips the deltas too.
+    try_fix_nan: UnsupportedInTraining[bool] = False
     weights_reject_freq: UnsupportedInTraining[int] = 0
     equidistant_point: UnsupportedInTraining[int] = 0
     badlabels_rejection_percentage: UnsupportedInTraining[float] = 0
@@ -132,7 +133,7 @@ def read_settings(section: Section) -> Settings:
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.make_error("policy=steps needs steps=, and one of scales= for each", "policy")
 
-    # Every micro-batch holds the same number of images, and at least one.
+    # Round the batch so that it splits into `subdivisions` equal, non-empty micro-batches.
     batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions
     if batch != settings.batch:
         section.warn(
@@ -144,7 +145,7 @@ def read_settings(section: Section) -> Settings:
 
 
 def _resolve_mixup(settings: Settings) -> Settings:
-    """Turn Darknet's numbered `mixup` modes into flags. `cutmix` and `mosaic` take priority."""
+    """Turn the numbered `mixup` mode into flags, or ignore it if `cutmix` or `mosaic` is set."""
     mode = settings.mixup
     if settings.cutmix or settings.mosaic:
         return replace(settings, mixup=0)

@@ -28,7 +28,11 @@ LOST_BY_PACKING = (
 def load(
     layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
 ) -> tuple[int, int, bool]:
-    """Load a file. Return the layers covered, the images seen and `is_gate_order_guessed`."""
+    """Load a weights file into `layers`.
+
+    Return the number of layers that it covers, the number of images that it was trained on, and
+    whether the order of its LSTM and GRU gates had to be guessed.
+    """
     weights, size = read_weights(path)
     layout = infer_layout(weights, layers, dialect, path)
     sizes = [weights.count_bytes(end) for end in count_floats(layers, layout)]
@@ -45,7 +49,7 @@ def load(
 def infer_layout(
     weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath
 ) -> WeightsLayout:
-    """Work out a file's layout from its header and size, and otherwise from the dialect."""
+    """Infer how a file stores its tensors. If its header gives no gate order, use the dialect's."""
     layout = WeightsLayout(weights.transposed)
     if weights.from_alexeyab:
         if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
@@ -98,7 +102,7 @@ def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
 def take_snapshot(
     layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
 ) -> Weights:
-    """Copy the weights to the host. A `guessed` gate order is not marked as AlexeyAB's."""
+    """Copy the weights to the CPU. If the gate order was `guessed`, the header names no fork."""
     parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
     values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
     is_ambiguous = guessed or _choose_layout(layers, dialect).pjreddies_gates
@@ -143,7 +147,7 @@ def _gate_order_matters(layers: Sequence[Layer]) -> bool:
 
 
 def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]]:
-    """Yield each stored tensor with its encoding. Weights that a float layer shares stay floats."""
+    """Yield (encoding, tensor) pairs. Binary weights stay floats if a float layer shares them."""
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     float_weights = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:

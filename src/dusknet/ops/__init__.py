@@ -1,1 +1,1 @@
-"""Tensor operations in PyTorch, which are also the kernels' references. Some dispatch to Triton."""
+"""PyTorch operations, against which the kernels are tested. Some call Triton kernels on a GPU."""

@@ -19,7 +19,7 @@ Activation = Literal[
 SLOPES: dict[Activation, float] = {
     "linear": 1.0, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0.0,
 }  # fmt: skip
-"""The activations that are max(x, slope * x)."""
+"""The slope of each activation that has the form max(x, slope * x)."""
 SIGN_KEEPING: tuple[Activation, ...] = (
     "linear", "leaky", "revleaky", "relie", "ramp", "swish", "mish", "elu", "selu", "tanh", "loggy",
     "hardtan", "lhtan",
@@ -37,7 +37,8 @@ def activate(x: Tensor, name: Activation) -> Tensor:
 def activate_head(x: Tensor, mask: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
     """Apply a sigmoid to the channels in `mask`, then multiply by `gain` and add `offset`.
 
-    Each is (C, 1, 1). A `mask` of None skips the sigmoid, and a `gain` of None the affine step.
+    `mask`, `gain` and `offset` have the shape (C, 1, 1). If `mask` is None, there is no sigmoid.
+    If `gain` is None, neither `gain` nor `offset` is applied.
     """
     y = to_full_precision(x)
     y = y if mask is None else y.sigmoid().where(mask, y)
@@ -45,7 +46,7 @@ def activate_head(x: Tensor, mask: Tensor | None, gain: Tensor | None, offset: T
 
 
 def to_head_coefficients(mask: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
-    """Express `activate_head` as rows a, b and c of each channel's a * sigmoid(x) + b * x + c."""
+    """Write `activate_head` as a * sigmoid(x) + b * x + c, and return a, b and c as (3, C)."""
     selected = torch.zeros_like(offset) if mask is None else mask.to(offset)
     scale = 1 if gain is None else gain
     return torch.stack([scale * selected, scale * (1 - selected), offset]).flatten(1).float()

@@ -1,7 +1,7 @@
 """Rendering, blurring and adding noise to a batch of augmented images.
 
-An image is drawn as a stack of patches. Each patch is a resampled, recoloured source image, clipped
-to a window. An ordinary image has one patch, mixup adds a half-opaque one, and a mosaic has four.
+A patch is a source image that is resampled, recoloured and drawn into a rectangle of the output.
+An ordinary image has one patch, mixup draws a second at half opacity, and a mosaic has four.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ _HUE_STEPS = 180  # The number of hues in OpenCV's 8-bit HSV.
 
 
 def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
-    """Draw one image's patches on `out`, which is (height, width, channels)."""
+    """Draw each source image on `out`, (height, width, channels), as its `PATCH` record says."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])
         (step_x, step_y), (shear_x, shear_y) = step, shear = patch["step"], patch["shear"]

@@ -29,7 +29,7 @@ def batch_norm(
     activation: Activation,
     training: bool,
 ) -> Tensor:
-    """Normalise and activate. Training uses batch statistics and updates the `running` ones."""
+    """Apply batch norm and the activation. Training updates the `running` mean and variance."""
     if not training:
         return activate(_normalize_in_pytorch(x, scale, bias, running, training), activation)
     if is_fused(x, activation, training):
@@ -55,17 +55,17 @@ def batch_norm_into(
     running: tuple[Tensor, Tensor],
     activation: Activation,
 ) -> tuple[Tensor, ...]:
-    """Run a batch norm that `is_fused` into `outputs`, and return them attached to autograd.
+    """Write a Triton batch norm's result into `outputs`, and return them attached to autograd.
 
-    Each output is (first channel, channels-last tensor), and receives as many channels as the
-    tensor has. With a `residual` to add, there must be a single output that has all the channels.
+    `is_fused` must be true. Each output is a pair: the first channel of the result to write, and a
+    channels-last tensor to fill. With a `residual` to add, there must be one full-size output.
     """
     x = x.contiguous(memory_format=torch.channels_last)
     return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, outputs)
 
 
 def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
-    """Return a context in which autograd recomputes `y`, a fused output, instead of saving it."""
+    """Return a context in which a Triton batch norm's output `y` is recomputed, not saved."""
     node: Any = y.grad_fn
     if getattr(node, "_forward_cls", None) is not _FusedBatchNorm or node.has_residual:
         return nullcontext()
@@ -118,7 +118,7 @@ def _normalize_in_pytorch(
         return F.batch_norm(x, *running, scale, bias, training, MOMENTUM, EPSILON)
     # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
     # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
-    # The copy also resets strides that fit both layouts, as those of 1x1 images do.
+    # The copy is forced because a 1x1 image counts as contiguous even with channels-last strides.
     copied = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
     return F.batch_norm(copied, *running, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
 

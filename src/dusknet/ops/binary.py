@@ -1,4 +1,4 @@
-"""Binarization for training, and the references of the kernels that work on packed bits.
+"""Binarisation for training, and PyTorch versions of the kernels that work on packed bits.
 
 Graph passes insert the `*_bits` functions. `kernels/buffers.py` describes the packing.
 """
@@ -16,7 +16,7 @@ from dusknet.ops.straight_through import straight_through
 
 
 def binarize_weights(weight: Tensor) -> Tensor:
-    """Replace each weight by its sign times its filter's mean magnitude. Zero is negative."""
+    """Replace each weight by its sign times its filter's mean magnitude. 0 counts as negative."""
     # In float64 the mean of equal magnitudes is exact, so weights already binary do not change.
     exact = None if weight.is_mps else torch.float64
     magnitude = weight.detach().abs().mean((1, 2, 3), keepdim=True, dtype=exact).to(weight.dtype)
@@ -50,7 +50,7 @@ def upsample_bits(bits: Tensor, factor: int) -> Tensor:
 
 
 def concat_bits(parts: list[Tensor]) -> Tensor:
-    """Concatenate channels of packed bits. Only the last part may end in unused bits."""
+    """Concatenate packed channels. Every tensor but the last must fill a whole number of words."""
     return torch.cat(parts, 1)
 
 

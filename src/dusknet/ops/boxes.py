@@ -41,7 +41,7 @@ def aspect_penalty(a_size: Tensor, b_size: Tensor, overlap: Tensor) -> tuple[Ten
 
 
 def shape_similarity(a_size: Tensor, b_size: Tensor, kind: str = "iou") -> Tensor:
-    """Return the IoU, GIoU, DIoU or CIoU that two sizes of box have when their centres coincide."""
+    """Return the IoU, GIoU, DIoU or CIoU of two boxes of these sizes that share a centre."""
     intersection = area(torch.minimum(a_size, b_size))
     union = area(a_size) + area(b_size) - intersection
     overlap = intersection / union
@@ -56,7 +56,7 @@ def shape_similarity(a_size: Tensor, b_size: Tensor, kind: str = "iou") -> Tenso
 def _intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Return the areas of the intersection and the union.
 
-    x and y are computed separately, so that the long axis stays innermost in an all-pairs IoU.
+    x and y are computed separately: an all-pairs IoU is slow if its innermost axis has length 2.
     """
     (a_low, a_high), (b_low, b_high) = edges(a), edges(b)
     across, down = (

@@ -1,6 +1,6 @@
 """Concatenating and slicing channels in training, with channels-last gradients.
 
-PyTorch's own slicing returns a channels-first gradient, which the earlier layers would convert.
+PyTorch's own slicing gives a channels-first gradient, which earlier layers would have to convert.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def concat_into(whole: Tensor, parts: list[Tensor]) -> Tensor:
-    """Compute `torch.cat(parts, 1)` in `whole`, copying only the parts not already there."""
+    """Write `torch.cat(parts, 1)` into `whole`, skipping any tensor that is already in place."""
     return _ConcatInto.apply([whole], *parts)  # The list hides `whole` from autograd.
 
 

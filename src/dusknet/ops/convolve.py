@@ -20,7 +20,7 @@ class Geometry(NamedTuple):
 
 @primitive
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """Convolve in the dtype of `x`, casting the weight and bias if they have another."""
+    """Convolve in the dtype of `x`, casting the weight and bias to it."""
     # oneDNN's backward pass corrupts memory for a strided 1x1 convolution of under 16 channels,
     # so the stride is applied by slicing instead.
     thin = weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2:] == (1, 1) and not geometry.padding

@@ -1,4 +1,4 @@
-"""The fused operations that graph passes insert. Each is the reference of its kernel."""
+"""PyTorch versions of the fused operations that graph passes insert. Kernels must match them."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from dusknet.ops.resample import max_pool, upsample
 
 
 def copy_to_buffer(x: Tensor) -> Tensor:
-    """Copy a result of PyTorch into a buffer, whose fixed address the kernels can read."""
+    """Copy a PyTorch operation's result to memory at a fixed address, which kernels require."""
     return x.clone(memory_format=torch.channels_last)
 
 
@@ -24,12 +24,12 @@ def view_channels(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def concat_buffers(parts: list[Tensor]) -> Tensor:
-    """Concatenate channels. A plan does no work here: each part is written to its concat slice."""
+    """Concatenate channels. Compiled inference skips this by writing each input into its slice."""
     return torch.cat(parts, 1)
 
 
 def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the convolution with its epilogue, both in float64 and as packed bits."""
+    """Convolve and apply the epilogue. Return the result in float64, and its signs as bits."""
     weight, scale, bias = (
         torch.from_numpy(array).to(x.device, torch.float64)
         for array in (conv.weight, conv.scale, conv.bias)

@@ -29,7 +29,7 @@ class Grid:
         return x.unflatten(1, (self.rows, self.columns, -1)).flatten(3).permute(0, 3, 1, 2)
 
     def decode(self, outputs: Tensor, squared: bool = False) -> Tensor:
-        """Return every position's box from its activated outputs. `squared` is `new_coords=1`."""
+        """Turn activated outputs into boxes. `squared` picks the size formula of `new_coords=1`."""
         column, row, anchor = self._locate(torch.arange(self.positions, device=outputs.device))
         x, y = (column + outputs[..., 0]) / self.columns, (row + outputs[..., 1]) / self.rows
         ratio = (2 * outputs[..., 2:4]).square() if squared else outputs[..., 2:4].exp()

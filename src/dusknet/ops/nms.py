@@ -31,7 +31,7 @@ def select_boxes(
 def nms(
     boxes: Tensor, scores: Tensor, groups: Tensor, thresh: float, beta: float | None = None
 ) -> Tensor:
-    """Return the indices of the boxes that survive NMS in their group, by group and best first.
+    """Run NMS within each group. Return the survivors' indices, sorted by group and then score.
 
     A box is dropped if a better surviving box overlaps it by more than `thresh`. With `beta`, the
     overlap is IoU - distance_penalty ** beta, as in DIoU-NMS.
@@ -50,7 +50,7 @@ def nms(
 
     for start in range(0, len(order), tile):
         here = slice(start, start + tile)
-        # Boxes are sorted by group, so only the tile's first group can have earlier members.
+        # Boxes are sorted by group, so only this tile's first group can extend into earlier tiles.
         group_start = int(torch.searchsorted(groups, groups[start]))
         survivors = group_start + keep[group_start:start].nonzero()[:, 0]
         for earlier in survivors.split(tile):

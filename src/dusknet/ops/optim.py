@@ -1,6 +1,6 @@
 """SGD, Adam, and gradient scaling and clipping.
 
-Parameters lie in flat buffers of shape (blocks, BLOCK), and no block spans two parameters.
+All parameters are packed into one tensor of shape (blocks, BLOCK). No block spans two parameters.
 """
 
 import math
@@ -16,13 +16,13 @@ BLOCK = 1024
 
 
 class UpdateArgs(NamedTuple):
-    """The arguments of an update. All are device tensors, so it needs no host synchronisation."""
+    """The arguments of an optimiser step. They are device tensors, so a step needs no host sync."""
 
     weights: Tensor
     gradients: Tensor
     """The accumulated gradients, which the update clears."""
     rules: Tensor
-    """For each block, its learning rate multiplier and its weight decay."""
+    """The learning rate multiplier and the weight decay of each block of `BLOCK` weights."""
     rate: Tensor
     gradient_scale: Tensor
     """The factor for the gradients. Zero skips the update, even if the gradients are NaN."""
@@ -30,11 +30,11 @@ class UpdateArgs(NamedTuple):
 
 class ClipRules(NamedTuple):
     spike: int
-    """A gradient is clipped to this multiple of the typical norm."""
+    """The gradient's norm is clipped to this multiple of its running average, the typical norm."""
     warm_up_steps: int
-    """The number of steps that the typical norm averages. No gradient is clipped before then."""
+    """The running average spans this many steps. Clipping starts only after that many steps."""
     growth_interval: int
-    """The loss scale doubles after this many finite steps in a row."""
+    """The loss scale doubles after this many steps in a row with finite gradients."""
     max_loss_scale: int
 
 
@@ -76,8 +76,8 @@ def scale_and_clip(
 ) -> Tensor:
     """Return the factor that unscales and clips the gradient, and update `state` in place.
 
-    `state` holds the loss scale, the typical norm, and the counts of finite steps, of steps since
-    the loss scale changed, and of steps skipped in a row.
+    `state` holds the loss scale, the gradient norm's running average, and three counts of steps:
+    those with finite gradients, those since the loss scale changed, and those skipped in a row.
     """
     if use_triton(state.device):
         from dusknet.kernels.triton import optim

@@ -20,7 +20,7 @@ def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Ten
             return _MaxPool.apply(x, size, stride[0], padding)
 
     before = padding // 2
-    # PyTorch's symmetric padding avoids a padded copy, so use it if the output size is the same.
+    # PyTorch's own symmetric padding saves a copy, so use it if it gives the right output size.
     if before <= size // 2 and all(
         (side + padding - size) // step == (side + 2 * before - size) // step
         for side, step in zip(x.shape[2:], stride, strict=True)

@@ -12,7 +12,7 @@ def straight_through(value: Tensor, source: Tensor) -> Tensor:
 
 
 def inject_delta(x: Tensor, delta: Tensor, cost: Tensor) -> Tensor:
-    """Return `cost` with -`delta` as its gradient at `x`: Darknet's deltas are not derivatives."""
+    """Return `cost`, but make its gradient at `x` be -`delta` instead of the true derivative."""
     return _InjectDelta.apply(x, delta, cost)
 
 

@@ -81,5 +81,5 @@ LAYERS: dict[str, type[Layer]] = {
     "yolo": Yolo,
 }
 
-# Other forks have these layers, so the error for them must not suggest a similar spelling.
+# These unsupported layers exist in other forks, so their error must not suggest a misspelling.
 OTHER_FORKS_LAYERS = "history", "implicit_add", "implicit_mul", "iseg"

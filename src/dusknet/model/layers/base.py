@@ -23,7 +23,7 @@ from dusknet.ops.resample import antialias
 INPUT = -1
 """The layer index that stands for the network's input."""
 MASKED = -1234
-"""The truth value that [softmax] and a masked [cost] ignore."""
+"""A target with this value adds no loss in [softmax], or in a [cost] with `type=masked`."""
 
 
 class Shape(NamedTuple):
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 
 class WeightsLayout(NamedTuple):
-    """The ways in which weights files for one cfg differ."""
+    """The ways in which weights files for the same cfg can store their tensors differently."""
 
     transposed: bool = False
     """Whether [connected] weights are stored as (inputs, outputs), as in unversioned files."""
@@ -94,7 +94,7 @@ class CommonOptions:
     learning_rate: NonNegativeFloat = 1.0
     """The factor by which this layer multiplies the network's learning rate."""
     stopbackward: NonNegative = 0
-    """1 freezes the layers up to this one. A larger number freezes them until that iteration."""
+    """1 freezes this layer and all earlier ones. A larger N freezes them until iteration N."""
     dontload: Unsupported[bool] = False
     dontloadscales: Unsupported[bool] = False
     numload: Unsupported[int] = 0
@@ -108,10 +108,10 @@ class CommonOptions:
 
 
 class Layer(nn.Module):
-    """One cfg section. `forward` takes the outputs of `sources`, and also defines the shape."""
+    """The layer of one cfg section. `forward` takes the outputs of the layers in `sources`."""
 
     ignored_options: ClassVar[tuple[str, ...]] = ()
-    """Darknet options that change no result."""
+    """Darknet options that are accepted without a warning, because they change no result."""
     forks_order_gates_differently: ClassVar[bool] = False
 
     def __init__(self, context: BuildContext) -> None:

@@ -36,7 +36,7 @@ class ClassTree(nn.Module):
         return weights / torch.zeros_like(logits).scatter_add(-1, group, weights).gather(-1, group)
 
     def pick_most_specific(self, conditional: Tensor) -> Tensor:
-        """Pick the deepest class above the threshold, or else the likeliest root."""
+        """Pick the deepest class whose probability passes the threshold, or the likeliest root."""
         absolute = self.to_absolute(conditional)
         return (absolute + (absolute > TREE_THRESHOLD) * self.depth).argmax(-1)
 
@@ -47,7 +47,7 @@ class ClassTree(nn.Module):
         return absolute
 
     def to_conditional_truth(self, truth: Tensor) -> Tensor:
-        """Mark each true class's ancestors as true, and mask the sibling groups off that path."""
+        """Mark each true class's ancestors as true, and set all other sibling groups to MASKED."""
         implied, parent = truth, self.parent.clamp(min=0)
         for _ in range(self.levels):
             implied = truth.index_add(-1, parent, implied * (self.parent >= 0))

@@ -18,16 +18,16 @@ class ConvolutionalOptions(WeightedOptions, StridedOptions):
     groups: Positive = 1
     dilation: Positive = 1
     pad: bool = False
-    """Pad by half the size. Overrides `padding`."""
+    """If set, pad by half the kernel size and ignore `padding`."""
     padding: NonNegative = 0
     binary: bool = False
     xnor: bool = False
     flipped: bool = False
-    """The weights file has the filters as its last axis."""
+    """If set, the weights file stores the weights transposed, with the filters as the last axis."""
     share_index: int | None = None
     """The index of an earlier convolution whose weights this layer shares."""
     cbn: bool = False
-    """Cross mini-batch normalisation. It implies batch norm, and trains if `subdivisions=1`."""
+    """Cross mini-batch norm, run as plain batch norm. Training raises unless `subdivisions=1`."""
     coordconv: Unsupported[bool] = False
     assisted_excitation: UnsupportedInTraining[float] = 0
     sway: UnsupportedInTraining[bool] = False

@@ -1,4 +1,4 @@
-"""[cost]: a loss on its input, which it passes on unchanged."""
+"""[cost]: a layer that computes a loss on its input, and passes the input on unchanged."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ from dusknet.model.layers.base import MASKED, BuildContext, LossContext, LossLay
 class CostOptions:
     type: Literal["sse", "masked", "smooth", "L1"] = "sse"
     scale: float = 1.0
-    """Multiplies the gradient but not the cost."""
+    """The factor on the gradient. It does not change the reported cost."""
     smooth: float = 0.0
     """The amount of label smoothing."""
     thresh: float = 0.0

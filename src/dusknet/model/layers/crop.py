@@ -1,4 +1,4 @@
-"""[crop]: the centre of the input, or in training a random, recoloured part of it."""
+"""[crop]: a centre crop at inference, and a random crop with colour jitter in training."""
 
 import math
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ class CropOptions:
     saturation: PositiveFloat = 1.0
     exposure: PositiveFloat = 1.0
     shift: float = 0.0
-    """The range of a random offset to each channel, which the whole batch shares."""
+    """Training adds a random offset of up to `shift`/2 to each channel, shared by the batch."""
     noadjust: bool = False
-    """Leave the values from 0 to 1, instead of from -1 to 1."""
+    """If set, values stay in the range 0 to 1 instead of being rescaled to between -1 and 1."""
 
 
 class Crop(Layer):
@@ -48,7 +48,7 @@ class Crop(Layer):
         return y
 
     def _jitter_colour(self, x: Tensor) -> Tensor:
-        """Jitter saturation and exposure. Saturation scales each channel's gap to the brightest."""
+        """Jitter HSV saturation and exposure, working directly on the RGB values."""
         o = self.options
         if o.saturation == o.exposure == 1:
             return x

@@ -16,7 +16,7 @@ class DeconvolutionalOptions(WeightedOptions):
     size: Positive = 1
     stride: Positive = 1
     pad: bool = False
-    """Trim half the size from each edge. Overrides `padding`."""
+    """If set, trim half the kernel size from each edge of the output and ignore `padding`."""
     padding: NonNegative = 0
 
 

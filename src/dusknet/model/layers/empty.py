@@ -11,7 +11,7 @@ class Empty(Layer):
 
 
 class Contrastive(Empty):
-    """A layer that only adds a loss in Darknet, so inference can ignore it."""
+    """In Darknet this layer only adds a training loss, so inference can ignore it."""
 
     ignored_options = (
         *("classes", "temperature", "yolo_layer"),

@@ -1,4 +1,4 @@
-"""[Gaussian_yolo]: [yolo], with an uncertainty after each of a box's four values."""
+"""[Gaussian_yolo]: a [yolo] head that also predicts an uncertainty for each of x, y, w and h."""
 
 from dataclasses import dataclass, replace
 from typing import Literal

@@ -28,7 +28,7 @@ class HeadOptions:
 
     @property
     def nms_beta(self) -> float | None:
-        """The power of the distance penalty in NMS, if it has one."""
+        """The exponent of DIoU-NMS's distance penalty, or None for plain NMS."""
         return {"greedynms": _GREEDY_BETA, "diounms": self.beta_nms}.get(self.nms_kind)
 
 
@@ -47,7 +47,7 @@ class Head(LossLayer):
     box_entries: ClassVar[int] = 4
 
     def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
-        """Decode this layer's output, for a network input of that height and width."""
+        """Decode this layer's output. `input_size` is the network input's (height, width)."""
         raise NotImplementedError
 
     def check_input(self, context: BuildContext, anchors: int) -> None:
@@ -68,7 +68,7 @@ class Head(LossLayer):
     def check_truth(self, truth: Tensor) -> None:
         if truth.dim() != 3 or truth.shape[1] == 0 or truth.shape[2] != 5:
             raise DusknetError(f"a detector's truth is (N, boxes, 5), not {tuple(truth.shape)}")
-        if not truth.is_cpu:  # Reading the class ids would wait for the GPU.
+        if not truth.is_cpu:  # Skip the check of class ids, which would wait for the GPU.
             return
         classes, last = truth[..., 4][truth[..., 0] != 0], self.options.classes - 1
         if len(wrong := classes[(classes < 0) | (classes > last)]):

@@ -1,4 +1,4 @@
-"""[implicit]: a learned constant, whatever the input."""
+"""[implicit]: a layer that outputs a learned constant, whatever its input is."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class ImplicitOptions:
     atoms: Positive = 1
     mean: float = 0.0
     std: NonNegativeFloat = 0.2
-    """The half-width of the uniform range of initial values, despite its name."""
+    """Despite the name, initial values are uniform from `mean` - `std` to `mean` + `std`."""
 
 
 class Implicit(Layer):

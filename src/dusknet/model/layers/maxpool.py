@@ -14,9 +14,9 @@ class MaxPoolOptions(StridedOptions):
     size: Positive | None = None
     """The window's size, which defaults to the stride."""
     padding: NonNegative | None = None
-    """The total padding of both sides, which defaults to size - 1."""
+    """The padding of two opposite edges added together. It defaults to `size` - 1."""
     maxpool_depth: bool = False
-    """Pool across channels instead of pixels, down to `out_channels`."""
+    """If set, pool across channels instead of pixels, leaving `out_channels` channels."""
     out_channels: Positive = 1
     maxpool_zero_nonmax: Unsupported[bool] = False
 

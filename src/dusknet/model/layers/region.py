@@ -20,7 +20,7 @@ class RegionOptions(HeadOptions, RegionRules):
     coords: int = 4
     softmax: bool = False
     tree: str | None = None
-    """The file of a class hierarchy. It works in detection only, and training refuses it."""
+    """A file that defines a class hierarchy. It is supported in detection but not in training."""
     background: Unsupported[bool] = False
     map: UnsupportedInTraining[str] = ""
     classfix: UnsupportedInTraining[int] = 0
@@ -37,7 +37,8 @@ class Region(Head):
         o = self.options = context.section.read(RegionOptions)
         if o.coords != 4:
             raise context.section.make_error("only coords=4 is supported", "coords")
-        if o.classfix == -1:  # In Darknet, -1 also drops detections whose objectness is below 0.5.
+        # Unlike other values, -1 affects inference: Darknet drops boxes with objectness below 0.5.
+        if o.classfix == -1:
             context.section.refuse("classfix", Refused.ON_LOADING)
         if o.tree:
             context.section.refuse("tree", Refused.IN_TRAINING)

@@ -1,7 +1,7 @@
-"""[reorg]: YOLOv2's passthrough.
+"""[reorg]: YOLOv2's passthrough layer.
 
-The output has the shape of space-to-depth but another order, because Darknet swaps the dimensions
-of the input and output when it indexes them. Trained weights depend on that order.
+The output has the shape of space-to-depth, but its values are in a different order, because Darknet
+swaps the input's and output's dimensions when indexing. Trained weights depend on that order.
 """
 
 from dataclasses import dataclass

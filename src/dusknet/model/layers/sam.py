@@ -1,4 +1,4 @@
-"""[sam]: spatial attention, the previous output times an earlier one."""
+"""[sam]: spatial attention, which multiplies the previous layer's output by an earlier layer's."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""[scale_channels]: an earlier output, scaled by the previous one."""
+"""[scale_channels]: multiplies an earlier layer's output by scales from the previous layer."""
 
 from dataclasses import dataclass
 

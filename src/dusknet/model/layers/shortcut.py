@@ -1,4 +1,4 @@
-"""[shortcut]: earlier outputs added to the previous one, whose shape the result keeps."""
+"""[shortcut]: adds earlier layers' outputs to the previous layer's output, keeping its shape."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,9 +16,9 @@ class ShortcutOptions:
     from_: tuple[int, ...]
     activation: Activation = "linear"
     alpha: float = 1.0
-    """The factor on the previous output, wherever an earlier output is added to it."""
+    """The factor on the previous layer's output. It skips elements to which nothing is added."""
     beta: float = 1.0
-    """The factor on the earlier outputs that are added."""
+    """The factor on the outputs of the `from` layers."""
     weights_type: Literal["none", "per_feature", "per_layer", "per_channel"] = "none"
     weights_normalization: Literal["none", "relu", "avg_relu", "softmax"] = "none"
 
@@ -74,7 +74,7 @@ def _add(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
 
 @primitive
 def _add_overlap(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
-    """Add the channels that both tensors have, striding over whichever tensor is larger."""
+    """Add tensors of different shapes: use their common channels, and stride over the larger."""
     channels, height, width = map(min, x.shape[1:], other.shape[1:])
 
     def take_overlap(whole: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""[upsample]: each pixel repeated, or with a negative stride, blocks of pixels summed."""
+"""[upsample]: nearest-neighbour upsampling. A negative stride sums blocks of pixels instead."""
 
 from dataclasses import dataclass
 

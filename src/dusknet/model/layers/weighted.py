@@ -1,4 +1,4 @@
-"""The part that convolutional and connected layers share: weights, bias and batch norm."""
+"""The base class of convolutional and connected layers, with weights, bias and batch norm."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from dusknet.ops.activations import Activation, activate
 from dusknet.ops.batch_norm import batch_norm, is_fused
 
 Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation], Tensor]
-"""A replacement for the fused `batch_norm` that writes to the destinations of concat fusion."""
+"""A `batch_norm` that writes its result where later layers need it. See model/concat_fusion.py."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ class YoloOptions(HeadOptions):
     ignore_thresh: float = 0.5
     truth_thresh: float = 1.0
     iou_thresh: float = 1.0
-    """A truth is also assigned to every anchor whose shape has a higher IoU with it than this."""
+    """A truth is assigned to its best anchor, and to any whose shape IoU with it exceeds this."""
     iou_thresh_kind: IouKind = "iou"
     iou_loss: Literal["mse", IouKind] = "mse"
     iou_normalizer: float | None = None
@@ -40,7 +40,7 @@ class YoloOptions(HeadOptions):
     objectness_smooth: bool = False
     focal_loss: bool = False
     show_details: bool = True
-    """This option changes only the reported cost, not the gradient."""
+    """If 0, the reported cost is always the sum of squared deltas. The gradient is the same."""
     map: UnsupportedInTraining[str] = ""
 
 
@@ -110,9 +110,10 @@ class Yolo(Head):
         return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
 
     def _match_anchors(self, truth: Tensor, context: LossContext) -> Tensor:
-        """Assign each truth to the best of all heads' anchors. Return (N, truths, own anchors)."""
+        """Return an (N, truths, anchors) mask of which of this head's anchors each truth gets."""
         o, size = self.options, truth[:, :, None, 2:4]
         anchors = normalize_anchors(self.anchors, context.input_size)
+        # The best anchor is chosen among all `num` anchors, so it may belong to another head.
         matches = shape_similarity(anchors[: o.num], size).argmax(-1, keepdim=True) == self.mask
         if o.iou_thresh < 1:
             matches |= shape_similarity(anchors[self.mask], size, o.iou_thresh_kind) > o.iou_thresh

@@ -1,1 +1,1 @@
-"""The detection losses, which return Darknet's delta. assign.py assigns truths to cells."""
+"""The detection losses. Each returns Darknet's delta, which is used as the negative gradient."""

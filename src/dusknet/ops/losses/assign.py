@@ -1,8 +1,8 @@
 """The assignment of truths to the cells and anchors of a detection grid.
 
-`assign_cells` puts each truth in the cell that holds its centre. Each head then chooses anchors by
-shape: [yolo] in model/layers/yolo.py, and [region] in ops/losses/region.py. `Assignments` holds the
-result in the truths' order, which decides the delta where several truths get one anchor position.
+A truth's centre decides its cell, in `assign_cells`. Its shape decides its anchors: see
+model/layers/yolo.py for [yolo], and ops/losses/region.py for [region]. `Assignments` keeps the
+truths in order, because the order decides the delta when several share an anchor of one cell.
 
 `truth` is (N, capacity, 5): x, y, w, h and class id. A row whose x is 0 ends an image's list.
 """
@@ -18,7 +18,7 @@ from dusknet.ops.grid import Grid
 
 @dataclass(frozen=True)
 class Assignments:
-    """An (N, fixed size) table of anchor positions and their truths. `valid` marks real pairs."""
+    """Each image's (anchor position, truth) pairs. `valid` is false for unused entries."""
 
     position: Tensor
     truth: Tensor
@@ -62,7 +62,7 @@ class Assignments:
 
 
 def assign_cells(truth: Tensor, grid: Grid) -> Tensor:
-    """Return the anchor positions of the cell with each truth's centre: (N, truths, anchors)."""
+    """Return the anchor positions (N, truths, anchors) of the cell holding each truth's centre."""
     column = (truth[..., 0] * grid.columns).long().clamp(0, grid.columns - 1)
     row = (truth[..., 1] * grid.rows).long().clamp(0, grid.rows - 1)
     first = (row * grid.columns + column) * len(grid.anchors)

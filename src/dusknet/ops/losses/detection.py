@@ -17,11 +17,11 @@ _SMALLEST_SIDE, _SMALL_AREA = 0.001, 0.1
 class DetectionRules:
     side: Positive = 7
     sqrt: bool = False
-    """The network predicts the roots of width and height."""
+    """If set, the network predicts the square roots of a box's width and height."""
     rescore: bool = False
-    """Objectness is pulled to the IoU instead of 1."""
+    """If set, the target for objectness is the box's IoU with its truth instead of 1."""
     forced: bool = False
-    """A cell's second box takes the small objects, and its first the others."""
+    """If set, a cell's second box learns the small objects, and its first box the large ones."""
     object_scale: float = 1.0
     noobject_scale: float = 1.0
     class_scale: float = 1.0
@@ -71,10 +71,10 @@ def detection_delta(outputs: Cells, truth: Tensor, rules: DetectionRules) -> Cel
 
 
 def _assign_truths(truth: Tensor, classes: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return whether each cell has a truth, and its first truth's class id and in-cell box."""
+    """Return which cells have a truth, and the class id and box of each cell's first truth."""
     valid = mask_truths(truth, classes) & (truth[..., 2:4] >= _SMALLEST_SIDE).all(-1)
     cell = (truth[..., :2] * side).long().clamp(0, side - 1)
     assigned = Assignments(cell[..., 1] * side + cell[..., 0], truth, valid, side**2)
-    rows = torch.cat([truth[..., :2] * side - cell, truth[..., 2:]], -1)
+    rows = torch.cat([truth[..., :2] * side - cell, truth[..., 2:]], -1)  # x, y within the cell.
     first = assigned.sum_by_position(rows, assigned.first())
     return assigned.any_by_position(valid)[..., None], first[..., 4].long(), first[..., :4]

@@ -16,7 +16,7 @@ _MIN_DENSITY = 1e-9
 
 
 def split_deviations(entries: Tensor) -> tuple[Tensor, Tensor]:
-    """Split entries into those that [yolo] has and the standard deviations of x, y, w and h."""
+    """Separate the usual [yolo] outputs from the standard deviations of x, y, w and h."""
     return torch.cat([entries[..., :8:2], entries[..., 8:]], -1), entries[..., 1:8:2]
 
 
@@ -41,7 +41,7 @@ def gaussian_delta(
     boxes = grid.decode(outputs)
 
     def box_delta(assigned: Assignments) -> Tensor:
-        """Return the gradient of the truth's log-likelihood, faded out at a density near 0."""
+        """Return the gradient of the truth's log-likelihood. It fades as the likelihood nears 0."""
         mean = pick(outputs[..., :4], assigned.position)
         deviation = pick(deviations, assigned.position)
         score = (grid.encode(assigned.truth, assigned.position) - mean) / deviation

@@ -2,10 +2,10 @@
 
 Published models were trained with these deltas, which differ from the true gradients as follows:
 
-- The size moves by twice the overlap's true derivative.
-- For boxes that do not touch, `iou` uses the negative overlap, and the others drop the IoU term.
-- The enclosing diagonal pushes the centre the wrong way.
-- The aspect term is not divided by w^2 + h^2.
+- The IoU term's deltas for w and h are twice the true derivatives.
+- If the boxes do not touch, `iou` uses their negative overlap. The other losses drop the IoU term.
+- In DIoU and CIoU, the term for the enclosing box's diagonal moves the centre the wrong way.
+- CIoU's aspect ratio term is not divided by w^2 + h^2.
 """
 
 import math
@@ -54,9 +54,9 @@ def iou_delta(box: Tensor, truth: Tensor, kind: str) -> Tensor:
 
 
 def _move_and_grow(low_mask: Tensor, high_mask: Tensor) -> Tensor:
-    """Return how a span changes as the box shifts, and then as the box widens.
+    """Return how the intersection's or hull's sides change with the box's x, y, w and h.
 
-    The two masks say whether the box's low and high edges are the ends of the span.
+    The masks say, for each axis, whether the box's low and high edges bound that rectangle.
     """
     low, high = low_mask.float(), high_mask.float()
     return torch.cat([high - low, high + low], -1)

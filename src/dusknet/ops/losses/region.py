@@ -31,12 +31,13 @@ class RegionRules:
 def region_delta(
     outputs: Tensor, truth: Tensor, grid: Grid, seen: Tensor, rules: RegionRules
 ) -> Tensor:
-    """Return the delta of activated outputs, times the sigmoid's slope for x, y and objectness."""
+    """Return the delta. For x, y and objectness, it includes the derivative of the sigmoid."""
     classes = outputs.shape[2] - 5
     boxes = grid.decode(outputs)
     valid = assign.mask_truths(truth, classes)
 
-    # Each truth is assigned to the anchor of its cell that is closest to it in shape.
+    # Each truth is assigned to the anchor of its cell that is closest to it in shape. Without
+    # `bias_match`, the shapes compared are those of the anchors' predicted boxes.
     candidates = assign.assign_cells(truth, grid)
     shapes = grid.anchors
     if not rules.bias_match:

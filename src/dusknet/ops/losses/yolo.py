@@ -38,13 +38,13 @@ class YoloRules:
     ignore_needs_class: bool
     colliding_boxes_add: bool
     average_boxes: bool
-    """Whether to divide a position's box delta by the number of its true classes."""
+    """Whether to divide an anchor position's box delta by the number of classes assigned to it."""
 
 
 def yolo_outputs(logits: Tensor, scale_x_y: float, new_coords: bool) -> Tensor:
-    """Apply the head activation. With `new_coords`, the convolution has applied the sigmoid."""
+    """Activate a head's logits. With `new_coords`, the previous layer has applied the sigmoid."""
     outputs = to_full_precision(logits)
-    # The entries of pair 0 are the box's centre, and those of pair 1 are its size.
+    # `pair` is 0 for x and y, 1 for w and h, and higher for the scores.
     pair = torch.arange(logits.shape[-1], device=logits.device) // 2
     if not new_coords:
         outputs = outputs.where(pair == 1, outputs.sigmoid())
@@ -99,7 +99,7 @@ def compute_deltas(
     rules: YoloRules,
     box_delta: Callable[[Assignments], Tensor],
 ) -> tuple[Tensor, Tensor, Assignments]:
-    """Return the box deltas, the objectness and class deltas, and the assignments by shape."""
+    """Return (box deltas, objectness and class deltas, assignments made by anchor shape)."""
     valid = assign.mask_truths(truth, len(class_weights))
     best_iou, best_truth = assign.find_best_truths(boxes, truth, valid)
 
@@ -110,7 +110,8 @@ def compute_deltas(
         valid=(matches & valid[..., None]).flatten(1),
         positions=grid.positions,
     )
-    # A prediction whose IoU with a truth exceeds truth_thresh is assigned too, and comes first.
+    # A truth is also assigned to any predicted box whose IoU with it exceeds `truth_thresh`.
+    # These assignments go before those by shape, because the order settles collisions.
     close = best_iou > rules.truth_thresh
     if rules.truth_thresh < 1:
         everywhere = torch.arange(grid.positions, device=outputs.device).expand_as(close)
@@ -130,7 +131,7 @@ def compute_deltas(
 
 
 def focal_class_delta(scores: Tensor, is_class: Tensor) -> Tensor:
-    """Return the class error of `focal_loss=1`, weighted by how low the true class scores."""
+    """Return the class deltas for `focal_loss=1`, which fade as the true class's score nears 1."""
     p = (scores * is_class).sum(-1, keepdim=True) + 1e-15
     return (is_class.float() - scores) * (1 - p) * (1 - p - 2 * p * p.log()) / 2
 
@@ -162,7 +163,8 @@ def _class_deltas(
 ) -> Tensor:
     """Return the deltas of the class scores.
 
-    The first truth at a position sets every class's delta. A later truth resets only its own class.
+    The first truth assigned to an anchor position sets the deltas of all classes. A later truth at
+    the same position overwrites only the delta of its own class.
     """
     classes, first = len(class_weights), assigned.first()
     is_class = one_hot(assigned.class_id, classes)

@@ -13,7 +13,7 @@ State = tuple[Tensor, ...]
 
 
 class Recurrent(Layer):
-    """A layer whose batch is time-major: step 1 of every stream, then step 2, and so on."""
+    """A layer whose batch is time-major: step 1 of every sequence, then step 2, and so on."""
 
     states = 1
     """The number of tensors that make up the state."""
@@ -43,7 +43,7 @@ class Recurrent(Layer):
         return _unroll(x, self)
 
     def reset_state(self, streams: Tensor) -> None:
-        """Zero the carried state of the streams that the boolean mask selects."""
+        """Zero the carried state of each sequence in the batch for which `streams` is true."""
         for part in self.state:
             part.masked_fill_(streams.view(-1, 1, 1, 1), 0)
 
@@ -74,14 +74,14 @@ class Recurrent(Layer):
         for one_step in projected:
             state = self.step(one_step, state)
             hidden.append(state[0])
-        if carries_state:  # CUDA graphs need an in-place copy. NaN and infinity are reset to 0.
+        if carries_state:  # Save the state in place, because a CUDA graph needs fixed addresses.
             for kept, latest in zip(self.state, state, strict=True):
                 kept.copy_(latest.detach().nan_to_num(0, 0, 0))
         return self.read_out(hidden)
 
 
 def run_steps(part: WeightedLayer, steps: Iterable[Tensor]) -> Tensor:
-    """Run a sublayer on all steps in one batch, unless batch norm needs each step's statistics."""
+    """Run a sublayer on all steps as one batch, or step by step if its batch norm is training."""
     if part.training and part.norm is not None:
         return torch.cat([part(step) for step in steps])
     return part(torch.cat(list(steps)))

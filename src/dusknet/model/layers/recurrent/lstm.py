@@ -29,7 +29,7 @@ class LstmOptions:
 @dataclass(frozen=True, kw_only=True)
 class ConvLstmOptions(LstmOptions):
     activation: Activation = "linear"
-    """The activation of each convolution, applied before the gates sum their outputs."""
+    """The activation of each convolution, applied before the convolutions of a gate are summed."""
     lstm_activation: Activation = "tanh"
     peephole: bool = False
     state_constrain: NonNegative | None = None

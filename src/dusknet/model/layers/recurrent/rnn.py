@@ -1,4 +1,4 @@
-"""[rnn] and [crnn]: the state is the sum of a layer on the input and a layer on the last state."""
+"""[rnn] and [crnn]: plain RNNs, in which the new state is f(input) + g(previous state)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class DenseOptions(RnnOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PjreddiesOptions:
-    """pjreddie's names for the sizes of a [crnn]. Either one turns padding on, as in his fork."""
+    """pjreddie's names for a [crnn]'s sizes. Setting either implies `pad=1`, as in his fork."""
 
     output_filters: Positive | None = None
     hidden_filters: Positive | None = None
