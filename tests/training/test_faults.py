@@ -165,10 +165,10 @@ def test_a_decoder_that_hangs_ends_the_run_with_a_checkpoint(runs, run, monkeypa
 def limit_memory_to(monkeypatch, images):
     forward = Convolutional.forward
 
-    def within_memory(layer, x):
+    def within_memory(layer, x, **options):
         if len(x) > images and layer.training:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return forward(layer, x)
+        return forward(layer, x, **options)
 
     monkeypatch.setattr(Convolutional, "forward", within_memory)
 
