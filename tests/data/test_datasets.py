@@ -62,12 +62,24 @@ def test_a_folder_decides_however_it_is_spelled(path, labels, label):
     assert ClassFinder(labels.split()).find(path) == (labels.split().index(label), None)
 
 
-def test_a_folder_above_the_whole_list_does_not_decide(tmp_path):
-    (folder := tmp_path / "dog/photos").mkdir(parents=True)
-    for name in "cat.1.png", "dog.1.png":
-        (folder / name).touch()
-    (tmp_path / "list.txt").write_text("dog/photos/cat.1.png\ndog/photos/dog.1.png")
-    assert read_classified_images(tmp_path / "list.txt", ["cat", "dog"]).classes.tolist() == [0, 1]
+@pytest.mark.parametrize(
+    ("paths", "labels", "classes"),
+    [
+        ("dog/photos/cat.1.png dog/photos/dog.1.png", "cat dog", [0, 1]),
+        ("dog/photos/cat.1.png dog/photos/cat.2.png", "cat dog", [0, 0]),
+        ("train/0_bus.png train/1_truck.png train/2_train.png", "bus train truck", [0, 2, 1]),
+        ("bus/train/1.png train/train/1.png truck/train/1.png", "bus train truck", [0, 1, 2]),
+        ("masks/no_mask_1.png masks/mask_1.png", "mask no_mask", [1, 0]),
+        ("0/cam1_0010.png 0/cam1_0011.png", "0 1", [0, 0]),
+        ("dogs/1.png dogs/2.png dogs/cat.png dogs/dog.png", "cat dog", [1, 1, 1, 1]),
+    ],
+)
+def test_a_folder_in_every_path_decides_only_as_a_last_resort(tmp_path, paths, labels, classes):
+    for path in paths.split():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).touch()
+    (listing := tmp_path / "list.txt").write_text(paths.replace(" ", "\n"))
+    assert read_classified_images(listing, labels.split()).classes.tolist() == classes
 
 
 def test_warnings_name_their_line(classifier_project, caplog):

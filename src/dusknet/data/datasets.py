@@ -1,11 +1,12 @@
 """Data sets: images with their boxes, or images whose class is named in their path."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import takewhile
+from operator import and_
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -16,6 +17,7 @@ from dusknet.formats.labels import Truth, find_label_path, read_labels
 from dusknet.formats.lists import read_image_entries, read_image_list
 from dusknet.log import WarningCounter, log
 
+Match = tuple[int | None, str | None]
 NO_BOXES: Truth = np.empty((0, 5), np.float32)
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _AT_WORD_EDGE = r"(?<![^\W\d_]){0}|{0}(?![^\W\d_])"  # The label starts or ends a word.
@@ -70,13 +72,9 @@ def read_image_labels(image: Path, classes: int | None, warnings: WarningCounter
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
     """Read an image list. Warn of and skip each image whose path does not name just one class."""
     entries = read_image_entries(listing)
-    # An outer folder that all the images share says nothing about their classes.
-    outer = [_parse_path(entry.written).parts[:-2] for entry in entries]
-    shared = takewhile(lambda names: len(set(names)) == 1, zip(*outer, strict=False))
-    finder = ClassFinder(labels, shared_folders=len(list(shared)))
+    matches = _find_classes([_parse_path(entry.written) for entry in entries], labels)
     images, classes, problems = [], [], []
-    for line, written, image in entries:
-        class_id, problem = finder.find(written)
+    for (line, written, image), (class_id, problem) in zip(entries, matches, strict=True):
         if problem:
             problems.append((line, f"{written} {problem}", class_id is None))
         if class_id is not None:
@@ -111,7 +109,7 @@ class ClassFinder:
         self._most_words = max(map(len, self._by_words))
         self._match_words_cached = lru_cache(4096)(self._match_words)
 
-    def find(self, written: str) -> tuple[int | None, str | None]:
+    def find(self, written: str) -> Match:
         """Return (class id, warning or None). The id is None unless exactly one class matches."""
         path = _parse_path(written)
         for folder in reversed(path.parts[self._shared_folders : -1]):
@@ -170,6 +168,29 @@ class ClassFinder:
 
     def _describe_ambiguity(self, class_ids: set[int]) -> str:
         return f"names several classes: {', '.join(self._labels[n] for n in sorted(class_ids))}"
+
+
+def _find_classes(paths: list[PurePosixPath], labels: list[str]) -> list[Match]:
+    """Find each path's class, ignoring folders that are in every path, such as "train"."""
+    folders = {path.parent for path in paths}
+    shared = reduce(and_, (Counter(folder.parts) for folder in folders))
+    own = {folder: PurePosixPath(*_remove_once(folder.parts, shared)) for folder in folders}
+    find = ClassFinder(labels).find
+    matches = [find(str(own[path.parent] / path.name)) for path in paths]
+    named = [class_id for class_id, _ in matches if class_id is not None]
+    if len(set(named)) > 1 and len(named) > len(paths) / 2:
+        return matches
+    # The list may hold one class only, and then the images' own folder can name it.
+    outer = zip(*(folder.parts[:-1] for folder in folders), strict=False)
+    find = ClassFinder(labels, len([*takewhile(lambda names: len(set(names)) == 1, outer)])).find
+    return [find(str(path)) for path in paths]
+
+
+def _remove_once(names: tuple[str, ...], unwanted: Counter[str]) -> list[str]:
+    kept = list(names)
+    for name in unwanted.elements():
+        kept.remove(name)
+    return kept
 
 
 def _narrow(matches: set[int], evidence: Iterator[set[int]]) -> set[int]:
