@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,35 @@ def test_a_run_resumed_from_the_best_weights_has_to_beat_them(runs, run):
         assert run(RESUME.replace("_last", "_best") + " -b 201").code == 0
     assert top1(run, "backup/classifier_final.weights") < top1(run, BEST)
     assert BEST.read_bytes() == best
+
+
+def test_an_earlier_run_that_is_resumed_gets_its_best_weights_back(runs, run):
+    run(f"{TRAIN} -b 200")
+    best = BEST.read_bytes()
+    edit(runs / "classifier.cfg", "0.002", "0\nmomentum=0")
+    run(f"{TRAIN} -b 1 -seed 2")
+    other = BEST.read_bytes()
+    with pytest.MonkeyPatch.context() as patch:
+        before_steps(patch, lambda trainer, _: trainer.net.layers[2].weight.data.zero_())
+        assert run(RESUME.replace("_last", "_stopped_200") + " -b 201").code == 0
+    assert BEST.read_bytes() == best and other in files_in("backup").values()
+
+
+def test_a_read_only_checkpoint_is_copied_before_it_is_replaced(runs, run, monkeypatch):
+    run(f"{TRAIN} -b 2")
+    (last := Path("backup/classifier_last.weights")).chmod(0o444)
+    before = last.read_bytes()
+    # The superuser may write to any file.
+    monkeypatch.setattr("os.access", lambda x, _: Path(x).exists() and Path(x).stat().st_mode & 128)
+    assert run(f"{RESUME} -b 3").code == 0
+    assert Path("backup/classifier_stopped_2.weights").read_bytes() == before != last.read_bytes()
+
+
+def test_train_does_not_return_the_weights_of_another_run(runs):
+    train = partial(dusknet.train, "c/c.data", "classifier.cfg", device="cpu")
+    first = Path(shutil.copy(train(seed=1), "first.weights"))
+    assert train(seed=2).read_bytes() != first.read_bytes()
+    assert train(first).read_bytes() == first.read_bytes()
 
 
 def test_the_best_score_is_that_of_the_new_validation_set(runs, run):

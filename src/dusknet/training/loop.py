@@ -12,7 +12,7 @@ from dusknet.errors import DusknetError
 from dusknet.formats.state import Arrays, RunState
 from dusknet.log import log
 from dusknet.training.callbacks.base import Callback
-from dusknet.training.checkpoint.files import BEST, FINAL, LAST
+from dusknet.training.checkpoint.files import BEST, FINAL, LAST, digest_file
 from dusknet.training.checkpoint.resume import ResumeOptions, resume
 from dusknet.training.checkpoint.snapshot import Snapshot, Snapshots
 from dusknet.training.divergence import Diverged, DivergenceMonitor, count_rollback, get_rate_factor
@@ -41,6 +41,7 @@ def run_training(
         for callback in callbacks:
             callback.on_train_start(trainer, job)
         signals = stack.enter_context(DeferredSignals())
+        had_finished = trainer.iteration >= trainer.net.settings.max_batches
         loop = _Loop(trainer, job, state, snapshots, callbacks, signals)
         loop.set_score_to_beat(best)
         loop.train()
@@ -50,7 +51,9 @@ def run_training(
     group.gather(None)
     if signals.received or trainer.iteration < trainer.net.settings.max_batches:
         signals.exit(quietly=not group.is_rank_zero)
-    return job.checkpoints.files.get_path(FINAL)
+    final, given = job.checkpoints.files.get_path(FINAL), options.weights[0]
+    # If there was nothing left to train, the final weights on disk may be another run's.
+    return given if given and had_finished and digest_file(given) != digest_file(final) else final
 
 
 class _RollbackSnapshot(NamedTuple):

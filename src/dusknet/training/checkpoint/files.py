@@ -1,6 +1,7 @@
 """The names of checkpoint files, and the copies that preserve the files of an earlier run."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from dusknet.errors import DusknetError
 from dusknet.formats.weights import read_weights
-from dusknet.formats.writing import keep_copy, report_write_errors
+from dusknet.formats.writing import keep_copy, report_write_errors, write_together
 from dusknet.log import log
 from dusknet.model.network import Network
 
@@ -48,8 +49,17 @@ class CheckpointFiles:
         """Treat a tag's files as this run's own, after resuming the run that wrote them."""
         self._own.update(self.list_files([tag]))
 
+    def restore_best(self, resumed: Path) -> None:
+        """When BASE_stopped_N is resumed, make that run's best weights BASE_best again."""
+        if (kept := resumed.with_stem(f"{resumed.stem}_{BEST}")).is_file():
+            best, contents = self.get_path(BEST), kept.read_bytes()
+            self.keep_earlier_files({best: [contents]})
+            write_together({best: lambda file: file.write(contents)})
+
     def keep_earlier_files(self, contents: dict[Path, FileParts]) -> None:
         """Before `contents` overwrites an earlier run's files, copy them to BASE_stopped_N."""
+        # A user makes a checkpoint read-only in order to keep it, so that is copied too.
+        self._own -= {path for path in contents if not os.access(path, os.W_OK)}
         foreign = [path for path in contents if path not in self._own and path.is_file()]
         to_copy = [path for path in foreign if digest_file(path) != digest_parts(contents[path])]
         if self.get_path(LAST) in to_copy:  # Keep that run's .state file and best weights too.

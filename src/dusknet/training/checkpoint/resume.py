@@ -55,6 +55,8 @@ def _load_start(
             files.adopt(LAST)
         for net, path in zip(nets, weights, strict=True):
             net.load_weights(str(path), partial=True)
+        if weights[0] and saved.run_state.scores:
+            files.restore_best(weights[0])
 
     arrays, settings = snapshots.take().arrays.result(), nets[0].settings
     done = nets[0].seen // settings.batch
