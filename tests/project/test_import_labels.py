@@ -1,7 +1,9 @@
 """`new` gives each image its own boxes, at the right position and with the right class names."""
 
+import cProfile
 import json
 import os
+import pstats
 from itertools import product
 from pathlib import Path
 
@@ -144,6 +146,19 @@ def test_frames_of_one_name_take_the_nearest_annotations(run):
     assert run(NEW).err == ""
     widths = [labels(f"set/train/{number}/images/frame.txt")[0, 2] for number in range(4)]
     assert widths == pytest.approx([0.1, 0.2, 0.3, 0.4])
+
+
+def test_frames_of_one_name_take_work_in_proportion_to_their_number(run):
+    """Count the function calls, which do not depend on the machine's load as a time would."""
+    calls = []
+    for count in 10, 100, 200:
+        for number in range(count):
+            write_photo(f"set/{number}/frame.png")
+            write_voc(f"set/{number}/frame.xml", voc_object())
+        with cProfile.Profile() as profile:
+            assert run(f"{NEW} -name n{count}").code == 0
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[2] < 2.1 * calls[1]
 
 
 @pytest.mark.parametrize("flag", ["", "-names set/data.yaml"])
