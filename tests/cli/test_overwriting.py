@@ -57,6 +57,9 @@ def count_frames(path):
         (f"{TEST} predictions.jpg", "predictions.jpg"),
         (f"{TEST} dog.jpg -out classes.txt", "classes.txt"),
         (f"{TEST} -out paths.txt", "paths.txt"),
+        (f"{TEST} dog.jpg -out paths.txt", "paths.txt"),
+        (f"{TEST} images/0.png -out images/0.txt", "images/0.txt"),
+        (f"{TEST} dog.jpg -out images/2.png", "images/2.png"),
         (f"{TEST} dog.jpg -out other.conv.2", "other.conv.2"),
         (f"{DEMO} in.avi -json_file_output classes.txt", "classes.txt"),
         ("partial net.cfg net.weights other.weights 2", "other.weights"),
@@ -77,6 +80,16 @@ def test_an_output_replaces_no_input_and_no_weights(video, with_stdin, line, vic
     result = with_stdin(line, "images/1.png", "dog.jpg")
     assert result.code == 1 and victim in result.err
     assert Path(victim).read_bytes() == before and not [*Path().glob(".*.part")]
+
+
+@pytest.mark.parametrize(("source", "out"), [("images/0.png", "mine/0.png"), ("images", "mine")])
+def test_a_picture_does_not_destroy_a_photo(project, run, source, out):
+    Path("mine").mkdir()
+    Image.open("images/1.png").save(photo := Path("mine/0.png.jpg"))
+    before = photo.read_bytes()
+    for _ in range(2):
+        assert run(f"{TEST} {source} -dialect pjreddie -out {out}").code == 0
+    assert [path.read_bytes() for path in Path("mine").glob("*.bak")] == [before]
 
 
 def test_a_command_may_be_repeated(project, run, with_stdin):

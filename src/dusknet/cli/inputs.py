@@ -17,9 +17,9 @@ from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, read_image, write_image
 from dusknet.formats.lists import list_images, read_names
-from dusknet.formats.overwrite import DistinctPaths, record_input
+from dusknet.formats.overwrite import DistinctPaths, check_replaceable, record_input
 from dusknet.formats.reading import find_path, unquote
-from dusknet.formats.writing import make_folder
+from dusknet.formats.writing import keep_copy, make_folder, report_write_errors
 from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
@@ -71,7 +71,7 @@ class Pictures:
     def __init__(self, name: str, source: str | None, named_by_user: bool) -> None:
         self.folder, self._latest = Path(name), Path(f"{name}.jpg")
         self._source_folder = source if source and _is_folder(source) else None
-        self._paths = DistinctPaths()
+        self._paths, self._named_by_user = DistinctPaths(), named_by_user
         if named_by_user and source is None and not _is_absent_or_a_result(self._latest):
             cause = "would be lost, and may be among the images to come; name another output"
             raise DusknetError(cause, self._latest)
@@ -80,12 +80,12 @@ class Pictures:
         if self._source_folder:
             self.save_in_folder(picture, image.relative_to(self._source_folder))
         else:
-            _write_result(self._latest, picture)
+            self._write(self._latest, picture)
 
     def save_in_folder(self, picture: Image.Image, name: Path) -> None:
         path = self._paths.take(self.folder / (name if name.suffix == ".jpg" else f"{name}.jpg"))
         make_folder(path.parent)
-        _write_result(path, picture)
+        self._write(path, picture)
 
     def is_latest(self, path: Path) -> bool:
         """Whether `path` is NAME.jpg, and holds a picture that dusknet drew."""
@@ -93,10 +93,13 @@ class Pictures:
             path.exists() and _is_absent_or_a_result(path)
         )
 
-
-def _write_result(path: Path, picture: Image.Image) -> None:
-    picture.info["comment"] = _SIGNATURE
-    write_image(path, picture)
+    def _write(self, path: Path, picture: Image.Image) -> None:
+        if self._named_by_user and not _is_absent_or_a_result(path):  # It may be a user's photo.
+            check_replaceable(path)
+            with report_write_errors(path):
+                log.info(f"{path} is kept as {keep_copy(path, path.with_suffix('.jpg.bak'))}")
+        picture.info["comment"] = _SIGNATURE
+        write_image(path, picture)
 
 
 def read_given_images(

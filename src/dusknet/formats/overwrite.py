@@ -57,6 +57,13 @@ def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
         raise DusknetError("exists already, and would be lost; name another output", path)
 
 
+def check_replaceable_by_json(path: StrPath) -> None:
+    """Also refuse a file that is not JSON, such as a list, a label file or a photo."""
+    check_replaceable(path)
+    if Path(path).suffix.lower() != ".json" and _read_start(path)[:1] not in (b"", b"["):
+        raise DusknetError("is not JSON, and would be lost; name another output", path)
+
+
 class DistinctPaths:
     """Gives each of a command's results a path of its own, so that none replaces another."""
 
@@ -76,8 +83,14 @@ def _get_file_id(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
+def _read_start(path: StrPath) -> bytes:
+    if not os.path.isfile(path):  # noqa: PTH113
+        return b""
+    with Path(path).open("rb") as file:
+        return file.read(12)
+
+
 def _is_irreplaceable(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(12)
+    start = _read_start(path)
     by_name = path.suffix.lower() in _IRREPLACEABLE_SUFFIXES
     return bool(start and (by_name or _WEIGHTS_HEADER.match(start)))

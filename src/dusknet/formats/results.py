@@ -13,7 +13,7 @@ import numpy as np
 
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import Boxes
-from dusknet.formats.overwrite import DistinctPaths, check_replaceable
+from dusknet.formats.overwrite import DistinctPaths, check_replaceable, check_replaceable_by_json
 from dusknet.formats.writing import write_atomically, write_text
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class JsonFrames:
         self._stack = ExitStack()
         self._file: BinaryIO | None = None
         if path is not None:
-            check_replaceable(path)
+            check_replaceable_by_json(path)
 
     def add(self, number: int, result: Boxes, filename: str | None = None) -> None:
         if self._path is None:

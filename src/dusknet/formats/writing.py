@@ -13,9 +13,7 @@ from time import sleep
 from typing import BinaryIO
 
 from dusknet.errors import DusknetError, StrPath, describe_os_error
-from dusknet.formats.overwrite import (
-    check_replaceable,
-)
+from dusknet.formats.overwrite import check_replaceable
 
 Writer = Callable[[BinaryIO], object]
 _RETRY_SECONDS = 0.05, 0.2, 1, 4
