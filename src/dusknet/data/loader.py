@@ -28,7 +28,7 @@ Batches = Generator[tuple[Tensor, Tensor], None, None]
 """Yields the inputs and the truth of each batch."""
 
 _BATCHES_AHEAD = 4
-_EPOCHS_TO_PRELOAD = 3  # Preload for runs this long, which read 95 % of the images anyway.
+_MIN_EPOCHS_TO_PRELOAD = 3  # Preload for runs this long, which read 95 % of the images anyway.
 
 
 class LoaderConfig(NamedTuple):
@@ -81,7 +81,7 @@ def _load_batches(
     cache = ImageCache(data, max_shape[1:], budget)
     own = config.shard.get_slice(batch)
     images_drawn = len(config.iterations) * batch
-    if config.shard == UNSHARDED and images_drawn >= _EPOCHS_TO_PRELOAD * len(data):
+    if config.shard == UNSHARDED and images_drawn >= _MIN_EPOCHS_TO_PRELOAD * len(data):
         cache.preload()
 
     def prepare(iteration: int) -> tuple[AugmentParams, StagedBatch]:
