@@ -21,13 +21,13 @@ DeviceLike = str | int | torch.device | None
 Result = TypeVar("Result")
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CAPTURE_LOCK = RLock()
-"""Held during GPU setup and CUDA graph capture, as one thread's setup breaks another's capture."""
+"""Held during GPU setup and CUDA graph capture. Setup in one thread breaks a capture in another."""
 _WARM_UP_RUNS = 3
 _RUNS_PER_GRAPH = 20
 
 
 def choose_device(wanted: DeviceLike) -> torch.device:
-    """Check and return the device. None means the best one present, and a number is a GPU index."""
+    """Return the device, checked to be usable. None picks the best one. A number is a GPU index."""
     if wanted is None:
         wanted = find_best_device()
     try:
@@ -75,7 +75,7 @@ def _explain_unusable_gpu(index: int | None) -> str | None:
 def _runs_on(target: str, capability: tuple[int, int]) -> bool:
     """Whether code compiled for `target`, such as sm_86, runs on a GPU of this `capability`."""
     match = re.fullmatch(r"(sm|compute)_(\d+)([af]?)", target)
-    if not match:  # Assume that a target that is not NVIDIA's, such as AMD's gfx942, will run.
+    if not match:  # Non-NVIDIA targets, such as AMD's gfx942, are assumed to run.
         return True
     prefix, number, suffix = match.groups()
     built_for = divmod(int(number), 10)
@@ -114,7 +114,7 @@ def compute_on(device: torch.device) -> Iterator[None]:
 
 
 class _ExactFp32:
-    """An override of PyTorch's `fp32_precision` settings while any thread needs exact fp32.
+    """Overrides PyTorch's `fp32_precision` settings for as long as any thread needs exact fp32.
 
     The settings are global, so only the last thread to leave may restore them. This class uses
     `torch._C` because the public API has two faults. The `allow_tf32` flags raise once a program
@@ -145,7 +145,7 @@ class _ExactFp32:
         read = torch._C._get_fp32_precision_getter
         if {read(backend, "conv"), read(backend, "matmul")} <= {"ieee", "none"}:
             return
-        # An unset setting inherits from the broader one, but would stop doing so if we wrote to it.
+        # A narrow setting, such as "conv", inherits from a broader one until it is written to.
         # So go from broad to narrow, and override a setting only if it is still not "ieee".
         for key in ("generic", "all"), (backend, "all"), (backend, "conv"), (backend, "matmul"):
             if (precision := read(*key)) != "ieee":
@@ -159,7 +159,7 @@ _EXACT_FP32 = _ExactFp32()
 def capture_graph(
     work: Callable[[], Result], pool: Any = None, stream: torch.cuda.Stream | None = None
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Record `work`, already warmed up, as a CUDA graph. Each replay refills the result."""
+    """Return a CUDA graph of the warmed-up `work`, and its result, which each replay overwrites."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
     # Unlike the default mode, "thread_local" lets other threads use the GPU during the capture.
     recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
@@ -203,7 +203,7 @@ def time_on_host(work: Callable[[], object], device: torch.device, runs: int) ->
 
 
 def time_on_device(work: Callable[[], object], device: torch.device, runs: int) -> float:
-    """Return the median seconds of `work`. On a GPU, a CUDA graph removes the launch overhead."""
+    """Return the median seconds that `work` takes. On a GPU, launch overhead is excluded."""
     if device.type != "cuda":
         return time_on_host(work, device, runs)
 
@@ -229,7 +229,7 @@ def time_on_device(work: Callable[[], object], device: torch.device, runs: int) 
 
 
 class HostCopy:
-    """An asynchronous copy to the host. On a separate CUDA `stream`, it delays no later kernels."""
+    """An asynchronous copy to the host. Given its own CUDA `stream`, it lets later kernels run."""
 
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
         self._arrived = torch.cuda.Event(blocking=True) if tensor.is_cuda else None

@@ -1,4 +1,4 @@
-"""Choosing the kernels for a device: a `Backend` for inference, and Triton for training."""
+"""Choosing a device's kernels. Inference uses a `Backend`, and training uses Triton."""
 
 import os
 from collections.abc import Callable
@@ -22,9 +22,9 @@ BoxSelector = Callable[
     [Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays] | None]
 ]
 """Starts NMS on (boxes, scores, thresh, max_iou, beta), and returns a function that waits for it.
-That function returns each image's boxes, or None if too many were above `thresh` for the kernel."""
+That function returns each image's boxes, or None if more pass `thresh` than the kernel can hold."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
-"""Takes (head output, anchors, new_coords, boxes, scores), and decodes into boxes and scores."""
+"""Decodes a [yolo] head into boxes and scores: (output, anchors, new_coords, boxes, scores)."""
 
 
 class Unavailable(Exception):
@@ -41,25 +41,23 @@ class ImageWriter(Protocol):
 
 
 class DetectionKernels(NamedTuple):
-    """Resizing, box decoding and NMS on the device."""
-
     make_image_writer: Callable[[Tensor], ImageWriter]
     decode_yolo: YoloKernel
     make_box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector]
 
 
 class Backend(Protocol):
-    """A device's inference kernels. `ops.fused` and `ops.binary` have their PyTorch equivalents."""
+    """A device's inference kernels. See `ops.fused` and `ops.binary` for PyTorch equivalents."""
 
     image_dtype: torch.dtype  # The dtype in which a first layer's kernel can read the input image.
-    channel_alignment: int  # A slice of a buffer must start at a multiple of this many channels.
+    channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     detection: DetectionKernels | None = None
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         """Return the reason why PyTorch must run `conv`, or None if a kernel can.
 
-        Set `binary` for an XNOR convolution, and for a float first layer that writes packed bits.
+        `binary` means an XNOR convolution, or a float first layer that writes packed bits.
         """
         if conv.groups > 1 and binary:
             return "the binary kernels take no groups"

@@ -19,8 +19,6 @@ _HUGE_PAGE = 2 << 20
 
 
 class TensorSpec(NamedTuple):
-    """A buffer's shape, dtype and layout in memory."""
-
     shape: tuple[int, ...]
     dtype: torch.dtype
     halo: int = 0  # The width of the border of zeros around each image, in pixels.
@@ -35,7 +33,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def numel(self) -> int:
-        """The number of elements to allocate, with spares because vector loads overrun the end."""
+        """The number of elements to allocate. It includes a margin, as SIMD loads pass the end."""
         return math.prod(self.padded_shape) + WORD
 
     def view(self, memory: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ class Launch(NamedTuple):
     constants: Sequence[Tensor] = ()  # Keeps alive the weights and tables that the kernel reads.
 
     def run(self) -> None:
-        """Run the kernel. Store this method instead of `call`, to keep `constants` alive."""
+        """Run the kernel. Unlike `call`, a reference to this method keeps `constants` alive."""
         self.call()
 
 

@@ -1,4 +1,4 @@
-"""The description of a fused convolution, which graph passes make and kernels read."""
+"""`ConvSpec`, which describes a fused convolution to the kernels."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,9 +27,9 @@ class ConvSpec:
     slope: float = 1.0  # The default activation is max(z, slope * z).
     pad_value: PadValue = 0  # A binary convolution pads its input with this value.
     activation: str | None = None
-    """The name of an activation that replaces the slope. Only float convolutions have one."""
+    """The name of an activation to use instead of the default. Binary convolutions have none."""
     head_activation: Floats | None = None
-    """A detection head's activation, a * sigmoid(z) + b * z + c, as a (3, filters) array."""
+    """Rows a, b and c, one column per filter, of a head's activation a * sigmoid(z) + b * z + c."""
     depthwise: bool = False
     groups: int = 1
     dilation: int = 1

@@ -2,8 +2,8 @@
 
 Both kernels count mismatches, the bits in which an input window differs from a filter. The dot
 product is `base - 2 * mismatches`, where `base` is the number of weights in the filter.
-Taps outside the image read clear bits, which mean -1. To pad with 0 instead, `base` is corrected
-for those taps. Output pixels with the same taps outside form an edge class and share a table row.
+Taps (window positions) outside the image read 0 bits, which mean -1. For zero padding, `base` is
+corrected for them. Output pixels that have the same taps outside the image form an edge class.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class EdgeTable(NamedTuple):
 
 
 def tabulate_base_sums(conv: ConvSpec, height: int, width: int) -> EdgeTable:
-    """Tabulate `base`, the dot product of a window with no mismatches, for this input size."""
+    """Return a table of `base`, the dot product that a window with no mismatches would give."""
     rows, columns = conv.infer_output_size(height, width)
     length = conv.weight[0].size
     if conv.pad_value == -1 or not conv.binary:
@@ -37,7 +37,7 @@ def tabulate_base_sums(conv: ConvSpec, height: int, width: int) -> EdgeTable:
 
 
 def tabulate_max_mismatches(conv: ConvSpec, height: int, width: int) -> EdgeTable:
-    """Fold scale, bias and activation into the highest mismatch count that still outputs a 1."""
+    """Return a table of the highest mismatch count at which each filter's output bit is still 1."""
     limit = conv.weight[0].size + 1  # No dot product is this far from 0.
     always_set = (conv.slope == 0) | ((conv.scale == 0) & (conv.bias >= 0))
     with np.errstate(divide="ignore", invalid="ignore"):

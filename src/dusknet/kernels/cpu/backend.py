@@ -12,14 +12,14 @@ from dusknet.kernels.cpu import bits, convolution, resample
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
 from dusknet.kernels.specs import ConvSpec
 
-# PyTorch is faster for a layer with under _MIN_FILTERS filters of over _SMALL_WINDOW weights each.
+# PyTorch is faster when a layer has few filters (under 16) and each is large (over 72 weights).
 _MIN_FILTERS, _SMALL_WINDOW = 16, 72
 
 
 class CpuBackend(Backend):
     image_dtype = torch.float32
     channel_alignment = 1
-    # Without AVX2 the float kernels are off, because they were never timed against PyTorch there.
+    # The float kernels are used only with AVX2. Other CPUs have not been timed against PyTorch.
     fuses_floats = "+avx2" in FEATURES
 
     conv = staticmethod(convolution.convolve)
@@ -34,7 +34,7 @@ class CpuBackend(Backend):
         return "too few filters to fill a SIMD vector"
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
-        """Pad a pixel's channels to whole cache lines, or to 16 bytes if they fit in one line."""
+        """Pad the channel count to a multiple of 16 (a cache line), or of 4 if it is at most 16."""
         halo = wanted.halo if self.fuses_floats else 0
         return wanted._replace(halo=halo, channel_multiple=HALF if wanted.shape[1] > HALF else 4)
 

@@ -27,7 +27,7 @@ _NAMES = {
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
 # With fewer channels or filters, Winograd's transforms cost more than they save.
 _WINOGRAD_MIN_CHANNELS = 32
-# Skip Winograd if channels * filters exceeds this, because its weights take four times the memory.
+# Winograd quadruples the weights' memory, so it is skipped if channels * filters exceeds this.
 _WINOGRAD_MAX_PRODUCT = 512**2
 _WINOGRAD_MIN_SIDE = 7
 # A network that is compiled for several batch sizes keeps one copy of its rearranged weights.
@@ -90,7 +90,7 @@ def _choose_kernel(conv: ConvSpec, job: Job) -> ModuleType:
 def _count_pixels_per_vector(conv: ConvSpec, x: Tensor, *outputs: Tensor | None) -> int:
     """Return how many adjacent output pixels to compute in one SIMD vector.
 
-    When a layer has too few filters to fill a vector, n pixels run as one with n times the filters.
+    If the filters cannot fill a vector, n pixels are treated as one pixel with n times the filters.
     """
     lanes = LANES if conv.depthwise else HALF
     _, width = conv.infer_output_size(*x.shape[2:])

@@ -1,4 +1,4 @@
-"""Direct float convolution, computed in tiles of a few pixels by a group of 32 filters.
+"""Direct float convolution. Each tile of the output covers a few pixels and 32 filters.
 
 Each input value is broadcast to a vector and multiplied by the matching weight of all 32 filters.
 A tile's sums stay in registers until the epilogue applies the bias and the activation.

@@ -21,7 +21,7 @@ from dusknet.kernels.cpu.vectors import (
 
 ACTIVATIONS = None, "logistic", "swish", "mish", "head"
 _SWISH, _MISH, _HEAD = range(2, 5)
-_ROUNDER = 1.5 * 2**23  # Adding and then subtracting this number rounds a float32 to an integer.
+_ROUNDER = 1.5 * 2**23  # Adding this to a float32 and subtracting it again rounds to an integer.
 
 
 class Job(NamedTuple):
@@ -36,13 +36,13 @@ class Job(NamedTuple):
     residual: Buffer  # The residual may be the same buffer as `out`.
     out: Buffer
     bits: Buffer
-    taps: int  # The number of floats, or of words of packed bits, in a window.
+    taps: int  # The size of one input window, in floats or in 32-bit words of packed bits.
     slope: float
     activation: int  # An index into ACTIVATIONS, where 0 means max(z, slope * z).
     # The remaining fields are the addresses of arrays.
     offsets: int  # The offset of each tap from the corner of its window.
     weights: int  # The weights, as [group][tap][filter], where a group is 32 filters.
-    table_rows: int  # For each output pixel, where its row of `table` starts. Only XNOR uses it.
+    table_rows: int  # The offset of each output pixel's row in `table`. Only XNOR uses it.
     table: int  # A table from xnor_tables.py, or the coefficients in `ConvSpec.head_activation`.
     scale: int
     bias: int
@@ -53,7 +53,7 @@ JOB = to_dtype(Job)
 
 @inlined
 def apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
-    """Activate and store one pixel's sums. `residual`, `out` and `bits` are the pixel's offsets."""
+    """Activate and store one pixel's sums. `residual`, `out` and `bits` are its buffer offsets."""
     first = LANES * group
     z = sums * load(pointer(job.scale, np.float32), first)
     z = z + load(pointer(job.bias, np.float32), first)

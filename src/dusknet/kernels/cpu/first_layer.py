@@ -1,6 +1,6 @@
 """A binary network's first layer: a float convolution with few filters that writes packed bits.
 
-With so few filters and taps, direct.py would waste lanes and spend most of its time in the
+With so few small filters, direct.py would waste SIMD lanes and spend most of its time in the
 epilogue. Here the 32 lanes of a vector are adjacent pixels, and each filter sets one bit per lane.
 """
 

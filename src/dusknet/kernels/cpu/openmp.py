@@ -12,12 +12,12 @@ from typing import Any
 import psutil
 import torch
 
-# Symbol lookup covers a library's dependencies, so this handle reaches PyTorch's copy of OpenMP.
+# ctypes also searches a library's dependencies, so this finds the OpenMP that PyTorch uses.
 _RUNTIME: Any = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else None
 _OMP_PAUSE_SOFT = 1
 _SECONDS_BETWEEN_CHECKS = 0.25
 _CHECKS_TO_RECOVER = 4
-_CONTENDED_FRACTION = 0.25  # Losing over this fraction of one core's time counts as contention.
+_CONTENDED_FRACTION = 0.25  # Contention means losing more than this fraction of one core's time.
 
 
 def release_thread_pool() -> None:
@@ -46,14 +46,14 @@ class SpinLimiter:
         self._limit_until = 0.0
 
     def update(self) -> None:
-        """Check for contention. Call this before each training step, or spinning soon resumes."""
+        """Limit spinning if the cores are busy. The limit expires, so call this at every step."""
         now = monotonic()
         elapsed = now - self._checked_at
         if elapsed < _SECONDS_BETWEEN_CHECKS or not hasattr(_RUNTIME, "GOMP_parallel"):
             return
         contention, threads = _measure_contention(), torch.get_num_threads()
-        # Contention means both that our threads waited and that other processes ran. Waits alone
-        # may be due to our own data loader, and other processes may be using only spare cores.
+        # Contention needs two signs: our threads waited for a core, and other processes ran. Our
+        # own data loader can cause the first, and processes on spare cores can cause the second.
         growth = min(new - old for new, old in zip(contention, self._contention, strict=True))
         if threads > 1 and growth > _CONTENDED_FRACTION * elapsed:
             is_limited = now < self._limit_until
@@ -72,7 +72,7 @@ class SpinLimiter:
 
 
 def _measure_contention() -> tuple[float, float]:
-    """Return how many seconds our threads have waited for a core, and other processes have run."""
+    """Return (seconds that our threads waited for a core, CPU seconds of other processes)."""
     with suppress(OSError):  # A sandbox may hide /proc.
         if sys.platform == "linux":
             return _seconds_waited_for_cores(), _seconds_used_by_others()

@@ -35,7 +35,7 @@ POOL_JOB = to_dtype(PoolJob)
 def resample(
     x: Tensor, y: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
 ) -> Launch:
-    """Prepare a max pool, then upsampling by `repeats`. `padding` is the total of both sides."""
+    """Prepare a kernel that max-pools, then upsamples by `repeats`. `padding` counts both sides."""
     sizes = *y.shape, *x.shape[2:], size, *stride, padding // 2, repeats
     job = PoolJob(Buffer.of(x), Buffer.of(y), *sizes)
     return Launch("Numba", Calls.of(_resample, job, job.images * job.height))

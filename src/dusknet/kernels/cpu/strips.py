@@ -12,14 +12,14 @@ from dusknet.kernels.cpu.jobs import helper, inlined, locate
 from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
 
 TILE = 6 if HAS_AVX512 else 2
-"""The pixels computed at once for 32 filters. Their sums fill 12 AVX-512 or 8 AVX2 registers."""
+"""The number of pixels in a tile of 32 filters. Its sums fill 12 AVX-512 or 8 AVX2 registers."""
 WIDE_TILE = 12 if HAS_AVX512 else 6
-"""The pixels computed at once for 16 filters. Their sums fill 12 registers."""
+"""The number of pixels in a tile of 16 filters. Its sums fill 12 registers."""
 _MAX_PIXELS = 96
 
 
 class Strip(NamedTuple):
-    """Arrays with an entry for each pixel of a strip, a run of consecutive output pixels."""
+    """A run of consecutive output pixels. Each field is an array with one entry per pixel."""
 
     windows: Pointer  # The address of each pixel's input window.
     residual: Pointer  # `residual`, `out` and `bits` hold each pixel's offset in those buffers.

@@ -115,8 +115,8 @@ def _run(table: NDArray[np.intp], threads: int, counters: int, scratch: int, yie
 def _work(
     table: NDArray[np.intp], thread: int, threads: int, counters: int, scratch: int, yielder: int
 ) -> None:
-    # A row of `table` is (kernel address, job address, maximum number of chunks). Each row has one
-    # counter of finished chunks, then one per thread that counts how many of its chunks are taken.
+    # A row of `table` is (kernel address, job address, maximum number of chunks). For each row,
+    # `counters` holds the number of finished chunks, then how many of each thread's are taken.
     for step in range(len(table)):
         each = min(max(table[step, 2] // threads, 1), _MAX_CHUNKS_PER_THREAD if threads > 1 else 1)
         done = counters + 8 * _LINE * step * (threads + 1)

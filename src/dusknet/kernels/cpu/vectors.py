@@ -76,7 +76,7 @@ def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
 
 @intrinsic(prefer_literal=True)
 def alloca(_: Any, count: Any, like: Any) -> Lowering:
-    """Allocate `count` values typed as `like`. They stay in registers if indexed by constants."""
+    """Return a stack array of the same type as `like`. Constant indices keep it in registers."""
     return types.CPointer(like)(count, like), _codegen(
         lambda builder, _, value: builder.bitcast(
             cgutils.alloca_once(builder, ir.ArrayType(value.type, count.literal_value)),
@@ -112,7 +112,7 @@ def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowe
         width = count.type(vector.width)
         stored = builder.select(builder.icmp_signed("<", count, width), count, width)
         choice = builder.switch(stored, masked)
-        # AVX2's masked stores are very slow on AMD, so avoid them if `count` fills whole registers.
+        # AVX2's masked stores are very slow on AMD. Use plain ones when storing whole registers.
         for kept in range(vector.width, 0, -(vector.width if HAS_AVX512 else _AVX2_LANES)):
             unmasked = builder.append_basic_block()
             choice.add_case(count.type(kept), unmasked)
@@ -129,8 +129,6 @@ def store_first(_: Any, lanes: Any, index: Any, vector: Any, count: Any) -> Lowe
 
 @intrinsic
 def invoke(_: Any, function: Any, job: Any, chunk: Any, chunks: Any, scratch: Any) -> Lowering:
-    """Call the kernel whose address is `function`."""
-
     def emit(builder: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
         builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
@@ -159,7 +157,7 @@ def read_atomically(_: Any, address: Any) -> Lowering:
 
 @intrinsic
 def power_of_two(_: Any, exponents: Any) -> Lowering:
-    """Return 2 ** exponents, for whole exponents from -126 to 127."""
+    """Return 2 ** exponents. Each exponent must be a whole number from -126 to 127."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         ints = ir.VectorType(cgutils.int32_t, LANES)

@@ -1,8 +1,8 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications.
 
-Each 6x6 input tile is transformed into 36 values, called points, a block of tiles at a time. For
-each group of 32 filters, one small matrix product is then computed per point. A second transform
-turns the 36 results into a 4x4 output tile.
+Each 6x6 input tile is transformed into 36 values, called points. For each block of tiles and each
+group of 32 filters, one small matrix product is then computed per point. A second transform turns
+a tile's 36 results into a 4x4 output tile.
 """
 
 from typing import Any
@@ -32,8 +32,8 @@ from dusknet.kernels.specs import pad_filters
 MAX_CHANNELS = 1024  # The most input channels that fit in the scratch memory.
 _SIDE, _SPAN, _POINTS = 4, 6, 36  # A 4x4 output tile needs a 6x6 input tile, which has 36 points.
 _BLOCK = 32  # The most tiles that are transformed together.
-_AHEAD = 2048  # The prefetch distance in floats. The weights mostly come from main memory.
-_SKEW = 16  # Floats of padding, which keep consecutive slabs from using the same cache sets.
+_AHEAD = 2048  # Weights are rarely in cache, so they are prefetched this many floats ahead.
+_SKEW = 16  # This many floats of padding keep consecutive slabs out of the same cache sets.
 # A slab of scratch memory holds one point of every tile in a block, for 32 channels or filters.
 _SLAB = _BLOCK * LANES + _SKEW
 _ROWS = 8 if HAS_AVX512 else 2  # The number of tiles whose sums are held in registers together.

@@ -1,4 +1,4 @@
-"""XNOR convolution of packed bits, computed in tiles of a few pixels by a group of 32 filters.
+"""XNOR convolution of packed bits. Each tile of the output covers a few pixels and 32 filters.
 
 Each input word is broadcast to a vector and XORed with the matching word of 32 filters. A tile's
 mismatch counts stay in registers until the epilogue, and a pixel's 32 output bits form one word.
@@ -45,7 +45,7 @@ def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
     table_rows = pointer(job.table_rows, np.int32)
     ones, twos = alloca(TILE, zeros), alloca(TILE, zeros)
     counts, mismatches = alloca(TILE, zeros), alloca(TILE, zeros)
-    # Without a vector popcount instruction, counting bits is slow. A carry-save adder then combines
+    # Without a vector popcount instruction, counting bits is slow. So a carry-save adder combines
     # the taps in pairs, which halves the number of popcounts.
     pairs = 0 if HAS_POPCOUNT else job.taps // 2
 

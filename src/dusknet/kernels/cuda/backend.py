@@ -23,7 +23,7 @@ class CudaBackend(Backend):
     pool_bits = staticmethod(bits.pool_bits)
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
-        """Pad the channels to a multiple of 8. TMA and cuDNN need no halo (border of zeros)."""
+        """Pad the channels to a multiple of 8. Drop the zero border, as TMA and cuDNN need none."""
         return wanted._replace(halo=0, channel_multiple=VEC8)
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:

@@ -5,7 +5,7 @@ struct PackArgs {
   Buffer<const Float> input;
   Buffer<unsigned> out_bits;
   Pixels pixels;
-  Divisor bytes;  // The output bytes per pixel, including those that pad the last word.
+  Divisor bytes;  // The number of output bytes per pixel, rounded up to whole 32-bit words.
   unsigned channels;
 };
 

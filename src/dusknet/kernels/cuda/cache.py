@@ -19,7 +19,7 @@ _device_weights: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 
 def load_or_compute(key: object, suffix: str, compute: Callable[[], bytes]) -> bytes:
-    """Cache `compute()` on disk under `repr(key)`. A damaged or read-only cache only costs time."""
+    """Return `compute()`, cached on disk by `repr(key)`. An unusable cache is not an error."""
     path = _find_folder() / f"{sha256(repr(key).encode()).hexdigest()}{suffix}"
     with suppress(OSError):
         stored = path.read_bytes()

@@ -7,7 +7,7 @@
 // that each lane accumulates eight adjacent filters: one byte of packed bits, or 16 bytes of fp16.
 //
 // conv_direct.py defines macros for the fields of its Tile, for the epilogue's steps, and for:
-//   PRODUCT               AND or XOR with a popcount for packed bits, or FP16
+//   PRODUCT               how to multiply: AND or XOR (then a popcount) for packed bits, or FP16
 //   Float                 the type of the residual and of the float output
 //   SIZE, WORDS, FILTERS  the kernel size, the words per input pixel, and the number of filters
 #pragma once
@@ -36,8 +36,8 @@ struct ConvArgs {
   Buffer<Float> out;
   Buffer<unsigned> out_bits;
   const Words* weights;
-  const int* table_offsets;  // For each pixel of an output image, where its row of `table` starts.
-  // If INTEGER_THRESHOLD, `table` holds the most mismatched bits at which each filter outputs a 1.
+  const int* table_offsets;  // The offset of each output pixel's row in `table`.
+  // If INTEGER_THRESHOLD, `table` has the highest mismatch count at which each filter outputs 1.
   // Otherwise it holds each filter's dot product at zero mismatches. See xnor_tables.py.
   const int* table;
   const float *scale, *bias;
@@ -72,7 +72,7 @@ struct Fragment {
   }
 
   // To save a branch, tile rows past the end of the batch compute and store the last pixel again.
-  // With a residual they skip the store, or a residual that aliases `out` could be added twice.
+  // With a residual they skip the store: the residual may alias `out`, and would be added twice.
   __device__ unsigned index(int row) const { return first_pixel + 8 * row + lane / 4; }
   __device__ bool may_store(int row) const {
     return !ADDS_RESIDUAL || index(row) < args.pixels.count;
@@ -102,7 +102,7 @@ struct Fragment {
   }
 
   // Returns the dot product for FP16, and the negated mismatch count for packed bits. With AND the
-  // result is too large by the filter's popcount, which the host has subtracted from `table`.
+  // result is too large by the filter's popcount. The host has adjusted `table` to cancel that.
   __device__ Sum read_sum(int row, int group, int filter) const {
     Sum sum = sums[row / 2][4 * group + filter / 2][row % 2 * 2 + filter % 2];
     if constexpr (PRODUCT == AND) return 2 * sum - popcounts[row / 2][row % 2 * 2];

@@ -1,4 +1,4 @@
-"""Tile choice and launch for conv_direct.cuh, which runs binary convolutions and first layers."""
+"""The launcher of conv_direct.cuh, which runs binary convolutions and a network's first layer."""
 
 from ctypes import Structure, c_float, c_uint, c_void_p
 from typing import NamedTuple
@@ -17,9 +17,9 @@ from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
 IMAGE_CHANNELS = 4  # An input image's pixels are padded to four fp16 channels, one 8-byte load.
-# A layer's work is the number of output tiles, of 16 pixels by 32 filters, that each SM computes.
+# These thresholds measure a layer's size in output tiles (16 pixels x 32 filters) per SM.
 _MEDIUM_WORK, _LARGE_WORK = 8, 40
-_DEEP_WINDOW = 64  # With this many words per input window, the main loop outlasts the epilogue.
+_DEEP_WINDOW = 64  # From this many words per window, the main loop takes longer than the epilogue.
 # wgmma gains nothing on input windows of under 16 words, and spills registers on those of over 144.
 _WGMMA_WINDOWS = range(16, 145)
 # Turing's 1-bit mma has only XOR. From sm_80 on, use AND, because XOR may be emulated slowly.
@@ -46,7 +46,7 @@ class Tile(NamedTuple):
         return 32 * self.n_groups
 
     def count_blocks(self, pixels: int, filters: int, gpu: GpuInfo) -> int:
-        """Return the grid size. wgmma's blocks loop over tiles, so one wave of them is enough."""
+        """Return the grid size. wgmma's blocks loop over tiles, so they need only fill the GPU."""
         blocks_m, blocks_n = -(-pixels // self.pixels), -(-filters // self.filters)
         resident_m = max(gpu.multiprocessors * self.blocks_per_sm // blocks_n, 1)
         return blocks_n * (min(blocks_m, resident_m) if self.wgmma else blocks_m)

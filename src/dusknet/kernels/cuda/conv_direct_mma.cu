@@ -21,8 +21,8 @@ __device__ inline void accumulate(Fragment& fragment, const Operands& operands) 
   for (int word = 0; word < LOAD_WORDS; word += 2)
 #pragma unroll
     for (int m = 0; m < M_TILES; m++) {
-      // mma.sync needs the two rows' words interleaved in registers. XOR with a run-time zero
-      // copies them there once, whereas ptxas would repeat a plain copy before every mma.
+      // mma.sync needs the two rows' words interleaved in registers. ptxas would repeat a plain
+      // copy before every mma. It cannot tell that XOR with `zero` is a copy, so it does that once.
       const Words &even = operands.rows[2 * m], &odd = operands.rows[2 * m + 1];
       const unsigned upper[] = {even[word] ^ zero, even[word + 1] ^ zero};
       const unsigned lower[] = {odd[word] ^ zero, odd[word + 1] ^ zero};

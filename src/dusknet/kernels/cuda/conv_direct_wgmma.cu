@@ -1,6 +1,6 @@
 // The binary implicit GEMM of conv_direct.cuh on Hopper's wgmma. A persistent block keeps its
-// filters in shared memory. Each warpgroup loops over tiles of 64 pixels and holds their whole
-// windows in registers. One warpgroup's wgmma overlaps the loads and epilogues of the others.
+// filters in shared memory. Each warpgroup loops over tiles of 64 pixels, holding their input
+// windows in registers. While one warpgroup runs wgmma, the others load or run their epilogues.
 // The weight layout is wgmma's unswizzled one: [block][K step][8 filters][16 bytes][filter][word].
 #include "conv_direct.cuh"
 
@@ -30,8 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) convolve(co
       const Words upper = fragment.load(0, stage), lower = fragment.load(1, stage);
 #pragma unroll
       for (int word = 0; word < LOAD_WORDS; word++) {
-        // wgmma needs the two rows' words interleaved in registers. XOR with a run-time zero copies
-        // them there once, whereas ptxas would repeat a plain copy before every use.
+        // wgmma needs the two rows' words interleaved in registers. ptxas would repeat a plain copy
+        // before every use. It cannot tell that XOR with `zero` is a copy, so it does that once.
         unsigned* pair = &rows[stage * LOAD_WORDS / 2 + word / 2][word % 2 * 2];
         pair[0] = upper[word] ^ args.zero, pair[1] = lower[word] ^ args.zero;
       }

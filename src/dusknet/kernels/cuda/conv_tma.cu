@@ -7,7 +7,7 @@
 // others' epilogues. Programmatic dependent launch overlaps the prologue with the previous kernel.
 //
 // The weight layout is [tap][channel / TILE_K][filter tile], unswizzled, with N permuted so that
-// each lane accumulates eight adjacent filters. The class Tile in conv_tma.py defines the macros.
+// each lane accumulates eight adjacent filters. The macros come from Tile in conv_tma.py.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
@@ -121,8 +121,8 @@ __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsign
     Fragment fragment{args.epilogue, args.first_pixel(tile) + row,
                       args.first_filter(tile) + lane % 4 * 8};
     fragment.init();
-    // Consumers enter the main loop in order. A phase is only one bit, so a consumer that ran ahead
-    // could mistake a stage that was filled for an earlier tile for one of its own.
+    // Consumers must enter the main loop in order. An mbarrier's phase is only one bit, so a
+    // consumer that ran ahead could take an earlier tile's data to be its own.
     if (CONSUMERS > 1 && turn > 0) shared.turns[consumer].wait((turn - 1) / CONSUMERS % 2);
 
     PipelineState next = PipelineState::at(turn * steps);

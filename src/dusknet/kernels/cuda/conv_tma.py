@@ -17,13 +17,13 @@ from dusknet.kernels.cuda.structs import Divisor
 from dusknet.kernels.specs import ConvSpec
 
 _SM_SHARED_BYTES, _SM_REGISTERS = 228 << 10, 64 << 10
-# The shared memory per block that CUDA reserves, and the amount that the mbarriers take.
+# CUDA reserves some of each block's shared memory, and the mbarriers take some more.
 _RESERVED_BYTES, _BARRIER_BYTES = 1024, 512
 _MAX_STAGES = 24
 _PRODUCER_REGISTERS = 40
 _TMA_MAX_STRIDE, _TMA_MAX_OFFSET = 8, 128
-# The cost model's rates per cycle: an SM's multiply-adds, an SM's loaded values, and the outputs
-# that one warpgroup's epilogue finishes.
+# The cost model assumes that in one cycle an SM does _MMA_RATE multiply-adds and loads _LOAD_RATE
+# values, and that a warpgroup's epilogue finishes _EPILOGUE_RATE outputs.
 _MMA_RATE, _LOAD_RATE, _EPILOGUE_RATE = 2048, 32, 8
 _TILES_TO_TIME = 4
 _TensorMap = c_ubyte * driver.TENSOR_MAP_BYTES
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
     m_tiles: int  # A warpgroup computes 64 * m_tiles pixels.
     n_groups: int  # A warpgroup computes 32 * n_groups filters.
-    warpgroups: int  # This many warpgroups form a consumer, and divide one tile's pixels.
+    warpgroups: int  # This many warpgroups share the pixels of one tile. They form a consumer.
     consumers: int  # A block has this many consumers, each computing a tile of its own.
     blocks_per_sm: int = 1
     tile_k: int = 64  # A pipeline stage holds this many channels.
@@ -57,7 +57,7 @@ class Tile(NamedTuple):
 
     @property
     def definitions(self) -> dict[str, int | str]:
-        """The kernel's macros. REGISTERS is setmaxnreg's limit per consumer thread, or 0 if off."""
+        """The macros. REGISTERS is a consumer thread's register limit, or 0 without setmaxnreg."""
         pool = _SM_REGISTERS // self.threads // 8 * 8 * self.threads - 128 * _PRODUCER_REGISTERS
         registers = pool // (self.threads - 128) // 8 * 8 if self._uses_setmaxnreg else 0
         values = self._asdict() | {"stages": self._stages, "registers": registers}
@@ -80,7 +80,7 @@ class Tile(NamedTuple):
         return min(available // self._stage_bytes, _MAX_STAGES)
 
 
-# On YOLO's layers on an H100, these shapes come within 1 % of the best of the 24 that were timed.
+# Of 24 shapes timed on YOLO's layers on an H100, this subset comes within 1 % of the best speed.
 _TILES = [
     *(Tile(1, 1, 1, 1, blocks_per_sm=2), Tile(2, 1, 2, 2)),
     *(Tile(1, 2, 1, 2, blocks_per_sm=2), Tile(1, 2, 1, 1), Tile(2, 2, 1, 3), Tile(2, 2, 2, 2)),

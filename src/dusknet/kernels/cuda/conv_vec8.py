@@ -49,7 +49,7 @@ def convolve_cudnn(conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:
 def _bind(
     args: _ConvArgs, epilogue: Epilogue, size: int, device: torch.device
 ) -> Callable[[], None]:
-    # With packed bits as output, extra threads clear the unused bits of each pixel's last word.
+    # If the output is packed bits, add threads to clear the unused bits of each pixel's last word.
     filters = round_up(epilogue.args.filters, WORD if epilogue.definitions["WRITES_BITS"] else VEC8)
     args.vec8s = Divisor(filters // VEC8)
     grid = make_grid(epilogue.args.pixels.count * args.vec8s.value)

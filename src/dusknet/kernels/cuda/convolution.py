@@ -37,7 +37,7 @@ def convolve(
     candidates["cuDNN"] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
-        """Give the candidates a scratch output, or timing could overwrite a residual in `out`."""
+        """Return launches to time. They write to a spare tensor, as `out` may hold the residual."""
         variants = (conv_tma.define_macros(tile, epilogue) for tile in tiles)
         driver.preload("conv_tma.cu", variants, x.device)
         scratch = None if out is None else _allocate_like(out)
@@ -65,7 +65,7 @@ def choose_fastest(
 ) -> str:
     """Time the candidates and return the fastest one's name, which is cached by `repr(problem)`.
 
-    That string must therefore cover everything that affects speed.
+    `problem` must therefore include everything that affects speed.
     """
     if len(names) == 1:
         return names[0]

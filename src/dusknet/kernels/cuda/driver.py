@@ -40,7 +40,7 @@ def bind(
     """Return a function that launches `kernel`, which is named as "file.cu:function".
 
     Every launch reads `args` anew, so the caller may change its fields between launches.
-    `pdl` enables programmatic dependent launch: the kernel must call `wait_for_previous_kernels`.
+    With `pdl` (programmatic dependent launch), the kernel must call `wait_for_previous_kernels`.
     """
     source, name = kernel.split(":")
     context, module = _load(source, tuple(definitions.items()), device)
@@ -77,7 +77,7 @@ def preload(source: str, variants: Iterable[Definitions], device: torch.device) 
 def encode_im2col_tensor_map(
     x: Tensor, size: int, stride: tuple[int, int], padding: int, pixels: int, tile_k: int
 ) -> bytes:
-    """Return a TMA descriptor of `x`. An im2col load gets `tile_k` channels of `pixels` pixels."""
+    """Return a TMA descriptor for im2col loads from `x`, each `pixels` by `tile_k` channels."""
     images, channels, height, width = x.shape
     byte_strides = (x.stride(axis) * x.element_size() for axis in (3, 2, 0))
     result = driver.cuTensorMapEncodeIm2col(

@@ -21,8 +21,6 @@ class EpilogueArgs(Structure):
 
 
 class Epilogue:
-    """A float convolution's epilogue: its kernel arguments, its macros and its device constants."""
-
     def __init__(
         self,
         conv: ConvSpec,

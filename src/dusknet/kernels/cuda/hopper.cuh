@@ -38,7 +38,7 @@ struct alignas(64) TensorMap {
 
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // Loads tap (ky, kx) of consecutive windows. The first window's top left is at (row, column).
+  // Loads pixel (ky, kx) of each window in a run whose first window starts at (row, column).
   __device__ void load_im2col(void* to, Barrier& barrier, int image, int row, int column,
                               int channel, unsigned short ky, unsigned short kx) const {
     asm volatile(
@@ -68,7 +68,6 @@ template <int COUNT> __device__ inline void increase_registers() {
 // Returns the warp's index. The shuffle lets the compiler keep it in a uniform register.
 __device__ inline unsigned get_warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// Returns true in exactly one lane of the warp.
 __device__ inline bool elect_one() {
   unsigned elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -117,7 +116,7 @@ __device__ inline void wgmma_async(float (&sums)[COUNT], const T* rows, const T*
   }
 }
 
-// Emits empty asm statements that stop the compiler from moving uses of `sums` between wgmmas.
+// Emits empty asm statements so that the compiler cannot put a use of `sums` between two wgmmas.
 template <int TILES, int COUNT>
 __device__ inline void fence_registers(float (&sums)[TILES][COUNT]) {
 #pragma unroll

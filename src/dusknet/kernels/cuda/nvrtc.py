@@ -27,7 +27,7 @@ def compile_cubin(source: str, definitions: Definitions, capability: int) -> byt
 
 @cache
 def hash_sources() -> str:
-    """Return a cache key that changes with any CUDA source file and with NVRTC's version."""
+    """Return a hash of all the CUDA source files and NVRTC's version, for use in cache keys."""
     return sha256(repr((_read_sources(), nvrtc.nvrtcVersion())).encode()).hexdigest()
 
 

@@ -4,7 +4,7 @@
 struct DecodeArgs {
   Buffer<const float> head;
   const float* anchors;   // [anchor][width, height], as fractions of the image
-  float *boxes, *scores;  // All heads share these arrays. Both point at this head's first entry.
+  float *boxes, *scores;  // This head's first entries in two arrays that all heads share.
   Pixels cells;
   Divisor classes, per_cell;
   unsigned per_image;  // The number of boxes that all heads together predict for an image.
@@ -102,10 +102,10 @@ extern "C" __global__ void threshold(const NmsArgs args) {
                       box - image * args.per_image.value};
 }
 
-// Runs greedy NMS without sorting, with one block per image and one thread per candidate. A thread
-// looks for a higher-ranked candidate of the same class that overlaps its own. If that one is kept,
-// the thread drops its own. If that one is undecided, the thread waits a round. The best undecided
-// candidate never waits, so the loop ends. The kept candidates are then written back in rank order.
+// Runs greedy NMS without sorting, with one block per image and one thread per candidate box.
+// A box is dropped if a better box of its class overlaps it and is kept. While that better box is
+// undecided, the thread waits. The best undecided box never waits, so the loop always ends.
+// The kept boxes are then written back, best first.
 extern "C" __global__ void __launch_bounds__(CAPACITY) suppress(const NmsArgs args) {
   enum State : unsigned char { UNDECIDED, KEPT, DROPPED };
   __shared__ Candidate all[CAPACITY];

@@ -30,7 +30,7 @@ class _DecodeArgs(Structure):
 def decode_yolo(
     head: Tensor, anchors: Tensor, new_coords: bool, boxes: Tensor, scores: Tensor
 ) -> None:
-    """Decode a head's fp32 output into its slices of the contiguous fp32 `boxes` and `scores`."""
+    """Decode an fp32 `head` into `boxes` and `scores`, both slices of contiguous fp32 tensors."""
     classes = scores.shape[2]
     args = _DecodeArgs(
         *(Buffer.from_tensor(head), anchors.data_ptr(), boxes.data_ptr(), scores.data_ptr()),

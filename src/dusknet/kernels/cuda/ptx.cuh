@@ -1,9 +1,9 @@
 // The inline PTX that the kernels share. Tests swap in a CPU emulation of this file.
 #pragma once
 
-// Each mma_* function adds a 16 x 8 tile product, with a K of 32 bytes, to `sums`. Lane 4g + t
-// supplies two words each of row g (`upper`), row g + 8 (`lower`) and column g. The lane's `sums`
-// are columns 2t and 2t + 1 of those two rows.
+// Each mma_* function adds the product of A (16 x K) and B (K x 8) to `sums`. K spans 32 bytes.
+// Lane 4g + t supplies two words each of A's row g (`upper`), A's row g + 8 (`lower`) and B's
+// column g. The lane's `sums` are columns 2t and 2t + 1 of the result's rows g and g + 8.
 
 __device__ inline void mma_and_popc(int (&sums)[4], const unsigned* upper, const unsigned* lower,
                                     const unsigned* column) {
@@ -81,7 +81,7 @@ __device__ inline void sync_with_async_proxy() {
   __syncthreads();
 }
 
-// mma_and_popc for a whole warpgroup, over all K steps and all tiles of 8 columns (Hopper only).
+// Does mma_and_popc's work for a warpgroup, over all K steps and 8-column tiles (Hopper only).
 // Each step of `rows` interleaves the words of mma_and_popc's `upper` and `lower`. Each tile of
 // `columns` is two of wgmma's core matrices, which are 8 columns by 16 bytes.
 template <int TILES, int STEPS>
@@ -90,7 +90,7 @@ __device__ inline void wgmma_and_popc(int (&sums)[TILES][4], unsigned (&rows)[ST
   constexpr unsigned long long CORE = 8, TILE = 2 * CORE;  // Descriptor strides, in 16-byte units.
   const unsigned long long first = __cvta_generic_to_shared(columns) / 16 | CORE << 16 | TILE << 32;
 #define FOUR(tile) "+r"(s[tile][0]), "+r"(s[tile][1]), "+r"(s[tile][2]), "+r"(s[tile][3])
-  // The empty asm statements stop the compiler from moving register accesses between the wgmmas.
+  // The empty asm statements stop the compiler from putting a register access between two wgmmas.
   auto fence_registers = [](auto& s) {
 #pragma unroll
     for (int i = 0; i < sizeof s / sizeof s[0]; i++) asm volatile("" : FOUR(i));

@@ -1,4 +1,4 @@
-// Max pooling over SIZE x SIZE, then nearest upsampling. A thread takes eight channels of a pixel.
+// A SIZE x SIZE max pool, then nearest-neighbour upsampling. A thread does 8 channels of one pixel.
 #include "structs.cuh"
 
 struct ResampleArgs {

@@ -20,7 +20,7 @@ class _ResampleArgs(Structure):
 def resample(
     x: Tensor, out: Tensor, size: int, stride: tuple[int, int], padding: int, repeats: int
 ) -> Launch:
-    """Prepare a max pool, then upsampling by `repeats`. `padding` is the total of both sides."""
+    """Prepare a kernel that max-pools, then upsamples by `repeats`. `padding` counts both sides."""
     pixels, vec8s = Pixels(out), -(-x.shape[1] // VEC8)
     layout = *map(Buffer.from_tensor, (x, out)), pixels, Divisor(vec8s), Divisor(repeats)
     args = _ResampleArgs(*layout, *x.shape[2:], *stride, padding // 2)

@@ -1,4 +1,4 @@
-// Number types and tensor addressing for all kernels. structs.py has the ctypes mirrors.
+// Number types and tensor addressing for all kernels. structs.py repeats the structs in ctypes.
 #pragma once
 #include "ptx.cuh"
 

@@ -14,7 +14,7 @@ _BLOCK_THREADS = 256
 
 
 class Divisor(Structure):
-    """Division as a multiply and a shift, exact below 2**31 (Granlund and Montgomery, 1994)."""
+    """Divides numbers below 2**31 by a multiply and a shift (Granlund and Montgomery, 1994)."""
 
     _fields_ = (("value", c_uint), ("magic", c_uint), ("shift", c_uint))
 
@@ -48,5 +48,5 @@ def check_int32(count: int) -> int:
 
 
 def make_grid(threads: int) -> tuple[int, int]:
-    """Return the block count and the block size for this many independent threads."""
+    """Return (blocks, threads per block) for a launch of at least `threads` threads."""
     return -(-check_int32(threads) // _BLOCK_THREADS), _BLOCK_THREADS

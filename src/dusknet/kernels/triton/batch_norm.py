@@ -2,7 +2,7 @@
 
 Forward and backward each take three launches: partial sums over the pixels, the total of those
 sums, and an elementwise kernel. The totals are taken in a fixed order, so results repeat exactly.
-Backward recomputes the activation from the convolution's output, the only large tensor saved.
+Only one large tensor is saved: the convolution's output. Backward recomputes the rest from it.
 
 The summing kernels read the pixels last to first, because the end of their input was just written
 and is still in the L2 cache. That order also leaves the start in L2 for the elementwise kernel.
@@ -29,15 +29,15 @@ from dusknet.kernels.triton.rows import (
 _SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
 _APPLY_ELEMENTS, _APPLY_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
-# The shared memory that prefetched tiles may use. It fits the 99 KB that a block has on sm_86,
-# sm_89 and sm_120. Turing has less, but Triton does not prefetch there.
+# Prefetched tiles may use this much shared memory. A block has only 99 KB on sm_86, sm_89 and
+# sm_120. Turing has even less, but Triton does not prefetch there.
 _PREFETCH_BYTES = 96 << 10
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def _activate(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the activation's value and derivative at `z`. An unused result costs nothing."""
+    """Return the activation's value and derivative at `z`. The compiler drops an unused one."""
     if NAME == "leaky":
         slope = tl.where(z > 0, 1.0, 0.1)
         value = z * slope
@@ -160,7 +160,7 @@ def _finish_moments(
     unbiased = variance * rows / tl.maximum(rows - 1, 1)
     old_mean = tl.load(running_mean + column, inside)
     old_variance = tl.load(running_variance + column, inside)
-    # Skip a channel that overflowed, or its running mean and variance would never be finite again.
+    # Skip channels that overflowed. Their running mean and variance would stay non-finite for ever.
     keep = inside & (second < float("inf"))
     tl.store(running_mean + column, old_mean + momentum * (mean - old_mean), keep)
     tl.store(running_variance + column, old_variance + momentum * (unbiased - old_variance), keep)
@@ -265,8 +265,6 @@ def _input_gradient(
 
 
 class _Tiling:
-    """The grids and tile sizes of the three kernels: partial sums, totals and elementwise."""
-
     def __init__(self, x: Tensor, gradients: Sequence[Tensor] = ()) -> None:
         channels = x.shape[1]
         self.rows = rows = x.numel() // channels

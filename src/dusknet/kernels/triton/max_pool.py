@@ -97,7 +97,7 @@ def _unpool(
 
 
 def max_pool_forward(x: Tensor, size: int, stride: int, padding: int) -> tuple[Tensor, Tensor]:
-    """Return the output and each maximum's index in its window. `padding` is both sides' total."""
+    """Return the output and each maximum's index in its window. `padding` counts both sides."""
     x, pitch = to_matrix(x)
     out_size = [(side + padding - size) // stride + 1 for side in x.shape[2:]]
     y = empty_channels_last((*x.shape[:2], *out_size), x.dtype, x.device)

@@ -13,7 +13,7 @@ _PIXELS = 512
 
 @triton.jit
 def _find_taps(position: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return floor(position) and the weights of that pixel and the next (0 outside the image)."""
+    """Return i = floor(position), and the weights of pixels i and i + 1 (0 outside the image)."""
     floor = tl.floor(position)
     before, fraction = floor.to(tl.int32), position - floor
     near = tl.where((before >= 0) & (before < size), 1 - fraction, 0.0)
@@ -80,7 +80,7 @@ def _render(
 
     index, end = tl.load(first_patch + image), tl.load(first_patch + image + 1)
     while index < end:
-        # A patch says how to draw one source image. `ops.augment.PATCH` lists its fields in order.
+        # A patch is a record of how to draw one source image. `ops.augment.PATCH` has its fields.
         patch, source = patches + index * FIELDS, sources + index * 3
         rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
         shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))

@@ -18,7 +18,7 @@ def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype, device: torc
 
 
 def to_matrix(x: Tensor) -> tuple[Tensor, int]:
-    """Return `x` as channels-last, and its stride between pixels. A channel slice is not copied."""
+    """Return `x` in channels-last layout, copied only if needed, and its stride between pixels."""
     _, channels, height, width = x.shape
     pitch = x.stride(3)
     if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
@@ -27,12 +27,11 @@ def to_matrix(x: Tensor) -> tuple[Tensor, int]:
 
 
 def to_slices(parts: Sequence[tuple[int, Tensor]]) -> tuple[Slice, ...]:
-    """Convert (first channel, tensor) pairs to the `Slice` tuples that kernels take."""
     return tuple((*to_matrix(x), first, first + x.shape[1]) for first, x in parts)
 
 
 def choose_tile(channels: int, elements: int) -> tuple[int, int]:
-    """Return the rows and columns of a tile that has `elements` elements."""
+    """Return the height (pixels) and width (channels) of a tile that holds `elements` values."""
     columns = min(triton.next_power_of_2(channels), _WIDEST_TILE)
     return elements // columns, columns
 

@@ -22,7 +22,7 @@ Box: TypeAlias = tl.tuple  # The centre x, centre y, width and height.
 
 @triton.jit
 def _measure_spans(p: tl.tensor, size: tl.tensor, t: float, t_size: float) -> tuple[tl.tensor, ...]:
-    """On one axis, return the overlap, the hull, and how far each edge sticks out of the truth."""
+    """Return the 1-D overlap, the enclosing length, and how far `p` overhangs each end of `t`."""
     low, high, t_low, t_high = p - size / 2, p + size / 2, t - t_size / 2, t + t_size / 2
     overlap = tl.minimum(high, t_high) - tl.maximum(low, t_low)
     hull = tl.maximum(high, t_high) - tl.minimum(low, t_low)
@@ -43,10 +43,8 @@ def _iou(box: Box, truth: Box, GENERALIZED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _atan(ratio: tl.tensor) -> tl.tensor:
-    """Return atan within 1e-7 (Abramowitz and Stegun 4.4.49), for an argument of at least 0.
-
-    Triton's own atan does not run in its interpreter.
-    """
+    """Return atan(ratio) to within 1e-7, for ratio >= 0 (Abramowitz and Stegun 4.4.49)."""
+    # Triton's own atan does not run in its interpreter.
     small = tl.minimum(ratio, 1 / ratio)
     s = small * small
     high = 0.1065626393 + s * (
@@ -100,7 +98,7 @@ def _axis_delta(
 
 @triton.jit
 def _iou_delta(box: Box, truth: Box, KIND: tl.constexpr) -> Box:
-    """Return Darknet's IoU deltas of a box, which `dusknet.ops.losses.iou` explains."""
+    """Return Darknet's IoU loss deltas for (x, y, w, h). See `dusknet.ops.losses.iou`."""
     x, w = _axis_delta(box, truth, 0, KIND)
     y, h = _axis_delta(box, truth, 1, KIND)
     return x, y, w, h
