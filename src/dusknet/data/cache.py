@@ -18,7 +18,7 @@ from dusknet.formats.labels import Truth
 from dusknet.log import WarningCounter
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-_JOB_SIZE = 8  # A job decodes several images, because each job adds contention for the GIL.
+_JOB_SIZE = 8  # Images per decoding job. Fewer, larger jobs contend less for the GIL.
 _TIMEOUT_SECONDS = 120
 # Large images are shrunk to this multiple of the input size, leaving detail for crops that zoom in.
 OVERSAMPLING = 2
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     mean_colour: tuple[float, ...]
     truth: Truth
     is_blank: bool = False
-    """Whether the source is a placeholder for an unreadable image or another rank's image."""
+    """Whether this is a placeholder for an image that is unreadable or that another rank loads."""
 
 
 def choose_cache_bytes() -> int:
@@ -45,7 +45,7 @@ def choose_cache_bytes() -> int:
 
 
 class ImageCache:
-    """Caches images until it is full. It never evicts, which would not help random sampling."""
+    """Caches images until it is full. They are sampled at random, so eviction would not help."""
 
     def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
         """`shape` is the (channels, height, width) of the largest training input."""
@@ -143,6 +143,6 @@ class ImageCache:
 
 
 def _estimate_mean_colour(pixels: Pixels) -> tuple[float, ...]:
-    """Average only a small grid of pixels, because NumPy releases the GIL for larger arrays."""
+    """Return the mean of a sparse grid of pixels. A larger array would make NumPy drop the GIL."""
     sample = pixels[:: len(pixels) // 12 + 1, :: pixels.shape[1] // 12 + 1]
     return tuple(np.resize(sample.mean((0, 1)), 3))

@@ -70,7 +70,7 @@ def read_image_labels(image: Path, classes: int | None, warnings: WarningCounter
 
 
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
-    """Read an image list. Warn of and skip each image whose path does not name just one class."""
+    """Read an image list. Skip, with a warning, any path that names no class or several."""
     entries = read_image_entries(listing)
     matches = _find_classes([_parse_path(entry.written) for entry in entries], labels)
     images, classes, problems = [], [], []
@@ -94,9 +94,9 @@ def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages
 class ClassFinder:
     """Finds the class that an image's path names.
 
-    The innermost folder named after a class decides, ignoring the first `shared_folders` folders.
-    If there is none, labels are searched for inside the file and folder names. A whole word then
-    beats part of a word, and a name nearer the end of the path beats an earlier one.
+    Take the class from the innermost folder whose name is a label, not counting the first
+    `shared_folders` folders. Failing that, look for labels inside the file and folder names.
+    Whole words win over parts of words, and names nearer the end of the path win over earlier ones.
     """
 
     def __init__(self, labels: list[str], shared_folders: int = 0) -> None:
@@ -157,7 +157,7 @@ class ClassFinder:
         }
 
     def _keep_longest(self, class_ids: set[int], text: str) -> set[int]:
-        """Keep the classes whose label is in `text`, preferring `no_mask` to `mask` if both are."""
+        """Return the classes whose label is in `text`, dropping `mask` if `no_mask` matches too."""
         spelled = {each: _unify_separators(self._labels[each]) for each in class_ids}
         held = {n: label for n, label in spelled.items() if label in _unify_separators(text)}
         return {
@@ -180,7 +180,7 @@ def _find_classes(paths: list[PurePosixPath], labels: list[str]) -> list[Match]:
     named = [class_id for class_id, _ in matches if class_id is not None]
     if len(set(named)) > 1 and len(named) > len(paths) / 2:
         return matches
-    # The list may hold one class only, and then the images' own folder can name it.
+    # The images may all be of one class, so try again without ignoring the folder that holds them.
     outer = zip(*(folder.parts[:-1] for folder in folders), strict=False)
     find = ClassFinder(labels, len([*takewhile(lambda names: len(set(names)) == 1, outer)])).find
     return [find(str(path)) for path in paths]
@@ -194,7 +194,7 @@ def _remove_once(names: tuple[str, ...], unwanted: Counter[str]) -> list[str]:
 
 
 def _narrow(matches: set[int], evidence: Iterator[set[int]]) -> set[int]:
-    """Narrow `matches` with each `evidence` set in turn, stopping once one class is left."""
+    """Intersect `matches` with each `evidence` set that overlaps it, until one class is left."""
     while len(matches) != 1 and (more := next(evidence, None)) is not None:
         matches = matches & more or matches or more
     return matches

@@ -28,7 +28,8 @@ Batches = Generator[tuple[Tensor, Tensor], None, None]
 """Yields the inputs and the truth of each batch."""
 
 _BATCHES_AHEAD = 4
-_MIN_EPOCHS_TO_PRELOAD = 3  # Preload for runs this long, which read 95 % of the images anyway.
+# A run of at least this many epochs preloads all images, since it would read 95 % of them anyway.
+_MIN_EPOCHS_TO_PRELOAD = 3
 
 
 class LoaderConfig(NamedTuple):
@@ -38,7 +39,6 @@ class LoaderConfig(NamedTuple):
     seed: int
     cache_bytes: int | None = None
     shard: Shard = UNSHARDED
-    """The part of each batch that this process loads."""
     origin: int | None = None
     """The iteration at which the run first started, if that is not `iterations.start`."""
 
@@ -110,7 +110,7 @@ def _load_batches(
             blurs = params.blur_sizes, params.blur_spares_boxes
             return params, uploader.stage([params.truth, *blurs, *tables], pixels)
 
-    # Stop prefetching once the whole data set is on the device: it would only contend for the GIL.
+    # Once the whole data set is on the device, prefetch threads would only contend for the GIL.
     prepared = map_ahead_while(
         lambda: not renderer.try_make_resident(cache), prepare, config.iterations, _BATCHES_AHEAD
     )

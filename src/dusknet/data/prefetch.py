@@ -1,4 +1,4 @@
-"""Prefetching and background work on threads. Decoders and large copies release the GIL."""
+"""Prefetching and background work. Threads suffice, as decoding and copying release the GIL."""
 
 import os
 from collections import deque
@@ -28,7 +28,7 @@ def map_ahead(
     ahead: int,
     cost: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result, None, None]:
-    """Like `map`, but compute results early on threads, up to a total `cost` of `ahead`."""
+    """Like `map`, but work ahead on threads. `ahead` limits the summed `cost` of pending items."""
     pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
     pending: deque[tuple[Future[Result], int]] = deque()
     total = 0
@@ -48,7 +48,7 @@ def map_ahead(
 def map_ahead_while(
     condition: Callable[[], bool], work: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Generator[Result, None, None]:
-    """Use `map_ahead` while `condition()` holds, and then `map` on the caller's thread."""
+    """Like `map_ahead`, but once `condition()` is false, do the rest on the caller's thread."""
     rest = iter(items)
     early = (item for _, item in zip(iter(condition, False), rest, strict=False))
     yield from map_ahead(work, early, ahead)

@@ -17,7 +17,7 @@ LETTERBOX_GREY = 0.5
 
 @dataclass(frozen=True)
 class Resize:
-    """`outer` is the (width, height) of the network's input, and `inner` of the resized image."""
+    """`outer` is the network input's (width, height), and `inner` is the resized image's."""
 
     outer: tuple[int, int]
     inner: tuple[int, int]
@@ -58,7 +58,7 @@ def check_takes_images(net: Network) -> None:
 
 
 def as_tensor(x: Tensor | ArrayLike) -> Tensor:
-    """Like `torch.as_tensor`, but copy the flipped, read-only or byte-swapped arrays it rejects."""
+    """Like `torch.as_tensor`, but also accept flipped, read-only and byte-swapped NumPy arrays."""
     if isinstance(x, np.ndarray):
         has_valid_strides = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
         if not (has_valid_strides and x.flags.writeable and x.dtype.isnative):
@@ -68,7 +68,7 @@ def as_tensor(x: Tensor | ArrayLike) -> Tensor:
 
 def upload_image(image: Pixels, channels: int, device: torch.device) -> Tensor:
     """Copy an image to the device, as a contiguous (H, W, channels) tensor of bytes."""
-    # Do not pin the memory: for an image of a photo's size, the driver's own copy is quicker.
+    # Do not pin the memory. For one photo, the driver copies unpinned memory more quickly.
     pixels = np.ascontiguousarray(convert_channels(image, channels))
     return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
 

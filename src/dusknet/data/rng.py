@@ -1,6 +1,6 @@
 """Random numbers that depend only on the seed, their purpose and a key such as the iteration.
 
-A run thus has no generator state to save, and any process can draw any part of any iteration.
+There is thus no RNG state to save, and any rank can reproduce the numbers of any iteration.
 """
 
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ import torch
 
 
 class RngStream(IntEnum):
-    """What random numbers are drawn for. The values go into the seeds, so never change them."""
+    """The purpose of a random draw. These values are part of the seeds, so never change them."""
 
     BATCH = 0
     INPUT_SIZE = 1
@@ -27,7 +27,7 @@ def make_rng(seed: int, stream: RngStream, *key: int) -> np.random.Generator:
 
 
 def reseed(device: torch.device, seed: int, stream: RngStream, *key: int) -> None:
-    """Seed PyTorch's generator for `device`. A CUDA graph reads the seed at each replay."""
+    """Seed PyTorch's generator for `device`. This also affects CUDA graphs already captured."""
     number = int(np.random.SeedSequence([seed, stream, *key]).generate_state(1, np.uint64)[0])
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(number)

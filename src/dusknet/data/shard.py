@@ -9,7 +9,6 @@ class Shard(NamedTuple):
     world_size: int = 1
 
     def get_slice(self, count: int) -> slice:
-        """Return this rank's contiguous part of `count` items."""
         rank, world_size = self
         return slice(count * rank // world_size, count * (rank + 1) // world_size)
 

@@ -40,7 +40,7 @@ class Uploader:
         self._large_uploads: deque[torch.cuda.Event] = deque()
 
     def stage(self, arrays: Sequence[NDArray[Any]], pixels: Sequence[Tensor] = ()) -> StagedBatch:
-        """Pack `arrays` into pinned memory. Any thread may call this. `pixels` must be pinned."""
+        """Pack `arrays` into pinned memory, on any thread. `pixels` must already be pinned."""
         starts = [0, *accumulate(round_up(array.nbytes, _ALIGNMENT) for array in arrays)]
         packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._stream is not None)
         buffer, spans = packed.numpy().data, []

@@ -11,7 +11,7 @@ _MAX_SAMPLES = 50_000
 
 
 def fit_anchors(sizes: Sizes, count: int, rng: np.random.Generator) -> tuple[Sizes, float]:
-    """Return the anchors, smallest first, and the mean IoU of each box with its best anchor."""
+    """Return the anchors, smallest first, and the boxes' mean IoU with their best anchors."""
     sample = rng.permutation(sizes)[:_MAX_SAMPLES]
     tries = [_cluster(sample, _seed_centres(sample, count, rng)) for _ in range(_RESTARTS)]
     ious = [float(match_anchors(sizes, anchors)[0].mean()) for anchors in tries]

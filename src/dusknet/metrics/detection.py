@@ -21,7 +21,7 @@ class MapOptions:
     """The score threshold for the TP and FP counts and the mean IoU. It does not affect AP."""
     iou_thresh: float = 0.5
     points: int = 0
-    """How many recall levels AP samples the precision at. With 0, AP is the curve's exact area."""
+    """The number of recall levels that AP averages over. With 0, AP is the curve's exact area."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class MapAccumulator:
         )
 
     def _match(self, boxes: Boxes, truth: Truth) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-        """Return each box's best IoU with a same-class truth (0 if too low), and which truth."""
+        """Return each box's best same-class IoU (0 if not over `iou_thresh`) and truth index."""
         ious = _pairwise_iou(boxes, truth)
         ious *= (ious > self._options.iou_thresh) & (boxes.classes[:, None] == truth[:, 4])
         ious = np.pad(ious, ((0, 0), (0, 1)))  # `max` needs a column even if there is no truth.
@@ -158,6 +158,6 @@ def _sample_curve(hits: NDArray[np.bool_], truths: int, points: int) -> NDArray[
 
 
 def _envelope(hits: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Return the interpolated precision: at each detection, the highest from there onwards."""
+    """Return, for each detection, the highest precision reached at it or at any later one."""
     precision = hits.cumsum() / np.arange(1, len(hits) + 1)
     return np.maximum.accumulate(precision[::-1])[::-1]

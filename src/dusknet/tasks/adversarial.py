@@ -1,4 +1,4 @@
-"""Training a generator against a discriminator, and sampling its noise."""
+"""Training a GAN, and sampling the noise that its generator takes as input."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -48,7 +48,7 @@ def sample_noise(count: int, shape: Shape, device: torch.device) -> Tensor:
 
 
 def interpolate_noise(stops: Tensor, steps: int) -> Iterator[Tensor]:
-    """Yield `steps` points of spherical interpolation from each unit vector to the next."""
+    """Yield `steps` points along the arc from each unit vector in `stops` to the next."""
     t = torch.arange(1, steps + 1, device=stops.device).view(-1, 1, 1, 1) / steps
     for start, end in pairwise([*stops, stops[0]]):
         angle = math.acos(float((start * end).sum().clamp(-0.999999, 0.999999)))
@@ -145,8 +145,6 @@ def to_grey(images: Tensor) -> Tensor:
 
 
 class _Pair:
-    """A generator and its discriminator, with their training images."""
-
     def __init__(
         self,
         session: TrainSession,
@@ -209,7 +207,7 @@ class _Pair:
                 yield batch
 
     def _draw_samples(self) -> Image | None:
-        """Draw the run's first inputs, the images now generated from them, and real images."""
+        """Return a picture of the first batch's inputs, generated images and real images."""
         if self._first_batch is None:
             return None
         inputs, real = self._first_batch

@@ -39,7 +39,7 @@ class TrainOptions:
     clear: bool = False
     cache_mb: int | None = None
     iterations: int | None = None
-    """An override of the cfg's `max_batches`."""
+    """If set, this replaces the cfg's `max_batches`."""
     tensorboard: bool = False
     chart_folder: Path = Path()
     """The folder for chart.png. The default is the working directory, as in Darknet."""
@@ -56,7 +56,7 @@ class TrainSession:
         self._weights: list[Path | None] = []
 
     def load_network(self, cfg: StrPath, weights: StrPath | None) -> Network:
-        """Load a network to train. Only rank 0 reads the weights file, so only it needs a copy."""
+        """Load a network to train. Only rank 0 reads the weights, so only it needs the file."""
         own_weights = weights if self.process_group.is_rank_zero else None
         net = load_network(cfg, own_weights, self._options.dialect, partial=True)
         if self._options.iterations:
@@ -96,7 +96,7 @@ def open_session(options: TrainOptions) -> Iterator[TrainSession]:
         open_process_group(options.device, options.gpus) as (group, device),
         preserve_generators(device),
     ):
-        # Seed only the CPU, which draws the initial weights. Later draws reseed their own device.
+        # Seed only the CPU, for the initial weights. A device is reseeded before each later draw.
         torch.default_generator.manual_seed(seed)
         yield TrainSession(options, group, device, seed)
 

@@ -46,7 +46,7 @@ class ValidationSet:
     def compute_map(
         self, detector: Detector, options: MapOptions, *listeners: ImageListener
     ) -> MapReport:
-        """Compute the mAP, and call each listener with every image's detections and truth."""
+        """Return the mAP report. Each listener is called with each image's detections and truth."""
         return self.accumulate_map(detector, options, UNSHARDED, *listeners).report()
 
     def accumulate_map(
@@ -79,7 +79,7 @@ class ValidationSet:
         with WarningCounter() as warnings:
             for path in (paired[image] for image in self._data.images):
                 # If the path as written has no label file, take it as relative to the list's
-                # folder. Test the label file, because the image itself need not exist.
+                # folder. Look for the label file and not the image, which need not exist.
                 image = path if find_label_path(path).exists() else listing.parent / path
                 boxes.append(read_image_labels(image, len(self._names), warnings))
         return boxes

@@ -55,7 +55,7 @@ def amplify_features(net: Network, image: Tensor, options: NightmareOptions) -> 
 
 
 def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -> Iterator[Tensor]:
-    """Optimise a noise image to give the same layer output as `source`. Yield it every round."""
+    """Optimise noise until its layer output matches `source`'s. Yield the image each round."""
     size = net.settings.width, net.settings.height
     source = Resize.from_sizes(get_size(source), size, letter_box=True).apply(source)
     (target,) = net.run_layers(source, [options.layer])
@@ -65,7 +65,7 @@ def reconstruct_image(net: Network, source: Tensor, options: NightmareOptions) -
         for _ in range(options.iters):
             (output,) = net.run_layers(probe := image.detach().requires_grad_(), [options.layer])
             (grad,) = torch.autograd.grad(output, probe, target - output)
-            if options.norm:  # With this scale, a constant gradient moves the image at `rate`.
+            if options.norm:  # Scale so that the velocity of a constant gradient settles at 1.
                 grad = (1 - options.momentum) * _normalize(grad)
             blurred = F.avg_pool2d(image, side, 1, options.smooth, count_include_pad=False)
             smoothing = options.lambda_ * side**2 * (blurred - image)

@@ -30,7 +30,8 @@ from dusknet.training.job import TrainJob
 _WINDOW = 1000
 _NEGLIGIBLE = 1e-4
 _RESTART_PROBABILITY = 1 / 64
-# Resuming replays this many iterations. The odds that a stream never restarts in them are 2e-14.
+# To find where it was in the text, a resumed run replays this many iterations of `_load_batches`.
+# That fails only if a cursor never jumped in them, which has a probability of 2e-14.
 _REPLAYED_ITERATIONS = 2000
 _LOG_LINE = (
     "{iteration}: {loss:f}, {average_loss:f} avg, {rate:f} rate, {seconds:f} seconds, "
@@ -39,7 +40,7 @@ _LOG_LINE = (
 
 
 def count_symbols(net: Network) -> int:
-    """Return the vocabulary's size. Raise unless the network predicts a symbol from a symbol."""
+    """Return the vocabulary's size. Raise if the network's input and output do not suit text."""
     shape, outputs = net.shapes[INPUT], math.prod(net.shapes[len(net.layers) - 1])
     if shape != (outputs, 1, 1) or not any(isinstance(each, Softmax) for each in net.layers):
         cause = "a network for text needs inputs=N in [net], and a [softmax] over N outputs"
@@ -119,10 +120,7 @@ def train_on_text(
 
 
 def _load_batches(net: Network, text: Tensor, config: LoaderConfig) -> Batches:
-    """Yield batches from streams: parallel cursors in the text that sometimes jump at random.
-
-    A resumed run finds the streams' positions by replaying the latest jumps from the seed.
-    """
+    """Yield batches read by parallel cursors ("streams") that sometimes jump in the text."""
     s, count, uploader = net.settings, count_symbols(net), Uploader(config.device)
     steps = s.subdivisions * s.time_steps
     streams, offsets = s.batch // steps, torch.arange(steps + 1, device=text.device)[:, None]

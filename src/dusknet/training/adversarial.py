@@ -20,7 +20,7 @@ from dusknet.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class AdversarialLoss:
-    """The terms of the generator's loss. `real` and `fake` are the discriminator's labels."""
+    """A GAN's loss options. `real` and `fake` are the discriminator's target values."""
 
     real: float = 1.0
     fake: float = 0.0
@@ -43,7 +43,7 @@ def find_image_layer(generator: Network) -> int:
 
 
 class AdversarialTrainer(Trainer):
-    """Trains a GAN. In `step`, `images` are the generator's inputs and `truth` is real images."""
+    """Trains a GAN. `step` takes the generator's inputs as `images`, and real images as `truth`."""
 
     def __init__(
         self,
@@ -93,8 +93,8 @@ class AdversarialTrainer(Trainer):
         rule = self._rule
         own_truth = truth if rule.own_loss else None
         cost, image = self.net.compute_loss_and_output(images, own_truth, seen, self._image_layer)
-        # Collect the batch's generated images by shifting each micro-batch in at the end. Writing
-        # at a moving offset would need a different CUDA graph for each micro-batch.
+        # Append this micro-batch's images to `_generated` and drop the oldest ones. Writing at a
+        # moving offset instead would need a different CUDA graph for each micro-batch.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))
         if rule.features is not None:
             cost = _compute_feature_loss(rule.features, images, image, rule.feature_weight)
@@ -105,7 +105,7 @@ class AdversarialTrainer(Trainer):
 
 
 class _DiscriminatorTrainer(Trainer):
-    """A trainer whose rate schedule counts the generator's iterations, not its own steps."""
+    """A trainer whose learning rate depends on the generator's iteration, not on its own."""
 
     _network_index = 1
 
@@ -129,9 +129,9 @@ class _DiscriminatorTrainer(Trainer):
 def _compute_feature_loss(
     features: Network, original: Tensor, image: Tensor, weight: float
 ) -> Tensor:
-    """Return the features' squared error, with its gradient multiplied by `weight` / 2."""
-    # Scale the gradient by sqrt(weight) at each end of the network, to keep it in fp16's range.
-    # The halving matches the gradient of a [cost] layer.
+    """Return the squared error between the two images' features, for the perceptual loss."""
+    # Multiply the gradient by `weight` in two steps of sqrt(weight), one at each end of the
+    # network, to keep it in fp16's range. Also halve it, to match a [cost] layer's gradient.
     root = math.sqrt(weight)
     inputs = original, _scale_gradient(image, root)
     (wanted,), (got,) = (features.run_layers(x, [len(features.layers) - 2]) for x in inputs)

@@ -8,7 +8,7 @@ from dusknet.log import log
 from dusknet.model.network import Network
 from dusknet.training.history import IterationStats
 
-_MAX_BAD_IN_A_ROW = 30  # Finding a safe fp16 loss scale skips far fewer steps than this.
+_MAX_BAD_IN_A_ROW = 30  # Far more steps than fp16 skips while its loss scale settles.
 _EXPLOSION_FACTOR = 10
 # A loss under this limit never counts as exploded. A tiny loss can grow tenfold in a healthy run,
 # such as when SGDR restarts the learning rate.
@@ -26,7 +26,7 @@ class DivergenceMonitor:
         self._bad_in_a_row, self._has_begun = 0, False
 
     def check(self, stats: IterationStats, is_last: bool) -> bool:
-        """Return whether the iteration's loss is healthy. Raise `Diverged` to force a rollback."""
+        """Return whether the loss is finite and not too high. Raise `Diverged` to roll back."""
         lowest = self._state.lowest_loss
         limit = math.inf
         if self._loss_should_fall and lowest is not None:

@@ -13,6 +13,7 @@ class MovingAverage:
         self.tensors = [tensor.clone() for tensor in self._live]
 
     def update(self, count: int) -> None:
-        """Average in the current weights as sample `count`. If `count` <= 1, just copy them."""
-        # Begin with an arithmetic mean, or the first sample would outweigh the rest in a short run.
+        """Add the current weights to the average. `count` numbers the updates, starting at 1."""
+        # Early updates take a plain mean, or the first weights would dominate a short run. While
+        # `count` <= 1, the weights are just copied.
         torch._foreach_lerp_(self.tensors, self._live, max(1 - self._alpha, 1 / max(1, count)))

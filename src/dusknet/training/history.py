@@ -1,4 +1,4 @@
-"""Reads each iteration's loss from the device a few steps late, so that the GPU never idles."""
+"""Reading each iteration's loss from the device a few steps late, so that the GPU never idles."""
 
 import math
 from collections import deque
@@ -16,7 +16,7 @@ from dusknet.training.trainer import Trainer
 _LOSS_SMOOTHING = 0.1
 _TIMING_WINDOW = 100
 _CHART_POINTS = 1000
-# Queue about 60 ms of training on an H100. The amount is counted in forward-pass operations.
+# How much work to queue on the GPU, in forward-pass FLOPs. This is about 60 ms on an H100.
 _OPERATIONS_AHEAD = 4e12
 _MIN_AHEAD, _MAX_AHEAD = 2, 16
 
@@ -32,11 +32,11 @@ class IterationStats:
     recent_mean_seconds: float
     other_losses: dict[str, float]
     state: RunState
-    """The run's state, with its loss and score curves. It changes later, so copy it to keep it."""
+    """The run's state, with its loss and score curves. Later iterations modify it in place."""
 
 
 def count_iterations_ahead(trainer: Trainer) -> int:
-    """Count how many iterations to queue on the GPU to keep it busy while the host saves."""
+    """Return how many iterations to queue, so that the GPU stays busy during a checkpoint."""
     if trainer.device.type != "cuda":
         return 0
     operations = trainer.net.count_flops() * trainer.net.settings.batch / trainer.process_group.size
@@ -44,7 +44,7 @@ def count_iterations_ahead(trainer: Trainer) -> int:
 
 
 class History:
-    """Queues each iteration's results. They are averaged over the ranks, so all ranks agree."""
+    """A queue of each iteration's losses, averaged over the ranks so that all ranks agree."""
 
     def __init__(self, trainer: Trainer, state: RunState) -> None:
         self.has_begun = self.stop_requested = False
@@ -61,14 +61,14 @@ class History:
         self.has_begun = True
         if wants_to_stop:
             self._stop_flag.fill_(1)
-            # A lone process stops at once. Distributed ranks stop together when `read` sees this.
+            # A single process can stop at once. Several ranks wait until `read` sees the flag.
             self.stop_requested |= group.size == 1
         others = trainer.other_costs.values()
         results = torch.stack([cost, trainer.skipped_in_a_row, self._stop_flag, *others])
         self._unread.append((trainer.iteration, trainer.rate, HostCopy(group.mean(results))))
 
     def read(self, wait: bool) -> Iterator[IterationStats]:
-        """Yield the queued results. Without `wait`, leave the newest few for the GPU to finish."""
+        """Yield the queued results. Unless `wait` is set, the newest few stay in the queue."""
         while len(self._unread) > (0 if wait else self._ahead):
             iteration, rate, results = self._unread.popleft()
             loss, skipped, stop_flag, *others = results.wait().tolist()

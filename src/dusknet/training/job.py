@@ -23,7 +23,7 @@ class Validation:
     name: str
     """The score's name in the logs and the chart."""
     interval: int
-    """The number of iterations between validations. The loop treats anything under 100 as 100."""
+    """The number of iterations between validations. The loop uses at least 100."""
     measure: Callable[[Shard], Any]
     """Evaluates the current weights. The result is sent between ranks, so it must be picklable."""
     combine: Callable[[list[Any]], Score]
@@ -38,11 +38,11 @@ class TrainJob:
     epoch_size: int
     """The number of training examples."""
     load_batches: Callable[[LoaderConfig], Batches]
-    """Yields one batch for each iteration that the config names. A rollback calls it again."""
+    """Yields a batch for each of `LoaderConfig.iterations`. It is called again after a rollback."""
     checkpoints: CheckpointWriter
     validation: Validation | None = None
     """Without a validation, the run has no score and saves no best weights."""
     unit: str = "images"
-    """The word for training examples in the progress output."""
+    """What the progress output calls the training examples."""
     loss_should_fall: bool = True
     """Whether a steep rise in the loss counts as divergence. It is False for a GAN."""

@@ -52,7 +52,7 @@ def run_training(
     if signals.received or trainer.iteration < trainer.net.settings.max_batches:
         signals.exit(quietly=not group.is_rank_zero)
     final, given = job.checkpoints.files.get_path(FINAL), options.weights[0]
-    # If there was nothing left to train, the final weights on disk may be another run's.
+    # If no training was needed, return the given weights unless BASE_final is identical to them.
     return given if given and had_finished and digest_file(given) != digest_file(final) else final
 
 
@@ -140,16 +140,14 @@ class _Loop:
             member.seed, member.rate_factor = self._seed, get_rate_factor(state)
 
     def _warm_up(self) -> None:
-        """On resuming, repeat the run's first two steps, and then undo them.
-
-        Those steps have the largest input size, so later CUDA graphs can reuse their memory.
-        """
+        """On resuming, repeat the run's first two steps and then undo them."""
+        # Those steps have the largest input size, so later CUDA graphs can reuse their memory.
         for batch in self._load_batches(range(self.state.origin, self.state.origin + 2)):
             self._trainer.step(*batch)
         self._restore(self._older.snapshot)
 
     def _load_batches(self, iterations: range) -> Batches:
-        """Yield the batches. If loading runs out of memory, raise `subdivisions` and continue."""
+        """Yield the batches. If loading runs out of memory, increase `subdivisions` and retry."""
         trainer = self._trainer
         config = LoaderConfig(iterations, trainer.device, trainer.dtype, self._seed)
         config = config._replace(shard=self._group.shard, origin=self.state.origin)

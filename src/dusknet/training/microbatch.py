@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dusknet.log import log
 from dusknet.model.network import Network
 
-# These error messages come from PyTorch or CUDA, from cuBLAS, and from cuDNN, in that order.
+# The first message comes from PyTorch or CUDA, the second from cuBLAS, and the third from cuDNN.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|unable to find an engine")
 
 
 def count_micro_batches(net: Network, world_size: int) -> int:
-    """Count the micro-batches that each rank runs in an iteration."""
+    """Return how many micro-batches each rank runs in an iteration."""
     s = net.settings
     if reads_sequences(net):
         # A stream is one of the sequences that an RNN reads in parallel. Its hidden state carries
@@ -40,7 +40,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 
 def retry_on_out_of_memory(work: Callable[[], None], free_memory: Callable[[], None]) -> None:
-    """Call `work` until it has enough memory, or until `free_memory` raises."""
+    """Call `work`. Each time it runs out of memory, call `free_memory` and try again."""
     while True:
         try:
             return work()

@@ -16,7 +16,7 @@ _CLIP_RULES = ClipRules(spike=10, warm_up_steps=10, growth_interval=200, max_los
 class Optimizer:
     """Updates a network's parameters, which it turns into views of one flat buffer.
 
-    The buffer's rows are called blocks, and each parameter starts a new block.
+    The buffer is 2-D. Each of its rows is called a block, and each parameter starts a new block.
 
     Gradients are computed for `leaves`, which share the parameters' memory. Autograd ties a tensor
     to the CUDA stream it last ran on, so using the parameters themselves would break CUDA graph
@@ -48,7 +48,7 @@ class Optimizer:
         self.adopt_parameters()
 
     def find_first_blocks(self, net: Network) -> dict[Layer, int]:
-        """Return each layer's first block. A shared weight counts for the first layer to use it."""
+        """Map each layer to its first block's index. A shared weight belongs to its first layer."""
         starts, remaining = {}, dict(self._starts)
         for layer in net.layers[len(net.frozen) :]:
             if own := [remaining.pop(each) for each in layer.parameters() if each in remaining]:
@@ -68,10 +68,10 @@ class Optimizer:
             parameter.data = leaf.detach().copy_(parameter.detach())
 
     def step(self, gradient_scale: Tensor) -> None:
-        """Update the weights. `gradient_scale` turns the summed gradients into the batch's mean."""
+        """Update the weights. The summed gradients times `gradient_scale` give the batch's mean."""
         s = self._settings
         args = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
-        if s.adam:  # Darknet's `eps` is for the summed gradient, so divide it to suit the mean.
+        if s.adam:  # Darknet's `eps` assumes summed gradients. Ours are a mean, so scale it too.
             adam(args, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:
             sgd(args, self.moments[0], s.momentum)
@@ -80,8 +80,8 @@ class Optimizer:
 class GradScaler:
     """Skips steps with non-finite gradients, clips gradient spikes, and scales the loss for fp16.
 
-    The IoU losses multiply by exp(output), so one wild box can outweigh a whole batch and send a
-    run to NaN. So the gradient's norm is clipped at ten times its recent level.
+    The IoU losses' gradients grow with exp(output), so one wild box can outweigh a whole batch and
+    cause NaNs. To prevent that, the gradient's norm is clipped at ten times its recent level.
     """
 
     def __init__(self, device: torch.device, scales_loss: bool) -> None:

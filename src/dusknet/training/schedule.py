@@ -7,7 +7,7 @@ from dusknet.model.settings import Settings
 
 
 def compute_learning_rate(s: Settings, iteration: int) -> float:
-    """Return the rate that the cfg's `policy` gives an iteration. The first iteration is 1."""
+    """Return an iteration's learning rate under the cfg's `policy`. Iterations count from 1."""
     if iteration < s.burn_in:
         return s.learning_rate * (iteration / s.burn_in) ** s.power
     match s.policy:

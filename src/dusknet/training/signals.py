@@ -28,9 +28,9 @@ class DeferredSignals:
             signal.signal(number, handler)
 
     def exit(self, quietly: bool) -> NoReturn:
-        """Exit for the first signal received. Ctrl-C raises KeyboardInterrupt unless `quietly`.
+        """Exit with the code for the first signal received, or for SIGTERM if this rank got none.
 
-        If only another rank of the run has received a signal, exit as for SIGTERM.
+        For Ctrl-C, raise KeyboardInterrupt instead, unless `quietly` is set.
         """
         number = next(iter(self.received), signal.SIGTERM)
         if number == signal.SIGINT and not quietly:

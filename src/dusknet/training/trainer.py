@@ -74,7 +74,7 @@ class Trainer:
 
     @property
     def skipped_in_a_row(self) -> Tensor:
-        """How many steps in a row have just been skipped because of a non-finite gradient."""
+        """The number of consecutive steps, up to now, skipped because of a non-finite gradient."""
         return self._scaler.skipped_in_a_row
 
     @property
@@ -84,7 +84,7 @@ class Trainer:
 
     @cached_property
     def moving_average(self) -> MovingAverage | None:
-        """The weights' moving average. It is lazy, because `dusknet.Trainer` never needs it."""
+        """The weights' moving average. It is built on first use: `dusknet.Trainer` needs none."""
         return MovingAverage(self.net) if self.net.settings.ema_alpha else None
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
@@ -96,7 +96,7 @@ class Trainer:
         if not self._optimizer.holds_parameters():  # The caller has moved the network.
             net.to(self.device)
             self._optimizer.adopt_parameters()
-            self.clear_graphs()  # Graphs hold the old addresses of the batch-norm statistics.
+            self.clear_graphs()  # CUDA graphs still point at the old batch-norm buffers.
         if not net.training:
             net.train()
 
@@ -115,7 +115,7 @@ class Trainer:
                 member.moving_average.update(self.iteration - self.net.settings.max_batches // 2)
 
     def get_state(self) -> dict[str, list[Tensor]]:
-        """Return views of the tensors that training changes, by their names in the .state file."""
+        """Return views of the tensors that training changes, grouped as in the .state file."""
         state = {
             "weights": list_stored_tensors(self.net.layers, self.net.dialect),
             "moments": self._optimizer.split_moments(),
@@ -129,7 +129,7 @@ class Trainer:
         """Use smaller micro-batches from now on, because the GPU has run out of memory."""
         self.release_memory()
         section, group = self.net.net_section, self.process_group
-        if microbatch.reads_sequences(self.net):  # More subdivisions would change the batches.
+        if microbatch.reads_sequences(self.net):  # Subdividing would change an RNN's sequences.
             raise section.make_error("the GPU is out of memory: lower batch or time_steps", "batch")
         if self.micro_batch_size == 1:
             cause = "the GPU is out of memory even for one image at a time: lower width and height"
@@ -188,7 +188,7 @@ class Trainer:
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
         with self._all_reduce.track_backward():
             cost = self._loss(images, truth, self._seen)
-            if cost.requires_grad:  # With `stopbackward`, no layer may need a gradient at all.
+            if cost.requires_grad:  # `stopbackward` can leave no layer that needs a gradient.
                 cost.backward(self._scaler.loss_scale)
         self._cost += cost.detach()
 
@@ -201,7 +201,7 @@ class CudaGraphRunner:
     """Runs a function as a CUDA graph, capturing one graph for each set of input shapes.
 
     The first call runs eagerly, so that the libraries finish their one-time setup before a capture.
-    The function must return nothing. That lets the graphs, which run in turn, share a memory pool.
+    The function must return nothing, as graphs in a shared memory pool overwrite any results.
     """
 
     def __init__(self, function: Callable[..., None], device: torch.device) -> None:
@@ -210,7 +210,7 @@ class CudaGraphRunner:
         self.clear()
 
     def clear(self) -> None:
-        """Drop the graphs. Start a new memory pool, as the old one is freed with its last graph."""
+        """Drop the graphs. Their memory pool is freed with them, so create a new one."""
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
         self._warm = False
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
@@ -241,7 +241,7 @@ class _LossModule(nn.Module):
 
     def bind(self, leaves: dict[nn.Parameter, Tensor]) -> Callable[..., Tensor]:
         """Return a function that computes the loss with `leaves` instead of the parameters."""
-        # List a shared module only once, or `functional_call` would not restore its parameters.
+        # A shared module must appear only once, or `functional_call` would not restore it.
         by_name = {
             name: leaves[parameter]
             for prefix, module in self.named_modules()

@@ -62,7 +62,7 @@ class ClassificationAugmentation:
         return AugmentParams(size, sources, patches, first_patch, truth, blur_sizes, sharp, noise)
 
     def _sample_crops(self, rng: Generator, patches: Patches, source_sizes: Ints) -> None:
-        """Scale each source's short side into the crop range, and crop a rotated square from it."""
+        """Scale each source's short side to a size in `crop_range`, and crop a rotated square."""
         s, count, side = self._settings, len(patches), self._size.max()
         aspect = np.ones(count) if s.center else sample_scales(rng, s.aspect, count)
         stretch = np.stack([aspect, np.ones(count)], 1)
@@ -84,7 +84,7 @@ class ClassificationAugmentation:
         patches["origin"] = (source_sizes - 1) / 2 + cos * corner + sin * corner[:, ::-1]
 
     def _sample_windows(self, rng: Generator, mode: Ints, nth: Ints, owner: Ints) -> Floats:
-        """Return the top left and bottom right of each patch in output pixels: (patches, 2, 2)."""
+        """Return each patch's [[left, top], [right, bottom]] in output pixels."""
         windows = np.zeros((len(owner), 2, 2))
         windows[:, 1] = 1
         if (pasted := (mode == _CUTMIX) & (nth == 1)).any():

@@ -41,7 +41,7 @@ class _Views:
     extent: Floats
     shift: Floats
     flipped: NDArray[np.bool_]
-    """Whether the source is mirrored in (x, y) before cropping. It is never mirrored in y."""
+    """Whether to mirror the source along (x, y) before cropping. The y entry is always False."""
     window: Floats
     """The output rectangle that each patch fills, as [[left, top], [right, bottom]]."""
 
@@ -76,7 +76,7 @@ class DetectionAugmentation:
         return AugmentParams(size, sources, patches, first_patch, truth, *blur, noise)
 
     def _sample_insets(self, rng: Generator, relative_sizes: Floats) -> Floats:
-        """Sample how much to crop from the start and end of both axes. A negative inset pads."""
+        """Return the fraction to crop from each side of each source. A negative fraction pads."""
         count, jitter = len(relative_sizes), self._head.jitter
         zoom = max(self._head.resize, 1 / self._head.resize)
         # A `resize` below 1 only zooms out.
@@ -96,8 +96,8 @@ class DetectionAugmentation:
         # `second` marks the quadrants in the right half (x) and in the lower half (y).
         second = np.stack([quadrant % 2, quadrant // 2], 1) == 1
 
-        # Move half of a mosaic's crops to a corner of their source: top left for the top left
-        # quadrant, and so on.
+        # Move a mosaic's crop to a corner of its source half of the time. The top left quadrant
+        # uses the top left corner, and so on.
         cornered = tiled & (rng.random((count, 1)) < 0.5)
         before = np.where(cornered, np.where(second, 1 - extent, 0), before)
         after = 1 - extent - before
@@ -135,7 +135,7 @@ class DetectionAugmentation:
         low, high = (corners - views.shift[patch]).clip(*bounds)
         moved = np.column_stack([(low + high) / 2, high - low, boxes[:, 4]])
 
-        # Shuffle each image's boxes, because when two claim the same anchor their order decides.
+        # Shuffle each image's boxes, since their order decides which of two gets the same anchor.
         nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
         sort_keys = rng.random((len(sources), self._max_boxes))[patch, nth]
         kept = np.flatnonzero(((high - low) * size >= 1).all(1))

@@ -22,8 +22,8 @@ Ints = NDArray[np.int64]
 SampleSources = Callable[[Ints], Sequence[Source]]
 """Returns a random source image for each patch, given the index of each patch's output image.
 
-Patches that another rank renders get blank placeholders. To keep the ranks' generators in step,
-how many random numbers are drawn must therefore not depend on a source.
+Patches that another rank renders get blank placeholders. So the number of random draws must not
+depend on a source image's contents, or the ranks' generators would fall out of step.
 """
 MIN_QUADRANT = 0.2  # A mosaic's quadrant takes at least this fraction of each side.
 _ITERATIONS_PER_SIZE = 10
@@ -78,7 +78,7 @@ class InputSizes:
             self.largest = self._scale_size(max(self._range, 1 / self._range))
 
     def __call__(self, iteration: int) -> tuple[int, int]:
-        """Return (width, height). A run starts at the largest, so a lack of memory shows early."""
+        """Return (width, height). The largest size comes first, to expose any lack of memory."""
         period, into_period = divmod(iteration - self._first, _ITERATIONS_PER_SIZE)
         is_final = iteration - into_period > self._settings.max_batches - _FINAL_ITERATIONS
         if not self._range or period == 0 or is_final:

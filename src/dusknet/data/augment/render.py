@@ -64,7 +64,7 @@ class HostRenderer(Renderer):
 
 
 class DeviceRenderer(Renderer):
-    """Renders with one Triton kernel. Source images are uploaded per batch, or once if they fit."""
+    """Renders with a Triton kernel. A small data set is uploaded once, and any other per batch."""
 
     def __init__(self, device: torch.device, channels: int) -> None:
         super().__init__(device, channels)
@@ -109,7 +109,7 @@ def _lay_out(sources: Sequence[Source]) -> tuple[Ints, int]:
 
 
 def _gather(sources: Sequence[Source], buffer: Tensor, size: int) -> Tensor:
-    # np.concatenate releases the GIL for each source, which is slow for small images.
+    # Join small images as bytes, because np.concatenate would release the GIL for each one.
     if size < _SMALL_IMAGE_BYTES * len(sources):
         buffer.numpy().data[:size] = b"".join([source.pixels.tobytes() for source in sources])
     else:

@@ -50,7 +50,7 @@ class Chart(Callback):
         return plots.ChartData(self._title, *axes, state.losses, self._score_name, state.scores)
 
     def _draw_in_subprocess(self, data: plots.ChartData) -> None:
-        """Keep matplotlib out of this process, where it would hold the GIL for 100 iterations."""
+        """Draw in a subprocess, as matplotlib would hold the GIL for as long as 100 steps take."""
         command = sys.executable, "-P", "-m", plots.__name__
         drawn = subprocess.run(command, input=json.dumps(data).encode(), capture_output=True)
         if drawn.returncode == 0:

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_WRITES = 1
 
 
 class MetricsLogger(Callback):
-    """Writes BASE_metrics.jsonl on a background thread, because checkpoints may slow the disk."""
+    """Writes BASE_metrics.jsonl on a background thread, so that a busy disk delays no step."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []

@@ -94,7 +94,7 @@ class ProgressBar(_ProgressCallback):
 
 
 def _print(*lines: str) -> None:
-    """Print, but survive a broken pipe. Ctrl-C also kills `tee`, and the run must still save."""
+    """Print, but only warn of a broken pipe, so that the run still saves if Ctrl-C kills `tee`."""
     try:
         print(*lines, sep="\n", flush=True)
     except (OSError, ValueError) as error:  # Printing to a closed stdout raises ValueError.

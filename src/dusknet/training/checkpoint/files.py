@@ -14,7 +14,8 @@ from dusknet.formats.writing import keep_copy, report_write_errors, write_togeth
 from dusknet.log import log
 from dusknet.model.network import Network
 
-# A tag is the X in BASE_X.weights. An iteration's number is a tag too.
+# Checkpoints are named BASE_TAG.weights, where BASE is the cfg file's name. The tag is one of these
+# or an iteration number. The exception is BACKUP, whose file is BASE.backup.
 LAST, BEST, FINAL, AVERAGE, BACKUP = "last", "best", "final", "ema", "backup"
 
 FileParts = Sequence[bytes | memoryview]
@@ -34,7 +35,7 @@ class CheckpointFiles:
         return self.folder / (f"{base}.backup" if tag == BACKUP else f"{base}_{tag}.weights")
 
     def list_files(self, tags: list[str]) -> dict[Path, tuple[int, str]]:
-        """Map each weights file to write for `tags` to (network index, snapshot array name)."""
+        """Return the weights files for `tags`, as {path: (network index, snapshot array name)}."""
         files = {}
         for index, net in reversed([*enumerate(self.nets)]):
             if LAST in tags and net.settings.ema_alpha:
@@ -46,19 +47,19 @@ class CheckpointFiles:
         return files
 
     def adopt(self, tag: str) -> None:
-        """Treat a tag's files as this run's own, after resuming the run that wrote them."""
+        """Mark a tag's files as this run's own, so that they are overwritten without a backup."""
         self._own.update(self.list_files([tag]))
 
     def restore_best(self, resumed: Path) -> None:
-        """When BASE_stopped_N is resumed, make that run's best weights BASE_best again."""
+        """When resuming from BASE_stopped_N, copy BASE_stopped_N_best back to BASE_best."""
         if (kept := resumed.with_stem(f"{resumed.stem}_{BEST}")).is_file():
             best, contents = self.get_path(BEST), kept.read_bytes()
             self.keep_earlier_files({best: [contents]})
             write_together({best: lambda file: file.write(contents)})
 
     def keep_earlier_files(self, contents: dict[Path, FileParts]) -> None:
-        """Before `contents` overwrites an earlier run's files, copy them to BASE_stopped_N."""
-        # A user makes a checkpoint read-only in order to keep it, so that is copied too.
+        """Copy an earlier run's files to BASE_stopped_N if `contents` would overwrite them."""
+        # Copy read-only checkpoints too, even this run's own, since the user wants to keep them.
         self._own -= {path for path in contents if not os.access(path, os.W_OK)}
         foreign = [path for path in contents if path not in self._own and path.is_file()]
         to_copy = [path for path in foreign if digest_file(path) != digest_parts(contents[path])]
@@ -73,14 +74,14 @@ class CheckpointFiles:
         self._own.update(contents)
 
     def _name_copy(self, path: Path) -> Path:
-        """BASE_last.weights becomes BASE_stopped_N.weights, and BASE_X becomes BASE_stopped_N_X."""
+        """Return the copy's path: BASE_stopped_N for BASE_last, or BASE_stopped_N_X for BASE_X."""
         base = max((n.base_name for n in self.nets if path.name.startswith(n.base_name)), key=len)
         rest = path.name.removeprefix(base).removeprefix(f"_{LAST}")
         return path.with_name(f"{base}_{self._earlier_tag}{rest}")
 
     @cached_property
     def _earlier_tag(self) -> str:
-        """`stopped_N`, where N is the earlier run's last iteration. If taken, a suffix is added."""
+        """`stopped_N`, for a run that stopped at iteration N. A suffix makes the tag unique."""
         done = 0
         for tag in BEST, FINAL, LAST:
             with suppress(DusknetError):

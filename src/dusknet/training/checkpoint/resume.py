@@ -20,7 +20,7 @@ _AS_DARKNET = "so training goes on as in Darknet: without momentum or chart"
 @dataclass(frozen=True)
 class ResumeOptions:
     weights: Sequence[Path | None]
-    """Each network's weights file, or None if none is given or `-clear` restarts the count."""
+    """Each network's weights file. It is None if no file was given, or if `-clear` is set."""
     seed: int
     seed_is_given: bool
 
@@ -30,7 +30,7 @@ def resume(
 ) -> tuple[RunState, Arrays | None]:
     """Load the starting state on rank 0, restore it on every rank, and return it.
 
-    Also return the arrays of BASE_best.weights, if the resumed run may have saved that file.
+    Also return the arrays of BASE_best.weights, or None if the resumed run has no such file.
     """
     load = partial(_load_start, options, files, snapshots, group.identify_launchers())
     state, seen, arrays, best = group.broadcast(load)
@@ -73,7 +73,7 @@ def _load_start(
 
 
 def _load_best(files: CheckpointFiles, snapshots: Snapshots) -> Arrays | None:
-    """Load the best weights and return their arrays. The caller must restore the network."""
+    """Return the arrays of BASE_best, or None. This overwrites the network's weights."""
     try:
         files.nets[0].load_weights(files.get_path(BEST))
     except DusknetError:  # The file is missing, or belongs to another cfg.
@@ -82,7 +82,7 @@ def _load_best(files: CheckpointFiles, snapshots: Snapshots) -> Arrays | None:
 
 
 def _find_state_file(weights: Sequence[Path | None], files: CheckpointFiles) -> StateFile | None:
-    """Read the weights' .state file, or else BASE_last.state. Return it if the digests match."""
+    """Return the .state file that was saved with these weights, or None if there is none."""
     if weights[0] is None or not weights[0].is_file():
         return None
     own = weights[0].with_suffix(".state")
@@ -101,7 +101,7 @@ def _find_state_file(weights: Sequence[Path | None], files: CheckpointFiles) -> 
 
 
 def _finish_renames(last: list[Path], saved: StateFile) -> None:
-    """Rename any draft weights into place, if a run was killed after it renamed their .state."""
+    """Finish a save that was killed after renaming the .state file but before the weights."""
     for path, digest in zip(last, saved.digests, strict=False):
         if digest_file(draft := get_draft_path(path)) == digest:
             draft.replace(path.resolve())

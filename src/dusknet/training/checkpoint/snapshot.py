@@ -1,4 +1,4 @@
-"""Copies on the host of everything that training changes, taken without stalling the device."""
+"""Snapshots: host copies of every tensor that training changes, taken without a GPU stall."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,7 +24,7 @@ class Snapshot:
     _total: HostCopy
 
     def is_finite(self) -> bool:
-        """Return whether all values are finite, without waiting for steps after the snapshot."""
+        """Return whether all values are finite. This does not wait for later training steps."""
         return bool(self._total.wait().isfinite())
 
 
@@ -70,7 +70,7 @@ class Snapshots:
 
     def _to_arrays(self, copy: HostCopy) -> Arrays:
         values = copy.wait().numpy()
-        # Copy out of pinned memory so that it can be reused. Pinning more would stall the GPU.
+        # Copy the values so that the pinned memory can be reused. Allocating more stalls the GPU.
         values = values if self._stream is None else values.copy()
         parts = np.split(values, [*accumulate(self._sizes.values())])
         return dict(zip(self._sizes, parts, strict=False))

@@ -65,7 +65,7 @@ class CheckpointWriter:
 
     @contextmanager
     def open(self, needed_bytes: int) -> Iterator[None]:
-        """Check for free space, and hold a lock that stops other runs from using these names."""
+        """Check for free disk space, and lock the checkpoint names against other runs."""
         make_folder(self._folder)
         if (free := shutil.disk_usage(self._folder).free) < needed_bytes:
             cause = f"has {free:,} bytes free, and a checkpoint takes {needed_bytes:,}"
@@ -86,7 +86,7 @@ class CheckpointWriter:
         return [LAST, *tags] if tags or iteration % self._last_every == 0 else []
 
     def save(self, tags: list[str], snapshot: Snapshot, state: RunState, wait: bool) -> list[Path]:
-        """Start writing a checkpoint. Return its weights files, ending with the first network's.
+        """Start writing a checkpoint. Return its weights files, in reverse network order.
 
         With `wait`, block until it is written and raise any error. Otherwise, only warn of errors.
         """
@@ -113,7 +113,7 @@ class CheckpointWriter:
         if BEST in tags:
             self._best, self._best_is_saved = parts[best], False
         elif self._best and not (self._best_is_saved and best.exists()):
-            parts[best] = self._best  # An earlier write failed, or the folder has been removed.
+            parts[best] = self._best  # BASE_best failed to save or was deleted, so rewrite it.
 
         writers: dict[Path, Writer] = {p: methodcaller("writelines", parts[p]) for p in parts}
         last = [self.files.get_path(LAST, net) for net in self._nets if LAST in tags]
@@ -154,7 +154,6 @@ class CheckpointWriter:
         return serialize_weights(replace(self._headers[index], values=values, seen=seen))
 
     def _lock(self, base: str, locks: ExitStack) -> None:
-        """Take a file lock, which the operating system releases even if the process is killed."""
         try:
             locks.enter_context(FileLock(self._folder / f".{base}.lock", timeout=0))
         except Timeout:

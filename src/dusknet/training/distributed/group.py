@@ -46,7 +46,7 @@ class ProcessGroup:
         return self.shard.rank == 0
 
     def start_all_reduce(self, tensor: Tensor) -> Work | None:
-        """Start an in-place sum over the ranks. With NCCL, `wait` blocks only the CUDA stream."""
+        """Start an in-place sum over the ranks. With NCCL, waiting does not block the host."""
         return None
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def open_process_group(
 
 
 class _DistributedGroup(ProcessGroup):
-    """Sends GPU tensors by NCCL if it is available (not on Windows), and all else by gloo."""
+    """Sends GPU tensors by NCCL where it exists (not on Windows). Everything else goes by gloo."""
 
     is_connected = True
     # Number the runs, so that a program's second run is not mistaken for a torchrun restart.
@@ -148,7 +148,7 @@ def _choose_rank_device(wanted: DeviceLike, gpus: Sequence[int]) -> torch.device
 
 @contextmanager
 def _log_on_rank_zero() -> Iterator[None]:
-    """Show only rank 0's log records, and those of other ranks that are marked `all_ranks`."""
+    """Hide the log records of every rank but 0, except for records marked `all_ranks`."""
     rank = dist.get_rank()
 
     def is_shown(record: logging.LogRecord) -> bool:

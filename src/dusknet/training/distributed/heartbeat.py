@@ -52,7 +52,7 @@ class Heartbeat:
             os._exit(1)
 
     def _beat(self) -> str | None:
-        """Share statuses until all ranks end or one fails. Return a peer's failure, if any."""
+        """Exchange statuses until the run ends. Return an error message if another rank failed."""
         beats_left = _BEATS_AFTER_A_FAILURE
         while beats_left and None in self._statuses:
             due = monotonic() + _SECONDS_BETWEEN_BEATS

@@ -16,7 +16,6 @@ _POLL_SECONDS = 0.02
 
 
 def connect() -> None:
-    """Initialise `torch.distributed`, unless an earlier run or the calling program has done so."""
     if dist.is_initialized():
         return
     try:

@@ -50,7 +50,7 @@ class GradientAllReduce:
 
     @contextmanager
     def track_backward(self) -> Iterator[None]:
-        """Wrap a forward and backward pass. Mark each bucket ready once it has its gradients."""
+        """During the enclosed forward and backward pass, mark each completed bucket as ready."""
         self._ready_count = 0
         with ExitStack() as hooks:
             for count, bucket in enumerate(self._buckets, 1):
@@ -122,7 +122,7 @@ class BufferSync:
 
 
 def _shard_hidden_states(trainer: "Trainer") -> list[Tensor]:
-    """Return the whole batch's RNN hidden states. Give the layers views of this rank's rows."""
+    """Return the RNN hidden states of all ranks. Each layer keeps a view of this rank's rows."""
     net, s, shard = trainer.net, trainer.net.settings, trainer.process_group.shard
     stateful = [layer for layer in net.recurrent if layer.stateful]
     if not stateful:
