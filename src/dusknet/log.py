@@ -33,7 +33,6 @@ def warn_once(message: str) -> None:
 
 @cache
 def info_once(message: str) -> None:
-    """Log an informational message the first time that it occurs, and never again."""
     log.info(message)
 
 

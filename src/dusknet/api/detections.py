@@ -27,7 +27,7 @@ class Detection:
 
 @dataclass(frozen=True)
 class ImageFile:
-    """A file to read again for plotting, so that a result need not keep the pixels."""
+    """An image file that `plot` reads again, so that a result need not keep the pixels."""
 
     path: Path
     size: int
@@ -35,7 +35,7 @@ class ImageFile:
 
     @classmethod
     def find(cls, path: StrPath) -> Self | None:
-        """Record the file's size and mtime. Return None if it is missing or not a regular file."""
+        """Return an `ImageFile` for `path`, or None if it is missing or not a regular file."""
         try:
             status = (real_path := Path(path).resolve()).stat()
         except (OSError, ValueError, RuntimeError):  # A loop of links raises RuntimeError.
@@ -76,12 +76,11 @@ class Detections(Sequence[Detection]):
         return f"Detections({self._items})"
 
     def plot(self) -> Image.Image:
-        """Return a copy of the image with the boxes drawn on it. An image file is read again."""
+        """Return a copy of the image with its boxes drawn. If it came from a file, reread it."""
         pixels = self._image.read() if isinstance(self._image, ImageFile) else self._image
         return draw_detections(pixels, self._boxes.drop_hidden(self._names), self._names)
 
     def save(self, path: StrPath) -> None:
-        """Write `plot()` to an image file."""
         write_image(path, self.plot())
 
     def to_json(self) -> str:

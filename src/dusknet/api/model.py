@@ -82,7 +82,7 @@ class Model:
 
     @cached_property
     def names(self) -> list[str]:
-        """The class names. Until they are set, the classes are numbered."""
+        """The class names. The default is "0", "1" and so on."""
         net = self.engine.net
         outputs = math.prod(net.shapes[len(net.layers) - 1])
         classes = list(net.heads.values())[-1].options.classes if net.heads else outputs
@@ -101,7 +101,7 @@ class Model:
         return Classifier(self.engine)
 
     def __call__(self, x: Tensor | ArrayLike) -> list[Tensor]:
-        """Run a (N, C, H, W) batch in [0, 1]. Return each head's output, or the last layer's."""
+        """Return each head's output, or else the last layer's. `x` is (N, C, H, W), in [0, 1]."""
         return self.engine(as_tensor(x))
 
     @overload
@@ -135,7 +135,7 @@ class Model:
         results: list[Detections] = []
         for batch in batch_images(map(_open_image, image), self.detector.batch_size):
             with self.detector.submit([pixels for _, pixels in batch], options) as wait_for_boxes:
-                # An array is copied, so that it can be plotted after the caller has reused it.
+                # Copy arrays, because the caller may overwrite them before plotting the result.
                 sources = [file or pixels.copy() for file, pixels in batch]
                 results += map(Detections, sources, wait_for_boxes(), repeat(self.names))
         return results
@@ -149,7 +149,7 @@ class Model:
     def classify(
         self, image: ImageLike | list[ImageLike] | tuple[ImageLike, ...], top: int = 5
     ) -> list[Classification] | list[list[Classification]]:
-        """Return the `top` likeliest classes, best first, for an image or each in a list."""
+        """Return the `top` likeliest classes, best first. Given a list, do so for each image."""
         if not isinstance(image, list | tuple):
             return self.classify([image], top)[0]
         if top < 1:
@@ -169,7 +169,7 @@ class Model:
         export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
 
     def explain(self) -> str:
-        """Return a table of the inference steps, with each one's kernel and fallback reason."""
+        """Return a table of each inference step's kernel, and why any step uses a slower one."""
         return explain(self.engine, batch=1)
 
 
@@ -190,7 +190,7 @@ def _resolve_names(names: StrPath | Sequence[str], classes: int) -> list[str]:
 
 
 def _open_image(image: ImageLike) -> tuple[ImageFile | None, Pixels]:
-    """Return the file that the image can be read from again, if there is one, and its pixels."""
+    """Return the image's file (None if it cannot be read again) and the image's pixels."""
     if isinstance(image, str | PathLike):
         return ImageFile.find(image), read_image(image)
     return None, _convert_to_rgb(image)

@@ -40,7 +40,7 @@ def train(
         weights: The weights to start from, which may cover only the first layers. If their .state
             file lies beside them, the run is resumed exactly.
         map: Validate on the `valid` images during training, and keep the best weights.
-        clear: Count iterations from 0, whatever the weights have seen.
+        clear: Count iterations from 0, ignoring the training progress stored in the weights.
         seed: Fixes the initial weights and every batch.
         cache_mb: Memory for decoded images; half of what is free by default.
         tensorboard: Log for TensorBoard too, in the backup folder.
@@ -104,7 +104,7 @@ class Trainer:
         return self._trainer.rate
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
-        """Train on the cfg's `batch` of images, subdivision by subdivision, and update once.
+        """Train on one batch, split into the cfg's `subdivisions`, and update the weights once.
 
         `images` is (N, C, H, W) from 0 to 1. A detector's `truth` is (N, boxes, 5): centre x,
         centre y, width and height as fractions of the image, and class. A row whose x is 0 ends

@@ -15,7 +15,7 @@ from dusknet.log import replace_controls
 from dusknet.metrics.anchors import fit_anchors
 from dusknet.project.check.project import BoxSizes, ProjectCheck
 
-# A -width up to this is taken as a [region] layer's grid size, so anchors keep their decimals.
+# A -width this small means a [region] layer's grid cells, not pixels, so anchors get decimals.
 _WIDEST_GRID = 32
 
 

@@ -31,7 +31,7 @@ class Command:
     arguments: str
     summary: str
     function: str
-    """The function to run, as `module.function` in this package. Flags become its keywords."""
+    """The `module.function` in this package to call, with the flags as keyword arguments."""
     flags: tuple[str, ...] = ()
     overrides: Mapping[str, Flag] = field(default_factory=dict)
     """The flags that mean something else for this command than they do in `FLAGS`."""

@@ -53,7 +53,7 @@ def _quote_for_shell(path: str) -> str:
 
 
 def quickstart(folder: str | None = None, *, seed: int = 0, **flags: Unpack[ModelFlags]) -> None:
-    choose_device(flags.get("device"))  # A wrong device must fail before any file is written.
+    choose_device(flags.get("device"))  # Reject a bad -device before any file is written.
     project = Path(folder) if folder else find_unused_folder()
     print(f"Drawing a data set in {project}", flush=True)
     write_project(project, seed)

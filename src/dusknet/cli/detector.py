@@ -178,7 +178,7 @@ def _detect_in_images(
 
 
 def _save_labels(image: Path, boxes: Boxes, labelled: dict[Path, Path]) -> None:
-    """Write an image's label file. `labelled` maps the files written so far to their images."""
+    """Write an image's label file. `labelled` maps each label file written to its image."""
     path = find_label_path(image)
     if not (other := labelled.setdefault(path.resolve(), image)).samefile(image):
         raise DusknetError(f"would hold the labels of both {other} and {image}; rename one", path)

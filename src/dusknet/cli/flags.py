@@ -20,7 +20,7 @@ class Flag:
     """The type that `parse_option` parses the value as, or None if the flag takes no value."""
     value_name: str = ""
     keyword: str = ""
-    """The keyword argument that receives the value, if it differs from the flag's name."""
+    """The name of the command function's parameter, if it differs from the flag's name."""
 
 
 FLAGS = {

@@ -116,7 +116,7 @@ def _transform(
             picture = to_picture(engine(x)[0][0])
         pictures.save(picture, path)
         if source is None:
-            # Images from standard input all overwrite one file, so also keep a copy of each.
+            # With paths on standard input, each result overwrites the last, so save a copy too.
             pictures.save_in_folder(picture, Path(path.name))
 
 

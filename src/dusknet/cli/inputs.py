@@ -1,4 +1,4 @@
-"""The models and images that a command's arguments name, and the pictures made from them."""
+"""Loading the models and images named on the command line, and saving the output pictures."""
 
 import json
 import os
@@ -24,12 +24,10 @@ from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
 _PROMPT = "Enter Image Path: "
-_SIGNATURE = b"dusknet"  # This JPEG comment tells dusknet's own output from a user's photo.
+_SIGNATURE = b"dusknet"  # A JPEG comment that marks a file as dusknet's own output.
 
 
 class ModelFlags(TypedDict, total=False):
-    """The flags that are passed on to `dusknet.load`."""
-
     device: str
     precision: str
     dialect: str
@@ -107,8 +105,8 @@ def read_given_images(
 ) -> Iterator[tuple[str, Path, Pixels]]:
     """Read an image, a folder of images, or else the paths on standard input.
 
-    Yields each image's path as written, its resolved path, and its pixels. Unreadable images raise
-    an error only after the rest are done. The command's own output `pictures` are skipped.
+    Yields each image's path as written, its resolved path, and its pixels. An unreadable image
+    raises an error only after all the others are yielded. Files that `pictures` wrote are skipped.
     """
     unreadable = 0
     in_folder = _list_folder(Path(image), pictures) if image and _is_folder(image) else []

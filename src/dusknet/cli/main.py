@@ -29,14 +29,14 @@ _OUT_OF_MEMORY = "out of memory|can't allocate memory|not enough memory|size cal
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, because a progress bar swaps it.
+        # sys.stderr is looked up each time, because a progress bar replaces it while it is shown.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # A warning that cannot be printed must not end a run.
             print(f"dusknet: {prefix}{replace_controls(record.getMessage())}", file=sys.stderr)
 
 
 def program() -> int:
-    """Run `main` as the `dusknet` program, with little garbage collection.
+    """Run `main` as the `dusknet` program, making garbage collection rare.
 
     PyTorch and Numba create many objects. Scanning them during import and again at exit would
     take a quarter of a short command's time.
@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     log.addHandler(printer)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Windows encodes redirected output in a code page that lacks most alphabets, so use UTF-8.
-        # Everywhere, replace the characters that cannot be encoded instead of raising an error.
+        # On every platform, a character that cannot be encoded prints as "?" and does not raise.
         encoding = "utf-8" if sys.platform == "win32" else None
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     try:
@@ -110,7 +110,7 @@ def _run(argv: list[str]) -> None:
     else:
         call = parse(argv)
         module, function = call.command.function.split(".")
-        # Training handles signals itself, once it has something to save.
+        # Training installs its own signal handlers, so that it can save before it exits.
         signals = nullcontext() if call.command.trains else ExitOnSignal()
         with (
             spawn_other_ranks(len(call.flags.get("gpus", ())), argv),

@@ -1,4 +1,4 @@
-"""Parsing Darknet's command line, whose flags have one dash and may stand anywhere.
+"""Parsing Darknet's command line, whose flags have one dash and may appear in any position.
 
 argparse cannot do this job, because it would read a typing mistake such as `-clera` as `-c lera`.
 """

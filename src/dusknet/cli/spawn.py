@@ -1,4 +1,4 @@
-"""Training with `-gpus`: this process is rank 0, and starts a process for each other GPU."""
+"""Training with `-gpus`: this process is rank 0, and starts one process per additional GPU."""
 
 import os
 import socket

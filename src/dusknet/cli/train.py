@@ -1,4 +1,4 @@
-"""The commands that train."""
+"""The training commands of `detector`, `classifier`, `rnn` and `lsd`."""
 
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def run_style(*words: str | None, **flags: Any) -> None:
 
 
 def _pair_with_weights(words: tuple[str | None, ...], count: int) -> list[NetworkFiles]:
-    """Pair each cfg with the weights after it. A word that ends in .cfg is never weights."""
+    """Pair each cfg argument with the next one, its weights, unless that ends in .cfg too."""
     networks, rest = [], list(words)
     while rest and (cfg := rest.pop(0)):
         has_weights = rest and not (rest[0] or "").lower().endswith(".cfg")
@@ -61,7 +61,7 @@ def _pair_with_weights(words: tuple[str | None, ...], count: int) -> list[Networ
 
 
 def _ignore_clear_value(weights: str | None) -> str | None:
-    """Drop the 1 of `-clear 1`. The flag takes no value, so the 1 is parsed as the weights."""
+    """Return `weights`, or None if it is really the 1 of `-clear 1`. -clear takes no value."""
     if weights in ("0", "1") and not Path(weights).exists():
         log.warning(f"spare words are ignored: {weights}")
         return None

@@ -1,4 +1,4 @@
-"""The detections of darknet.py, and its functions that filter, print and draw them."""
+"""darknet.py's detection types, and its functions that filter, print and draw detections."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ Colour = tuple[int, int, int]
 
 
 class BOX(NamedTuple):
-    """A box, given by its centre and its size."""
+    """A box, given by its centre (x, y) and its size."""
 
     x: float
     y: float
@@ -32,7 +32,7 @@ class Record:
     bbox: BOX
     objectness: float
     prob: NDArray[np.float32]
-    """Each class's score, or 0 where that is below the threshold or suppressed."""
+    """Each class's score. A score below the threshold or suppressed by NMS is 0."""
 
     @property
     def best_class_idx(self) -> int:

@@ -1,4 +1,4 @@
-"""The images of darknet.py, which are planar RGB floats from 0 to 1."""
+"""darknet.py's image type and functions. An image holds planar RGB floats from 0 to 1."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _Floats = ctypes.POINTER(ctypes.c_float)
 
 
 class IMAGE(ctypes.Structure):
-    """Darknet's image. It stays a C struct, since scripts build one from a NumPy pointer."""
+    """Darknet's image. It is a C struct because users' scripts build it from a NumPy pointer."""
 
     _fields_ = (*((side, ctypes.c_int) for side in "whc"), ("data", _Floats))
 

@@ -63,7 +63,7 @@ class Net:
     def decode(
         self, size: tuple[int, int], thresh: float, relative: bool, letter_box: bool
     ) -> list[list[Record]]:
-        """Decode this thread's latest outputs. If it has run nothing, use the latest of any."""
+        """Return each image's boxes from the last `run` on this thread, or else on any thread."""
         get_head_options(self.engine.net)  # This raises if the network is not a detector.
         outputs = getattr(self._this_thread, "outputs", self._latest_outputs)
         if not outputs:
@@ -182,7 +182,7 @@ def detect_image(
     hier_thresh: float = 0.5,
     nms: float = 0.45,
 ) -> list[tuple[str, str, Box]]:
-    """Detect like AlexeyAB's darknet.py, which sorts by the confidence string, lowest first."""
+    """Detect like AlexeyAB's darknet.py, which sorts the confidences as strings, ascending."""
     network.engine.net.check_tree_options(hier_thresh)
     predict_image(network, image)
     (records,) = network.decode((image.w, image.h), thresh, relative=False, letter_box=False)

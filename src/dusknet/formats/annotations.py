@@ -1,6 +1,6 @@
 """Readers for other tools' label formats: COCO's JSON and Pascal VOC's XML.
 
-To add a label format, write a reader here that returns an `Annotation` for each image, and call it
+To add a label format, write a parser here that returns an `Annotation` for each image, and call it
 from `_read_annotations` in project/import_labels.py. Darknet's own format is in labels.py.
 """
 
@@ -27,7 +27,7 @@ class NamedBox(NamedTuple):
     right: float
     bottom: float
     difficult: bool = False
-    """Whether VOC marks the object as difficult, so that mAP ignores it."""
+    """Whether VOC marks the object as difficult. mAP ignores such objects."""
 
 
 @dataclass
@@ -112,7 +112,7 @@ def _parse_coco(
     for unlisted in boxes:
         cause = f"image_id {unlisted} is not among the images; its boxes are skipped"
         warnings.warn("images that are not listed", add_location(cause, path))
-    # Some tools also list the supercategory as a class. Drop it unless some box uses it.
+    # Some tools list a supercategory among the classes. Drop it unless a box has that class.
     parents = {c.get("supercategory") for c in categories if c.get("supercategory") != c["name"]}
     unused_parents = parents - {box.name for image in images for box in image.boxes}
     return images, [name for _, name in sorted(names.items()) if name not in unused_parents]

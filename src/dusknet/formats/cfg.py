@@ -66,7 +66,7 @@ class Section:
         return schema(**parsed)
 
     def refuse(self, key: str, when: Refused) -> None:
-        """Reject an unsupported option now, or record it for `check_trainable` to reject later."""
+        """Raise for an unsupported option. If it affects only training, just record it."""
         if when is Refused.ON_LOADING:
             cause = "is not supported, and the network would give other results without it"
             raise self.make_error(f"{key}={self.values[key].text} {cause}", key)

@@ -27,7 +27,7 @@ class DataOptions:
     test: str | None = None
     names: str | None = None
     labels: str | None = None
-    """A classifier's label file. An image's class is the label that appears in its path."""
+    """A classifier's file of class names. An image's class is the name found in its path."""
     top: Positive | None = None
     backup: str = "backup"
     results: str = "results"
@@ -48,7 +48,7 @@ class DataFile:
         self.section.warn_of_unread()
 
     def find_file(self, key: str, fallback: str | None = None) -> Path:
-        """Find the file that `key` names, or that the key `fallback` names if `key` is not set."""
+        """Return the path in the option `key`, or in the option `fallback` if `key` is unset."""
         if fallback and not getattr(self.options, key) and getattr(self.options, fallback):
             key = fallback
         written = getattr(self.options, key)

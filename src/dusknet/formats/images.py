@@ -1,7 +1,7 @@
 """Reading and writing images, as upright 8-bit arrays of shape (height, width, channels).
 
 Only the EXIF orientation tag rotates an image, as in browsers and OpenCV. Pillow would also obey
-XMP metadata, so this module rotates the pixels itself, whichever of the two decoded them.
+XMP metadata, so this module does the rotation itself and leaves it to neither library.
 """
 
 import struct
@@ -52,15 +52,15 @@ class StoredImage(NamedTuple):
     size: tuple[int, int]
     """The width and height before the image is turned upright."""
     orientation: Orientation
-    """The orientation that `read_image` applies."""
+    """The transpose and flips that `read_image` applies."""
     pillow_orientation: Orientation
-    """The orientation that Pillow-based labelling tools apply. It may come from XMP metadata."""
+    """The transpose and flips that Pillow-based labelling tools apply. Pillow also obeys XMP."""
 
 
 def read_image(path: StrPath) -> Pixels:
     """Decode an image file to RGB. Many threads may call this function at once."""
     data = read_bytes(path)
-    # OpenCV releases the GIL, but it does not reject truncated files. Give it only complete files.
+    # Prefer OpenCV, which releases the GIL. It accepts truncated files, so give it only whole ones.
     if size := parse_image_size(data, data):
         _check_size(size, path)
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
@@ -100,7 +100,6 @@ def write_image(path: StrPath, image: Image.Image) -> None:
 
 
 def convert_channels(pixels: Pixels, channels: int) -> Pixels:
-    """Convert RGB pixels to grey if the network takes one channel."""
     if channels == 3:
         return pixels
     return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None])
@@ -122,7 +121,7 @@ def inspect_image(path: Path) -> StoredImage:
 
 
 def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
-    """Return the stored width and height, given a file's first and last bytes.
+    """Return the width and height before any rotation, given a file's first and last bytes.
 
     Return None unless the file is a complete JPEG, or a complete PNG with no ICC profile or EXIF.
     """

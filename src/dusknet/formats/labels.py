@@ -20,7 +20,7 @@ _MIN_SIDE = 1e-12  # A thinner box could have an area of 0 in float32.
 
 
 def find_label_path(image: Path) -> Path:
-    """Look for the label file beside the image, then under `labels/` in place of `images/`."""
+    """Return the label file's path: beside the image, or with `images/` changed to `labels/`."""
     beside = image.with_suffix(".txt")
     if beside.exists():
         return beside

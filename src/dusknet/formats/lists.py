@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def list_files(folder: Path) -> list[Path]:
-    """List the files in a folder and its subfolders, without hidden files and `__MACOSX`.
+    """List the files in a folder and its subfolders, skipping hidden files and `__MACOSX`.
 
     Each folder is listed once. Symbolic links are followed last, so a folder that is reachable both
     directly and through a link is listed under its direct path.
@@ -112,7 +112,7 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
 
 def read_tree(path: StrPath, classes: int) -> list[int]:
     """Read a class tree, and return the index of each class's parent, or -1 for a root."""
-    # Siblings are expected on adjacent lines, and after their parent.
+    # The file should list each parent before its children, and siblings on adjacent lines.
     parents: list[int] = []
     for number, text in read_lines(path):
         word = text.split()[-1]

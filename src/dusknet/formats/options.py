@@ -41,7 +41,7 @@ _LARGEST_INT = 2**31 - 1
 
 
 def find_refusal(annotation: Any) -> Refused | None:
-    """Return when an option of this type is refused, or None if the option is implemented."""
+    """Return the `Refused` marker in an option's type, or None if the option is implemented."""
     return next((each for each in get_args(annotation) if isinstance(each, Refused)), None)
 
 

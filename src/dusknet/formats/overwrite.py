@@ -2,8 +2,8 @@
 
 A command replaces only results that it can make again, such as pictures and JSON. It refuses to
 replace a file that it has read, and any weights, cfg, .data or names file. Checkpoints and
-`-save_labels` must replace such files, so they first save the earlier file with `keep_copy`. A
-Python program may write to any path that it names, unless the file is read-only.
+`-save_labels` must replace such files, so they first back up the old file with `keep_copy`. The
+Python API, unlike a command, may overwrite any file that is not read-only.
 """
 
 import filecmp
@@ -25,7 +25,7 @@ _inputs: set[tuple[int, ...]] | None = None
 
 @contextmanager
 def protect_user_files() -> Iterator[None]:
-    """Inside this block, no thread may overwrite an input file or an irreplaceable file."""
+    """Inside this block, refuse to overwrite input files, weights, cfg, .data and names files."""
     global _inputs
     outer, _inputs = _inputs, set()
     try:
@@ -44,7 +44,7 @@ def record_input(file: StrPath | int) -> os.stat_result:
 
 def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
     """Raise if `path` must not be overwritten by the new file `draft`."""
-    # Even an irreplaceable file may be overwritten with identical contents.
+    # An existing weights or project file may be replaced only by an identical `draft`.
     if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
         return
     if not os.access(path, os.W_OK):
@@ -58,7 +58,7 @@ def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
 
 
 def check_replaceable_by_json(path: StrPath) -> None:
-    """Also refuse a file that is not JSON, such as a list, a label file or a photo."""
+    """Do `check_replaceable`, and refuse to replace a non-JSON file, such as train.txt."""
     check_replaceable(path)
     if Path(path).suffix.lower() != ".json" and _read_start(path)[:1] not in (b"", b"["):
         raise DusknetError("is not JSON, and would be lost; name another output", path)

@@ -18,7 +18,7 @@ from dusknet.formats.writing import write_atomically
 MAGIC = b"DUSKPACK"
 _VERSION = 1
 _START = struct.Struct("<8sI")  # Every version starts with the magic and the version number.
-_HEADER = struct.Struct("<8sIIQ")  # Magic, version, CRC-32 of all later bytes, images seen.
+_HEADER = struct.Struct("<8sIIQ")  # Magic, version, CRC-32 of the rest, images trained on.
 _CHECKED_FROM = _START.size + 4
 _RECORD = struct.Struct("<3I")  # A record starts with its kind, rows and columns.
 

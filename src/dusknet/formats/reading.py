@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None = None) -> bytes:
-    """Read a file or pipe. Unless `any_content`, refuse a web page or a Git LFS pointer."""
+    """Read a file or pipe. Raise on a web page or Git LFS pointer, unless `any_content` is set."""
     try:
         data = _read_whole(path, max_bytes)
     except (OSError, ValueError) as error:
@@ -37,7 +37,7 @@ def read_bytes(path: StrPath, any_content: bool = False, max_bytes: int | None =
 
 
 def find_path(written: str, beside: Path) -> Path:
-    """Resolve a path that is written in the file `beside`.
+    """Resolve `written`, a path given inside the file `beside`, such as a line of train.txt.
 
     Try the working directory first, as Darknet does, and then the folder of `beside`. Then try both
     again with backslashes as separators. If no file exists, return a path anyway, without raising.
@@ -63,7 +63,7 @@ def read_text(path: StrPath, max_bytes: int | None = None) -> str:
 
 
 def read_all_lines(path: StrPath, max_bytes: int | None = None) -> list[str]:
-    """Read every line, with any line ending, and strip the spaces around it."""
+    """Return every line, stripped of surrounding whitespace. LF, CRLF and CR all end a line."""
     text = read_text(path, max_bytes).translate(_INVISIBLE)
     return [line.strip() for line in _LINE_END.split(text)]
 
@@ -84,7 +84,7 @@ def check_decoded(line: Line, path: StrPath) -> None:
 
 
 def read_statements(path: StrPath, max_bytes: int | None = None) -> list[Line]:
-    """Read the non-empty lines, minus comments. A `#` or `;` that begins a word starts one."""
+    """Read the non-empty lines, cutting off comments, which start at a word's leading # or ;."""
     lines = map(_strip_comment, read_all_lines(path, max_bytes))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
@@ -104,7 +104,6 @@ def unquote(text: str) -> str:
 
 
 def parse_number(text: str) -> float:
-    """Parse a finite number, and raise ValueError for any other text."""
     number = float(text.replace("\N{MINUS SIGN}", "-"))
     if not math.isfinite(number):
         raise ValueError(text)
@@ -116,7 +115,7 @@ def quote_excerpt(text: str) -> str:
 
 
 def _read_whole(path: StrPath, max_bytes: int | None) -> bytes:
-    """Read a file in fewer system calls than `Path.read_bytes`. Each call must retake the GIL."""
+    """Like `Path.read_bytes`, but with fewer system calls, and so fewer waits for the GIL."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = record_input(descriptor).st_size

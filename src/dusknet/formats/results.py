@@ -1,4 +1,4 @@
-"""Results in the forms that other programs parse: Darknet's lines and JSON, VOC and COCO."""
+"""Writing results for other programs to parse: Darknet's console output and JSON, VOC and COCO."""
 
 import json
 import os
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # COCO numbers its 80 classes from 1 to 90, with gaps.
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-# These three names are used to recognise coco.names. All its common variants spell them alike.
+# These three names identify coco.names, because all common variants of that file agree on them.
 _COCO_SAMPLE_NAMES = {0: "person", 22: "zebra", 79: "toothbrush"}
 _ILLEGAL_IN_FILE_NAMES = re.compile(r'[/\\:*?"<>|\t]')
 Results = Iterable[tuple[int, Boxes]]
@@ -30,7 +30,7 @@ Results = Iterable[tuple[int, Boxes]]
 
 
 class JsonFrames:
-    """Writes Darknet's JSON frame by frame. An error or Ctrl-C keeps the frames written so far."""
+    """Writes Darknet's JSON frame by frame. The frames so far survive an error or Ctrl-C."""
 
     def __init__(self, path: str | None, names: list[str]) -> None:
         self._path, self._names = path, names
@@ -66,7 +66,7 @@ class JsonFrames:
 def write_voc(
     images: Sequence[Path], results: Results, names: list[str], folder: Path, stem: str
 ) -> list[Path]:
-    """Write one file for each class. A line holds image id, score and 1-based pixel corners."""
+    """Write a file per class, and return the paths. Lines hold image id, score, 1-based corners."""
     ids, files = _make_voc_ids(images), DistinctPaths()
     safe_names = (_ILLEGAL_IN_FILE_NAMES.sub("_", name)[:60] for name in names)
     paths = [files.take(folder / f"{stem}{name}.txt") for name in safe_names]
@@ -82,8 +82,7 @@ def write_voc(
 
 
 def write_coco(images: Sequence[Path], results: Results, names: list[str], path: Path) -> None:
-    """Write detections in COCO's results JSON format."""
-    # COCO's 80 classes get their official category ids. Any other classes are numbered from 1.
+    """Write COCO's results JSON. Category ids count from 1, unless the classes are COCO's own."""
     ids = _parse_coco_ids(images)
     is_coco = len(names) == len(_COCO_IDS) and all(
         names[index].lower() == name for index, name in _COCO_SAMPLE_NAMES.items()
@@ -114,7 +113,7 @@ def format_accuracy(accuracy: "Accuracy") -> str:
 
 
 def format_detections(result: Boxes, names: list[str], with_boxes: bool) -> list[str]:
-    """Format a line for each detection, from left to right. A box's best class comes first."""
+    """Return a line for each detection, sorted by the box's left edge and then by best score."""
     corners = result.to_corners()
     lines = []
     for row in np.lexsort((result.box_ids, corners[:, 0])):
@@ -190,7 +189,7 @@ def _make_voc_ids(images: Sequence[Path]) -> list[str]:
 
 
 def _parse_coco_ids(images: Sequence[Path]) -> list[int]:
-    """Parse the id that starts each name (000000000139.jpg) or ends it (COCO_val2014_139.jpg)."""
+    """Return each image's id: the number that starts or ends its stem, as in val2014_139.jpg."""
     owners: dict[int, Path] = {}
     for image in images:
         number = re.search(r"^\d+|\d+$", image.stem)

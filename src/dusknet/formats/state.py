@@ -1,4 +1,4 @@
-"""The .state file, which holds everything but the weights needed to resume a run exactly."""
+"""The .state file. Together with the weights, it lets a training run resume exactly."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -48,7 +48,7 @@ class RunState:
     losses: list[tuple[int, float]] = field(default_factory=list)
     scores: list[tuple[int, float]] = field(default_factory=list)
     launchers: list[str] = field(default_factory=list)
-    """Ids of the torchrun agents that started the run. A restart by one of them resumes it."""
+    """Ids of the torchrun agents that launched the run. If one relaunches it, the run resumes."""
 
     def copy(self) -> Self:
         return replace(self, losses=self.losses.copy(), scores=self.scores.copy())

@@ -16,8 +16,8 @@ from dusknet.log import log
 
 _DEFAULT_FPS = 25
 _MIN_FRAME_FRACTION = 0.95  # Many containers only estimate their frame count.
-# OpenCV fails the same way on a damaged frame as at the end, so only many failures in a row mean
-# the end. A live source is allowed fewer failures, because each one may wait for a timeout.
+# OpenCV reports a damaged frame just like the end of the video, so stop only after this many failed
+# reads in a row. A camera or URL gets fewer tries, because each one may wait for a timeout.
 _FAILED_READS_AT_END, _FAILED_READS_AT_LIVE_END = 1000, 3
 
 
@@ -39,7 +39,7 @@ class VideoReader:
         return (frame for _, frame in self.read_numbered())
 
     def read_numbered(self) -> Iterator[tuple[int, Pixels]]:
-        """Yield each frame with its number, from 1. A damaged frame is skipped but counted."""
+        """Yield each frame with its number, from 1. Damaged frames leave gaps in the numbers."""
         max_failures = _FAILED_READS_AT_LIVE_END if self.live else _FAILED_READS_AT_END
         expected = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
         number = last_good = good = 0
@@ -110,7 +110,7 @@ class VideoWriter:
     def _verify_draft(self) -> None:
         """Check that the whole video is on disk, since OpenCV does not report failed writes."""
         with self._draft.open("ab", buffering=0) as file:
-            # Append a test byte. If that fails, the disk is full and the video's index is cut off.
+            # Append a test byte. If that fails, the disk is full and the video is incomplete.
             size = file.tell()
             file.write(b"\0")
             file.truncate(size)

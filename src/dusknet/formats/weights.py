@@ -23,14 +23,13 @@ class Weights:
     """The number of images that training has seen."""
     header_bytes: int = _VERSION.size + _SEEN_64.size
     transposed: bool = False
-    """Whether the file predates version numbers, and so stores [connected] weights transposed."""
+    """Whether [connected] weights are stored transposed, as in files with no version number."""
     records: list[Record] | None = None
     """For a packed file, the records that `values` was unpacked from. Otherwise None."""
     from_alexeyab: bool = True
     """Whether the header has the revision number that only AlexeyAB's Darknet writes."""
 
     def count_bytes(self, floats: int) -> int:
-        """Return the size of a file that has this header and `floats` values."""
         return self.header_bytes + 4 * floats
 
 

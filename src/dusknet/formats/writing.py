@@ -47,7 +47,7 @@ def write_together(files: Mapping[Path, Writer]) -> None:
     """Write every file under a temporary name. Once all are on disk, rename them in order.
 
     The temporary names are fixed, so nothing else may write these files at the same time. Existing
-    files are overwritten unchecked, so the caller must first `keep_copy` any that it did not write.
+    files are replaced without any check, so back up a user's file with `keep_copy` first.
     """
     try:
         for path, write in files.items():
@@ -115,7 +115,7 @@ def publish(draft: Path, path: StrPath) -> None:
 
 
 def keep_copy(path: Path, name: Path) -> Path:
-    """Copy `path` to `name`, or to a numbered form of `name` if a different file is there."""
+    """Back up `path` as `name`, numbered if a different file has that name. Return the copy."""
     for number in count(1):
         copy = name if number == 1 else name.with_stem(f"{name.stem}.{number}")
         if not copy.exists():
@@ -145,7 +145,7 @@ def _rename_draft(draft: Path, path: StrPath) -> None:
 
 def _copy_permissions(path: StrPath, draft: Path) -> None:
     """Give an empty draft the owner and mode of `path`, so that private data stays private."""
-    with suppress(OSError):  # `path` may not exist, or the file system may lack permissions.
+    with suppress(OSError):  # `path` may be missing, or its file system may have no mode bits.
         status = Path(path).stat()
         draft.chmod(status.st_mode & 0o777 | 0o200)
         if hasattr(os, "chown"):

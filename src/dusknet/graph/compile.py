@@ -31,7 +31,7 @@ class Target:
     def from_options(
         cls, device: DeviceLike = None, precision: str | None = None, xnor_padding: PadValue = 0
     ) -> Self:
-        """Check a user's options, and choose the device and precision where none is given."""
+        """Make a `Target` from a user's options, choosing any device or precision left unset."""
         if xnor_padding not in (0, -1):
             raise DusknetError(f"xnor_padding must be 0 or -1, not {xnor_padding!r}")
         resolved = choose_device(device)

@@ -23,7 +23,7 @@ def find_sole_user(node: Node, target: Callable[..., Any]) -> Node | None:
 
 
 def get_args(node: Node) -> tuple[Any, ...]:
-    """Return `node.args` as `Any`, because FX's type hint does not allow our `ConvSpec` there."""
+    """Return `node.args` typed as `Any`, because FX's own type hint excludes `ConvSpec`."""
     return node.args
 
 

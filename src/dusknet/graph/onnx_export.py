@@ -58,7 +58,7 @@ class _Exported(nn.Module):
 
 
 def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
-    """Run one time step from a zero state. The layer's own loop would hard-code the batch size."""
+    """Run one RNN step from a zero state. Exporting `forward` would hard-code the batch size."""
     projected = layer.from_input(x)
     hidden, *_ = layer.step(projected, (layer.make_zero_state(projected),) * layer.states)
     return layer.read_out([hidden])
@@ -100,7 +100,6 @@ def export_onnx(
 
 @contextmanager
 def _silence_exporter() -> Iterator[None]:
-    """Hide the ONNX exporter's internal warnings, and leave all other loggers alone."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _EXPORTER_LOGGERS)}
     try:
         for logger in levels:

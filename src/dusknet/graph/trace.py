@@ -1,8 +1,8 @@
 """Recording a network as an FX graph of PyTorch calls and `@primitive` functions.
 
 The network runs on an empty batch, which gives every shape at no cost. Values that depend only on
-the weights are computed while tracing, and enter the graph as constants. A layer's `forward` may
-therefore branch on any size but the batch size, and may write in place only inside a primitive.
+the weights are computed while tracing, and enter the graph as constants. A layer's `forward` must
+therefore not branch on the batch size, and must not modify a tensor in place outside a primitive.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from dusknet.model.network import Network
 
 
 def trace(net: Network, empty_batch: Tensor, outputs: Sequence[int]) -> Graph:
-    """Trace `net`. Each node's `meta` holds its per-image `shape` and its cfg `layers` indices."""
+    """Trace `net`. A node's `meta` holds its `shape` per image and the `layers` it came from."""
     recorder = _Recorder([empty_batch])
 
     def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:

@@ -19,7 +19,7 @@ Size = tuple[int, int]
 Views = Callable[[Tensor, Size], list[Tensor]]
 """A function that makes network inputs (views) from an image and the network's (width, height)."""
 
-# `scale_five_ways` uses these sevenths of the network's size. A size of 224 gives 224 to 384.
+# The scales of `scale_five_ways`, in sevenths of the network's size. For 224 they span 224 to 384.
 _SEVENTHS = 7, 9, 10, 11, 12
 
 
@@ -33,7 +33,7 @@ class Classifier:
         self.default_views: Views = letterbox if engine.net.dialect.letter_box else crop_centre
 
     def predict(self, images: Sequence[Pixels], views: Views) -> list[Tensor]:
-        """Return each image's probabilities on the CPU. Inputs of equal size share a batch."""
+        """Return each image's class probabilities as a CPU tensor, averaged over its views."""
         by_size: dict[torch.Size, list[tuple[int, Tensor]]] = defaultdict(list)
         for index, image in enumerate(images):
             for view in self.preprocess(image, views):

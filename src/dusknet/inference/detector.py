@@ -42,7 +42,7 @@ class DetectOptions:
     thresh: float
     nms: float = DEFAULT_NMS
     letter_box: bool = False
-    """Keep the image's aspect ratio. If False, the cfg and the Darknet dialect decide."""
+    """Keep the image's aspect ratio. If False, the cfg or the Darknet fork may still keep it."""
     proposals: bool = False
     """Ignore the classes, and score each box by its objectness."""
 
@@ -88,7 +88,7 @@ class Detector:
     def submit(
         self, images: Sequence[Pixels], options: DetectOptions
     ) -> Iterator[Callable[[], list[Boxes]]]:
-        """Start detection, and yield a function that waits for the boxes while a GPU computes.
+        """Start detection, and yield a function that waits for it and returns the boxes.
 
         Call that function inside the `with` block. Afterwards another run may reuse the buffers.
         """
@@ -102,7 +102,7 @@ class Detector:
     def preprocess(
         self, plan: Plan, images: Sequence[Pixels], options: DetectOptions
     ) -> list[Resize]:
-        """Resize the images straight into the plan's input buffer."""
+        """Resize the images into the plan's input buffer. Return how each one was resized."""
         settings, device = self._net.settings, self._engine.device
         letter_box = options.letter_box or settings.letter_box or self._net.dialect.letter_box
         size = settings.width, settings.height

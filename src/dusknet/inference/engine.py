@@ -1,4 +1,4 @@
-"""The entry point of inference: it compiles a network on demand and caches the plans."""
+"""The entry point of inference: it compiles a network and caches a `Plan` per input shape."""
 
 import os
 import pickle
@@ -76,7 +76,7 @@ class Engine:
 
     @contextmanager
     def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
-        """Lock and yield the plan for this input shape. Concurrent runs would share its buffers."""
+        """Yield the plan for this input shape, under a lock because all runs share its buffers."""
         if self._forked_from_gpu:
             cause = "a model on a GPU cannot run in a forked process; use the spawn start method"
             raise DusknetError(cause)

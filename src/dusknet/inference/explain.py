@@ -1,4 +1,4 @@
-"""Printing a table of a plan's steps: each one's kernel, its time, and any reason to fall back."""
+"""The `dusknet explain` table: each inference step's kernel, time and any reason it is slow."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -32,7 +32,7 @@ class _Row(NamedTuple):
 
 
 def make_random_images(engine: Engine, batch: int) -> Tensor:
-    """Make a seeded random input. For a recurrent network, `batch` counts sequences."""
+    """Make a seeded random input. For an RNN, `batch` is the number of sequences."""
     shape = batch * engine.net.settings.time_steps, *engine.net.shapes[INPUT]
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(engine.device)
 

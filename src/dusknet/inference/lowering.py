@@ -23,7 +23,7 @@ class Step(NamedTuple):
     node: Node
     kernel: str
     run: Callable[[Values], Any]  # Computes the node's value from earlier nodes' values.
-    # `result` is the step's fixed output, if the step is only a view or only runs `launch`.
+    # The output, if it is known in advance because `run` only returns a view or calls `launch`.
     result: Any = None
     launch: Launch | None = None
 
@@ -125,7 +125,7 @@ class Lowering:
         return self._arena.take(self._backend.buffer_spec(wanted), live, reuse)
 
     def _slice_concat(self, node: Node, live: Iterable[object]) -> Tensor:
-        """Return the node's slice of a concat's output buffer, allocating that on first use."""
+        """Return the node's slice of a concat's output, which is allocated on first use."""
         nested = [node]  # Concats can nest. Each node in this list is an input of the next.
         while "concat_slice" in nested[-1].meta and nested[-1] not in self._concats:
             nested.append(nested[-1].meta["concat_slice"][0])
@@ -149,8 +149,8 @@ class Lowering:
 class _Arena:
     """A pool of memory blocks. An unpadded buffer may reuse any free block that is large enough.
 
-    Padding (a halo or extra channels) must stay zero, so a padded buffer may only reuse a block
-    that has the same `TensorSpec`.
+    Padding (a border of pixels, or extra channels) must stay zero, so a padded buffer may only
+    reuse a block that has the same `TensorSpec`.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -158,8 +158,8 @@ class _Arena:
         self._blocks: dict[Hashable, list[Tensor]] = defaultdict(list)
 
     def take(self, spec: TensorSpec, live: Iterable[object], reuse: Tensor | None) -> Tensor:
-        """Return a buffer that overlaps no `live` tensor."""
-        # The buffer may be exactly `reuse`, but must not overlap it in any other way.
+        """Return a buffer that shares no memory with the `live` tensors, which are still needed."""
+        # For an in-place add, the buffer may coincide with `reuse`. A partial overlap is unsafe.
         busy = {_get_base(tensor) for tensor in _flatten_tensors(live)}
         is_padded = spec.halo or spec.shape[1] % spec.channel_multiple
         blocks = self._blocks[spec if is_padded else spec.dtype]

@@ -98,7 +98,7 @@ class Plan:
     def _walk_merged(self) -> list[Tensor]:
         self._merged = self._merged or list(self._merge_steps())
         values: Values = {self._placeholder: self.input}
-        # Resetting the modes costs a small network 5 % of its time, and only PyTorch calls need it.
+        # Turning off autograd and autocast slows a small network by 5 %, so do it only for PyTorch.
         with reset_torch_modes(self.input.device) if self._calls_pytorch else nullcontext():
             for run in self._merged:
                 run(values)

@@ -1,4 +1,4 @@
-"""Running a predictor over many images: batching, and decoding ahead on other threads."""
+"""Running a detector or classifier on many images in batches, while other threads decode them."""
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -109,7 +109,7 @@ def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None
 
 
 def _estimate_decoded_bytes(path: Path) -> int:
-    """Estimate from the file's header. Return 0 for a bad file, which decoding will report."""
+    """Return the RGB size in bytes, from the header. A bad file gives 0; decoding reports it."""
     try:
         with path.open("rb", buffering=0) as file:
             header = file.read(_HEADER_BYTES)

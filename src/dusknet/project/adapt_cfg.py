@@ -23,7 +23,7 @@ _DEFAULT_BATCH, _DEFAULT_SUBDIVISIONS = 64, 16
 
 
 def set_schedule(cfg: CfgText, net: Network, images: int, classes: int) -> int:
-    """Set the batch and the learning rate schedule for the data set, and return `max_batches`."""
+    """Fit the batch size and learning-rate schedule to the data set. Return `max_batches`."""
     s, section = net.settings, net.net_section
     batch = _DEFAULT_BATCH if s.batch == 1 else s.batch
     if s.batch == 1:  # Darknet's cfg files often ship with batch=1, for inference.
@@ -82,8 +82,8 @@ def copy_matching_weights(old: Network, new: Network) -> list[int]:
 
 
 def _reassign_masks(net: Network) -> dict[int, range]:
-    """Return a new `mask=` for each head if some anchor belongs to no head, or else {}."""
-    # A box that best fits an unused anchor would never be trained on.
+    """Map each head's layer index to a new `mask=`. Return {} if every anchor is in a mask."""
+    # A box that best fits an anchor in no mask would never be trained on.
     if not net.find_unused_anchors():
         return {}
     masks = {i: head.mask.tolist() for i, head in net.heads.items() if isinstance(head, Yolo)}

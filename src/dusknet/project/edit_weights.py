@@ -1,4 +1,4 @@
-"""The weight tools: cutting, packing and averaging weights files, and editing a network."""
+"""Tools that truncate, pack and average weights files, or edit a network's weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ from dusknet.ops.batch_norm import EPSILON
 
 
 def load_editable_weights(net: Network, path: StrPath) -> None:
-    """Load weights that cover every layer. A packed file is refused, as it is in training."""
+    """Load weights that cover every layer. Raise for a partial or a bit-packed file."""
     if (layers := net.load_weights(path, partial=True)) < len(net.layers):
         raise DusknetError(f"holds only the first {layers} layers of {net.net_section.path}", path)
 
@@ -51,7 +51,7 @@ def keep_first_layers(net: Network, path: StrPath, count: int) -> Weights:
 
 
 def average_weights(net: Network, paths: Sequence[StrPath]) -> Weights:
-    """Return the mean of the files, with the first file's count of images seen."""
+    """Return the mean of the files' weights. The count of images seen is the first file's."""
     total, seen = np.zeros(()), []
     for path in paths:
         load_editable_weights(net, path)

@@ -1,7 +1,7 @@
 """Importing a folder's boxes and class names from any supported label format.
 
-To add a label format, write its reader in formats/annotations.py and call it from
-`_read_annotations` here. Matching annotations to images and converting the boxes are shared.
+To add a label format, write its parser in formats/annotations.py and call it from
+`_read_annotations` here. This module then matches the annotations to images and converts the boxes.
 """
 
 import math
@@ -136,7 +136,7 @@ def _read_annotations(
     index = _ImageIndex(images)
     choices = [(entry, _find_candidates(entry, index)) for entry in entries]
     by_image: dict[Path, Annotation] = {}
-    # dog.png.xml could label dog.png.jpg or dog.png. So match unambiguous annotations first.
+    # Match unambiguous annotations first, since dog.png.xml could label dog.png.jpg or dog.png.
     for entry, candidates in sorted(choices, key=lambda choice: len(choice[1])):
         free = [matches for matches in candidates if matches[0] not in by_image]
         matches, named = (free or candidates or [[]])[0], entry.image or entry.source.stem
@@ -179,7 +179,7 @@ def _get_split(image: Path) -> str | None:
 
 
 def _find_candidates(entry: Annotation, index: _ImageIndex) -> list[list[Path]]:
-    """Find the images that `entry` may annotate, as lists of equal matches, likeliest first."""
+    """Return groups of images that `entry` may annotate, best first. Images in a group are tied."""
     source, named = entry.source, Path(entry.image.replace("\\", "/"))
     groups = [index.select(_get_stem, named.stem)]
     if not any(groups) and source.suffix.lower() == ".xml":
@@ -189,7 +189,7 @@ def _find_candidates(entry: Annotation, index: _ImageIndex) -> list[list[Path]]:
 
 def _select_nearest(group: _ImageIndex, source: Path, named: Path) -> list[Path]:
     """Among images with the same stem, keep those whose paths best match the annotation."""
-    # Compare with the path in the annotation, then with the annotation file's folder and split.
+    # Narrow by the annotated image path, then by `source`'s folders, then by train, val or test.
     from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(named.parts))]
     for parts in from_the_end, list(enumerate(source.parts)):
         for position, part in parts:

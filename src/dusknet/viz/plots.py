@@ -53,7 +53,7 @@ def draw_chart(curves: ChartData) -> bytes:
 def plot_precision_recall(
     path: str, curves: Sequence[NDArray[np.float64]], names: list[str], scores: list[float]
 ) -> None:
-    """Plot each class's curve and the mean curve. A curve is the precision at even recall steps."""
+    """Plot each class's curve and their mean. A curve holds precisions at evenly spaced recalls."""
     figure = _make_figure(9, 6)
     axes, recalls = figure.subplots(), np.linspace(0, 1, len(curves[0]))
     named = len(curves) <= _MAX_NAMED_CURVES
@@ -71,7 +71,7 @@ def plot_precision_recall(
 
 
 def plot_confusion(path: str, counts: NDArray[np.int64], names: list[str]) -> None:
-    """Plot the confusion matrix, without the classes that are neither present nor detected."""
+    """Plot the confusion matrix, omitting classes that have no truth and no detection."""
     shown = np.flatnonzero(np.append((counts.sum(0) + counts.sum(1))[:-1], 1))
     counts = counts[np.ix_(shown, shown)]
     labels = [_shorten([*names, "(nothing)"][n]) for n in shown]

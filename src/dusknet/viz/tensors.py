@@ -17,7 +17,7 @@ def to_picture(image: Tensor) -> Image.Image:
 
 
 def draw_filters(layers: Sequence[Tensor]) -> Image.Image:
-    """Draw a row of filters for each layer. A non-RGB filter shows only its strongest channel."""
+    """Draw a row of filters for each layer. Of a non-RGB filter, draw the strongest channel."""
     pictures = []
     for weight in layers:
         shown = weight.detach()[:_FILTERS_SHOWN]

@@ -29,8 +29,8 @@ from dusknet.ops.convolve import convolve
 from dusknet.ops.resample import max_pool, upsample
 
 _BIT_OPS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
-# A tie is broken by moving the threshold by this fraction of half an fp16 ulp. That is just more
-# than the rounding error of folding batch norm in fp32.
+# A threshold is nudged by this fraction of half an fp16 ulp, so that no XNOR sum equals it exactly.
+# The nudge is slightly larger than the rounding error of folding batch norm in fp32.
 _TIE_BREAK = 2**-9
 
 
@@ -42,7 +42,8 @@ def find_xnor_convolutions(graph: Graph) -> list[Node]:
 def round_as_in_training(graph: Graph) -> None:
     """Shift a binary network's batch-norm thresholds to reproduce training's fp16 rounding.
 
-    Training rounds weights and sums to fp16 before batch norm. Folding batch norm skips that step.
+    A threshold is the convolution sum at which a channel's output changes sign. Training rounds
+    weights and sums to fp16 before batch norm, but a folded batch norm skips that rounding.
     Uncorrected, 0.1 % of the first layer's output bits would flip, and 20 % a few layers later.
     """
     xnor = find_xnor_convolutions(graph)
@@ -53,7 +54,7 @@ def round_as_in_training(graph: Graph) -> None:
             threshold = mean - shift * (variance + EPSILON).sqrt() / scale
             boundary = _find_fp16_boundary(threshold, scale)
             if node in xnor:
-                # An XNOR sum can land exactly on the boundary. Break the tie as fp16 does, to even.
+                # An XNOR sum can equal the boundary. Break the tie like fp16's round-to-even.
                 boundary += _TIE_BREAK * (boundary - boundary.half())
             offset = (boundary - threshold).nan_to_num(0, 0, 0)  # A scale of 0 has no threshold.
             node.args = x, weight.half().to(weight), bias, geometry
@@ -78,7 +79,7 @@ def pack_convolutions(graph: Graph, backend: Backend, pad_value: PadValue) -> No
 
 
 def fuse_first_layer(graph: Graph, backend: Backend) -> None:
-    """Make a float first layer output packed bits, since its float output would be the largest."""
+    """Fuse bit packing into the first, non-binary convolution, whose output is the largest."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if is_image(x) and _is_packed_later(node):
@@ -108,7 +109,7 @@ def hoist_bit_packing(graph: Graph) -> None:
 
 
 def _find_bit_sources(floats: Node) -> list[Node]:
-    """Return the inputs whose sign bits alone give this node's sign bits, or [] if none do."""
+    """Return the node's inputs if their signs alone determine its output's signs, or else []."""
     source, *rest = get_args(floats) or (None,)
     if floats.target in _BIT_OPS or (floats.target is activate and rest[0] in SIGN_KEEPING):
         return [source]
@@ -156,7 +157,7 @@ def _to_packed_shape(floats: Node) -> tuple[int, ...]:
 
 
 def _find_fp16_boundary(threshold: Tensor, scale: Tensor) -> Tensor:
-    """Return the value that a sum must pass in order to reach `threshold` once rounded to fp16."""
+    """Return the unrounded sum at which the fp16-rounded sum crosses `threshold`."""
     nearest = threshold.half()
     side = torch.where(threshold == nearest, -scale, threshold - nearest)
     return (nearest.to(threshold) + nearest.nextafter((side * torch.inf).half())) / 2

@@ -1,4 +1,4 @@
-"""Keeping activations in preallocated buffers, and writing concat inputs straight into place."""
+"""Keeping activations in preallocated buffers, where a concat needs no copy of its inputs."""
 
 from typing import Any
 

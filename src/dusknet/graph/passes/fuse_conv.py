@@ -40,7 +40,7 @@ def fuse_convolutions(graph: Graph, backend: Backend) -> None:
 
 
 def fuse_epilogue(node: Node, x: Node, conv: ConvSpec, allow_smooth: bool = False) -> None:
-    """Replace a convolution, the activation after it and the shortcut after that by one kernel."""
+    """Replace a convolution with one kernel that also does any activation and shortcut after it."""
     fused = add_after(node, fused_convolve, x, conv, None)
     floats = add_after(fused, getitem, fused, FLOATS)
     replace_node(node, floats)
@@ -66,7 +66,7 @@ def fuse_epilogue(node: Node, x: Node, conv: ConvSpec, allow_smooth: bool = Fals
 def fuse_head_activations(graph: Graph) -> None:
     """Fuse each detection head's activation into the epilogue of the convolution before it.
 
-    The fused kernel always writes fp32, so fuse only if no later layer reads the head's output.
+    The fused kernel always writes fp32, so skip a head whose output a later layer reads.
     """
     for node in find_calls(graph, activate_head):
         x, *options = get_args(node)

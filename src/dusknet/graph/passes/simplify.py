@@ -28,7 +28,7 @@ def fold_batch_norm(graph: Graph) -> None:
 
 
 def pad_binary_inputs(graph: Graph, pad_value: PadValue) -> None:
-    """Make XNOR convolutions that run in floats pad with `pad_value`, as the bit kernels do."""
+    """Pad the input of each XNOR convolution left in floats with `pad_value`, as bit kernels do."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if pad_value and geometry.padding and x.target is binarize_inputs:
@@ -53,7 +53,7 @@ def cascade_pools(graph: Graph) -> None:
 
 
 def cast_weights(graph: Graph, dtype: torch.dtype) -> None:
-    """Cast the weights of unfused convolutions. Run this pass last, as the rest need fp32."""
+    """Cast the weights of unfused convolutions. Run this last: other passes need fp32 weights."""
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         weight = weight.to(dtype, memory_format=torch.channels_last)

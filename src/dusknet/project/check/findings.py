@@ -10,7 +10,7 @@ from dusknet.log import log
 
 
 class NetworkFacts(NamedTuple):
-    """What the data checks need to know about the network. A broken cfg leaves the defaults."""
+    """What the data checks need to know about the network. All are empty if the cfg is broken."""
 
     detects: bool | None = None
     classes: int | None = None

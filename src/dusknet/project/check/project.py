@@ -147,7 +147,8 @@ class ProjectCheck:
 
 
 def _check_images(images: list[Path], decode: bool, warnings: WarningCounter) -> _Hashes:
-    """Warn about unreadable images. Without `decode`, skip decoding files that look complete."""
+    """Warn about unreadable images. Return a hash for each of the readable ones."""
+    # Unless `decode` is set, a file that looks complete is not decoded.
     hashes: _Hashes = {}
     for image in images:
         try:
