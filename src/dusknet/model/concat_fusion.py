@@ -1,8 +1,8 @@
 """Concat fusion in training: the batch norm kernel does the work of routes and shortcuts.
 
 The kernel writes a convolution's output straight into its slice of each route that concatenates it.
-If a shortcut follows, the kernel adds the residual instead. The backward kernel reads the gradient
-from the same slices. The largest outputs are recomputed in the backward pass instead of saved.
+The backward kernel reads the gradient from the same slices. If a shortcut comes next, the kernel
+adds its residual. The largest outputs are recomputed in the backward pass instead of being saved.
 """
 
 from collections import defaultdict
@@ -25,10 +25,10 @@ _BYTES_WORTH_RECOMPUTING = 128 << 20
 
 
 class ConcatSlice(NamedTuple):
-    """The part of a route's output that one source fills."""
+    """The channels of a route's output that one of its source layers fills."""
 
     route: int
-    position: int  # The index among the route's sources.
+    position: int  # The source layer's index in the route's list of sources.
     route_channels: int
     route_start: int = 0
     # If the route takes one channel group of a single source, this is the group's first channel.
@@ -40,13 +40,13 @@ class Readers(NamedTuple):
 
     feeds_only_next: bool
     aliases: set[int]  # The layer itself, and the routes that pass its output on unchanged.
-    # Each reading layer's slice of its concat, or None if the kernel cannot write to that layer.
+    # For each layer that reads the output: the slice to write to, or None if it cannot be fused.
     slices: list[ConcatSlice | None]
     shortcuts: list[int]  # The shortcuts that add the output as their residual.
 
 
 def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int, Readers]:
-    """Find the layers that read each layer's output. The result holds for any input size."""
+    """Map each layer's index to the layers that read its output. This holds for any input size."""
     direct = defaultdict(list)
     for index, layer in enumerate(layers):
         for position, source in enumerate(layer.sources):
@@ -69,20 +69,20 @@ def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int,
 class ConcatFusion:
     """The state of one forward pass with concat fusion.
 
-    `kept` lists the layers whose own output the caller needs. Any other convolution may return its
-    output with the next shortcut's residual already added.
+    `kept` lists the layers whose outputs the caller needs. A convolution that is not in `kept` may
+    return its output with the next shortcut's residual already added.
     """
 
     def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
         self._table, self._kept = table, kept
         self._has_hooks = _has_hooks(layers)
-        # Each dict holds tensors for routes or shortcuts that have yet to run, by layer index.
+        # These dicts map the index of a route or shortcut that has not run yet to its tensors.
         self._residuals: dict[int, Tensor] = {}
         self._concats: dict[int, Tensor] = {}
         self._written: dict[int, dict[int, Tensor]] = defaultdict(dict)
 
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
-        """Run the next layer, or return its output if a batch norm kernel has written it."""
+        """Return the layer's output, skipping any work that a batch norm kernel has done for it."""
         if self._has_hooks:
             return layer(*inputs)
         written = self._written.pop(index, {})
@@ -103,7 +103,7 @@ class ConcatFusion:
         return output
 
     def _write_destinations(self, index: int, x: Tensor, *norm_args: Any) -> Tensor:
-        """Run layer `index`'s batch norm on `x`, writing the result where its readers need it."""
+        """Return layer `index`'s batch norm of `x`, and write it where later layers need it."""
         readers, channels = self._table[index], x.shape[1]
         is_kept = not readers.aliases.isdisjoint(self._kept)
         residual = self._residuals.get(index + 1)
@@ -115,7 +115,7 @@ class ConcatFusion:
 
         fused = {each: out for each in readers.slices if each and (out := self._locate(each, x))}
         outputs = list(fused.values())
-        # The last output is also the layer's result, so it must have all the channels.
+        # The last of `outputs` is returned as the layer's result, so it must have every channel.
         serves_all = 0 < len(outputs) == len(readers.slices) and outputs[-1][1].shape == x.shape
         if is_kept or not serves_all:
             outputs.append((0, _allocate(x, channels)))
@@ -125,7 +125,7 @@ class ConcatFusion:
         return results[-1]
 
     def _locate(self, target: ConcatSlice, x: Tensor) -> tuple[int, Tensor] | None:
-        """Return the first channel of `x` that `target` takes, and the tensor to write it to."""
+        """Return (index of the first channel to copy, destination), or None if `x` does not fit."""
         if target.group_start is not None:
             return target.group_start, _allocate(x, target.route_channels)
         if target.route not in self._concats:
@@ -133,7 +133,7 @@ class ConcatFusion:
         concat = self._concats[target.route]
         if not _can_concat(x, concat):
             return None
-        # Autograd does not track `.data` as a view, so it allows writes to the other slices.
+        # `.data` hides this view from autograd, which would refuse writes to the other slices.
         return 0, concat.narrow(1, target.route_start, x.shape[1]).data
 
 
@@ -150,7 +150,7 @@ def _find_slice(
 
 
 def _has_hooks(layers: Sequence[Layer]) -> bool:
-    """Whether any module has a hook that fusion would skip or would give the wrong tensor."""
+    """Whether fusion would skip any module's hook, or would call one with the wrong tensor."""
     modules = (module for layer in layers for module in layer.modules())
     return bool(nn.modules.module._has_any_global_hook()) or any(
         each._forward_hooks

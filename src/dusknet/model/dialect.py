@@ -16,9 +16,9 @@ class Dialect:
     iou_normalizer: float
     """The default weight of a [yolo] layer's box delta."""
     ignore_needs_class: bool
-    """Whether `ignore_thresh` applies only to predictions that are confident of some class."""
+    """Whether `ignore_thresh` applies only to predictions with a class score above 0.25."""
     colliding_boxes_add: bool
-    """Whether truths that share an anchor add their box deltas; otherwise the last one wins."""
+    """Whether to sum the box deltas of truths that share an anchor, instead of keeping the last."""
     dropout: float
     """The default probability of a [dropout] layer."""
     letter_box: bool
@@ -67,7 +67,7 @@ _ONLY_ALEXEYAB = {
 
 
 def choose_dialect(name: str | None, sections: Iterable[Section]) -> Dialect:
-    """Return the named dialect. Without a name, infer it from the cfg, or default to AlexeyAB's."""
+    """Return the named dialect. With no name, infer one from the cfg, defaulting to AlexeyAB's."""
     if name is None:
         used = {f"{s.name} {key}".strip() for s in sections for key in ("", *s.values)}
         if used & _ONLY_ALEXEYAB:

@@ -78,7 +78,7 @@ class Network(nn.Module):
 
     @property
     def base_name(self) -> str:
-        """The cfg's file name up to its first dot. Darknet names a run's files after this stem."""
+        """The cfg's file name up to its first dot. Darknet uses it to name the saved weights."""
         return self.net_section.path.name.partition(".")[0]
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -90,7 +90,7 @@ class Network(nn.Module):
         return self.run_layers(x, keep=range(len(self.layers)))
 
     def decode(self, outputs: list[Tensor]) -> Predictions:
-        """Decode the boxes of all heads from their outputs for an input of the cfg's size."""
+        """Decode the heads' outputs into boxes. The network's input must have the cfg's size."""
         size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
         by_head = [head.decode(output, size) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
@@ -110,7 +110,7 @@ class Network(nn.Module):
         return next((each.tree for each in self.layers[::-1] if isinstance(each, Softmax)), None)
 
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
-        """Return Darknet's cost, summed over the images. Its `backward` applies Darknet's deltas.
+        """Return Darknet's cost, summed over the images. `backward` uses Darknet's own gradients.
 
         `stopbackward=N` and [region] depend on the image count `self.seen`, which the caller must
         advance. In a CUDA graph, also pass that count as `seen`, a tensor on the device.
@@ -124,7 +124,7 @@ class Network(nn.Module):
     def compute_loss_and_output(
         self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
     ) -> tuple[Tensor | None, Tensor]:
-        """Return the loss, or None if there is none to compute, and layer `wanted`'s output."""
+        """Return (loss, layer `wanted`'s output). With no truth or loss layer, the loss is None."""
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
@@ -141,7 +141,7 @@ class Network(nn.Module):
             costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, context)))
             if index not in self._last_reader:
                 return logits
-            # A later layer reads this loss layer, and its gradient must pass through unchanged.
+            # A later layer reads this output. That layer's gradient must reach `logits` unchanged.
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
@@ -153,13 +153,13 @@ class Network(nn.Module):
         return straight_through(total / len(costs), total), output
 
     def check_trainable(self) -> None:
-        """Raise if the cfg asks for a way of training that is not implemented."""
+        """Raise if the cfg uses a training feature that dusknet does not implement."""
         self.net_section.check_trainable()
         for layer in self.layers:
             layer.check_trainable(self.settings.subdivisions)
 
     def check_tree_options(self, threshold: float, class_map: object = None) -> None:
-        """Raise if a head has a class tree, and Darknet's `hier` or `map` is not the default."""
+        """Raise if a class tree is used with a non-default `hier` threshold or with a class map."""
         for head in self.heads.values():
             if getattr(head, "tree", None) and (threshold != TREE_THRESHOLD or class_map):
                 cause = f"a class tree is supported only with hier={TREE_THRESHOLD} and no map"
@@ -185,7 +185,6 @@ class Network(nn.Module):
         return Shape(*self.run_layers(like.new_empty(0, *given), [index], visit)[0].shape[1:])
 
     def count_flops(self) -> int:
-        """Count the floating-point operations for one input."""
         return sum(layer.count_flops(self.shapes[i]) for i, layer in enumerate(self.layers))
 
     def count_layers_without_gradient(self) -> int:
@@ -222,7 +221,7 @@ class Network(nn.Module):
         write_weights(path, weights)
 
     def take_snapshot(self) -> Weights:
-        """Copy everything that a weights file stores to the CPU."""
+        """Return a CPU copy of everything that a weights file stores."""
         return weights_io.take_snapshot(self.layers, self.dialect, self.seen, self._gates_guessed)
 
     def run_layers(
@@ -247,7 +246,7 @@ class Network(nn.Module):
 
 
 def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Tensor]:
-    """Build a section's layer, and run it on an empty batch to find its output shape for free."""
+    """Return a section's layer, and its output for an empty batch, which gives the output shape."""
     section = context.section
     if section.name not in LAYERS:
         hint = "" if section.name in OTHER_FORKS_LAYERS else suggest_spelling(section.name, LAYERS)

@@ -20,7 +20,7 @@ IGNORED_OPTIONS = (
     # These options tune the speed, memory use or log of Darknet's C code.
     *("optimized_memory", "workspace_size_limit_MB", "use_cuda_graph", "loss_scale"),
     "show_receptive_field",
-    # These options need `track`, `contrastive` or `adversarial_lr`, which training refuses.
+    # These act only with `track`, `contrastive` or `adversarial_lr`. Training refuses those.
     *("augment_speed", "sequential_subdivisions", "seq_scales"),
     *("contrastive_jit_flip", "contrastive_color", "attention"),
     # Published cfg files have these options, but no fork uses them.
@@ -72,7 +72,7 @@ class Settings:
     mosaic: bool = False
     mosaic_bound: bool = False
     mixup: Annotated[int, Range(0, most=4)] = 0
-    """1 blends two images. 2 means `cutmix=1`, 3 means `mosaic=1`, and 4 means both of those."""
+    """1 blends two images. 2 means `cutmix=1`, 3 means `mosaic=1`, and 4 is cutmix plus mosaic."""
     blur: NonNegative = 0
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
@@ -145,7 +145,7 @@ def read_settings(section: Section) -> Settings:
 
 
 def _resolve_mixup(settings: Settings) -> Settings:
-    """Turn the numbered `mixup` mode into flags, or ignore it if `cutmix` or `mosaic` is set."""
+    """Turn the `mixup` number into flags. The number is ignored if `cutmix` or `mosaic` is set."""
     mode = settings.mixup
     if settings.cutmix or settings.mosaic:
         return replace(settings, mixup=0)

@@ -30,7 +30,7 @@ def load(
 ) -> tuple[int, int, bool]:
     """Load a weights file into `layers`.
 
-    Return the number of layers that it covers, the number of images that it was trained on, and
+    Return the number of layers that the file covers, its count of training images seen, and
     whether the order of its LSTM and GRU gates had to be guessed.
     """
     weights, size = read_weights(path)
@@ -49,7 +49,7 @@ def load(
 def infer_layout(
     weights: Weights, layers: Sequence[Layer], dialect: Dialect, path: StrPath
 ) -> WeightsLayout:
-    """Infer how a file stores its tensors. If its header gives no gate order, use the dialect's."""
+    """Infer how a file stores its tensors. The order of RNN gates defaults to the dialect's."""
     layout = WeightsLayout(weights.transposed)
     if weights.from_alexeyab:
         if dialect == PJREDDIE and _gate_order_matters(layers) and weights.records is None:
@@ -68,7 +68,7 @@ def infer_layout(
 
 
 def is_gate_order_guessed(weights: Weights, layers: Sequence[Layer], dialect: Dialect) -> bool:
-    """Whether neither the header nor the dialect settles the order of LSTM and GRU gates."""
+    """Whether the RNN gate order is a guess, as neither the header nor the dialect gives it."""
     return dialect.assumed and not weights.from_alexeyab and _gate_order_matters(layers)
 
 
@@ -95,16 +95,17 @@ def fill_layers(
 
 
 def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
-    """Count the floats in a weights file up to the end of each layer."""
+    """For each layer, return the number of floats that a weights file holds up to its end."""
     return list(accumulate(sum(t.numel() for t in layer.list_stored(layout)) for layer in layers))
 
 
 def take_snapshot(
     layers: Sequence[Layer], dialect: Dialect, seen: int, guessed: bool = False
 ) -> Weights:
-    """Copy the weights to the CPU. If the gate order was `guessed`, the header names no fork."""
+    """Return a CPU copy of the weights. `guessed` says that the RNN gate order was a guess."""
     parts = [tensor.flatten() for tensor in list_stored_tensors(layers, dialect)]
     values = torch.cat(parts).float().cpu() if parts else torch.empty(0)
+    # AlexeyAB's header would imply his gate order, so it is written only if that order is certain.
     is_ambiguous = guessed or _choose_layout(layers, dialect).pjreddies_gates
     return Weights(values.numpy(), seen, from_alexeyab=not is_ambiguous)
 
@@ -147,7 +148,7 @@ def _gate_order_matters(layers: Sequence[Layer]) -> bool:
 
 
 def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]]:
-    """Yield (encoding, tensor) pairs. Binary weights stay floats if a float layer shares them."""
+    """Yield (encoding, tensor) pairs. Weights shared with a non-binary layer are kept as floats."""
     convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
     float_weights = {layer.weight for layer in convolutions if not layer.binary_weights}
     for layer in layers:

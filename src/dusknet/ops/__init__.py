@@ -1,1 +1,1 @@
-"""PyTorch operations, against which the kernels are tested. Some call Triton kernels on a GPU."""
+"""PyTorch operations that are the reference for the kernels. On a GPU, some call Triton kernels."""

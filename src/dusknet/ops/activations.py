@@ -24,7 +24,7 @@ SIGN_KEEPING: tuple[Activation, ...] = (
     "linear", "leaky", "revleaky", "relie", "ramp", "swish", "mish", "elu", "selu", "tanh", "loggy",
     "hardtan", "lhtan",
 )  # fmt: skip
-"""The activations that are negative exactly where their input is."""
+"""The activations whose output is negative if and only if their input is negative."""
 _SUM_EPSILON = 1e-4
 
 
@@ -46,7 +46,7 @@ def activate_head(x: Tensor, mask: Tensor | None, gain: Tensor | None, offset: T
 
 
 def to_head_coefficients(mask: Tensor | None, gain: Tensor | None, offset: Tensor) -> Tensor:
-    """Write `activate_head` as a * sigmoid(x) + b * x + c, and return a, b and c as (3, C)."""
+    """Return the (3, C) tensor [a, b, c] such that `activate_head` is a*sigmoid(x) + b*x + c."""
     selected = torch.zeros_like(offset) if mask is None else mask.to(offset)
     scale = 1 if gain is None else gain
     return torch.stack([scale * selected, scale * (1 - selected), offset]).flatten(1).float()
@@ -63,7 +63,7 @@ def normalize_exponential(x: Tensor, dim: int = 1) -> Tensor:
 
 
 def _normalize_raw_exponential(x: Tensor) -> Tensor:
-    """Apply exp(x) / (sum(exp(x)) + epsilon) stably, by treating epsilon as one more logit."""
+    """Return exp(x) / (sum(exp(x)) + epsilon). Making log(epsilon) a logit avoids overflow."""
     epsilon = torch.full_like(x[:, :1], _SUM_EPSILON).log()
     return torch.cat([x, epsilon], 1).softmax(1)[:, :-1]
 

@@ -1,7 +1,7 @@
 """Rendering, blurring and adding noise to a batch of augmented images.
 
 A patch is a source image that is resampled, recoloured and drawn into a rectangle of the output.
-An ordinary image has one patch, mixup draws a second at half opacity, and a mosaic has four.
+An ordinary image has one patch, and a mosaic has four. Mixup adds a second patch at half opacity.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ _HUE_STEPS = 180  # The number of hues in OpenCV's 8-bit HSV.
 
 
 def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
-    """Draw each source image on `out`, (height, width, channels), as its `PATCH` record says."""
+    """Draw each source image on the HWC image `out`, as described by its `PATCH` record."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])
         (step_x, step_y), (shear_x, shear_y) = step, shear = patch["step"], patch["shear"]
@@ -56,7 +56,7 @@ def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -
 
 
 def blur(images: Tensor, sizes: Tensor, largest: int) -> Tensor:
-    """Blur each image with a Gaussian of its own odd kernel size. Size 1 changes nothing."""
+    """Gaussian-blur each image. `sizes` holds an odd kernel size per image, and 1 means no blur."""
     count, channels, height, width = images.shape
     reach = min(largest // 2, height - 1, width - 1)
     offset = torch.arange(-reach, reach + 1, device=images.device)

@@ -57,8 +57,8 @@ def batch_norm_into(
 ) -> tuple[Tensor, ...]:
     """Write a Triton batch norm's result into `outputs`, and return them attached to autograd.
 
-    `is_fused` must be true. Each output is a pair: the first channel of the result to write, and a
-    channels-last tensor to fill. With a `residual` to add, there must be one full-size output.
+    `is_fused` must be true. Each output is (start, channels-last tensor), and the tensor gets the
+    result's channels from index `start` on. A `residual` requires a single, full-size output.
     """
     x = x.contiguous(memory_format=torch.channels_last)
     return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, outputs)
@@ -92,7 +92,7 @@ def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
 
 
 def _check_unchanged(saved: Tensor, version: int) -> Tensor:
-    """Check for in-place changes, which autograd does not do under saved-tensor hooks."""
+    """Return `saved`, or raise if it has changed. Saved-tensor hooks disable autograd's check."""
     if saved._version != version:
         raise RuntimeError("a tensor that the backward pass needs has been changed in place")
     return saved
@@ -118,7 +118,7 @@ def _normalize_in_pytorch(
         return F.batch_norm(x, *running, scale, bias, training, MOMENTUM, EPSILON)
     # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
     # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
-    # The copy is forced because a 1x1 image counts as contiguous even with channels-last strides.
+    # `copy=True` is needed because a 1x1 image with channels-last strides counts as contiguous.
     copied = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
     return F.batch_norm(copied, *running, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
 

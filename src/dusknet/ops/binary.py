@@ -17,7 +17,7 @@ from dusknet.ops.straight_through import straight_through
 
 def binarize_weights(weight: Tensor) -> Tensor:
     """Replace each weight by its sign times its filter's mean magnitude. 0 counts as negative."""
-    # In float64 the mean of equal magnitudes is exact, so weights already binary do not change.
+    # In float64 the mean of equal magnitudes is exact, so binarising twice changes nothing.
     exact = None if weight.is_mps else torch.float64
     magnitude = weight.detach().abs().mean((1, 2, 3), keepdim=True, dtype=exact).to(weight.dtype)
     return straight_through(torch.where(weight > 0, magnitude, -magnitude), weight)

@@ -54,10 +54,7 @@ def shape_similarity(a_size: Tensor, b_size: Tensor, kind: str = "iou") -> Tenso
 
 
 def _intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the areas of the intersection and the union.
-
-    x and y are computed separately: an all-pairs IoU is slow if its innermost axis has length 2.
-    """
+    # x and y are computed separately: an all-pairs IoU is slow if its innermost axis has length 2.
     (a_low, a_high), (b_low, b_high) = edges(a), edges(b)
     across, down = (
         a_high[..., i].minimum(b_high[..., i]) - a_low[..., i].maximum(b_low[..., i])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def concat_into(whole: Tensor, parts: list[Tensor]) -> Tensor:
-    """Write `torch.cat(parts, 1)` into `whole`, skipping any tensor that is already in place."""
+    """Write `torch.cat(parts, 1)` into `whole`, without copying tensors that are already there."""
     return _ConcatInto.apply([whole], *parts)  # The list hides `whole` from autograd.
 
 

@@ -24,12 +24,12 @@ def view_channels(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def concat_buffers(parts: list[Tensor]) -> Tensor:
-    """Concatenate channels. Compiled inference skips this by writing each input into its slice."""
+    """Concatenate channels. In compiled inference, kernels write into the result directly."""
     return torch.cat(parts, 1)
 
 
 def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Convolve and apply the epilogue. Return the result in float64, and its signs as bits."""
+    """Convolve, scale, activate and add `residual`. Return the float64 result and its sign bits."""
     weight, scale, bias = (
         torch.from_numpy(array).to(x.device, torch.float64)
         for array in (conv.weight, conv.scale, conv.bias)

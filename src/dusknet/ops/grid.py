@@ -1,8 +1,8 @@
 """The grid of a detection head, and the conversion between its outputs and boxes.
 
 A head's input is (N, anchors x entries, H, W), where the entries are x, y, w, h, objectness and the
-class scores. The losses view it as (N, positions, entries). An anchor position is one anchor of one
-cell, and its index is (row * W + column) * anchors + anchor.
+class scores. The losses reshape it to (N, positions, entries). An anchor position is one anchor of
+one cell, and its index is (row * W + column) * anchors + anchor.
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Grid:
         return torch.cat([x[..., None], y[..., None], ratio * anchor], -1)
 
     def encode(self, boxes: Tensor, position: Tensor, squared: bool = False) -> Tensor:
-        """Return the outputs with which each `position` would predict its box in `boxes`."""
+        """Invert `decode`: return the outputs that would predict `boxes` at these positions."""
         column, row, anchor = self._locate(position)
         x, y = boxes[..., 0] * self.columns - column, boxes[..., 1] * self.rows - row
         ratio = boxes[..., 2:4] / anchor

@@ -50,7 +50,7 @@ def nms(
 
     for start in range(0, len(order), tile):
         here = slice(start, start + tile)
-        # Boxes are sorted by group, so only this tile's first group can extend into earlier tiles.
+        # Boxes are sorted by group, so earlier tiles can share only this tile's first group.
         group_start = int(torch.searchsorted(groups, groups[start]))
         survivors = group_start + keep[group_start:start].nonzero()[:, 0]
         for earlier in survivors.split(tile):
@@ -60,7 +60,7 @@ def nms(
 
 
 def _suppress_in_tile(suppresses: Tensor, allowed: Tensor) -> Tensor:
-    """Run greedy NMS as a fixed-point iteration. Each round decides at least one more box."""
+    """Return a mask of the boxes that greedy NMS keeps. Each round settles one box or more."""
     keep = allowed
     while True:
         revised = allowed & ~(suppresses & keep[:, None]).any(0)

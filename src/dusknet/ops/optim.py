@@ -32,7 +32,7 @@ class ClipRules(NamedTuple):
     spike: int
     """The gradient's norm is clipped to this multiple of its running average, the typical norm."""
     warm_up_steps: int
-    """The running average spans this many steps. Clipping starts only after that many steps."""
+    """The number of steps before clipping starts. It is also the span of the running average."""
     growth_interval: int
     """The loss scale doubles after this many steps in a row with finite gradients."""
     max_loss_scale: int
@@ -103,7 +103,7 @@ def scale_and_clip(
 
 
 def _take_gradient(args: UpdateArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the scaled gradient with weight decay, each block's rate, and whether to update."""
+    """Return (scaled gradient plus weight decay, each block's learning rate, whether to update)."""
     gradient = (args.gradients * args.gradient_scale).addcmul_(args.rules[:, 1:], args.weights)
     args.gradients.zero_()
     enabled = args.gradient_scale != 0

@@ -12,7 +12,7 @@ def straight_through(value: Tensor, source: Tensor) -> Tensor:
 
 
 def inject_delta(x: Tensor, delta: Tensor, cost: Tensor) -> Tensor:
-    """Return `cost`, but make its gradient at `x` be -`delta` instead of the true derivative."""
+    """Return `cost`, with its gradient with respect to `x` replaced by -`delta`."""
     return _InjectDelta.apply(x, delta, cost)
 
 

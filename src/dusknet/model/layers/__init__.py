@@ -81,5 +81,5 @@ LAYERS: dict[str, type[Layer]] = {
     "yolo": Yolo,
 }
 
-# These unsupported layers exist in other forks, so their error must not suggest a misspelling.
+# Other forks have these layers, so the "not supported" error must not suggest a misspelling.
 OTHER_FORKS_LAYERS = "history", "implicit_add", "implicit_mul", "iseg"

@@ -39,7 +39,7 @@ class WeightsLayout(NamedTuple):
     """The ways in which weights files for the same cfg can store their tensors differently."""
 
     transposed: bool = False
-    """Whether [connected] weights are stored as (inputs, outputs), as in unversioned files."""
+    """Whether [connected] weights are (inputs, outputs), as in files with no version number."""
     pjreddies_gates: bool = False
     batchnorm_bias: bool = True
 
@@ -51,8 +51,6 @@ class WeightBudget:
 
 @dataclass(frozen=True)
 class BuildContext:
-    """What a layer's constructor needs: its cfg section, and the earlier layers and shapes."""
-
     section: Section
     dialect: Dialect
     earlier: Sequence["Layer"]
@@ -69,11 +67,11 @@ class BuildContext:
         return self.shapes[self.previous]
 
     def with_input(self, shape: Shape) -> Self:
-        """Return this context with another input shape, for building a sublayer."""
+        """Return a copy of this context with a different input shape, for building a sublayer."""
         return replace(self, shapes=self.shapes | {self.previous: shape})
 
     def create_weights(self, shape: tuple[int, ...], low: float, high: float) -> nn.Parameter:
-        """Create uniformly random weights, and count them against the network's limit."""
+        """Create uniformly random weights. Raise if the network would then have too many."""
         self.budget.left -= math.prod(shape)
         if self.budget.left < 0:
             cause = f"its {math.prod(shape):,} weights pass a network's limit of {limits.WEIGHTS:,}"
@@ -138,8 +136,6 @@ class Layer(nn.Module):
 
 
 class LossContext(NamedTuple):
-    """What a loss may need to know besides its input and the truth."""
-
     input_size: tuple[int, int]
     """The height and width of the network's input."""
     seen: Tensor
@@ -149,7 +145,7 @@ class LossLayer(Layer):
     """A layer that compares its input with the truth."""
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
-        """Return the negative gradient at `x`, and the cost to report, summed over the images."""
+        """Return (the negative gradient at `x`, the cost summed over the images)."""
         raise NotImplementedError
 
     def reshape_truth(self, x: Tensor, truth: Tensor) -> Tensor:

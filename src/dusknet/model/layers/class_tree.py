@@ -36,7 +36,7 @@ class ClassTree(nn.Module):
         return weights / torch.zeros_like(logits).scatter_add(-1, group, weights).gather(-1, group)
 
     def pick_most_specific(self, conditional: Tensor) -> Tensor:
-        """Pick the deepest class whose probability passes the threshold, or the likeliest root."""
+        """Return the deepest class above `TREE_THRESHOLD`, or the likeliest root if none is."""
         absolute = self.to_absolute(conditional)
         return (absolute + (absolute > TREE_THRESHOLD) * self.depth).argmax(-1)
 
@@ -47,7 +47,7 @@ class ClassTree(nn.Module):
         return absolute
 
     def to_conditional_truth(self, truth: Tensor) -> Tensor:
-        """Mark each true class's ancestors as true, and set all other sibling groups to MASKED."""
+        """Mark the ancestors of true classes as true. Sibling groups with none become MASKED."""
         implied, parent = truth, self.parent.clamp(min=0)
         for _ in range(self.levels):
             implied = truth.index_add(-1, parent, implied * (self.parent >= 0))

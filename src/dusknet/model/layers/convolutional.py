@@ -27,7 +27,7 @@ class ConvolutionalOptions(WeightedOptions, StridedOptions):
     share_index: int | None = None
     """The index of an earlier convolution whose weights this layer shares."""
     cbn: bool = False
-    """Cross mini-batch norm, run as plain batch norm. Training raises unless `subdivisions=1`."""
+    """Cross mini-batch norm. It runs as plain batch norm, so training needs `subdivisions=1`."""
     coordconv: Unsupported[bool] = False
     assisted_excitation: UnsupportedInTraining[float] = 0
     sway: UnsupportedInTraining[bool] = False

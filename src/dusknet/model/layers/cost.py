@@ -18,7 +18,7 @@ class CostOptions:
     smooth: float = 0.0
     """The amount of label smoothing."""
     thresh: float = 0.0
-    """Deltas smaller than `thresh` divided by the number of inputs are set to 0."""
+    """A delta is set to 0 if its magnitude is below `thresh` / the number of inputs per image."""
 
 
 class Cost(LossLayer):

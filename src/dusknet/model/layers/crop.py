@@ -21,7 +21,7 @@ class CropOptions:
     saturation: PositiveFloat = 1.0
     exposure: PositiveFloat = 1.0
     shift: float = 0.0
-    """Training adds a random offset of up to `shift`/2 to each channel, shared by the batch."""
+    """Training adds a random value within ±`shift`/2 to each channel. A batch shares the values."""
     noadjust: bool = False
     """If set, values stay in the range 0 to 1 instead of being rescaled to between -1 and 1."""
 
@@ -76,6 +76,6 @@ def _make_offsets(pixels: int, like: Tensor) -> Tensor:
 
 
 def _draw_factors(images: Tensor, most: float) -> Tensor:
-    """Draw a factor from 1 to `most` for each image, and invert it half of the time."""
+    """Return a random factor per image: a value from 1 to `most`, or its reciprocal."""
     signed = images.new_empty(len(images), 1, 1, 1).uniform_(-1, 1)
     return (1 + (most - 1) * signed.abs()) ** signed.sign()

@@ -1,4 +1,4 @@
-"""[dropout]: random inputs set to zero in training."""
+"""[dropout]: sets a random selection of its input values to zero in training."""
 
 from dataclasses import dataclass
 

@@ -11,7 +11,7 @@ from dusknet.model.layers.head import Predictions
 from dusknet.model.layers.yolo import Yolo
 from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, split_deviations
 
-# Darknet reads these options only in [yolo], so they have no effect on its [Gaussian_yolo].
+# Darknet reads these options only in [yolo], so they have no effect in [Gaussian_yolo].
 _NOT_SUPPORTED = "new_coords", "focal_loss"
 
 

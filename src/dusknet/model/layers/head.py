@@ -41,8 +41,6 @@ class Predictions(NamedTuple):
 
 
 class Head(LossLayer):
-    """A layer whose output is boxes."""
-
     options: HeadOptions
     box_entries: ClassVar[int] = 4
 

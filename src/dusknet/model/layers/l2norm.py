@@ -1,4 +1,4 @@
-"""[l2norm]: each pixel's channels scaled to unit length."""
+"""[l2norm]: scales each pixel's vector of channels to unit length."""
 
 import torch.nn.functional as F
 from torch import Tensor

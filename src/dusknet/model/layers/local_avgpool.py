@@ -1,4 +1,4 @@
-"""[local_avgpool]: the mean of the pixels in each window, with [maxpool]'s geometry."""
+"""[local_avgpool]: the mean of each window. Size, stride and padding work as in [maxpool]."""
 
 from dataclasses import dataclass
 

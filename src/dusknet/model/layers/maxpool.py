@@ -14,7 +14,7 @@ class MaxPoolOptions(StridedOptions):
     size: Positive | None = None
     """The window's size, which defaults to the stride."""
     padding: NonNegative | None = None
-    """The padding of two opposite edges added together. It defaults to `size` - 1."""
+    """The total padding along each axis, split between its two ends. It defaults to `size` - 1."""
     maxpool_depth: bool = False
     """If set, pool across channels instead of pixels, leaving `out_channels` channels."""
     out_channels: Positive = 1

@@ -37,7 +37,7 @@ class Region(Head):
         o = self.options = context.section.read(RegionOptions)
         if o.coords != 4:
             raise context.section.make_error("only coords=4 is supported", "coords")
-        # Unlike other values, -1 affects inference: Darknet drops boxes with objectness below 0.5.
+        # Only classfix=-1 affects inference: it makes Darknet drop boxes with objectness below 0.5.
         if o.classfix == -1:
             context.section.refuse("classfix", Refused.ON_LOADING)
         if o.tree:

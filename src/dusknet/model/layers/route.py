@@ -1,4 +1,4 @@
-"""[route]: the concat of earlier outputs, or of one channel group from each."""
+"""[route]: concatenates earlier layers' outputs, or one group of channels from each output."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""[shortcut]: adds earlier layers' outputs to the previous layer's output, keeping its shape."""
+"""[shortcut]: adds earlier layers' outputs to the previous layer's, whose shape the result has."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,7 @@ class ShortcutOptions:
     from_: tuple[int, ...]
     activation: Activation = "linear"
     alpha: float = 1.0
-    """The factor on the previous layer's output. It skips elements to which nothing is added."""
+    """The factor on the previous layer's output. If shapes differ, it scales only the overlap."""
     beta: float = 1.0
     """The factor on the outputs of the `from` layers."""
     weights_type: Literal["none", "per_feature", "per_layer", "per_channel"] = "none"
@@ -74,7 +74,7 @@ def _add(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
 
 @primitive
 def _add_overlap(x: Tensor, other: Tensor, alpha: float, beta: float) -> Tensor:
-    """Add tensors of different shapes: use their common channels, and stride over the larger."""
+    """Return `x` plus `other` where they overlap. The larger feature map is subsampled to fit."""
     channels, height, width = map(min, x.shape[1:], other.shape[1:])
 
     def take_overlap(whole: Tensor) -> Tensor:

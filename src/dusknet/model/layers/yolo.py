@@ -26,7 +26,7 @@ class YoloOptions(HeadOptions):
     ignore_thresh: float = 0.5
     truth_thresh: float = 1.0
     iou_thresh: float = 1.0
-    """A truth is assigned to its best anchor, and to any whose shape IoU with it exceeds this."""
+    """A truth is assigned to every anchor whose shape IoU exceeds this, and to its best anchor."""
     iou_thresh_kind: IouKind = "iou"
     iou_loss: Literal["mse", IouKind] = "mse"
     iou_normalizer: float | None = None
@@ -45,7 +45,7 @@ class YoloOptions(HeadOptions):
 
 
 class Yolo(Head):
-    ignored_options = ("max",)  # Training uses every box of an image, however many there are.
+    ignored_options = ("max",)  # Darknet's `max` limits an image's boxes. dusknet uses all.
 
     options: YoloOptions
     anchors: Tensor
@@ -110,7 +110,7 @@ class Yolo(Head):
         return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
 
     def _match_anchors(self, truth: Tensor, context: LossContext) -> Tensor:
-        """Return an (N, truths, anchors) mask of which of this head's anchors each truth gets."""
+        """Return (N, truths, this head's anchors) booleans, true where a truth is assigned."""
         o, size = self.options, truth[:, :, None, 2:4]
         anchors = normalize_anchors(self.anchors, context.input_size)
         # The best anchor is chosen among all `num` anchors, so it may belong to another head.

@@ -3,6 +3,7 @@
 A truth's centre decides its cell, in `assign_cells`. Its shape decides its anchors: see
 model/layers/yolo.py for [yolo], and ops/losses/region.py for [region]. `Assignments` keeps the
 truths in order, because the order decides the delta when several share an anchor of one cell.
+For [yolo], a GPU normally runs kernels/triton/yolo_delta.py instead of this module.
 
 `truth` is (N, capacity, 5): x, y, w, h and class id. A row whose x is 0 ends an image's list.
 """
@@ -62,7 +63,7 @@ class Assignments:
 
 
 def assign_cells(truth: Tensor, grid: Grid) -> Tensor:
-    """Return the anchor positions (N, truths, anchors) of the cell holding each truth's centre."""
+    """Return the indices of the anchors in each truth's grid cell, as (N, truths, anchors)."""
     column = (truth[..., 0] * grid.columns).long().clamp(0, grid.columns - 1)
     row = (truth[..., 1] * grid.rows).long().clamp(0, grid.rows - 1)
     first = (row * grid.columns + column) * len(grid.anchors)
@@ -75,13 +76,13 @@ def pick(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def mask_truths(truth: Tensor, classes: int) -> Tensor:
-    """Mark the rows of `truth` that precede the end of the list and have a valid class id."""
+    """Return a mask of the rows of `truth` that are not padding and have a valid class id."""
     listed = (truth[..., 0] == 0).cumsum(1) == 0
     return listed & (truth[..., 4] >= 0) & (truth[..., 4] < classes)
 
 
 def find_best_truths(boxes: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each box's best IoU with a valid truth of its image, and that truth."""
+    """For each box, return its highest IoU with a valid truth, and the truth that gives it."""
     overlaps = iou(boxes[:, None], truth[:, :, None])
     best, which = torch.where(valid[..., None], overlaps, 0).max(1)
     return best, pick(truth, which)

@@ -29,7 +29,7 @@ class DetectionRules:
 
 
 class Cells(NamedTuple):
-    """The three parts of the layer's output, each (N, cells, ...). Classes are per cell."""
+    """The layer's output as three (N, cells, ...) tensors. A cell's boxes share class scores."""
 
     classes: Tensor
     objectness: Tensor
@@ -56,7 +56,7 @@ def detection_delta(outputs: Cells, truth: Tensor, rules: DetectionRules) -> Cel
     if rules.forced:
         best = (area(target[..., 2:]) < _SMALL_AREA).long()
     else:
-        # The box with the best IoU is responsible for the truth, or the nearest if none overlaps.
+        # The box with the best IoU learns the truth. If no box overlaps it, the nearest one does.
         best = overlap.where(overlap > 0, -(predicted - true_box).norm(dim=-1)).argmax(-1)
     responsible = one_hot(best, boxes) & occupied
 

@@ -11,7 +11,7 @@ from dusknet.ops.losses.assign import Assignments, pick
 from dusknet.ops.losses.iou import iou_delta
 from dusknet.ops.losses.yolo import YoloRules, compute_deltas, yolo_outputs
 
-_WIDENING = 0.3  # Darknet adds this constant to the standard deviation that divides the density.
+_WIDENING = 0.3  # Darknet adds this to the standard deviation in the Gaussian's denominator.
 _MIN_DENSITY = 1e-9
 
 
@@ -41,7 +41,7 @@ def gaussian_delta(
     boxes = grid.decode(outputs)
 
     def box_delta(assigned: Assignments) -> Tensor:
-        """Return the gradient of the truth's log-likelihood. It fades as the likelihood nears 0."""
+        """Return the gradient of the truth's log-likelihood, damped if the likelihood is tiny."""
         mean = pick(outputs[..., :4], assigned.position)
         deviation = pick(deviations, assigned.position)
         score = (grid.encode(assigned.truth, assigned.position) - mean) / deviation

@@ -3,7 +3,8 @@
 Published models were trained with these deltas, which differ from the true gradients as follows:
 
 - The IoU term's deltas for w and h are twice the true derivatives.
-- If the boxes do not touch, `iou` uses their negative overlap. The other losses drop the IoU term.
+- If the boxes do not touch, `iou` treats the gap between them as a negative overlap. The other
+  losses drop their IoU term.
 - In DIoU and CIoU, the term for the enclosing box's diagonal moves the centre the wrong way.
 - CIoU's aspect ratio term is not divided by w^2 + h^2.
 """
@@ -25,8 +26,8 @@ def iou_delta(box: Tensor, truth: Tensor, kind: str) -> Tensor:
     inter = area(overlap)[..., None]
     union = (area(size) + area(true_size))[..., None] - inter
 
-    # A box edge that lies inside the truth bounds the intersection. An edge that lies outside
-    # bounds the hull, the smallest box that encloses both.
+    # If an edge of `box` lies inside the true box, it is an edge of their intersection. If it lies
+    # outside, it is an edge of their hull, which is the smallest box that encloses both.
     d_inter = _move_and_grow(low > true_low, high < true_high) * _other_axis(overlap)
     d_hull = _move_and_grow(low < true_low, high > true_high)
     d_union = torch.cat([torch.zeros_like(size), 2 * size.flip(-1)], -1) - d_inter
@@ -54,9 +55,9 @@ def iou_delta(box: Tensor, truth: Tensor, kind: str) -> Tensor:
 
 
 def _move_and_grow(low_mask: Tensor, high_mask: Tensor) -> Tensor:
-    """Return how the intersection's or hull's sides change with the box's x, y, w and h.
+    """Return how the side lengths of the intersection or hull change with the box's x, y, w and h.
 
-    The masks say, for each axis, whether the box's low and high edges bound that rectangle.
+    For each axis, the masks say whether that rectangle shares the box's low and high edges.
     """
     low, high = low_mask.float(), high_mask.float()
     return torch.cat([high - low, high + low], -1)

@@ -11,7 +11,7 @@ from dusknet.ops.losses import assign
 from dusknet.ops.losses.assign import Assignments, one_hot, pick
 from dusknet.ops.losses.yolo import focal_class_delta
 
-# Early in training, every box is pulled gently toward its anchor.
+# For the first `_PRIOR_IMAGES` images, each box with no truth is pulled gently toward its anchor.
 _PRIOR_IMAGES = 12800
 _PRIOR_WEIGHT = 0.01
 
@@ -36,8 +36,8 @@ def region_delta(
     boxes = grid.decode(outputs)
     valid = assign.mask_truths(truth, classes)
 
-    # Each truth is assigned to the anchor of its cell that is closest to it in shape. Without
-    # `bias_match`, the shapes compared are those of the anchors' predicted boxes.
+    # Each truth is assigned to the anchor in its cell with the most similar shape. Without
+    # `bias_match`, the truth is compared with each anchor's predicted box, not the anchor itself.
     candidates = assign.assign_cells(truth, grid)
     shapes = grid.anchors
     if not rules.bias_match:

@@ -21,7 +21,7 @@ _CONFIDENT_CLASS = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class YoloRules:
-    """The cfg options and dialect choices that shape the delta."""
+    """The cfg options and dialect rules that affect the loss."""
 
     scale_x_y: float
     new_coords: bool
@@ -62,10 +62,11 @@ def yolo_delta(
     class_weights: Tensor,
     rules: YoloRules,
 ) -> tuple[Tensor, Tensor]:
-    """Return the delta, and the four sums from which the layer computes its reported cost.
+    """Return the delta, and the four values from which the layer computes its reported cost.
 
-    `matches` is (N, truths, anchors) and marks the anchors that each truth is assigned to. The sums
-    are the squared box deltas, the other squared deltas, the assignments' 1 - IoU, and their count.
+    `matches` is (N, truths, anchors) and marks the anchors that each truth is assigned to. The
+    first three values are sums: of the squared box deltas, of the squared objectness and class
+    deltas, and of each assignment's 1 - IoU. The fourth is the number of assignments.
     """
     if use_triton(logits.device):
         if rules.truth_thresh >= 1:
@@ -111,7 +112,7 @@ def compute_deltas(
         positions=grid.positions,
     )
     # A truth is also assigned to any predicted box whose IoU with it exceeds `truth_thresh`.
-    # These assignments go before those by shape, because the order settles collisions.
+    # These assignments are listed first, since order decides between truths that share an anchor.
     close = best_iou > rules.truth_thresh
     if rules.truth_thresh < 1:
         everywhere = torch.arange(grid.positions, device=outputs.device).expand_as(close)
@@ -161,11 +162,8 @@ def _box_deltas(
 def _class_deltas(
     scores: Tensor, assigned: Assignments, class_weights: Tensor, rules: YoloRules
 ) -> Tensor:
-    """Return the deltas of the class scores.
-
-    The first truth assigned to an anchor position sets the deltas of all classes. A later truth at
-    the same position overwrites only the delta of its own class.
-    """
+    # The first truth assigned to an anchor position sets the deltas of all classes. A later truth
+    # at the same position overwrites only the delta of its own class.
     classes, first = len(class_weights), assigned.first()
     is_class = one_hot(assigned.class_id, classes)
     no, yes = rules.label_smooth_eps / 2, 1 - rules.label_smooth_eps / 2
@@ -196,7 +194,7 @@ def _objectness_deltas(
     ignored = best_iou > rules.ignore_thresh
     if rules.ignore_needs_class:
         ignored &= outputs[..., 5:].amax(-1) > _CONFIDENT_CLASS
-    if rules.objectness_smooth:  # As in Darknet, this option ignores the assignments by shape.
+    if rules.objectness_smooth:  # As in Darknet, the targets then come from IoU, not `by_shape`.
         target = torch.where(close, best_iou.square(), torch.where(ignored, best_iou, 0))
         return rules.obj_normalizer * (target - objectness)
 

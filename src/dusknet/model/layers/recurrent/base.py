@@ -19,7 +19,7 @@ class Recurrent(Layer):
     """The number of tensors that make up the state."""
     gates = 1
     from_input: WeightedLayer
-    """The sublayer that projects the input for all `gates`. It does not depend on the state."""
+    """The sublayer that computes the input's contribution to every gate. It ignores the state."""
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
@@ -29,7 +29,7 @@ class Recurrent(Layer):
         self.state: State = ()
 
     def make_zero_state(self, projected: Tensor) -> Tensor:
-        """Make one tensor of the initial state, given one step's output of `from_input`."""
+        """Return zeros in the shape of a state tensor. `projected` is `from_input`'s output."""
         return torch.zeros_like(projected[:, : projected.shape[1] // self.gates])
 
     def step(self, projected: Tensor, state: State) -> State:
@@ -43,7 +43,7 @@ class Recurrent(Layer):
         return _unroll(x, self)
 
     def reset_state(self, streams: Tensor) -> None:
-        """Zero the carried state of each sequence in the batch for which `streams` is true."""
+        """Zero the saved state of the sequences that the boolean mask `streams` selects."""
         for part in self.state:
             part.masked_fill_(streams.view(-1, 1, 1, 1), 0)
 
@@ -81,7 +81,7 @@ class Recurrent(Layer):
 
 
 def run_steps(part: WeightedLayer, steps: Iterable[Tensor]) -> Tensor:
-    """Run a sublayer on all steps as one batch, or step by step if its batch norm is training."""
+    """Run a sublayer on all time steps at once, or one by one if its batch norm is training."""
     if part.training and part.norm is not None:
         return torch.cat([part(step) for step in steps])
     return part(torch.cat(list(steps)))

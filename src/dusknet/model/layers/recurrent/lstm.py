@@ -29,7 +29,7 @@ class LstmOptions:
 @dataclass(frozen=True, kw_only=True)
 class ConvLstmOptions(LstmOptions):
     activation: Activation = "linear"
-    """The activation of each convolution, applied before the convolutions of a gate are summed."""
+    """The activation applied to each convolution's output, before a gate sums those outputs."""
     lstm_activation: Activation = "tanh"
     peephole: bool = False
     state_constrain: NonNegative | None = None

@@ -39,7 +39,7 @@ class ConvolutionalParts:
 
 
 def split_gates(y: Tensor, gates: int, groups: int = 1) -> list[Tensor]:
-    """Split a sublayer's output, whose channels are ordered by group and then gate, into gates."""
+    """Split `y` into one tensor per gate. Its channels are ordered by group, then by gate."""
     by_gate = y.unflatten(1, (groups, gates, y.shape[1] // (groups * gates)))
     return [gate.flatten(1, 2) for gate in by_gate.unbind(2)]
 
