@@ -1,6 +1,6 @@
 """Reading and editing files of `key=value` options: cfg files and .data files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -12,9 +12,10 @@ from dusknet.formats.reading import (
     Line,
     check_decoded,
     find_path,
+    parse_statements,
     quote_excerpt,
     read_all_lines,
-    read_statements,
+    read_text,
     split_assignment,
 )
 from dusknet.log import log
@@ -33,6 +34,8 @@ class Section:
     name: str = ""
     line: int | None = None
     values: dict[str, Line] = field(default_factory=dict)
+    trees: Mapping[str, str] | None = None
+    """If the cfg came from a model file, the class trees that are stored with it."""
     _known: set[str] = field(default_factory=set)
     _untrainable: list[str] = field(default_factory=list)
 
@@ -83,6 +86,15 @@ class Section:
         """Find the file that an option names, in the working directory or beside the cfg."""
         return find_path(written, beside=self.path)
 
+    def read_tree(self, written: str) -> tuple[str, Path]:
+        """Return the text of the class tree that an option names, and its path for messages."""
+        if self.trees is None:
+            path = self.find_file(written)
+            return read_text(path, keep_bom=True), path
+        if written not in self.trees:
+            raise self.make_error(f"the class tree {written} is not in the model file", "tree")
+        return self.trees[written], self.path
+
     def warn_of_unread(self, ignored: Collection[str] = ()) -> None:
         for key in self.values:
             if key not in self._known and key not in ignored:
@@ -106,12 +118,17 @@ class Section:
 
 
 def read_cfg(path: StrPath) -> list[Section]:
+    return parse_cfg(read_text(path, limits.CFG_BYTES), path)
+
+
+def parse_cfg(cfg: str, path: StrPath, trees: Mapping[str, str] | None = None) -> list[Section]:
+    """Parse a cfg's text. Messages name `path`, and `trees` are those of a model file."""
     sections: list[Section] = []
-    for number, statement in read_statements(path, limits.CFG_BYTES):
+    for number, statement in parse_statements(cfg):
         text = statement.partition("#")[0].strip()
         if text.startswith("[") and text.endswith("]"):
             check_decoded(Line(number, text), path)
-            sections.append(Section(Path(path), text[1:-1].strip(), number))
+            sections.append(Section(Path(path), text[1:-1].strip(), number, trees=trees))
         elif sections:
             sections[-1].add(Line(number, text))
         else:

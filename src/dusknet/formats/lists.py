@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath, add_location
-from dusknet.formats.reading import find_path, quote_excerpt, read_lines, unquote
+from dusknet.formats.reading import find_path, parse_lines, quote_excerpt, read_lines, unquote
 from dusknet.log import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
@@ -110,11 +110,11 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
     return images
 
 
-def read_tree(path: StrPath, classes: int) -> list[int]:
-    """Read a class tree, and return the index of each class's parent, or -1 for a root."""
+def parse_tree(tree: str, path: StrPath, classes: int) -> list[int]:
+    """Parse a class tree, and return the index of each class's parent, or -1 for a root."""
     # The file should list each parent before its children, and siblings on adjacent lines.
     parents: list[int] = []
-    for number, text in read_lines(path):
+    for number, text in parse_lines(tree, path):
         word = text.split()[-1]
         if word != "-1" and not (word.isdecimal() and int(word) < len(parents)):
             cause = "expected a name and the number of an earlier class"

@@ -16,7 +16,10 @@ from pathlib import Path
 
 from dusknet.errors import DusknetError, StrPath
 
-_IRREPLACEABLE_SUFFIXES = ".weights", ".backup", ".packed", ".state", ".cfg", ".data", ".names"
+_IRREPLACEABLE_SUFFIXES = (
+    *(".weights", ".backup", ".packed", ".safetensors", ".state"),
+    *(".cfg", ".data", ".names", ".tree"),
+)
 # Partial weights have names such as yolov4.conv.137, so only their header identifies them.
 _WEIGHTS_HEADER = re.compile(rb"DUSKPACK|\0{4}[\1\2]\0{3}[\0-\5]\0{3}")
 _inputs: set[tuple[int, ...]] | None = None

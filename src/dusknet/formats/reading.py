@@ -50,11 +50,12 @@ def find_path(written: str, beside: Path) -> Path:
     return Path(forward)
 
 
-def read_text(path: StrPath, max_bytes: int | None = None) -> str:
+def read_text(path: StrPath, max_bytes: int | None = None, *, keep_bom: bool = False) -> str:
     """Read a UTF-8, UTF-16 or UTF-32 file. Invalid UTF-8 bytes become surrogates (UNDECODED)."""
     data = read_bytes(path, max_bytes=max_bytes)
+    encoding = json.detect_encoding(data).removesuffix("-sig" if keep_bom else "")
     try:
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        text = data.decode(encoding, "surrogateescape")
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:
@@ -63,14 +64,21 @@ def read_text(path: StrPath, max_bytes: int | None = None) -> str:
 
 
 def read_all_lines(path: StrPath, max_bytes: int | None = None) -> list[str]:
+    return split_lines(read_text(path, max_bytes))
+
+
+def split_lines(text: str) -> list[str]:
     """Return every line, stripped of surrounding whitespace. LF, CRLF and CR all end a line."""
-    text = read_text(path, max_bytes).translate(_INVISIBLE)
-    return [line.strip() for line in _LINE_END.split(text)]
+    return [line.strip() for line in _LINE_END.split(text.translate(_INVISIBLE))]
 
 
 def read_lines(path: StrPath) -> list[Line]:
-    """Read the non-empty lines of a list of names or paths. Raise if one is not valid text."""
-    lines = [Line(number, line) for number, line in enumerate(read_all_lines(path), 1) if line]
+    return parse_lines(read_text(path), path)
+
+
+def parse_lines(text: str, path: StrPath) -> list[Line]:
+    """Return the non-empty lines of a list of names or paths. Raise if one is not valid text."""
+    lines = [Line(number, line) for number, line in enumerate(split_lines(text), 1) if line]
     for line in lines:
         check_decoded(line, path)
     return lines
@@ -84,8 +92,12 @@ def check_decoded(line: Line, path: StrPath) -> None:
 
 
 def read_statements(path: StrPath, max_bytes: int | None = None) -> list[Line]:
-    """Read the non-empty lines, cutting off comments, which start at a word's leading # or ;."""
-    lines = map(_strip_comment, read_all_lines(path, max_bytes))
+    return parse_statements(read_text(path, max_bytes))
+
+
+def parse_statements(text: str) -> list[Line]:
+    """Return the non-empty lines, cutting off comments, which start at a word's leading # or ;."""
+    lines = map(_strip_comment, split_lines(text))
     return [Line(number, line) for number, line in enumerate(lines, 1) if line]
 
 

@@ -36,10 +36,14 @@ class Weights:
 def read_weights(path: StrPath) -> tuple[Weights, int]:
     """Read a .weights file or a packed one. Return its contents and its size in bytes."""
     data = read_bytes(path)
+    return parse_weights(data, path), len(data)
+
+
+def parse_weights(data: bytes, path: StrPath) -> Weights:
     if data.startswith(MAGIC):
         records, seen = parse_packed(data, path)
         parts = [np.empty(0, np.float32), *(record.values.ravel() for record in records)]
-        return Weights(np.concatenate(parts), seen, records=records), len(data)
+        return Weights(np.concatenate(parts), seen, records=records)
     try:
         major, minor, revision = _VERSION.unpack_from(data)
         unversioned = major > 1000 or minor > 1000
@@ -50,7 +54,7 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
     start = _VERSION.size + counter.size
     values = np.frombuffer(data, "<f4", (len(data) - start) // 4, start)
     is_alexeyab = revision == _ALEXEYABS_REVISION and not unversioned
-    return Weights(values, seen, start, unversioned, from_alexeyab=is_alexeyab), len(data)
+    return Weights(values, seen, start, unversioned, from_alexeyab=is_alexeyab)
 
 
 def write_weights(path: StrPath, weights: Weights) -> None:

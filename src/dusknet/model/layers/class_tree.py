@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dusknet.formats.cfg import Section
-from dusknet.formats.lists import read_tree
+from dusknet.formats.lists import parse_tree
 from dusknet.model.layers.base import MASKED
 
 TREE_THRESHOLD = 0.5
@@ -19,7 +19,9 @@ class ClassTree(nn.Module):
 
     def __init__(self, section: Section, filename: str, classes: int) -> None:
         super().__init__()
-        parents = read_tree(section.find_file(filename), classes)
+        text, path = section.read_tree(filename)
+        self.filename, self.text = filename, text  # A model file stores these.
+        parents = parse_tree(text, path, classes)
         groups = list(accumulate(a != b for a, b in zip([-1, *parents], parents, strict=False)))
         depths: list[int] = []
         for parent in parents:
