@@ -112,5 +112,12 @@ def test_a_connected_layer_refuses_other_sizes(classifier_project, run):
     assert result.code == 1 and re.search(r"c.cfg:16: \[connected\] does not fit", result.err)
 
 
+@pytest.mark.parametrize("key", ["zoom", "close_mosaic"])
+def test_a_detectors_augmentation_is_refused(classifier_project, run, key):
+    edit(classifier_project / "c.cfg", "[net]", f"[net]\n{key}=0.5")
+    result = run("classifier train c.data c.cfg")
+    assert result.code == 1 and f"c.cfg:2: {key} is only for detectors" in result.err
+
+
 def test_a_detector_is_no_classifier(project, run):
     assert "is a detector" in run("classifier train obj.data net.cfg").err

@@ -77,6 +77,13 @@ def test_other_recipes_train(project, run, device, net, head):
     assert len(losses) == 130 and float(losses[-1]) < 0.8 * float(losses[0])
 
 
+def test_zoom_trains_and_warns_that_it_replaces_jitter(project, run, device):
+    edit(project / "net.cfg", "[net]", "[net]\nzoom=0.5\nmosaic=1\nclose_mosaic=0.5")
+    edit(project / "net.cfg", "classes=2", "classes=2\njitter=0.3")
+    result = run(f"{TRAIN} -device {device}")
+    assert result.out.count("avg loss") == 6 and "jitter has no effect" in result.err
+
+
 def test_divergence_stops_the_run_and_spares_the_checkpoints(project, run, device):
     run(TRAIN)
     good = Path("backup/net_final.weights").read_bytes()
@@ -94,6 +101,8 @@ def test_divergence_stops_the_run_and_spares_the_checkpoints(project, run, devic
     [
         ("net.cfg", "batch=4\nsubdivisions=2", "batch=1", "net.cfg:2: batch=1"),
         ("net.cfg", "max_batches=6", "", "needs max_batches"),
+        ("net.cfg", "[net]", "[net]\nzoom=1", "net.cfg:2: zoom must be below 1"),
+        ("net.cfg", "[net]", "[net]\nmixup=1\nzoom=0", "net.cfg:2: mixup is not supported"),
         ("obj.data", "train=list.txt", "train=gone.txt", "obj.data:2: train = gone.txt"),
         ("obj.data", "classes=2", "backup=obj.names", "obj.names: cannot be used as a folder"),
         ("obj.names", "green", "", "has 1 names"),

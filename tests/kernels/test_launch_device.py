@@ -48,7 +48,7 @@ def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
     batch_norm.batch_norm_backward([(0, x)], x, ones(4, 6), "leaky")
     max_pool.max_pool_backward(*max_pool.max_pool_forward(x, 2, 2, 0), x.shape, 2, 2, 0)
     yolo_delta.yolo_delta(x, ones(2, 1, 5), ones(2, 1, 1), ones(1, 2), ones(1))
-    render.render(row, matrix, matrix, row, (1, 3, 4, 4), x.dtype)
+    render.render(row, matrix, matrix, row, 0.0, (1, 3, 4, 4), x.dtype)
     optim.scale_and_clip(row, row, False, ())
     optim.sgd((matrix,), matrix, 0.9)
     optim.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8)

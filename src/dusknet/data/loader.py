@@ -13,6 +13,7 @@ from dusknet.data.augment.classification import ClassificationAugmentation
 from dusknet.data.augment.detection import DetectionAugmentation
 from dusknet.data.augment.params import AugmentParams, InputSizes, Ints, SampleSources
 from dusknet.data.augment.render import choose_renderer
+from dusknet.data.augment.zoom import ZoomAugmentation
 from dusknet.data.cache import OVERSAMPLING, ImageCache, Source, choose_cache_bytes
 from dusknet.data.datasets import NO_BOXES, ClassifiedImages, LabelledImages
 from dusknet.data.prefetch import map_ahead_while
@@ -47,11 +48,16 @@ def load_detection_batches(
     data: LabelledImages, settings: Settings, head: HeadOptions, config: LoaderConfig
 ) -> Batches:
     sizes = InputSizes(settings, head.random, config.seed, config.origin or config.iterations.start)
-    augmentation = DetectionAugmentation(settings, head, max_boxes=max(map(len, data.labels)))
+    box_counts = [len(boxes) for boxes in data.labels]
+    augmentation = (
+        DetectionAugmentation(settings, head, max(box_counts))
+        if settings.zoom is None
+        else ZoomAugmentation(settings, settings.zoom, box_counts)
+    )
     return _load_batches(
         data,
         (settings.batch, settings.channels, *sizes.largest[::-1]),
-        lambda rng, iteration, sources: augmentation.sample(rng, sizes(iteration), sources),
+        lambda rng, iteration, fetch: augmentation.sample(rng, iteration, sizes(iteration), fetch),
         config,
     )
 

@@ -73,6 +73,10 @@ class Settings:
     mosaic_bound: bool = False
     mixup: Annotated[int, Range(0, most=4)] = 0
     """1 blends two images. 2 means `cutmix=1`, 3 means `mosaic=1`, and 4 is cutmix plus mosaic."""
+    close_mosaic: Fraction = 0.0
+    """Turns a detector's mosaic and mixup off for this last fraction of `max_batches`."""
+    zoom: Fraction | None = None
+    """Zooms a detector's images by 1 ± `zoom` in place of `jitter` and `resize`. It is below 1."""
     blur: NonNegative = 0
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32
@@ -96,6 +100,11 @@ class Settings:
         low = self.min_ratio * self.width if self.min_ratio else self.min_crop or self.width
         high = self.max_ratio * self.width if self.max_ratio else self.max_crop or 2 * self.width
         return max(1, int(min(low, high))), max(1, int(max(low, high)))
+
+    def is_mosaic_closed(self, iteration: int) -> bool:
+        """Return whether `close_mosaic` applies to this iteration. The first iteration is 1."""
+        closed = round(self.close_mosaic * self.max_batches)
+        return closed > 0 and iteration > self.max_batches - closed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +141,8 @@ def read_settings(section: Section) -> Settings:
     section.warn_of_unread(ignored=IGNORED_OPTIONS)
     if settings.policy == "steps" and not 0 < len(settings.steps) <= len(settings.scales):
         raise section.make_error("policy=steps needs steps=, and one of scales= for each", "policy")
+    if settings.zoom == 1:
+        raise section.make_error("zoom must be below 1, or images could shrink to nothing", "zoom")
 
     # Round the batch so that it splits into `subdivisions` equal, non-empty micro-batches.
     batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions

@@ -27,7 +27,12 @@ from dusknet.model.layers.base import INPUT, LossLayer, Shape
 from dusknet.model.loading import load_network
 from dusknet.model.network import Network
 from dusknet.model.settings import Settings
-from dusknet.tasks.base import TrainOptions, TrainSession, open_session
+from dusknet.tasks.base import (
+    TrainOptions,
+    TrainSession,
+    open_session,
+    refuse_detector_augmentation,
+)
 from dusknet.training.adversarial import AdversarialLoss, AdversarialTrainer, find_image_layer
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.checkpoint.writer import CheckpointWriter
@@ -156,6 +161,8 @@ class _Pair:
         self.device = session.device
         self.generator = session.load_network(*generator)
         self.discriminator = session.load_network(*discriminator)
+        refuse_detector_augmentation(self.generator)
+        refuse_detector_augmentation(self.discriminator)
         self._layer = find_image_layer(self.generator)
         self.image = self.generator.shapes[self._layer]
         if not any(list(each.parameters()) for each in self.generator.layers[: self._layer + 1]):

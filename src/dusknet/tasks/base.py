@@ -127,6 +127,14 @@ def require_single_frames(net: Network) -> None:
     net.set_time_steps(1)
 
 
+def refuse_detector_augmentation(net: Network) -> None:
+    """Raise if a network that trains on a classifier's crops sets an option for detectors."""
+    used = {"zoom": net.settings.zoom is not None, "close_mosaic": net.settings.close_mosaic > 0}
+    for key in filter(used.get, used):
+        cause = f"{key} is only for detectors; delete the line to train without it"
+        raise net.net_section.make_error(cause, key)
+
+
 def make_engine(trainer: Trainer) -> Engine:
     gc.collect()  # Free the previous engine, whose reference cycles keep a copy of the weights.
     return Engine(trainer.net, Target(trainer.device, trainer.dtype))

@@ -19,7 +19,13 @@ from dusknet.inference.classifier import Classifier, Views, count_classes, crop_
 from dusknet.inference.stream import stream_files
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.model.network import Network
-from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
+from dusknet.tasks.base import (
+    TrainOptions,
+    make_engine,
+    open_session,
+    refuse_detector_augmentation,
+    require_single_frames,
+)
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.checkpoint.writer import CheckpointWriter
 from dusknet.training.job import TrainJob, Validation
@@ -74,6 +80,7 @@ def train_classifier(
         net = session.load_network(cfg, weights)
         classes = count_classes(net)
         require_single_frames(net)
+        refuse_detector_augmentation(net)
         if data.options.classes not in (None, classes):
             cause = f"classes = {data.options.classes}, but {cfg} has {classes} outputs"
             raise data.section.make_error(cause, "classes")

@@ -19,6 +19,7 @@ from dusknet.inference.detector import DetectOptions, Detector, get_head_options
 from dusknet.inference.stream import stream_files
 from dusknet.log import WarningCounter
 from dusknet.metrics.detection import MapAccumulator, MapOptions, MapReport, Recall
+from dusknet.model.network import Network
 from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.checkpoint.writer import CheckpointWriter
@@ -121,9 +122,7 @@ def train_detector(
         net = session.load_network(cfg, weights)
         head = get_head_options(net)
         require_single_frames(net)
-        for key in "cutmix", "label_smooth_eps":
-            if getattr(net.settings, key):
-                net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
+        _check_augmentation(net)
         if data.options.classes not in (None, head.classes):
             cause = f"{cfg} has classes={head.classes}, and that is what counts"
             data.section.warn(cause, "classes")
@@ -135,6 +134,22 @@ def train_detector(
         checkpoints = CheckpointWriter.from_data_file(net, data)
         job = TrainJob("detector", _LOG_LINE, len(images), batches, checkpoints, validation)
         return session.train(trainer, job, callback)
+
+
+def _check_augmentation(net: Network) -> None:
+    """Refuse the combinations that are not implemented, and warn of options without effect."""
+    for key in "cutmix", "label_smooth_eps":
+        if getattr(net.settings, key):
+            net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
+    if net.settings.zoom is None:
+        return
+    if net.settings.mixup:
+        cause = "mixup is not supported together with zoom; delete one of the two lines"
+        raise net.net_section.make_error(cause, "mixup")
+    last_head = [*net.heads.values()][-1].section
+    for key in "jitter", "resize":
+        if key in last_head.values:
+            last_head.warn(f"{key} has no effect, because zoom in [net] replaces it", key)
 
 
 def _make_validation(

@@ -20,6 +20,7 @@ from dusknet.data.augment.params import (
     sample_colours,
 )
 from dusknet.data.cache import Source
+from dusknet.formats.labels import Truth
 from dusknet.model.layers.head import HeadOptions
 from dusknet.model.settings import Settings
 from dusknet.ops.augment import Patches
@@ -52,9 +53,12 @@ class DetectionAugmentation:
         self._max_patches = _MOSAIC if settings.mosaic else _MIXUP if settings.mixup else 1
         self._capacity = max_boxes * self._max_patches
 
-    def sample(self, rng: Generator, size: _Size, sample_sources: SampleSources) -> AugmentParams:
+    def sample(
+        self, rng: Generator, iteration: int, size: _Size, sample_sources: SampleSources
+    ) -> AugmentParams:
         count = self._settings.batch
-        patch_counts = np.where(rng.random(count) < 0.5, self._max_patches, 1)
+        max_patches = 1 if self._settings.is_mosaic_closed(iteration) else self._max_patches
+        patch_counts = np.where(rng.random(count) < 0.5, max_patches, 1)
         first_patch = np.concatenate([[0], patch_counts.cumsum()])
         owner = np.repeat(np.arange(count), patch_counts)  # The output image of each patch.
         sources = sample_sources(owner)
@@ -70,10 +74,8 @@ class DetectionAugmentation:
         patches["fill"] = [source.mean_colour for source in sources]
         patches["opacity"] = np.where((patch_counts[owner] == _MIXUP) & (quadrant == 1), 0.5, 1)
         truth = self._make_truth(rng, views, sources, owner, size)
-        noisy = rng.random(count) < 0.5
-        noise = (noisy * min(self._settings.gaussian_noise, 127) / 255).astype(np.float32)
-        blur = self._sample_blur(rng, truth, size)
-        return AugmentParams(size, sources, patches, first_patch, truth, *blur, noise)
+        degradation = sample_blur_and_noise(rng, self._settings, truth, size)
+        return AugmentParams(size, sources, patches, first_patch, truth, *degradation)
 
     def _sample_insets(self, rng: Generator, relative_sizes: Floats) -> Floats:
         """Return the fraction to crop from each side of each source. A negative fraction pads."""
@@ -126,36 +128,55 @@ class DetectionAugmentation:
     def _make_truth(
         self, rng: Generator, views: _Views, sources: Sequence[Source], owner: Ints, size: _Size
     ) -> NDArray[np.float32]:
-        boxes = np.concatenate([source.truth for source in sources])
-        patch = np.repeat(np.arange(len(sources)), [len(source.truth) for source in sources])
+        boxes, patch = concat_boxes(sources)
         centre = np.where(views.flipped[patch], 1 - boxes[:, :2], boxes[:, :2])
         corners = np.stack([centre - boxes[:, 2:4] / 2, centre + boxes[:, 2:4] / 2])
         corners = ((corners - views.start[patch]) / views.extent[patch]).clip(0, 1)
         bounds = views.window[patch].swapaxes(0, 1) if self._settings.mosaic_bound else (0, 1)
         low, high = (corners - views.shift[patch]).clip(*bounds)
         moved = np.column_stack([(low + high) / 2, high - low, boxes[:, 4]])
+        visible = ((high - low) * size >= 1).all(1)
+        keys = rng.random((len(sources), self._max_boxes))
+        return pack_truth(moved, patch, visible, owner, keys, self._capacity)
 
-        # Shuffle each image's boxes, since their order decides which of two gets the same anchor.
-        nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
-        sort_keys = rng.random((len(sources), self._max_boxes))[patch, nth]
-        kept = np.flatnonzero(((high - low) * size >= 1).all(1))
-        kept = kept[np.lexsort((sort_keys[kept], owner[patch[kept]]))]
-        image = owner[patch[kept]]
-        truth = np.zeros((self._settings.batch, self._capacity, 5), np.float32)
-        truth[image, np.arange(len(kept)) - np.searchsorted(image, image)] = moved[kept]
-        return truth
 
-    def _sample_blur(
-        self, rng: Generator, truth: NDArray[np.float32], size: _Size
-    ) -> tuple[Ints, NDArray[np.bool_]]:
-        """Return each image's blur size, and whether its boxes stay sharp.
+def concat_boxes(sources: Sequence[Source]) -> tuple[Truth, Ints]:
+    """Return the boxes of all the sources, and the index of each box's patch."""
+    boxes = np.concatenate([source.truth for source in sources])
+    return boxes, np.repeat(np.arange(len(sources)), [len(source.truth) for source in sources])
 
-        With `blur` set, a third of the images stay sharp, a third are blurred outside their boxes,
-        and a third are blurred all over.
-        """
-        choice = rng.integers(3, size=len(truth)) * (self._settings.blur > 0)
-        # A blur wider than an eighth of the smallest box would wipe that box out.
-        smallest = np.where(truth[..., :1] > 0, truth[..., 2:4] * size, np.inf).min((1, 2))
-        limited = np.minimum(self._settings.blur, smallest / 8).astype(np.int64)
-        strength = np.where(choice == 2, limited, choice)
-        return np.where(strength == 1, BACKGROUND_BLUR, strength // 2 * 2 + 1), strength == 1
+
+def pack_truth(
+    boxes: Floats, patch: Ints, keep: NDArray[np.bool_], owner: Ints, keys: Floats, capacity: int
+) -> NDArray[np.float32]:
+    """Return the (images, capacity, 5) truth that holds the boxes marked in `keep`.
+
+    `patch` is each box's patch, and `owner` is each patch's image. An image's boxes are shuffled,
+    since their order decides which of two gets the same anchor. `keys[p, n]` is the random sort
+    key of patch p's nth box.
+    """
+    nth = np.arange(len(patch)) - np.searchsorted(patch, patch)
+    kept = np.flatnonzero(keep)
+    kept = kept[np.lexsort((keys[patch, nth][kept], owner[patch[kept]]))]
+    image = owner[patch[kept]]
+    truth = np.zeros((owner[-1] + 1, capacity, 5), np.float32)
+    truth[image, np.arange(len(kept)) - np.searchsorted(image, image)] = boxes[kept]
+    return truth
+
+
+def sample_blur_and_noise(
+    rng: Generator, settings: Settings, truth: NDArray[np.float32], size: _Size
+) -> tuple[Ints, NDArray[np.bool_], NDArray[np.float32]]:
+    """Return each image's blur size, whether its boxes stay sharp, and its noise's deviation.
+
+    With `blur` set, a third of the images stay sharp, a third are blurred outside their boxes,
+    and a third are blurred all over.
+    """
+    noisy = rng.random(len(truth)) < 0.5
+    noise = (noisy * min(settings.gaussian_noise, 127) / 255).astype(np.float32)
+    choice = rng.integers(3, size=len(truth)) * (settings.blur > 0)
+    # A blur wider than an eighth of the smallest box would wipe that box out.
+    smallest = np.where(truth[..., :1] > 0, truth[..., 2:4] * size, np.inf).min((1, 2))
+    limited = np.minimum(settings.blur, smallest / 8).astype(np.int64)
+    strength = np.where(choice == 2, limited, choice)
+    return np.where(strength == 1, BACKGROUND_BLUR, strength // 2 * 2 + 1), strength == 1, noise

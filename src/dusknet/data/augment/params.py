@@ -43,13 +43,16 @@ class AugmentParams:
     blur_sizes: Ints
     blur_spares_boxes: NDArray[np.bool_]
     noise: NDArray[np.float32]
+    background: float = 0.0
+    """The grey level, from 0 to 1, of the pixels that no patch covers."""
 
     def select(self, images: slice) -> "AugmentParams":
         first_patch = self.first_patch[images.start : images.stop + 1]
         patches = slice(first_patch[0], first_patch[-1])
         by_patch = self.sources[patches], self.patches[patches], first_patch - first_patch[0]
         degradation = self.blur_sizes[images], self.blur_spares_boxes[images], self.noise[images]
-        return AugmentParams(self.size, *by_patch, self.truth[images], *degradation)
+        truth = self.truth[images]
+        return AugmentParams(self.size, *by_patch, truth, *degradation, self.background)
 
 
 def sample_colours(rng: Generator, settings: Settings, count: int) -> Patches:

@@ -54,7 +54,7 @@ class HostRenderer(Renderer):
         images = torch.empty(shape, dtype=torch.uint8, pin_memory=self._is_cuda)
         spans = map(slice, params.first_patch, params.first_patch[1:])
         for image, span in zip(images.numpy(), spans, strict=True):
-            image.fill(0)
+            image.fill(round(255 * params.background))
             sources = [source.pixels for source in params.sources[span]]
             render_reference(sources, params.patches[span], image)
         return [], [images]
@@ -98,7 +98,7 @@ class DeviceRenderer(Renderer):
         layout, patches, first_patch, pixels, *_ = uploaded + self._resident
         width, height = params.size
         shape = len(params.truth), self._channels, height, width
-        return render(pixels, layout, patches, first_patch, shape, dtype)
+        return render(pixels, layout, patches, first_patch, params.background, shape, dtype)
 
 
 def _lay_out(sources: Sequence[Source]) -> tuple[Ints, int]:

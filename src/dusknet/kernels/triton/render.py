@@ -65,6 +65,7 @@ def _render(
     patches: tl.tensor,
     first_patch: tl.tensor,
     out: tl.tensor,
+    background: float,
     height: int,
     width: int,
     FIELDS: tl.constexpr,
@@ -74,9 +75,9 @@ def _render(
     image = tl.program_id(1)
     pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
     x, y = (pixel % width).to(tl.float32), (pixel // width).to(tl.float32)
-    red = tl.zeros((PIXELS,), tl.float32)
-    green = tl.zeros((PIXELS,), tl.float32)
-    blue = tl.zeros((PIXELS,), tl.float32)
+    red = tl.zeros((PIXELS,), tl.float32) + background
+    green = tl.zeros((PIXELS,), tl.float32) + background
+    blue = tl.zeros((PIXELS,), tl.float32) + background
 
     index, end = tl.load(first_patch + image), tl.load(first_patch + image + 1)
     while index < end:
@@ -120,6 +121,7 @@ def render(
     sources: Tensor,
     patches: Tensor,
     first_patch: Tensor,
+    background: float,
     shape: tuple[int, int, int, int],
     dtype: torch.dtype,
 ) -> Tensor:
@@ -128,7 +130,7 @@ def render(
     out = empty_channels_last(shape, dtype, pixels.device)
     launch(
         _render, (triton.cdiv(height * width, _PIXELS), count),
-        pixels, sources, patches, first_patch, out, height, width,
+        pixels, sources, patches, first_patch, out, background, height, width,
         patches.shape[1], channels, _PIXELS,
     )  # fmt: skip
     return out
