@@ -17,6 +17,7 @@ from dusknet.model.layers import LAYERS
 from dusknet.model.layers.base import INPUT, BuildContext, CommonOptions, Shape, WeightBudget
 from dusknet.model.settings import IGNORED_OPTIONS, read_settings
 from dusknet.ops.activations import Activation
+from dusknet.ops.losses.task_aligned import TaskAlignedRules
 
 PAGE = Path(__file__).with_name("cfg.md")
 _INPUT = Shape(50)
@@ -70,6 +71,7 @@ def page() -> str:
         lines += _make_table([schema for schema in section.schemas if schema is not CommonOptions])
         if layer_type.ignored_options:
             lines.append(_list_ignored(layer_type.ignored_options))
+    lines += ["## `[yolo]` with `assigner=task_aligned`\n", *_make_table([TaskAlignedRules])]
     return "\n".join(lines)
 
 

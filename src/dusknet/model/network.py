@@ -17,6 +17,7 @@ from dusknet.formats.weights import Weights, write_weights
 from dusknet.model import weights_io
 from dusknet.model.concat_fusion import ConcatFusion, Readers, find_readers
 from dusknet.model.dialect import Dialect, choose_dialect
+from dusknet.model.head_filters import init_task_aligned_head
 from dusknet.model.layers import LAYERS, OTHER_FORKS_LAYERS
 from dusknet.model.layers.base import (
     INPUT,
@@ -33,6 +34,7 @@ from dusknet.model.layers.recurrent.base import Recurrent
 from dusknet.model.layers.softmax import Softmax
 from dusknet.model.layers.yolo import Yolo
 from dusknet.model.settings import read_settings
+from dusknet.ops.losses.task_aligned import HeadLogits, TaskAlignedRules, task_aligned_loss
 from dusknet.ops.straight_through import inject_delta, straight_through
 
 
@@ -61,6 +63,9 @@ class Network(nn.Module):
             self.add_module(str(index), layer)
 
         self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
+        self._task_aligned = _find_task_aligned_rules(list(self.heads.values()))
+        for index, head in self.heads.items() if self._task_aligned else ():
+            init_task_aligned_head(self.layers, index, head.options.classes)
         self.recurrent = [layer for layer in self.layers if isinstance(layer, Recurrent)]
         self.output_layers = list(self.heads) or [len(self.layers) - 1]
         self._last_reader = {
@@ -97,7 +102,7 @@ class Network(nn.Module):
 
     def find_unused_anchors(self) -> set[tuple[float, float]]:
         """Find the anchors in no head's `mask`. A truth that best fits one is never learned."""
-        yolos = [head for head in self.heads.values() if isinstance(head, Yolo)]
+        yolos = [x for x in self.heads.values() if isinstance(x, Yolo) and not x.task_aligned]
         listed = {(w, h) for head in yolos for w, h in head.anchors[: head.options.num].tolist()}
         return listed - {(w, h) for head in yolos for w, h in head.list_own_anchors()}
 
@@ -131,6 +136,7 @@ class Network(nn.Module):
         context = LossContext((x.shape[2], x.shape[3]), seen)
         first_trained = self.count_layers_without_gradient()
         costs, kept = [], (wanted, len(self.layers) - 1)
+        head_logits: list[HeadLogits] = []
         fusion = ConcatFusion(self.layers, self._readers, kept)
 
         def visit(index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
@@ -138,7 +144,10 @@ class Network(nn.Module):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and index >= first_trained):
                     return fusion.call(index, layer, inputs)
             (logits,) = inputs
-            costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, context)))
+            if isinstance(layer, Yolo) and layer.task_aligned:
+                head_logits.append(layer.to_head_logits(logits, context))
+            else:
+                costs.append(inject_delta(logits, *layer.delta(logits.detach(), truth, context)))
             if index not in self._last_reader:
                 return logits
             # A later layer reads this output. That layer's gradient must reach `logits` unchanged.
@@ -146,6 +155,9 @@ class Network(nn.Module):
             return straight_through(output, logits.reshape(output.shape))
 
         output, _ = self.run_layers(x, kept, visit)
+        if self._task_aligned and truth is not None:
+            size = context.input_size
+            costs.append(task_aligned_loss(head_logits, truth, size, self._task_aligned))
         if not costs:
             return None, output
         total = torch.stack(costs).sum()
@@ -256,6 +268,19 @@ def _build(context: BuildContext, samples: dict[int, Tensor]) -> tuple[Layer, Te
         output = layer(*(samples[source] for source in layer.sources))
     section.warn_of_unread(layer.ignored_options)
     return layer, output
+
+
+def _find_task_aligned_rules(heads: list[Head]) -> TaskAlignedRules | None:
+    """Return the options of the task-aligned loss, which all heads share, if the cfg uses it."""
+    rules = [head.task_aligned if isinstance(head, Yolo) else None for head in heads]
+    for head, own in zip(heads, rules, strict=True):
+        if own != rules[0] or (own and head.options.classes != heads[0].options.classes):
+            cause = (
+                "assigner=task_aligned trains all heads together, so this one needs the same "
+                f"assigner, loss options and classes as the one on line {heads[0].section.line}"
+            )
+            raise head.section.make_error(cause, "assigner")
+    return rules[0] if rules else None
 
 
 def _check_limits(shape: Shape, section: Section) -> Shape:

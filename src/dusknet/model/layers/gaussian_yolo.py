@@ -28,6 +28,8 @@ class GaussianYolo(Yolo):
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
+        if self.task_aligned:
+            raise context.section.make_error("assigner=task_aligned needs [yolo]", "assigner")
         self.uc_normalizer = context.section.read(GaussianOptions).uc_normalizer
         for key in _NOT_SUPPORTED:
             if getattr(self.options, key):

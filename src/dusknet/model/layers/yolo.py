@@ -12,6 +12,7 @@ from dusknet.model.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.activations import activate_head
 from dusknet.ops.boxes import shape_similarity
 from dusknet.ops.grid import Grid, normalize_anchors
+from dusknet.ops.losses.task_aligned import HeadLogits, TaskAlignedRules
 from dusknet.ops.losses.yolo import YoloRules, yolo_delta
 
 IouKind = Literal["iou", "giou", "diou", "ciou"]
@@ -23,6 +24,8 @@ class YoloOptions(HeadOptions):
     """The indices of the anchors that this layer predicts from. The default is all of them."""
     scale_x_y: float = 1.0
     new_coords: bool = False
+    assigner: Literal["darknet", "task_aligned"] = "darknet"
+    """`task_aligned` replaces Darknet's loss. See [Training](training.md#the-task-aligned-loss)."""
     ignore_thresh: float = 0.5
     truth_thresh: float = 1.0
     iou_thresh: float = 1.0
@@ -42,6 +45,14 @@ class YoloOptions(HeadOptions):
     show_details: bool = True
     """If 0, the reported cost is always the sum of squared deltas. The gradient is the same."""
     map: UnsupportedInTraining[str] = ""
+
+
+# The task-aligned loss has no counterpart of these options.
+_DARKNET_LOSS_ONLY = (
+    *("new_coords", "ignore_thresh", "truth_thresh", "iou_thresh", "obj_normalizer"),
+    *("delta_normalizer", "max_delta", "label_smooth_eps", "counters_per_class"),
+    *("objectness_smooth", "focal_loss"),
+)
 
 
 class Yolo(Head):
@@ -87,6 +98,8 @@ class Yolo(Head):
         }
         given: dict[str, Any] = vars(o) | derived
         self.rules = YoloRules(**{rule.name: given[rule.name] for rule in fields(YoloRules)})
+        is_aligned = o.assigner == "task_aligned"
+        self.task_aligned = context.section.read(TaskAlignedRules) if is_aligned else None
 
     def forward(self, x: Tensor) -> Tensor:
         return activate_head(x, self.sigmoid_mask, self.gain, self.offset)
@@ -102,6 +115,16 @@ class Yolo(Head):
         delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
         factor = self.options.delta_normalizer
         return delta if factor == 1 else delta * factor, self._compute_cost(sums)
+
+    def to_head_logits(self, x: Tensor, context: LossContext) -> HeadLogits:
+        return HeadLogits(x, self._make_grid(x, context.input_size), self.options.scale_x_y)
+
+    def check_trainable(self, subdivisions: int) -> None:
+        super().check_trainable(subdivisions)
+        for key in _DARKNET_LOSS_ONLY if self.task_aligned else ():
+            if getattr(self.options, key) != getattr(YoloOptions, key):
+                cause = f"{key} does not apply with assigner=task_aligned; remove it"
+                raise self.section.make_error(cause, key)
 
     def list_own_anchors(self) -> list[tuple[float, float]]:
         return self.anchors[self.mask].tolist()
