@@ -51,5 +51,5 @@ def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
     render.render(row, matrix, matrix, row, 0.0, (1, 3, 4, 4), x.dtype)
     optim.scale_and_clip(row, row, False, ())
     optim.sgd((matrix,), matrix, 0.9)
-    optim.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8)
+    optim.adam((matrix,), ones(2, 1, 6), row, (0.9, 0.99), 1e-8, False)
     assert len(launches) == 13 and all(devices == {1} for devices in launches.values()), launches

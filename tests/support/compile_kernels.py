@@ -28,7 +28,7 @@ from dusknet.kernels.triton.batch_norm import batch_norm_backward
 VARIANTS = [
     ("", ""),
     ("adam=1", "iou_loss=ciou iou_thresh=0.2"),
-    ("", "iou_loss=giou new_coords=1 objectness_smooth=1 focal_loss=1"),
+    ("adamw=1\nclip_norm=10", "iou_loss=giou new_coords=1 objectness_smooth=1 focal_loss=1"),
 ]
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)

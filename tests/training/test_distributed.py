@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from support.projects import edit
-from support.runs import TASKS, command, distance, events, files_in, spawn, wait_for
+from support.runs import TASKS, command, distance, events, files_in, spawn, values, wait_for
 
 from dusknet import Network
 from dusknet.cli.parsing import parse
@@ -67,6 +67,17 @@ def test_two_processes_train_as_one(runs, run):
     )
     assert f"accuracy top1 = {re.findall(r'top 1: ([0-9.]+)', whole.out)[-1]}" in printed
     print(distances)
+
+
+def test_two_processes_average_their_statistics(runs, run):
+    """With a negligible decay, the moving average equals the weights only if both are synced."""
+    edit(runs / "classifier.cfg", "adam=1", "adamw=1\nclip_norm=0.1\nema_decay=1e-9")
+    with spawn(f"{TRAIN} -gpus 0,1 -b 6") as rank_zero:
+        assert rank_zero.communicate(timeout=60)[1] == ""
+    assert distance(values("backup/classifier_final.weights"), values(LAST)) < 1e-7
+    together = Path("backup").rename("together")
+    assert run(f"{TRAIN} -b 6").code == 0
+    assert distance(parameters("classifier", together), parameters("classifier", "backup")) < 1e-6
 
 
 # Unlike NCCL, gloo lets two processes share one GPU.

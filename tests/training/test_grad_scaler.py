@@ -23,3 +23,16 @@ def test_the_triton_kernel_decides_as_pytorch_does(triton_device, monkeypatch, s
         return torch.tensor(rows)
 
     torch.testing.assert_close(decisions("triton"), decisions("plain"), atol=0, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_max_norm_limits_the_unscaled_gradient(any_path):
+    scaler = GradScaler(any_path, scales_loss=True, max_norm=20.0)
+    scaler.loss_scale.fill_(64)
+    results = []
+    # The last norm is a spike, so the limit of ten times the recent norm is the tighter one.
+    for norm in 80, inf, nan, *[0.5] * 40, 500:
+        gradient = norm * scaler.loss_scale[None]
+        results.append(float(scaler.compute_scale(gradient) * gradient.nan_to_num(1, 1)))
+    assert results[:-1] == pytest.approx([20, 0, 0, *[0.5] * 40]) and 5 < results[-1] < 10
+    assert scaler.loss_scale == 16

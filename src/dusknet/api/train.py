@@ -88,6 +88,8 @@ class Trainer:
 
     Weights, batch-norm statistics and losses are fp32. `precision` applies to the activations:
     it is "fp16" by default on a GPU and "fp32" on a CPU.
+
+    It keeps no moving average, so `ema_decay` and `ema_alpha` have no effect on it.
     """
 
     def __init__(self, net: Network, *, precision: str | None = None) -> None:

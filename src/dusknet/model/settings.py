@@ -14,7 +14,9 @@ from dusknet.formats.options import (
     UnsupportedInTraining,
 )
 
-Policy = Literal["constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr"]
+Policy = Literal[
+    "constant", "steps", "step", "poly", "exp", "sigmoid", "random", "sgdr", "linear", "cosine"
+]
 
 IGNORED_OPTIONS = (
     # These options tune the speed, memory use or log of Darknet's C code.
@@ -47,11 +49,17 @@ class Settings:
     momentum: NonNegativeFloat = 0.9
     decay: NonNegativeFloat = 0.0001
     adam: bool = False
+    adamw: bool = False
+    """Adam with decoupled weight decay, as in PyTorch. Biases and batch norm do not decay."""
     B1: NonNegativeFloat = 0.9
     B2: NonNegativeFloat = 0.999
     eps: PositiveFloat = 1e-6
+    clip_norm: NonNegativeFloat = 0.0
+    """The limit on the norm of the batch's mean gradient. 0 means no limit."""
     ema_alpha: Fraction = 0.0
-    """The decay of an exponential moving average of the weights. 0 turns the average off."""
+    """The decay of Darknet's moving average of the weights, which is saved in a separate file."""
+    ema_decay: Fraction = 0.0
+    """The decay of a moving average that is validated and saved in place of the weights."""
 
     policy: Policy = "constant"
     burn_in: NonNegative = 0
@@ -143,6 +151,9 @@ def read_settings(section: Section) -> Settings:
         raise section.make_error("policy=steps needs steps=, and one of scales= for each", "policy")
     if settings.zoom == 1:
         raise section.make_error("zoom must be below 1, or images could shrink to nothing", "zoom")
+    for first, second in ("adam", "adamw"), ("ema_alpha", "ema_decay"):
+        if getattr(settings, first) and getattr(settings, second):
+            raise section.make_error(f"{first} and {second} cannot both be set", second)
 
     # Round the batch so that it splits into `subdivisions` equal, non-empty micro-batches.
     batch = max(1, settings.batch // settings.subdivisions) * settings.subdivisions

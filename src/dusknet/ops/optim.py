@@ -1,4 +1,4 @@
-"""SGD, Adam, and gradient scaling and clipping.
+"""SGD, Adam, AdamW, and gradient scaling and clipping.
 
 All parameters are packed into one tensor of shape (blocks, BLOCK). No block spans two parameters.
 """
@@ -36,6 +36,8 @@ class ClipRules(NamedTuple):
     growth_interval: int
     """The loss scale doubles after this many steps in a row with finite gradients."""
     max_loss_scale: int
+    max_norm: float = 0.0
+    """A fixed limit on the unscaled gradient's norm, from the first step on. 0 means no limit."""
 
 
 def sgd(args: UpdateArgs, velocities: Tensor, momentum: float) -> None:
@@ -44,7 +46,7 @@ def sgd(args: UpdateArgs, velocities: Tensor, momentum: float) -> None:
 
         optim.sgd(args, velocities, momentum)
         return
-    gradient, rate, enabled = _take_gradient(args)
+    gradient, rate, enabled = _take_gradient(args, add_decay=True)
     torch.where(enabled, gradient.add_(velocities, alpha=momentum), velocities, out=velocities)
     args.weights.addcmul_(rate, velocities, value=-1)
 
@@ -55,16 +57,22 @@ def adam(
     steps_taken: Tensor,
     betas: tuple[float, float],
     epsilon: float,
+    decoupled: bool = False,
 ) -> None:
-    """Take one Adam step. `moments` stacks the running means of the gradient and its square."""
+    """Take one Adam step. `moments` stacks the running means of the gradient and its square.
+
+    With `decoupled`, this is AdamW: the decay shrinks the weights and is no part of the gradient.
+    """
     steps_taken += args.gradient_scale != 0
     corrections = torch.stack([1 - beta ** steps_taken.clamp(min=1) for beta in betas])
     if use_triton(args.weights.device):
         from dusknet.kernels.triton import optim
 
-        optim.adam(args, moments, corrections, betas, epsilon)
+        optim.adam(args, moments, corrections, betas, epsilon, decoupled)
         return
-    gradient, rate, enabled = _take_gradient(args)
+    gradient, rate, enabled = _take_gradient(args, add_decay=not decoupled)
+    if decoupled:
+        args.weights.mul_(1 - rate * args.rules[:, 1:])
     for moment, sample, beta in zip(moments, (gradient, gradient.square()), betas, strict=True):
         torch.where(enabled, moment.lerp(sample, 1 - beta), moment, out=moment)
     denominator = (moments[1] / corrections[1]).sqrt_().add_(epsilon)
@@ -88,7 +96,8 @@ def scale_and_clip(
     finite = norm < math.inf
     is_warm = steps >= rules.warm_up_steps
     limit = F.threshold(rules.spike * typical_norm * is_warm, 0, math.inf)  # 0 means no limit.
-    scale = ((limit / norm).clamp(max=1) / loss_scale).nan_to_num(0)
+    tighter_limit = limit.clamp(max=rules.max_norm or math.inf)
+    scale = ((tighter_limit / norm).clamp(max=1) / loss_scale).nan_to_num(0)
 
     steps += finite
     skipped_in_a_row.add_(1).masked_fill_(finite, 0)
@@ -102,9 +111,11 @@ def scale_and_clip(
     return scale
 
 
-def _take_gradient(args: UpdateArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """Return (scaled gradient plus weight decay, each block's learning rate, whether to update)."""
-    gradient = (args.gradients * args.gradient_scale).addcmul_(args.rules[:, 1:], args.weights)
+def _take_gradient(args: UpdateArgs, add_decay: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the scaled gradient, each block's learning rate, and whether to update."""
+    gradient = args.gradients * args.gradient_scale
+    if add_decay:
+        gradient.addcmul_(args.rules[:, 1:], args.weights)
     args.gradients.zero_()
     enabled = args.gradient_scale != 0
     return gradient, args.rate * enabled * args.rules[:, :1], enabled

@@ -1,15 +1,17 @@
 """The training loop: it steps, saves checkpoints, validates, and rolls back a diverged run."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.errors import DusknetError
 from dusknet.formats.state import Arrays, RunState
+from dusknet.formats.weights import read_weights
 from dusknet.log import log
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.checkpoint.files import BEST, FINAL, LAST, digest_file
@@ -52,8 +54,16 @@ def run_training(
     if signals.received or trainer.iteration < trainer.net.settings.max_batches:
         signals.exit(quietly=not group.is_rank_zero)
     final, given = job.checkpoints.files.get_path(FINAL), options.weights[0]
-    # If no training was needed, return the given weights unless BASE_final is identical to them.
-    return given if given and had_finished and digest_file(given) != digest_file(final) else final
+    # If no training was needed, BASE_final may belong to another run than the given weights.
+    return given if given and had_finished and not _is_result(final, given, trainer) else final
+
+
+def _is_result(final: Path, given: Path, trainer: Trainer) -> bool:
+    """Return whether `final` holds the given weights, or the moving average saved with them."""
+    if trainer.net.settings.ema_decay:
+        with trainer.use_result_weights(), suppress(DusknetError):
+            return np.array_equal(read_weights(final)[0].values, trainer.net.take_snapshot().values)
+    return digest_file(given) == digest_file(final)
 
 
 class _RollbackSnapshot(NamedTuple):
@@ -169,7 +179,7 @@ class _Loop:
 
     def _run_iteration(self, images: Tensor, truth: Tensor) -> None:
         cost = self._trainer.step(images, truth)
-        self._trainer.update_moving_averages()
+        self._trainer.update_moving_averages(self.state.origin)
         self._history.record(cost, wants_to_stop=bool(self._signals.received))
         done = self._trainer.iteration
         if done % _ROLLBACK_SNAPSHOT_INTERVAL == 0 or self._job.checkpoints.list_due_tags(done):
@@ -229,7 +239,8 @@ class _Loop:
         if not self._is_healthy:
             return
         self._snapshots.buffers.sync()
-        score = self._validate(validation)
+        with self._trainer.use_result_weights():
+            score = self._validate(validation)
         is_best = score.value >= state.best_score
         state.scores.append((done, score.value))
         for callback in self._callbacks:

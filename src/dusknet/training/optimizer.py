@@ -1,4 +1,4 @@
-"""Darknet's SGD and Adam over one flat buffer of parameters, with loss scaling and clipping."""
+"""SGD, Adam and AdamW over one flat buffer of parameters, with loss scaling and clipping."""
 
 from itertools import accumulate
 
@@ -36,7 +36,8 @@ class Optimizer:
 
         self.weights = torch.zeros(sum(blocks), BLOCK, device=device)
         self.gradients = torch.zeros_like(self.weights)
-        self.moments = self.weights.new_zeros((2 if net.settings.adam else 1, *self.weights.shape))
+        moments = 2 if net.settings.adam or net.settings.adamw else 1
+        self.moments = self.weights.new_zeros((moments, *self.weights.shape))
         self.steps_taken = self.weights.new_zeros(())
         self.rate = self.weights.new_zeros(())
 
@@ -71,7 +72,9 @@ class Optimizer:
         """Update the weights. The summed gradients times `gradient_scale` give the batch's mean."""
         s = self._settings
         args = UpdateArgs(self.weights, self.gradients, self._rules, self.rate, gradient_scale)
-        if s.adam:  # Darknet's `eps` assumes summed gradients. Ours are a mean, so scale it too.
+        if s.adamw:
+            adam(args, self.moments, self.steps_taken, (s.B1, s.B2), s.eps, decoupled=True)
+        elif s.adam:  # Darknet's `eps` assumes summed gradients. Ours are a mean, so scale it too.
             adam(args, self.moments, self.steps_taken, (s.B1, s.B2), s.eps / s.batch)
         else:
             sgd(args, self.moments[0], s.momentum)
@@ -82,10 +85,11 @@ class GradScaler:
 
     The IoU losses' gradients grow with exp(output), so one wild box can outweigh a whole batch and
     cause NaNs. To prevent that, the gradient's norm is clipped at ten times its recent level.
+    It is also clipped at `max_norm`, unless that is 0.
     """
 
-    def __init__(self, device: torch.device, scales_loss: bool) -> None:
-        self._scales_loss = scales_loss
+    def __init__(self, device: torch.device, scales_loss: bool, max_norm: float = 0.0) -> None:
+        self._scales_loss, self._rules = scales_loss, _CLIP_RULES._replace(max_norm=max_norm)
         # The loss is summed over the batch, not averaged, so a loss scale of 1 is a good start.
         self.state = torch.tensor([1.0, 0, 0, 0, 0], device=device)
         self.loss_scale, *_, self.skipped_in_a_row = self.state
@@ -93,7 +97,7 @@ class GradScaler:
     def compute_scale(self, gradients: Tensor) -> Tensor:
         """Return the factor that unscales and clips the gradients, or zero to skip the step."""
         norm = torch.linalg.vector_norm(gradients)
-        return scale_and_clip(norm, self.state, self._scales_loss, _CLIP_RULES)
+        return scale_and_clip(norm, self.state, self._scales_loss, self._rules)
 
 
 def _collect_update_rules(net: Network) -> dict[nn.Parameter, tuple[float, float]]:

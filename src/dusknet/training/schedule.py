@@ -28,7 +28,16 @@ def compute_learning_rate(s: Settings, iteration: int) -> float:
             factor = 1 / (1 + math.exp(min(700, s.gamma * (iteration - s.step))))
         case "sgdr":
             return _compute_sgdr_rate(s, iteration)
+        case "linear" | "cosine":
+            return _compute_annealed_rate(s, iteration)
     return s.learning_rate * factor
+
+
+def _compute_annealed_rate(s: Settings, iteration: int) -> float:
+    progress = min(1, (iteration - s.burn_in) / max(1, s.max_batches - s.burn_in))
+    fraction = 1 - progress if s.policy == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    final = min(s.learning_rate_min, s.learning_rate)
+    return final + fraction * (s.learning_rate - final)
 
 
 def _compute_sgdr_rate(s: Settings, iteration: int) -> float:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import torch
@@ -51,7 +52,9 @@ class Trainer:
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
         self._loss = _LossModule(net, self._compute_loss).bind(self._optimizer.leaves)
-        self._scaler = GradScaler(device, scales_loss=self.dtype == torch.float16)
+        # The scaler sees the sum of the batch's gradients, but `clip_norm` limits their mean.
+        max_norm = net.settings.clip_norm * net.settings.batch
+        self._scaler = GradScaler(device, self.dtype == torch.float16, max_norm)
         self._cost = torch.zeros((), device=device)
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._accumulate = CudaGraphRunner(self._forward_and_backward, device)
@@ -85,7 +88,8 @@ class Trainer:
     @cached_property
     def moving_average(self) -> MovingAverage | None:
         """The weights' moving average. It is built on first use: `dusknet.Trainer` needs none."""
-        return MovingAverage(self.net) if self.net.settings.ema_alpha else None
+        settings = self.net.settings
+        return MovingAverage(self.net) if settings.ema_decay or settings.ema_alpha else None
 
     def step(self, images: Tensor | ArrayLike, truth: Tensor | ArrayLike) -> Tensor:
         """Train on this rank's shard of the batch, and return the shard's cost per image."""
@@ -108,11 +112,23 @@ class Trainer:
             retry_on_out_of_memory(self._update, self.subdivide)
             return self._cost / len(images)
 
-    def update_moving_averages(self) -> None:
-        """Update each network's moving average. Averaging begins at half of `max_batches`."""
+    def update_moving_averages(self, origin: int) -> None:
+        """Update each network's moving average.
+
+        With `ema_decay`, averaging begins at `origin`, the run's first iteration. With `ema_alpha`,
+        it begins after half of `max_batches`.
+        """
+        halfway = self.net.settings.max_batches // 2
         for member in self.members:
             if member.moving_average:
-                member.moving_average.update(self.iteration - self.net.settings.max_batches // 2)
+                skipped = origin - 1 if member.net.settings.ema_decay else halfway
+                member.moving_average.update(self.iteration - skipped)
+
+    def use_result_weights(self) -> AbstractContextManager[None]:
+        """Give the network the weights to be scored, which with `ema_decay` are the average."""
+        if self.net.settings.ema_decay and self.moving_average:
+            return self.moving_average.swap_in()
+        return nullcontext()
 
     def get_state(self) -> dict[str, list[Tensor]]:
         """Return views of the tensors that training changes, grouped as in the .state file."""

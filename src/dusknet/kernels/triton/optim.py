@@ -1,4 +1,4 @@
-"""The optimiser's kernels: gradient scaling and clipping, SGD and Adam.
+"""The optimiser's kernels: gradient scaling and clipping, SGD, Adam and AdamW.
 
 `dusknet.ops.optim` has the PyTorch equivalents and explains the arguments.
 """
@@ -17,15 +17,22 @@ def _take_gradient(
     rules: tl.tensor,
     rate: tl.tensor,
     gradient_scale: tl.tensor,
+    DECOUPLED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
+    """Clear a block's gradient, and apply the weight decay to the returned gradient or weights."""
     block = tl.program_id(0)
     at = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scale = tl.load(gradient_scale)
     weight = tl.load(weights + at)
-    gradient = tl.load(gradients + at) * scale + tl.load(rules + 2 * block + 1) * weight
+    block_rate, decay = tl.load(rate) * tl.load(rules + 2 * block), tl.load(rules + 2 * block + 1)
+    gradient = tl.load(gradients + at) * scale
+    if DECOUPLED:
+        weight *= 1 - block_rate * decay
+    else:
+        gradient += decay * weight
     tl.store(gradients + at, 0.0)
-    return at, weight, gradient, tl.load(rate) * tl.load(rules + 2 * block), scale != 0
+    return at, weight, gradient, block_rate, scale != 0
 
 
 @triton.jit
@@ -40,7 +47,7 @@ def _sgd(
     BLOCK: tl.constexpr,
 ) -> None:
     at, weight, gradient, block_rate, enabled = _take_gradient(
-        weights, gradients, rules, rate, gradient_scale, BLOCK
+        weights, gradients, rules, rate, gradient_scale, False, BLOCK
     )
     if enabled:
         velocity = momentum * tl.load(velocities + at) + gradient
@@ -61,10 +68,11 @@ def _adam(
     mean_rate: float,
     square_rate: float,
     epsilon: float,
+    DECOUPLED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     at, weight, gradient, block_rate, enabled = _take_gradient(
-        weights, gradients, rules, rate, gradient_scale, BLOCK
+        weights, gradients, rules, rate, gradient_scale, DECOUPLED, BLOCK
     )
     if enabled:
         mean, square = tl.load(means + at), tl.load(squares + at)
@@ -86,6 +94,7 @@ def _scale_and_clip(
     WARM_UP_STEPS: tl.constexpr,
     GROWTH_INTERVAL: tl.constexpr,
     MAX_LOSS_SCALE: tl.constexpr,
+    MAX_NORM: tl.constexpr,
 ) -> None:
     loss_scale, typical, steps = tl.load(state), tl.load(state + 1), tl.load(state + 2)
     since_change, skipped = tl.load(state + 3), tl.load(state + 4)
@@ -93,7 +102,10 @@ def _scale_and_clip(
     finite = norm < float("inf")
     is_spike = (steps >= WARM_UP_STEPS) & (typical > 0) & (norm > SPIKE * typical)
     clipped = tl.where(is_spike, SPIKE * typical, norm)
-    tl.store(scale, tl.where(finite, tl.where(is_spike, clipped / norm, 1) / loss_scale, 0))
+    allowed = clipped
+    if MAX_NORM > 0:
+        allowed = tl.minimum(clipped, MAX_NORM)
+    tl.store(scale, tl.where(finite, tl.where(allowed < norm, allowed / norm, 1) / loss_scale, 0))
 
     if finite:
         tl.store(state + 1, typical + (clipped - typical) / tl.minimum(steps + 1, WARM_UP_STEPS))
@@ -107,7 +119,7 @@ def _scale_and_clip(
 
 
 def scale_and_clip(
-    scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: tuple[int, ...]
+    scaled_norm: Tensor, state: Tensor, scales_loss: bool, rules: tuple[float, ...]
 ) -> Tensor:
     scale = state.new_empty(())
     launch(_scale_and_clip, (1,), scaled_norm, state, scale, scales_loss, *rules, num_warps=1)
@@ -125,7 +137,8 @@ def adam(
     corrections: Tensor,
     betas: tuple[float, float],
     epsilon: float,
+    decoupled: bool,
 ) -> None:
     _, blocks, block = moments.shape
     rates = 1 - betas[0], 1 - betas[1]
-    launch(_adam, (blocks,), *args, *moments, corrections, *rates, epsilon, block)
+    launch(_adam, (blocks,), *args, *moments, corrections, *rates, epsilon, decoupled, block)

@@ -43,7 +43,7 @@ class CheckpointFiles:
             if LAST in tags and self._dot_backup:
                 files[self.get_path(BACKUP, net)] = index, "weights"
             for tag in tags:
-                files[self.get_path(tag, net)] = index, "weights"
+                files[self.get_path(tag, net)] = index, choose_array(tag, net)
         return files
 
     def adopt(self, tag: str) -> None:
@@ -88,6 +88,11 @@ class CheckpointFiles:
                 done = read_weights(self.get_path(tag))[0].seen // self.nets[0].settings.batch
         tags = (f"stopped_{done}_{n}" if n > 1 else f"stopped_{done}" for n in count(1))
         return next(tag for tag in tags if not self.get_path(tag).exists())
+
+
+def choose_array(tag: str, net: Network) -> str:
+    """Name the snapshot's array that a checkpoint holds. Resuming needs the weights themselves."""
+    return "average" if net.settings.ema_decay and tag != LAST else "weights"
 
 
 def digest_file(path: Path | None) -> str | None:

@@ -140,7 +140,7 @@ class CheckpointWriter:
             write()
         except DusknetError:
             for index, net in enumerate(self._nets):
-                parts = self._serialize(snapshot, index, "weights")
+                parts = self._serialize(snapshot, index, files.choose_array(FINAL, net))
                 final, last = self.files.get_path(FINAL, net), self.files.get_path(LAST, net)
                 with suppress(OSError, DusknetError):
                     if files.digest_file(final) != files.digest_parts(parts):

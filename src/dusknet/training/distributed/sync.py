@@ -100,14 +100,7 @@ def make_buckets(net: Network, optimizer: Optimizer) -> Iterator[tuple[nn.Module
 class BufferSync:
     def __init__(self, trainer: "Trainer") -> None:
         self._group = trainer.process_group
-        self._statistics = [
-            tensor
-            for net in (member.net for member in trainer.members)
-            for layer in net.layers[len(net.frozen) :]
-            for module in layer.modules()
-            if isinstance(module, Normalization)
-            for tensor in (module.mean, module.variance)
-        ]
+        self._statistics = [each for member in trainer.members for each in _list_statistics(member)]
         self.hidden_states = _shard_hidden_states(trainer)
 
     def sync(self) -> None:
@@ -119,6 +112,21 @@ class BufferSync:
         if self._statistics:
             means = self._group.mean(torch.cat(self._statistics))
             torch._foreach_copy_(self._statistics, means.split([*map(len, self._statistics)]))
+
+
+def _list_statistics(trainer: "Trainer") -> list[Tensor]:
+    """Return batch norm's running statistics and, with `ema_decay`, their moving averages."""
+    net = trainer.net
+    statistics = [
+        tensor
+        for layer in net.layers[len(net.frozen) :]
+        for module in layer.modules()
+        if isinstance(module, Normalization)
+        for tensor in (module.mean, module.variance)
+    ]
+    if net.settings.ema_decay and trainer.moving_average:
+        statistics += trainer.moving_average.find_averages(statistics)
+    return statistics
 
 
 def _shard_hidden_states(trainer: "Trainer") -> list[Tensor]:
