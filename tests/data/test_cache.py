@@ -10,9 +10,9 @@ from dusknet.data.prefetch import map_ahead
 IMAGE_BYTES = 80 * 60 * 3
 
 
-def open_cache(cache_bytes, shape=(3, 64, 64)):
+def open_cache(cache_bytes, shape=(3, 64, 64), letter_box=False):
     data = read_labelled_images(Path("list.txt"), 2)
-    return closing(cache.ImageCache(data, shape, cache_bytes))
+    return closing(cache.ImageCache(data, shape, cache_bytes, letter_box))
 
 
 @pytest.mark.parametrize("capacity", [0, 2, 6])
@@ -28,6 +28,8 @@ def test_only_what_does_not_fit_is_decoded_again(project, monkeypatch, capacity)
 def test_large_photos_are_kept_at_twice_the_networks_size(project):
     with open_cache(0, shape=(1, 15, 10)) as images:
         assert images.fetch([0])[0].pixels.shape == (30, 40, 1)
+    with open_cache(0, shape=(1, 15, 10), letter_box=True) as images:
+        assert images.fetch([0])[0].pixels.shape == (15, 20, 1)
 
 
 def test_work_ahead_is_bounded_and_in_order():

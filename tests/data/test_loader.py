@@ -49,6 +49,22 @@ def test_boxes_move_with_their_pixels(project, layout):
             assert hull[wide].float().mean() > 0.995
 
 
+@pytest.mark.parametrize(
+    ("layout", "recorded"),
+    [
+        (LAYOUTS[0], (0.081921, 39.52713)),
+        (LAYOUTS[1], (0.078876, 39.05207)),
+        (LAYOUTS[2], (0.070481, 102.7644)),
+        (LAYOUTS[3], (0.087230, 236.1921)),
+    ],
+)
+def test_a_seed_gives_the_batch_that_earlier_versions_gave(project, layout, recorded):
+    ((images, truth),) = batches(hue=0.1, exposure=1.5, blur=9, **layout)
+    # The running sum makes the checksum depend on the order of the boxes.
+    checksums = images.mean().item(), truth.cumsum(1).sum().item()
+    assert checksums == pytest.approx(recorded, abs=5e-4)
+
+
 def test_without_augmentation_an_image_is_only_resized(project):
     Path("list.txt").write_text("images/0.png")
     ((images, truth),) = batches(head=HeadOptions(jitter=0), flip=False, width=80, height=60)

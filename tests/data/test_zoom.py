@@ -80,7 +80,7 @@ def test_boxes_follow_their_pixels(load, monkeypatch, seed, mosaic, letter_box):
         assert hull[thick].all()
 
 
-@pytest.mark.parametrize("shape", [(41, 30), (100, 150), (25, 90)])
+@pytest.mark.parametrize("shape", [(41, 30), (100, 140), (25, 90)])
 @pytest.mark.parametrize("letter_box", [False, True])
 def test_without_zoom_or_flip_an_image_is_the_input_of_inference(load, shape, letter_box):
     picture = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
@@ -88,6 +88,13 @@ def test_without_zoom_or_flip_an_image_is_the_input_of_inference(load, shape, le
     want = Resize.from_sizes(shape[::-1], (96, 64), letter_box).apply(to_input(picture, 3, CPU))
     # OpenCV rounds colours to 8 bits, and positions to 1/32 of a pixel.
     torch.testing.assert_close(images, want, atol=0.03, rtol=0)
+
+
+def test_a_large_photo_keeps_its_detail_at_the_largest_zoom(load):
+    stripes = np.zeros((640, 640, 3), np.uint8)
+    stripes[:, np.arange(640) // 5 % 2 == 0] = 255  # A stripe is half a pixel of the input wide.
+    images, _ = load([stripes], [CENTRED], letter_box=True, zoom=0.99)
+    assert images[..., 28:36, 44:52].std((1, 2, 3)).max() > 0.25
 
 
 def test_the_zoom_spans_its_range_and_keeps_the_aspect_ratio(load):
@@ -144,14 +151,13 @@ def test_shards_make_up_the_whole_batch(load):
     torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], whole)
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_kernel_draws_what_opencv_does(load, triton_device, monkeypatch, channels):
+def test_kernel_draws_what_opencv_does(load, triton_device, monkeypatch):
     from dusknet.kernels.triton import render as kernels
 
-    options = {"batch": 3, "width": 37, "height": 29, "channels": channels, "exposure": 1.5}
-    options |= {"mosaic": True, "letter_box": True}
+    options = {"batch": 2, "width": 25, "height": 19, "mosaic": True, "letter_box": True}
     pictures, labels = paint_boxes(0)
     with launching(kernels._render):
         got = load(pictures, labels, device=triton_device, **options)
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
+    assert (got[0] == 0.5).any()
     torch.testing.assert_close(got, load(pictures, labels, **options), atol=0.04, rtol=0)

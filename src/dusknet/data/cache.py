@@ -48,9 +48,19 @@ def choose_cache_bytes() -> int:
 class ImageCache:
     """Caches images until it is full. They are sampled at random, so eviction would not help."""
 
-    def __init__(self, data: LabelledImages, shape: tuple[int, int, int], cache_bytes: int) -> None:
-        """`shape` is the (channels, height, width) of the largest training input."""
-        self._data, self._shape = data, shape
+    def __init__(
+        self,
+        data: LabelledImages,
+        shape: tuple[int, int, int],
+        cache_bytes: int,
+        letter_box: bool = False,
+    ) -> None:
+        """`shape` is the (channels, height, width) of the largest training input.
+
+        With `letter_box`, an image keeps the detail needed to fit inside that input, which is less
+        than it needs to cover the input.
+        """
+        self._data, self._shape, self._letter_box = data, shape, letter_box
         self._free_bytes = cache_bytes
         self._cached: dict[int, Source] = {}
         self._lock = Lock()
@@ -127,10 +137,11 @@ class ImageCache:
 
     def _shrink(self, pixels: Pixels) -> Pixels:
         (_, height, width), (rows, columns, _) = self._shape, pixels.shape
-        scale = OVERSAMPLING * max(height / rows, width / columns)
+        scale = OVERSAMPLING * (min if self._letter_box else max)(height / rows, width / columns)
         if scale >= 1:
             return pixels
-        return np.asarray(cv2.resize(pixels, (round(columns * scale), round(rows * scale))))
+        size = max(1, round(columns * scale)), max(1, round(rows * scale))
+        return np.asarray(cv2.resize(pixels, size))
 
     def _record_unreadable(self, index: int, error: DusknetError) -> Source:
         """Warn, and return a blank placeholder. Raise once most images have proved unreadable."""

@@ -59,6 +59,8 @@ def load_detection_batches(
         (settings.batch, settings.channels, *sizes.largest[::-1]),
         lambda rng, iteration, fetch: augmentation.sample(rng, iteration, sizes(iteration), fetch),
         config,
+        # Darknet's jitter can crop to a small part of an image, so it keeps the larger size.
+        letter_box=settings.letter_box and settings.zoom is not None,
     )
 
 
@@ -80,11 +82,12 @@ def _load_batches(
     max_shape: tuple[int, int, int, int],
     sample_params: Callable[[np.random.Generator, int, SampleSources], AugmentParams],
     config: LoaderConfig,
+    letter_box: bool = False,
 ) -> Batches:
     batch, device = max_shape[0], config.device
     renderer, uploader = choose_renderer(device, max_shape[1]), Uploader(device)
     budget = choose_cache_bytes() if config.cache_bytes is None else config.cache_bytes
-    cache = ImageCache(data, max_shape[1:], budget)
+    cache = ImageCache(data, max_shape[1:], budget, letter_box)
     own = config.shard.get_slice(batch)
     images_drawn = len(config.iterations) * batch
     if config.shard == UNSHARDED and images_drawn >= _MIN_EPOCHS_TO_PRELOAD * len(data):
