@@ -117,6 +117,7 @@ class Network(nn.Module):
     def loss(self, x: Tensor, truth: Tensor, seen: Tensor | None = None) -> Tensor:
         """Return Darknet's cost, summed over the images. `backward` uses Darknet's own gradients.
 
+        With `assigner=task_aligned`, the cost is that loss instead, with its true gradient.
         `stopbackward=N` and [region] depend on the image count `self.seen`, which the caller must
         advance. In a CUDA graph, also pass that count as `seen`, a tensor on the device.
         """
