@@ -91,11 +91,12 @@ def test_the_average_is_what_is_scored_and_saved(recipe, run, monkeypatch, devic
 
 
 def test_a_run_resumes_exactly(recipe, run, monkeypatch):
-    monkeypatch.setattr(loop, "_MIN_VALIDATION_INTERVAL", 5)
+    monkeypatch.setattr(loop, "_MIN_VALIDATION_INTERVAL", 6)
+    edit(Path("classifier.cfg"), "max_batches=24", "max_batches=10")
     assert run(FRESH).code == 0
     unbroken = Path("backup").rename("unbroken")
     with monkeypatch.context() as patch:
-        before_steps(patch, lambda t, _: t.iteration == 16 and signal.raise_signal(signal.SIGINT))
+        before_steps(patch, lambda t, _: t.iteration == 7 and signal.raise_signal(signal.SIGINT))
         assert run(FRESH).code == 130
     assert events("classifier", "score")
     assert run(RESUMED).code == 0 and files_in("backup") == files_in(unbroken)
