@@ -118,6 +118,8 @@ def _describe_type(annotation: Any) -> str:
         return "activation"
     if origin is Literal:
         return _quote(arguments)
+    if annotation == tuple[str, ...]:
+        return "list: name"
     if origin is tuple:
         return f"list: {_describe_type(arguments[0])}"
     if origin is Annotated:

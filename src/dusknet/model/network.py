@@ -33,6 +33,7 @@ from dusknet.model.layers.head import Head, Predictions
 from dusknet.model.layers.recurrent.base import Recurrent
 from dusknet.model.layers.softmax import Softmax
 from dusknet.model.layers.yolo import Yolo
+from dusknet.model.pretrained import load_pretrained
 from dusknet.model.settings import read_settings
 from dusknet.ops.losses.task_aligned import HeadLogits, TaskAlignedRules, task_aligned_loss
 from dusknet.ops.straight_through import inject_delta, straight_through
@@ -226,6 +227,11 @@ class Network(nn.Module):
         loaded = weights_io.load(self.layers, path, cfg, self.dialect, partial)
         covered, self.seen, self._gates_guessed = loaded
         return covered
+
+    def load_pretrained(self) -> None:
+        """Load the backbone that the cfg's `pretrained=` names, if any. This may download it."""
+        if self.settings.pretrained:
+            load_pretrained(self.layers, self.settings, self.net_section)
 
     def save_weights(self, path: StrPath) -> None:
         weights = self.take_snapshot()

@@ -39,6 +39,13 @@ class Settings:
     letter_box: bool = False
     time_steps: Positive = 1
 
+    pretrained: str | None = None
+    """Training with no weights starts from this safetensors file, or from `OWNER/NAME@COMMIT`."""
+    pretrained_mean: tuple[float, ...] = ()
+    """The mean that the pretrained backbone subtracts from each channel of its input."""
+    pretrained_std: tuple[PositiveFloat, ...] = ()
+    """The standard deviation by which it then divides. Both are folded into the first layer."""
+
     batch: Positive = 1
     """The number of inputs per iteration. dusknet multiplies the cfg's value by `time_steps`."""
     subdivisions: Positive = 1

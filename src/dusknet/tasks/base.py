@@ -62,6 +62,8 @@ class TrainSession:
         if self._options.iterations:
             net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
+        if weights is None and self.process_group.is_rank_zero:
+            net.load_pretrained()
         if self._options.clear:
             net.seen = 0
         self._weights.append(None if weights is None or self._options.clear else Path(weights))

@@ -14,10 +14,12 @@ from dusknet.formats.options import (
     NonNegative,
     NonNegativeFloat,
     Positive,
+    PositiveFloat,
     Unsupported,
     UnsupportedInTraining,
 )
 from dusknet.model.dialect import Dialect
+from dusknet.ops.batch_norm import EPSILON
 from dusknet.ops.resample import antialias
 
 INPUT = -1
@@ -93,6 +95,10 @@ class CommonOptions:
     """The factor by which this layer multiplies the network's learning rate."""
     stopbackward: NonNegative = 0
     """1 freezes this layer and all earlier ones. A larger N freezes them until iteration N."""
+    pretrained: tuple[str, ...] = ()
+    """The modules in the `pretrained` checkpoint that fill this layer: convolution, batch norm."""
+    pretrained_eps: PositiveFloat = EPSILON
+    """The epsilon of the pretrained batch norm. Loading adjusts the variance to Darknet's."""
     dontload: Unsupported[bool] = False
     dontloadscales: Unsupported[bool] = False
     numload: Unsupported[int] = 0
