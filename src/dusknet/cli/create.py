@@ -8,36 +8,35 @@ from pathlib import Path
 from typing import Unpack
 
 from dusknet.cli import train
-from dusknet.cli.cfg import SHIPPED
 from dusknet.cli.detector import test
 from dusknet.cli.evaluate import measure_map
 from dusknet.cli.inputs import ModelFlags
 from dusknet.devices import choose_device
-from dusknet.errors import DusknetError, suggest_spelling
 from dusknet.project.create import CreateOptions, create_project
+from dusknet.project.presets import open_template
 from dusknet.project.quickstart import CFG, DATA, find_unused_folder, write_project
 
-_PRESETS = "tiny", "binary", "classifier"
 _WEIGHTS, _SAMPLE = "backup/shapes_final.weights", "images/valid_000.jpg"
 
 
 def new(
     folder: str,
     *,
-    template: str = _PRESETS[0],
+    template: str = "tiny",
     weights: str | None = None,
     names: str | None = None,
     name: str | None = None,
     seed: int = 0,
 ) -> None:
-    cfg = SHIPPED / f"{template}.cfg" if template in _PRESETS else Path(template)
-    if not cfg.exists():
-        hint = suggest_spelling(template, _PRESETS) or f"; the presets are {', '.join(_PRESETS)}"
-        raise DusknetError(f"is neither a cfg file nor a preset{hint}", template)
-    options = CreateOptions(
-        template=cfg, weights=weights, names=Path(names) if names else None, name=name, seed=seed
-    )
-    created = create_project(Path(folder), options)
+    with open_template(template) as cfg:
+        options = CreateOptions(
+            template=cfg,
+            weights=weights,
+            names=Path(names) if names else None,
+            name=name,
+            seed=seed,
+        )
+        created = create_project(Path(folder), options)
     files = " ".join(_quote_for_shell(str(path)) for path in created.files)
     validate = "-map" if created.task == "detector" else "-topk"
     print(*created.notes, "\nNext:", sep="\n")

@@ -65,7 +65,10 @@ FLAGS = {
     "json_file_output": Flag("write the detections as JSON", str, "FILE"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
-        "a cfg, or a preset: tiny (the default), binary or classifier", str, "CFG", "template"
+        "a cfg, timm/NAME, or a preset: tiny (the default), nano, small, large, binary, classifier",
+        str,
+        "CFG",
+        "template",
     ),
     "weights": Flag("start from these weights for that cfg, in the layers that fit", str, "FILE"),
     "name": Flag("the stem of the project's files (the folder's name)", str, "NAME"),

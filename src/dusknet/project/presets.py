@@ -1,0 +1,131 @@
+"""The networks that a project can start from: presets, cfg files, and timm's backbones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dusknet.errors import DusknetError, suggest_spelling
+from dusknet.formats.writing import write_text
+from dusknet.log import log
+from dusknet.model.pretrained import download_checkpoint, read_checkpoint
+from dusknet.project.import_backbone import CfgBuilder, format_section, import_backbone
+
+PRESETS = "tiny", "nano", "small", "large", "binary", "classifier"
+_PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
+_STRIDES = 8, 16, 32
+_CLASSES = 80
+_RECIPE = {
+    "max_batches": 2800, "adamw": 1, "learning_rate": 0.001, "decay": 0.02, "policy": "linear",
+    "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "mosaic": 1, "zoom": 0.5,
+    "close_mosaic": 0.1,
+}  # fmt: skip
+
+
+@contextmanager
+def open_template(name: str) -> Iterator[Path]:
+    """Yield the cfg file that `name` stands for: a preset, a path, or `timm/NAME`."""
+    path = _PRESET_FOLDER / f"{name}.cfg" if name in PRESETS else Path(name)
+    if path.exists():
+        yield path
+    elif name.startswith("timm/") and path.suffix != ".cfg":
+        with TemporaryDirectory() as scratch:
+            write_text(path := Path(scratch, f"{path.name}.cfg"), make_timm_detector(name))
+            yield path
+    else:
+        hint = suggest_spelling(name, PRESETS) or f"; the presets are {', '.join(PRESETS)}"
+        raise DusknetError(f"is neither a cfg file nor a preset{hint}", name)
+
+
+def make_timm_detector(name: str, *, size: int = 640, neck_width: int = 128) -> str:
+    """Return the cfg of a detector on the backbone `timm/NAME`, pinned to its latest weights."""
+    try:
+        import timm
+    except (ImportError, RuntimeError) as error:  # A mismatched torchvision gives a RuntimeError.
+        cause = f"needs timm, which cannot be imported ({error}); pip install 'dusknet[timm]'"
+        raise DusknetError(cause, name) from None
+    try:
+        backbone = timm.create_model(name.removeprefix("timm/"), features_only=True)
+    except (RuntimeError, ValueError) as error:
+        raise DusknetError(f"timm cannot build this backbone: {error}", name) from None
+    about = backbone.pretrained_cfg
+    try:
+        if not (repository := about.get("hf_hub_id")):
+            raise DusknetError("has no pretrained weights on Hugging Face")
+        checkpoint = download_checkpoint(repository)
+        cfg, features = import_backbone(backbone, read_checkpoint(checkpoint))
+        add_neck_and_heads(cfg, features, neck_width)
+    except DusknetError as error:
+        raise DusknetError(str(error), name) from error
+    if any(options.get("activation") == "relu6" for _, options in cfg.layers):
+        log.warning(f"{name} uses relu6, which the C Darknet computes only on a GPU")
+    net = {
+        "pretrained": f"{repository}@{checkpoint.parent.name}",  # The cache's folder is the commit.
+        "pretrained_mean": tuple(about["mean"]),
+        "pretrained_std": tuple(about["std"]),
+        "batch": 16,
+        "subdivisions": 1,
+        "width": size,
+        "height": size,
+        "channels": 3,
+        "letter_box": 1,
+        **_RECIPE,
+    }
+    header = (
+        f"# A detector on the pretrained backbone {repository}.\n"
+        f"# The licence of the backbone's weights is {about.get('license') or 'not stated'}.\n"
+        f"# Layers 0 to {features[_STRIDES[-1]]} are the backbone. A PAN of {neck_width} channels "
+        "and three heads follow.\n"
+    )
+    return "\n".join([header, format_section("net", net), str(cfg)])
+
+
+def add_neck_and_heads(cfg: CfgBuilder, features: dict[int, int], width: int) -> None:
+    """Append a path aggregation network (PAN) of `width` channels, and a head for each stride.
+
+    `features` maps a stride to the backbone's layer that has it.
+    """
+    if not features.keys() >= set(_STRIDES):
+        raise DusknetError(f"has features at the strides {tuple(features)}, not at {_STRIDES}")
+    conv = partial(_add_convolution, cfg, filters=width)
+
+    def merge(*sources: int) -> int:
+        return conv(conv(cfg.route(*sources), size=1), size=3)
+
+    # Spatial pyramid pooling widens the receptive field of the coarsest features.
+    pyramid = [conv(features[32], size=1)]
+    pyramid += [cfg.add("maxpool", size=5, stride=1) for _ in range(3)]
+    levels = {32: conv(cfg.route(*pyramid), size=1)}
+    for stride in 16, 8:
+        coarser = cfg.add("upsample", levels[2 * stride], stride=2)
+        levels[stride] = merge(coarser, conv(features[stride], size=1))
+    for stride in 16, 32:
+        levels[stride] = merge(conv(levels[stride // 2], size=3, stride=2), levels[stride])
+    for mask, stride in enumerate(_STRIDES):
+        _add_head(cfg, levels[stride], mask, width=max(64, width // 2))
+
+
+def _add_head(cfg: CfgBuilder, source: int, mask: int, width: int) -> None:
+    """Append a branch for the box, a branch for objectness and the classes, and their [yolo]."""
+    branches = []
+    for outputs in 4, 1 + _CLASSES:
+        _add_convolution(cfg, source, filters=width, size=3)
+        linear = {"filters": outputs, "size": 1, "stride": 1, "pad": 1, "activation": "linear"}
+        branches.append(cfg.add("convolutional", **linear))
+    cfg.add(
+        "yolo",
+        cfg.route(*branches),
+        mask=mask,
+        # A head has one anchor, four strides wide, and a cell reaches centres four cells away.
+        anchors=", ".join(f"{4 * stride},{4 * stride}" for stride in _STRIDES),
+        classes=_CLASSES,
+        num=len(_STRIDES),
+        scale_x_y=8,
+        assigner="task_aligned",
+    )
+
+
+def _add_convolution(cfg: CfgBuilder, source: int, filters: int, size: int, stride: int = 1) -> int:
+    shape = {"filters": filters, "size": size, "stride": stride, "pad": 1}
+    return cfg.add("convolutional", source, batch_normalize=1, **shape, activation="swish")
