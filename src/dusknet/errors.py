@@ -18,7 +18,7 @@ def add_location(cause: str, path: StrPath | None = None, line: int | None = Non
     """Prefix `cause` with `path:line:`, the form that editors and terminals turn into a link."""
     if path is None:
         return cause
-    return f"{path}: {cause}" if line is None else f"{path}:{line}: {cause}"
+    return f"{path}:{line}: {cause}" if line else f"{path}: {cause}"
 
 
 def suggest_spelling(word: str, known: Iterable[str]) -> str:

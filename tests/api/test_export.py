@@ -56,8 +56,8 @@ def test_boxes_and_scores_are_those_that_detect_finds(project, run):
     assert 64 * (boxes[row, 0] - boxes[row, 2] / 2) == pytest.approx(best.box[0], abs=1e-3)
 
 
-@pytest.mark.parametrize("out", ["net.tflite", "other.weights", "net"])
-def test_only_onnx_names_are_taken(project, run, out):
+@pytest.mark.parametrize("out", ["net.tflite", "net"])
+def test_an_unknown_suffix_is_refused(project, run, out):
     Path(out).write_bytes(b"earlier")
     assert "must end in .onnx" in run("export missing.cfg net.weights", out).err
     with pytest.raises(dusknet.DusknetError, match=r"must end in \.onnx"):

@@ -18,6 +18,7 @@ from PIL import Image
 from support.projects import cfg_text, edit
 from support.runs import spawn
 
+from dusknet import Network
 from dusknet.formats.images import read_image
 from dusknet.formats.video import VideoReader, VideoWriter
 
@@ -74,7 +75,7 @@ def test_an_output_replaces_no_input_and_no_weights(video, with_stdin, line, vic
     for photo in "dog.jpg", "predictions.jpg":
         Image.open("images/0.png").save(photo)
     for weights in "other.weights", "other.conv.2":
-        shutil.copy("net.weights", weights)
+        Network.from_cfg("net.cfg").save_weights(weights)
     Path("paths.txt").write_text("images/1.png\ndog.jpg\n")
     before = Path(victim).read_bytes()
     result = with_stdin(line, "images/1.png", "dog.jpg")

@@ -100,7 +100,8 @@ def test_coco_averages_over_ten_overlaps():
     accumulator.add(
         make_boxes([0.5, 0.5, 0.4, 0.288, 0.9, 0]), np.array([[0.5, 0.5, 0.4, 0.4, 0]])
     )  # IoU 0.72
-    assert re.findall(r"\] = ([\d.]+)", accumulator.summarize())[:3] == ["0.500", "1.000", "0.000"]
+    summary = accumulator.report().summarize()
+    assert re.findall(r"\] = ([\d.]+)", summary)[:3] == ["0.500", "1.000", "0.000"]
 
 
 def test_confusion():

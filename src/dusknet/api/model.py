@@ -1,8 +1,8 @@
-"""Loading a model and running it."""
+"""Loading a model, running it and saving it."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
 from os import PathLike
@@ -16,19 +16,32 @@ from PIL import Image
 from torch import Tensor
 
 from dusknet.api.detections import Detections, ImageFile
+from dusknet.api.evaluate import (
+    ClassifierReport,
+    DetectorReport,
+    evaluate_classifier,
+    evaluate_detector,
+)
 from dusknet.data.resize import as_tensor
 from dusknet.devices import DeviceLike
-from dusknet.errors import DusknetError, StrPath
+from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.formats.cfg import parse_cfg
+from dusknet.formats.darknet_files import write_darknet_files
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, from_pillow, read_image
-from dusknet.formats.lists import read_names
+from dusknet.formats.lists import parse_names
+from dusknet.formats.model_file import ModelFile, is_model_file, write_model_file
+from dusknet.formats.reading import read_text
 from dusknet.graph.compile import Target
 from dusknet.inference.classifier import Classifier, take_top_k
 from dusknet.inference.detector import DetectOptions, Detector
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 from dusknet.inference.stream import batch_images
-from dusknet.model.loading import load_network
+from dusknet.log import log, silence_log
+from dusknet.model.dialect import choose_dialect
+from dusknet.model.loading import load_with_contents
+from dusknet.model.network import Network
 
 ImageLike = StrPath | Pixels | Image.Image
 
@@ -48,11 +61,13 @@ def load(
     device: DeviceLike = None,
     precision: str | None = None,
     dialect: str | None = None,
-    xnor_padding: Literal[0, -1] = 0,
+    xnor_padding: Literal[0, -1] | None = None,
 ) -> "Model":
-    """Load a Darknet model for inference.
+    """Load a model for inference.
 
     Args:
+        cfg: A cfg, or a model file (.safetensors). A model file supplies the weights, and the
+            defaults of `names`, `dialect` and `xnor_padding`.
         weights: A .weights file, or one from `dusknet pack`. The default is random weights.
         names: A names file, a .data file that points to one, or a list of names. By default the
             classes are numbered.
@@ -63,30 +78,35 @@ def load(
         xnor_padding: The value that xnor layers pad their input with: 0, as in training, or -1, as
             in Darknet's packed inference.
     """
-    target = Target.from_options(device, precision, xnor_padding)
-    model = Model(Engine(load_network(cfg, weights, dialect), target))
+    target = Target.from_options(device, precision, xnor_padding or 0)
+    net, contents = load_with_contents(cfg, weights, dialect)
+    if xnor_padding is None:
+        target = replace(target, xnor_padding=contents.xnor_padding)
     if names is not None:
-        model.names = _resolve_names(names, len(model.names))
-    return model
+        resolved, text = _resolve_names(names, _count_classes(net))
+        contents = replace(contents, names=resolved, names_text=text)
+    elif len(contents.names) not in (0, classes := _count_classes(net)):
+        cause = f"has {len(contents.names)} names, but its network has {classes} classes"
+        raise DusknetError(cause, cfg)
+    return Model(Engine(net, target), contents)
 
 
 class Model:
     """A network that is ready for inference. `dusknet.load` makes one."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, contents: ModelFile) -> None:
+        self.engine, self._contents = engine, contents
+        self.thresh, self.nms = contents.thresh, contents.nms
+        """The default thresholds of `detect`. `save` stores them."""
 
     def __getstate__(self) -> dict[str, object]:
         """Pickle without the cached detector and classifier, which are rebuilt on first use."""
-        return {"engine": self.engine, "names": self.names}
+        return {k: v for k, v in vars(self).items() if k not in ("detector", "classifier")}
 
     @cached_property
     def names(self) -> list[str]:
         """The class names. The default is "0", "1" and so on."""
-        net = self.engine.net
-        outputs = math.prod(net.shapes[len(net.layers) - 1])
-        classes = list(net.heads.values())[-1].options.classes if net.heads else outputs
-        return [str(class_id) for class_id in range(classes)]
+        return self._contents.names.copy() or _number_classes(self.engine.net)
 
     @property
     def device(self) -> torch.device:
@@ -106,32 +126,39 @@ class Model:
 
     @overload
     def detect(
-        self, image: ImageLike, thresh: float = ..., nms: float = ..., *, letter_box: bool = ...
+        self,
+        image: ImageLike,
+        thresh: float | None = ...,
+        nms: float | None = ...,
+        *,
+        letter_box: bool = ...,
     ) -> Detections: ...
     @overload
     def detect(
         self,
         image: list[ImageLike] | tuple[ImageLike, ...],
-        thresh: float = ...,
-        nms: float = ...,
+        thresh: float | None = ...,
+        nms: float | None = ...,
         *,
         letter_box: bool = ...,
     ) -> list[Detections]: ...
     def detect(
         self,
         image: ImageLike | list[ImageLike] | tuple[ImageLike, ...],
-        thresh: float = 0.25,
-        nms: float = 0.45,
+        thresh: float | None = None,
+        nms: float | None = None,
         *,
         letter_box: bool = False,
     ) -> Detections | list[Detections]:
         """Find objects in an image file, an 8-bit RGB array, a PIL image, or a list of these.
 
-        `letter_box` keeps the aspect ratio even if the cfg does not ask for that.
+        The thresholds default to `self.thresh` and `self.nms`. `letter_box` keeps the aspect ratio
+        even if the cfg does not ask for that.
         """
         if not isinstance(image, list | tuple):
             return self.detect([image], thresh, nms, letter_box=letter_box)[0]
-        options = DetectOptions(thresh, nms, letter_box)
+        thresh = self.thresh if thresh is None else thresh
+        options = DetectOptions(thresh, self.nms if nms is None else nms, letter_box)
         results: list[Detections] = []
         for batch in batch_images(map(_open_image, image), self.detector.batch_size):
             with self.detector.submit([pixels for _, pixels in batch], options) as wait_for_boxes:
@@ -161,32 +188,100 @@ class Model:
             for probabilities in classifier.predict([x for _, x in batch], classifier.default_views)
         ]
 
-    def export(self, path: StrPath, *, raw: bool = False) -> None:
-        """Write an ONNX model that outputs boxes and scores. With `raw`, it outputs `model(x)`."""
-        from dusknet.graph.onnx_export import export_onnx
+    def evaluate(self, data: StrPath) -> DetectorReport | ClassifierReport:
+        """Score the model on a folder of labelled images, a .data file or a data.yaml.
 
-        check_export_path(path)
-        export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
+        Only the validation images are scored, if there are any. Classes are matched by name.
+        """
+        if self.engine.net.heads:
+            return evaluate_detector(self.detector, self.names, data, self.nms)
+        return evaluate_classifier(self.classifier, self.names, data)
+
+    def save(self, path: StrPath) -> None:
+        """Write a model file, which `dusknet.load` opens with no other file."""
+        if not is_model_file(path):
+            raise DusknetError("a model file's name must end in .safetensors", path)
+        write_model_file(path, self._collect_contents())
+
+    def export(self, path: StrPath, *, raw: bool = False) -> list[Path]:
+        """Write the model in the format that the suffix names, and return the files written.
+
+        A .safetensors file is a model file, and a .weights file comes with its cfg and names. An
+        .onnx file outputs boxes and scores, or with `raw`, what `model(x)` does.
+        """
+        check_export_path(path, raw)
+        if Path(path).suffix.lower() == ".weights":
+            contents = self._collect_contents()
+            written = write_darknet_files(Path(path), contents)
+            _warn_of_lost_settings(contents, path)
+            return written
+        if is_model_file(path):
+            self.save(path)
+        else:
+            from dusknet.graph.onnx_export import export_onnx
+
+            export_onnx(self.engine.net, self.names, path, raw, self.engine.target.xnor_padding)
+        return [Path(path)]
 
     def explain(self) -> str:
         """Return a table of each inference step's kernel, and why any step uses a slower one."""
         return explain(self.engine, batch=1)
 
+    def _collect_contents(self) -> ModelFile:
+        """Return the contents that were loaded, with the names and settings as they are now."""
+        contents, net = self._contents, self.engine.net
+        if self.names != (contents.names or _number_classes(net)):
+            names, _ = _resolve_names(self.names, _count_classes(net))
+            contents = replace(contents, names=names, names_text=None)
+        return replace(
+            contents,
+            thresh=float(self.thresh),
+            nms=float(self.nms),
+            dialect=net.dialect.name,
+            xnor_padding=self.engine.target.xnor_padding,
+        )
 
-def check_export_path(path: StrPath) -> None:
-    if Path(path).suffix.lower() != ".onnx":
-        raise DusknetError("export writes ONNX only, so the name must end in .onnx", path)
+
+def check_export_path(path: StrPath, raw: bool) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".onnx", ".safetensors", ".weights"):
+        raise DusknetError("the name must end in .onnx, .safetensors or .weights", path)
+    if raw and suffix != ".onnx":
+        raise DusknetError("only an .onnx file can have raw outputs", path)
 
 
-def _resolve_names(names: StrPath | Sequence[str], classes: int) -> list[str]:
+def _warn_of_lost_settings(contents: ModelFile, path: StrPath) -> None:
+    """Name the settings that Darknet's files have no place for, unless they are the defaults."""
+    with silence_log():
+        dialect = choose_dialect(None, parse_cfg(contents.cfg, path)).name
+    defaults = ModelFile(cfg="", weights=b"", names=[], dialect=dialect)
+    settings = {key: getattr(contents, key) for key in ("thresh", "nms", "dialect", "xnor_padding")}
+    if lost := [f"{k}={v}" for k, v in settings.items() if v != getattr(defaults, k)]:
+        cause = f"cannot store {', '.join(lost)}; give that again when you run the model"
+        log.warning(add_location(cause, path))
+
+
+def _count_classes(net: Network) -> int:
+    if net.heads:
+        return list(net.heads.values())[-1].options.classes
+    return math.prod(net.shapes[len(net.layers) - 1])
+
+
+def _number_classes(net: Network) -> list[str]:
+    return [str(class_id) for class_id in range(_count_classes(net))]
+
+
+def _resolve_names(names: StrPath | Sequence[str], classes: int) -> tuple[list[str], str | None]:
+    """Return the names, and the text of their file if they came from one."""
     if not isinstance(names, str | PathLike):
         if len(names) != classes:
             cause = f"{len(names)} names were given, but the network has {classes} classes"
             raise DusknetError(cause)
-        return list(names)
+        return list(names), None
     if Path(names).suffix.lower() == ".data":
         names = DataFile(names).find_file("names", "labels")
-    return read_names(names, classes)
+    text = read_text(names, keep_bom=True)
+    return parse_names(text, names, classes), text
 
 
 def _open_image(image: ImageLike) -> tuple[ImageFile | None, Pixels]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from dusknet.cli.flags import (
     DEMO_FLAGS,
     DEVICE_FLAGS,
-    EXPORT_FLAGS,
     FLAGS,
+    NAMES_FLAGS,
     NIGHTMARE_FLAGS,
     PICTURE_FLAGS,
     TEXT_FLAGS,
@@ -80,6 +80,13 @@ COMMANDS = {
         "report all that is wrong with a project",
         "check.check",
         ("decode",),
+    ),
+    "evaluate": Command(
+        "MODEL [WEIGHTS] DATA",
+        "score a model on a folder, a .data file or a data.yaml: COCO's AP, or top-1 and top-5",
+        "evaluate.evaluate",
+        ("json", "names", *_MODEL),
+        NAMES_FLAGS,
     ),
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
@@ -266,11 +273,11 @@ COMMANDS = {
         "cfg.copy_cfg",
     ),
     "export": Command(
-        "CFG WEIGHTS OUT",
-        "write an ONNX file",
+        "MODEL [WEIGHTS] OUT",
+        "write a model as .onnx, as .safetensors, or as .weights with its cfg and names",
         "model.export",
         ("raw", "names", "dialect", "xnor_padding"),
-        EXPORT_FLAGS,
+        NAMES_FLAGS,
     ),
     "partial": Command(
         "CFG WEIGHTS OUT N",

@@ -1,13 +1,21 @@
-"""The commands that run a model over one of a project's lists of images."""
+"""The commands that run a model over a data set, or over one of a project's lists of images."""
 
 from functools import partial
 from typing import Unpack
 
-from dusknet.cli.inputs import ModelFlags, load_detector, load_model
+from dusknet.cli.inputs import (
+    ModelFlags,
+    load_detector,
+    load_model,
+    load_named_model,
+    split_weights,
+)
 from dusknet.data.datasets import read_classified_images
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
+from dusknet.formats.overwrite import check_replaceable_by_json
 from dusknet.formats.results import format_accuracy, format_map, format_recall
+from dusknet.formats.writing import write_text
 from dusknet.inference import classifier as views
 from dusknet.inference.detector import DetectOptions
 from dusknet.metrics.coco import CocoAccumulator
@@ -17,6 +25,22 @@ from dusknet.tasks.detector import ValidationSet, write_submission
 from dusknet.viz.plots import plot_confusion, plot_precision_recall
 
 _CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
+
+
+def evaluate(
+    path: str,
+    *words: str | None,
+    json: str | None = None,
+    names: str | None = None,
+    **flags: Unpack[ModelFlags],
+) -> None:
+    weights, data = split_weights(path, words, "DATA")
+    if json:
+        check_replaceable_by_json(json)
+    report = load_named_model(path, weights, names, flags).evaluate(data)
+    print(report)
+    if json:
+        write_text(json, f"{report.to_json()}\n")
 
 
 def measure_map(
@@ -40,7 +64,7 @@ def measure_map(
     report = validation.compute_map(model.detector, options, *listeners)
     print(*format_map(report), sep="\n")
     if coco_metrics:
-        print(f"\n{coco_metrics.summarize()}")
+        print(f"\n{coco_metrics.report().summarize()}")
     if confusion:
         plot_precision_recall(_CURVES, report.curves, names, report.average_precisions)
         plot_confusion(_CONFUSION, confusion.counts, names)

@@ -63,6 +63,7 @@ FLAGS = {
     "s": Flag("frames to skip after each one (0)", NonNegative, "N"),
     "time_limit_sec": Flag("stop after so many seconds", NonNegativeFloat, "X"),
     "json_file_output": Flag("write the detections as JSON", str, "FILE"),
+    "json": Flag("write the figures as JSON", str, "FILE"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
         "a cfg, timm/NAME, or a preset: tiny (the default), nano, small, large, binary, classifier",
@@ -117,7 +118,7 @@ TEXT_FLAGS = {
     "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "prompt"),
 }
 DEMO_FLAGS = {"prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P")}
-EXPORT_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}
+NAMES_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}
 PICTURE_FLAGS = {"out": Flag("the picture's name, less .jpg (out)", str, "NAME")}
 NIGHTMARE_FLAGS = {"thresh": Flag("deviations above the mean that stand out (1)", float, "X")}
 YOLO_FLAGS = {"thresh": Flag("the lowest score that counts as a detection (0.2)", Fraction, "X")}

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader, TextIOWrapper, UnsupportedOperation
 from pathlib import Path
@@ -17,6 +17,7 @@ from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, read_image, write_image
 from dusknet.formats.lists import list_images, read_names
+from dusknet.formats.model_file import is_model_file
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable, record_input
 from dusknet.formats.reading import find_path, unquote
 from dusknet.formats.writing import keep_copy, make_folder, report_write_errors
@@ -36,8 +37,28 @@ class ModelFlags(TypedDict, total=False):
 
 def load_model(cfg: str, weights: str | None, flags: ModelFlags) -> Model:
     model = load(cfg, weights, **flags)
-    warn_if_random(weights)
+    if not is_model_file(cfg):
+        warn_if_random(weights)
     return model
+
+
+def load_named_model(path: str, weights: str | None, names: str | None, flags: ModelFlags) -> Model:
+    """Load a model file, or a cfg with its weights and, by default, the .names file beside it."""
+    if not (names or is_model_file(path)) and Path(path).name:
+        beside = Path(path).with_suffix(".names")
+        names = str(beside) if beside.exists() else None
+    return load(path, weights, names, **flags)
+
+
+def split_weights(model: str, words: Sequence[str | None], last: str) -> tuple[str | None, str]:
+    """Split the words after MODEL into WEIGHTS, which only a cfg has, and the argument `last`."""
+    given = [word for word in words if word is not None]
+    if len(given) == 2:
+        return given[0], given[1]
+    if given and is_model_file(model):
+        return None, given[0]
+    missing = last if is_model_file(model) else f"WEIGHTS or {last}"
+    raise DusknetError(f"{missing} is missing: MODEL is a model file, or a cfg and its weights")
 
 
 def load_detector(data: DataFile, cfg: str, weights: str | None, flags: ModelFlags) -> Model:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Unpack
 
 from dusknet.api.model import Model, check_export_path, load
-from dusknet.cli.inputs import ModelFlags, warn_if_random
+from dusknet.cli.inputs import ModelFlags, load_named_model, split_weights, warn_if_random
 from dusknet.devices import describe_device, time_on_host
 from dusknet.errors import DusknetError
 from dusknet.formats.images import write_image
@@ -64,21 +64,16 @@ def visualize(cfg: str, weights: str | None = None, *, dialect: str | None = Non
 
 
 def export(
-    cfg: str,
-    weights: str,
-    out: str,
-    *,
+    path: str,
+    *words: str | None,
     raw: bool = False,
     names: str | None = None,
-    dialect: str | None = None,
-    xnor_padding: Literal[0, -1] = 0,
+    **flags: Unpack[ModelFlags],
 ) -> None:
-    check_export_path(out)
-    if names is None and (beside := Path(cfg).with_suffix(".names")).exists():
-        names = str(beside)
-    model = load(cfg, weights, names, device="cpu", dialect=dialect, xnor_padding=xnor_padding)
-    model.export(out, raw=raw)
-    print(f"Wrote {out}")
+    weights, out = split_weights(path, words, "OUT")
+    check_export_path(out, raw)
+    model = load_named_model(path, weights, names, flags | {"device": "cpu"})
+    print(f"Wrote {', '.join(map(str, model.export(out, raw=raw)))}")
 
 
 def keep_first_layers(

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, add_location
+from dusknet.formats.datafile import DataFile
 from dusknet.formats.labels import Truth, find_label_path, read_labels
-from dusknet.formats.lists import read_image_entries, read_image_list
+from dusknet.formats.lists import Entry, read_entries, read_image_entries, read_image_list
 from dusknet.log import WarningCounter, log
 
 Match = tuple[int | None, str | None]
@@ -69,9 +70,31 @@ def read_image_labels(image: Path, classes: int | None, warnings: WarningCounter
     return NO_BOXES
 
 
+def read_difficult(data: DataFile, images: list[Path], classes: int) -> list[Truth]:
+    """Read the boxes of the `difficult` list, whose lines correspond to those of `valid`."""
+    listing = data.find_file("difficult")
+    entries, valid = read_entries(listing), read_entries(data.find_file("valid", "train"))
+    if len(entries) != len(valid):
+        cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
+        raise DusknetError(cause, listing)
+    # Pair the two lists by line, as `images` omits missing images and may not line up.
+    paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
+    boxes = []
+    with WarningCounter() as warnings:
+        for path in (paired[image] for image in images):
+            # If the path as written has no label file, take it as relative to the list's
+            # folder. Look for the label file and not the image, which need not exist.
+            image = path if find_label_path(path).exists() else listing.parent / path
+            boxes.append(read_image_labels(image, classes, warnings))
+    return boxes
+
+
 def read_classified_images(listing: Path, labels: list[str]) -> ClassifiedImages:
-    """Read an image list. Skip, with a warning, any path that names no class or several."""
-    entries = read_image_entries(listing)
+    return classify_entries(read_image_entries(listing), labels, listing)
+
+
+def classify_entries(entries: list[Entry], labels: list[str], listing: Path) -> ClassifiedImages:
+    """Find each image's class. Skip, with a warning, any path that names no class or several."""
     matches = _find_classes([_parse_path(entry.written) for entry in entries], labels)
     images, classes, problems = [], [], []
     for (line, written, image), (class_id, problem) in zip(entries, matches, strict=True):
@@ -104,7 +127,7 @@ class ClassFinder:
         self._by_name: dict[str, set[int]] = defaultdict(set)
         self._by_words: dict[tuple[str, ...], set[int]] = defaultdict(set)
         for class_id, label in enumerate(labels):
-            self._by_name[_normalize(label)].add(class_id)
+            self._by_name[normalize_name(label)].add(class_id)
             self._by_words[tuple(_WORD.findall(label.casefold()))].add(class_id)
         self._most_words = max(map(len, self._by_words))
         self._match_words_cached = lru_cache(4096)(self._match_words)
@@ -133,7 +156,7 @@ class ClassFinder:
     def _match_folder(self, name: str) -> set[int]:
         """Return the classes whose label is `name`, ignoring case, separators and plurals."""
         for suffix in _PLURALS:
-            if matches := self._by_name.get(_normalize(name).removesuffix(suffix)):
+            if matches := self._by_name.get(normalize_name(name).removesuffix(suffix)):
                 exact = name.removesuffix(suffix)
                 return {each for each in matches if self._labels[each] == exact} or matches
         return set()
@@ -209,6 +232,6 @@ def _unify_separators(text: str) -> str:
     return _SEPARATORS.sub("_", text.casefold())
 
 
-def _normalize(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Spell `No-Mask` and `no_mask` as `nomask`."""
     return _SEPARATORS.sub("", name.casefold())

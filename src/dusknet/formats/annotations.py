@@ -40,6 +40,8 @@ class Annotation:
     size: tuple[float, float]
     """The image's width and height, or zeros if `source` does not give them."""
     boxes: list[NamedBox] = field(default_factory=list)
+    crowds: list[NamedBox] = field(default_factory=list)
+    """COCO's boxes around many objects. They are not learned, and COCO's AP ignores them."""
 
 
 def read_coco(path: Path, warnings: WarningCounter) -> tuple[list[Annotation], list[str]]:
@@ -97,18 +99,22 @@ def _parse_coco(
 ) -> tuple[list[Annotation], list[str]]:
     categories = document["categories"]
     names = {each["id"]: str(each["name"]) for each in categories}
-    boxes = defaultdict(list)
+    boxes: dict[object, list[NamedBox]] = defaultdict(list)
+    crowds: dict[object, list[NamedBox]] = defaultdict(list)
     for each in document["annotations"]:
-        if each.get("iscrowd"):
+        if is_crowd := each.get("iscrowd"):
             cause = f"annotation {each.get('id')} is a crowd; skipped"
             warnings.warn("crowds", add_location(cause, path))
-            continue
+            if not each.get("bbox"):  # A crowd may have only a mask.
+                continue
         x, y, w, h = map(float, each["bbox"])
-        boxes[each["image_id"]].append(NamedBox(names[each["category_id"]], x, y, x + w, y + h))
+        box = NamedBox(names[each["category_id"]], x, y, x + w, y + h)
+        (crowds if is_crowd else boxes)[each["image_id"]].append(box)
     images = []
     for each in document["images"]:
         size = float(each.get("width", 0)), float(each.get("height", 0))
-        images.append(Annotation(path, str(each["file_name"]), size, boxes.pop(each["id"], [])))
+        name, image_id = str(each["file_name"]), each["id"]
+        images.append(Annotation(path, name, size, boxes.pop(image_id, []), crowds[image_id]))
     for unlisted in boxes:
         cause = f"image_id {unlisted} is not among the images; its boxes are skipped"
         warnings.warn("images that are not listed", add_location(cause, path))

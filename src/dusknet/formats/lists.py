@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath, add_location
-from dusknet.formats.reading import find_path, parse_lines, quote_excerpt, read_lines, unquote
+from dusknet.formats.reading import (
+    find_path,
+    parse_lines,
+    quote_excerpt,
+    read_lines,
+    read_text,
+    unquote,
+)
 from dusknet.log import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
@@ -21,7 +28,11 @@ Symbols = NDArray[np.uint8 | np.int32]
 
 
 def read_names(path: StrPath, classes: int) -> list[str]:
-    names = [replace_controls(line.text) for line in read_lines(path)]
+    return parse_names(read_text(path), path, classes)
+
+
+def parse_names(text: str, path: StrPath, classes: int) -> list[str]:
+    names = [replace_controls(line.text) for line in parse_lines(text, path)]
     mismatch = f"has {len(names)} names, but the network has classes={classes}"
     if len(names) < classes:
         raise DusknetError(mismatch, path)

@@ -36,6 +36,7 @@ class ModelFile:
     weights: bytes = field(repr=False)
     """The bytes of a .weights file or a packed one, for `parse_weights`."""
     names: list[str]
+    """The class names. The list is empty if the classes are only numbered."""
     names_text: str | None = None
     """The text of the file that `names` came from, so that it can be written again unchanged."""
     trees: dict[str, str] = field(default_factory=dict)

@@ -63,7 +63,7 @@ def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
 def check_replaceable_by_json(path: StrPath) -> None:
     """Do `check_replaceable`, and refuse to replace a non-JSON file, such as train.txt."""
     check_replaceable(path)
-    if Path(path).suffix.lower() != ".json" and _read_start(path)[:1] not in (b"", b"["):
+    if Path(path).suffix.lower() != ".json" and _read_start(path)[:1] not in (b"", b"[", b"{"):
         raise DusknetError("is not JSON, and would be lost; name another output", path)
 
 

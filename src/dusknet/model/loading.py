@@ -1,4 +1,4 @@
-"""Building a network from its cfg and weights."""
+"""Building a network from its cfg and weights, or from a model file."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dusknet.errors import StrPath
+from dusknet import limits
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.cfg import parse_cfg
+from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file
+from dusknet.formats.reading import read_bytes, read_text
+from dusknet.formats.weights import serialize_weights
+from dusknet.model.dialect import choose_dialect
+from dusknet.model.layers.class_tree import ClassTree
 from dusknet.model.network import Network
 
 
@@ -28,6 +35,40 @@ def load_network(
     if weights is not None:
         net.load_weights(weights, partial=partial)
     return net
+
+
+def load_with_contents(
+    path: StrPath, weights: StrPath | None = None, dialect: str | None = None
+) -> tuple[Network, ModelFile]:
+    """Load a model file, or a cfg and its weights. Return the network and the files' contents.
+
+    The contents are kept as they were read, so that saving them again loses nothing.
+    """
+    if not is_model_file(path):
+        return _load_darknet_files(path, weights, dialect)
+    if weights is not None:
+        raise DusknetError(f"is a model file with its own weights, so leave out {weights}", path)
+    contents = read_model_file(path)
+    sections = parse_cfg(contents.cfg, path, contents.trees)
+    with _SkipRandomWeights():
+        net = Network(sections, choose_dialect(dialect or contents.dialect, sections))
+    net.load_weights_from_bytes(contents.weights, path)
+    return net, contents
+
+
+def _load_darknet_files(
+    cfg: StrPath, weights: StrPath | None, dialect: str | None
+) -> tuple[Network, ModelFile]:
+    text = read_text(cfg, limits.CFG_BYTES, keep_bom=True)
+    sections = parse_cfg(text, cfg)
+    with nullcontext() if weights is None else _SkipRandomWeights():
+        net = Network(sections, choose_dialect(dialect, sections))
+    if weights is None:
+        data = b"".join(serialize_weights(net.take_snapshot()))
+    else:
+        net.load_weights_from_bytes(data := read_bytes(weights), weights)
+    trees = {each.filename: each.text for each in net.modules() if isinstance(each, ClassTree)}
+    return net, ModelFile(cfg=text, weights=data, names=[], trees=trees, dialect=net.dialect.name)
 
 
 class _SkipRandomWeights(TorchFunctionMode):

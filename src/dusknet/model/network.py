@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.cfg import Section, read_cfg
+from dusknet.formats.reading import read_bytes
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.model import weights_io
 from dusknet.model.concat_fusion import ConcatFusion, Readers, find_readers
@@ -223,8 +224,12 @@ class Network(nn.Module):
 
         With `partial`, the file may hold only the first layers, and the rest keep their weights.
         """
+        return self.load_weights_from_bytes(read_bytes(path), path, partial=partial)
+
+    def load_weights_from_bytes(self, data: bytes, path: StrPath, *, partial: bool = False) -> int:
+        """Do `load_weights` for a file that has been read already. Messages name `path`."""
         cfg = self.net_section.path
-        loaded = weights_io.load(self.layers, path, cfg, self.dialect, partial)
+        loaded = weights_io.load(self.layers, data, path, cfg, self.dialect, partial)
         covered, self.seen, self._gates_guessed = loaded
         return covered
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.formats.packed import Record, RecordKind
-from dusknet.formats.weights import Weights, read_weights
+from dusknet.formats.weights import Weights, parse_weights
 from dusknet.log import warn_once
 from dusknet.model.dialect import PJREDDIE, Dialect
 from dusknet.model.layers.base import Layer, WeightsLayout
@@ -26,14 +26,14 @@ LOST_BY_PACKING = (
 
 
 def load(
-    layers: Sequence[Layer], path: StrPath, cfg: Path, dialect: Dialect, partial: bool
+    layers: Sequence[Layer], data: bytes, path: StrPath, cfg: Path, dialect: Dialect, partial: bool
 ) -> tuple[int, int, bool]:
-    """Load a weights file into `layers`.
+    """Load `data`, the bytes of the weights file `path`, into `layers`.
 
     Return the number of layers that the file covers, its count of training images seen, and
     whether the order of its LSTM and GRU gates had to be guessed.
     """
-    weights, size = read_weights(path)
+    weights, size = parse_weights(data, path), len(data)
     layout = infer_layout(weights, layers, dialect, path)
     sizes = [weights.count_bytes(end) for end in count_floats(layers, layout)]
     if weights.records is not None:

@@ -9,27 +9,24 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from dusknet.data.datasets import NO_BOXES, ClassFinder
+from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
 from dusknet.formats.cfg import CfgText
 from dusknet.formats.labels import Truth, find_label_path, write_labels
-from dusknet.formats.lists import list_files, list_images
-from dusknet.formats.reading import UNDECODED, read_lines
+from dusknet.formats.lists import list_files
+from dusknet.formats.reading import UNDECODED
 from dusknet.formats.writing import make_folder, write_text
 from dusknet.log import silence_log
 from dusknet.model.loading import load_network
 from dusknet.model.network import Network
-from dusknet.project import adapt_cfg
+from dusknet.project import adapt_cfg, layout
 from dusknet.project.import_labels import (
-    ImportedLabels,
     find_class_names,
     import_boxes,
-    parse_split_name,
     read_class_names,
 )
 
 _VALID_FRACTION = 0.2
-_MASK_FOLDERS = "SegmentationClass", "SegmentationObject"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +60,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
         raise DusknetError("exists already; give the project another -name", taken)
     template = load_network(options.template, options.weights or None, partial=True)
     text = CfgText(options.template)
-    images = [each for each in list_images(folder) if each.parent.name not in _MASK_FOLDERS]
+    images = layout.list_photos(folder)
     if len(images) < 2:
         raise DusknetError("needs at least two images, for training and for validation", folder)
     for image in images:
@@ -77,7 +74,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     if template.heads:
         present = list_files(folder)
         imported = import_boxes(folder, present, images, names or find_class_names(present))
-        names, splits = imported.names, _find_split_names(folder, present, imported)
+        names, splits = imported.names, layout.find_box_splits(folder, present, imported)
         train, valid, rule = _split_images(
             splits, lambda image: len(imported.labels[image]) > 0, options.seed
         )
@@ -88,11 +85,8 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
         conversions = {find_label_path(each): imported.labels[each] for each in imported.converted}
         difficult = [imported.difficult.get(image, NO_BOXES) for image in valid]
     else:
-        names = _find_folder_classes(folder, images, names)
-        splits = {}
-        for image in images:
-            folders = image.relative_to(folder).parent.parts
-            splits[image] = parse_split_name(*(name for name in folders if name not in names))
+        names = layout.find_folder_classes(folder, images, names)
+        splits = layout.find_class_splits(folder, images, names)
         train, valid, rule = _split_images(splits, bool, options.seed)
         adapt_cfg.adapt_classifier(text, template, len(names))
     iterations = adapt_cfg.set_schedule(text, template, len(train), len(names))
@@ -129,21 +123,11 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     return CreatedProject(task, [data, cfg, start] if options.weights else [data, cfg], notes)
 
 
-def _read_voc_splits(files: list[Path]) -> dict[str, str]:
-    """Map each image stem in Pascal VOC's val.txt or test.txt to "val" or "test"."""
-    lists = (each for each in files if each.parts[-3:-1] == ("ImageSets", "Main"))
-    wanted = (each for each in lists if each.name in ("val.txt", "test.txt"))
-    return {line.text: each.stem for each in wanted for line in read_lines(each)}
-
-
 def _split_images(
     splits: Mapping[Path, str | None], can_validate: Callable[[Path], bool], seed: int
 ) -> tuple[list[Path], list[Path], str]:
     """Return the training images, the validation images, and a phrase for how they were split."""
-    train, val, test = (
-        [image for image, name in splits.items() if (name or "train") == wanted]
-        for wanted in ("train", "val", "test")
-    )
+    train, val, test = layout.group_by_split(splits)
     for valid in val, test:  # Validate on `test` only if `val` has no usable image.
         if train and any(map(can_validate, valid)):
             return train, valid, "as the folder has them"
@@ -160,29 +144,6 @@ def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
     for name, each in dict(zip(names, boxes, strict=True)).items():
         write_labels(folder / name, each, decimals=6)
     write_text(listing, "".join(f"{folder.name}/{name}\n" for name in names))
-
-
-def _find_split_names(
-    folder: Path, files: list[Path], imported: ImportedLabels
-) -> dict[Path, str | None]:
-    by_stem, splits = _read_voc_splits(files), {}
-    for image in imported.labels:
-        source = imported.sources.get(image)
-        coco_name = [source.stem] if source and source.suffix.lower() == ".json" else []
-        folders = image.relative_to(folder).parent.parts
-        splits[image] = parse_split_name(*folders, *coco_name) or by_stem.get(image.stem)
-    return splits
-
-
-def _find_folder_classes(folder: Path, images: list[Path], names: list[str]) -> list[str]:
-    parents = sorted({image.parent.name for image in images if image.parent != folder})
-    names = names or ([] if all(map(parse_split_name, parents)) else parents)
-    if len(names) < 2:
-        raise DusknetError("needs a folder for each of two classes or more, or else -names", folder)
-    finder = ClassFinder(names)
-    if all(finder.find(image.relative_to(folder).as_posix())[0] is None for image in images):
-        raise DusknetError("has no image whose path names one class", folder)
-    return names
 
 
 def _build_checked(text: str, template: Path) -> Network:

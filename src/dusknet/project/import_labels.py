@@ -7,8 +7,8 @@ To add a label format, write its parser in formats/annotations.py and call it fr
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from dusknet.formats.reading import UNDECODED, check_decoded, read_lines, read_s
 from dusknet.log import WarningCounter, log
 
 _NAMES_FILES = "classes.txt", "_darknet.labels", "labels.txt"
-_YAML_SUFFIXES = ".yaml", ".yml"
+YAML_SUFFIXES = ".yaml", ".yml"
 _NAMES_KEY = re.compile(r"""(?m)(^|[{,]\s*)["']?names["']?\s*:""")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
@@ -43,16 +43,28 @@ class ImportedLabels:
     """The COCO or VOC file that annotates each image."""
     difficult: dict[Path, Truth]
     """The boxes that VOC marks as difficult, which are not among `labels`."""
+    ignored: dict[Path, Truth]
+    """The difficult boxes, and COCO's crowds."""
 
 
 def import_boxes(
-    folder: Path, files: list[Path], images: list[Path], names: list[str]
+    folder: Path,
+    files: list[Path],
+    images: list[Path],
+    names: list[str],
+    default_names: Sequence[str] = (),
 ) -> ImportedLabels:
-    """Return each image's boxes. An existing Darknet label file overrides the other formats."""
-    labels, converted, difficult = {}, [], {}
+    """Return each image's boxes. An existing Darknet label file overrides the other formats.
+
+    The classes are `names`, or else those of the annotations, or else `default_names`.
+    """
+    labels, converted, difficult, ignored = {}, [], {}, {}
     with WarningCounter() as warnings:
         annotations, annotated_names = _read_annotations(files, images, warnings)
         names = names or annotated_names
+        if default_names and not names:
+            names = list(default_names)
+            log.warning(add_location("holds no file of names, so the model's are assumed", folder))
         class_ids = {name: number for number, name in enumerate(names)}
         label_files = {image: find_label_path(image) for image in images}
         _check_label_files_differ(label_files, annotations)
@@ -60,6 +72,10 @@ def import_boxes(
             entry, imported = annotations.get(image), None
             if entry:
                 imported, difficult[image] = _convert_to_truth(entry, image, class_ids, warnings)
+                ignored[image] = difficult[image]
+            if entry and entry.crowds:
+                crowds = replace(entry, boxes=entry.crowds)
+                ignored[image], _ = _convert_to_truth(crowds, image, class_ids, warnings)
             if imported is not None and not own.exists():
                 labels[image] = imported
                 converted.append(image)
@@ -78,7 +94,7 @@ def import_boxes(
         cause = "holds no file of names, so the classes are numbered; see -names"
         log.warning(add_location(cause, folder))
     sources = {image: entry.source for image, entry in annotations.items()}
-    return ImportedLabels(names, labels, converted, sources, difficult)
+    return ImportedLabels(names, labels, converted, sources, difficult, ignored)
 
 
 def find_class_names(files: list[Path]) -> list[str]:
@@ -91,7 +107,7 @@ def find_class_names(files: list[Path]) -> list[str]:
 
 def read_class_names(path: Path) -> list[str]:
     """Read class names from a text file, a YAML file's `names`, or a .data file's names file."""
-    if path.suffix.lower() in _YAML_SUFFIXES:
+    if path.suffix.lower() in YAML_SUFFIXES:
         return _read_yaml_names(path)
     if path.suffix.lower() == ".data":
         path = DataFile(path).find_file("names", "labels")
@@ -243,14 +259,15 @@ def _normalize_corners(
 def _read_names_if_any(path: Path) -> list[str]:
     """Return a names file's class names, or [] for any other file, such as unrelated YAML."""
     suffix = path.suffix.lower()
-    if suffix in _YAML_SUFFIXES and _NAMES_KEY.search(read_text(path)):
+    if suffix in YAML_SUFFIXES and _NAMES_KEY.search(read_text(path)):
         return _read_yaml_names(path)
     if suffix == ".names" or path.name in _NAMES_FILES:
         return [line.text for line in read_lines(path)]
     return []
 
 
-def _read_yaml_names(path: Path) -> list[str]:
+def read_yaml(path: Path) -> dict[str, object]:
+    """Read a YAML file's keys and values. Every scalar is left as text."""
     # Replace invalid UTF-8 bytes, because PyYAML rejects them even inside a comment.
     text = UNDECODED.sub(_REPLACEMENT, read_text(path))
     try:
@@ -260,7 +277,11 @@ def _read_yaml_names(path: Path) -> list[str]:
         raise DusknetError(f"is not valid YAML: {error.problem}", path, line) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise DusknetError(f"is not valid YAML: {str(error).splitlines()[0]}", path) from None
-    names = document.get("names") if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def _read_yaml_names(path: Path) -> list[str]:
+    names = read_yaml(path).get("names")
     if isinstance(names, dict):
         names = [names.get(str(number)) for number in range(len(names))]
     if not (isinstance(names, list) and names and all(n and isinstance(n, str) for n in names)):

@@ -5,19 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from pathlib import Path
 
-from dusknet.data.datasets import NO_BOXES, read_image_labels, read_labelled_images
+from dusknet.data.datasets import NO_BOXES, read_difficult, read_labelled_images
 from dusknet.data.loader import load_detection_batches
 from dusknet.data.shard import UNSHARDED, Shard
-from dusknet.errors import DusknetError, StrPath
+from dusknet.errors import StrPath
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.labels import Truth, find_label_path
-from dusknet.formats.lists import read_entries, read_image_list, read_names
+from dusknet.formats.labels import Truth
+from dusknet.formats.lists import read_image_list, read_names
 from dusknet.formats.results import write_coco, write_voc
 from dusknet.formats.writing import make_folder
 from dusknet.inference.detector import DetectOptions, Detector, get_head_options
 from dusknet.inference.stream import stream_files
-from dusknet.log import WarningCounter
 from dusknet.metrics.detection import MapAccumulator, MapOptions, MapReport, Recall
 from dusknet.model.network import Network
 from dusknet.tasks.base import TrainOptions, make_engine, open_session, require_single_frames
@@ -42,7 +41,7 @@ class ValidationSet:
         self._data = read_labelled_images(data.find_valid_list(), len(names))
         self._difficult = [NO_BOXES] * len(self._data)
         if data.options.difficult:
-            self._difficult = self._read_difficult(data)
+            self._difficult = read_difficult(data, self._data.images, len(names))
 
     def compute_map(
         self, detector: Detector, options: MapOptions, *listeners: ImageListener
@@ -66,24 +65,6 @@ class ValidationSet:
         for index, proposals in stream_files(detector, self._data.images, _RECALL_DETECTION):
             recall = recall.accumulate(proposals, self._data.labels[index])
             yield recall
-
-    def _read_difficult(self, data: DataFile) -> list[Truth]:
-        """Read the boxes of the `difficult` list, whose lines correspond to those of `valid`."""
-        listing = data.find_file("difficult")
-        entries, valid = read_entries(listing), read_entries(data.find_file("valid", "train"))
-        if len(entries) != len(valid):
-            cause = f"has {len(entries)} lines, but must match the {len(valid)} of `valid`"
-            raise DusknetError(cause, listing)
-        # Pair the two lists by line, as `self._data` omits missing images and may not line up.
-        paired = {each.image: entry.image for each, entry in zip(valid, entries, strict=True)}
-        boxes = []
-        with WarningCounter() as warnings:
-            for path in (paired[image] for image in self._data.images):
-                # If the path as written has no label file, take it as relative to the list's
-                # folder. Look for the label file and not the image, which need not exist.
-                image = path if find_label_path(path).exists() else listing.parent / path
-                boxes.append(read_image_labels(image, len(self._names), warnings))
-        return boxes
 
 
 def write_submission(

@@ -1,0 +1,137 @@
+"""Scoring a model on a user's data set, and the reports that `Model.evaluate` returns."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dusknet.data.datasets import normalize_name
+from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.inference.classifier import Classifier, take_top_k
+from dusknet.inference.detector import DetectOptions, Detector
+from dusknet.inference.stream import stream_files
+from dusknet.log import log
+from dusknet.metrics.accuracy import Accuracy
+from dusknet.metrics.coco import CocoAccumulator
+from dusknet.project.dataset import Dataset, Task, read_dataset
+
+# AP covers the whole precision-recall curve, so it needs the least confident detections too.
+_LOWEST_SCORE = 0.001
+_TOP_K, _NAMES_SHOWN = 5, 5
+_UNMATCHED = -1
+
+
+@dataclass(frozen=True)
+class _Report:
+    images: int
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), ensure_ascii=False, indent=2)
+
+
+@dataclass(frozen=True)
+class DetectorReport(_Report):
+    """COCO's average precision, from 0 to 1. Only classes that have labelled boxes count."""
+
+    ap: float
+    """The mean over the IoU thresholds from 0.5 to 0.95."""
+    ap50: float
+    ap_by_class: dict[str, float]
+    ap50_by_class: dict[str, float]
+
+    def __str__(self) -> str:
+        rows = [(name, ap, self.ap50_by_class[name]) for name, ap in self.ap_by_class.items()]
+        width = max(len(name) for name in ("Class", *self.ap_by_class))
+        table = [f"{name:{width}}  {ap:.3f}  {ap50:.3f}" for name, ap, ap50 in rows]
+        total = f"AP {self.ap:.3f}, AP50 {self.ap50:.3f} on {self.images} images"
+        return "\n".join([f"{'Class':{width}}     AP   AP50", *table, "", total])
+
+
+@dataclass(frozen=True)
+class ClassifierReport(_Report):
+    """The share of images whose class is the likeliest, and the share among the five likeliest."""
+
+    top1: float
+    top5: float
+
+    def __str__(self) -> str:
+        return f"Top-1 {self.top1:.3f}, top-5 {self.top5:.3f} on {self.images} images"
+
+
+def evaluate_detector(
+    detector: Detector, names: list[str], source: StrPath, nms: float
+) -> DetectorReport:
+    dataset, images = _read_scored_images(source, "detector", names)
+    labelled = np.concatenate([dataset.labels[image][:, 4] for image in images]).astype(np.int64)
+    if not len(labelled):
+        raise DusknetError("has no boxes in the images to score", source)
+    to_dataset = _match_classes(names, dataset.names, set(labelled.tolist()), source)
+    accumulator, scored = CocoAccumulator(len(dataset.names)), 0
+    for index, boxes in stream_files(detector, images, DetectOptions(_LOWEST_SCORE, nms)):
+        image, boxes = images[index], replace(boxes, classes=to_dataset[boxes.classes])
+        known = boxes.take(boxes.classes != _UNMATCHED)
+        accumulator.add(known, dataset.labels[image], dataset.ignored.get(image))
+        scored += 1
+    report = accumulator.report()
+    ap_by_class, ap50_by_class = (
+        {name: ap for name, ap in zip(dataset.names, each, strict=True) if not math.isnan(ap)}
+        for each in (report.ap_by_class, report.ap50_by_class)
+    )
+    if not ap_by_class:
+        raise DusknetError("has no boxes in the images that can be read", source)
+    return DetectorReport(scored, report.ap, report.ap50, ap_by_class, ap50_by_class)
+
+
+def evaluate_classifier(
+    classifier: Classifier, names: list[str], source: StrPath
+) -> ClassifierReport:
+    dataset, images = _read_scored_images(source, "classifier", names)
+    truths = [dataset.classes[image] for image in images]
+    to_dataset = _match_classes(names, dataset.names, set(truths), source).tolist()
+    accuracy = Accuracy(_TOP_K)
+    for index, probabilities in stream_files(classifier, images, classifier.default_views):
+        best = [to_dataset[class_id] for class_id, _ in take_top_k(probabilities, _TOP_K)]
+        accuracy = accuracy.accumulate(best, truths[index])
+    return ClassifierReport(accuracy.images, accuracy.by_k[1], accuracy.by_k[_TOP_K])
+
+
+def _read_scored_images(
+    source: StrPath, task: Task, names: list[str]
+) -> tuple[Dataset, list[Path]]:
+    dataset = read_dataset(source, task, names, valid_only=True)
+    if dataset.valid:
+        return dataset, dataset.valid
+    log.info(add_location("has no validation split, so all of its images are scored", source))
+    return dataset, dataset.train
+
+
+def _match_classes(
+    names: list[str], dataset_names: list[str], labelled: set[int], source: StrPath
+) -> NDArray[np.int64]:
+    """Return the data set's class id for each of the model's classes, or `_UNMATCHED`.
+
+    `labelled` holds the data set's classes that occur in the images to score.
+    """
+    if names == dataset_names:
+        return np.arange(len(names))
+    exact = {name: class_id for class_id, name in enumerate(dataset_names)}
+    alike = {normalize_name(name): exact[name] for name in exact if name not in names}
+    ids = [exact.get(name, alike.get(normalize_name(name), _UNMATCHED)) for name in names]
+    unknown = [dataset_names[class_id] for class_id in sorted(labelled - set(ids))]
+    if len(unknown) == len(labelled):
+        if names == [str(class_id) for class_id in range(len(dataset_names))]:
+            return np.arange(len(names))  # The model has no names, so only the order can tell.
+        cause = f"has none of the model's classes: it has {_abridge(unknown)}"
+        raise DusknetError(f"{cause}, and the model has {_abridge(names)}", source)
+    if unknown:
+        cause = f"has classes that the model lacks, which score 0: {_abridge(unknown)}"
+        log.warning(add_location(cause, source))
+    return np.array(ids)
+
+
+def _abridge(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,64 @@
+"""Scoring a model on a data set."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.projects import cfg_text
+
+import dusknet
+from dusknet.formats.boxes import Boxes
+from dusknet.inference.detector import Detector
+
+
+@pytest.fixture
+def colour_detector(project, monkeypatch):
+    """Make every detector find the project's rectangles exactly: red as 0 and green as 1."""
+
+    def find(pixels):
+        rows, columns, channels = np.nonzero(pixels)
+        box = [(columns.min() + 14) / 80, (rows.min() + 12) / 60, 28 / 80, 24 / 60]
+        return Boxes(np.array([box]), np.ones(1), channels[:1], np.zeros(1), (80, 60))
+
+    monkeypatch.setattr(Detector, "predict", lambda _, images, options: [*map(find, images)])
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        (["red", "green"], {"red": 1, "green": 1}),
+        (None, {"red": 1, "green": 1}),
+        (["green", "red"], {"red": 0, "green": 0}),
+        (["Red", "blue"], {"red": 1, "green": 0}),
+    ],
+)
+def test_classes_are_matched_by_name(colour_detector, names, wanted, caplog):
+    report = dusknet.load("net.cfg", "net.weights", names).evaluate("obj.data")
+    assert report.ap_by_class == report.ap50_by_class == wanted
+    assert report.ap == report.ap50 == sum(wanted.values()) / 2 and report.images == 6
+    assert ("which score 0: green" in caplog.text) == (names == ["Red", "blue"])
+
+
+def test_a_data_set_with_other_classes_is_refused(project):
+    with pytest.raises(dusknet.DusknetError, match="it has red, green, and the model has cat, dog"):
+        dusknet.load("net.cfg", "net.weights", ["cat", "dog"]).evaluate(".")
+
+
+def test_the_command_prints_the_report_and_only_reads_the_folder(colour_detector, run):
+    before = sorted(Path("images").iterdir())
+    result = run("evaluate net.cfg net.weights images -names obj.names -json scores.json")
+    assert result.out.endswith("green  1.000  1.000\n\nAP 1.000, AP50 1.000 on 6 images\n")
+    assert json.loads(Path("scores.json").read_text())["ap_by_class"] == {"red": 1, "green": 1}
+    assert sorted(Path("images").iterdir()) == before
+    assert "is not JSON" in run("evaluate net.cfg net.weights images -json list.txt").err
+
+
+@pytest.mark.parametrize("data", ["c.data", "classification"])
+@pytest.mark.parametrize(("names", "top1"), [("red green blue", 1), ("red blue green", 1 / 3)])
+def test_a_classifier_gives_top_1_and_top_5(classifier_project, data, names, top1):
+    """The network's outputs are the image's mean red, green and blue."""
+    Path("mean.cfg").write_text(cfg_text("[net] width=4 height=4 channels=3", "[avgpool]"))
+    report = dusknet.load("mean.cfg", names=names.split()).evaluate(data)
+    assert report == dusknet.ClassifierReport(images=12, top1=top1, top5=1)
+    assert str(report) == f"Top-1 {top1:.3f}, top-5 1.000 on 12 images"
