@@ -62,6 +62,15 @@ def test_options_that_conflict_are_refused(tmp_path, options):
         network_from(tmp_path, TINY_CFG.replace("[net]", f"[net]\n{options}"))
 
 
+def test_bn_momentum_sets_the_pace_of_the_running_statistics(tmp_path, any_path):
+    cfg = TINY_CFG.replace("subdivisions=2", "bn_momentum=0.25")
+    net = network_from(tmp_path, cfg).to(any_path)
+    first, images = net.layers[0], torch.rand(1, 3, 32, 32, device=any_path)
+    net.loss(images, images.new_zeros(1, 1, 5))
+    mean = first.linear(images, first.weight, None).mean((0, 2, 3))
+    torch.testing.assert_close(first.norm.mean, 0.25 * mean, atol=1e-4, rtol=1e-3)
+
+
 def test_the_average_is_what_is_scored_and_saved(recipe, run, monkeypatch, device):
     edit(Path("c/c.data"), "train=", "saveweights=4\ntrain=")
     history, scored, make_engine = [], [], classifier.make_engine

@@ -33,6 +33,7 @@ from dusknet.model.layers.class_tree import TREE_THRESHOLD, ClassTree
 from dusknet.model.layers.head import Head, Predictions
 from dusknet.model.layers.recurrent.base import Recurrent
 from dusknet.model.layers.softmax import Softmax
+from dusknet.model.layers.weighted import Normalization
 from dusknet.model.layers.yolo import Yolo
 from dusknet.model.pretrained import load_pretrained
 from dusknet.model.settings import read_settings
@@ -63,6 +64,9 @@ class Network(nn.Module):
             self.shapes[index] = _check_limits(Shape(*samples[index].shape[1:]), section)
             self.layers.append(layer)
             self.add_module(str(index), layer)
+        for module in self.modules():
+            if isinstance(module, Normalization):
+                module.momentum = s.bn_momentum
 
         self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
         self._task_aligned = _find_task_aligned_rules(list(self.heads.values()))

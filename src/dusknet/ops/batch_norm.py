@@ -28,16 +28,19 @@ def batch_norm(
     running: tuple[Tensor, Tensor],
     activation: Activation,
     training: bool,
+    *,
+    momentum: float = MOMENTUM,
 ) -> Tensor:
     """Apply batch norm and the activation. Training updates the `running` mean and variance."""
     if not training:
         return activate(_normalize_in_pytorch(x, scale, bias, running, training), activation)
     if is_fused(x, activation, training):
         y = torch.empty_like(x, memory_format=torch.channels_last)
-        return batch_norm_into([(0, y)], None, x, scale, bias, running, activation)[0]
+        return batch_norm_into([(0, y)], None, x, scale, bias, running, activation, momentum)[0]
     if is_fused(x, "linear", training):
-        return activate(batch_norm(x, scale, bias, running, "linear", training), activation)
-    return activate(_normalize_by_batch(x, scale, bias, running), activation)
+        y = batch_norm(x, scale, bias, running, "linear", training, momentum=momentum)
+        return activate(y, activation)
+    return activate(_normalize_by_batch(x, scale, bias, running, momentum), activation)
 
 
 def is_fused(x: Tensor, activation: Activation, training: bool) -> bool:
@@ -54,6 +57,7 @@ def batch_norm_into(
     bias: Tensor,
     running: tuple[Tensor, Tensor],
     activation: Activation,
+    momentum: float,
 ) -> tuple[Tensor, ...]:
     """Write a Triton batch norm's result into `outputs`, and return them attached to autograd.
 
@@ -61,7 +65,7 @@ def batch_norm_into(
     result's channels from index `start` on. A `residual` requires a single, full-size output.
     """
     x = x.contiguous(memory_format=torch.channels_last)
-    return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, outputs)
+    return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, momentum, outputs)
 
 
 def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
@@ -99,12 +103,14 @@ def _check_unchanged(saved: Tensor, version: int) -> Tensor:
 
 
 def _normalize_by_batch(
-    x: Tensor, scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor]
+    x: Tensor, scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor], momentum: float
 ) -> Tensor:
     if x.numel() == len(scale):  # PyTorch refuses a batch with only one value per channel.
-        return _normalize_by_batch(torch.cat([x, x]), scale, bias, running)[:1]
+        return _normalize_by_batch(torch.cat([x, x]), scale, bias, running, momentum)[:1]
     mean, variance = (each.clone() for each in running)
-    normal = _normalize_in_pytorch(x, scale, bias, (mean, variance), training=True)
+    normal = _normalize_in_pytorch(
+        x, scale, bias, (mean, variance), training=True, momentum=momentum
+    )
     finite = (mean + variance).isfinite()  # An overflow must not reach the running statistics.
     for kept, moved in zip(running, (mean, variance), strict=True):
         kept.copy_(moved.where(finite, kept))
@@ -112,15 +118,20 @@ def _normalize_by_batch(
 
 
 def _normalize_in_pytorch(
-    x: Tensor, scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor], training: bool
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running: tuple[Tensor, Tensor],
+    training: bool,
+    momentum: float = MOMENTUM,
 ) -> Tensor:
     if not x.is_mps:
-        return F.batch_norm(x, *running, scale, bias, training, MOMENTUM, EPSILON)
+        return F.batch_norm(x, *running, scale, bias, training, momentum, EPSILON)
     # On Apple GPUs, PyTorch up to 2.13 gives wrong gradients for a channels-last input, and may
     # abort if the input's type is not the parameters' (pytorch/pytorch#175189 and #178770).
     # `copy=True` is needed because a 1x1 image with channels-last strides counts as contiguous.
     copied = x.to(scale.dtype, memory_format=torch.contiguous_format, copy=True)
-    return F.batch_norm(copied, *running, scale, bias, training, MOMENTUM, EPSILON).to(x.dtype)
+    return F.batch_norm(copied, *running, scale, bias, training, momentum, EPSILON).to(x.dtype)
 
 
 class _FusedBatchNorm(torch.autograd.Function):
@@ -133,12 +144,13 @@ class _FusedBatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         running: tuple[Tensor, Tensor],
         activation: Activation,
+        momentum: float,
         outputs: Sequence[tuple[int, Tensor]],
     ) -> tuple[Tensor, ...]:
         from dusknet.kernels.triton.batch_norm import batch_norm_forward
 
         statistics = batch_norm_forward(
-            x, scale, bias, running, MOMENTUM, EPSILON, activation, residual, outputs
+            x, scale, bias, running, momentum, EPSILON, activation, residual, outputs
         )
         ctx.save_for_backward(x, statistics)
         ctx.activation, ctx.has_residual = activation, residual is not None
@@ -153,4 +165,4 @@ class _FusedBatchNorm(torch.autograd.Function):
         x, statistics = ctx.saved_tensors
         given = list(zip(ctx.starts, dys, strict=True))
         gradients = batch_norm_backward(given, x, statistics, ctx.activation)
-        return *gradients, dys[0] if ctx.has_residual else None, None, None, None
+        return *gradients, dys[0] if ctx.has_residual else None, None, None, None, None

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from dusknet.model.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
-from dusknet.ops.batch_norm import batch_norm, is_fused
+from dusknet.ops.batch_norm import MOMENTUM, batch_norm, is_fused
 
-Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation], Tensor]
+Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation, float], Tensor]
 """A `batch_norm` that writes its result where later layers need it. See model/concat_fusion.py."""
 
 
@@ -29,6 +29,7 @@ class Normalization(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
+        self.momentum = MOMENTUM
         self.scale = nn.Parameter(torch.ones(channels))
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
@@ -38,8 +39,10 @@ class Normalization(nn.Module):
     ) -> Tensor:
         running = self.mean, self.variance
         if writer is not None and is_fused(x, activation, self.training):
-            return writer(x, self.scale, bias, running, activation)
-        return batch_norm(x, self.scale, bias, running, activation, self.training)
+            return writer(x, self.scale, bias, running, activation, self.momentum)
+        return batch_norm(
+            x, self.scale, bias, running, activation, self.training, momentum=self.momentum
+        )
 
     def list_stored(self) -> list[Tensor]:
         return [self.scale, self.mean, self.variance]
