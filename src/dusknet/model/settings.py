@@ -64,7 +64,7 @@ class Settings:
     clip_norm: NonNegativeFloat = 0.0
     """The limit on the norm of the batch's mean gradient. 0 means no limit."""
     bn_momentum: Fraction = 0.01
-    """The share of each subdivision in batch norm's running statistics."""
+    """The weight of each subdivision in batch norm's running statistics."""
     ema_alpha: Fraction = 0.0
     """The decay of Darknet's moving average of the weights, which is saved in a separate file."""
     ema_decay: Fraction = 0.0

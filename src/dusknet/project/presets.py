@@ -19,7 +19,7 @@ _CLASSES = 80
 _RECIPE = {
     "max_batches": 2800, "adamw": 1, "learning_rate": 0.001, "decay": 0.02, "policy": "linear",
     "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "mosaic": 1, "zoom": 0.5,
-    "close_mosaic": 0.1,
+    "close_mosaic": 0.1, "bn_momentum": 0.1,
 }  # fmt: skip
 
 

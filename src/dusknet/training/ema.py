@@ -23,12 +23,12 @@ class MovingAverage:
         """Add the current weights to the average. `count` numbers the updates, starting at 1."""
         if self._settings.ema_decay:
             # The decay warms up, so that the average lags by about a tenth of the run so far.
-            share = 1 - min(self._settings.ema_decay, (1 + count) / (10 + count))
+            weight = 1 - min(self._settings.ema_decay, (1 + count) / (10 + count))
         else:
             # Early updates take a plain mean, or the first weights would dominate a short run.
             # While `count` <= 1, the weights are just copied.
-            share = max(1 - self._settings.ema_alpha, 1 / max(1, count))
-        torch._foreach_lerp_(self.tensors, self._live, share)
+            weight = max(1 - self._settings.ema_alpha, 1 / max(1, count))
+        torch._foreach_lerp_(self.tensors, self._live, weight)
 
     def find_averages(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the average of each of these tensors of the network."""
