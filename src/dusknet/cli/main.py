@@ -43,7 +43,9 @@ def program() -> int:
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = main()
-    gc.freeze()
+    # Triton prints a long report of leaks at exit if its objects have not been collected.
+    if "triton" not in sys.modules:
+        gc.freeze()
     return code
 
 
