@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import ExifTags, Image, ImageOps
 from support.projects import cfg_text, edit
 
@@ -155,16 +154,6 @@ def test_folders_that_name_the_splits(project, run):
         f"images/val2017/{n}.png" for n in (3, 4)
     ]
     assert len(Path("set/set_train.txt").read_text().split()) == 3
-
-
-def test_weights_for_other_classes_keep_the_layers_that_match(project, run):
-    Path("three.names").write_text("a\nb\nc\n")
-    result = run("new images -from net.cfg -weights net.weights -names three.names")
-    old, new = Network.from_cfg("net.cfg"), Network.from_cfg("images/images.cfg")
-    old.load_weights("net.weights")
-    new.load_weights("images/images.start.weights")
-    assert torch.equal(old.layers[2].weight, new.layers[2].weight) and new.shapes[3].channels == 16
-    assert "start afresh: 3\n" in result.out and "images.start.weights -map" in result.out
 
 
 def test_a_region_network_that_was_left_set_for_testing(project, run):

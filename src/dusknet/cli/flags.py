@@ -66,12 +66,13 @@ FLAGS = {
     "json": Flag("write the figures as JSON", str, "FILE"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
-        "a cfg, timm/NAME, or a preset: tiny (the default), nano, small, large, binary, classifier",
+        "a cfg, a model file, timm/NAME, or a preset: tiny (the default), nano, small, large, "
+        "binary, classifier",
         str,
         "CFG",
         "template",
     ),
-    "weights": Flag("start from these weights for that cfg, in the layers that fit", str, "FILE"),
+    "weights": Flag("start from these weights for that cfg, and keep their classes", str, "FILE"),
     "name": Flag("the stem of the project's files (the folder's name)", str, "NAME"),
     "decode": Flag("decode every image, and not only those that look damaged"),
     "raw": Flag("give the layers' outputs, and not boxes and scores"),

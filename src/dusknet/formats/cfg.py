@@ -14,9 +14,9 @@ from dusknet.formats.reading import (
     find_path,
     parse_statements,
     quote_excerpt,
-    read_all_lines,
     read_text,
     split_assignment,
+    split_lines,
 )
 from dusknet.log import log
 
@@ -145,8 +145,8 @@ def parse_cfg(cfg: str, path: StrPath, trees: Mapping[str, str] | None = None) -
 class CfgText:
     """Edits the options of a cfg file, and keeps its comments and layout."""
 
-    def __init__(self, path: Path) -> None:
-        self._lines: list[str | None] = [*read_all_lines(path)]
+    def __init__(self, text: str) -> None:
+        self._lines: list[str | None] = [*split_lines(text)]
         self._added: dict[int, dict[str, object]] = {}
 
     def set(self, section: Section, **options: object) -> None:

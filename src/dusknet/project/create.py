@@ -5,21 +5,19 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
-from dusknet.formats.cfg import CfgText
 from dusknet.formats.labels import Truth, find_label_path, write_labels
 from dusknet.formats.lists import list_files
+from dusknet.formats.model_file import is_model_file
 from dusknet.formats.reading import UNDECODED
+from dusknet.formats.weights import write_weights
 from dusknet.formats.writing import make_folder, write_text
-from dusknet.log import silence_log
-from dusknet.model.loading import load_network
-from dusknet.model.network import Network
 from dusknet.project import adapt_cfg, layout
+from dusknet.project.fine_tune import FineTuningStart, Template, load_template, prepare_fine_tuning
 from dusknet.project.import_labels import (
     find_class_names,
     import_boxes,
@@ -32,6 +30,7 @@ _VALID_FRACTION = 0.2
 @dataclass(frozen=True, kw_only=True)
 class CreateOptions:
     template: Path
+    """A cfg or a model file."""
     weights: str | None = None
     """A weights file for the template cfg."""
     names: Path | None = None
@@ -58,8 +57,8 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     difficult_file = difficult_folder.with_suffix(".txt")
     if taken := next(filter(Path.exists, [*files, difficult_folder, difficult_file]), None):
         raise DusknetError("exists already; give the project another -name", taken)
-    template = load_network(options.template, options.weights or None, partial=True)
-    text = CfgText(options.template)
+    template = load_template(options.template, options.weights or None)
+    old = template.net
     images = layout.list_photos(folder)
     if len(images) < 2:
         raise DusknetError("needs at least two images, for training and for validation", folder)
@@ -71,7 +70,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     difficult: list[Truth] = []
     conversions = {}
     names = read_class_names(options.names) if options.names else []
-    if template.heads:
+    if old.heads:
         present = list_files(folder)
         imported = import_boxes(folder, present, images, names or find_class_names(present))
         names, splits = imported.names, layout.find_box_splits(folder, present, imported)
@@ -81,16 +80,21 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
         truth = np.concatenate([imported.labels[image] for image in train])
         if not len(truth):
             raise DusknetError("has boxes only in its validation images", folder)
-        adapt_cfg.adapt_detector(text, template, len(names), truth, options.seed)
         conversions = {find_label_path(each): imported.labels[each] for each in imported.converted}
         difficult = [imported.difficult.get(image, NO_BOXES) for image in valid]
     else:
         names = layout.find_folder_classes(folder, images, names)
         splits = layout.find_class_splits(folder, images, names)
         train, valid, rule = _split_images(splits, bool, options.seed)
-        adapt_cfg.adapt_classifier(text, template, len(names))
-    iterations = adapt_cfg.set_schedule(text, template, len(train), len(names))
-    net = _build_checked(str(text), options.template)
+
+    tuning = prepare_fine_tuning(old, template.names, names) if template.is_trained else None
+    text = tuning.cfg if tuning else adapt_cfg.open_cfg(old)
+    if not tuning:
+        adapt_cfg.set_classes(text, old, len(names))
+        if old.heads:
+            adapt_cfg.refit_anchors(text, old, truth, options.seed)
+    iterations = adapt_cfg.set_schedule(text, old, len(train), len(names), fine_tuning=bool(tuning))
+    net = adapt_cfg.build_checked(text, old)
 
     make_folder(folder)
     for path, boxes in conversions.items():
@@ -115,12 +119,33 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     ]
     if conversions:
         notes.append(f"Wrote {len(conversions)} label files, such as {next(iter(conversions))}")
-    if options.weights:
-        fresh = ", ".join(map(str, adapt_cfg.copy_matching_weights(template, net))) or "none"
-        notes.append(f"The layers that do not match {options.weights} start afresh: {fresh}")
+    if tuning:
+        notes += _describe_fine_tuning(tuning, template, len(names))
+        write_weights(start, tuning.weights)
+    elif count := template.trained_layers:
+        redrawn = [index for index in adapt_cfg.copy_matching_weights(old, net) if index < count]
+        notes += [f"Copied the first {count} layers of {options.weights}", *_list_redrawn(redrawn)]
         net.save_weights(start)
     task = "detector" if net.heads else "classifier"
-    return CreatedProject(task, [data, cfg, start] if options.weights else [data, cfg], notes)
+    written = [data, cfg, start] if template.trained_layers else [data, cfg]
+    return CreatedProject(task, written, notes)
+
+
+def _describe_fine_tuning(tuning: FineTuningStart, template: Template, classes: int) -> list[str]:
+    path = template.net.net_section.path
+    note = f"Carried over {tuning.carried} of the {classes} classes from {path}"
+    if template.names is None:
+        source = "the model file" if is_model_file(path) else path.with_suffix(".names")
+        outcome = "they are assumed to be in the same order"
+        if not tuning.carried:
+            outcome = "every class starts afresh"
+        note += f". Found no names for its classes in {source}, so {outcome}"
+    return [note, *_list_redrawn(tuning.redrawn)]
+
+
+def _list_redrawn(layers: list[int]) -> list[str]:
+    listed = ", ".join(map(str, layers))
+    return [f"These layers changed their shape, and start afresh: {listed}"] if layers else []
 
 
 def _split_images(
@@ -144,17 +169,3 @@ def _write_difficult(listing: Path, folder: Path, boxes: list[Truth]) -> None:
     for name, each in dict(zip(names, boxes, strict=True)).items():
         write_labels(folder / name, each, decimals=6)
     write_text(listing, "".join(f"{folder.name}/{name}\n" for name in names))
-
-
-def _build_checked(text: str, template: Path) -> Network:
-    """Build the adapted cfg and check that it can be trained, before the project is written."""
-    with TemporaryDirectory() as scratch, silence_log():
-        write_text(path := Path(scratch, "new.cfg"), text)
-        try:
-            net = Network.from_cfg(path)
-            net.check_trainable()
-        except DusknetError as error:
-            detail = str(error).removeprefix(f"{path}:")
-            cause = f"cannot be trained on these classes; near line {detail}"
-            raise DusknetError(cause, template) from None
-    return net

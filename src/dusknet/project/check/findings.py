@@ -16,7 +16,7 @@ class NetworkFacts(NamedTuple):
     classes: int | None = None
     size: tuple[int, int] | None = None
     anchors: Sequence[tuple[float, ...]] = ()
-    """The anchors that some head uses, as (width, height) in fractions of the image."""
+    """The anchors that boxes are assigned to, as (width, height) in fractions of the image."""
     unused_anchors: Sequence[tuple[float, ...]] = ()
     """The anchors that no head lists in its `mask=` option, as (width, height) in pixels."""
 

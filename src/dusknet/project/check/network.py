@@ -7,6 +7,7 @@ from typing import Any
 from dusknet.inference.classifier import count_classes
 from dusknet.inference.detector import get_head_options
 from dusknet.model.network import Network
+from dusknet.project.adapt_cfg import is_task_aligned
 from dusknet.project.check.findings import Findings, NetworkFacts
 from dusknet.tasks.base import check_batch, check_iterations, require_single_frames
 
@@ -32,7 +33,8 @@ def check_network(cfg: str, weights: str | None = None) -> dict[str, Any]:
 def _get_facts(net: Network) -> NetworkFacts:
     size = net.settings.height, net.settings.width
     anchors = set()
-    for index, head in net.heads.items():
+    # The task-aligned loss trains on every box, whether or not an anchor fits it.
+    for index, head in () if is_task_aligned(net) else net.heads.items():
         x_units, y_units = head.get_anchor_units(net.shapes[index], size)
         anchors |= {
             (width / x_units, height / y_units) for width, height in head.list_own_anchors()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dusknet import limits
-from dusknet.data.datasets import NO_BOXES, read_classified_images, read_labelled_images
+from dusknet.data.datasets import read_classified_images, read_labelled_images
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import parse_image_size, read_image
@@ -127,23 +127,28 @@ class ProjectCheck:
             for absent in sorted({*range(len(self.names))} - {*np.unique(train.classes)}):
                 cause = f"has no example of class {absent}, {self.names[absent]}"
                 warnings.warn("classes without examples", add_location(cause, listing))
-        if not (self._net.anchors and self._net.size):
+        if not (train.labels and self._net.size and len(train.classes)):
             return
-        sizes = np.concatenate(train.labels or [NO_BOXES])[:, 2:4] * np.array(self._net.size)
-        anchors = np.array(sorted(self._net.anchors, key=np.prod)) * self._net.size
+        sizes = np.concatenate(train.labels)[:, 2:4] * np.array(self._net.size)
+        flaws = self._check_anchors(sizes) if self._net.anchors else {}
+        flaws[f"are under {_TINY_PIXELS} pixels in the input"] = sizes.min(1) < _TINY_PIXELS
+        for flaw, boxes in flaws.items():
+            if (fraction := boxes.mean()) > _NOTABLE_FRACTION:
+                log.warning(add_location(f"{fraction:.0%} of its boxes {flaw}", listing))
+
+    def _check_anchors(self, sizes: NDArray[np.float64]) -> dict[str, NDArray[np.bool_]]:
+        """Set `box_sizes`. For each flaw, return a mask of the boxes that have it."""
+        anchors = np.array(sorted(self._net.anchors, key=np.prod)) * np.array(self._net.size)
         ious, best = match_anchors(sizes, anchors)
         percentiles = np.percentile(sizes, (5, 50, 95), axis=0)
         counts = np.bincount(best, minlength=len(anchors))
         self.box_sizes = BoxSizes(percentiles, anchors, counts, float(ious.mean()))
         unused = np.reshape(self._net.unused_anchors, (-1, 2))
         untrained = match_anchors(sizes, np.vstack([anchors, unused]))[1] >= len(anchors)
-        for fraction, flaw in (
-            (untrained.mean(), "fit an anchor best that is in no mask=, and may not be trained on"),
-            ((ious < _POOR_IOU).mean(), "fit no anchor well; see `dusknet detector calc_anchors`"),
-            ((sizes.min(1) < _TINY_PIXELS).mean(), f"are under {_TINY_PIXELS} pixels in the input"),
-        ):
-            if fraction > _NOTABLE_FRACTION:
-                log.warning(add_location(f"{fraction:.0%} of its boxes {flaw}", listing))
+        return {
+            "fit an anchor best that is in no mask=, and may not be trained on": untrained,
+            "fit no anchor well; see `dusknet detector calc_anchors`": ious < _POOR_IOU,
+        }
 
 
 def _check_images(images: list[Path], decode: bool, warnings: WarningCounter) -> _Hashes:
