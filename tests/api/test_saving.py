@@ -93,3 +93,11 @@ def test_a_refused_export_changes_nothing(project, run, line, message):
     before = {path: path.read_bytes() for path in project.glob("*.*")}
     assert message in run(line).err
     assert {path: path.read_bytes() for path in project.glob("*.*")} == before
+
+
+def test_darknets_commands_take_a_model_file_as_weights_but_not_as_a_cfg(project, run):
+    dusknet.load("net.cfg", "net.weights", "obj.names").save("m.safetensors")
+    expected = run("detector map obj.data net.cfg net.weights").map
+    assert run("detector map obj.data net.cfg m.safetensors").map == expected
+    refused = run("detector test obj.data m.safetensors images/0.png")
+    assert refused.code == 1 and "m.safetensors: is a model file" in refused.err

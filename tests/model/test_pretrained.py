@@ -5,8 +5,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
 from dusknet.model.network import Network
+from dusknet.project.check.network import check_network
+from dusknet.project.template import adapt_template, load_template
 from dusknet.tasks.base import TrainOptions, open_session
 
 COMMIT = "0123456789" * 4
@@ -67,6 +70,29 @@ def test_nothing_is_downloaded_if_there_are_weights(cfg, downloads, tmp_path):
         start_training(cfg, tmp_path / "a.weights").layers[0].weight, saved.layers[0].weight
     )
     assert not downloads
+
+
+def test_the_backbone_fills_the_layers_that_partial_weights_leave_out(cfg, tmp_path):
+    first = Network.from_cfg(cfg)
+    first.save_weights(tmp_path / "first.weights")
+    save_file({"next.weight": torch.full((2, 2, 1, 1), 7.0)}, tmp_path / "model.safetensors")
+    cfg.write_text(CFG + "[convolutional]\nfilters=2\nactivation=linear\npretrained=next\n")
+    layers = start_training(cfg, tmp_path / "first.weights").layers
+    assert torch.equal(layers[0].weight, first.layers[0].weight)
+    assert layers[1].weight.unique().tolist() == [7]
+
+
+def test_check_reports_a_missing_local_checkpoint(cfg):
+    cfg.write_text(CFG.replace(f"owner/name@{COMMIT}", "lost.safetensors"))
+    assert "lost.safetensors is neither a file" in str(check_network(str(cfg))["findings"])
+
+
+def test_an_adapted_cfg_finds_its_local_checkpoint_from_another_folder(cfg, tmp_path):
+    cfg.write_text(CFG.replace(f"owner/name@{COMMIT}", "model.safetensors"))
+    adapted = adapt_template(load_template(cfg), ["a", "b"], NO_BOXES, seed=0)
+    (tmp_path / "other").mkdir()
+    (moved := tmp_path / "other/b.cfg").write_text(str(adapted.cfg))
+    assert start_training(moved).layers[0].weight.unique().tolist() == [1 / 0.25]
 
 
 def test_a_failed_download_stops_training_with_advice_that_works(cfg):

@@ -48,7 +48,7 @@ def test_the_features_are_the_backbones(tmp_path):
     settings |= {"pretrained_mean": MEAN, "pretrained_std": STD}
     (tmp_path / "a.cfg").write_text(format_section("net", settings) + str(layers))
     net = Network.from_cfg(tmp_path / "a.cfg").eval()
-    net.load_pretrained()
+    net.load_start_weights()
 
     images = torch.rand(2, 3, 64, 96)
     mean, std = (torch.tensor(each).view(3, 1, 1) for each in (MEAN, STD))

@@ -38,7 +38,7 @@ def test_nanos_download_fills_every_layer_of_its_backbone():
         download_checkpoint(*net.settings.pretrained.split("@"))
     except DusknetError as error:
         pytest.skip(str(error))
-    net.load_pretrained()
+    net.load_start_weights()
     norms = [layer.norm for layer in net.layers if getattr(layer, "norm", None)]
     is_filled = [bool(torch.any(norm.variance != 1)) for norm in norms]
     assert is_filled == [True] * 45 + [False] * (len(norms) - 45)

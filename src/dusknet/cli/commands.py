@@ -300,13 +300,13 @@ COMMANDS = {
     "ops": Command("CFG", "count floating-point operations", "model.count_operations"),
     "visualize": Command("CFG [WEIGHTS]", "draw the filters", "model.visualize", ("dialect",)),
     "explain": Command(
-        "CFG [WEIGHTS]",
+        "MODEL [WEIGHTS]",
         "show each step of inference, its kernel, and why any is a fallback",
         "model.print_plan",
         ("batch", *_MODEL),
     ),
     "speed": Command(
-        "CFG [N]",
+        "MODEL [N]",
         "time each step, and N whole forward passes (as many as fit in two seconds)",
         "model.measure_speed",
         ("batch", *_MODEL),

@@ -38,6 +38,10 @@ def parse(argv: list[str]) -> Call:
         expected += expected[-1:] * len(arguments)
     if spare := arguments[len(expected) :]:
         log.warning(f"spare words are ignored: {' '.join(spare)}")
+    for word, placeholder in zip(arguments, expected, strict=False):
+        if placeholder.endswith("CFG") and word.lower().endswith(".safetensors"):
+            cause = f"is a model file, but `dusknet {name}` takes Darknet's files"
+            raise DusknetError(f"{cause}; `dusknet export MODEL NAME.weights` writes them", word)
     kept = [
         None if word == _NO_WEIGHTS and placeholder.endswith("WEIGHTS]") else word
         for word, placeholder in zip(arguments, expected, strict=False)

@@ -78,6 +78,11 @@ def read_model_file(path: StrPath) -> ModelFile:
     return ModelFile(**{each.name: metadata[each.name] for each in fields(ModelFile)})
 
 
+def read_weights_bytes(path: StrPath) -> bytes:
+    """Return the bytes of a weights file, or of the weights inside a model file."""
+    return read_model_file(path).weights if is_model_file(path) else read_bytes(path)
+
+
 def _split_into_tensors(data: bytes, path: StrPath) -> dict[str, NDArray[Any]]:
     weights = parse_weights(data, path)
     if weights.records is not None:

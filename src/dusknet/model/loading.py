@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import parse_cfg
-from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file
-from dusknet.formats.reading import read_bytes, read_text
+from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file, read_weights_bytes
+from dusknet.formats.reading import read_text
 from dusknet.formats.weights import serialize_weights
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.layers.class_tree import ClassTree
@@ -19,21 +19,16 @@ from dusknet.model.network import Network
 
 
 def load_network(
-    cfg: StrPath,
-    weights: StrPath | None = None,
-    dialect: str | None = None,
-    *,
-    partial: bool = False,
+    cfg: StrPath, weights: StrPath | None = None, dialect: str | None = None
 ) -> Network:
     """Build the network that a cfg describes, and load its weights if there are any.
 
-    With `partial`, the file may hold only the first layers, and the rest get random weights.
-    Loading a file without `partial` leaves PyTorch's random number generator untouched.
+    Loading a weights file leaves PyTorch's random number generator untouched.
     """
-    with nullcontext() if weights is None or partial else _SkipRandomWeights():
+    with nullcontext() if weights is None else _SkipRandomWeights():
         net = Network.from_cfg(cfg, dialect)
     if weights is not None:
-        net.load_weights(weights, partial=partial)
+        net.load_weights(weights)
     return net
 
 
@@ -66,7 +61,7 @@ def _load_darknet_files(
     if weights is None:
         data = b"".join(serialize_weights(net.take_snapshot()))
     else:
-        net.load_weights_from_bytes(data := read_bytes(weights), weights)
+        net.load_weights_from_bytes(data := read_weights_bytes(weights), weights)
     trees = {each.filename: each.text for each in net.modules() if isinstance(each, ClassTree)}
     return net, ModelFile(cfg=text, weights=data, names=[], trees=trees, dialect=net.dialect.name)
 

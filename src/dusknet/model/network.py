@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dusknet import limits
 from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.cfg import Section, read_cfg
-from dusknet.formats.reading import read_bytes
+from dusknet.formats.model_file import read_weights_bytes
 from dusknet.formats.weights import Weights, write_weights
 from dusknet.model import weights_io
 from dusknet.model.concat_fusion import ConcatFusion, Readers, find_readers
@@ -228,7 +228,7 @@ class Network(nn.Module):
 
         With `partial`, the file may hold only the first layers, and the rest keep their weights.
         """
-        return self.load_weights_from_bytes(read_bytes(path), path, partial=partial)
+        return self.load_weights_from_bytes(read_weights_bytes(path), path, partial=partial)
 
     def load_weights_from_bytes(self, data: bytes, path: StrPath, *, partial: bool = False) -> int:
         """Do `load_weights` for a file that has been read already. Messages name `path`."""
@@ -237,10 +237,15 @@ class Network(nn.Module):
         covered, self.seen, self._gates_guessed = loaded
         return covered
 
-    def load_pretrained(self) -> None:
-        """Load the backbone that the cfg's `pretrained=` names, if any. This may download it."""
+    def load_start_weights(self, path: StrPath | None = None) -> int:
+        """Load any whole or partial weights to train from, and return how many layers they cover.
+
+        The other layers get the cfg's `pretrained=` backbone, which this may download.
+        """
+        covered = 0 if path is None else self.load_weights(path, partial=True)
         if self.settings.pretrained:
-            load_pretrained(self.layers, self.settings, self.net_section)
+            load_pretrained(self.layers, self.settings, self.net_section, first=covered)
+        return covered
 
     def save_weights(self, path: StrPath) -> None:
         weights = self.take_snapshot()

@@ -18,22 +18,26 @@ from dusknet.model.settings import Settings
 from dusknet.ops.batch_norm import EPSILON
 
 _HUB_FILE = "model.safetensors"
-_PINNED_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)@([0-9a-f]{40})")
+_PINNED_REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+@[0-9a-f]{40}")
 _NORM_TENSORS = "bias", "weight", "running_mean", "running_var"
 
 Checkpoint = dict[str, Tensor]
 
 
 @torch.no_grad()
-def load_pretrained(layers: Sequence[Layer], settings: Settings, net_section: Section) -> None:
-    """Fill each layer that has `pretrained=` from the checkpoint that [net] names."""
+def load_pretrained(
+    layers: Sequence[Layer], settings: Settings, net_section: Section, first: int = 0
+) -> None:
+    """From layer `first` on, fill each layer that has `pretrained=` from [net]'s checkpoint."""
     if not any(layer.common.pretrained for layer in layers):
         cause = "pretrained= names a checkpoint, but no layer has a pretrained= of its own"
         raise net_section.make_error(cause, "pretrained")
-    checkpoint = read_checkpoint(_find_checkpoint(settings.pretrained or "", net_section))
-    for index, layer in enumerate(layers):
-        if not layer.common.pretrained:
-            continue
+    wanted = {i: layer for i, layer in enumerate(layers) if i >= first and layer.common.pretrained}
+    if not wanted:
+        return
+    local = find_local_checkpoint(settings, net_section)
+    checkpoint = read_checkpoint(local or _download_pinned(settings.pretrained or "", net_section))
+    for index, layer in wanted.items():
         try:
             tensors = _take_tensors(layer, checkpoint)
         except KeyError as error:
@@ -71,24 +75,30 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DusknetError(f"cannot be read as a safetensors file: {error}", path) from None
 
 
-def _find_checkpoint(source: str, section: Section) -> Path:
-    if pinned := _PINNED_REPOSITORY.fullmatch(source):
-        try:
-            return download_checkpoint(*pinned.groups())
-        except DusknetError as error:
-            cause = (
-                f"{error}, and there is no cached copy. Download it on another machine, put it "
-                f"beside this cfg, and change this line to pretrained={_HUB_FILE}. To train from "
-                "random weights instead, delete this line"
-            )
-            raise section.make_error(cause, "pretrained") from error
-    if not (path := section.find_file(source)).is_file():
+def find_local_checkpoint(settings: Settings, net_section: Section) -> Path | None:
+    """Return the file that `pretrained=` names. Return None if it is unset or on Hugging Face."""
+    source = settings.pretrained
+    if not source or _PINNED_REPOSITORY.fullmatch(source):
+        return None
+    if not (path := net_section.find_file(source)).is_file():
         cause = (
             f"pretrained={source} is neither a file nor a Hugging Face repository, written as "
             "OWNER/NAME@COMMIT with all 40 digits of the commit"
         )
-        raise section.make_error(cause, "pretrained")
+        raise net_section.make_error(cause, "pretrained")
     return path
+
+
+def _download_pinned(source: str, section: Section) -> Path:
+    try:
+        return download_checkpoint(*source.split("@"))
+    except DusknetError as error:
+        cause = (
+            f"{error}, and there is no cached copy. Download it on another machine, put it "
+            f"beside this cfg, and change this line to pretrained={_HUB_FILE}. To train from "
+            "random weights instead, delete this line"
+        )
+        raise section.make_error(cause, "pretrained") from error
 
 
 def _take_tensors(layer: Layer, checkpoint: Checkpoint) -> Checkpoint:

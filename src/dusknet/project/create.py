@@ -12,17 +12,16 @@ from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
 from dusknet.formats.labels import Truth, find_label_path, write_labels
 from dusknet.formats.lists import list_files
-from dusknet.formats.model_file import is_model_file
 from dusknet.formats.reading import UNDECODED
 from dusknet.formats.weights import write_weights
 from dusknet.formats.writing import make_folder, write_text
 from dusknet.project import adapt_cfg, layout
-from dusknet.project.fine_tune import FineTuningStart, Template, load_template, prepare_fine_tuning
 from dusknet.project.import_labels import (
     find_class_names,
     import_boxes,
     read_class_names,
 )
+from dusknet.project.template import adapt_template, load_template
 
 _VALID_FRACTION = 0.2
 
@@ -68,7 +67,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
             raise DusknetError(cause, UNDECODED.sub("?", str(image)))
 
     difficult: list[Truth] = []
-    conversions = {}
+    conversions, truth = {}, NO_BOXES
     names = read_class_names(options.names) if options.names else []
     if old.heads:
         present = list_files(folder)
@@ -87,14 +86,11 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
         splits = layout.find_class_splits(folder, images, names)
         train, valid, rule = _split_images(splits, bool, options.seed)
 
-    tuning = prepare_fine_tuning(old, template.names, names) if template.is_trained else None
-    text = tuning.cfg if tuning else adapt_cfg.open_cfg(old)
-    if not tuning:
-        adapt_cfg.set_classes(text, old, len(names))
-        if old.heads:
-            adapt_cfg.refit_anchors(text, old, truth, options.seed)
-    iterations = adapt_cfg.set_schedule(text, old, len(train), len(names), fine_tuning=bool(tuning))
-    net = adapt_cfg.build_checked(text, old)
+    adapted = adapt_template(template, names, truth, options.seed)
+    iterations = adapt_cfg.set_schedule(
+        adapted.cfg, old, len(train), len(names), fine_tuning=template.is_trained
+    )
+    net = adapt_cfg.build_checked(adapted.cfg, old)
 
     make_folder(folder)
     for path, boxes in conversions.items():
@@ -102,7 +98,7 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     for path, listed in (train_file, train), (valid_file, valid):
         write_text(path, "".join(f"{each.relative_to(folder).as_posix()}\n" for each in listed))
     write_text(names_file, "".join(f"{name}\n" for name in names))
-    write_text(cfg, str(text))
+    write_text(cfg, str(adapted.cfg))
     keys = {"classes": len(names), "train": train_file.name, "valid": valid_file.name}
     keys["names"] = names_file.name
     if not net.heads:
@@ -119,33 +115,11 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     ]
     if conversions:
         notes.append(f"Wrote {len(conversions)} label files, such as {next(iter(conversions))}")
-    if tuning:
-        notes += _describe_fine_tuning(tuning, template, len(names))
-        write_weights(start, tuning.weights)
-    elif count := template.trained_layers:
-        redrawn = [index for index in adapt_cfg.copy_matching_weights(old, net) if index < count]
-        notes += [f"Copied the first {count} layers of {options.weights}", *_list_redrawn(redrawn)]
-        net.save_weights(start)
+    if adapted.weights:
+        write_weights(start, adapted.weights)
     task = "detector" if net.heads else "classifier"
-    written = [data, cfg, start] if template.trained_layers else [data, cfg]
-    return CreatedProject(task, written, notes)
-
-
-def _describe_fine_tuning(tuning: FineTuningStart, template: Template, classes: int) -> list[str]:
-    path = template.net.net_section.path
-    note = f"Carried over {tuning.carried} of the {classes} classes from {path}"
-    if template.names is None:
-        source = "the model file" if is_model_file(path) else path.with_suffix(".names")
-        outcome = "they are assumed to be in the same order"
-        if not tuning.carried:
-            outcome = "every class starts afresh"
-        note += f". Found no names for its classes in {source}, so {outcome}"
-    return [note, *_list_redrawn(tuning.redrawn)]
-
-
-def _list_redrawn(layers: list[int]) -> list[str]:
-    listed = ", ".join(map(str, layers))
-    return [f"These layers changed their shape, and start afresh: {listed}"] if layers else []
+    written = [data, cfg, start] if adapted.weights else [data, cfg]
+    return CreatedProject(task, written, notes + adapted.notes)
 
 
 def _split_images(

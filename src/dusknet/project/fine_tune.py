@@ -3,40 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import CfgText
-from dusknet.formats.lists import read_names
-from dusknet.formats.model_file import is_model_file
-from dusknet.formats.weights import Weights, parse_weights
+from dusknet.formats.weights import Weights
 from dusknet.inference.classifier import count_classes
 from dusknet.inference.detector import get_head_options
 from dusknet.model.layers.detection import Detection
 from dusknet.model.layers.weighted import WeightedLayer
-from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
-from dusknet.model.weights_io import LOST_BY_PACKING
 from dusknet.project import adapt_cfg
 
 _CLASS_PRIOR = 0.01
 
 ClassMap = Sequence[int | None]
 """For each new class, its id in the old network, or None if the old network lacks it."""
-
-
-@dataclass(frozen=True)
-class Template:
-    net: Network
-    trained_layers: int = 0
-    """The number of leading layers whose weights were loaded."""
-    names: list[str] | None = None
-
-    @property
-    def is_trained(self) -> bool:
-        return self.trained_layers == len(self.net.layers)
 
 
 @dataclass(frozen=True)
@@ -50,22 +32,6 @@ class FineTuningStart:
     """The indices of the layers that could not be carried over, and have random weights."""
 
 
-def load_template(path: Path, weights: StrPath | None = None) -> Template:
-    """Load a model file, or a cfg with any weights and the .names file that is beside it."""
-    if is_model_file(path):
-        net, contents = load_with_contents(path, weights)
-        if parse_weights(contents.weights, path).records is not None:
-            raise DusknetError(LOST_BY_PACKING, path)
-        if len(contents.names) not in (0, classes := _count_classes(net)):
-            cause = f"has {len(contents.names)} names, but its network has {classes} classes"
-            raise DusknetError(cause, path)
-        return Template(net, len(net.layers), contents.names or None)
-    net = Network.from_cfg(path)
-    covered = net.load_weights(weights, partial=True) if weights else 0
-    has_names = covered == len(net.layers) and (beside := path.with_suffix(".names")).exists()
-    return Template(net, covered, read_names(beside, _count_classes(net)) if has_names else None)
-
-
 def prepare_fine_tuning(
     old: Network, old_names: Sequence[str] | None, new_names: Sequence[str]
 ) -> FineTuningStart:
@@ -74,7 +40,7 @@ def prepare_fine_tuning(
     Classes are matched by name. Without `old_names` they are matched by position if there are as
     many as before, and otherwise they are all new.
     """
-    class_map = _match_classes(old_names, new_names, _count_classes(old))
+    class_map = _match_classes(old_names, new_names, count_own_classes(old))
     cfg = adapt_cfg.open_cfg(old)
     adapt_cfg.set_classes(cfg, old, len(new_names))
     adapt_cfg.remove_unused_anchors(cfg, old)
@@ -93,7 +59,7 @@ def prepare_fine_tuning(
     return FineTuningStart(cfg, new.take_snapshot(), carried, redrawn)
 
 
-def _count_classes(net: Network) -> int:
+def count_own_classes(net: Network) -> int:
     return get_head_options(net).classes if net.heads else count_classes(net)
 
 
@@ -117,7 +83,7 @@ def _pair_rows(
     sources, targets = (adapt_cfg.find_output_rows(net, index) for net in (old, new))
     channels = _map_channels(old, index, class_map)
     inputs = [[layer.weight.shape[1:] for layer in dict(rows)] for rows in (sources, targets)]
-    old_channels = _map_channels(old, index, range(_count_classes(old)))
+    old_channels = _map_channels(old, index, range(count_own_classes(old)))
     if (len(sources), len(targets)) != (len(old_channels), len(channels)) or inputs[0] != inputs[1]:
         return []
     return [

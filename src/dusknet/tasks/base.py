@@ -16,7 +16,6 @@ from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.log import log
-from dusknet.model.loading import load_network
 from dusknet.model.network import Network
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.callbacks.chart import Chart
@@ -57,13 +56,12 @@ class TrainSession:
 
     def load_network(self, cfg: StrPath, weights: StrPath | None) -> Network:
         """Load a network to train. Only rank 0 reads the weights, so only it needs the file."""
-        own_weights = weights if self.process_group.is_rank_zero else None
-        net = load_network(cfg, own_weights, self._options.dialect, partial=True)
+        net = Network.from_cfg(cfg, self._options.dialect)
         if self._options.iterations:
             net.settings = replace(net.settings, max_batches=self._options.iterations)
         check_batch(net)
-        if weights is None and self.process_group.is_rank_zero:
-            net.load_pretrained()
+        if self.process_group.is_rank_zero:
+            net.load_start_weights(weights)
         if self._options.clear:
             net.seen = 0
         self._weights.append(None if weights is None or self._options.clear else Path(weights))

@@ -7,6 +7,7 @@ from typing import Any
 from dusknet.inference.classifier import count_classes
 from dusknet.inference.detector import get_head_options
 from dusknet.model.network import Network
+from dusknet.model.pretrained import find_local_checkpoint
 from dusknet.project.adapt_cfg import is_task_aligned
 from dusknet.project.check.findings import Findings, NetworkFacts
 from dusknet.tasks.base import check_batch, check_iterations, require_single_frames
@@ -24,7 +25,9 @@ def check_network(cfg: str, weights: str | None = None) -> dict[str, Any]:
             net.check_trainable()
             require_single_frames(net)
         with findings.collect():
-            if weights:
+            if find_local_checkpoint(net.settings, net.net_section):
+                net.load_start_weights(weights)
+            elif weights:  # A backbone on Hugging Face is not downloaded just to check it.
                 net.load_weights(weights, partial=True)
         check_iterations(net, weights)
     return {"findings": list(findings.items), "facts": facts}
