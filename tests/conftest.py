@@ -141,6 +141,12 @@ def classifier_project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_download(monkeypatch):
+    """Leave a preset's backbone random, so that the test needs no network."""
+    monkeypatch.setattr("dusknet.model.network.load_pretrained", lambda *_, **__: None)
+
+
+@pytest.fixture
 def run(capsys):
     """Run a command line in this process."""
     from support.commands import Result

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 @pytest.mark.parametrize(
     ("name", "version"),
     [
-        ("onnxscript", "0.5.7"),  # Exporting fails.
+        ("onnxscript", "0.7.1"),  # An exported [gru] does not load.
         ("pillow", "11.2.1"),  # Its wheels cannot read AVIF.
         ("tensorboard", "2.16.1"),  # It installs all of TensorFlow.
     ],

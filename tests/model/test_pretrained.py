@@ -97,9 +97,9 @@ def test_an_adapted_cfg_finds_its_local_checkpoint_from_another_folder(cfg, tmp_
 
 def test_a_failed_download_stops_training_with_advice_that_works(cfg):
     cfg.write_text(CFG.replace("owner/name", "owner/other"))
-    with pytest.raises(DusknetError, match=r"a.cfg:2: .*/owner/other/.*pretrained=model.safet"):
+    with pytest.raises(DusknetError, match=r"a.cfg:2: .*/owner/other/.* as other.safetensors"):
         start_training(cfg)
-    cfg.write_text(CFG.replace(f"owner/name@{COMMIT}", "model.safetensors"))
+    cfg.with_name("model.safetensors").rename(cfg.with_name("other.safetensors"))
     assert start_training(cfg).layers[0].weight.unique().tolist() == [4]
 
 

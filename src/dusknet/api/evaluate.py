@@ -23,6 +23,9 @@ _LOWEST_SCORE = 0.001
 _TOP_K, _NAMES_SHOWN = 5, 5
 _UNMATCHED = -1
 
+ClassIds = NDArray[np.int64]
+"""The data set's class id for each of the model's classes, or `_UNMATCHED`."""
+
 
 @dataclass(frozen=True)
 class _Report:
@@ -69,32 +72,53 @@ def evaluate_detector(
     if not len(labelled):
         raise DusknetError("has no boxes in the images to score", source)
     to_dataset = _match_classes(names, dataset.names, set(labelled.tolist()), source)
-    accumulator, scored = CocoAccumulator(len(dataset.names)), 0
-    for index, boxes in stream_files(detector, images, DetectOptions(_LOWEST_SCORE, nms)):
-        image, boxes = images[index], replace(boxes, classes=to_dataset[boxes.classes])
-        known = boxes.take(boxes.classes != _UNMATCHED)
-        accumulator.add(known, dataset.labels[image], dataset.ignored.get(image))
-        scored += 1
-    report = accumulator.report()
-    ap_by_class, ap50_by_class = (
-        {name: ap for name, ap in zip(dataset.names, each, strict=True) if not math.isnan(ap)}
-        for each in (report.ap_by_class, report.ap50_by_class)
-    )
-    if not ap_by_class:
+    matches = match_detections(detector, dataset, images, to_dataset, nms)
+    report = make_detector_report(matches, dataset.names)
+    if not report.ap_by_class:
         raise DusknetError("has no boxes in the images that can be read", source)
-    return DetectorReport(scored, report.ap, report.ap50, ap_by_class, ap50_by_class)
+    return report
 
 
 def evaluate_classifier(
     classifier: Classifier, names: list[str], source: StrPath
 ) -> ClassifierReport:
     dataset, images = _read_scored_images(source, "classifier", names)
-    truths = [dataset.classes[image] for image in images]
-    to_dataset = _match_classes(names, dataset.names, set(truths), source).tolist()
+    labelled = {dataset.classes[image] for image in images}
+    to_dataset = _match_classes(names, dataset.names, labelled, source)
+    return make_classifier_report(count_hits(classifier, dataset, images, to_dataset))
+
+
+def match_detections(
+    detector: Detector, dataset: Dataset, images: list[Path], to_dataset: ClassIds, nms: float
+) -> CocoAccumulator:
+    matches = CocoAccumulator(len(dataset.names))
+    for index, boxes in stream_files(detector, images, DetectOptions(_LOWEST_SCORE, nms)):
+        image, boxes = images[index], replace(boxes, classes=to_dataset[boxes.classes])
+        known = boxes.take(boxes.classes != _UNMATCHED)
+        matches.add(known, dataset.labels[image], dataset.ignored.get(image))
+    return matches
+
+
+def make_detector_report(matches: CocoAccumulator, names: list[str]) -> DetectorReport:
+    report = matches.report()
+    ap_by_class, ap50_by_class = (
+        {name: ap for name, ap in zip(names, each, strict=True) if not math.isnan(ap)}
+        for each in (report.ap_by_class, report.ap50_by_class)
+    )
+    return DetectorReport(matches.images, report.ap, report.ap50, ap_by_class, ap50_by_class)
+
+
+def count_hits(
+    classifier: Classifier, dataset: Dataset, images: list[Path], to_dataset: ClassIds
+) -> Accuracy:
     accuracy = Accuracy(_TOP_K)
     for index, probabilities in stream_files(classifier, images, classifier.default_views):
-        best = [to_dataset[class_id] for class_id, _ in take_top_k(probabilities, _TOP_K)]
-        accuracy = accuracy.accumulate(best, truths[index])
+        best = [int(to_dataset[class_id]) for class_id, _ in take_top_k(probabilities, _TOP_K)]
+        accuracy = accuracy.accumulate(best, dataset.classes[images[index]])
+    return accuracy
+
+
+def make_classifier_report(accuracy: Accuracy) -> ClassifierReport:
     return ClassifierReport(accuracy.images, accuracy.by_k[1], accuracy.by_k[_TOP_K])
 
 
@@ -110,11 +134,8 @@ def _read_scored_images(
 
 def _match_classes(
     names: list[str], dataset_names: list[str], labelled: set[int], source: StrPath
-) -> NDArray[np.int64]:
-    """Return the data set's class id for each of the model's classes, or `_UNMATCHED`.
-
-    `labelled` holds the data set's classes that occur in the images to score.
-    """
+) -> ClassIds:
+    """Match classes by name. `labelled` holds the data set's classes that are to be scored."""
     if names == dataset_names:
         return np.arange(len(names))
     exact = {name: class_id for class_id, name in enumerate(dataset_names)}

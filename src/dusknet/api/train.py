@@ -6,12 +6,15 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dusknet.api.train_dataset import train_on_dataset
 from dusknet.devices import DeviceLike
-from dusknet.errors import StrPath
+from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import read_cfg
+from dusknet.formats.model_file import is_model_file
 from dusknet.model.layers import LAYERS
 from dusknet.model.layers.head import Head
 from dusknet.model.network import Network
+from dusknet.project.recipe import RecipeOptions
 from dusknet.tasks.base import TrainOptions
 from dusknet.tasks.classifier import ClassifierTrainOptions, train_classifier
 from dusknet.tasks.detector import DetectorTrainOptions, train_detector
@@ -21,9 +24,14 @@ from dusknet.training.callbacks.base import Callback
 
 def train(
     data: StrPath,
-    cfg: StrPath,
+    cfg: StrPath | None = None,
     weights: StrPath | None = None,
     *,
+    model: StrPath | None = None,
+    epochs: int | None = None,
+    minutes: float | None = None,
+    size: int | None = None,
+    out: StrPath | None = None,
     map: bool = False,
     clear: bool = False,
     seed: int | None = None,
@@ -34,16 +42,29 @@ def train(
     tensorboard: bool = False,
     quiet: bool = False,
 ) -> Path:
-    """Do what `detector train` or `classifier train` does, and return the final weights' path.
+    """Train a detector or a classifier.
 
-    Args:
+    Without a cfg, do what `dusknet train` does with a folder of labelled images, a .data file or a
+    data.yaml, and return the model file's path. With a cfg, do what `detector train` or
+    `classifier train` does with a .data file, and return the final weights' path.
+
+    Args without a cfg:
+        model: "nano", "small", "large", "timm/NAME", a cfg, or a model file to fine-tune.
+        epochs: The length of the run. Give this or `minutes`, or neither.
+        minutes: Fit the whole schedule into this time.
+        size: The input's width and height, a multiple of 32.
+        out: The folder to write to; runs/NAME by default. An unfinished run in it is resumed.
+
+    Args with a cfg:
         weights: The weights to start from, which may cover only the first layers. If their .state
             file lies beside them, the run is resumed exactly.
         map: Validate on the `valid` images during training, and keep the best weights.
         clear: Count iterations from 0, ignoring the training progress stored in the weights.
+
+    Args:
         seed: Fixes the initial weights and every batch.
         cache_mb: Memory for decoded images; half of what is free by default.
-        tensorboard: Log for TensorBoard too, in the backup folder.
+        tensorboard: Log for TensorBoard too, beside the checkpoints.
         quiet: Print no progress. Warnings still go to the `dusknet` logger.
     """
     options = TrainOptions(
@@ -55,8 +76,21 @@ def train(
         dialect=dialect,
         tensorboard=tensorboard,
     )
-    callback = Callback() if quiet else _make_progress()
-    return train_with_callback(data, cfg, weights, options, map, callback)
+    callback = Callback() if quiet else _make_progress(brief=cfg is None)
+    if cfg is not None:
+        _refuse("with a cfg", model=model, epochs=epochs, minutes=minutes, size=size, out=out)
+        if is_model_file(cfg):
+            raise DusknetError("is a model file, so pass it as `model=` to fine-tune it", cfg)
+        return train_with_callback(data, cfg, weights, options, map, callback)
+    _refuse("without a cfg", weights=weights, clear=clear, dialect=dialect)
+    name = None if model is None else str(model)
+    wanted = RecipeOptions(model=name, epochs=epochs, minutes=minutes, size=size)
+    return train_on_dataset(data, out, wanted, options, callback)
+
+
+def _refuse(case: str, **arguments: object) -> None:
+    for name in filter(arguments.get, arguments):
+        raise DusknetError(f"`train` takes no `{name}` {case}")
 
 
 def train_with_callback(
@@ -75,12 +109,12 @@ def train_with_callback(
     return train_classifier(data, cfg, weights, for_classifier, callback)
 
 
-def _make_progress() -> Callback:
+def _make_progress(brief: bool) -> Callback:
     state = random.getstate()  # Importing rich advances the global RNG, so restore it after.
     from dusknet.training.callbacks.progress import choose_progress
 
     random.setstate(state)
-    return choose_progress()
+    return choose_progress(brief)
 
 
 class Trainer:

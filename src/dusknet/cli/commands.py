@@ -63,6 +63,23 @@ _TRAIN_CLASSIFIER = Command(
 )
 
 COMMANDS = {
+    "train": Command(
+        "DATA",
+        "train a model on a folder of labelled images, a .data file or a data.yaml",
+        "train.run_on_dataset",
+        (
+            *("model", "epochs", "minutes", "size", "out", "seed", "cache_mb", "tensorboard"),
+            *(*DEVICE_FLAGS, "precision"),
+        ),
+        {"out": Flag("the folder to write to (runs/NAME)", str, "DIR")},
+    ),
+    "predict": Command(
+        "MODEL [WEIGHTS] SOURCE...",
+        "run a model on images or folders, and draw what it finds",
+        "predict.predict",
+        ("out", "thresh", "names", *_MODEL),
+        NAMES_FLAGS | {"out": Flag("the folder for the pictures (predictions)", str, "DIR")},
+    ),
     "quickstart": Command(
         "[FOLDER]",
         "draw a small data set, train on it and score it; needs no download",

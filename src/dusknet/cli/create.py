@@ -1,8 +1,5 @@
 """The commands that create a project: `new` and `quickstart`."""
 
-import re
-import shlex
-import sys
 from contextlib import chdir
 from pathlib import Path
 from typing import Unpack
@@ -11,6 +8,7 @@ from dusknet.cli import train
 from dusknet.cli.detector import test
 from dusknet.cli.evaluate import measure_map
 from dusknet.cli.inputs import ModelFlags
+from dusknet.cli.parsing import quote_for_shell
 from dusknet.devices import choose_device
 from dusknet.project.create import CreateOptions, create_project
 from dusknet.project.presets import open_template
@@ -22,7 +20,7 @@ _WEIGHTS, _SAMPLE = "backup/shapes_final.weights", "images/valid_000.jpg"
 def new(
     folder: str,
     *,
-    template: str = "tiny",
+    template: str = "small",
     weights: str | None = None,
     names: str | None = None,
     name: str | None = None,
@@ -37,18 +35,10 @@ def new(
             seed=seed,
         )
         created = create_project(Path(folder), options)
-    files = " ".join(_quote_for_shell(str(path)) for path in created.files)
+    files = " ".join(map(quote_for_shell, created.files))
     validate = "-map" if created.task == "detector" else "-topk"
     print(*created.notes, "\nNext:", sep="\n")
     print(f"  dusknet check {files}\n  dusknet {created.task} train {files} {validate}")
-
-
-def _quote_for_shell(path: str) -> str:
-    if sys.platform != "win32":
-        return shlex.quote(path)
-    # Use double quotes: cmd.exe and PowerShell both accept them, and no Windows path contains one.
-    # subprocess.list2cmdline would leave characters such as & and ( for the shell to act on.
-    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
 
 
 def quickstart(folder: str | None = None, *, seed: int = 0, **flags: Unpack[ModelFlags]) -> None:

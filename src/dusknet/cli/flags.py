@@ -39,6 +39,12 @@ FLAGS = {
     "xnor_padding": Flag("0 as in training (the default), or -1 as in Darknet", int, "N"),
     "batch": Flag("images in one forward pass (1)", Positive, "N"),
     "seed": Flag("make the random choices repeatable", NonNegative, "N"),
+    "model": Flag(
+        "nano, small, large, timm/NAME, a cfg, or a model file (small; on a CPU, nano)", str, "NAME"
+    ),
+    "epochs": Flag("passes over the training images (chosen for the data)", Positive, "N"),
+    "minutes": Flag("fit the whole schedule into this time (on a CPU, 10)", PositiveFloat, "X"),
+    "size": Flag("the input's width and height (chosen for the data)", Positive, "N"),
     "map": Flag("score the valid images as training goes, and keep the best weights"),
     "mAP_epochs": Flag("epochs between scores (4)", Positive, "N"),
     "clear": Flag("count iterations from 0, whatever the weights have seen"),
@@ -66,7 +72,7 @@ FLAGS = {
     "json": Flag("write the figures as JSON", str, "FILE"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
-        "a cfg, a model file, timm/NAME, or a preset: tiny (the default), nano, small, large, "
+        "a cfg, a model file, timm/NAME, or a preset: small (the default), nano, large, tiny, "
         "binary, classifier",
         str,
         "CFG",

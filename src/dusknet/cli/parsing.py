@@ -3,12 +3,15 @@
 argparse cannot do this job, because it would read a typing mistake such as `-clera` as `-c lera`.
 """
 
+import re
+import shlex
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from dusknet.cli.commands import COMMANDS, DARKNETS_OTHER_COMMANDS, Command
 from dusknet.cli.flags import FLAGS, IGNORED_FLAGS, UNSUPPORTED_FLAGS
-from dusknet.errors import DusknetError, suggest_spelling
+from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.options import parse_option
 from dusknet.log import log
 
@@ -66,6 +69,16 @@ def _parse_flags(name: str, given: dict[str, str]) -> dict[str, Any]:
 
 def find_command(words: list[str]) -> str | None:
     return next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
+
+
+def quote_for_shell(file: StrPath) -> str:
+    """Quote a path for a command that the user is told to type."""
+    path = str(file)
+    if sys.platform != "win32":
+        return shlex.quote(path)
+    # Use double quotes: cmd.exe and PowerShell both accept them, and no Windows path contains one.
+    # subprocess.list2cmdline would leave characters such as & and ( for the shell to act on.
+    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
 
 
 def _split(argv: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -1,17 +1,32 @@
-"""The training commands of `detector`, `classifier`, `rnn` and `lsd`."""
+"""The training commands: `train`, and those of `detector`, `classifier`, `rnn` and `lsd`."""
 
+import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from dusknet.api.train_dataset import train_on_dataset
+from dusknet.cli.parsing import quote_for_shell
 from dusknet.errors import DusknetError
 from dusknet.log import log
 from dusknet.metrics.detection import MapOptions
+from dusknet.project.recipe import RecipeOptions
 from dusknet.tasks import adversarial
 from dusknet.tasks.adversarial import AdversarialOptions, NetworkFiles, StyleOptions
+from dusknet.tasks.base import TrainOptions
 from dusknet.tasks.classifier import ClassifierTrainOptions, train_classifier
 from dusknet.tasks.detector import DetectorTrainOptions, train_detector
 from dusknet.tasks.text import TextOptions, train_on_text
 from dusknet.training.callbacks.progress import choose_progress
+
+
+def run_on_dataset(data: str, *, out: str | None = None, **flags: Any) -> None:
+    wanted = RecipeOptions(
+        **{each.name: flags.pop(each.name, None) for each in fields(RecipeOptions)}
+    )
+    model = train_on_dataset(data, out, wanted, TrainOptions(**flags), choose_progress(brief=True))
+    if os.environ.get("RANK", "0") == "0":
+        print(f"\nNext:\n  dusknet predict {quote_for_shell(model)} PHOTOS")
 
 
 def run_detector(data: str, cfg: str, weights: str | None = None, **flags: Any) -> None:

@@ -45,8 +45,13 @@ class LoaderConfig(NamedTuple):
 
 
 def load_detection_batches(
-    data: LabelledImages, settings: Settings, head: HeadOptions, config: LoaderConfig
+    data: LabelledImages,
+    settings: Settings,
+    head: HeadOptions,
+    config: LoaderConfig,
+    get_latest_settings: Callable[[], Settings] | None = None,
 ) -> Batches:
+    """Yield the batches. `get_latest_settings` is for a schedule that changes during the run."""
     sizes = InputSizes(settings, head.random, config.seed, config.origin or config.iterations.start)
     box_counts = [len(boxes) for boxes in data.labels]
     augmentation = (
@@ -54,10 +59,15 @@ def load_detection_batches(
         if settings.zoom is None
         else ZoomAugmentation(settings, settings.zoom, box_counts)
     )
+
+    def sample(rng: np.random.Generator, iteration: int, fetch: SampleSources) -> AugmentParams:
+        latest = get_latest_settings() if get_latest_settings else settings
+        return augmentation.sample(rng, latest.is_mosaic_closed(iteration), sizes(iteration), fetch)
+
     return _load_batches(
         data,
         (settings.batch, settings.channels, *sizes.largest[::-1]),
-        lambda rng, iteration, fetch: augmentation.sample(rng, iteration, sizes(iteration), fetch),
+        sample,
         config,
         # Darknet's jitter can crop to a small part of an image, so it keeps the larger size.
         letter_box=settings.letter_box and settings.zoom is not None,

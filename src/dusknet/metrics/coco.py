@@ -77,6 +77,7 @@ class CocoReport:
 
 class CocoAccumulator:
     def __init__(self, classes: int) -> None:
+        self.images = 0
         self._truths = np.zeros((len(_AREAS), classes), np.int64)
         self._detections = [np.empty(0, _DETECTION)]
 
@@ -101,11 +102,13 @@ class CocoAccumulator:
         detections["rank"], detections["true"] = ranks, true
         detections["false"] = ~matched & _is_in_area_ranges(found).T[..., None]
         self._detections.append(detections)
+        self.images += 1
         np.add.at(self._truths.T, label_classes, counted.T)
 
     def merge(self, other: Self) -> Self:
         self._detections += other._detections
         self._truths += other._truths
+        self.images += other.images
         return self
 
     def report(self) -> CocoReport:

@@ -90,13 +90,17 @@ def find_local_checkpoint(settings: Settings, net_section: Section) -> Path | No
 
 
 def _download_pinned(source: str, section: Section) -> Path:
+    """Download the checkpoint, unless the user has supplied it as NAME.safetensors."""
+    repository, commit = source.split("@")
+    name = f"{repository.partition('/')[2]}.safetensors"
+    if (supplied := section.find_file(name)).is_file():
+        return supplied
     try:
-        return download_checkpoint(*source.split("@"))
+        return download_checkpoint(repository, commit)
     except DusknetError as error:
         cause = (
-            f"{error}, and there is no cached copy. Download it on another machine, put it "
-            f"beside this cfg, and change this line to pretrained={_HUB_FILE}. To train from "
-            "random weights instead, delete this line"
+            f"{error}, and there is no cached copy. Download it on another machine, and save it "
+            f"in the working directory as {name}. The preset `tiny` needs no download"
         )
         raise section.make_error(cause, "pretrained") from error
 

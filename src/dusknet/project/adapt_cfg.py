@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dusknet.errors import DusknetError
-from dusknet.formats.cfg import CfgText, parse_cfg
+from dusknet.formats.cfg import CfgText, Section, parse_cfg
 from dusknet.formats.labels import Truth
 from dusknet.formats.model_file import is_model_file, read_model_file
 from dusknet.formats.reading import read_text
@@ -23,10 +23,13 @@ from dusknet.model.layers.softmax import Softmax
 from dusknet.model.layers.weighted import WeightedLayer
 from dusknet.model.layers.yolo import Yolo
 from dusknet.model.network import Network
+from dusknet.model.settings import Settings, read_settings
 
 _EPOCHS, _MIN_ITERATIONS, _MIN_ITERATIONS_PER_CLASS = 300, 2000, 500
 _DEFAULT_BATCH, _DEFAULT_SUBDIVISIONS = 64, 16
-_ALIGNED_EPOCHS, _ALIGNED_MIN_ITERATIONS, _ALIGNED_MAX_ITERATIONS = 100, 1000, 100_000
+# The networks with a pretrained backbone need fewer (epochs, iterations at the least).
+_ALIGNED_LENGTH, _PRETRAINED_CLASSIFIER_LENGTH = (100, 1000), (30, 300)
+_MAX_ITERATIONS = 100_000
 _ALIGNED_DEFAULT_BATCH = 16
 _FINE_TUNING_BURN_IN = 100
 # A cfg's own rate is meant for random weights. At its rate of 0.001, the trained yolo-fastest lost
@@ -43,18 +46,40 @@ def open_cfg(net: Network) -> CfgText:
     return CfgText(read_model_file(path).cfg if is_model_file(path) else read_text(path))
 
 
+def choose_batch(net: Network) -> int:
+    """Return the cfg's batch, unless it is the 1 that Darknet's cfg files have for inference."""
+    if net.settings.batch > 1:
+        return net.settings.batch
+    return _ALIGNED_DEFAULT_BATCH if is_task_aligned(net) else _DEFAULT_BATCH
+
+
+def set_size(cfg: CfgText, net: Network, size: tuple[int, int]) -> None:
+    """Set the input's (width, height). A classifier's crops keep their proportion to it."""
+    s, section = net.settings, net.net_section
+    cfg.set(section, width=size[0], height=size[1])
+    for key, crop in ("min_crop", s.min_crop), ("max_crop", s.max_crop):
+        cfg.set(section, **{key: crop and crop * size[0] // s.width})
+
+
 def set_schedule(
-    cfg: CfgText, net: Network, images: int, classes: int, *, fine_tuning: bool = False
+    cfg: CfgText,
+    net: Network,
+    images: int,
+    classes: int,
+    batch: int | None = None,
+    *,
+    fine_tuning: bool = False,
 ) -> int:
     """Fit the batch size and learning-rate schedule to the data set. Return `max_batches`."""
     s, section, aligned = net.settings, net.net_section, is_task_aligned(net)
-    batch = s.batch
-    if batch == 1:  # Darknet's cfg files often ship with batch=1, for inference.
-        batch = _ALIGNED_DEFAULT_BATCH if aligned else _DEFAULT_BATCH
-        cfg.set(section, batch=batch, subdivisions=1 if aligned else _DEFAULT_SUBDIVISIONS)
-    if aligned:
-        wanted = min(_ALIGNED_EPOCHS * images / batch, _ALIGNED_MAX_ITERATIONS)
-        hundreds = math.ceil(max(wanted, _ALIGNED_MIN_ITERATIONS, 2 * s.burn_in) / 100)
+    batch = batch or choose_batch(net)
+    if batch != s.batch:
+        is_darknets = s.batch == 1 and not aligned
+        cfg.set(section, batch=batch, subdivisions=_DEFAULT_SUBDIVISIONS if is_darknets else 1)
+    if aligned or (s.pretrained and not net.heads):
+        epochs, least = _ALIGNED_LENGTH if aligned else _PRETRAINED_CLASSIFIER_LENGTH
+        wanted = min(epochs * images / batch, _MAX_ITERATIONS)
+        hundreds = math.ceil(max(wanted, least, 2 * s.burn_in) / 100)
     else:
         by_classes = _MIN_ITERATIONS_PER_CLASS * classes if net.heads else 0
         hundreds = math.ceil(max(_EPOCHS * images / batch, _MIN_ITERATIONS, by_classes) / 100)
@@ -63,10 +88,18 @@ def set_schedule(
             cfg.set(section, learning_rate=rate, burn_in=_FINE_TUNING_BURN_IN)
         else:
             cfg.set(section, burn_in=min(s.burn_in, 10 * hundreds) or None)
-    cfg.set(section, max_batches=100 * hundreds)
-    if s.policy == "steps":
-        cfg.set(section, steps=f"{80 * hundreds},{90 * hundreds}", scales="0.1,0.1")
+    _set_length(cfg, section, s, 100 * hundreds)
     return 100 * hundreds
+
+
+def rescale_schedule(text: str, iterations: int) -> str:
+    """Return the cfg with a schedule of this length, of which warm-up takes at most a tenth."""
+    cfg = CfgText(text)
+    with silence_log():
+        settings = read_settings(section := parse_cfg(text, "")[0])
+    cfg.set(section, burn_in=min(settings.burn_in, iterations // 10) or None)
+    _set_length(cfg, section, settings, iterations)
+    return str(cfg)
 
 
 def set_classes(cfg: CfgText, net: Network, classes: int) -> None:
@@ -164,6 +197,12 @@ def find_output_rows(net: Network, index: int) -> list[Row]:
 
 def is_task_aligned(net: Network) -> bool:
     return any(isinstance(head, Yolo) and head.task_aligned for head in net.heads.values())
+
+
+def _set_length(cfg: CfgText, section: Section, settings: Settings, iterations: int) -> None:
+    cfg.set(section, max_batches=iterations)
+    if settings.policy == "steps":
+        cfg.set(section, steps=f"{8 * iterations // 10},{9 * iterations // 10}", scales="0.1,0.1")
 
 
 def _reassign_masks(net: Network) -> dict[int, range]:

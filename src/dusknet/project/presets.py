@@ -7,12 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dusknet.errors import DusknetError, suggest_spelling
+from dusknet.formats.cfg import CfgText, parse_cfg
+from dusknet.formats.reading import read_text
 from dusknet.formats.writing import write_text
 from dusknet.log import log
 from dusknet.model.pretrained import download_checkpoint, read_checkpoint
 from dusknet.project.import_backbone import CfgBuilder, format_section, import_backbone
 
-PRESETS = "tiny", "nano", "small", "large", "binary", "classifier"
+_PRETRAINED_PRESETS = "nano", "small", "large"
+PRESETS = *_PRETRAINED_PRESETS, "tiny", "binary", "classifier"
 _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80
@@ -21,21 +24,57 @@ _RECIPE = {
     "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "mosaic": 1, "zoom": 0.5,
     "close_mosaic": 0.1, "bn_momentum": 0.1,
 }  # fmt: skip
+# A classifier changes these options of the detector's recipe. None removes an option.
+_CLASSIFIER_RECIPE = {
+    "batch": 64, "width": 224, "height": 224, "min_ratio": 1, "max_ratio": 1.3, "aspect": 0.85,
+    "label_smooth_eps": 0.1, "max_chart_loss": 5,
+    "letter_box": None, "mosaic": None, "zoom": None, "close_mosaic": None,
+}  # fmt: skip
+
+
+def has_pretrained_backbone(name: str) -> bool:
+    """Return whether `name` is a preset or `timm/NAME` that serves detectors and classifiers."""
+    return name in _PRETRAINED_PRESETS or _is_timm_name(name)
 
 
 @contextmanager
-def open_template(name: str) -> Iterator[Path]:
-    """Yield the cfg file that `name` stands for: a preset, a path, or `timm/NAME`."""
+def open_template(name: str, *, as_classifier: bool = False) -> Iterator[Path]:
+    """Yield the file that `name` stands for: a preset, a path, or `timm/NAME`.
+
+    With `as_classifier`, the cfg has a classifier in place of its neck and heads.
+    """
     path = _PRESET_FOLDER / f"{name}.cfg" if name in PRESETS else Path(name)
-    if path.exists():
-        yield path
-    elif name.startswith("timm/") and path.suffix != ".cfg":
-        with TemporaryDirectory() as scratch:
-            write_text(path := Path(scratch, f"{path.name}.cfg"), make_timm_detector(name))
-            yield path
-    else:
+    if not (path.exists() or _is_timm_name(name)):
         hint = suggest_spelling(name, PRESETS) or f"; the presets are {', '.join(PRESETS)}"
-        raise DusknetError(f"is neither a cfg file nor a preset{hint}", name)
+        raise DusknetError(f"is neither a file nor a preset{hint}", name)
+    if path.exists() and not as_classifier:
+        yield path
+        return
+    text = read_text(path) if path.exists() else make_timm_detector(name)
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, f"{Path(name).name}.cfg")
+        write_text(path, _convert_to_classifier(text) if as_classifier else text)
+        yield path
+
+
+def _is_timm_name(name: str) -> bool:
+    return name.startswith("timm/") and not name.endswith(".cfg") and not Path(name).exists()
+
+
+def _convert_to_classifier(detector: str) -> str:
+    """Keep a detector's backbone and the comment on its licence, and append a classifier."""
+    net, *layers = parse_cfg(detector, "")
+    convolutions = (each for each in layers if each.name == "convolutional")
+    neck = next(each for each in convolutions if "pretrained" not in each.values)
+    lines = detector.splitlines()
+    backbone = CfgText("\n".join(lines[: (neck.line or 0) - 1]))
+    backbone.set(net, **_CLASSIFIER_RECIPE)
+    head = CfgBuilder()
+    head.add("avgpool")
+    head.add("convolutional", filters=2, size=1, stride=1, pad=1, activation="linear")
+    head.add("softmax")
+    header = f"# A classifier on a pretrained backbone.\n{lines[1]}\n\n"
+    return f"{header}[net]{str(backbone).partition('[net]')[2]}\n{head}"
 
 
 def make_timm_detector(name: str, *, size: int = 640, neck_width: int = 128) -> str:

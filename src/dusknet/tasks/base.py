@@ -51,27 +51,27 @@ class TrainSession:
         self, options: TrainOptions, group: ProcessGroup, device: torch.device, seed: int
     ) -> None:
         self.process_group, self.device = group, device
-        self._options, self._seed = options, seed
+        self.options, self._seed = options, seed
         self._weights: list[Path | None] = []
 
     def load_network(self, cfg: StrPath, weights: StrPath | None) -> Network:
         """Load a network to train. Only rank 0 reads the weights, so only it needs the file."""
-        net = Network.from_cfg(cfg, self._options.dialect)
-        if self._options.iterations:
-            net.settings = replace(net.settings, max_batches=self._options.iterations)
+        net = Network.from_cfg(cfg, self.options.dialect)
+        if self.options.iterations:
+            net.settings = replace(net.settings, max_batches=self.options.iterations)
         check_batch(net)
         if self.process_group.is_rank_zero:
             net.load_start_weights(weights)
-        if self._options.clear:
+        if self.options.clear:
             net.seen = 0
-        self._weights.append(None if weights is None or self._options.clear else Path(weights))
+        self._weights.append(None if weights is None or self.options.clear else Path(weights))
         return net.to(self.device)
 
     def make_trainer(self, net: Network) -> Trainer:
-        return Trainer(net, precision=self._options.precision, process_group=self.process_group)
+        return Trainer(net, precision=self.options.precision, process_group=self.process_group)
 
     def train(self, trainer: Trainer, job: TrainJob, callback: Callback) -> Path:
-        options = self._options
+        options = self.options
         check_iterations(trainer.net, self._weights[0])
         cache_bytes = choose_cache_bytes() if options.cache_mb is None else options.cache_mb << 20
         cache_bytes //= self.process_group.local_world_size

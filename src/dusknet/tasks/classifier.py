@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
 
@@ -79,21 +79,25 @@ def train_classifier(
         data = DataFile(data_path)
         net = session.load_network(cfg, weights)
         classes = count_classes(net)
-        require_single_frames(net)
-        refuse_detector_augmentation(net)
         if data.options.classes not in (None, classes):
             cause = f"classes = {data.options.classes}, but {cfg} has {classes} outputs"
             raise data.section.make_error(cause, "classes")
         labels = read_names(data.find_file("labels", "names"), classes)
         images = read_classified_images(data.find_file("train"), labels)
-
-        trainer = session.make_trainer(net)
-        batches = partial(_load_batches, images, net)
-        count = len(images.images)
+        job = make_classifier_job(net, images, CheckpointWriter.from_data_file(net, data))
+        trainer, count = session.make_trainer(net), job.epoch_size
         validation = _make_validation(trainer, data, labels, count) if options.topk else None
-        checkpoints = CheckpointWriter.from_data_file(net, data)
-        job = TrainJob("classifier", _LOG_LINE, count, batches, checkpoints, validation)
-        return session.train(trainer, job, callback)
+        return session.train(trainer, replace(job, validation=validation), callback)
+
+
+def make_classifier_job(
+    net: Network, images: ClassifiedImages, checkpoints: CheckpointWriter
+) -> TrainJob:
+    """Return a job without a validation. Call this before the network gets a trainer."""
+    require_single_frames(net)
+    refuse_detector_augmentation(net)
+    batches = partial(_load_batches, images, net)
+    return TrainJob("classifier", _LOG_LINE, len(images.images), batches, checkpoints)
 
 
 def _load_batches(data: ClassifiedImages, net: Network, config: LoaderConfig) -> Batches:

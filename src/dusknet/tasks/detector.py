@@ -1,12 +1,12 @@
 """Evaluating and training a detector on a project's images."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial, reduce
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 
-from dusknet.data.datasets import NO_BOXES, read_difficult, read_labelled_images
-from dusknet.data.loader import load_detection_batches
+from dusknet.data.datasets import NO_BOXES, LabelledImages, read_difficult, read_labelled_images
+from dusknet.data.loader import Batches, LoaderConfig, load_detection_batches
 from dusknet.data.shard import UNSHARDED, Shard
 from dusknet.errors import StrPath
 from dusknet.formats.boxes import Boxes
@@ -102,19 +102,28 @@ def train_detector(
         data = DataFile(data_path)
         net = session.load_network(cfg, weights)
         head = get_head_options(net)
-        require_single_frames(net)
-        _check_augmentation(net)
         if data.options.classes not in (None, head.classes):
             cause = f"{cfg} has classes={head.classes}, and that is what counts"
             data.section.warn(cause, "classes")
         images = read_labelled_images(data.find_file("train"), head.classes)
-
+        job = make_detector_job(net, images, CheckpointWriter.from_data_file(net, data))
         trainer = session.make_trainer(net)
-        batches = partial(load_detection_batches, images, net.settings, head)
         validation = _make_validation(trainer, data, len(images), options) if options.map else None
-        checkpoints = CheckpointWriter.from_data_file(net, data)
-        job = TrainJob("detector", _LOG_LINE, len(images), batches, checkpoints, validation)
-        return session.train(trainer, job, callback)
+        return session.train(trainer, replace(job, validation=validation), callback)
+
+
+def make_detector_job(
+    net: Network, images: LabelledImages, checkpoints: CheckpointWriter
+) -> TrainJob:
+    """Return a job without a validation. Call this before the network gets a trainer."""
+    require_single_frames(net)
+    _check_augmentation(net)
+
+    def load_batches(config: LoaderConfig) -> Batches:
+        head = get_head_options(net)
+        return load_detection_batches(images, net.settings, head, config, lambda: net.settings)
+
+    return TrainJob("detector", _LOG_LINE, len(images), load_batches, checkpoints)
 
 
 def _check_augmentation(net: Network) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.data.shard import Shard
+from dusknet.model.settings import Settings
 from dusknet.training.checkpoint.writer import CheckpointWriter
 
 
@@ -27,6 +28,8 @@ class Validation:
     measure: Callable[[Shard], Any]
     """Evaluates the current weights. The result is sent between ranks, so it must be picklable."""
     combine: Callable[[list[Any]], Score]
+    min_count: int = 1
+    """A short run shortens `interval`, so that it has this many validations."""
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,8 @@ class TrainJob:
     """What the progress output calls the training examples."""
     loss_should_fall: bool = True
     """Whether a steep rise in the loss counts as divergence. It is False for a GAN."""
+    reschedule: Callable[[int], Settings] | None = None
+    """Rank 0 calls this every few iterations with the number done, for the settings from then on.
+
+    They may have another schedule, which ends later than now and no later than it did at first.
+    """

@@ -1,5 +1,6 @@
 """The training loop: it steps, saves checkpoints, validates, and rolls back a diverged run."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ from dusknet.training.trainer import Trainer
 
 _MIN_VALIDATION_INTERVAL = 100
 _ROLLBACK_SNAPSHOT_INTERVAL = 100
+_RESCHEDULE_INTERVAL = 5
 _SCORE_TOLERANCE = 1e-4  # The same weights may score a little differently on each GPU run.
 
 
@@ -85,9 +87,13 @@ class _Loop:
     ) -> None:
         self._trainer, self._job, self._group = trainer, job, trainer.process_group
         self._snapshots, self._callbacks, self._signals = snapshots, callbacks, signals
-        self._end = trainer.net.settings.max_batches
+        self._latest_end = self._end
         self._older = self._newer = _RollbackSnapshot(snapshots.take(), state.copy())
         self._start_from(state)
+
+    @property
+    def _end(self) -> int:
+        return self._trainer.net.settings.max_batches
 
     def set_score_to_beat(self, best: Arrays | None) -> None:
         """Score the saved best weights again, because the validation set may have changed."""
@@ -117,11 +123,13 @@ class _Loop:
         while True:
             try:
                 self._validate_if_due()
-                iterations = range(self._trainer.iteration + 1, self._end + 1)
+                iterations = range(self._trainer.iteration + 1, self._latest_end + 1)
                 with closing(self._load_batches(iterations)) as batches:
                     for images, truth in batches:
                         self._run_iteration(images, truth)
-                        if self._history.stop_requested and self._trainer.iteration < self._end:
+                        if self._trainer.iteration == self._end:
+                            break
+                        if self._history.stop_requested:
                             self._save_before_exit()
                             break
                 return
@@ -181,7 +189,9 @@ class _Loop:
         cost = self._trainer.step(images, truth)
         self._trainer.update_moving_averages(self.state.origin)
         self._history.record(cost, wants_to_stop=bool(self._signals.received))
-        done = self._trainer.iteration
+        done, reschedule = self._trainer.iteration, self._job.reschedule
+        if reschedule and done % _RESCHEDULE_INTERVAL == 0 and done < self._end:
+            self._trainer.net.settings = self._group.broadcast(lambda: reschedule(done))
         if done % _ROLLBACK_SNAPSHOT_INTERVAL == 0 or self._job.checkpoints.list_due_tags(done):
             self._unchecked_snapshots[done] = self._sync_and_snapshot()
         self._check_iterations(wait=done == self._end)
@@ -232,7 +242,8 @@ class _Loop:
         previous = state.scores[-1][0] if state.scores else state.origin - 1
         if validation is None or done <= previous:
             return
-        interval = max(validation.interval, _MIN_VALIDATION_INTERVAL)
+        interval = min(validation.interval, math.ceil(self._end / validation.min_count))
+        interval = max(interval, _MIN_VALIDATION_INTERVAL)
         if done < min(max(previous + interval, self._trainer.net.settings.burn_in), self._end):
             return
         self._check_iterations(wait=True)  # Save due checkpoints first, in case validation fails.

@@ -54,10 +54,10 @@ class DetectionAugmentation:
         self._capacity = max_boxes * self._max_patches
 
     def sample(
-        self, rng: Generator, iteration: int, size: _Size, sample_sources: SampleSources
+        self, rng: Generator, is_mosaic_closed: bool, size: _Size, sample_sources: SampleSources
     ) -> AugmentParams:
         count = self._settings.batch
-        max_patches = 1 if self._settings.is_mosaic_closed(iteration) else self._max_patches
+        max_patches = 1 if is_mosaic_closed else self._max_patches
         patch_counts = np.where(rng.random(count) < 0.5, max_patches, 1)
         first_patch = np.concatenate([[0], patch_counts.cumsum()])
         owner = np.repeat(np.arange(count), patch_counts)  # The output image of each patch.

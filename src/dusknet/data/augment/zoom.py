@@ -32,10 +32,10 @@ class ZoomAugmentation:
         self._capacity = _choose_mosaic_capacity(box_counts) if settings.mosaic else self._max_boxes
 
     def sample(
-        self, rng: Generator, iteration: int, size: _Size, sample_sources: SampleSources
+        self, rng: Generator, is_mosaic_closed: bool, size: _Size, sample_sources: SampleSources
     ) -> AugmentParams:
         settings, count = self._settings, self._settings.batch
-        is_mosaic = settings.mosaic and not settings.is_mosaic_closed(iteration)
+        is_mosaic = settings.mosaic and not is_mosaic_closed
         per_image = len(_QUADRANTS) if is_mosaic else 1
         owner = np.repeat(np.arange(count), per_image)  # The output image of each patch.
         sources = sample_sources(owner)

@@ -14,6 +14,9 @@ class Callback:
     `on_train_end` is called after the last iteration or a signal. `close` runs even after an error.
     """
 
+    def on_message(self, text: str) -> None:
+        """Receive text for the user, such as what `dusknet train` has chosen or achieved."""
+
     def on_train_start(self, trainer: Trainer, job: TrainJob) -> None: ...
     def on_iteration(self, stats: IterationStats) -> None: ...
     def on_validation(self, name: str, score: Score, best: bool) -> None: ...

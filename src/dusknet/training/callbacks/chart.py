@@ -27,12 +27,13 @@ class Chart(Callback):
         self._thread = ThreadPoolExecutor(1, "dusknet-chart")
 
     def on_train_start(self, trainer: Trainer, job: TrainJob) -> None:
-        self._settings, self._title = trainer.net.settings, trainer.net.base_name
+        self._net = trainer.net
         self._score_name = job.validation.name if job.validation else None
         self._drawn_at = monotonic()
 
     def on_iteration(self, stats: IterationStats) -> None:
-        is_due = stats.iteration % _INTERVAL == 0 and stats.iteration < self._settings.max_batches
+        end = self._net.settings.max_batches
+        is_due = stats.iteration % _INTERVAL == 0 and stats.iteration < end
         if is_due and monotonic() - self._drawn_at > _MIN_SECONDS_BETWEEN_CHARTS:
             self._drawn_at = monotonic()
             self._thread.submit(self._draw_in_subprocess, self._collect_data(stats.state.copy()))
@@ -46,8 +47,9 @@ class Chart(Callback):
         self._thread.shutdown()
 
     def _collect_data(self, state: RunState) -> plots.ChartData:
-        axes = self._settings.max_batches, self._settings.max_chart_loss
-        return plots.ChartData(self._title, *axes, state.losses, self._score_name, state.scores)
+        title, settings = self._net.base_name, self._net.settings
+        axes = settings.max_batches, settings.max_chart_loss
+        return plots.ChartData(title, *axes, state.losses, self._score_name, state.scores)
 
     def _draw_in_subprocess(self, data: plots.ChartData) -> None:
         """Draw in a subprocess, as matplotlib would hold the GIL for as long as 100 steps take."""
@@ -61,7 +63,7 @@ class Chart(Callback):
 
     def _save(self, png: bytes) -> None:
         try:
-            for name in ("chart.png", f"chart_{self._title}.png"):
+            for name in ("chart.png", f"chart_{self._net.base_name}.png"):
                 with write_atomically(self._folder / name) as file:
                     file.write(png)
         except DusknetError as error:  # A missing chart is no reason to stop training.

@@ -1,0 +1,230 @@
+"""Training on a folder of labelled photos: write a cfg for it, train that, and save the model."""
+
+import math
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dusknet.api import evaluate
+from dusknet.api.evaluate import ClassifierReport, DetectorReport
+from dusknet.data.datasets import ClassifiedImages, LabelledImages
+from dusknet.data.shard import Shard
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.cfg import parse_cfg
+from dusknet.formats.model_file import write_model_file
+from dusknet.formats.reading import read_text
+from dusknet.inference.classifier import Classifier
+from dusknet.inference.detector import DEFAULT_NMS, Detector
+from dusknet.log import silence_log
+from dusknet.model.loading import load_with_contents
+from dusknet.model.network import Network
+from dusknet.model.settings import Settings, read_settings
+from dusknet.project.adapt_cfg import is_task_aligned, rescale_schedule
+from dusknet.project.dataset import Dataset, Task, read_dataset
+from dusknet.project.presets import has_pretrained_backbone, open_template
+from dusknet.project.recipe import RecipeOptions, make_recipe
+from dusknet.project.run_folder import RunFolder, choose_run_folder
+from dusknet.project.split import hold_out
+from dusknet.project.template import Template, load_template
+from dusknet.tasks.base import TrainOptions, TrainSession, make_engine, open_session
+from dusknet.tasks.classifier import make_classifier_job
+from dusknet.tasks.detector import make_detector_job
+from dusknet.training.callbacks.base import Callback
+from dusknet.training.checkpoint.files import BEST, LAST
+from dusknet.training.checkpoint.writer import CheckpointWriter
+from dusknet.training.job import TrainJob, Validation
+from dusknet.training.time_limit import TimeLimit
+from dusknet.training.trainer import Trainer
+
+Report = DetectorReport | ClassifierReport
+Say = Callable[[str], None]
+
+_MIN_VALIDATIONS, _MIN_VALIDATION_INTERVAL = 4, 2000
+# A fast GPU would spend much of its time on saving a checkpoint every hundred iterations.
+_GPU_CHECKPOINT_INTERVAL, _CPU_CHECKPOINT_INTERVAL = 500, 100
+_NEVER = 2**62
+# The task-aligned loss ranks boxes by how well they fit, so NMS can afford to be more lenient.
+_TASK_ALIGNED_NMS = 0.6
+
+
+@dataclass(frozen=True)
+class _Score:
+    value: float
+    report: Report
+
+
+def train_on_dataset(
+    source: StrPath,
+    out: StrPath | None,
+    wanted: RecipeOptions,
+    options: TrainOptions,
+    callback: Callback,
+) -> Path:
+    """Start or resume a run, and return its model file."""
+    limit, data = TimeLimit(), Path(source)
+    with open_session(options) as session:
+        group, device = session.process_group, session.device
+        say = callback.on_message if group.is_rank_zero else Callback().on_message
+        model, minutes = wanted.choose_model(device), wanted.choose_minutes(device)
+        command = _format_command(data, wanted, options.seed, device)
+        with _open_inputs(data, model) as (dataset, template):
+            folder = group.broadcast(lambda: choose_run_folder(out, data, command, dataset.names))
+            start = group.broadcast(
+                lambda: _prepare_run(folder, command, template, dataset, wanted, session, say)
+            )
+        dialect = template.model_file.dialect if template.model_file else None
+        session.options = replace(options, dialect=dialect, chart_folder=folder.path)
+        net = session.load_network(folder.cfg, start)
+        say(_describe_run(net, len(dataset.train), model, minutes))
+
+        job = _make_job(net, dataset, folder, device)
+        trainer, nms, scores = session.make_trainer(net), _choose_nms(template), list[_Score]()
+        job = replace(
+            job,
+            validation=_make_validation(trainer, dataset, nms, scores),
+            reschedule=_make_rescheduler(net, folder, limit, minutes) if minutes else None,
+        )
+        session.train(trainer, job, callback)
+    if group.is_rank_zero:
+        _save_model(folder, template, dataset.names, nms)
+    best = max(reversed(scores), key=lambda score: score.value)
+    say(f"\n{best.report}\n\nWrote {folder.model}")
+    return folder.model
+
+
+@contextmanager
+def _open_inputs(data: Path, model: str) -> Iterator[tuple[Dataset, Template]]:
+    """Read the data set and the template, whose cfg may be a temporary file."""
+    # A backbone serves either task, so the data decides. Any other model decides for itself.
+    dataset = read_dataset(data) if has_pretrained_backbone(model) else None
+    with open_template(model, as_classifier=bool(dataset and dataset.task == "classifier")) as path:
+        template = load_template(path)
+        task: Task = "detector" if template.net.heads else "classifier"
+        dataset = hold_out(dataset or read_dataset(data, task, template.names or ()), data)
+        for name, images in ("training", dataset.train), ("validation", dataset.valid):
+            if not any(dataset.classes or len(dataset.labels[image]) for image in images):
+                raise DusknetError(f"has no labelled {name} image", data)
+        yield dataset, template
+
+
+def _format_command(
+    data: Path, wanted: RecipeOptions, seed: int | None, device: torch.device
+) -> str:
+    """Spell out the command that starts this run. Only the same command resumes it."""
+    flags = vars(wanted) | {"seed": seed, "device": device.type}
+    words = (
+        word for key, value in flags.items() if value is not None for word in (f"-{key}", value)
+    )
+    return shlex.join(["dusknet", "train", str(data.resolve()), *map(str, words)])
+
+
+def _prepare_run(
+    folder: RunFolder,
+    command: str,
+    template: Template,
+    dataset: Dataset,
+    wanted: RecipeOptions,
+    session: TrainSession,
+    say: Say,
+) -> Path | None:
+    """Write the run's cfg, unless it is being resumed. Return the weights to start from."""
+    classes, train, valid = len(dataset.names), len(dataset.train), len(dataset.valid)
+    say(f"Data: {classes} classes, with {train} images to train on and {valid} to score")
+    folder.claim(command, dataset.names, [image.absolute() for image in dataset.valid])
+    if (last := folder.get_weights(LAST)).exists():
+        say(f"Folder: {folder.path}, whose unfinished run is resumed")
+        return last
+    say(f"Folder: {folder.path}")
+    recipe = make_recipe(template, dataset, wanted, session.device, session.process_group.size)
+    for note in recipe.notes:
+        say(note)
+    folder.write_cfg(recipe.cfg)
+    return folder.write_start_weights(recipe.weights) if recipe.weights else None
+
+
+def _describe_run(net: Network, images: int, model: str, minutes: float | None) -> str:
+    s = net.settings
+    length = f"{s.max_batches * s.batch / images:.0f} epochs ({s.max_batches} iterations)"
+    if minutes:
+        length = f"at most {minutes:g} minutes and {length}"
+    return f"Model: {model} at {s.width} x {s.height}, in batches of {s.batch}, for {length}"
+
+
+def _make_job(net: Network, dataset: Dataset, folder: RunFolder, device: torch.device) -> TrainJob:
+    interval = _CPU_CHECKPOINT_INTERVAL if device.type == "cpu" else _GPU_CHECKPOINT_INTERVAL
+    checkpoints = CheckpointWriter([net], folder.checkpoints, _NEVER, interval)
+    if dataset.task == "detector":
+        labels = [dataset.labels[image] for image in dataset.train]
+        return make_detector_job(net, LabelledImages(dataset.train, labels), checkpoints)
+    classes = np.array([dataset.classes[image] for image in dataset.train])
+    return make_classifier_job(net, ClassifiedImages(dataset.train, classes), checkpoints)
+
+
+def _make_validation(
+    trainer: Trainer, dataset: Dataset, nms: float, scores: list[_Score]
+) -> Validation:
+    """Score the validation images as `Model.evaluate` does, and append each score to `scores`."""
+    same_ids = np.arange(len(dataset.names))
+
+    def measure(shard: Shard) -> Any:
+        engine, images = make_engine(trainer), dataset.valid[shard.get_slice(len(dataset.valid))]
+        if dataset.task == "detector":
+            return evaluate.match_detections(Detector(engine), dataset, images, same_ids, nms)
+        return evaluate.count_hits(Classifier(engine), dataset, images, same_ids)
+
+    def combine(shards: list[Any]) -> _Score:
+        total = reduce(lambda first, second: first.merge(second), shards)
+        if dataset.task == "detector":
+            report = evaluate.make_detector_report(total, dataset.names)
+            scores.append(_Score(report.ap, report))
+        else:
+            scores.append(_Score(total.value, evaluate.make_classifier_report(total)))
+        return scores[-1]
+
+    epoch = math.ceil(len(dataset.train) / trainer.net.settings.batch)
+    name = "AP" if dataset.task == "detector" else "top1"
+    return Validation(
+        name, max(epoch, _MIN_VALIDATION_INTERVAL), measure, combine, _MIN_VALIDATIONS
+    )
+
+
+def _make_rescheduler(
+    net: Network, folder: RunFolder, limit: TimeLimit, minutes: float
+) -> Callable[[int], Settings]:
+    """Return a `TrainJob.reschedule` that also keeps the cfg file up to date, for resuming."""
+    original, upper_bound = read_text(folder.cfg), net.settings.max_batches
+    # A resumed run gets the share of the time that it has left of the schedule.
+    seconds = 60 * minutes * (1 - net.seen / net.settings.batch / upper_bound)
+
+    def reschedule(done: int) -> Settings:
+        planned = net.settings.max_batches
+        last = min(limit.estimate_last_iteration(done, planned, seconds), upper_bound)
+        if last == planned:
+            return net.settings
+        folder.write_cfg(text := rescale_schedule(original, last))
+        with silence_log():
+            return read_settings(parse_cfg(text, folder.cfg)[0])
+
+    return reschedule
+
+
+def _choose_nms(template: Template) -> float:
+    if template.model_file:
+        return template.model_file.nms
+    return _TASK_ALIGNED_NMS if is_task_aligned(template.net) else DEFAULT_NMS
+
+
+def _save_model(folder: RunFolder, template: Template, names: list[str], nms: float) -> None:
+    with silence_log():  # Training has already warned of anything in the cfg.
+        _, contents = load_with_contents(folder.cfg, folder.get_weights(BEST))
+    if old := template.model_file:
+        contents = replace(old, cfg=contents.cfg, weights=contents.weights, trees=contents.trees)
+    write_model_file(folder.model, replace(contents, names=names, names_text=None, nms=nms))
+    folder.delete_checkpoints()

@@ -1,0 +1,138 @@
+"""Choosing the network, input size, batch and schedule for a data set and a machine."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dusknet.data.datasets import NO_BOXES
+from dusknet.errors import DusknetError
+from dusknet.formats.images import inspect_image
+from dusknet.formats.weights import Weights
+from dusknet.project import adapt_cfg
+from dusknet.project.dataset import Dataset
+from dusknet.project.presets import has_pretrained_backbone
+from dusknet.project.template import Template, adapt_template
+
+_CPU_MINUTES, _CPU_BATCH = 10, 8
+# A time limit may stretch the default schedule this many times. Longer runs only overfit.
+_MAX_STRETCH = 10
+_STRIDE = 32
+_SAMPLED_IMAGES = 200
+_MIN_SIDE = 128
+_WANTED_BOX_PIXELS = 24
+_MAX_GROWTH = 1.5
+_FITTING_PHOTOS = 0.9
+# On a CPU, the input is made small enough for about this many iterations. A core is assumed to
+# take this many seconds for a billion of the forward pass's operations, backward pass included.
+_MIN_CPU_ITERATIONS, _CORE_SECONDS_PER_GFLOP = 1000, 0.1
+_MIN_CPU_SHRINKAGE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions:
+    """What the user asked for. Whatever is None is chosen for the data and the machine."""
+
+    model: str | None = None
+    epochs: int | None = None
+    minutes: float | None = None
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in "epochs", "minutes", "size":
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise DusknetError(f"{name} must be above 0, not {value}")
+        if self.epochs and self.minutes:
+            raise DusknetError("give either epochs or minutes, because each sets the run's length")
+        if self.size and self.size % _STRIDE:
+            raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
+
+    def choose_model(self, device: torch.device) -> str:
+        return self.model or ("nano" if device.type == "cpu" else "small")
+
+    def choose_minutes(self, device: torch.device) -> float | None:
+        return self.minutes or (_CPU_MINUTES if device.type == "cpu" and not self.epochs else None)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    cfg: str
+    weights: Weights | None
+    """The weights to start from, or None if the template has none."""
+    notes: list[str]
+
+
+def make_recipe(
+    template: Template,
+    dataset: Dataset,
+    options: RecipeOptions,
+    device: torch.device,
+    world_size: int,
+) -> Recipe:
+    """Adapt the template to the data. Under a time limit, `max_batches` is only an upper bound."""
+    net, images = template.net, len(dataset.train)
+    truth = np.concatenate([dataset.labels.get(image, NO_BOXES) for image in dataset.train])
+    adapted = adapt_template(template, dataset.names, truth, seed=0)
+    batch, size = adapt_cfg.choose_batch(net), (net.settings.width, net.settings.height)
+    # A cfg or a model file that the user names keeps its own batch and size.
+    if has_pretrained_backbone(options.choose_model(device)):
+        if net.heads:
+            size = _fit_size_to_photos(max(size), dataset)
+        if device.type == "cpu":
+            batch = _CPU_BATCH if net.heads else batch // 2
+            if minutes := options.choose_minutes(device):
+                flops_per_pixel = net.count_flops() / net.settings.width / net.settings.height
+                size = _fit_size_to_time(size, batch * flops_per_pixel, 60 * minutes)
+        batch = world_size * math.ceil(batch / world_size)
+    adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
+    iterations = adapt_cfg.set_schedule(
+        adapted.cfg, net, images, len(dataset.names), batch, fine_tuning=template.is_trained
+    )
+    if options.epochs:
+        iterations = math.ceil(options.epochs * images / batch)
+    elif options.minutes:
+        iterations *= _MAX_STRETCH
+    cfg = adapt_cfg.rescale_schedule(str(adapted.cfg), iterations)
+    return Recipe(cfg, adapted.weights, adapted.notes)
+
+
+def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
+    """Return a detector's (width, height), given the long side that it was designed for.
+
+    The input grows if the objects are small, shrinks if the photos are, and takes their shape.
+    """
+    sample = dataset.train[:: math.ceil(len(dataset.train) / _SAMPLED_IMAGES)]
+    sizes = {image: size for image in sample if (size := _read_upright_size(image)).all()}
+    if not sizes:  # Training will report the unreadable images.
+        return _round_to_stride(np.array([side, side]))
+    shapes = {image: size / size.max() for image, size in sizes.items()}
+    boxes = np.concatenate([dataset.labels[image][:, 2:4] * shapes[image] for image in sizes])
+    if len(boxes):
+        wanted = _WANTED_BOX_PIXELS / float(np.median(np.sqrt(boxes.prod(1))))
+        side = min(max(side, wanted), _MAX_GROWTH * side)
+    photo_side = float(np.median([size.max() for size in sizes.values()]))
+    side = min(side, max(_MAX_GROWTH * photo_side, _MIN_SIDE))
+    return _round_to_stride(side * np.quantile([*shapes.values()], _FITTING_PHOTOS, axis=0))
+
+
+def _fit_size_to_time(
+    size: tuple[int, int], batch_flops_per_pixel: float, seconds: float
+) -> tuple[int, int]:
+    """Shrink the input for a CPU, because more iterations gain more than more pixels do."""
+    core_seconds = batch_flops_per_pixel * math.prod(size) / 1e9 * _CORE_SECONDS_PER_GFLOP
+    iterations = seconds * torch.get_num_threads() / core_seconds
+    scale = np.clip(math.sqrt(iterations / _MIN_CPU_ITERATIONS), _MIN_CPU_SHRINKAGE, 1)
+    return _round_to_stride(scale * np.array(size))
+
+
+def _read_upright_size(image: Path) -> NDArray[np.int64]:
+    stored = inspect_image(image)
+    return np.array(stored.size[::-1] if stored.orientation.transpose else stored.size)
+
+
+def _round_to_stride(size: NDArray[np.float64]) -> tuple[int, int]:
+    width, height = (_STRIDE * max(1, round(side / _STRIDE)) for side in size.tolist())
+    return width, height

@@ -1,0 +1,100 @@
+"""The folder that `dusknet train` writes to, and the rules for resuming the run in it."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import methodcaller
+from pathlib import Path
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.reading import read_all_lines
+from dusknet.formats.weights import Weights, serialize_weights
+from dusknet.formats.writing import make_folder, write_together
+
+_FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "checkpoints"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def cfg(self) -> Path:
+        return self.path / "model.cfg"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def get_weights(self, tag: str) -> Path:
+        return self.checkpoints / f"model_{tag}.weights"
+
+    def find_obstacle(self, command: str, names: Sequence[str]) -> str | None:
+        """Say why `command` may neither start nor resume a run here, or return None if it may."""
+        if self.model.exists():
+            return "holds a finished model"
+        if not (self.path / "command.txt").exists():
+            taken = [name for name in _FILES if (self.path / name).exists()]
+            return f"has a {taken[0]} that would be lost" if taken else None
+        if (earlier := self._read_lines("command.txt")) != [command]:
+            return f"holds an unfinished run of `{' '.join(earlier)}`"
+        if self.get_weights("last").exists() and self._read_lines("model.names") != [*names]:
+            return "holds an unfinished run with other classes"
+        return None
+
+    def claim(self, command: str, names: Sequence[str], valid: Sequence[Path]) -> None:
+        """Record what the run trains on. Any other command will then leave this folder alone."""
+        make_folder(self.checkpoints)
+        files = {"command.txt": [command], "model.names": names, "valid.txt": valid}
+        for name, lines in files.items():
+            text = "".join(f"{_make_printable(each)}\n" for each in lines)
+            _replace_file(self.path / name, [text.encode()])
+
+    def write_cfg(self, text: str) -> None:
+        _replace_file(self.cfg, [text.encode(errors="replace")])
+
+    def write_start_weights(self, weights: Weights) -> Path:
+        _replace_file(path := self.get_weights("start"), serialize_weights(weights))
+        return path
+
+    def delete_checkpoints(self) -> None:
+        """Delete the weights and the optimiser's state, which the model file makes obsolete."""
+        for tag in "start", "last", "best", "final":
+            self.get_weights(tag).unlink(missing_ok=True)
+        self.get_weights("last").with_suffix(".state").unlink(missing_ok=True)
+
+    def _read_lines(self, name: str) -> list[str]:
+        return [line for line in read_all_lines(self.path / name) if line]
+
+
+def choose_run_folder(
+    out: StrPath | None, data: Path, command: str, names: Sequence[str]
+) -> RunFolder:
+    """Return `out`, or the first of runs/NAME, runs/NAME_2 and so on that `command` may use."""
+    command = _make_printable(command)
+    if out is not None:
+        if obstacle := (folder := RunFolder(Path(out))).find_obstacle(command, names):
+            raise DusknetError(f"{obstacle}; name another output folder, or delete this one", out)
+        return folder
+    data, runs = data.resolve(), Path("runs")
+    if Path.cwd().is_relative_to(data):  # The user's folder is only read, so write beside it.
+        runs = Path(os.path.relpath(data.parent), runs)
+    name = re.sub(r"[^\w-]+", "_", (data if data.is_dir() else data.parent).name)
+    folders = (RunFolder(runs / (f"{name}_{n}" if n > 1 else name)) for n in count(1))
+    return next(each for each in folders if not each.find_obstacle(command, names))
+
+
+def _replace_file(path: Path, parts: Sequence[bytes | memoryview]) -> None:
+    """Write one of the run's own files. `write_text` would take it for a user's, and refuse."""
+    write_together({path: methodcaller("writelines", parts)})
+
+
+def _make_printable(value: object) -> str:
+    """Escape the bytes of a file name that are not UTF-8."""
+    return str(value).encode(errors="backslashreplace").decode()

@@ -1,0 +1,160 @@
+"""`dusknet train DATA`: from a folder of labelled photos to a model file."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.projects import TINY_CFG, cfg_text
+from support.runs import before_steps, spawn
+
+import dusknet
+from dusknet.errors import DusknetError
+from dusknet.formats.model_file import read_model_file
+from dusknet.training import time_limit
+from dusknet.training.trainer import Trainer
+
+ALIGNED_CFG = cfg_text(
+    "[net] batch=4 width=64 height=64 channels=3 letter_box=1 adamw=1 learning_rate=0.02",
+    *["[convolutional] batch_normalize=1 filters=16 size=3 stride=2 pad=1 activation=swish"] * 3,
+    "[convolutional] batch_normalize=1 filters=16 size=3 pad=1 activation=swish",
+    "[convolutional] filters=6 activation=linear",
+    "[yolo] anchors=24,24 num=1 classes=1 scale_x_y=8 assigner=task_aligned",
+).replace("[net]", "[net]\npolicy=linear\nema_decay=0.99\nbn_momentum=0.1\nmosaic=1\nzoom=0.2")
+TRAIN = "train photos -model aligned.cfg -seed 1"
+
+
+@pytest.fixture
+def photos(project):
+    (project / "aligned.cfg").write_text(ALIGNED_CFG.replace("zoom", "close_mosaic=0.5\nzoom"))
+    for split in "train", "valid":
+        shutil.copytree("images", f"photos/{split}")
+    shutil.copy("obj.names", "photos")
+    return project / "photos"
+
+
+def read_tree(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_folder_becomes_a_model_that_the_printed_command_runs(photos, run, device):
+    before = read_tree(photos)
+    result = run(f"{TRAIN} -epochs 200 -device {device}")
+    assert result.code == 0 and result.err == ""
+    assert read_tree(photos) == before
+    assert "2 classes, with 6 images to train on and 6 to score" in result.out
+    assert "at 64 x 64, in batches of 4, for 200 epochs (300 iterations)" in result.out
+
+    report = dusknet.load("runs/photos/model.safetensors", device=device).evaluate("photos")
+    assert report.ap50 > 0.9 and str(report) in result.out
+    assert not list(Path("runs").rglob("*.weights"))
+    command = result.out.rpartition("  dusknet ")[2].replace("PHOTOS", "photos/valid images/1.png")
+    predicted = run(command)
+    assert re.search(r"0.png: \d red\n", predicted.out)
+    assert len(list(Path("predictions").iterdir())) == 7
+
+
+def test_the_same_command_resumes_exactly(photos, run, monkeypatch):
+    whole = run(f"{TRAIN} -epochs 8 -nogpu -out whole")
+    with monkeypatch.context() as patch:
+        before_steps(patch, lambda t, _: t.iteration == 5 and signal.raise_signal(signal.SIGINT))
+        assert run(f"{TRAIN} -epochs 8 -nogpu").code == 130
+    assert not Path("runs/photos/model.safetensors").exists()
+
+    unfinished = read_tree("runs/photos")
+    refused = run(f"{TRAIN} -epochs 9 -nogpu -out runs/photos")
+    assert refused.code == 1 and "holds an unfinished run of `dusknet train" in refused.err
+    assert "Folder: runs/photos_2\n" in run(f"{TRAIN} -epochs 1 -nogpu").out
+    assert read_tree("runs/photos") == unfinished
+
+    resumed = run(f"{TRAIN} -epochs 8 -nogpu")
+    assert (whole.code, resumed.code) == (0, 0) and "going on after iteration 6" in resumed.err
+    got, wanted = (Path(each, "model.safetensors") for each in ("runs/photos", "whole"))
+    assert got.read_bytes() == wanted.read_bytes()
+
+
+def test_nothing_that_exists_is_replaced(photos, run):
+    first = dusknet.train("photos", model="aligned.cfg", epochs=1, quiet=True)
+    before = read_tree(first.parent)
+    second = dusknet.train("photos", model="aligned.cfg", epochs=1, quiet=True)
+    assert second == Path("runs/photos_2/model.safetensors")
+    with pytest.raises(DusknetError, match="holds a finished model"):
+        dusknet.train("photos", model="aligned.cfg", epochs=1, out=first.parent)
+    assert read_tree(first.parent) == before
+    Path("valid.txt").write_text("mine")
+    assert "has a valid.txt that would be lost" in run(f"{TRAIN} -epochs 1 -out .").err
+
+
+def test_a_run_started_inside_the_photos_is_written_beside_them(photos, run, monkeypatch):
+    before = read_tree(photos)
+    monkeypatch.chdir(photos)
+    assert run("train . -model ../aligned.cfg -epochs 1").code == 0
+    assert read_tree(photos) == before and Path("../runs/photos/model.safetensors").exists()
+
+
+def test_minutes_fit_the_whole_schedule_even_if_the_machine_slows_down(photos, run, monkeypatch):
+    now, rates, step = [0.0], [], Trainer.step
+
+    def timed_step(trainer, *batch):
+        now[0] += 0.5 if trainer.iteration < 20 else 1
+        cost = step(trainer, *batch)
+        rates.append(trainer.rate)
+        return cost
+
+    monkeypatch.setattr(Trainer, "step", timed_step)
+    monkeypatch.setattr(time_limit, "perf_counter", lambda: now[0])
+    assert run(f"{TRAIN} -minutes 1.5").code == 0
+    assert 80 < now[0] <= 90
+    assert rates[-1] == pytest.approx(1e-5) and rates[len(rates) // 2] > 0.005
+    assert f"max_batches={len(rates)}\n" in read_model_file("runs/photos/model.safetensors").cfg
+
+
+def test_fine_tuning_keeps_a_model_files_classes_and_settings(photos, run):
+    Path("still.cfg").write_text(TINY_CFG.replace("rate=0.001", "rate=0\nbn_momentum=0"))
+    old = dusknet.load("still.cfg", "net.weights", ["green", "red"], xnor_padding=-1)
+    old.thresh, old.nms = 0.1, 0.3
+    old.save("old.safetensors")
+    result = run("train photos -model old.safetensors -epochs 1")
+    assert "Carried over 2 of the 2 classes" in result.out
+    new = dusknet.load("runs/photos/model.safetensors")
+    assert (new.thresh, new.nms, new.engine.target.xnor_padding) == (0.1, 0.3, -1)
+    before, after = ([(x.name, x.box) for x in m.detect("images/0.png", 0)] for m in (old, new))
+    assert new.names == ["red", "green"] and sorted(after) == sorted(before)
+
+
+def test_folders_of_classes_give_a_classifier(classifier_project, run, no_download):
+    result = run("train classification -model nano -size 32 -epochs 3 -seed 1")
+    assert result.code == 0 and re.search(r"Top-1 [\d.]+, top-5 1.000 on \d images", result.out)
+    model = dusknet.load("runs/classification/model.safetensors")
+    scores = [each.confidence for each in model.classify("classification/red/0.png")]
+    assert model.names == ["blue", "green", "red"] and np.isclose(sum(scores), 1, atol=1e-2)
+    predicted = run("predict runs/classification/model.safetensors classification/red/0.png")
+    assert re.search(r"0.png: (blue|green|red) \d+%", predicted.out)
+
+
+def test_two_processes_write_one_model(photos):
+    with spawn(f"{TRAIN} -minutes 0.1 -nogpu -gpus 0,1") as process:
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == 0, err
+    assert out.count("Wrote") == out.count("Next:") == 1 and "AP50" in out
+    assert [*Path("runs").iterdir()] == [Path("runs/photos")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"epochs": 1, "minutes": 1}, "either epochs or minutes"),
+        ({"epochs": 0}, "epochs must be above 0"),
+        ({"size": 100}, "multiple of 32"),
+        ({"model": "smal"}, "did you mean small"),
+        ({"weights": "net.weights"}, "no `weights` without a cfg"),
+        ({"cfg": "net.cfg", "epochs": 1}, "no `epochs` with a cfg"),
+        ({"cfg": "old.safetensors"}, "pass it as `model=`"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(photos, arguments, message):
+    with pytest.raises(DusknetError, match=message):
+        dusknet.train("photos", **arguments)
+    assert not Path("runs").exists()

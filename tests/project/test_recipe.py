@@ -1,0 +1,61 @@
+"""What `dusknet train` chooses for a data set and a machine."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dusknet.formats.cfg import parse_cfg
+from dusknet.model.settings import read_settings
+from dusknet.project.dataset import Dataset
+from dusknet.project.presets import open_template
+from dusknet.project.recipe import RecipeOptions, make_recipe
+from dusknet.project.template import load_template
+
+
+@pytest.fixture(scope="module")
+def nano():
+    with open_template("nano") as path:
+        return load_template(path)
+
+
+@pytest.fixture
+def choose(nano, tmp_path):
+    def choose(photo_size, box=0.2, device="cuda", world_size=1, **options):
+        Image.new("L", photo_size).save(photo := tmp_path / "photo.png")
+        labels = {photo: np.array([[0.5, 0.5, box, box, 0]], np.float32)}
+        data = Dataset(task="detector", names=["a"], train=[photo] * 400, valid=[], labels=labels)
+        wanted = RecipeOptions(model="nano", **options)
+        recipe = make_recipe(nano, data, wanted, torch.device(device), world_size)
+        return read_settings(parse_cfg(recipe.cfg, "")[0])
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("photo_size", "box", "size"),
+    [
+        ((1000, 1000), 0.2, (512, 512)),
+        ((1920, 1080), 0.2, (512, 288)),
+        ((1000, 1000), 0.01, (768, 768)),
+        ((128, 128), 0.01, (192, 192)),
+    ],
+)
+def test_the_input_follows_the_photos_and_their_objects(choose, photo_size, box, size):
+    settings = choose(photo_size, box)
+    assert (settings.width, settings.height) == size
+
+
+def test_what_the_user_asks_for_stands(choose):
+    settings = choose((1920, 1080), device="cpu", size=416, epochs=2)
+    assert (settings.width, settings.height) == (416, 416)
+    assert settings.max_batches * settings.batch == 800 and settings.burn_in == 10
+
+
+def test_a_cpu_gets_a_larger_input_if_it_has_more_time(choose):
+    widths = [choose((999, 999), device="cpu", minutes=each).width for each in (0.01, 1e4)]
+    assert widths[0] < widths[1] == 512
+
+
+def test_the_batch_divides_among_the_processes(choose):
+    assert choose((640, 480), world_size=3).batch == 18
