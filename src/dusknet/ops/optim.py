@@ -46,9 +46,10 @@ def sgd(args: UpdateArgs, velocities: Tensor, momentum: float) -> None:
 
         optim.sgd(args, velocities, momentum)
         return
-    gradient, rate, enabled = _take_gradient(args, add_decay=True)
+    gradient, rate, enabled = _scale_gradient(args, add_decay=True)
     torch.where(enabled, gradient.add_(velocities, alpha=momentum), velocities, out=velocities)
     args.weights.addcmul_(rate, velocities, value=-1)
+    args.gradients.zero_()
 
 
 def adam(
@@ -70,13 +71,17 @@ def adam(
 
         optim.adam(args, moments, corrections, betas, epsilon, decoupled)
         return
-    gradient, rate, enabled = _take_gradient(args, add_decay=not decoupled)
+    gradient, rate, enabled = _scale_gradient(args, add_decay=not decoupled)
     if decoupled:
         args.weights.mul_(1 - rate * args.rules[:, 1:])
-    for moment, sample, beta in zip(moments, (gradient, gradient.square()), betas, strict=True):
-        torch.where(enabled, moment.lerp(sample, 1 - beta), moment, out=moment)
-    denominator = (moments[1] / corrections[1]).sqrt_().add_(epsilon)
-    args.weights.addcdiv_(rate / corrections[0] * moments[0], denominator, value=-1)
+    mean, mean_square = moments
+    gradient.masked_fill_(~enabled, 0)  # A weight of 0 would not keep a NaN out of the moments.
+    mean.lerp_(gradient, (1 - betas[0]) * enabled.to(mean.dtype))
+    mean_square.lerp_(gradient.square_(), (1 - betas[1]) * enabled.to(mean.dtype))
+    denominator = torch.div(mean_square, corrections[1], out=gradient).sqrt_().add_(epsilon)
+    direction = torch.div(mean, denominator, out=gradient)
+    args.weights.addcmul_(rate / corrections[0], direction, value=-1)
+    args.gradients.zero_()
 
 
 def scale_and_clip(
@@ -111,11 +116,14 @@ def scale_and_clip(
     return scale
 
 
-def _take_gradient(args: UpdateArgs, add_decay: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the scaled gradient, each block's learning rate, and whether to update."""
-    gradient = args.gradients * args.gradient_scale
+def _scale_gradient(args: UpdateArgs, add_decay: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the scaled gradient, each block's learning rate, and whether to update.
+
+    The gradients' buffer is scaled in place and then serves as scratch memory, because on a CPU a
+    temporary of this size costs more in page faults than the arithmetic does.
+    """
+    gradient = args.gradients.mul_(args.gradient_scale)
     if add_decay:
         gradient.addcmul_(args.rules[:, 1:], args.weights)
-    args.gradients.zero_()
     enabled = args.gradient_scale != 0
     return gradient, args.rate * enabled * args.rules[:, :1], enabled
