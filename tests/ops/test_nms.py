@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dusknet.kernels.cpu.suppress import suppress
 from dusknet.ops.boxes import distance_penalty, iou
 from dusknet.ops.nms import nms
 
@@ -20,3 +21,10 @@ def test_equals_one_box_at_a_time(device, count, groups, beta):
             want.append(box)
     got = nms(boxes.to(device), scores.to(device), group.to(device), 0.45, beta)
     assert sorted(got.tolist()) == sorted(want)
+    assert sorted(nms(boxes, scores, group, 0.45, beta, suppress).tolist()) == sorted(want)
+
+
+def test_the_cpu_kernel_keeps_boxes_without_an_area_as_pytorch_does():
+    boxes = torch.tensor([[0.5, 0.5, 0, 0]] * 2 + [[0.5, 0.5, 0.2, 0.2]] * 2)
+    arguments = boxes, torch.arange(4.0, 0, -1), torch.zeros(4, dtype=torch.long), 0.45, None
+    assert nms(*arguments, suppress).tolist() == nms(*arguments).tolist() == [0, 1, 2]

@@ -128,7 +128,9 @@ class Detector:
         arguments = boxes, scores, options.thresh, options.nms, beta
         kernels = plan.backend.detection if plan.backend else None
         if kernels is None:
-            return partial(select_boxes, *arguments)
+            return partial(
+                select_boxes, *arguments, plan.backend.suppress if plan.backend else None
+            )
         selectors = self._selectors.setdefault(plan, {})
         if options.proposals not in selectors:
             with reset_torch_modes(scores.device):

@@ -23,6 +23,8 @@ BoxSelector = Callable[
 ]
 """Starts NMS on (boxes, scores, thresh, max_iou, beta), and returns a function that waits for it.
 That function returns each image's boxes, or None if more pass `thresh` than the kernel can hold."""
+NmsKernel = Callable[[Tensor, Tensor, float, float | None], Tensor]
+"""Returns a mask of the sorted boxes that survive NMS: (boxes, groups, max_iou, beta)."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
 """Decodes a [yolo] head into boxes and scores: (output, anchors, new_coords, boxes, scores)."""
 
@@ -53,6 +55,7 @@ class Backend(Protocol):
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     detection: DetectionKernels | None = None
+    suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         """Return the reason why PyTorch must run `conv`, or None if a kernel can.

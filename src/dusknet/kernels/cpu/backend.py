@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dusknet.kernels.backend import Backend
 from dusknet.kernels.buffers import Launch, TensorSpec
-from dusknet.kernels.cpu import bits, convolution, resample
+from dusknet.kernels.cpu import bits, convolution, resample, suppress
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
 from dusknet.kernels.specs import ConvSpec
 
@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     resample = staticmethod(resample.resample)
     pack_bits = staticmethod(bits.pack_bits)
     pool_bits = staticmethod(bits.pool_bits)
+    suppress = staticmethod(suppress.suppress)
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         reason = super().unsupported(conv, binary)

@@ -35,7 +35,7 @@ def _hash_sources() -> str:
     return sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
-def kernel(function: Callable[..., None], **options: bool) -> Any:
+def kernel(function: Callable[..., object], **options: bool) -> Any:
     # Numba's cache notices edits to the kernel's own file, but not to helpers and constants that it
     # imports. Cache files are named after the function, so put a hash of all the sources in its
     # name. Any edit then makes Numba compile afresh.
