@@ -3,6 +3,7 @@ import argparse
 import torch
 
 from benchmarks import (
+    accuracy,
     adversarial,
     binary_layers,
     check,
@@ -18,7 +19,7 @@ from dusknet.data.prefetch import count_cores
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
-training = iteration, recipe, loader, endurance, kills, scaling
+training = accuracy, iteration, recipe, loader, endurance, kills, scaling
 for module in compare, *training, binary_layers, adversarial, check:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
