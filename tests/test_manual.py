@@ -5,27 +5,42 @@ import runpy
 import shutil
 from pathlib import Path
 
+import cv2
 import pytest
 import torch
 from PIL import Image
 
+import dusknet
+from dusknet import train
 from dusknet.formats.images import read_image
 from dusknet.formats.video import VideoWriter
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/dusknet"
 SET_UP = "python3 -m venv"
+WITH_EXAMPLES = "your-own-detector", "projects", "onnx", "python"
 
 
 def blocks(page):
     return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", (ROOT / page).read_text())
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/your-own-detector.md", "docs/onnx.md", "docs/python.md"]
-)
-def test_examples(project, run, page, monkeypatch):
-    """Training stops after one iteration."""
+def shorten(command):
+    if command.startswith("train "):
+        return f"{command} -epochs 1 -size 64"
+    if command == "new photos":
+        return f"{command} -from nano"
+    return f"{command} -b 1" if " train " in command else command
+
+
+def train_briefly(data, *files, **options):
+    return train(data, *files, **options, **({} if files else {"epochs": 1, "size": 64}))
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
+def test_examples(project, run, page, monkeypatch, no_download):
+    """Training is cut short, and a preset gets a small input."""
+    monkeypatch.setattr(dusknet, "train", train_briefly)
     shutil.copytree("images", "photos")
     Image.open("images/0.png").save("dog.jpg")
     with VideoWriter("clip.avi", 10) as writer:
@@ -34,11 +49,13 @@ def test_examples(project, run, page, monkeypatch):
         monkeypatch.setattr(torch.nn.Module, "cuda", lambda net: net)
     names = {"loader": [(torch.rand(4, 3, 32, 64), torch.zeros(4, 1, 5))]}
     for language, code in blocks(page):
+        if "readNetFromONNX" in code and cv2.__version__.startswith("4."):
+            pytest.skip("the example needs OpenCV 5")
         if language == "python":
             exec(code, names)
         elif not code.startswith(SET_UP):
             for line in code.splitlines():
-                result = run(line.removeprefix("dusknet") + " -b 1" * (" train " in line))
+                result = run(shorten(line.removeprefix("dusknet ")))
                 assert result.code == 0, (line, result.err)
 
 

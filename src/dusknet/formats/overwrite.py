@@ -2,7 +2,8 @@
 
 A command replaces only results that it can make again, such as pictures and JSON. It refuses to
 replace a file that it has read, and any weights, cfg, .data or names file. Checkpoints and
-`-save_labels` must replace such files, so they first back up the old file with `keep_copy`. The
+`-save_labels` must replace such files, so they first back up the old file with `keep_copy`.
+`dusknet train` rewrites the cfg and names only in a run's folder that it has created itself. The
 Python API, unlike a command, may overwrite any file that is not read-only.
 """
 
