@@ -22,7 +22,7 @@ def build(tmp_path, first="", second="", batch=2):
     (tmp_path / "a.cfg").write_text(
         cfg_text(
             f"[net] width={WIDTH} height={HEIGHT} channels=3 batch={batch} adam=1 decay=0 "
-            "learning_rate=0.01",
+            "learning_rate=0.01 policy=linear max_batches=150",
             *(f"{CONV} stride=2", f"{CONV} stride=2"),
             *(LINEAR(4), "[route] layers=1", LINEAR(3), "[route] layers=2,4"),
             f"{YOLO} mask=0 scale_x_y=8 {first}",
@@ -118,7 +118,7 @@ def test_heads_start_with_objectness_1_and_low_scores(tmp_path):
     filters = [(net.layers.index(layer), n) for layer, n in find_head_filters(net.layers, 6)]
     assert filters == [(2, 0), (2, 1), (2, 2), (2, 3), (4, 0), (4, 1), (4, 2)]
     _, objectness, scores = net.decode(net(torch.rand(2, 3, HEIGHT, WIDTH)))
-    assert objectness.min() > 0.9999 and scores.max() < 0.02
+    assert objectness.min() > 0.9999 and 0.0003 < scores.sum(-1).median() < 0.003
 
 
 def test_learns_to_find_a_box(tmp_path, device):
@@ -128,7 +128,7 @@ def test_learns_to_find_a_box(tmp_path, device):
     truth[:, 0] = torch.tensor([[16, 18, 16, 12, 0], [42, 33, 12, 18, 1]])
     truth[..., :4] /= torch.tensor([WIDTH, HEIGHT] * 2)
     trainer = dusknet.Trainer(net)
-    for _ in range(100):
+    for _ in range(150):
         trainer.step(x, truth)
     boxes, objectness, scores = (each.cpu() for each in net.decode(net(x.to(device))))
     for image in range(2):

@@ -11,8 +11,9 @@ from dusknet.model.layers.route import Route
 
 _OBJECTNESS = 4  # The entries of an anchor are x, y, w, h, objectness and the classes.
 _OBJECTNESS_BIAS = 12.0  # Its sigmoid is 1 to five decimals.
-_CLASS_PRIOR = 0.01
-_WEIGHT_SCALE = 0.1
+# Nearly every anchor position is background, and with objectness held at 1, only the class scores
+# can say so. If they start at the usual 0.01, a short run spends half its steps on lowering them.
+_FOREGROUND_PRIOR = 0.001
 
 
 def find_head_filters(layers: Sequence[Layer], index: int) -> list[tuple[Convolutional, int]]:
@@ -25,11 +26,10 @@ def find_head_filters(layers: Sequence[Layer], index: int) -> list[tuple[Convolu
 
 @torch.no_grad()
 def init_task_aligned_head(layers: Sequence[Layer], index: int, classes: int) -> None:
-    """Start a head with boxes near its anchors, an objectness of 1 and low class scores."""
-    class_bias = math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR))
+    """Start a head with an objectness of 1, and class scores that sum to the foreground prior."""
+    class_bias = math.log(_FOREGROUND_PRIOR / classes)
     biases = [0.0] * _OBJECTNESS + [_OBJECTNESS_BIAS] + [class_bias] * classes
     for channel, (convolution, number) in enumerate(find_head_filters(layers, index)):
-        convolution.weight[number] *= _WEIGHT_SCALE
         convolution.bias[number] = biases[channel % len(biases)]
 
 
