@@ -27,7 +27,8 @@ def choose(nano, tmp_path):
         data = Dataset(task="detector", names=["a"], train=[photo] * 400, valid=[], labels=labels)
         wanted = RecipeOptions(model="nano", **options)
         recipe = make_recipe(nano, data, wanted, torch.device(device), world_size)
-        return read_settings(parse_cfg(recipe.cfg, "")[0])
+        choose.sections = parse_cfg(recipe.cfg, "")
+        return read_settings(choose.sections[0])
 
     return choose
 
@@ -55,6 +56,15 @@ def test_what_the_user_asks_for_stands(choose):
 def test_a_cpu_gets_a_larger_input_if_it_has_more_time(choose):
     widths = [choose((999, 999), device="cpu", minutes=each).width for each in (0.01, 1e4)]
     assert widths[0] < widths[1] == 512
+
+
+@pytest.mark.parametrize(
+    ("options", "frozen"),
+    [({"device": "cpu"}, [2]), ({"device": "cpu", "epochs": 9}, []), ({"minutes": 1}, [])],
+)
+def test_a_cpu_that_is_short_of_time_freezes_the_first_layers(choose, options, frozen):
+    choose((640, 480), **options)
+    assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == frozen
 
 
 def test_the_batch_divides_among_the_processes(choose):

@@ -72,7 +72,7 @@ def train_on_dataset(
     with open_session(options) as session:
         group, device = session.process_group, session.device
         say = callback.on_message if group.is_rank_zero else Callback().on_message
-        model, minutes = wanted.choose_model(device), wanted.choose_minutes(device)
+        model, minutes = wanted.model, wanted.choose_minutes(device)
         command = _format_command(data, wanted, options.seed, device)
         with _open_inputs(data, model) as (dataset, template):
             folder = group.broadcast(lambda: choose_run_folder(out, data, command, dataset.names))

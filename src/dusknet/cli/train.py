@@ -21,9 +21,8 @@ from dusknet.training.callbacks.progress import choose_progress
 
 
 def run_on_dataset(data: str, *, out: str | None = None, **flags: Any) -> None:
-    wanted = RecipeOptions(
-        **{each.name: flags.pop(each.name, None) for each in fields(RecipeOptions)}
-    )
+    given = [each.name for each in fields(RecipeOptions) if each.name in flags]
+    wanted = RecipeOptions(**{name: flags.pop(name) for name in given})
     model = train_on_dataset(data, out, wanted, TrainOptions(**flags), choose_progress(brief=True))
     if os.environ.get("RANK", "0") == "0":
         print(f"\nNext:\n  dusknet predict {quote_for_shell(model)} PHOTOS")

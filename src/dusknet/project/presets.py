@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from dusknet.errors import DusknetError, suggest_spelling
@@ -11,7 +12,7 @@ from dusknet.formats.cfg import CfgText, parse_cfg
 from dusknet.formats.reading import read_text
 from dusknet.formats.writing import write_text
 from dusknet.log import log
-from dusknet.model.pretrained import download_checkpoint, read_checkpoint
+from dusknet.model.pretrained import Checkpoint, download_checkpoint, read_checkpoint
 from dusknet.project.import_backbone import CfgBuilder, format_section, import_backbone
 
 _PRETRAINED_PRESETS = "nano", "small", "large"
@@ -20,14 +21,16 @@ _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80
 _RECIPE = {
-    "max_batches": 2800, "adamw": 1, "learning_rate": 0.001, "decay": 0.02, "policy": "linear",
+    "max_batches": 2800, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
     "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "mosaic": 1, "zoom": 0.5,
-    "close_mosaic": 0.1, "bn_momentum": 0.1,
+    "close_mosaic": 0.1, "bn_momentum": 0.1, "hue": 0.015, "saturation": 1.5, "exposure": 1.4,
 }  # fmt: skip
+# The recipe's learning rate suits filters with this standard deviation, as timm's A1 ResNets have.
+_FULL_RATE_DEVIATION = 0.2
 # A classifier changes these options of the detector's recipe. None removes an option.
 _CLASSIFIER_RECIPE = {
-    "batch": 64, "width": 224, "height": 224, "min_ratio": 1, "max_ratio": 1.3, "aspect": 0.85,
-    "label_smooth_eps": 0.1, "max_chart_loss": 5,
+    "batch": 64, "width": 224, "height": 224, "min_ratio": 1, "max_ratio": 1.5, "aspect": 0.85,
+    "cutmix": 1, "label_smooth_eps": 0.1, "max_chart_loss": 5,
     "letter_box": None, "mosaic": None, "zoom": None, "close_mosaic": None,
 }  # fmt: skip
 
@@ -93,7 +96,9 @@ def make_timm_detector(name: str, *, size: int = 640, neck_width: int = 128) -> 
         if not (repository := about.get("hf_hub_id")):
             raise DusknetError("has no pretrained weights on Hugging Face")
         checkpoint = download_checkpoint(repository)
-        cfg, features = import_backbone(backbone, read_checkpoint(checkpoint))
+        tensors = read_checkpoint(checkpoint)
+        cfg, features = import_backbone(backbone, tensors)
+        _scale_backbone_rate(cfg, tensors)
         add_neck_and_heads(cfg, features, neck_width)
     except DusknetError as error:
         raise DusknetError(str(error), name) from error
@@ -118,6 +123,18 @@ def make_timm_detector(name: str, *, size: int = 640, neck_width: int = 128) -> 
         "and three heads follow.\n"
     )
     return "\n".join([header, format_section("net", net), str(cfg)])
+
+
+def _scale_backbone_rate(cfg: CfgBuilder, checkpoint: Checkpoint) -> None:
+    """Lower the learning rate of a backbone whose weights are small.
+
+    Adam's steps have the same size whatever the weights are, so they would erase small weights.
+    """
+    deviation = median(float(each.std()) for each in checkpoint.values() if each.dim() == 4)
+    if deviation < _FULL_RATE_DEVIATION:
+        for _, options in cfg.layers:
+            if "pretrained" in options:
+                options["learning_rate"] = f"{deviation / _FULL_RATE_DEVIATION:.1g}"
 
 
 def add_neck_and_heads(cfg: CfgBuilder, features: dict[int, int], width: int) -> None:

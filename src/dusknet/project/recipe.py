@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
+from dusknet.formats.cfg import CfgText
 from dusknet.formats.images import inspect_image
 from dusknet.formats.weights import Weights
+from dusknet.model.network import Network
 from dusknet.project import adapt_cfg
 from dusknet.project.dataset import Dataset
 from dusknet.project.presets import has_pretrained_backbone
@@ -26,17 +29,18 @@ _MIN_SIDE = 128
 _WANTED_BOX_PIXELS = 24
 _MAX_GROWTH = 1.5
 _FITTING_PHOTOS = 0.9
-# On a CPU, the input is made small enough for about this many iterations. A core is assumed to
-# take this many seconds for a billion of the forward pass's operations, backward pass included.
-_MIN_CPU_ITERATIONS, _CORE_SECONDS_PER_GFLOP = 1000, 0.1
-_MIN_CPU_SHRINKAGE = 0.5
+# On a CPU, the input is made small enough for about this many iterations. The pixel rate is that
+# of one core that trains `small`.
+_MIN_CPU_ITERATIONS, _PIXELS_PER_CORE_SECOND = 800, 700_000
+_MIN_CPU_SHRINKAGE = 0.4
+_MAX_FROZEN_STRIDE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeOptions:
     """What the user asked for. Whatever is None is chosen for the data and the machine."""
 
-    model: str | None = None
+    model: str = "small"
     epochs: int | None = None
     minutes: float | None = None
     size: int | None = None
@@ -49,9 +53,6 @@ class RecipeOptions:
             raise DusknetError("give either epochs or minutes, because each sets the run's length")
         if self.size and self.size % _STRIDE:
             raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
-
-    def choose_model(self, device: torch.device) -> str:
-        return self.model or ("nano" if device.type == "cpu" else "small")
 
     def choose_minutes(self, device: torch.device) -> float | None:
         return self.minutes or (_CPU_MINUTES if device.type == "cpu" and not self.epochs else None)
@@ -78,14 +79,14 @@ def make_recipe(
     adapted = adapt_template(template, dataset.names, truth, seed=0)
     batch, size = adapt_cfg.choose_batch(net), (net.settings.width, net.settings.height)
     # A cfg or a model file that the user names keeps its own batch and size.
-    if has_pretrained_backbone(options.choose_model(device)):
+    if has_pretrained_backbone(options.model):
         if net.heads:
             size = _fit_size_to_photos(max(size), dataset)
         if device.type == "cpu":
             batch = _CPU_BATCH if net.heads else batch // 2
             if minutes := options.choose_minutes(device):
-                flops_per_pixel = net.count_flops() / net.settings.width / net.settings.height
-                size = _fit_size_to_time(size, batch * flops_per_pixel, 60 * minutes)
+                size = _fit_size_to_time(size, batch, 60 * minutes)
+                _freeze_first_layers(adapted.cfg, net)
         batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
@@ -118,14 +119,19 @@ def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
     return _round_to_stride(side * np.quantile([*shapes.values()], _FITTING_PHOTOS, axis=0))
 
 
-def _fit_size_to_time(
-    size: tuple[int, int], batch_flops_per_pixel: float, seconds: float
-) -> tuple[int, int]:
+def _fit_size_to_time(size: tuple[int, int], batch: int, seconds: float) -> tuple[int, int]:
     """Shrink the input for a CPU, because more iterations gain more than more pixels do."""
-    core_seconds = batch_flops_per_pixel * math.prod(size) / 1e9 * _CORE_SECONDS_PER_GFLOP
-    iterations = seconds * torch.get_num_threads() / core_seconds
+    pixels = seconds * torch.get_num_threads() * _PIXELS_PER_CORE_SECOND
+    iterations = pixels / (batch * math.prod(size))
     scale = np.clip(math.sqrt(iterations / _MIN_CPU_ITERATIONS), _MIN_CPU_SHRINKAGE, 1)
     return _round_to_stride(scale * np.array(size))
+
+
+def _freeze_first_layers(cfg: CfgText, net: Network) -> None:
+    """Freeze the layers with the largest feature maps, which cost much and have little to learn."""
+    least_width = net.settings.width / _MAX_FROZEN_STRIDE
+    *_, last = takewhile(lambda i: net.shapes[i].width >= least_width, range(len(net.layers)))
+    cfg.set(net.layers[last].section, stopbackward=1)
 
 
 def _read_upright_size(image: Path) -> NDArray[np.int64]:
