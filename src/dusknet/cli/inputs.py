@@ -20,6 +20,7 @@ from dusknet.formats.lists import list_images, read_names
 from dusknet.formats.model_file import is_model_file
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable, record_input
 from dusknet.formats.reading import find_path, unquote
+from dusknet.formats.weights import refuse_foreign_model
 from dusknet.formats.writing import keep_copy, make_folder, report_write_errors
 from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
@@ -57,6 +58,7 @@ def split_weights(model: str, words: Sequence[str | None], last: str) -> tuple[s
         return given[0], given[1]
     if given and is_model_file(model):
         return None, given[0]
+    refuse_foreign_model(model)
     missing = last if is_model_file(model) else f"WEIGHTS or {last}"
     raise DusknetError(f"{missing} is missing: MODEL is a model file, or a cfg and its weights")
 

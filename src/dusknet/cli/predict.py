@@ -11,6 +11,7 @@ from dusknet.cli.inputs import ModelFlags, Pictures, load_named_model, read_give
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels
 from dusknet.formats.model_file import is_model_file
+from dusknet.formats.weights import refuse_foreign_model
 from dusknet.log import replace_controls
 from dusknet.viz.draw import draw_caption
 
@@ -25,6 +26,7 @@ def predict(
 ) -> None:
     weights, *sources = (None, *words) if is_model_file(path) else words
     if not sources:
+        refuse_foreign_model(path)
         raise DusknetError("SOURCE is missing: MODEL is a model file, or a cfg and its weights")
     model = load_named_model(path, weights, names, flags)
     pictures = Pictures(out, sources[0], named_by_user=True)

@@ -18,6 +18,7 @@ from dusknet.formats.reading import (
     split_assignment,
     split_lines,
 )
+from dusknet.formats.weights import refuse_foreign_model
 from dusknet.log import log
 
 if TYPE_CHECKING:
@@ -118,7 +119,15 @@ class Section:
 
 
 def read_cfg(path: StrPath) -> list[Section]:
-    return parse_cfg(read_text(path, limits.CFG_BYTES), path)
+    return parse_cfg(read_cfg_text(path), path)
+
+
+def read_cfg_text(path: StrPath, *, keep_bom: bool = False) -> str:
+    try:
+        return read_text(path, limits.CFG_BYTES, keep_bom=keep_bom)
+    except DusknetError:
+        refuse_foreign_model(path)
+        raise
 
 
 def parse_cfg(cfg: str, path: StrPath, trees: Mapping[str, str] | None = None) -> list[Section]:

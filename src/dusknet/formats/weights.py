@@ -1,7 +1,10 @@
 """Darknet's .weights file: a short header, then floats whose layout only the cfg describes."""
 
+import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +17,17 @@ from dusknet.formats.writing import write_atomically
 _VERSION = struct.Struct("<3i")
 _SEEN_32, _SEEN_64 = struct.Struct("<I"), struct.Struct("<Q")
 _MAJOR, _MINOR, _ALEXEYABS_REVISION = 0, 2, 5
+_SIGNATURE_BYTES = 512
+# Loaded as Darknet's weights, such a file would only be reported to have the wrong size.
+_OTHER_FORMATS = {
+    "a PyTorch checkpoint": rb"PK\x03\x04.{26}[^\0]{0,255}\.pkl|\x80\x02\x8a\x0al\xfc\x9c",
+    "a Keras model": rb"\x89HDF\r\n|PK\x03\x04.{26}(metadata|config)\.json",
+    "an ONNX model": rb"\x08[\x01-\x1f](\x12.[ -~]{2}|\x12\0|[\x3a\x42].{1,5}[\n\x10])",
+    "a TensorFlow Lite model": rb".{4}TFL3",
+    "a safetensors file under another name": rb'.{4}\0{4}\{"',
+    "a Python pickle": rb"\x80[\x04\x05]\x95|\x80[\x02\x03][}\]c]",
+    "a zip archive": rb"PK\x03\x04",
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +53,20 @@ def read_weights(path: StrPath) -> tuple[Weights, int]:
     return parse_weights(data, path), len(data)
 
 
+def refuse_foreign_model(path: StrPath) -> None:
+    """Raise if a file is another framework's model. Call this when it has failed as a cfg."""
+    with suppress(OSError, ValueError):
+        if Path(path).is_file():  # A pipe cannot be read again.
+            with Path(path).open("rb") as file:
+                _refuse_signature(file.read(_SIGNATURE_BYTES), path)
+
+
 def parse_weights(data: bytes, path: StrPath) -> Weights:
     if data.startswith(MAGIC):
         records, seen = parse_packed(data, path)
         parts = [np.empty(0, np.float32), *(record.values.ravel() for record in records)]
         return Weights(np.concatenate(parts), seen, records=records)
+    _refuse_signature(data, path)
     try:
         major, minor, revision = _VERSION.unpack_from(data)
         unversioned = major > 1000 or minor > 1000
@@ -66,3 +89,9 @@ def serialize_weights(weights: Weights) -> tuple[bytes, memoryview]:
     revision = _ALEXEYABS_REVISION if weights.from_alexeyab else 0
     header = _VERSION.pack(_MAJOR, _MINOR, revision) + _SEEN_64.pack(weights.seen)
     return header, weights.values.astype("<f4", copy=False).data
+
+
+def _refuse_signature(data: bytes, path: StrPath) -> None:
+    for name, signature in _OTHER_FORMATS.items():
+        if re.match(signature, data, re.DOTALL):
+            raise DusknetError(f"is {name}; only Darknet's and dusknet's files can be loaded", path)

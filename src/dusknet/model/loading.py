@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dusknet import limits
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.cfg import parse_cfg
+from dusknet.formats.cfg import parse_cfg, read_cfg_text
 from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file, read_weights_bytes
-from dusknet.formats.reading import read_text
 from dusknet.formats.weights import serialize_weights
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.layers.class_tree import ClassTree
@@ -54,7 +52,7 @@ def load_with_contents(
 def _load_darknet_files(
     cfg: StrPath, weights: StrPath | None, dialect: str | None
 ) -> tuple[Network, ModelFile]:
-    text = read_text(cfg, limits.CFG_BYTES, keep_bom=True)
+    text = read_cfg_text(cfg, keep_bom=True)
     sections = parse_cfg(text, cfg)
     with nullcontext() if weights is None else _SkipRandomWeights():
         net = Network(sections, choose_dialect(dialect, sections))

@@ -1,6 +1,6 @@
 """The base class and the options of the detection heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
@@ -12,13 +12,14 @@ from dusknet.model.layers.base import BuildContext, LossLayer, Shape
 from dusknet.model.layers.convolutional import Convolutional
 
 _GREEDY_BETA = 0.6
+_SMALLEST_ANCHOR = 1e-6  # It stands for an anchor rounded to 0, by which training cannot divide.
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadOptions:
     classes: Positive = 20
     num: Annotated[int, Range(1, most=limits.ANCHORS)] = 1
-    anchors: tuple[PositiveFloat, ...] = ()
+    anchors: tuple[NonNegativeFloat, ...] = ()
     nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = "default"
     beta_nms: float = 0.6
     # Training takes these three augmentation options from the network's last head.
@@ -72,13 +73,17 @@ class Head(LossLayer):
         if len(wrong := classes[(classes < 0) | (classes > last)]):
             raise DusknetError(f"the truth has class {wrong[0]:g}; the network's are 0 to {last}")
 
-    def read_anchors(self) -> list[tuple[float, float]]:
+    def read_anchors(self, used: int) -> list[tuple[float, float]]:
+        """Return the anchors, of which this head needs the first `used`."""
         values, num = self.options.anchors or (0.5,) * 2 * self.options.num, self.options.num
+        values = tuple(value or _SMALLEST_ANCHOR for value in values)
         if len(values) != 2 * num:
             cause = f"num={num} needs {2 * num} numbers in anchors, but there are {len(values)}"
-            if len(values) < 2 * num:
+            if len(values) < 2 * min(num, used):
                 raise self.section.make_error(cause, "anchors")
-            self.section.warn(f"{cause}; training assigns boxes to the first {num}", "anchors")
+            self.options = replace(self.options, num=min(num, len(values) // 2))
+            cause += f"; training assigns boxes to the first {self.options.num}"
+            self.section.warn(cause, "anchors")
         return list(zip(values[::2], values[1::2], strict=False))
 
     def list_own_anchors(self) -> list[tuple[float, float]]:

@@ -43,7 +43,7 @@ class Region(Head):
         if o.tree:
             context.section.refuse("tree", Refused.IN_TRAINING)
         self.check_input(context, o.num)
-        anchors = torch.tensor(self.read_anchors()[: o.num])
+        anchors = torch.tensor(self.read_anchors(o.num)[: o.num])
         self.register_buffer("anchors", anchors, persistent=False)
         self.tree = ClassTree(context.section, o.tree, o.classes) if o.tree else None
 

@@ -71,7 +71,7 @@ class Yolo(Head):
         o = self.options = context.section.read(YoloOptions)
         mask = o.mask or range(o.num)
         self.check_input(context, len(mask))
-        anchors = self.read_anchors()
+        anchors = self.read_anchors(max(mask) + 1)
         if max(mask) >= len(anchors):
             cause = f"mask must pick anchors from 0 to {len(anchors) - 1}"
             raise context.section.make_error(cause, "mask")
