@@ -28,6 +28,7 @@ from dusknet.model.dialect import PJREDDIE
 from dusknet.model.layers.weighted import Normalization
 from dusknet.training.signals import DeferredSignals
 from dusknet.viz.draw import draw_caption
+from dusknet.viz.fonts import replace_undrawable
 
 _THREAT_OF_EACH_CLASS = 0.0, 0.6, 1.0
 _THREAT_SMOOTHING = 0.2
@@ -100,13 +101,14 @@ def _classify_video(
         for (number, pixels), probabilities in stream(
             classifier, batches, classifier.default_views
         ):
-            lines = _format_top_classes(model, probabilities, top)
+            lines, extra = _format_top_classes(model, probabilities, top), []
             if show_threat:
                 latest = float(probabilities @ probabilities.new_tensor(_THREAT_OF_EACH_CLASS))
                 threat += _THREAT_SMOOTHING * (latest - threat)
-                lines.append(f"threat: {threat:f}")
-            print(f"Frame {number}:", *lines, sep="\n", flush=True)
+                extra.append(f"threat: {threat:f}")
+            print(f"Frame {number}:", *lines, *extra, sep="\n", flush=True)
             if out_filename:
+                lines = _format_top_classes(model, probabilities, top, for_drawing=True) + extra
                 writer.write(draw_caption(pixels, lines, threat if show_threat else None))
             if signals.received:
                 signals.exit(quietly=False)
@@ -132,6 +134,12 @@ def _print_prediction(model: Model, top: int, name: str, pixels: Pixels) -> None
     print(*_format_top_classes(model, probabilities, top), sep="\n")
 
 
-def _format_top_classes(model: Model, probabilities: Tensor, top: int) -> list[str]:
+def _format_top_classes(
+    model: Model, probabilities: Tensor, top: int, for_drawing: bool = False
+) -> list[str]:
     line = "{p:.2%}: {name}" if model.engine.net.dialect == PJREDDIE else "{name}: {p:f}"
-    return [line.format(name=model.names[i], p=p) for i, p in take_top_k(probabilities, top)]
+    names = model.names
+    return [
+        line.format(name=replace_undrawable(names[i], i) if for_drawing else names[i], p=p)
+        for i, p in take_top_k(probabilities, top)
+    ]

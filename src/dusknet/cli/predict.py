@@ -14,6 +14,7 @@ from dusknet.formats.model_file import is_model_file
 from dusknet.formats.weights import refuse_foreign_model
 from dusknet.log import replace_controls
 from dusknet.viz.draw import draw_caption
+from dusknet.viz.fonts import replace_undrawable
 
 
 def predict(
@@ -44,8 +45,9 @@ def _annotate(model: Model, pixels: Pixels, thresh: float | None) -> tuple[str, 
     """Return a summary of what the model sees in an image, and a picture that shows it."""
     if not model.engine.net.heads:
         (best,) = model.classify(pixels, top=1)
-        summary = f"{best.name} {best.confidence:.0%}"
-        return summary, Image.fromarray(draw_caption(pixels, [summary]))
+        caption = f"{replace_undrawable(best.name, best.class_id)} {best.confidence:.0%}"
+        picture = Image.fromarray(draw_caption(pixels, [caption]))
+        return f"{best.name} {best.confidence:.0%}", picture
     found = model.detect(pixels, thresh)
     counts = Counter(each.name for each in found).most_common()
     return ", ".join(f"{count} {name}" for name, count in counts) or "nothing", found.plot()

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from colorsys import hsv_to_rgb
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels
 from dusknet.formats.labels import Truth
+from dusknet.viz.fonts import Font, replace_undrawable, split_by_font
 
 _HUE_STEP = 0.618034  # Stepping the hue by the golden ratio keeps class colours far apart.
 _GAUGE_COLOURS = (0.97, "red"), (0.57, "yellow"), (-np.inf, "lime")
-_GAP = 2
+_GAP, _LINE_SPACING = 2, 8
 
 
 def draw_detections(
@@ -21,7 +22,6 @@ def draw_detections(
     picture = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(picture)
     font_size = max(11, max(picture.size) // 50)
-    font = ImageFont.load_default(font_size)
 
     boxes = detections.keep_best_classes()
     corners = np.clip(boxes.to_corners(), 0, np.tile(picture.size, 2) - 1)
@@ -33,11 +33,13 @@ def draw_detections(
 
         same_box = detections.take(detections.box_ids == boxes.box_ids[row])
         pairs = zip(same_box.classes, same_box.scores, strict=True)
-        label = ", ".join(f"{names[c]} {p:.0%}" if with_scores else names[c] for c, p in pairs)
-        width, height = font.getlength(label) + 4, font_size + 3
+        named = ((replace_undrawable(names[c], c), p) for c, p in pairs)
+        label = ", ".join(f"{name} {p:.0%}" if with_scores else name for name, p in named)
+        runs = split_by_font(label, font_size)
+        width, height = sum(font.getlength(text) for text, font in runs) + 4, font_size + 3
         x, y = max(0, min(left, picture.width - width)), max(0, top - height)
         canvas.rectangle((x, y, x + width, y + height), fill=colour)
-        canvas.text((x + 2, y), label, fill="black", font=font)
+        _draw_runs(canvas, x + 2, y + font_size, runs, "black")
     return picture
 
 
@@ -51,8 +53,9 @@ def draw_caption(pixels: Pixels, lines: list[str], gauge: float | None = None) -
     """Draw text at the top left. If `gauge` (0 to 1) is given, draw it as a bar at the bottom."""
     picture = Image.fromarray(pixels)
     canvas, size = ImageDraw.Draw(picture), max(11, max(picture.size) // 40)
-    font = ImageFont.load_default(size)
-    canvas.text((4, 2), "\n".join(lines), "white", font, stroke_width=2, stroke_fill="black")
+    for number, line in enumerate(lines):
+        baseline = 2 + size + number * (size + _LINE_SPACING)
+        _draw_runs(canvas, 4, baseline, split_by_font(line, size), "white", outline=2)
     if gauge is not None:
         colour = next(colour for level, colour in _GAUGE_COLOURS if gauge > level)
         width, height = picture.size
@@ -69,3 +72,17 @@ def tile_pictures(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
         row, column = divmod(number, columns)
         sheet.paste(picture, (_GAP + column * width, _GAP + row * height))
     return sheet
+
+
+def _draw_runs(
+    canvas: ImageDraw.ImageDraw,
+    x: float,
+    baseline: float,
+    runs: list[tuple[str, Font]],
+    colour: str,
+    outline: int = 0,
+) -> None:
+    for text, font in runs:
+        position = x, baseline
+        canvas.text(position, text, colour, font, "ls", stroke_width=outline, stroke_fill="black")
+        x += font.getlength(text)

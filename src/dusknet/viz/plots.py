@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dusknet.formats.writing import write_atomically
+from dusknet.viz.fonts import register_families, replace_undrawable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,14 +59,14 @@ def plot_precision_recall(
     axes, recalls = figure.subplots(), np.linspace(0, 1, len(curves[0]))
     named = len(curves) <= _MAX_NAMED_CURVES
     lines = [axes.plot(recalls, each, lw=1, color=None if named else "0.8")[0] for each in curves]
-    labels = [f"{_shorten(name)} {score:.1%}" for name, score in zip(names, scores, strict=True)]
+    labels = [f"{name} {score:.1%}" for name, score in zip(_shorten(names), scores, strict=True)]
     mean = axes.plot(recalls, np.mean(curves, 0), "k", lw=2.5)
     axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="recall", ylabel="precision")
     axes.grid(alpha=0.3)
     labels.append(f"mean {np.mean(scores):.1%}")
     entries = (lines + mean, labels) if named else (mean, labels[-1:])
     for text in figure.legend(*entries, loc="outside right upper").get_texts():
-        text.set_parse_math(False)
+        text.set(parse_math=False, fontfamily=register_families(text.get_text()))
     with write_atomically(path) as file:
         file.write(_render_png(figure))
 
@@ -74,13 +75,15 @@ def plot_confusion(path: str, counts: NDArray[np.int64], names: list[str]) -> No
     """Plot the confusion matrix, omitting classes that have no truth and no detection."""
     shown = np.flatnonzero(np.append((counts.sum(0) + counts.sum(1))[:-1], 1))
     counts = counts[np.ix_(shown, shown)]
-    labels = [_shorten([*names, "(nothing)"][n]) for n in shown]
+    short = [*_shorten(names), "(nothing)"]
+    labels = [short[n] for n in shown]
     inches = min(30, 5 + len(shown) / 7)
     figure = _make_figure(inches, inches)
     axes, fractions = figure.subplots(), counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
-    axes.set_xticks(range(len(shown)), labels, rotation=90, parse_math=False)
-    axes.set_yticks(range(len(shown)), labels, parse_math=False)
+    families = register_families("".join(labels))
+    axes.set_xticks(range(len(shown)), labels, rotation=90, parse_math=False, fontfamily=families)
+    axes.set_yticks(range(len(shown)), labels, parse_math=False, fontfamily=families)
     axes.set(xlabel="detected", ylabel="true")
     if len(shown) <= _MAX_CLASSES_WITH_COUNTS:
         for row, column in np.argwhere(counts):
@@ -90,8 +93,11 @@ def plot_confusion(path: str, counts: NDArray[np.int64], names: list[str]) -> No
         file.write(_render_png(figure))
 
 
-def _shorten(name: str) -> str:
-    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 3]}..."
+def _shorten(names: list[str]) -> list[str]:
+    drawable = (replace_undrawable(name, class_id) for class_id, name in enumerate(names))
+    return [
+        n if len(n) <= _MAX_NAME_LENGTH else f"{n[: _MAX_NAME_LENGTH - 3]}..." for n in drawable
+    ]
 
 
 def _make_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":

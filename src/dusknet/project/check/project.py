@@ -27,6 +27,7 @@ from dusknet.log import WarningCounter, log
 from dusknet.metrics.anchors import match_anchors
 from dusknet.project.check.findings import Finding, Findings, NetworkFacts
 from dusknet.viz.draw import draw_caption, draw_truth, tile_pictures
+from dusknet.viz.fonts import replace_undrawable
 
 _SAMPLES, _COLUMNS, _SAMPLE_SIZE = 12, 4, (400, 300)
 _POOR_IOU, _TINY_PIXELS, _NOTABLE_FRACTION = 0.3, 4, 0.05
@@ -74,7 +75,8 @@ class ProjectCheck:
                 scale = min(_SAMPLE_SIZE[0] / picture.width, _SAMPLE_SIZE[1] / picture.height)
                 pixels = np.asarray(picture.resize([max(1, int(scale * n)) for n in picture.size]))
                 if split.labels is None:
-                    name = self.names[split.classes[number]]
+                    class_id = split.classes[number]
+                    name = replace_undrawable(self.names[class_id], class_id)
                     pictures.append(Image.fromarray(draw_caption(pixels, [name])))
                 else:
                     pictures.append(draw_truth(pixels, split.labels[number], self.names))
