@@ -9,3 +9,5 @@ ANCHORS = 1_000
 IMAGE_PIXELS = 170_000_000
 BOXES = 100_000  # The number of labelled boxes in one image.
 LABEL_BYTES = 16 << 20
+ANNOTATION_BYTES = 2 << 30  # A JSON, XML or CSV file of labels.
+CLASSES = 2**20  # Class numbers in labels are below this.

@@ -1,20 +1,19 @@
 """Fifty tiny projects, each saved the way that some real user saved theirs."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.inputs.projects import CORPUS
 
 from dusknet.formats.weights import read_weights
 
 
 @pytest.fixture(scope="module")
-def corpus(reference_data, tmp_path_factory):
+def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ordinary")
-    subprocess.check_call([sys.executable, reference_data / "inputs/make_inputs.py", folder])
+    CORPUS.write(folder)
     return folder, json.loads((folder / "cases.json").read_text())
 
 

@@ -38,6 +38,20 @@ def test_a_bad_line_is_named_and_the_rest_kept(project, caplog, line, cause):
     assert message.startswith("a.txt:2: ") and cause in message
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 .25 .25 .75 .25 .5 .75",
+        "1 .5 .25 .75 .5 .5 .75 .25 .5",
+        "1 .5 .5 .5 .5 .4 .4 2 0 0 0",
+        "1 .5 .5 .5 .5\n1 0.5 0.5 0.5 0.5",
+    ],
+)
+def test_outlines_keypoints_and_repeats_give_one_box(project, text):
+    Path("a.txt").write_text(text)
+    assert read_labels(Path("a.txt"), 2, WarningCounter()).tolist() == [[0.5, 0.5, 0.5, 0.5, 1]]
+
+
 def test_repeated_warnings_are_summarised(project, caplog):
     Path("a.txt").write_text("bad\n" * 40)
     with WarningCounter() as warnings:

@@ -43,13 +43,16 @@ def test_darknet_labels(project, run, preset):
     result = run(f"new images -from {preset}")
     assert (result.code, result.err) == (0, "") and before.items() <= contents("images").items()
     train, valid = (Path(f"images/images_{s}.txt").read_text().split() for s in ("train", "valid"))
-    assert sorted(train + valid) == [f"{n}.png" for n in range(6)] and len(valid) == 1
+    assert sorted(train + valid) == [f"{n}.png" for n in range(6)]
+    assert {int(name[0]) % 2 for name in valid} == {int(name[0]) % 2 for name in train} == {0, 1}
     net = Network.from_cfg("images/images.cfg")
     head, s = net.layers[-1], net.settings
     assert (head.options.classes, s.max_batches) == (2, 2000)
     assert head.list_own_anchors()[0] == pytest.approx([0.35 * s.width, 0.4 * s.height], rel=1e-3)
     assert run(result.out.splitlines()[-2].removeprefix("  dusknet")).code == 0
-    assert "another -name" in run("new images").err
+    before = contents("images")
+    assert run("new images").code == 0 and contents("images") == before
+    assert "another -name" in run("new images -from nano").err
 
 
 def test_coco(unlabelled, run):
@@ -69,7 +72,7 @@ def test_coco(unlabelled, run):
         ],
     }
     Path("images/all.json").write_text(json.dumps(document), "utf-8-sig")
-    assert "annotation 99 is a crowd" in run("new images").err
+    assert "all.json: the box 'red' in 0.png is a crowd" in run("new images").err
     assert Path("images/images.names").read_text().split() == NAMES
     for n in range(6):
         assert labels(f"images/{n}.txt") == pytest.approx(labels(f"{n}.original"), abs=1e-5)
@@ -89,10 +92,11 @@ def test_voc(unlabelled, run):
     Path("images/ImageSets/Main/val.txt").write_text("2\n4\n")
     shutil.copy("images/0.png", "images/SegmentationClass")
     Path("images/data.yaml").write_text("names:\n  1: green\n  0: red\n")
-    assert run("new images").err == ""
+    assert "warning" not in run("new images").err
     assert Path("images/images_valid.txt").read_text().split() == ["2.png", "4.png"]
     Path("swapped.names").write_text("green\nred")
-    assert "0.txt: has other classes than" in run("new images -name b -names swapped.names").err
+    assert run("new images -name b -names swapped.names").code == 0
+    assert labels("images/b_converted/0.txt")[0, 4] == 1
     for n in range(6):
         assert labels(f"images/{n}.txt") == pytest.approx(labels(f"{n}.original"), abs=1e-5)
 

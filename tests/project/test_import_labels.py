@@ -126,11 +126,10 @@ def test_an_image_whose_name_is_anothers_stem_keeps_its_boxes(run, with_filename
     assert labels("set/train/dog.png.txt")[:, 4].tolist() == [0]
 
 
-def test_images_that_would_share_a_label_file_are_refused(run):
+def test_a_label_file_that_two_images_could_share_is_refused(run):
     write_photo("set/train/a.jpg")
-    write_voc("set/train/a.xml", voc_object(), filename="a.png")
     result = run(NEW)
-    assert result.code == 1 and "would share the label file" in result.err
+    assert result.code == 1 and "a.xml: could label set/train/a.jpg or" in result.err
     assert not list(Path("set").rglob("*.txt"))
 
 
@@ -191,6 +190,7 @@ def test_names_may_come_through_a_data_file(run):
 def test_an_image_that_no_list_could_name_is_refused(run):
     try:
         write_photo(os.fsdecode(b"set/train/caf\xe9.png"))
+        write_voc(os.fsdecode(b"set/train/caf\xe9.xml"), voc_object())
     except (OSError, UnicodeError):
         pytest.skip("this file system takes only Unicode names")
     result = run(NEW)

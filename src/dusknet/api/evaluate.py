@@ -17,6 +17,7 @@ from dusknet.log import log
 from dusknet.metrics.accuracy import Accuracy
 from dusknet.metrics.coco import CocoAccumulator
 from dusknet.project.dataset import Dataset, Task, read_dataset
+from dusknet.project.split import hold_out
 
 # AP covers the whole precision-recall curve, so it needs the least confident detections too.
 _LOWEST_SCORE = 0.001
@@ -126,6 +127,8 @@ def _read_scored_images(
     source: StrPath, task: Task, names: list[str]
 ) -> tuple[Dataset, list[Path]]:
     dataset = read_dataset(source, task, names, valid_only=True)
+    if dataset.test and not dataset.valid:  # The rest are training images, as `train` splits them.
+        dataset = hold_out(dataset, source)
     if dataset.valid:
         return dataset, dataset.valid
     log.info(add_location("has no validation split, so all of its images are scored", source))

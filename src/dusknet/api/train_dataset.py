@@ -30,7 +30,7 @@ from dusknet.project.adapt_cfg import is_task_aligned, rescale_schedule
 from dusknet.project.dataset import Dataset, Task, read_dataset
 from dusknet.project.presets import has_pretrained_backbone, open_template
 from dusknet.project.recipe import RecipeOptions, make_recipe
-from dusknet.project.run_folder import RunFolder, choose_run_folder
+from dusknet.project.run_folder import RunFolder, choose_run_folder, read_earlier_names
 from dusknet.project.split import hold_out
 from dusknet.project.template import Template, load_template
 from dusknet.tasks.base import TrainOptions, TrainSession, make_engine, open_session
@@ -74,7 +74,7 @@ def train_on_dataset(
         say = callback.on_message if group.is_rank_zero else Callback().on_message
         model, minutes = wanted.model, wanted.choose_minutes(device)
         command = _format_command(data, wanted, options.seed, device)
-        with _open_inputs(data, model) as (dataset, template):
+        with _open_inputs(data, model, read_earlier_names(out, data)) as (dataset, template):
             folder = group.broadcast(lambda: choose_run_folder(out, data, command, dataset.names))
             start = group.broadcast(
                 lambda: _prepare_run(folder, command, template, dataset, wanted, session, say)
@@ -100,14 +100,15 @@ def train_on_dataset(
 
 
 @contextmanager
-def _open_inputs(data: Path, model: str) -> Iterator[tuple[Dataset, Template]]:
+def _open_inputs(data: Path, model: str, earlier: list[str]) -> Iterator[tuple[Dataset, Template]]:
     """Read the data set and the template, whose cfg may be a temporary file."""
     # A backbone serves either task, so the data decides. Any other model decides for itself.
-    dataset = read_dataset(data) if has_pretrained_backbone(model) else None
+    dataset = read_dataset(data, earlier_names=earlier) if has_pretrained_backbone(model) else None
     with open_template(model, as_classifier=bool(dataset and dataset.task == "classifier")) as path:
         template = load_template(path)
         task: Task = "detector" if template.net.heads else "classifier"
-        dataset = hold_out(dataset or read_dataset(data, task, template.names or ()), data)
+        dataset = dataset or read_dataset(data, task, template.names or (), earlier_names=earlier)
+        dataset = hold_out(dataset, data)
         for name, images in ("training", dataset.train), ("validation", dataset.valid):
             if not any(dataset.classes or len(dataset.labels[image]) for image in images):
                 raise DusknetError(f"has no labelled {name} image", data)

@@ -20,15 +20,16 @@ _WEIGHTS, _SAMPLE = "backup/shapes_final.weights", "images/valid_000.jpg"
 def new(
     folder: str,
     *,
-    template: str = "small",
+    template: str | None = None,
     weights: str | None = None,
     names: str | None = None,
     name: str | None = None,
     seed: int = 0,
 ) -> None:
-    with open_template(template) as cfg:
+    with open_template(template or "small") as cfg:
         options = CreateOptions(
             template=cfg,
+            is_template_chosen=template is not None,
             weights=weights,
             names=Path(names) if names else None,
             name=name,

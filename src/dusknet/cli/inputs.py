@@ -15,7 +15,7 @@ from PIL import Image
 from dusknet.api.model import Model, load
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import Pixels, read_image, write_image
+from dusknet.formats.images import SIGNATURE, Pixels, has_signature, read_image, write_image
 from dusknet.formats.lists import list_images, read_names
 from dusknet.formats.model_file import is_model_file
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable, record_input
@@ -26,7 +26,6 @@ from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
 _PROMPT = "Enter Image Path: "
-_SIGNATURE = b"dusknet"  # A JPEG comment that marks a file as dusknet's own output.
 
 
 class ModelFlags(TypedDict, total=False):
@@ -119,7 +118,7 @@ class Pictures:
             check_replaceable(path)
             with report_write_errors(path):
                 log.info(f"{path} is kept as {keep_copy(path, path.with_suffix('.jpg.bak'))}")
-        picture.info["comment"] = _SIGNATURE
+        picture.info["comment"] = SIGNATURE
         write_image(path, picture)
 
 
@@ -165,11 +164,7 @@ def report_time(name: str) -> Iterator[None]:
 
 
 def _is_absent_or_a_result(path: Path) -> bool:
-    try:
-        with Image.open(path) as picture:
-            return picture.info.get("comment") == _SIGNATURE
-    except OSError:
-        return not path.exists()
+    return not path.exists() or has_signature(path)
 
 
 def _list_folder(folder: Path, pictures: Pictures | None) -> list[str]:

@@ -21,6 +21,8 @@ from dusknet.formats.reading import read_bytes
 from dusknet.formats.writing import write_atomically
 
 Pixels = NDArray[np.uint8]
+SIGNATURE = b"dusknet"
+"""The JPEG comment that marks a picture as one that dusknet drew."""
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
@@ -109,7 +111,10 @@ def inspect_image(path: Path) -> StoredImage:
     """Read an image's size and orientation. The size is zero if the file cannot be read."""
     try:
         with Image.open(path) as image:
-            by_pillow = _get_orientation(image.getexif())
+            # Pillow decodes a whole PNG to look for EXIF after its pixels, so look there first.
+            is_plain_png = image.format == "PNG" and b"eXIf" not in path.read_bytes()
+            exif = Image.Image.getexif(image) if is_plain_png else image.getexif()
+            by_pillow = _get_orientation(exif)
             if isinstance(image, TiffImagePlugin.TiffImageFile):
                 # Pillow rotates a TIFF while decoding it, and may report the rotated size.
                 tags = image.tag_v2
@@ -118,6 +123,14 @@ def inspect_image(path: Path) -> StoredImage:
             return StoredImage(image.size, _parse_orientation(image.info.get("exif")), by_pillow)
     except (*_DECODING_ERRORS, struct.error):
         return StoredImage((0, 0), Orientation(), Orientation())
+
+
+def has_signature(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=["JPEG"]) as image:
+            return image.info.get("comment") == SIGNATURE
+    except _DECODING_ERRORS:
+        return False
 
 
 def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:

@@ -1,6 +1,7 @@
 """Files that list things: class names, image paths, class trees and tokens."""
 
 import os
+import re
 from os.path import isfile
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.formats.reading import (
+    Line,
     find_path,
     parse_lines,
     quote_excerpt,
@@ -24,6 +26,8 @@ _IMAGE_SUFFIXES = {
     *(".tif", ".tiff", ".ppm", ".pgm", ".gif"),
 }
 _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
+_SKIPPED_FOLDERS = ".", "__MACOSX", "@eaDir", "@__thumb", "$RECYCLE.BIN", "#recycle"
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?=(?:set|data)?(?![a-z]))")
 Symbols = NDArray[np.uint8 | np.int32]
 
 
@@ -50,7 +54,7 @@ class Entry(NamedTuple):
 
 
 def list_files(folder: Path) -> list[Path]:
-    """List the files in a folder and its subfolders, skipping hidden files and `__MACOSX`.
+    """List the files in a folder and its subfolders, skipping hidden and system ones.
 
     Each folder is listed once. Symbolic links are followed last, so a folder that is reachable both
     directly and through a link is listed under its direct path.
@@ -63,7 +67,7 @@ def list_files(folder: Path) -> list[Path]:
                 folders.clear()
                 continue
             visited.add(real)
-            folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+            folders[:] = sorted(name for name in folders if not name.startswith(_SKIPPED_FOLDERS))
             files += [Path(parent, name) for name in names if not name.startswith(".")]
             links = filter(Path.is_symlink, (Path(parent, name) for name in folders))
             # A link to an enclosing folder is a loop, and would bring in unrelated files.
@@ -76,9 +80,18 @@ def list_images(source: StrPath) -> list[Path]:
     path = Path(source)
     if not path.is_dir():
         return read_image_list(path)
-    if images := [each for each in list_files(path) if each.suffix.lower() in _IMAGE_SUFFIXES]:
+    if images := [each for each in list_files(path) if is_image_name(each.name)]:
         return images
     raise DusknetError("holds no images", path)
+
+
+def is_image_name(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES
+
+
+def parse_split_name(*names: str) -> str | None:
+    """Return "train", "val" or "test", from the first of `names` that contains such a word."""
+    return next((match[1] for name in names if (match := SPLIT_WORD.search(name.lower()))), None)
 
 
 def read_image_list(path: Path) -> list[Path]:
@@ -86,7 +99,21 @@ def read_image_list(path: Path) -> list[Path]:
 
 
 def read_image_entries(path: Path) -> list[Entry]:
-    return select_images(read_entries(path), path)
+    """Read the entries of a list that name an existing image. Raise if most of them do not."""
+    entries = read_entries(path)
+    images = select_images(entries, path)
+    if 2 * len(images) < len(entries):
+        found = set(images)
+        missing = [each for each in entries if each not in found and not _is_other_file(each.image)]
+        check_few_missing([Line(each.line, each.written) for each in missing], len(images), path)
+    return images
+
+
+def check_few_missing(missing: list[Line], found: int, path: Path) -> None:
+    """Raise if most of a list's images are missing, since the rest would give a poor result."""
+    if len(missing) > found:
+        share = f"{len(missing)} of its {len(missing) + found} images do not exist"
+        raise DusknetError(f"{share}, such as {missing[0].text}", path, missing[0].number)
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -102,7 +129,7 @@ def select_images(entries: list[Entry], path: Path) -> list[Entry]:
     images, problems = [], []
     for entry in entries:
         number, text, image = entry
-        if image.suffix.lower() in _NOT_IMAGES or image.name.startswith(("._", ".DS_Store")):
+        if _is_other_file(image):
             problems.append(("entries that are not images", f"{text} is not an image", number))
         elif not isfile(image):  # noqa: PTH113  (Path.is_file raises on an overlong name)
             problems.append(("missing images", f"{text} does not exist", number))
@@ -154,6 +181,10 @@ def read_tokenized(path: StrPath, symbols: int) -> Symbols:
                 raise DusknetError(cause, path, number)
             tokens.append(int(word))
     return np.array(tokens, np.int32)
+
+
+def _is_other_file(path: Path) -> bool:
+    return path.suffix.lower() in _NOT_IMAGES or path.name.startswith(("._", ".DS_Store"))
 
 
 def _warn_of_unreadable_folder(error: OSError) -> None:

@@ -14,6 +14,7 @@ _LINE_END = re.compile(r"\r*\n|\r")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 UNDECODED = re.compile("[\udc80-\udcff]")
 """Matches the surrogates that Python substitutes for bytes that are not valid UTF-8."""
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _COMMENT = re.compile(r"^[#;].*|\s[#;].*")
 
 
@@ -53,14 +54,25 @@ def find_path(written: str, beside: Path) -> Path:
 def read_text(path: StrPath, max_bytes: int | None = None, *, keep_bom: bool = False) -> str:
     """Read a UTF-8, UTF-16 or UTF-32 file. Invalid UTF-8 bytes become surrogates (UNDECODED)."""
     data = read_bytes(path, max_bytes=max_bytes)
-    encoding = json.detect_encoding(data).removesuffix("-sig" if keep_bom else "")
+    encoding = json.detect_encoding(data).removesuffix("-sig") if keep_bom else None
+    return decode_text(data, path, encoding)
+
+
+def decode_text(data: bytes, path: StrPath, encoding: str | None = None) -> str:
     try:
-        text = data.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError:
+        text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
+    except LookupError:
+        raise DusknetError(f"is in the unknown encoding {encoding}", path) from None
+    except UnicodeError:
         text = None
     if text is None or "\0" in text:
-        raise DusknetError("is not a text file; are the arguments in the right order?", path)
+        cause = "is not a text file" + (", since it holds a NUL character" if text else "")
+        raise DusknetError(f"{cause}; are the arguments in the right order?", path)
     return text
+
+
+def replace_undecoded(text: str) -> str:
+    return UNDECODED.sub(REPLACEMENT, text)
 
 
 def read_all_lines(path: StrPath, max_bytes: int | None = None) -> list[str]:

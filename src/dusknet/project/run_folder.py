@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -9,9 +10,10 @@ from operator import methodcaller
 from pathlib import Path
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.reading import read_all_lines
+from dusknet.formats.reading import read_all_lines, read_text
 from dusknet.formats.weights import Weights, serialize_weights
 from dusknet.formats.writing import make_folder, write_together
+from dusknet.project.class_names import read_class_names
 
 _FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "checkpoints"
 
@@ -34,6 +36,9 @@ class RunFolder:
 
     def get_weights(self, tag: str) -> Path:
         return self.checkpoints / f"model_{tag}.weights"
+
+    def list_files(self) -> list[Path]:
+        return [self.path / name for name in ("command.txt", *_FILES)]
 
     def find_obstacle(self, command: str, names: Sequence[str]) -> str | None:
         """Say why `command` may neither start nor resume a run here, or return None if it may."""
@@ -82,12 +87,33 @@ def choose_run_folder(
         if obstacle := (folder := RunFolder(Path(out))).find_obstacle(command, names):
             raise DusknetError(f"{obstacle}; name another output folder, or delete this one", out)
         return folder
-    data, runs = data.resolve(), Path("runs")
-    if Path.cwd().is_relative_to(data):  # The user's folder is only read, so write beside it.
-        runs = Path(os.path.relpath(data.parent), runs)
+    data, runs = data.resolve(), _locate_runs(data)
     name = re.sub(r"[^\w-]+", "_", (data if data.is_dir() else data.parent).name)
     folders = (RunFolder(runs / (f"{name}_{n}" if n > 1 else name)) for n in count(1))
     return next(each for each in folders if not each.find_obstacle(command, names))
+
+
+def find_run_folder(file: Path) -> RunFolder | None:
+    """Return the run whose command `file` records, if it is such a file."""
+    is_record = file.name == "command.txt" and file.with_name("model.names").exists()
+    return RunFolder(file.parent) if is_record else None
+
+
+def read_earlier_names(out: StrPath | None, data: Path) -> list[str]:
+    """Return the classes of the latest run on `data`, among those in `runs` and beside `out`."""
+    homes = [_locate_runs(data)] + ([] if out is None else [Path(out).parent])
+    start = _make_printable(shlex.join(["dusknet", "train", str(data.resolve()), "-"]))
+    records = [file for home in homes for file in home.glob("*/command.txt")]
+    for file in sorted(filter(find_run_folder, records), key=os.path.getmtime, reverse=True):
+        if read_text(file).startswith(start):
+            return read_class_names(file.with_name("model.names"))
+    return []
+
+
+def _locate_runs(data: Path) -> Path:
+    if Path.cwd().is_relative_to(data := data.resolve()):  # The user's folder is only read.
+        return Path(os.path.relpath(data.parent), "runs")
+    return Path("runs")
 
 
 def _replace_file(path: Path, parts: Sequence[bytes | memoryview]) -> None:

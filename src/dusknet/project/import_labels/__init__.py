@@ -1,0 +1,1 @@
+"""Turning annotations of any format into each image's boxes. importer.py has the steps."""

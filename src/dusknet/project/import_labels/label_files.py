@@ -1,0 +1,78 @@
+"""Reading each file of a folder that may hold labels, and explaining why none gave a box."""
+
+from pathlib import Path
+
+from dusknet.errors import DusknetError, add_location
+from dusknet.formats.annotations.base import Annotation
+from dusknet.formats.annotations.readers import SYNTAXES, NotLabels, read_annotations
+from dusknet.formats.lists import parse_split_name
+from dusknet.log import WarningCounter
+from dusknet.project.class_names import is_names_file
+from dusknet.project.import_labels.match import ImageIndex, Match, group_by
+from dusknet.project.layout import FolderContents
+
+_FILES_SHOWN = 8
+
+
+class NoLabels(DusknetError):
+    """Nothing in a folder is meant as a box, so its images may be a classifier's."""
+
+    has_sidecars = False
+    """Whether some images have a file of their own, which may be labels in an unknown format."""
+
+
+class LabelFiles:
+    """The annotations in a folder, and the reason for each file that gave none."""
+
+    def __init__(
+        self, contents: FolderContents, index: ImageIndex, warnings: WarningCounter
+    ) -> None:
+        self.annotations: list[Annotation] = []
+        self.unreadable: dict[Path, str] = {}
+        """The error for each image that has a file of its own name which cannot be read."""
+        self._folder = contents.folder
+        self._damaged: list[str] = []
+        self._unknown: list[str] = []
+        for path in contents.files:
+            if path.suffix.lower() in SYNTAXES:
+                self._read(path, index, warnings)
+
+    def explain_no_boxes(self, matches: list[Match]) -> DusknetError:
+        matched = {match.annotation for match in matches}
+        faults, others = list(self._damaged), list[str]()
+        for path, group in group_by(self.annotations, lambda each: each.source).items():
+            if lost := next((each for each in group if each.boxes and each not in matched), None):
+                faults.append(add_location(f"no image matches {lost.image_names[0]}", path))
+            elif flawed := next((each for each in group if each.problems), None):
+                cause, line = flawed.problems[0]
+                (faults if flawed in matched else others).append(add_location(cause, path, line))
+            else:
+                others.append(add_location("has no boxes", path))
+        reasons = faults + others + self._unknown
+        if len(reasons) > _FILES_SHOWN:
+            reasons[_FILES_SHOWN:] = [f"and {len(reasons) - _FILES_SHOWN} more files"]
+        cause = "holds no boxes" + (". These files did not serve:" if reasons else " in any file")
+        cause = "\n  ".join([cause, *reasons])
+        if faults:
+            return DusknetError(cause, self._folder)
+        error = NoLabels(cause, self._folder)
+        error.has_sidecars = bool(self.unreadable)
+        return error
+
+    def _read(self, path: Path, index: ImageIndex, warnings: WarningCounter) -> None:
+        namesakes = next(iter(index.find(path.stem, path)), [])
+        is_text = path.suffix.lower() == ".txt"
+        if is_text and not namesakes and (is_names_file(path) or parse_split_name(path.stem)):
+            return
+        try:
+            self.annotations += read_annotations(path)
+        except NotLabels as error:
+            self._unknown.append(str(error))
+            if not is_names_file(path):
+                self.unreadable |= dict.fromkeys(namesakes, str(error))
+        except DusknetError as error:
+            if not (namesakes or is_text):  # It may hold the labels of many images.
+                raise
+            self._damaged.append(str(error))
+            self.unreadable |= dict.fromkeys(namesakes, add_location("is damaged", path))
+            warnings.warn("unreadable label files", f"{error}; skipped")
