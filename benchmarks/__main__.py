@@ -9,6 +9,7 @@ from benchmarks import (
     check,
     compare,
     endurance,
+    import_labels,
     iteration,
     kills,
     loader,
@@ -20,7 +21,7 @@ from dusknet.data.prefetch import count_cores
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
-for module in compare, *training, binary_layers, adversarial, check:
+for module in compare, *training, binary_layers, adversarial, check, import_labels:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
     module.add_arguments(command)
