@@ -50,13 +50,14 @@ def _score_detector(model: Model, dataset: Dataset) -> dict[str, float]:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    truths, detections = [], []
+    truths: list[dict[str, object]] = []
+    detections = []
     for image_id, image in enumerate(dataset.valid):
         with Image.open(image) as stored:
             width, height = size = ImageOps.exif_transpose(stored).size
         for x, y, w, h, class_id in dataset.labels[image].tolist():
-            corners = (x - w / 2) * width, (y - h / 2) * height
-            corners += (x + w / 2) * width, (y + h / 2) * height
+            left, top = (x - w / 2) * width, (y - h / 2) * height
+            corners = left, top, left + w * width, top + h * height
             record = _make_record(image_id, int(class_id), corners, size)
             truths.append(record | {"id": len(truths) + 1, "iscrowd": 0})
         for found in model.detect(image, _LOWEST_SCORE):
@@ -91,7 +92,7 @@ def _make_record(
 
 
 def _score_classifier(model: Model, dataset: Dataset) -> dict[str, float]:
-    likeliest = (best.class_id for (best,) in model.classify(dataset.valid, top=1))
+    likeliest = (best.class_id for (best,) in model.classify(tuple(dataset.valid), top=1))
     wanted = (dataset.classes[image] for image in dataset.valid)
     return {"top-1": 100 * mean(a == b for a, b in zip(likeliest, wanted, strict=True))}
 

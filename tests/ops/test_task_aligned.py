@@ -124,7 +124,8 @@ def test_heads_start_with_objectness_1_and_low_scores(tmp_path):
 def test_learns_to_find_a_box(tmp_path, device):
     net = build(tmp_path).to(device)
     x, truth = torch.zeros(2, 3, HEIGHT, WIDTH), torch.zeros(2, 2, 5)
-    x[0, 0, 12:24, 8:24], x[1, 1, 24:42, 36:48] = 1, 1
+    # The receptive field is smaller than a box, so a texture must tell the box's cells apart.
+    x[0, 0, 12:24, 8:24], x[1, 1, 24:42, 36:48] = torch.rand(12, 16), torch.rand(18, 12)
     truth[:, 0] = torch.tensor([[16, 18, 16, 12, 0], [42, 33, 12, 18, 1]])
     truth[..., :4] /= torch.tensor([WIDTH, HEIGHT] * 2)
     trainer = dusknet.Trainer(net)
