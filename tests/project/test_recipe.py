@@ -9,7 +9,7 @@ from dusknet.formats.cfg import parse_cfg
 from dusknet.model.settings import read_settings
 from dusknet.project.dataset import Dataset
 from dusknet.project.presets import open_template
-from dusknet.project.recipe import RecipeOptions, make_recipe
+from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe
 from dusknet.project.template import load_template
 
 
@@ -65,6 +65,22 @@ def test_a_cpu_gets_a_larger_input_if_it_has_more_time(choose):
 def test_a_cpu_that_is_short_of_time_freezes_the_first_layers(choose, options, frozen):
     choose((640, 480), **options)
     assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == frozen
+
+
+@pytest.mark.parametrize(
+    ("preset", "device", "is_native", "precision"),
+    [
+        ("small", "cpu", True, "bf16"),
+        ("small", "cpu", False, None),
+        ("small", "cuda", True, None),
+        ("nano", "cpu", True, None),
+        ("tiny", "cpu", True, None),
+    ],
+)
+def test_a_cpu_uses_bf16_only_where_it_is_faster(preset, device, is_native, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    with open_template(preset) as path:
+        assert choose_precision(load_template(path).net, torch.device(device)) == precision
 
 
 def test_the_batch_divides_among_the_processes(choose):

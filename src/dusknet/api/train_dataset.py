@@ -29,7 +29,7 @@ from dusknet.model.settings import Settings, read_settings
 from dusknet.project.adapt_cfg import is_task_aligned, rescale_schedule
 from dusknet.project.dataset import Dataset, Task, read_dataset
 from dusknet.project.presets import has_pretrained_backbone, open_template
-from dusknet.project.recipe import RecipeOptions, make_recipe
+from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe
 from dusknet.project.run_folder import RunFolder, choose_run_folder, read_earlier_names
 from dusknet.project.split import hold_out
 from dusknet.project.template import Template, load_template
@@ -80,7 +80,10 @@ def train_on_dataset(
                 lambda: _prepare_run(folder, command, template, dataset, wanted, session, say)
             )
         dialect = template.model_file.dialect if template.model_file else None
-        session.options = replace(options, dialect=dialect, chart_folder=folder.path)
+        precision = options.precision or choose_precision(template.net, device)
+        session.options = replace(
+            options, dialect=dialect, precision=precision, chart_folder=folder.path
+        )
         net = session.load_network(folder.cfg, start)
         say(_describe_run(net, len(dataset.train), model, minutes))
 

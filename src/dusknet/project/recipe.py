@@ -14,6 +14,7 @@ from dusknet.errors import DusknetError
 from dusknet.formats.cfg import CfgText
 from dusknet.formats.images import inspect_image
 from dusknet.formats.weights import Weights
+from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.network import Network
 from dusknet.project import adapt_cfg
 from dusknet.project.dataset import Dataset
@@ -98,6 +99,16 @@ def make_recipe(
         iterations *= _MAX_STRETCH
     cfg = adapt_cfg.rescale_schedule(str(adapted.cfg), iterations)
     return Recipe(cfg, adapted.weights, adapted.notes)
+
+
+def choose_precision(net: Network, device: torch.device) -> str | None:
+    """Return bf16 where it trains a preset faster than a CPU's default of fp32, or else None."""
+    # oneDNN has no fast backward pass for depthwise convolutions in bf16.
+    is_dense = all(
+        each.options.groups == 1 for each in net.layers if isinstance(each, Convolutional)
+    )
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if net.settings.pretrained and is_dense and is_native else None
 
 
 def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:

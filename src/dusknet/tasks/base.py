@@ -137,4 +137,6 @@ def refuse_detector_augmentation(net: Network) -> None:
 
 def make_engine(trainer: Trainer) -> Engine:
     gc.collect()  # Free the previous engine, whose reference cycles keep a copy of the weights.
-    return Engine(trainer.net, Target(trainer.device, trainer.dtype))
+    # The CPU's inference kernels take only fp32, and are faster than PyTorch is in half precision.
+    dtype = torch.float32 if trainer.device.type == "cpu" else trainer.dtype
+    return Engine(trainer.net, Target(trainer.device, dtype))
