@@ -337,3 +337,34 @@ def test_a_rotated_box_becomes_the_box_around_it(form):
     }[form]
     edit(SET / name, old, new)
     check([photo._replace(boxes=[("cat", 90, 40, 110, 80)])])
+
+
+@pytest.mark.parametrize(
+    ("form", "name"), [("darknet", "thumbs"), ("voc", "preview"), ("voc", "weed_prediction")]
+)
+def test_labelled_photos_are_read_whatever_their_folder_is_called(form, name):
+    write_set(form, PHOTOS[:5], SET / "first")
+    write_set(form, PHOTOS[5:], SET / name)
+    check()
+
+
+def test_predictions_with_saved_boxes_are_no_data():
+    write_set("darknet", PHOTOS)
+    write_set("darknet", make_photos(4, 10), SET / "predictions")
+    check()
+
+
+@pytest.mark.parametrize("first", [0, 10])
+@pytest.mark.parametrize(("size", "is_class"), [((200, 120), True), ((50, 30), False)])
+def test_thumbs_are_a_class_unless_they_are_small(first, size, is_class):
+    for name in "fist", "palm":
+        write_images(SET / name, PHOTOS)
+    write_images(SET / "thumbs", [each._replace(size=size) for each in make_photos(10, first)])
+    assert ("thumbs" in read_dataset("set").names) == is_class
+
+
+def test_the_tables_that_oidv4_downloads_are_not_read():
+    write_set("oid", PHOTOS)
+    table = "ImageID,LabelName,XMin,XMax,YMin,YMax\np0,/m/01yrx,0.1,0.5,0.1,0.5"
+    put(SET / "csv_folder/train-annotations-bbox.csv", table)
+    check()

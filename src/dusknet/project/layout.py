@@ -1,38 +1,22 @@
 """What a folder's layout tells: which files are data, which images are background, and classes."""
 
-import filecmp
 import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from dusknet.data.datasets import ClassFinder
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.images import has_signature
 from dusknet.formats.lists import is_image_name, list_files, parse_split_name
 from dusknet.log import WarningCounter, log
-from dusknet.project import manifest
+from dusknet.project import derived, manifest
 from dusknet.project.manifest import Manifest
 from dusknet.project.run_folder import find_run_folder
 
-_PREDICTIONS = r"pred(s|ict|icted|ictions?)?"
-# This pattern is searched for in a folder's path below the data set's own.
-_DERIVED_FOLDER = re.compile(
-    rf"(?i)(^|/)(([^/]*[_ -])?{_PREDICTIONS}\d*([_ -][^/]*)?"
-    r"|_?(thumbs|thumbnails?|previews?|visuali[sz]ations?|wandb)"
-    r"|Segmentation(Class|Object)\w*|runs/(detect|segment|classify|pose|obb|train|val))(?=/|$)"
-)
-_DERIVED_IMAGE = re.compile(
-    rf"(?i)(?<![a-z])({_PREDICTIONS}|thumb(nail)?|preview|annotated|chart|results?)(?![a-z])"
-    r"|^(check_|(train|val)_batch\d|confusion|labels(_correlogram)?$)|_curve$"
-)
 _OTHER_COCO_TASKS = "person_keypoints_", "captions_", "panoptic_", "stuff_"
-_SEPARATOR = re.compile(r"[\s._@(-]+")
 _PARENTS_SEARCHED = 3
-_COPIES_COMPARED = 4  # Uncompressed images all have one size, and comparing them all takes long.
 
 
 @dataclass(frozen=True)
@@ -59,13 +43,16 @@ def scan_folder(folder: Path) -> FolderContents:
         return path != folder and (path in own or is_own(path.parent))
 
     kept = [path for path in found if path not in own and not is_own(path.parent)]
-    kept = _drop_derived_folders(folder, kept)
-    images = _drop_own_pictures([path for path in kept if is_image_name(path.name)])
+    kept = derived.drop_derived_folders(folder, kept)
+    images = derived.drop_own_pictures([path for path in kept if is_image_name(path.name)])
     if not images:
         raise DusknetError("holds no images", folder)
     files = [path for path in kept if not is_image_name(path.name)]
     if any(path.name.startswith("instances_") for path in files):
         files = [path for path in files if not path.name.startswith(_OTHER_COCO_TASKS)]
+    if any(path.parent.name == "Label" for path in files):
+        # OIDv4 keeps the tables of all of Open Images, from which it made its text files.
+        files = [path for path in files if not path.name.endswith("-annotations-bbox.csv")]
     return FolderContents(folder, images, files, manifests)
 
 
@@ -80,7 +67,7 @@ def find_backgrounds(
     counts = Counter(image.parent for image in labelled)
     complete = {image.parent for image, lists_backgrounds in labelled.items() if lists_backgrounds}
     nearby = [each for each in unlabelled if each.parent in counts and each.parent not in complete]
-    originals = set(nearby) - _find_copies(nearby, labelled)
+    originals = set(nearby) - derived.find_copies(nearby, labelled)
     others = Counter(image.parent for image in originals)
     # Where most images have no labels, the labelling is probably unfinished.
     backgrounds = {each for each in originals if others[each.parent] <= counts[each.parent]}
@@ -101,7 +88,7 @@ def list_class_images(contents: FolderContents) -> list[Path]:
     return [
         image
         for image in contents.images
-        if image.parent != contents.folder or not _DERIVED_IMAGE.search(image.stem)
+        if image.parent != contents.folder or not derived.has_derived_name(image)
     ]
 
 
@@ -134,60 +121,3 @@ def _read_manifests(folder: Path, files: list[Path]) -> list[Manifest]:
     paths = [path for path in files if path.name.endswith(manifest.SUFFIX)]
     paths += [path for parent in above for path in parent.glob(f"?*{manifest.SUFFIX}")]
     return [Manifest.read(path, folder) for path in paths if path.is_file()]
-
-
-def _drop_derived_folders(folder: Path, files: list[Path]) -> list[Path]:
-    """Leave out folders of predictions, previews and masks, unless they hold all the images."""
-    parents = {path.parent for path in files}
-    found = {each: _DERIVED_FOLDER.search(each.relative_to(folder).as_posix()) for each in parents}
-    kept = [path for path in files if not found[path.parent]]
-    if not any(is_image_name(path.name) for path in kept):
-        return files
-    for top in sorted({match.string[: match.end()] for match in found.values() if match}):
-        log.info(add_location("is left out, since it holds no original photos", folder / top))
-    return kept
-
-
-def _drop_own_pictures(images: list[Path]) -> list[Path]:
-    """Leave out saved predictions. Only a folder whose first image is one is searched for more."""
-    firsts = {image.parent: image for image in reversed(images)}
-    suspects = {parent for parent, image in firsts.items() if has_signature(image)}
-    return [image for image in images if not (image.parent in suspects and has_signature(image))]
-
-
-def _find_copies(unlabelled: list[Path], labelled: Collection[Path]) -> set[Path]:
-    """Return the images that show a labelled one again, by their names or bytes, and charts."""
-    if not unlabelled:
-        return set()
-    stems = {image.stem.casefold() for image in labelled}
-    namesakes = {image.with_suffix("") for image in labelled}
-    by_size = defaultdict(list)
-    for image in filter(Path.exists, labelled):
-        by_size[image.stat().st_size].append(image)
-
-    def has_same_bytes(image: Path) -> bool:
-        alike = by_size.get(image.stat().st_size, [])[:_COPIES_COMPARED] if image.exists() else []
-        return any(filecmp.cmp(image, other, shallow=False) for other in alike)
-
-    return {
-        image
-        for image in unlabelled
-        if _is_derived(image.stem, stems)
-        or image.with_suffix("") in namesakes
-        or has_same_bytes(image)
-        or has_signature(image)
-    }
-
-
-def _is_derived(stem: str, labelled_stems: Collection[str]) -> bool:
-    """Whether a name is that of a chart, or of a copy such as dog_small or dog.png.jpg."""
-    shorter = _list_shorter_stems(stem.casefold())
-    return bool(_DERIVED_IMAGE.search(stem)) or any(each in labelled_stems for each in shorter)
-
-
-def _list_shorter_stems(stem: str) -> Iterator[str]:
-    """Yield what is left if words are cut off an end. dog_2 is another photo, not a copy."""
-    for separator in _SEPARATOR.finditer(stem):
-        start, end = stem[: separator.start()], stem[separator.end() :]
-        if not end.isdecimal():
-            yield from (start, end)
