@@ -368,3 +368,39 @@ def test_the_tables_that_oidv4_downloads_are_not_read():
     table = "ImageID,LabelName,XMin,XMax,YMin,YMax\np0,/m/01yrx,0.1,0.5,0.1,0.5"
     put(SET / "csv_folder/train-annotations-bbox.csv", table)
     check()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,class,x0,y0,x1,y1\na.png,cat,1,2,30,40\na.png,dog,5,6,70,80",
+        "file,class,x1,y1,x2,y2\na.png,cat,1,2,30,40\n,dog,5,6,70,80",
+        "file,class,x1,y1,x2,y2\na.png,0.0,1,2,30,40\na.png,1.0,5,6,70,80",
+        "file,class,name,x1,y1,x2,y2\na.png,7,cat,1,2,30,40\na.png,9,dog,5,6,70,80",
+        "file,class,x1,y1,x2,y2\na.png,cat,1,2,30,40\na.png,dog,5,6,70,80\na.png,none,0,0,0,0",
+    ],
+)
+def test_tables_as_programs_save_them(text):
+    photos = [Photo("a.png", (200, 120), [("cat", 1, 2, 30, 40), ("dog", 5, 6, 70, 80)])]
+    write_images("set", photos)
+    put(SET / "boxes.csv", text)
+    put(SET / "classes.txt", "cat\ndog")
+    assert check(photos).names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("heading", ["image", "time"])
+def test_a_table_without_classes_does_not_stop_other_labels(heading):
+    write_set("darknet", PHOTOS)
+    put(SET / "crops.csv", f"{heading},x,y,w,h\np0.png,1,2,30,40")
+    check()
+
+
+def test_predictions_in_cocos_format_are_no_labels():
+    write_set("coco", PHOTOS)
+    os.utime(SET / "instances.json", (0, 0))
+    WRITERS["coco"](SET, with_box(("cat", 1, 2, 30, 40)), NAMES, "detections.json")
+    scored = (SET / "detections.json").read_text().replace('"iscrowd": 0', '"score": 0.6')
+    put(SET / "detections.json", scored)
+    check()
+    (SET / "detections.json").rename(SET / "corrected.json")
+    check(with_box(("cat", 1, 2, 30, 40)))

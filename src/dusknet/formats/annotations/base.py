@@ -7,6 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
+from dusknet.errors import DusknetError
 from dusknet.formats.reading import parse_number
 
 Numbers = tuple[float, float, float, float]
@@ -14,6 +15,10 @@ MALFORMED = LookupError, TypeError, ValueError, AttributeError, OverflowError
 """What Python raises when a document lacks a part, or holds a value of the wrong type."""
 
 _Item = TypeVar("_Item")
+
+
+class NotLabels(DusknetError):
+    """A file is in none of the label formats. Any other error means that its labels are lost."""
 
 
 class Layout(Enum):

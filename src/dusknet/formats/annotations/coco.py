@@ -10,6 +10,7 @@ from dusknet.formats.annotations.base import (
     Box,
     Format,
     Layout,
+    NotLabels,
     Numbers,
     enclose_points,
     enclose_rotated,
@@ -20,7 +21,8 @@ from dusknet.formats.annotations.base import (
 )
 
 COCO = Format("COCO", Layout.CORNER_AND_SIZE, lists_backgrounds=True)
-_USED_KEYS = "image_id", "category_id", "bbox", "iscrowd", "attributes"
+_USED_KEYS = "image_id", "category_id", "bbox", "iscrowd", "attributes", "score"
+_OUTPUT_NAME = re.compile(r"(?i)pred|result|detect|infer|output")
 _WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0*)?\s*")
 
 
@@ -28,6 +30,9 @@ def read_coco(document: Any, path: Path) -> list[Annotation] | None:
     if not (isinstance(document, dict) and document.keys() >= {"images", "annotations"}):
         return None
     items = [each if isinstance(each, dict) else {} for each in document["annotations"]]
+    # Scores alone do not tell, since labels that a model suggested often keep them.
+    if _OUTPUT_NAME.search(path.stem) and items and all(map(_has_score, items)):
+        raise NotLabels("holds a model's predictions, with their scores", path)
     names = _read_categories(document.get("categories") or [], items)
     numbered = dict(sorted((key, name) for key, name in names.items() if isinstance(key, int)))
 
@@ -70,6 +75,10 @@ def _read_categories(categories: list[Any], items: list[Any]) -> dict[int | str,
         if (key in used or name not in parents) and names.setdefault(key, name) != name:
             raise ValueError(f"the categories {names[key]} and {name} both have the id {key}")
     return names
+
+
+def _has_score(item: dict[str, Any]) -> bool:
+    return isinstance(score := item.get("score"), float) and 0 < score < 1
 
 
 def _read_numbers(item: Any) -> Numbers:

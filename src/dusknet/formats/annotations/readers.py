@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 from dusknet import limits
 from dusknet.errors import DusknetError
-from dusknet.formats.annotations.base import MALFORMED, Annotation, describe_malformed
+from dusknet.formats.annotations.base import MALFORMED, Annotation, NotLabels, describe_malformed
 from dusknet.formats.annotations.coco import drop_unused_keys, read_coco
 from dusknet.formats.annotations.createml import read_createml
 from dusknet.formats.annotations.cvat import read_cvat
@@ -28,10 +28,6 @@ Reader = Callable[[Any, Path], list[Annotation] | None]
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w.-]+)""", re.IGNORECASE)
 _LABEL_WORDS = re.compile(rb'(?i)"(images|bbox|shapes|coordinates)"|annotation|labels"|x.?min|xtl')
 _START_BYTES = 1 << 20
-
-
-class NotLabels(DusknetError):
-    """A file is in none of the label formats. Any other error means that its labels are lost."""
 
 
 def read_annotations(path: Path) -> list[Annotation]:

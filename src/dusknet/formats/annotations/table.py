@@ -15,6 +15,7 @@ from dusknet.formats.annotations.base import (
     Box,
     Format,
     Layout,
+    NotLabels,
     to_name,
     to_numbers,
     to_size,
@@ -25,8 +26,8 @@ _Row = dict[str, str]
 _HEADINGS = {
     "file": "filename file imagename imagefile imagepath filepath image img path frame imageid",
     "class": "classname labelname categoryname class label category name classid categoryid",
-    "left": "xmin x1 left xtl minx bboxx x",
-    "top": "ymin y1 top ytl miny bboxy y",
+    "left": "xmin x0 x1 left xtl minx bboxx x",
+    "top": "ymin y0 y1 top ytl miny bboxy y",
     "right": "xmax x2 right xbr maxx",
     "bottom": "ymax y2 bottom ybr maxy",
     "centre_x": "xcenter xcentre centerx centrex cx",
@@ -48,6 +49,7 @@ _SEPARATORS = ",;\t"
 _MAX_TITLE_ROWS = 20
 _NOT_IN_HEADING = re.compile(r"\(.*\)|[\W_]")
 _PROBABILITY = re.compile(r"0?[.,]0*[1-9]\d*")
+_CLASS_NUMBER = re.compile(r"(\d+)([.,]0)?")  # pandas writes 1.0 in a column that has blanks.
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DECIMALS = re.compile(r"\d([.,])\d+$")
 
@@ -59,8 +61,9 @@ def read_table(text: str, path: Path) -> list[Annotation] | None:
             columns = header if _find_layout(header) else _infer_columns(cells)
             if not (layout := _find_layout(columns)):
                 continue
-            if missing := [key for key in ("file", "class") if key not in columns]:
-                raise DusknetError(f"has no column with the heading `{missing[0]}`", path, line)
+            if "file" not in columns:
+                error = DusknetError if "class" in columns else NotLabels
+                raise error("has no column with the heading `file`", path, line)
             rows = partial(_list_rows, text, separator, skipped + (columns is header), columns)
             return _read_rows(rows(), layout, _find_decimal_mark(rows(), layout), separator, path)
     return None
@@ -80,8 +83,12 @@ def _find_columns(header: list[str]) -> dict[str, int]:
     for key, spellings in _HEADINGS.items():
         if heading := next(filter(headings.__contains__, spellings.split()), None):
             columns[key] = headings.index(heading)
+    if "x0" in headings and "x2" not in headings and {"x1", "y1"} <= {*headings}:
+        columns |= {"right": headings.index("x1"), "bottom": headings.index("y1")}
     if "file" not in columns and "name" in headings:
         columns["file"] = headings.index("name")
+    elif "name" in headings:  # This may be the name behind a class number.
+        columns["class_name"] = headings.index("name")
     if "right" not in columns and columns.get("image_width") == columns.get("width"):
         columns.pop("image_width", None)  # Without a far corner, `width` is that of the box.
     return columns
@@ -111,7 +118,7 @@ def _list_rows(
 
 
 def _find_decimal_mark(rows: Iterator[tuple[int, _Row]], layout: Layout) -> str | None:
-    """Return the decimal mark of the first number that leaves no doubt, which 1,272 would."""
+    """Return the first decimal mark in the boxes. That of 1,272 may be for thousands instead."""
     for _, row in rows:
         for cell in map(row.__getitem__, _BOX_COLUMNS[layout]):
             if (mark := _DECIMALS.search(cell)) and not _THOUSANDS.fullmatch(cell):
@@ -121,7 +128,7 @@ def _find_decimal_mark(rows: Iterator[tuple[int, _Row]], layout: Layout) -> str 
 
 def _read_rows(
     rows: Iterator[tuple[int, _Row]], layout: Layout, mark: str | None, separator: str, path: Path
-) -> list[Annotation] | None:
+) -> list[Annotation]:
     table, keys = Format("CSV", layout), _BOX_COLUMNS[layout]
     decimal = mark or ("," if separator == ";" else ".")
 
@@ -137,16 +144,27 @@ def _read_rows(
         return cell.replace(",", ".")
 
     def parse_box(row: _Row) -> Box:
-        return Box(to_name(row["class"]), to_numbers(use_decimal_point(row[key]) for key in keys))
+        return Box(_parse_class(row), to_numbers(use_decimal_point(row[key]) for key in keys))
 
     images: dict[tuple[str, str], Annotation] = {}
+    name = split = ""
     for line, row in rows:
         if _PROBABILITY.fullmatch(row.get("score", "")):
-            return None  # The table holds a model's predictions.
-        name, split = key = row["file"], row.get("split", "")
-        if key not in images:
+            raise NotLabels("holds a model's predictions, with their scores", path, line)
+        if row["file"]:  # A spreadsheet saves merged cells with the text in their first row only.
+            name, split = row["file"], row.get("split", "")
+        if (name, split) not in images:
             size = to_size(row.get("image_width"), row.get("image_height"))
-            images[key] = Annotation(path, table, (name,), size, split)
-        if any(map(row.get, keys)):  # A row without a box marks a background image.
-            images[key].add_box(parse_box, row, line)
+            images[name, split] = Annotation(path, table, (name,), size, split)
+        if any(row[key].strip("0.,") for key in keys):  # Blanks or zeros mark a background image.
+            images[name, split].add_box(parse_box, row, line)
     return list(images.values())
+
+
+def _parse_class(row: _Row) -> str:
+    if "class" not in row:
+        raise ValueError("the table has no column with the heading `class`")
+    if not (number := _CLASS_NUMBER.fullmatch(row["class"])):
+        return to_name(row["class"])
+    name = row.get("class_name", "")
+    return name if name and not is_image_name(name) else number[1]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dusknet.errors import DusknetError, add_location
-from dusknet.formats.annotations.base import Annotation
-from dusknet.formats.annotations.readers import SYNTAXES, NotLabels, read_annotations
+from dusknet.formats.annotations.base import Annotation, NotLabels
+from dusknet.formats.annotations.readers import SYNTAXES, read_annotations
 from dusknet.formats.lists import parse_split_name
 from dusknet.log import WarningCounter
 from dusknet.project.class_names import is_names_file
