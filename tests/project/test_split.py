@@ -147,3 +147,36 @@ def test_a_folder_called_train_may_be_a_class():
     write_images(SET / "test", make_photos(2, 6))
     dataset = read_dataset("set")
     assert (dataset.names, len(dataset.train), dataset.valid) == (["bus", "train"], 6, [])
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("TrainImages", "ValImages", "TestImages"),
+        ("train", "dev", "tests"),
+        ("train", "val", "eval"),
+    ],
+)
+def test_other_names_of_split_folders(folders):
+    for folder, photos in zip(folders, PARTS.values(), strict=True):
+        write_set("voc", photos, SET / folder)
+    assert read_split() == [names_of(PARTS["train"]), names_of(PARTS["val"])]
+
+
+def test_the_originals_of_split_copies_are_not_trained_on():
+    in_folders(PARTS)
+    write_set("voc", PHOTOS + (more := make_photos(2, 10)), SET / "all")
+    assert read_split() == [names_of(PARTS["train"] + more), names_of(PARTS["val"])]
+
+
+def test_classes_that_hold_their_own_splits():
+    for number, folder in enumerate(["cat/train", "cat/val", "dog/train", "dog/val"]):
+        write_images(SET / folder, make_photos(2, 2 * number))
+    dataset = read_dataset("set")
+    assert (dataset.names, len(dataset.train), len(dataset.valid)) == (["cat", "dog"], 4, 4)
+
+
+def test_a_folder_of_unlabelled_test_images_is_no_class():
+    for number, folder in enumerate(["train/cat", "train/dog", "test/unknown"]):
+        write_images(SET / folder, make_photos(2, 2 * number))
+    assert read_dataset("set").names == ["cat", "dog"]

@@ -27,7 +27,10 @@ _IMAGE_SUFFIXES = {
 }
 _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
 _SKIPPED_FOLDERS = ".", "__MACOSX", "@eaDir", "@__thumb", "$RECYCLE.BIN", "#recycle"
-SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?=(?:set|data)?(?![a-z]))")
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train|val|test)(?:ing|id|idation|idate|(?<=test)s)?"
+    r"(?=(?:set|data|dataset|images?|imgs?|labels?)?(?![a-z]))"
+)
 Symbols = NDArray[np.uint8 | np.int32]
 
 

@@ -26,7 +26,7 @@ from dusknet.project.import_labels.label_files import NoLabels
 from dusknet.project.import_labels.match import ImageIndex
 from dusknet.project.layout import FolderContents
 from dusknet.project.manifest import Manifest
-from dusknet.project.split import split_images
+from dusknet.project.split import identify_photos, split_images
 from dusknet.project.user_split import SPLITS, assign_splits, find_user_split, list_images_below
 
 Task = Literal["detector", "classifier"]
@@ -197,8 +197,11 @@ def _read_class_folders(contents: FolderContents, known: KnownNames) -> Dataset:
 def _apply_split(dataset: Dataset, splits: Mapping[Path, str]) -> Dataset:
     """Fill `train`, `valid` and `test`. An image without a split is for training."""
     images: dict[str, list[Path]] = {name: [] for name in (*SPLITS, "unlisted")}
-    for image in dataset.labels or dataset.classes:
-        images[splits.get(image, "train")].append(image)
+    everything = [*(dataset.labels or dataset.classes)]
+    originals = _find_originals(everything, splits)
+    for image in everything:
+        if image not in originals:
+            images[splits.get(image, "train")].append(image)
     train, valid, test = images["train"], images["val"], images["test"]
     if train and not any(map(dataset.get_classes, valid)):
         valid = []
@@ -206,9 +209,27 @@ def _apply_split(dataset: Dataset, splits: Mapping[Path, str]) -> Dataset:
         train, test = test, []
     if test:
         log.info(f"Left out {len(test)} test images, such as {test[0]}")
+    if originals:
+        cause = f"Left out {len(originals)} images that have a copy in a split"
+        log.info(f"{cause}, such as {min(originals)}")
     if unlisted := images["unlisted"]:
-        log.warning(f"Left out {len(unlisted)} images that are in no split, such as {unlisted[0]}")
+        cause = f"Left out {len(unlisted)} images that are in no split, such as {unlisted[0]}"
+        log.warning(f"{cause}. To use them, add them to the training list or folder")
     return replace(dataset, train=train, valid=valid, test=test)
+
+
+def _find_originals(images: list[Path], splits: Mapping[Path, str]) -> set[Path]:
+    """Return the images outside the splits that were copied into one.
+
+    Scripts that split a set leave the originals in place. Training on those would leak the
+    validation and test images.
+    """
+    outside = [image for image in images if image not in splits]
+    if not outside or {"val", "test"}.isdisjoint(splits.values()):
+        return set()
+    keys = identify_photos(images)
+    copied = {key for image, key in keys.items() if splits.get(image) in SPLITS}
+    return {image for image in outside if keys[image] in copied}
 
 
 def _follow_project(

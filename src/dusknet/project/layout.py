@@ -99,7 +99,14 @@ def find_folder_classes(
     parents = {image.parent for image in images} - {folder}
     # A folder called `train` is a class if it lies beside `bus`, and otherwise a split.
     homes = {each.parent for each in parents if not parse_split_name(each.name)}
-    names = sorted({each.name for each in parents if each.parent in homes})
+    classes = {each for each in parents if each.parent in homes}
+    if len({each.name for each in classes}) < 2:  # They may be cat/train and dog/train.
+        classes = {each.parent for each in parents if parse_split_name(each.name)} - {folder}
+    # Unlabelled test images are often kept in a folder such as test/unknown.
+    tested = {
+        n for n in classes if parse_split_name(*n.relative_to(folder).parts[-2::-1]) == "test"
+    }
+    names = sorted({each.name for each in classes - tested or classes})
     if set(earlier) & set(names):
         names = list(dict.fromkeys([*earlier, *names]))
     if len(names) < 2:

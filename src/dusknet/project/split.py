@@ -48,7 +48,7 @@ def hold_out(dataset: "Dataset", source: StrPath, seed: int = 0) -> "Dataset":
 
 def split_images(dataset: "Dataset", earlier: Mapping[Path, str], seed: int = 0) -> "Dataset":
     """Split the images. One in `earlier` stays in "train" or "val", and its copies join it."""
-    keys = _identify_photos(everything := sorted(dataset.train + dataset.valid))
+    keys = identify_photos(everything := sorted(dataset.train + dataset.valid))
     labelled = [image for image in everything if dataset.get_classes(image)]
     if len({keys[image] for image in labelled}) == 1 < len(labelled):
         cause = "all labelled images are copies of this one, so the validation score means little"
@@ -98,7 +98,7 @@ def _balance(groups: list[_Group]) -> None:
         move(labelled[0])
 
 
-def _identify_photos(images: list[Path]) -> dict[Path, bytes]:
+def identify_photos(images: list[Path]) -> dict[Path, bytes]:
     """Return a key for each image, which copies of one photo share."""
     by_start = defaultdict(list)
     for image in images:

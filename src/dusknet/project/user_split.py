@@ -21,6 +21,8 @@ from dusknet.project.layout import FolderContents
 
 SPLITS = "train", "test", "val"
 """An image that is in several belongs to the last, so that it is neither trained on nor lost."""
+_HELD_OUT_NAMES = "eval", "evaluation", "dev", "holdout"
+"""Beside a training split these mean validation, or testing if there is a validation split too."""
 _GENERIC_WORDS = re.compile(
     r"images?|imgs?|photos?|pictures?|data(set)?|set|split|obj|labels?|annotations?|instances|coco"
     r"|dev|[\W\d_]"
@@ -201,7 +203,12 @@ def _read_names(
 
 def _parse_names(names: Mapping[Path, Sequence[str]]) -> dict[Path, str]:
     """Return for each image the split that the first such one of its names stands for."""
-    parsed = {name: each for name in set().union(*names.values()) if (each := _split_name(name))}
+    distinct: set[str] = set().union(*names.values())
+    parsed = {name: each for name in distinct if (each := _split_name(name))}
+    found_splits = {split for split, _ in parsed.values()}
+    if "train" in found_splits:
+        held_out = "test" if "val" in found_splits else "val"
+        parsed |= {name: (held_out, "") for name in distinct if name.lower() in _HELD_OUT_NAMES}
     rivals = defaultdict(set)
     for split, rest in parsed.values():
         rivals[rest].add(split)
