@@ -1,5 +1,6 @@
 """Running `new` or `train` again takes in new and corrected labels, and loses no edit."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -126,3 +127,33 @@ def test_a_manifest_of_version_1(run):
     assert dataset.labels[SET / "images/p0.png"].tolist() == [[0.5, 0.5, 0.5, 0.5, 1]]
     edit(SET / "set.dusknet", '"version": 1', '"version": 2')
     assert "set.dusknet: is of version 2; upgrade dusknet" in run(NEW).err
+
+
+def test_boxes_that_a_newer_export_has_deleted_are_taken_out():
+    write_set("coco", PHOTOS)
+    os.utime(SET / "instances.json", (0, 0))
+    WRITERS["coco"](SET, fewer := [PHOTOS[0]._replace(boxes=[]), *PHOTOS[1:]], NAMES, "v2.json")
+    assert_same_boxes(read_dataset("set"), fewer)
+
+
+def test_a_file_for_another_class_does_not_replace_the_first(run):
+    write_set("coco", PHOTOS)
+    os.utime(SET / "instances.json", (0, 0))
+    WRITERS["coco"](SET, [PHOTOS[0]._replace(boxes=[("ant", 1, 2, 30, 40)])], ["ant"], "ant.json")
+    assert "instances.json: labels other classes in p0.png than set/ant.json" in run(NEW).err
+
+
+@pytest.mark.parametrize(
+    ("form", "names", "cause"),
+    [
+        ("darknet", "dog\ncat\neel\n", "was edited, and now differs from set/classes.txt"),
+        ("voc", "cat\neel\n", "no longer has the class 'dog'"),
+    ],
+)
+def test_an_edit_of_the_names_is_never_undone(run, form, names, cause):
+    write_set(form, PHOTOS)
+    run(NEW)
+    put(SET / "set.names", names)
+    assert f"set.names: {cause}" in run(NEW).err
+    assert run(f"{NEW} -names set/set.names").code == run(NEW).code == 0
+    assert (SET / "set.names").read_text() == names

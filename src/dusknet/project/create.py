@@ -73,6 +73,8 @@ def create_project(folder: Path, options: CreateOptions) -> CreatedProject:
     known = find_names(contents, project, known)
     dataset = read_folder(contents, task, known, project, options.seed)
     dataset = hold_out(dataset, folder, options.seed)
+    if not options.names:
+        _check_names_edit(manifest, dataset.names, known)
     for image in dataset.train + dataset.valid:
         _check_listable(image, manifest.shorten(image))
     adapted = _adapt_network(template, dataset, manifest, options.seed, is_update)
@@ -111,6 +113,19 @@ def _check_listable(image: Path, line: str) -> None:
     if split_lines(line) != [line]:
         cause = "cannot be listed, because its name has a line break or starts with a space"
         raise DusknetError(f"{cause}; rename it", repr(str(image)))
+
+
+def _check_names_edit(manifest: Manifest, names: list[str], known: KnownNames) -> None:
+    """Raise if writing `names` would undo an edit of the project's names file."""
+    path, (edited, renames) = manifest.paths.names, manifest.read_names()
+    if edited in (manifest.names, names):
+        return
+    if names[: len(edited)] != edited:
+        other = next(iter(known.by_file), "the labels")
+        raise DusknetError(f"was edited, and now differs from {other}; make the two agree", path)
+    if removed := [n for n in names[len(edited) :] if n in manifest.names and n not in renames]:
+        cause = f"no longer has the class {removed[0]!r}, which the data set still has"
+        raise DusknetError(f"{cause}; put it back, or add -names {path} to leave it out", path)
 
 
 def _load_network(manifest: Manifest, options: CreateOptions, is_update: bool) -> Template:
@@ -211,7 +226,7 @@ def _make_data_file(dataset: Dataset, paths: ProjectPaths, has_difficult: bool) 
 
 
 def _record_names(manifest: Manifest, names: list[str], known: KnownNames) -> None:
-    """Note the classes in the manifest. Back up the names file if an edit of it cannot be kept."""
+    """Note the classes in the manifest. Back up an edited names file that -names replaces."""
     edited, _ = manifest.read_names()
     if edited != manifest.names and edited != names[: len(edited)]:
         with report_write_errors(path := manifest.paths.names):

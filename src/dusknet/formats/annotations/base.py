@@ -70,6 +70,11 @@ class Annotation:
     problems: list[tuple[str, int | None]] = field(default_factory=list)
     """The cause and the line of each box that could not be read."""
 
+    @property
+    def group(self) -> Path:
+        """The label file, or its folder if each image has a file. Its boxes are judged together."""
+        return self.source.parent if self.format.is_sidecar else self.source
+
     def add_box(self, parse: Callable[[_Item], Box], item: _Item, line: int | None = None) -> None:
         """Add the box that `parse` makes of `item`. If it is malformed, only note why."""
         try:

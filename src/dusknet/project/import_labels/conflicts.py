@@ -1,5 +1,12 @@
-"""Choosing among several label files that describe one image."""
+"""Choosing among several label files that describe one image.
 
+A file with boxes comes before one without, and then a newer file before an older one.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from zlib import crc32
 
@@ -16,19 +23,58 @@ _SAME_TIME_SECONDS = 2  # Files that were copied or unpacked together differ by 
 _SAME_BOX_PIXELS = 1.5  # Converters differ in whether they count pixels from 0 or from 1.
 
 
-def choose_match(candidates: list[Match], warnings: WarningCounter) -> Match:
-    """Return the annotation to use. A file with boxes beats one without, and a newer an older."""
-    if len(candidates) == 1:
-        return candidates[0]
-    candidates = [each for each in candidates if not each.is_doubtful] or candidates
-    candidates = [each for each in candidates if each.is_usable] or candidates
-    candidates = [each for each in candidates if each.annotation.boxes] or candidates
+@dataclass
+class _Coverage:
+    """What a label file labels, or all label files of one kind in a folder."""
+
+    images: set[Path] = field(default_factory=set)
+    classes: set[str] = field(default_factory=set)
+
+
+_Coverages = dict[tuple[Path, str], _Coverage]
+
+
+def choose_matches(
+    candidates: Mapping[Path, list[Match]], warnings: WarningCounter
+) -> dict[Path, Match]:
+    """Return the annotation to use for each image."""
+    coverages: _Coverages = defaultdict(_Coverage)
+    for match in (each for rivals in candidates.values() for each in rivals if each.names):
+        coverage = coverages[_get_key(match)]
+        coverage.images.add(match.image)
+        coverage.classes.update(map(fold_name, filter(None, match.names)))
+
+    @cache
+    def replaces(new: tuple[Path, str], old: tuple[Path, str]) -> bool:
+        images = coverages[old].images
+        return 2 * len(images & coverages[new].images) > len(images)
+
+    def is_correction(empty: Match, rivals: list[Match]) -> bool:
+        """Whether the boxes were deleted in a newer version of the labels, not never drawn."""
+        return all(
+            _is_clearly_newer(empty, other) and replaces(_get_key(empty), _get_key(other))
+            for other in rivals
+            if other.annotation.boxes
+        )
+
+    chosen = {}
+    for image, matches in candidates.items():
+        rivals = [each for each in matches if not each.is_doubtful] or matches
+        rivals = [each for each in rivals if each.is_usable] or rivals
+        rivals = [each for each in rivals if each.annotation.boxes or is_correction(each, rivals)]
+        chosen[image] = _choose(rivals, coverages, warnings) if len(rivals) > 1 else rivals[0]
+    return chosen
+
+
+def _choose(candidates: list[Match], coverages: _Coverages, warnings: WarningCounter) -> Match:
     best, *others = map(_merge, group_by(candidates, lambda each: each.annotation.source).values())
     own = find_label_path(best.image)
     for other in others:
-        if are_alike(best, other):
+        if _are_alike(best, other):
             best = other if other.annotation.source == own else best
             continue
+        if own not in (best.annotation.source, other.annotation.source):
+            _check_classes_overlap(best, other, coverages)
         best, loser = _rank(best, other, own)
         cause = f"has other boxes for {best.image.name} than {loser.annotation.source}, and is used"
         warnings.warn("images labelled twice", add_location(cause, best.annotation.source))
@@ -43,7 +89,7 @@ def choose_edit(edit: Match, source: Match | None, converted: ConvertedFile) -> 
         return source
     if compute_fingerprint(source) == converted.fingerprint:
         return edit
-    if source.annotation.boxes and not are_alike(edit, source):
+    if source.annotation.boxes and not _are_alike(edit, source):
         cause = f"was edited, and its source {source.annotation.source} has changed too"
         remedy = "make the edit in the source, and delete this file"
         raise DusknetError(f"{cause}; {remedy}", edit.annotation.source)
@@ -58,7 +104,7 @@ def compute_fingerprint(match: Match) -> int:
     return sum(crc32(row, crc32(name.encode())) for name, row in zip(names, rows, strict=True))
 
 
-def are_alike(first: Match, second: Match) -> bool:
+def _are_alike(first: Match, second: Match) -> bool:
     return _contains(first, second) and _contains(second, first)
 
 
@@ -80,7 +126,7 @@ def _rank(first: Match, second: Match, own: Path) -> tuple[Match, Match]:
     older, newer = sorted((first, second), key=_get_time)
     darknets = [each for each in (older, newer) if each.annotation.source == own]
     is_text = all(each.annotation.source.suffix == ".txt" for each in (older, newer))
-    is_clearly_newer = _get_time(newer) - _get_time(older) > _SAME_TIME_SECONDS
+    is_clearly_newer = _is_clearly_newer(newer, older)
     if darknets and (is_text or not is_clearly_newer):  # Other text files may be predictions.
         return darknets[0], newer if darknets[0] is older else older
     if is_clearly_newer or _contains(newer, older):
@@ -90,6 +136,24 @@ def _rank(first: Match, second: Match, own: Path) -> tuple[Match, Match]:
     cause = f"has other boxes for {first.image.name} than {older.annotation.source}"
     remedy = "neither is newer, so move one of them out of the folder"
     raise DusknetError(f"{cause}; {remedy}", newer.annotation.source)
+
+
+def _check_classes_overlap(first: Match, second: Match, coverages: _Coverages) -> None:
+    """Raise if two sources label different classes, since choosing one would lose the other's."""
+    one, other = (coverages[_get_key(each)].classes for each in (first, second))
+    is_renamed = np.array_equal(first.corners, second.corners)
+    if one and other and one.isdisjoint(other) and not is_renamed:
+        cause = f"labels other classes in {first.image.name} than {first.annotation.source}"
+        remedy = "merge the two, or move one of them out of the folder"
+        raise DusknetError(f"{cause}; {remedy}", second.annotation.source)
+
+
+def _get_key(match: Match) -> tuple[Path, str]:
+    return match.annotation.group, match.annotation.source.suffix
+
+
+def _is_clearly_newer(first: Match, second: Match) -> bool:
+    return _get_time(first) - _get_time(second) > _SAME_TIME_SECONDS
 
 
 def _get_time(match: Match) -> float:

@@ -180,8 +180,7 @@ class _Source:
 
 
 def _get_source(match: Match) -> Path:
-    path = match.annotation.source
-    return path.parent if match.annotation.format.is_sidecar else path
+    return match.annotation.group
 
 
 def _find_units(source: list[Match], form: Format) -> dict[Match, bool]:

@@ -21,7 +21,7 @@ from dusknet.formats.labels import Truth, is_valid_box, warn_of_outlines, warn_o
 from dusknet.log import WarningCounter
 from dusknet.project.class_names import KnownNames
 from dusknet.project.import_labels.classes import name_boxes, settle_classes
-from dusknet.project.import_labels.conflicts import choose_edit, choose_match, compute_fingerprint
+from dusknet.project.import_labels.conflicts import choose_edit, choose_matches, compute_fingerprint
 from dusknet.project.import_labels.geometry import locate_boxes
 from dusknet.project.import_labels.label_files import LabelFiles
 from dusknet.project.import_labels.match import ImageIndex, Match, group_by, match_images
@@ -86,7 +86,7 @@ def import_boxes(contents: FolderContents, index: ImageIndex, known: KnownNames)
         first_names = name_boxes(everything, known, contents.folder, warnings)
 
         candidates = group_by(matches, lambda match: match.image)
-        chosen = {image: choose_match(each, warnings) for image, each in candidates.items()}
+        chosen = choose_matches(candidates, warnings)
         for edit, converted in edits.items():
             chosen[edit.image] = choose_edit(edit, chosen.get(edit.image), converted)
         usable = [match for match in chosen.values() if match.is_usable]
