@@ -404,3 +404,13 @@ def test_predictions_in_cocos_format_are_no_labels():
     check()
     (SET / "detections.json").rename(SET / "corrected.json")
     check(with_box(("cat", 1, 2, 30, 40)))
+
+
+@pytest.mark.parametrize("source", ["set", "set/data.yaml"])
+def test_keypoints_without_visibility_are_no_outline(source):
+    write_set("darknet", PHOTOS)
+    put(SET / "data.yaml", f"train: images\nkpt_shape: [2, 2]\nnames: {NAMES}")
+    for path in SET.glob("labels/*.txt"):
+        put(path, "".join(f"{line} 0.5 0.5 0.4 0.4\n" for line in path.read_text().splitlines()))
+    assert_same_boxes(dataset := read_dataset(source), PHOTOS)
+    assert not any(origin.is_darknet for origin in dataset.origins.values())

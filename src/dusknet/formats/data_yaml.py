@@ -52,6 +52,10 @@ class DataYaml:
         items = document.items() if isinstance(document, dict) else ()
         self._keys = {key.lower(): value for key, value in items if value not in _NULLS}
 
+    @property
+    def has_keypoints(self) -> bool:
+        return "kpt_shape" in self._keys
+
     def read_names(self) -> list[str]:
         names = self._keys.get("names")
         if isinstance(names, dict):

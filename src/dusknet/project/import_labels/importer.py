@@ -76,6 +76,7 @@ def import_boxes(contents: FolderContents, index: ImageIndex, known: KnownNames)
     """Read the label files among `contents`, and return the boxes of the images that they label."""
     with WarningCounter() as warnings:
         files = LabelFiles(contents, index, warnings)
+        files.drop_keypoints([*contents.files, *known.by_file])
         matches = match_images(files.annotations, index, warnings)
         edits = dict(_read_edits(contents))
         everything = [*matches, *edits]

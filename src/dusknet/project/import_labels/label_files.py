@@ -5,6 +5,8 @@ from pathlib import Path
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.annotations.base import Annotation, NotLabels
 from dusknet.formats.annotations.readers import SYNTAXES, read_annotations
+from dusknet.formats.annotations.text import DARKNET_OUTLINES, read_without_keypoints
+from dusknet.formats.data_yaml import DataYaml, is_data_yaml
 from dusknet.formats.lists import parse_split_name
 from dusknet.log import WarningCounter
 from dusknet.project.class_names import is_names_file
@@ -36,6 +38,13 @@ class LabelFiles:
         for path in contents.files:
             if path.suffix.lower() in SYNTAXES:
                 self._read(path, index, warnings)
+
+    def drop_keypoints(self, files: list[Path]) -> None:
+        """Read supposed outlines again, if a data.yaml among `files` says they are keypoints."""
+        outlines = [each for each in self.annotations if each.format is DARKNET_OUTLINES]
+        if outlines and any(DataYaml(path).has_keypoints for path in filter(is_data_yaml, files)):
+            again = {each: read_without_keypoints(each.source) for each in outlines}
+            self.annotations = [again.get(each, each) for each in self.annotations]
 
     def explain_no_boxes(self, matches: list[Match]) -> DusknetError:
         matched = {match.annotation for match in matches}
