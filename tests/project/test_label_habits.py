@@ -374,7 +374,7 @@ def test_the_tables_that_oidv4_downloads_are_not_read():
     "text",
     [
         "file,class,x0,y0,x1,y1\na.png,cat,1,2,30,40\na.png,dog,5,6,70,80",
-        "file,class,x1,y1,x2,y2\na.png,cat,1,2,30,40\n,dog,5,6,70,80",
+        "file,class,x1,y1,x2,y2\na.png,cat,1,2,30,40\n,dog,5,6,70,80\n,dog,5,6,70,80",
         "file,class,x1,y1,x2,y2\na.png,0.0,1,2,30,40\na.png,1.0,5,6,70,80",
         "file,class,name,x1,y1,x2,y2\na.png,7,cat,1,2,30,40\na.png,9,dog,5,6,70,80",
         "file,class,x1,y1,x2,y2\na.png,cat,1,2,30,40\na.png,dog,5,6,70,80\na.png,none,0,0,0,0",
@@ -414,3 +414,9 @@ def test_keypoints_without_visibility_are_no_outline(source):
         put(path, "".join(f"{line} 0.5 0.5 0.4 0.4\n" for line in path.read_text().splitlines()))
     assert_same_boxes(dataset := read_dataset(source), PHOTOS)
     assert not any(origin.is_darknet for origin in dataset.origins.values())
+
+
+def test_one_row_without_a_file_is_not_given_to_the_image_above():
+    write_set("csv", PHOTOS)
+    edit(SET / "boxes.csv", "\np1.png", "\n,cat,1,2,30,40\np1.png")
+    check()

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -65,7 +66,9 @@ def read_table(text: str, path: Path) -> list[Annotation] | None:
                 error = DusknetError if "class" in columns else NotLabels
                 raise error("has no column with the heading `file`", path, line)
             rows = partial(_list_rows, text, separator, skipped + (columns is header), columns)
-            return _read_rows(rows(), layout, _find_decimal_mark(rows(), layout), separator, path)
+            mark = _find_decimal_mark(rows(), layout)
+            filled = _fill_down(rows()) if _has_merged_cells(rows()) else rows()
+            return _read_rows(filled, layout, mark, separator, path)
     return None
 
 
@@ -117,6 +120,20 @@ def _list_rows(
         yield line, {key: cells[n] if n < len(cells) else "" for key, n in columns.items()}
 
 
+def _has_merged_cells(rows: Iterator[tuple[int, _Row]]) -> bool:
+    """Whether each file is named only in the first of its rows, as merged cells are saved."""
+    counts = Counter(row["file"] for _, row in rows)
+    return counts.pop("", 0) > 1 and set(counts.values()) == {1}
+
+
+def _fill_down(rows: Iterator[tuple[int, _Row]]) -> Iterator[tuple[int, _Row]]:
+    above: _Row = {}
+    for line, row in rows:
+        if not row["file"]:
+            row.update({key: above[key] for key in ("file", "split") if key in above})
+        yield line, (above := row)
+
+
 def _find_decimal_mark(rows: Iterator[tuple[int, _Row]], layout: Layout) -> str | None:
     """Return the first decimal mark in the boxes. That of 1,272 may be for thousands instead."""
     for _, row in rows:
@@ -147,12 +164,10 @@ def _read_rows(
         return Box(_parse_class(row), to_numbers(use_decimal_point(row[key]) for key in keys))
 
     images: dict[tuple[str, str], Annotation] = {}
-    name = split = ""
     for line, row in rows:
         if _PROBABILITY.fullmatch(row.get("score", "")):
             raise NotLabels("holds a model's predictions, with their scores", path, line)
-        if row["file"]:  # A spreadsheet saves merged cells with the text in their first row only.
-            name, split = row["file"], row.get("split", "")
+        name, split = row["file"], row.get("split", "")
         if (name, split) not in images:
             size = to_size(row.get("image_width"), row.get("image_height"))
             images[name, split] = Annotation(path, table, (name,), size, split)
