@@ -1,7 +1,10 @@
 """Class names are drawn in any script that a font covers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from matplotlib import get_data_path
 
 from dusknet.viz import fonts
 from dusknet.viz.draw import draw_truth
@@ -35,3 +38,11 @@ def test_a_name_without_a_font_is_drawn_as_its_number(caplog):
 def test_a_plot_lacks_no_glyph(tmp_path):
     plot_confusion(tmp_path / "a.png", np.ones((3, 3), np.int64), ["жук", "火星"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_system_font_draws_letters_that_dejavu_lacks(monkeypatch, caplog):
+    stix = Path(get_data_path(), "fonts/ttf/STIXGeneral.ttf")
+    monkeypatch.setattr(fonts, "_list_system_fonts", lambda: [str(stix)])
+    names = "\N{HIRAGANA LETTER NO}", "ж\N{HIRAGANA LETTER NO}", "1"
+    assert fonts.list_font_files(names[0]) == (str(stix),)
+    assert len({*map(draw, names)}) == 3 and not caplog.text
