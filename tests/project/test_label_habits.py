@@ -420,3 +420,22 @@ def test_one_row_without_a_file_is_not_given_to_the_image_above():
     write_set("csv", PHOTOS)
     edit(SET / "boxes.csv", "\np1.png", "\n,cat,1,2,30,40\np1.png")
     check()
+
+
+def test_centres_in_place_of_corners_in_a_small_set():
+    def misplace(name, left, top, right, bottom):
+        x, y = (left + right) / 2, (top + bottom) / 2
+        return name, x, y, x + right - left, y + bottom - top
+
+    write_set("coco", change_boxes(photos := make_photos(30), misplace))
+    check(photos)
+
+
+def test_objects_that_leave_the_image_on_every_side_change_no_reading():
+    corners = (-20, 10, 20, 40), (180, 10, 220, 40), (50, -20, 90, 20), (50, 100, 90, 140)
+    photos = [each._replace(boxes=[("cat", *corners[n % 4])]) for n, each in enumerate(PHOTOS)]
+    write_set("coco", photos + (inside := make_photos(20, 10)))
+    clipped = change_boxes(
+        photos, lambda n, a, b, c, d: (n, max(a, 0), max(b, 0), min(c, 200), min(d, 120))
+    )
+    check(clipped + inside)

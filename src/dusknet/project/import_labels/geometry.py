@@ -36,12 +36,21 @@ _COLUMNS_OF_CORNERS = {
 _MAX_FRACTION = 1.5  # A box with no larger number would hardly cover a pixel.
 _MARGIN = 0.02  # Rounding and careless hands put a box this fraction of the image beyond its edge.
 _OVERHANG = 0.2  # A box that has more than this fraction of a side outside is a sign of misreading.
-# A reading is doubted if this number or this share of the boxes misfit, but never for one or two.
-_MISFITS_FOR_DOUBT, _MISFIT_SHARE_FOR_DOUBT, _FEWEST_MISFITS = 20, 0.25, 3
-_UNSEEN_SHARE_FOR_DOUBT = 0.08  # Boxes that lie wholly outside their images weigh more.
 _MAX_SIDE = 1.5  # A box that is this much larger than its image has a mistyped number.
 _BOXES_FOR_EVIDENCE = 8
 _ASPECT_TOLERANCE = 0.005
+
+
+class _Threshold(NamedTuple):
+    boxes: int
+    share: float
+
+
+# The format's own layout is doubted if a count of boxes reaches both numbers of its threshold.
+_MANY_WHOLLY_OUTSIDE = _Threshold(3, 0.08)
+_MANY_OVERHANGING = _Threshold(5, 0.1)
+_MANY_MISFITS = _Threshold(3, 0.25)  # A misfit overhangs, or has its corners reversed.
+_ALWAYS_MANY_MISFITS = 20
 
 
 class _Frame(NamedTuple):
@@ -251,18 +260,28 @@ def _find_layouts(
 
     if expected is None:
         return find_fitting(len(numbers) // 100)
-    corners = read(expected)
-    misfits = int((_is_reversed(corners) | _overhangs(corners)).sum())
+    as_written = read(expected)
+    misfits = int((_is_reversed(as_written) | _overhangs(as_written)).sum())
     # Boxes that were dragged from another corner are sound once their corners are in order.
-    corners = _sort_corners(corners)
-    unseen = int(((corners[:, :2].max(1) >= 1) | (corners[:, 2:].min(1) <= 0)).sum())
-    many = min(_MISFITS_FOR_DOUBT, _MISFIT_SHARE_FOR_DOUBT * len(numbers))
-    are_lost = unseen >= max(_FEWEST_MISFITS, _UNSEEN_SHARE_FOR_DOUBT * len(numbers))
-    if misfits < max(_FEWEST_MISFITS, many) and not are_lost:
+    corners = _sort_corners(as_written)
+    overhanging = _overhangs(corners)
+    wholly_outside = (corners[:, :2].max(1) >= 1) | (corners[:, 2:].min(1) <= 0)
+    are_lost = _is_many(wholly_outside.sum(), len(corners), _MANY_WHOLLY_OUTSIDE)
+    is_doubted = (
+        are_lost
+        or misfits >= _ALWAYS_MANY_MISFITS
+        or _is_many(misfits, len(corners), _MANY_MISFITS)
+        or _is_many(overhanging.sum(), len(corners), _MANY_OVERHANGING)
+    )
+    if not is_doubted:
         return [expected]
     if fitting := find_fitting(misfits // 10):
         return fitting
-    return [] if are_lost or _is_most(_overhangs(corners)) else [expected]
+    return [] if are_lost or _is_most(overhanging) else [expected]
+
+
+def _is_many(count: int, total: int, threshold: _Threshold) -> bool:
+    return count >= max(threshold.boxes, threshold.share * total)
 
 
 def _repeat(group: list[Match], sizes: list[_Size]) -> Array:
