@@ -81,7 +81,7 @@ class DataYaml:
             raise DusknetError("needs `path:` with one folder", self.path)
         whole = Path(root.replace("\\", "/"), written.replace("\\", "/"))
         # The paths are often those of another machine, and Roboflow writes ../valid/images for a
-        # folder that is beside the YAML file. So try each ending that still tells the split.
+        # folder that is beside the YAML file. So drop leading folders, but not the split's.
         own = Path(written.replace("\\", "/")).parts
         endings = [whole.parts[start:] for start in range(1, len(whole.parts))] + [own]
         places = [

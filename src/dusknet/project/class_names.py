@@ -50,7 +50,7 @@ def find_names_files(files: list[Path]) -> dict[Path, list[str]]:
         for path in files
         if (is_names_file(path) and read_lines(path)) or is_data_yaml(path, with_names=True)
     }
-    # A list that another one continues is from before the last classes were added.
+    # A list that is the start of a longer one is out of date, so the longer one replaces it.
     distinct = sorted({tuple(names) for names in found.values()}, key=len, reverse=True)
     for path, names in found.items():
         found[path] = list(next(each for each in distinct if each[: len(names)] == tuple(names)))

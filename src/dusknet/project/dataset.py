@@ -104,12 +104,12 @@ def find_project(contents: FolderContents, name: str | None = None) -> Manifest 
 
 
 def find_names(contents: FolderContents, project: Manifest | None, known: KnownNames) -> KnownNames:
-    """Add to `known` what the folder's files of names and its project tell."""
+    """Add to `known` the class names from the folder's files and from its project."""
     if project is None:
         return replace(known, by_file=known.by_file or find_names_files(contents.files))
     names, renames = project.read_names()
     known = replace(known, earlier=names, renames=renames)
-    if known.by_file:  # These names decide which way a renamed class is spelled.
+    if known.by_file:  # Rename each class towards the spelling that the given names have.
         (given,) = known.by_file.values()
         pairs = ((new, old) if old in given else (old, new) for old, new in renames.items())
         return replace(known, renames=dict(pairs))
@@ -131,7 +131,7 @@ def read_folder(
     project: Manifest | None,
     seed: int = 0,
 ) -> Dataset:
-    """Read a folder. The lists of a project that `new` has made in it count towards its split."""
+    """Read a folder. If `new` has made a project in it, that project's lists are followed."""
     index = ImageIndex(contents.images)
     listed = project.read_lists() if project else {}
     added = listed.keys() - project.splits.keys() if project else set()
@@ -162,7 +162,7 @@ def _read_for_task(
         try:
             dataset = read_classes()
         except DusknetError as error:
-            raise DusknetError(f"{no_labels}\nAs a classifier's data, {error}") from None
+            raise DusknetError(f"{no_labels}\nNor can it be read as classes. {error}") from None
         if no_labels.has_sidecars:
             log.warning(f"{no_labels}\nSo it is read as a classifier's data")
         return dataset
@@ -205,7 +205,7 @@ def _apply_split(dataset: Dataset, splits: Mapping[Path, str]) -> Dataset:
     train, valid, test = images["train"], images["val"], images["test"]
     if train and not any(map(dataset.get_classes, valid)):
         valid = []
-    if not train and set(splits.values()) == {"test"}:  # The folder was named for its test images.
+    if not train and set(splits.values()) == {"test"}:  # The user gave a folder of test images.
         train, test = test, []
     if test:
         log.info(f"Left out {len(test)} test images, such as {test[0]}")
@@ -327,7 +327,7 @@ def _import_listed(source: Path, images: list[Path], known: KnownNames) -> Impor
             if not (source.suffix.lower() in YAML_SUFFIXES and list_images_below(folder, images)):
                 raise
     contents = layout.scan_folder(folder)
-    # A list may spell the path of an image otherwise than the folder's listing does.
+    # The list and the folder may reach one image by different paths.
     found = {os.path.realpath(image): image for image in contents.images}
     spellings = {image: found.get(os.path.realpath(image)) for image in images}
     outside = [image for image in images if not spellings[image]]

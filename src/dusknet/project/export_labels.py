@@ -18,8 +18,8 @@ DECIMALS = 6
 class LabelExporter:
     """Writes the label files that Darknet would not find, and records them in the manifest.
 
-    A file goes where Darknet looks for it. If that place holds another file, is that of two images,
-    or is outside the project, the file goes beside a link to the image in the project's own folder.
+    A file goes where Darknet looks for it. If that path is taken, is shared by two images or is
+    outside the project, the file goes to NAME_converted, beside a link to the image.
     """
 
     def __init__(self, dataset: Dataset, manifest: Manifest) -> None:

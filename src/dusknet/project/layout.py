@@ -1,4 +1,4 @@
-"""What a folder's layout tells: which files are data, which images are background, and classes."""
+"""Scanning a data set's folder for its files, its background images and its class folders."""
 
 import os
 from collections import Counter
@@ -26,7 +26,7 @@ class FolderContents:
     files: list[Path]
     """The user's other files."""
     manifests: list[Manifest]
-    """Those of the projects that `new` has made in the folder, or below or above it."""
+    """The manifests of the projects that `new` has made in, below or above the folder."""
 
 
 def scan_folder(folder: Path) -> FolderContents:
@@ -59,10 +59,10 @@ def scan_folder(folder: Path) -> FolderContents:
 def find_backgrounds(
     unlabelled: list[Path], labelled: Mapping[Path, bool], listed: Collection[Path]
 ) -> list[Path]:
-    """Return the images without a label file that show no object, and tell of the others.
+    """Return the unlabelled images that count as background, and report the others.
 
-    `labelled` tells for each labelled image whether its source would list a background image too.
-    Those in `listed` are named by the user's own lists.
+    `labelled` maps each labelled image to whether its format lists background images too, as COCO
+    does. `listed` holds the images that the user's lists name, which always count.
     """
     counts = Counter(image.parent for image in labelled)
     complete = {image.parent for image, lists_backgrounds in labelled.items() if lists_backgrounds}
@@ -98,8 +98,8 @@ def find_folder_classes(
     """Return the names of the images' folders, after any `earlier` ones, or `default_names`."""
     parents = {image.parent for image in images} - {folder}
     # A folder called `train` is a class if it lies beside `bus`, and otherwise a split.
-    homes = {each.parent for each in parents if not parse_split_name(each.name)}
-    classes = {each for each in parents if each.parent in homes}
+    holders_of_classes = {each.parent for each in parents if not parse_split_name(each.name)}
+    classes = {each for each in parents if each.parent in holders_of_classes}
     if len({each.name for each in classes}) < 2:  # They may be cat/train and dog/train.
         classes = {each.parent for each in parents if parse_split_name(each.name)} - {folder}
     # Unlabelled test images are often kept in a folder such as test/unknown.

@@ -1,4 +1,4 @@
-"""The record of what `new` wrote, which tells its files from the user's and shows their edits."""
+"""The record of what `new` wrote. A later run uses it to find its own files, and edits to them."""
 
 import json
 import os
@@ -62,7 +62,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path, folder: Path) -> Self:
-        """Read a manifest that lies in, below or above `folder`, and spell its paths from there."""
+        """Read a manifest in, below or above `folder`. Its paths then start at `folder`."""
         home = os.path.relpath(path.parent, folder)
 
         def locate(written: str) -> Path:
@@ -96,7 +96,7 @@ class Manifest:
         return json.dumps(fields) + "\n"
 
     def shorten(self, path: Path) -> str:
-        """Spell a path inside the project as its lists do."""
+        """Return a path relative to the project's folder, as its lists have it."""
         return "/".join(path.parts[len(self.paths.data.parts) - 1 :])
 
     def read_names(self) -> tuple[list[str], dict[str, str]]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _VALID_FRACTION = 0.2
 _HASHED_BYTES = 1 << 16
-_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}")  # It is one photo's augmented copy.
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}")  # Roboflow names augmented copies so.
 
 
 @dataclass
@@ -34,6 +34,7 @@ class _Group:
     classes: set[int]
     is_valid: bool
     is_fixed: bool
+    """Whether an earlier run chose the side."""
 
 
 def hold_out(dataset: "Dataset", source: StrPath, seed: int = 0) -> "Dataset":
@@ -71,7 +72,7 @@ def split_images(dataset: "Dataset", earlier: Mapping[Path, str], seed: int = 0)
 
 
 def _balance(groups: list[_Group]) -> None:
-    """Move the fewest groups that give each class a place on both sides. Training comes first."""
+    """Move groups so that each class is trained on and, if it has a group to spare, scored."""
     counts = {
         side: Counter(n for group in groups if group.is_valid == side for n in group.classes)
         for side in (False, True)

@@ -20,7 +20,7 @@ from dusknet.project.import_labels.match import ImageIndex, are_splits_different
 from dusknet.project.layout import FolderContents
 
 SPLITS = "train", "test", "val"
-"""An image that is in several belongs to the last, so that it is neither trained on nor lost."""
+"""An image in several splits belongs to the last of them, so that it is never trained on."""
 _HELD_OUT_NAMES = "eval", "evaluation", "dev", "holdout"
 """Beside a training split these mean validation, or testing if there is a validation split too."""
 _GENERIC_WORDS = re.compile(
@@ -43,16 +43,17 @@ def find_user_split(
     origins: Mapping[Path, Origin],
     class_folders: Collection[str] = (),
 ) -> UserSplit:
-    """Lists come before the names of folders, and a data.yaml or .data file before both."""
+    """Take the split from a data.yaml or .data file, or else lists, or else the folders' names."""
     reader = _ListReader(index)
     used: dict[Path, tuple[str, Path]] = {}
     tested: set[Path] = set()
-    is_complete = False
+    has_training_list = False
     for path, places in [*_find_declared(contents), *_find_lists(contents, index)]:
         sets = {split: reader.read(places.get(split, [])) for split in SPLITS}
         assigned = assign_splits(sets)
         if set(assigned.values()) <= {"train"}:
             continue
+        # Of two splits of the same images the first is used, but the test images of both stay out.
         if shared := assigned.keys() & used.keys():
             first = used[min(shared)][1]
             valid = {image for image, split in assigned.items() if split == "val"}
@@ -62,16 +63,16 @@ def find_user_split(
             tested.update(image for image, split in assigned.items() if split == "test")
             continue
         used |= {image: (split, path) for image, split in assigned.items()}
-        is_complete |= bool(sets["train"])
+        has_training_list |= bool(sets["train"])
 
-    splits = _read_names(contents, origins, class_folders) | dict.fromkeys(tested, "test")
-    if is_complete:
+    splits = _find_splits_by_name(contents, origins, class_folders) | dict.fromkeys(tested, "test")
+    if has_training_list:
         splits = {n: "test" if splits.get(n) == "test" else "unlisted" for n in contents.images}
     return UserSplit(splits | {image: split for image, (split, _) in used.items()}, reader.listed)
 
 
 def assign_splits(sets: Mapping[str, set[Path]]) -> dict[Path, str]:
-    """Return each image's split. One that repeats all the training images is no split."""
+    """Return each image's split. A split that repeats all the training images is ignored."""
     train = sets["train"]
     real = (split for split in SPLITS if split == "train" or not (train and train <= sets[split]))
     splits = {image: split for split in real for image in sets[split]}
@@ -122,9 +123,9 @@ def _find_lists(
             continue
         if path.parent.parent.name == "ImageSets" and path.parent.name != "Main":
             continue  # These are the splits of Pascal VOC's other tasks.
-        if (parsed := _split_name(path.stem)) and not index.find(path.stem, path):
+        if (parsed := _find_split_word(path.stem)) and not index.find(path.stem, path):
             split, key = parsed[0], (path.parent, SPLIT_WORD.sub("", path.stem.lower()))
-            while split in sets[key]:  # val.txt and valid.txt are rivals.
+            while split in sets[key]:  # val.txt and valid.txt go to separate sets.
                 key = path.parent, f"{key[1]}+"
             sets[key][split] = [path]
     for key in sorted(sets, key=lambda key: (len(key[0].parts), len(key[1]), key)):
@@ -159,7 +160,7 @@ class _ListReader:
                 images += found
             elif not written.endswith(".txt"):
                 missing.append(line)
-        # A file that names no image at all is something else, unless its name says otherwise.
+        # A file that names no image is not a list, unless it is plainly called one, like val.txt.
         if images or SPLIT_WORD.fullmatch(place.stem.lower()):
             check_few_missing(missing, len(images), place)
             with WarningCounter() as warnings:
@@ -181,17 +182,17 @@ def list_images_below(folder: Path, images: list[Path]) -> list[Path]:
     return [image for image in images if is_inside(image.parent)]
 
 
-def _read_names(
+def _find_splits_by_name(
     contents: FolderContents, origins: Mapping[Path, Origin], class_folders: Collection[str]
 ) -> dict[Path, str]:
-    """Return the splits that the images' folders tell, or else their label files."""
+    """Return each image's split by the names of its folders, or else by its label files."""
     depth = len(contents.folder.parts)
     folders = {
         image: [name for name in reversed(image.parts[depth:-1]) if name not in class_folders]
         for image in contents.images
     }
-    by_folder = _parse_names(folders)
-    by_file = _parse_names({image: origin.split_hints for image, origin in origins.items()})
+    by_folder = _match_split_names(folders)
+    by_file = _match_split_names({image: origin.split_hints for image, origin in origins.items()})
     if "val" in by_folder.values():
         return by_file | by_folder
     # The images of train.json and val.json may share a folder, whatever it is called.
@@ -201,30 +202,30 @@ def _read_names(
     return by_folder | by_file | dict.fromkeys(tested, "test")
 
 
-def _parse_names(names: Mapping[Path, Sequence[str]]) -> dict[Path, str]:
-    """Return for each image the split that the first such one of its names stands for."""
+def _match_split_names(names: Mapping[Path, Sequence[str]]) -> dict[Path, str]:
+    """Return each image's split, from the first of its `names` that stands for one."""
     distinct: set[str] = set().union(*names.values())
-    parsed = {name: each for name in distinct if (each := _split_name(name))}
+    parsed = {name: each for name in distinct if (each := _find_split_word(name))}
     found_splits = {split for split, _ in parsed.values()}
     if "train" in found_splits:
         held_out = "test" if "val" in found_splits else "val"
         parsed |= {name: (held_out, "") for name in distinct if name.lower() in _HELD_OUT_NAMES}
-    rivals = defaultdict(set)
+    splits_by_rest = defaultdict(set)
     for split, rest in parsed.values():
-        rivals[rest].add(split)
+        splits_by_rest[rest].add(split)
     # pets_test is a split, as is test_pets beside train_pets, but test_tubes alone is none.
     splits = {
         name: split
         for name, (split, rest) in parsed.items()
         if not rest
-        or len(rivals[rest]) > 1
+        or len(splits_by_rest[rest]) > 1
         or SPLIT_WORD.fullmatch(re.split(r"[\W_]", name.lower())[-1])
     }
     found = {image: next(filter(splits.__contains__, each), None) for image, each in names.items()}
     return {image: splits[name] for image, name in found.items() if name}
 
 
-def _split_name(name: str) -> tuple[str, str] | None:
+def _find_split_word(name: str) -> tuple[str, str] | None:
     """Return the split that a name mentions last, and the rest of it without generic words."""
     if not (words := [*SPLIT_WORD.finditer(name := name.lower())]):
         return None

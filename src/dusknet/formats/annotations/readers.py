@@ -96,7 +96,7 @@ class _Syntax(NamedTuple):
 
 _TABLE = _Syntax(_read_document, {"a table with columns for file, class and corners": read_table})
 SYNTAXES = {
-    ".txt": _Syntax(read_label_lines, {"Darknet's text": read_darknet, "OIDv4's": read_oid}),
+    ".txt": _Syntax(read_label_lines, {"Darknet's text": read_darknet, "OIDv4's text": read_oid}),
     ".xml": _Syntax(_parse_xml, {"Pascal VOC's XML": read_voc, "CVAT's XML": read_cvat}),
     ".json": _Syntax(
         _parse_json,

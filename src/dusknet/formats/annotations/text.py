@@ -1,4 +1,4 @@
-"""Text files, one an image: Darknet's `class x y w h`, or OIDv4's `name left top right bottom`."""
+"""An image's text file: Darknet's `class x y w h`, or OIDv4's `name left top right bottom`."""
 
 import re
 from pathlib import Path

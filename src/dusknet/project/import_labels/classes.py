@@ -59,23 +59,27 @@ def name_boxes(
 def settle_classes(
     matches: list[Match], first: list[str], known: KnownNames, warnings: WarningCounter
 ) -> tuple[list[str], dict[str, int]]:
-    """Return the classes, and the class id of each spelling that is among them."""
+    """Return the class names, and the class id for each spelling of them.
+
+    `first` holds the names that `name_boxes` returned.
+    """
     counts = Counter(name for match in matches for name in match.names if name is not None)
     sources = {name: match.annotation.source for match in matches[::-1] for name in match.names}
     declared = [name for names in known.by_file.values() for name in names]
     declared += _list_declared(matches, known)
-    usual = {fold_name(name): name for name in reversed([n for n, _ in counts.most_common()])}
-    earlier = [name for name in known.earlier if fold_name(name) in usual]
+    commonest = {fold_name(name): name for name in reversed([n for n, _ in counts.most_common()])}
+    earlier = [name for name in known.earlier if fold_name(name) in commonest]
     if earlier and not first:  # A class that has lost its boxes stays, so that no number shifts.
         earlier = list(known.earlier)
+    # The classes that numbers stand for come first, then earlier, declared and merely used ones.
     names = list(first)
     ids = {name: class_id for class_id, name in reversed([*enumerate(names)])}
     by_fold = {fold_name(name): class_id for name, class_id in ids.items()}
-    used = sorted(usual.values(), key=_sort_naturally)
+    used = sorted(commonest.values(), key=_sort_naturally)
     for name in dict.fromkeys([*earlier, *declared, *used, *counts]):
         if (fold := fold_name(name)) not in by_fold and not known.is_complete:
             by_fold[fold] = len(names)
-            names.append(name if name in earlier and name in counts else usual.get(fold, name))
+            names.append(name if name in earlier and name in counts else commonest.get(fold, name))
         if name not in ids and fold in by_fold:
             ids[name] = by_fold[fold]
             if name in counts and names[ids[name]] != name:
@@ -102,9 +106,9 @@ def _get_numbering(match: Match) -> object:
 
 def _clean(name: str, known: KnownNames, group: list[Match]) -> str:
     if REPLACEMENT in (shown := replace_undecoded(name)):
-        users = (m for m in group if any(box.label == name for box in m.annotation.boxes))
+        with_name = (m for m in group if any(box.label == name for box in m.annotation.boxes))
         cause = f"the class {shown.replace(REPLACEMENT, '?')!r} is not UTF-8 text"
-        source = next(users, group[0]).annotation.source
+        source = next(with_name, group[0]).annotation.source
         raise DusknetError(f"{cause}; save the file as UTF-8", source)
     name = clean_name(name)
     return known.renames.get(name, name)
@@ -187,18 +191,18 @@ def _name_numbers(
 
 
 def _find_offset(counts: Counter[int], table: Mapping[int, str], path: Path) -> int:
-    """Return 1 or -1 if the boxes count their classes from another number than `table` does."""
+    """Return 1 or -1 if the boxes' class numbers start that much above `table`'s, or else 0."""
     low, high = min(table), max(table)
-    for offset, beyond, vacated in (1, high + 1, low), (-1, low - 1, high):
-        if not counts[beyond] or counts[vacated]:
+    for offset, unnamed, unused in (1, high + 1, low), (-1, low - 1, high):
+        if not counts[unnamed] or counts[unused]:
             continue
         before, after = (
             sum(counts[n] for n in counts if n - by not in table) for by in (0, offset)
         )
         if after >= before:
             continue
-        evidence = f"no box has the class {vacated}, and {beyond} has no name"
-        if counts[beyond] == 1 < counts.total():
+        evidence = f"no box has the class {unused}, and {unnamed} has no name"
+        if counts[unnamed] == 1 < counts.total():
             choice = f"the classes are counted from {low + offset}, or that one box is wrong"
             raise DusknetError(f"{evidence}: either {choice}; correct the labels", path)
         log.warning(add_location(f"{evidence}, so they are counted from {low + offset}", path))
@@ -213,12 +217,15 @@ def _check_few_unknown(
     offset: int,
     path: Path,
 ) -> None:
-    """Raise if the classes without a name are no slips, since all their boxes would be lost."""
+    """Raise if a class without a name is in several images, or such classes have most boxes.
+
+    In one image it is probably a typing mistake, and only those boxes are skipped.
+    """
     is_most = 2 * sum(counts[n] for n in counts if n - offset not in table) > counts.total()
-    users: dict[int, Match] = {}
+    first_images: dict[int, Match] = {}
     for match, each in numbers.items():
         for number in (n for n in each if n - offset not in table):
-            if users.setdefault(number, match) is not match or is_most:
+            if first_images.setdefault(number, match) is not match or is_most:
                 cause = f"has no name for the class {number}, which {counts[number]} boxes have"
                 example = f"such as one in {match.annotation.source}"
                 remedy = "add the name, or renumber the labels if some are counted from 1"

@@ -45,14 +45,14 @@ def choose_matches(
         coverage.classes.update(map(fold_name, filter(None, match.names)))
 
     @cache
-    def replaces(new: tuple[Path, str], old: tuple[Path, str]) -> bool:
+    def covers_most(new: tuple[Path, str], old: tuple[Path, str]) -> bool:
         images = coverages[old].images
         return 2 * len(images & coverages[new].images) > len(images)
 
     def is_correction(empty: Match, rivals: list[Match]) -> bool:
-        """Whether the boxes were deleted in a newer version of the labels, not never drawn."""
+        """Whether `empty` is from a newer version of the labels, which has deleted the boxes."""
         return all(
-            _is_clearly_newer(empty, other) and replaces(_get_key(empty), _get_key(other))
+            _is_clearly_newer(empty, other) and covers_most(_get_key(empty), _get_key(other))
             for other in rivals
             if other.annotation.boxes
         )
@@ -109,7 +109,7 @@ def _are_alike(first: Match, second: Match) -> bool:
 
 
 def _contains(whole: Match, part: Match) -> bool:
-    """Whether `whole` has each box of `part` that is learned."""
+    """Whether `whole` has each box of `part`, apart from empty, difficult and crowd ones."""
     tolerance = _SAME_BOX_PIXELS * max(whole.pixel, part.pixel)
     rows = group_by(range(len(whole.names)), lambda row: fold_name(whole.names[row] or ""))
     corners = {name: whole.corners[each] for name, each in rows.items()}

@@ -1,8 +1,8 @@
 """Deciding what the numbers of boxes mean, from all the boxes of a source together.
 
-Converters often write fractions for pixels, corners for sizes, or a wrong image size. The reading
-that the format prescribes stands unless many boxes then leave their images, and under another
-reading next to none do.
+Converters often write fractions for pixels, corners for sizes, or a wrong image size. The format's
+own reading is replaced only if it puts many boxes outside their images, and another reading puts
+almost none there.
 """
 
 import math
@@ -22,8 +22,13 @@ from dusknet.project.import_labels.match import Match, group_by
 Array = NDArray[np.float64]
 _Size = tuple[float, float]
 _Mismatch = Literal["resized", "swapped", "turned", "tagged"]
-"""How the stated size differs from the image's. It is scaled, or swapped for no known reason, or
-swapped as an orientation tag explains, or missing for an image that has such a tag."""
+"""How the size in a label file differs from the image's.
+
+resized: it is larger or smaller.
+swapped: its width and height are swapped, for no known reason.
+turned: they are swapped, and the image's orientation tag explains that.
+tagged: no size is stated, and the image has a tag that swaps them.
+"""
 
 _UNITS = {True: "fractions of the image", False: "pixels"}
 _COMMON_LAYOUTS = Layout.CORNERS, Layout.CORNER_AND_SIZE, Layout.CENTRE_AND_SIZE
@@ -33,10 +38,10 @@ _COLUMNS_OF_CORNERS = {
     Layout.Y_FIRST: [1, 0, 3, 2],
     Layout.X_THEN_Y: [0, 2, 1, 3],
 }
-_MAX_FRACTION = 1.5  # A box with no larger number would hardly cover a pixel.
-_MARGIN = 0.02  # Rounding and careless hands put a box this fraction of the image beyond its edge.
-_OVERHANG = 0.2  # A box that has more than this fraction of a side outside is a sign of misreading.
-_MAX_SIDE = 1.5  # A box that is this much larger than its image has a mistyped number.
+_MAX_FRACTION = 1.5  # Numbers up to this are fractions, since as pixels they would be no box.
+_MARGIN = 0.02  # A box may pass the edge by this fraction of the image, and still count as inside.
+_OVERHANG = 0.2  # A box overhangs if more than this fraction of its width or height is outside.
+_MAX_SIDE = 1.5  # A box with a side this many times the image's has a mistyped number.
 _BOXES_FOR_EVIDENCE = 8
 _ASPECT_TOLERANCE = 0.005
 
@@ -58,7 +63,7 @@ class _Frame(NamedTuple):
 
     size: _Size
     turn: Orientation = Orientation()
-    """The steps that lead from there to the image that `read_image` gives."""
+    """How to turn that image into the upright one that `read_image` gives."""
 
 
 class _Frames(NamedTuple):
@@ -70,7 +75,7 @@ class _Frames(NamedTuple):
 
 
 def locate_boxes(matches: list[Match], warnings: WarningCounter) -> None:
-    """Set the `corners` of each match. Raise if it is unclear how most of a source is meant."""
+    """Set the `corners` of each match. Raise if most of a source's boxes cannot be placed."""
     with_boxes = [match for match in matches if match.annotation.boxes]
     for form, of_format in group_by(with_boxes, lambda match: match.annotation.format).items():
         sources = group_by(of_format, _get_source)
@@ -97,10 +102,11 @@ class _Source:
         self._path, self._images, self._frames, self._warnings = path, images, frames, warnings
 
     def locate(self, group: list[Match], form: Format, in_fractions: bool, usual: Layout) -> None:
+        """Set the `corners` of `group`. `usual` is the layout of all sources of its format."""
         unit = _UNITS[in_fractions]
-        # Whoever writes pixels in Darknet's files does not follow its order either.
-        is_unknown = form.in_fractions and not in_fractions and usual is form.layout
-        layouts = _find_layouts(group, self._frames, None if is_unknown else usual)
+        # A Darknet file that holds pixels may order them in any way, so no layout is assumed.
+        has_no_usual_layout = form.in_fractions and not in_fractions and usual is form.layout
+        layouts = _find_layouts(group, self._frames, None if has_no_usual_layout else usual)
         if len(layouts) != 1:
             choice = ", or else ".join(layout.value for layout in layouts)
             remedy = f"save them as {form.layout.value} in {_UNITS[form.in_fractions]}"
@@ -120,7 +126,7 @@ class _Source:
                 self._frames[match] = _list_frames(match, in_fractions)
         if (layout, in_fractions) != (form.layout, form.in_fractions) or "percent" in unit:
             reading = f"{layout.value} in {unit}"
-            self._tell(group, f"the boxes are read as {reading}, since only that fits")
+            self._report_reading(group, f"the boxes are read as {reading}, since only that fits")
         for mismatch, alike in group_by(group, lambda match: self._frames[match].mismatch).items():
             self._fit_frames(alike, mismatch, in_fractions)
 
@@ -136,7 +142,7 @@ class _Source:
     def _fit_frames(
         self, group: list[Match], mismatch: _Mismatch | None, in_fractions: bool
     ) -> None:
-        """Choose between the two frames of images with one kind of mismatch, and apply it."""
+        """Choose the frame that the boxes fit, and convert them to fractions of the image."""
         likely = [self._frames[match].likely for match in group]
         other = [self._frames[match].other for match in group]
         if mismatch:
@@ -156,8 +162,10 @@ class _Source:
             if other_is_better:
                 likely = other
             if other_is_better or mismatch == "swapped":
-                how = "as they are stored" if mismatch == "tagged" else "and not their stated size"
-                self._tell(group, f"the boxes fit the images {how}, and are read so")
+                cause = "the boxes fit the images' true size, so the stated size is ignored"
+                if mismatch == "tagged":
+                    cause = "the boxes fit the images as stored, before their tags turn them"
+                self._report_reading(group, cause)
         for match, frame in zip(group, likely, strict=True):
             if min(frame.size) > 0:
                 match.corners = _to_upright(match.corners, frame, in_fractions)
@@ -167,21 +175,23 @@ class _Source:
                 cause = "cannot be decoded, so it is left out"
                 self._warnings.warn("unreadable images", add_location(cause, match.image))
 
-    def _tell(self, group: list[Match], cause: str) -> None:
+    def _report_reading(self, group: list[Match], cause: str) -> None:
         for match in group:
             match.is_reinterpreted = True
-        self._warnings.warn("sources that are read otherwise", self._locate(group, cause))
+        self._warnings.warn(
+            "sources that depart from their format", self._add_location(group, cause)
+        )
 
     def _give_up(self, group: list[Match], cause: str) -> None:
         """Stop if the doubt concerns most of the source. Otherwise leave out those images."""
         if 2 * len(group) > self._images:
-            raise DusknetError(self._locate(group, cause))
+            raise DusknetError(self._add_location(group, cause))
         for match in group:
             match.is_usable = False
             message = f"{match.image} is left out, because {cause}"
             self._warnings.warn("images left out", add_location(message, match.annotation.source))
 
-    def _locate(self, group: list[Match], cause: str) -> str:
+    def _add_location(self, group: list[Match], cause: str) -> str:
         first = group[0].annotation.source
         if len(group) == 1 or first == self._path:
             return add_location(cause, first)
@@ -241,7 +251,7 @@ def _compare_sizes(stated: _Size, stored: StoredImage) -> _Frames:
 def _find_layouts(
     group: list[Match], frames: dict[Match, _Frames], expected: Layout | None
 ) -> list[Layout]:
-    """Return `expected` unless the boxes speak against it, or else all the layouts that fit."""
+    """Return `expected`, or if many boxes do not fit it, the layouts that they do fit."""
     numbers = np.concatenate([match.corners for match in group])
     likely = _repeat(group, [frames[match].likely.size for match in group])
     other = _repeat(group, [frames[match].other.size for match in group])
@@ -317,7 +327,7 @@ def _overhangs(corners: Array) -> NDArray[np.bool_]:
 def _to_upright(corners: Array, frame: _Frame, in_fractions: bool) -> Array:
     """Return ordered corners in fractions of the upright image, and clipped to it.
 
-    A box that is in another unit than the rest, being huge or within a pixel, becomes empty.
+    A box that is huge or smaller than a pixel is in another unit than the rest, and becomes empty.
     """
     points = corners.reshape(-1, 2, 2)
     sides = abs(points[:, 1] - points[:, 0])

@@ -38,7 +38,7 @@ class Origin(NamedTuple):
     source: Path
     format: Format
     split_hints: tuple[str, ...]
-    """What may name the image's split: what its label files state, their names and folders."""
+    """Words that may name the image's split, from its label files' contents and paths."""
     fingerprint: int
     is_darknet: bool
     """Whether Darknet would read the same boxes from `source`."""
@@ -57,7 +57,7 @@ class ImportedLabels:
     """The images whose labels cannot be used. They are no background either."""
 
     def select(self, images: Mapping[Path, Path]) -> "ImportedLabels":
-        """Return the labels of the values of `images`, under the paths that are its keys."""
+        """Return the labels of some images. `images` maps their new paths to the present ones."""
 
         def take(table: dict[Path, _Value]) -> dict[Path, _Value]:
             return {new: table[old] for new, old in images.items() if old in table}
@@ -115,7 +115,7 @@ def _read_edits(contents: FolderContents) -> Iterator[tuple[Match, ConvertedFile
                 continue
             if converted.source not in files or converted.is_edited():
                 (annotation,) = read_annotations(converted.path)
-                # A format of its own keeps the file from being judged with the user's.
+                # Boxes are judged by format, so this keeps our files apart from the user's.
                 annotation.format = annotation.format._replace(name=manifest.paths.data.name)
                 annotation.categories = manifest.get_numbering()
                 yield Match(annotation, image), converted
@@ -144,9 +144,10 @@ def _add_boxes(
     by_flag = _make_truth(match, class_ids, warnings)
     imported.labels[image] = by_flag.get(None, NO_BOXES)
     # A Darknet file cannot mark the boxes to ignore, so those of another format still count.
-    for other in candidates if by_flag.keys() <= {None} else ():
-        if other.is_usable and any(box.flag for box in other.annotation.boxes):
-            by_flag = _make_truth(other, class_ids, warnings)
+    if not any(by_flag):
+        for other in candidates:
+            if other.is_usable and any(box.flag for box in other.annotation.boxes):
+                by_flag = _make_truth(other, class_ids, warnings)
     if ignored := [truth for flag, truth in by_flag.items() if flag]:
         imported.ignored[image] = np.concatenate(ignored)
         imported.difficult[image] = by_flag.get("difficult", NO_BOXES)
@@ -193,7 +194,7 @@ def _make_truth(
         width, height = right - left, bottom - top
         class_id = int(box.label) if match.is_numbered else class_ids.get(name)
         if class_id is None or min(width, height) < _MIN_SIDE:
-            flaw = "is not among the names" if class_id is None else "is empty or does not fit"
+            flaw = "is not among the names" if class_id is None else "is empty or out of bounds"
             cause = f"the box {name!r} at {list(box.numbers)} in {match.image.name} {flaw}"
             warnings.warn("unusable boxes", add_location(f"{cause}; skipped", source, box.line))
             continue

@@ -17,7 +17,7 @@ _FILES_SHOWN = 8
 
 
 class NoLabels(DusknetError):
-    """Nothing in a folder is meant as a box, so its images may be a classifier's."""
+    """No file in a folder is a label file with boxes, so its images may be a classifier's."""
 
     has_sidecars = False
     """Whether some images have a file of their own, which may be labels in an unknown format."""
@@ -31,7 +31,7 @@ class LabelFiles:
     ) -> None:
         self.annotations: list[Annotation] = []
         self.unreadable: dict[Path, str] = {}
-        """The error for each image that has a file of its own name which cannot be read."""
+        """For each image whose own label file cannot be read, the reason."""
         self._folder = contents.folder
         self._damaged: list[str] = []
         self._unknown: list[str] = []
@@ -60,7 +60,7 @@ class LabelFiles:
         reasons = faults + others + self._unknown
         if len(reasons) > _FILES_SHOWN:
             reasons[_FILES_SHOWN:] = [f"and {len(reasons) - _FILES_SHOWN} more files"]
-        cause = "holds no boxes" + (". These files did not serve:" if reasons else " in any file")
+        cause = "holds no boxes" + (". These files gave none:" if reasons else " in any file")
         cause = "\n  ".join([cause, *reasons])
         if faults:
             return DusknetError(cause, self._folder)

@@ -36,7 +36,7 @@ class Match:
     annotation: Annotation
     image: Path
     is_doubtful: bool = False
-    """Whether the annotation may be that of another image, which has been deleted."""
+    """Whether the annotation may belong to another image. Any other annotation comes first."""
     corners: NDArray[np.float64] = field(default_factory=lambda: _NO_CORNERS)
     """Each box's left, top, right and bottom, in fractions of the upright image."""
     pixel: float = 0.001
@@ -44,9 +44,9 @@ class Match:
     names: list[str | None] = field(default_factory=list)
     """The class of each box, or None if its number has no name."""
     is_numbered: bool = False
-    """Whether the annotation's class numbers are those of the data set."""
+    """Whether the annotation's class numbers can be used as they are."""
     is_reinterpreted: bool = False
-    """Whether the boxes were read otherwise than their format says."""
+    """Whether the boxes were read in another unit, layout or size than the file states."""
     is_usable: bool = True
 
 
@@ -82,12 +82,16 @@ class ImageIndex:
         return [group._narrow([*folders, name], source) for group in groups if group]
 
     def _narrow(self, written: list[str], source: Path) -> list[Path]:
-        """Among images with one stem, keep those whose paths best match `written` and `source`."""
+        """Among images with one stem, keep those whose paths best match `written` and `source`.
+
+        The tests run from the strongest to the weakest. One that no image passes is skipped.
+        """
         if len(self.images) == 1:
             return self.images
         if source.suffix == ".txt" and (own := self._select(find_label_path, source)):
             return own.images
         group = self._select(_get_stem, written[-1]) or self
+        # Compare the written path from its end, and then the label file's path from its start.
         from_the_end = [(-1 - n, part) for n, part in enumerate(reversed(written))]
         if not is_image_name(written[-1]):
             del from_the_end[0]
@@ -162,7 +166,10 @@ def are_splits_different(first: Path, second: Path) -> bool:
 
 
 def _doubt_distant_matches(matches: list[Match]) -> None:
-    """Doubt a match in another split, or in another folder if the file lies among its images."""
+    """Doubt a match if the image is in another split than the label file.
+
+    Also doubt one in another folder, if the other label files there lie beside their images.
+    """
     pairs = [(match, match.annotation.source) for match in matches]
     among_images = {source.parent for match, source in pairs if source.parent == match.image.parent}
     for match, source in pairs:
