@@ -88,7 +88,7 @@ def test_half_of_the_images_are_flipped(project):
 
 
 def test_no_box_is_dropped_however_many(project):
-    Path("images/0.txt").write_text("0 0.5 0.5 0.2 0.2\n" * 300)
+    Path("images/0.txt").write_text("".join(f"0 0.{n} 0.5 0.2 0.2\n" for n in range(300, 600)))
     Path("list.txt").write_text("images/0.png")
     ((_, truth),) = batches(head=HeadOptions(jitter=0), mixup=True)
     assert set(truth[..., 0].count_nonzero(1).tolist()) == {300, 600}

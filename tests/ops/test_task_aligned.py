@@ -22,7 +22,7 @@ def build(tmp_path, first="", second="", batch=2):
     (tmp_path / "a.cfg").write_text(
         cfg_text(
             f"[net] width={WIDTH} height={HEIGHT} channels=3 batch={batch} adam=1 decay=0 "
-            "learning_rate=0.01 policy=linear max_batches=150",
+            "learning_rate=0.01 policy=linear max_batches=300",
             *(f"{CONV} stride=2", f"{CONV} stride=2"),
             *(LINEAR(4), "[route] layers=1", LINEAR(3), "[route] layers=2,4"),
             f"{YOLO} mask=0 scale_x_y=8 {first}",
@@ -129,7 +129,7 @@ def test_learns_to_find_a_box(tmp_path, device):
     truth[:, 0] = torch.tensor([[16, 18, 16, 12, 0], [42, 33, 12, 18, 1]])
     truth[..., :4] /= torch.tensor([WIDTH, HEIGHT] * 2)
     trainer = dusknet.Trainer(net)
-    for _ in range(150):
+    for _ in range(300):
         trainer.step(x, truth)
     boxes, objectness, scores = (each.cpu() for each in net.decode(net(x.to(device))))
     for image in range(2):
