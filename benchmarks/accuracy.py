@@ -14,6 +14,7 @@ from time import perf_counter
 from PIL import Image, ImageOps
 
 from dusknet import Model, load
+from dusknet.data.datasets import NO_BOXES
 from dusknet.project.dataset import Dataset, read_dataset
 
 _LOWEST_SCORE = 0.001
@@ -55,13 +56,15 @@ def _score_detector(model: Model, dataset: Dataset) -> dict[str, float]:
     for image_id, image in enumerate(dataset.valid):
         with Image.open(image) as stored:
             width, height = size = ImageOps.exif_transpose(stored).size
-        for x, y, w, h, class_id in dataset.labels[image].tolist():
+        rows = [(0, row) for row in dataset.labels[image].tolist()]
+        rows += [(1, row) for row in dataset.ignored.get(image, NO_BOXES).tolist()]
+        for is_crowd, (x, y, w, h, class_id) in rows:
             left, top = (x - w / 2) * width, (y - h / 2) * height
             corners = left, top, left + w * width, top + h * height
             record = _make_record(image_id, int(class_id), corners, size)
-            truths.append(record | {"id": len(truths) + 1, "iscrowd": 0})
+            truths.append(record | {"id": len(truths) + 1, "iscrowd": is_crowd})
         for found in model.detect(image, _LOWEST_SCORE):
-            record = _make_record(image_id, found.class_id, found.box, size)
+            record = _make_record(image_id, dataset.names.index(found.name), found.box, size)
             detections.append(record | {"score": found.confidence})
 
     with redirect_stdout(io.StringIO()):
@@ -92,8 +95,8 @@ def _make_record(
 
 
 def _score_classifier(model: Model, dataset: Dataset) -> dict[str, float]:
-    likeliest = (best.class_id for (best,) in model.classify(tuple(dataset.valid), top=1))
-    wanted = (dataset.classes[image] for image in dataset.valid)
+    likeliest = (best.name for (best,) in model.classify(tuple(dataset.valid), top=1))
+    wanted = (dataset.names[dataset.classes[image]] for image in dataset.valid)
     return {"top-1": 100 * mean(a == b for a, b in zip(likeliest, wanted, strict=True))}
 
 

@@ -3,10 +3,12 @@
 import re
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.projects import TINY_CFG, cfg_text
 from support.runs import before_steps, spawn
 
@@ -31,6 +33,8 @@ def photos(project):
     (project / "aligned.cfg").write_text(ALIGNED_CFG.replace("zoom", "close_mosaic=0.5\nzoom"))
     for split in "train", "valid":
         shutil.copytree("images", f"photos/{split}")
+    for image in Path("photos/valid").glob("*.png"):  # The same pixels are no longer a copy.
+        Image.open(image).save(image, compress_level=0)
     shutil.copy("obj.names", "photos")
     return project / "photos"
 
@@ -73,6 +77,85 @@ def test_the_same_command_resumes_exactly(photos, run, monkeypatch):
     assert (whole.code, resumed.code) == (0, 0) and "going on after iteration 6" in resumed.err
     got, wanted = (Path(each, "model.safetensors") for each in ("runs/photos", "whole"))
     assert got.read_bytes() == wanted.read_bytes()
+
+
+@pytest.mark.parametrize("change", ["split", "label", "cfg"])
+def test_a_run_is_not_resumed_on_other_inputs(photos, run, monkeypatch, change):
+    with monkeypatch.context() as patch:
+        before_steps(patch, lambda t, _: t.iteration == 1 and signal.raise_signal(signal.SIGINT))
+        assert run(f"{TRAIN} -epochs 3").code == 130
+    unfinished = read_tree("runs/photos")
+    if change == "split":
+        for file in list(photos.glob("train/0.*")):
+            file.rename(photos / f"valid/moved{file.suffix}")
+    elif change == "label":
+        (photos / "train/0.txt").write_text("1 0.5 0.5 0.2 0.2")
+    else:
+        Path("aligned.cfg").write_text(ALIGNED_CFG.replace("rate=0.02", "rate=0.01"))
+    assert "have changed since" in run(f"{TRAIN} -epochs 3 -out runs/photos").err
+    assert "Folder: runs/photos_2\n" in run(f"{TRAIN} -epochs 3").out
+    assert read_tree("runs/photos") == unfinished
+
+
+def test_a_running_run_keeps_its_folder(photos, monkeypatch):
+    train = partial(dusknet.train, "photos", model="aligned.cfg", epochs=1, quiet=True)
+    others = []
+
+    def start_another(*_):
+        patch.undo()
+        with pytest.raises(DusknetError, match="in use by another run"):
+            train(out="runs/photos")
+        others.append(train())
+
+    with monkeypatch.context() as patch:
+        before_steps(patch, start_another)
+        assert train().parent == Path("runs/photos")
+    assert [model.parent for model in others] == [Path("runs/photos_2")]
+
+
+def test_a_start_that_fails_leaves_its_folder_free(photos, run, monkeypatch):
+    def fail(*_, **__):
+        raise DusknetError("cannot download")
+
+    monkeypatch.setattr("dusknet.model.network.load_pretrained", fail)
+    assert "cannot download" in run("train photos -model nano -out here").err
+    assert run(f"{TRAIN} -epochs 1 -out here").code == 0
+
+
+def test_evaluate_leaves_out_the_training_images_of_an_unsplit_folder(photos):
+    path = dusknet.train("images", model="aligned.cfg", epochs=1, quiet=True)
+    held_out = (path.parent / "valid.txt").read_text().splitlines()
+    shutil.copytree("images", "moved")
+    assert dusknet.load(path).evaluate("moved").images == len(held_out) < 6
+    assert dusknet.load(path).evaluate("photos/valid").images == 6
+
+
+def test_a_split_with_copies_on_both_sides_gets_a_warning(photos, run):
+    shutil.copy(photos / "train/2.png", photos / "valid")
+    assert "because 1 of the 6 validation images" in run(f"{TRAIN} -epochs 1").err
+
+
+def test_the_model_file_keeps_no_trace_of_the_time_limit_for_fine_tuning(photos, run, no_download):
+    assert run("train photos -model nano -size 64 -minutes 0.01 -nogpu -out short").code == 0
+    assert "stopbackward" in Path("short/model.cfg").read_text()
+    assert run("new photos -from short/model.safetensors").code == 0
+    cfg = (photos / "photos.cfg").read_text()
+    assert "stopbackward" not in cfg and "burn_in=100\n" in cfg
+
+
+def test_a_slow_start_and_a_pause_leave_time_to_train(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time_limit, "perf_counter", lambda: now[0])
+    limit = time_limit.TimeLimit()
+    for done, now[0] in (5, 900), (10, 905), (15, 910), (20, 1015):
+        last = limit.estimate_last_iteration(done, 9999, seconds_allowed=600)
+    assert last == 20 + (900 + 300 - 1015 - 3 - 6)
+
+
+def test_predict_goes_on_after_an_unreadable_file(project, run):
+    Path("bad.jpg").write_text("no picture")
+    result = run("predict net.cfg net.weights bad.jpg images/0.png")
+    assert result.code == 1 and "1 of the 2 sources" in result.err and "0.png: " in result.out
 
 
 def test_nothing_that_exists_is_replaced(photos, run):

@@ -13,11 +13,11 @@ from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.inference.classifier import Classifier, take_top_k
 from dusknet.inference.detector import DetectOptions, Detector
 from dusknet.inference.stream import stream_files
-from dusknet.log import log
+from dusknet.log import log, warn_once
 from dusknet.metrics.accuracy import Accuracy
-from dusknet.metrics.coco import CocoAccumulator
+from dusknet.metrics.coco import MAX_DETECTIONS, CocoAccumulator
 from dusknet.project.dataset import Dataset, Task, read_dataset
-from dusknet.project.split import hold_out
+from dusknet.project.split import hold_out, take_fingerprints
 
 # AP covers the whole precision-recall curve, so it needs the least confident detections too.
 _LOWEST_SCORE = 0.001
@@ -66,9 +66,9 @@ class ClassifierReport(_Report):
 
 
 def evaluate_detector(
-    detector: Detector, names: list[str], source: StrPath, nms: float
+    detector: Detector, names: list[str], source: StrPath, nms: float, held_out: list[str]
 ) -> DetectorReport:
-    dataset, images = _read_scored_images(source, "detector", names)
+    dataset, images = _read_scored_images(source, "detector", names, held_out)
     labelled = np.concatenate([dataset.labels[image][:, 4] for image in images]).astype(np.int64)
     if not len(labelled):
         raise DusknetError("has no boxes in the images to score", source)
@@ -81,9 +81,9 @@ def evaluate_detector(
 
 
 def evaluate_classifier(
-    classifier: Classifier, names: list[str], source: StrPath
+    classifier: Classifier, names: list[str], source: StrPath, held_out: list[str]
 ) -> ClassifierReport:
-    dataset, images = _read_scored_images(source, "classifier", names)
+    dataset, images = _read_scored_images(source, "classifier", names, held_out)
     labelled = {dataset.classes[image] for image in images}
     to_dataset = _match_classes(names, dataset.names, labelled, source)
     return make_classifier_report(count_hits(classifier, dataset, images, to_dataset))
@@ -93,6 +93,12 @@ def match_detections(
     detector: Detector, dataset: Dataset, images: list[Path], to_dataset: ClassIds, nms: float
 ) -> CocoAccumulator:
     matches = CocoAccumulator(len(dataset.names))
+    classes = (dataset.labels[image][:, 4].astype(np.int64) for image in images)
+    if any(np.bincount(each, minlength=1).max() > MAX_DETECTIONS for each in classes):
+        warn_once(
+            f"COCO's AP counts only {MAX_DETECTIONS} detections of a class in an image, and some "
+            "images have more objects than that, so even a perfect model scores less than 1"
+        )
     for index, boxes in stream_files(detector, images, DetectOptions(_LOWEST_SCORE, nms)):
         image, boxes = images[index], replace(boxes, classes=to_dataset[boxes.classes])
         known = boxes.take(boxes.classes != _UNMATCHED)
@@ -124,15 +130,27 @@ def make_classifier_report(accuracy: Accuracy) -> ClassifierReport:
 
 
 def _read_scored_images(
-    source: StrPath, task: Task, names: list[str]
+    source: StrPath, task: Task, names: list[str], held_out: list[str]
 ) -> tuple[Dataset, list[Path]]:
+    """Choose the images to score. `held_out` is the model file's list of that name."""
     dataset = read_dataset(source, task, names, valid_only=True)
+    if not dataset.valid and (images := _find_held_out(dataset.train, set(held_out))):
+        cause = "is what the model was trained on, so only the images that were held out are scored"
+        log.info(add_location(cause, source))
+        return dataset, images
     if dataset.test and not dataset.valid:  # The rest are training images, as `train` splits them.
         dataset = hold_out(dataset, source)
     if dataset.valid:
         return dataset, dataset.valid
     log.info(add_location("has no validation split, so all of its images are scored", source))
     return dataset, dataset.train
+
+
+def _find_held_out(images: list[Path], held_out: set[str]) -> list[Path]:
+    """Return the images that training held out, or none unless most of them are there."""
+    fingerprints = dict(zip(images, take_fingerprints(images), strict=True)) if held_out else {}
+    found = [image for image, fingerprint in fingerprints.items() if fingerprint in held_out]
+    return found if 2 * len(found) > len(held_out) else []
 
 
 def _match_classes(

@@ -3,9 +3,10 @@
 import math
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 
 from dusknet.api import evaluate
 from dusknet.api.evaluate import ClassifierReport, DetectorReport
-from dusknet.data.datasets import ClassifiedImages, LabelledImages
+from dusknet.data.datasets import NO_BOXES, ClassifiedImages, LabelledImages
 from dusknet.data.shard import Shard
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import parse_cfg
@@ -26,12 +27,12 @@ from dusknet.log import silence_log
 from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
 from dusknet.model.settings import Settings, read_settings
-from dusknet.project.adapt_cfg import is_task_aligned, rescale_schedule
+from dusknet.project.adapt_cfg import is_task_aligned, open_cfg, rescale_schedule
 from dusknet.project.dataset import Dataset, Task, read_dataset
 from dusknet.project.presets import has_pretrained_backbone, open_template
-from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe
-from dusknet.project.run_folder import RunFolder, choose_run_folder, read_earlier_names
-from dusknet.project.split import hold_out
+from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe, unfreeze
+from dusknet.project.run_folder import RunFolder, RunRecord, choose_run_folder, read_earlier_names
+from dusknet.project.split import hold_out, take_fingerprints, warn_of_copies
 from dusknet.project.template import Template, load_template
 from dusknet.tasks.base import TrainOptions, TrainSession, make_engine, open_session
 from dusknet.tasks.classifier import make_classifier_job
@@ -69,34 +70,38 @@ def train_on_dataset(
 ) -> Path:
     """Start or resume a run, and return its model file."""
     limit, data = TimeLimit(), Path(source)
-    with open_session(options) as session:
+    with ExitStack() as locks, open_session(options) as session:
         group, device = session.process_group, session.device
         say = callback.on_message if group.is_rank_zero else Callback().on_message
-        model, minutes = wanted.model, wanted.choose_minutes(device)
-        command = _format_command(data, wanted, options.seed, device)
-        with _open_inputs(data, model, read_earlier_names(out, data)) as (dataset, template):
-            folder = group.broadcast(lambda: choose_run_folder(out, data, command, dataset.names))
+        minutes = wanted.choose_minutes(device)
+        with _open_inputs(data, wanted.model, read_earlier_names(out, data)) as (given, template):
+            dataset = _split(given, data)
+            command = _format_command(data, wanted, options.seed, device)
+            record = RunRecord(command, _digest_inputs(dataset, template))
+            folder = group.broadcast(lambda: choose_run_folder(out, data, record, locks))
             start = group.broadcast(
-                lambda: _prepare_run(folder, command, template, dataset, wanted, session, say)
+                lambda: _prepare_run(folder, record, template, dataset, wanted, session, say)
             )
-        dialect = template.model_file.dialect if template.model_file else None
-        precision = options.precision or choose_precision(template.net, device)
         session.options = replace(
-            options, dialect=dialect, precision=precision, chart_folder=folder.path
+            options,
+            dialect=template.model_file.dialect if template.model_file else None,
+            precision=options.precision or choose_precision(template.net, device),
+            chart_folder=folder.path,
         )
         net = session.load_network(folder.cfg, start)
-        say(_describe_run(net, len(dataset.train), model, minutes))
+        say(_describe_run(net, len(dataset.train), wanted.model, minutes))
 
         job = _make_job(net, dataset, folder, device)
         trainer, nms, scores = session.make_trainer(net), _choose_nms(template), list[_Score]()
         job = replace(
             job,
-            validation=_make_validation(trainer, dataset, nms, scores),
+            validation=_make_validation(trainer, dataset, nms, scores, limit),
             reschedule=_make_rescheduler(net, folder, limit, minutes) if minutes else None,
         )
         session.train(trainer, job, callback)
-    if group.is_rank_zero:
-        _save_model(folder, template, dataset.names, nms)
+        if group.is_rank_zero:
+            held_out = [] if given.is_split else take_fingerprints(dataset.valid)
+            _save_model(folder, template, dataset.names, nms, held_out)
     best = max(reversed(scores), key=lambda score: score.value)
     say(f"\n{best.report}\n\nWrote {folder.model}")
     return folder.model
@@ -111,11 +116,28 @@ def _open_inputs(data: Path, model: str, earlier: list[str]) -> Iterator[tuple[D
         template = load_template(path)
         task: Task = "detector" if template.net.heads else "classifier"
         dataset = dataset or read_dataset(data, task, template.names or (), earlier_names=earlier)
-        dataset = hold_out(dataset, data)
-        for name, images in ("training", dataset.train), ("validation", dataset.valid):
-            if not any(dataset.classes or len(dataset.labels[image]) for image in images):
-                raise DusknetError(f"has no labelled {name} image", data)
         yield dataset, template
+
+
+def _split(dataset: Dataset, data: Path) -> Dataset:
+    """Check the user's split, or else hold some images out."""
+    if dataset.is_split:
+        warn_of_copies(dataset)
+    dataset = hold_out(dataset, data)
+    for name, images in ("training", dataset.train), ("validation", dataset.valid):
+        if not any(map(dataset.get_classes, images)):
+            raise DusknetError(f"has no labelled {name} image", data)
+    return dataset
+
+
+def _digest_inputs(dataset: Dataset, template: Template) -> str:
+    """Hash what a resumed run must not change, above all the split."""
+    digest = blake2b(ascii([str(open_cfg(template.net)), dataset.names]).encode(), digest_size=8)
+    for side, images in enumerate([dataset.train, dataset.valid]):
+        for image in images:
+            digest.update(ascii([side, image.name, dataset.classes.get(image)]).encode())
+            digest.update(dataset.labels.get(image, NO_BOXES).tobytes())
+    return digest.hexdigest()
 
 
 def _format_command(
@@ -131,7 +153,7 @@ def _format_command(
 
 def _prepare_run(
     folder: RunFolder,
-    command: str,
+    record: RunRecord,
     template: Template,
     dataset: Dataset,
     wanted: RecipeOptions,
@@ -139,9 +161,10 @@ def _prepare_run(
     say: Say,
 ) -> Path | None:
     """Write the run's cfg, unless it is being resumed. Return the weights to start from."""
-    classes, train, valid = len(dataset.names), len(dataset.train), len(dataset.valid)
-    say(f"Data: {classes} classes, with {train} images to train on and {valid} to score")
-    folder.claim(command, dataset.names, [image.absolute() for image in dataset.valid])
+    classes = "1 class" if len(dataset.names) == 1 else f"{len(dataset.names)} classes"
+    train, valid = len(dataset.train), len(dataset.valid)
+    say(f"Data: {classes}, with {train} images to train on and {valid} to score")
+    folder.claim(record, dataset.names, [image.absolute() for image in dataset.valid])
     if (last := folder.get_weights(LAST)).exists():
         say(f"Folder: {folder.path}, whose unfinished run is resumed")
         return last
@@ -149,6 +172,8 @@ def _prepare_run(
     recipe = make_recipe(template, dataset, wanted, session.device, session.process_group.size)
     for note in recipe.notes:
         say(note)
+    if not (recipe.weights or template.net.settings.pretrained):
+        say(f"{wanted.model} has no pretrained weights, so training starts from random ones")
     folder.write_cfg(recipe.cfg)
     return folder.write_start_weights(recipe.weights) if recipe.weights else None
 
@@ -172,11 +197,12 @@ def _make_job(net: Network, dataset: Dataset, folder: RunFolder, device: torch.d
 
 
 def _make_validation(
-    trainer: Trainer, dataset: Dataset, nms: float, scores: list[_Score]
+    trainer: Trainer, dataset: Dataset, nms: float, scores: list[_Score], limit: TimeLimit
 ) -> Validation:
     """Score the validation images as `Model.evaluate` does, and append each score to `scores`."""
     same_ids = np.arange(len(dataset.names))
 
+    @limit.time_validation()
     def measure(shard: Shard) -> Any:
         engine, images = make_engine(trainer), dataset.valid[shard.get_slice(len(dataset.valid))]
         if dataset.task == "detector":
@@ -204,7 +230,7 @@ def _make_rescheduler(
 ) -> Callable[[int], Settings]:
     """Return a `TrainJob.reschedule` that also keeps the cfg file up to date, for resuming."""
     original, upper_bound = read_text(folder.cfg), net.settings.max_batches
-    # A resumed run gets the share of the time that it has left of the schedule.
+    # A resumed run gets the same fraction of the time as it has left of the iterations.
     seconds = 60 * minutes * (1 - net.seen / net.settings.batch / upper_bound)
 
     def reschedule(done: int) -> Settings:
@@ -225,10 +251,14 @@ def _choose_nms(template: Template) -> float:
     return _TASK_ALIGNED_NMS if is_task_aligned(template.net) else DEFAULT_NMS
 
 
-def _save_model(folder: RunFolder, template: Template, names: list[str], nms: float) -> None:
+def _save_model(
+    folder: RunFolder, template: Template, names: list[str], nms: float, held_out: list[str]
+) -> None:
     with silence_log():  # Training has already warned of anything in the cfg.
         _, contents = load_with_contents(folder.cfg, folder.get_weights(BEST))
     if old := template.model_file:
         contents = replace(old, cfg=contents.cfg, weights=contents.weights, trees=contents.trees)
-    write_model_file(folder.model, replace(contents, names=names, names_text=None, nms=nms))
+    cfg = contents.cfg if template.net.frozen else unfreeze(contents.cfg)
+    contents = replace(contents, cfg=cfg, names=names, names_text=None, nms=nms, held_out=held_out)
+    write_model_file(folder.model, contents)
     folder.delete_checkpoints()

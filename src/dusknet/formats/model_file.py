@@ -45,6 +45,8 @@ class ModelFile:
     nms: float = 0.45
     dialect: str = "alexeyab"
     xnor_padding: Literal[0, -1] = 0
+    held_out: list[str] = field(default_factory=list)
+    """The fingerprints of the validation images, if training had to split the data set itself."""
 
 
 def is_model_file(path: StrPath) -> bool:
@@ -102,7 +104,7 @@ def _parse_metadata(data: bytes, path: StrPath) -> dict[str, Any]:
     if (version := metadata["version"]) > _VERSION:
         cause = f"is a model file of version {version}, and this dusknet reads {_VERSION}"
         raise DusknetError(f"{cause}; upgrade dusknet", path)
-    return metadata
+    return {"held_out": [], **metadata}
 
 
 def _find_invalid_key(metadata: dict[str, Any]) -> str | None:
@@ -123,6 +125,7 @@ def _find_invalid_key(metadata: dict[str, Any]) -> str | None:
         "nms": is_fraction,
         "dialect": lambda value: value in ("alexeyab", "pjreddie"),
         "xnor_padding": lambda value: value in (0, -1),
+        "held_out": lambda value: isinstance(value, list) and are_strings(value),
     }
     invalid = (key for key in checks if key not in metadata or not checks[key](metadata[key]))
     return next(invalid, None)

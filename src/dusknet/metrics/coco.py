@@ -15,7 +15,8 @@ Mask = NDArray[np.bool_]
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALL_LEVELS = np.linspace(0, 1, 101)
-_MAX_DETECTIONS = 1, 10, 100  # These limits apply to each class in each image.
+MAX_DETECTIONS = 100
+_LIMITS = 1, 10, MAX_DETECTIONS  # These limit the detections of each class in each image.
 _AREAS = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 _IOU_COLUMNS = {"0.50:0.95": slice(None), "0.50": slice(0, 1), "0.75": slice(5, 6)}
 _MATCHES_SHAPE = len(_AREAS), len(_IOU_THRESHOLDS)
@@ -57,18 +58,18 @@ class CocoReport:
 
     def summarize(self) -> str:
         """Return the twelve lines that COCO's evaluation prints. The first is AP@[.5:.95]."""
-        every_iou, most = "0.50:0.95", _MAX_DETECTIONS[-1]
+        every_iou, most = "0.50:0.95", MAX_DETECTIONS
         sizes = list(_AREAS)[1:]
         rows = [
             *(("Precision", ious, "all", most) for ious in _IOU_COLUMNS),
             *(("Precision", every_iou, area, most) for area in sizes),
-            *(("Recall", every_iou, "all", limit) for limit in _MAX_DETECTIONS),
+            *(("Recall", every_iou, "all", limit) for limit in _LIMITS),
             *(("Recall", every_iou, area, most) for area in sizes),
         ]
         lines = []
         for metric, ious, area, limit in rows:
             is_recall = metric == "Recall"
-            table = self.recall[_MAX_DETECTIONS.index(limit)] if is_recall else self.precision
+            table = self.recall[_LIMITS.index(limit)] if is_recall else self.precision
             value = _average(table[list(_AREAS).index(area), _IOU_COLUMNS[ious]])
             setting = f"IoU={ious:9} | area={area:>6} | maxDets={limit:3}"
             lines.append(f" Average {metric:10} (A{metric[0]}) @[ {setting} ] = {value:.3f}")
@@ -87,7 +88,7 @@ class CocoAccumulator:
         A detection that matches no truth but lies in one of the `crowds` does not count.
         """
         ranks = _rank_within_class(boxes.classes)
-        kept = ranks < _MAX_DETECTIONS[-1]
+        kept = ranks < MAX_DETECTIONS
         boxes, ranks = boxes.take(kept), ranks[kept]
         labels = truth if crowds is None else np.concatenate([truth, crowds])
         label_classes = labels[:, 4].astype(np.int64)
@@ -116,13 +117,13 @@ class CocoAccumulator:
         detections = detections[np.lexsort((-detections["score"], detections["class_id"]))]
         by_class = np.split(detections, np.searchsorted(detections["class_id"], range(1, classes)))
         precision = np.full((*_MATCHES_SHAPE, classes), np.nan)
-        recall = np.full((len(_MAX_DETECTIONS), *precision.shape), np.nan)
+        recall = np.full((len(_LIMITS), *precision.shape), np.nan)
         for (class_id, own), area in product(enumerate(by_class), range(len(_AREAS))):
             if truths := self._truths[area, class_id]:
                 true, false = own["true"][:, area], own["false"][:, area]
                 hits = (t[t | f] for t, f in zip(true.T, false.T, strict=True))
                 precision[area, :, class_id] = [_average_precision(each, truths) for each in hits]
-                found = [true[own["rank"] < limit].sum(0) for limit in _MAX_DETECTIONS]
+                found = [true[own["rank"] < limit].sum(0) for limit in _LIMITS]
                 recall[:, area, :, class_id] = np.array(found) / truths
         return CocoReport(precision, recall)
 

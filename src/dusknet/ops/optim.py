@@ -75,7 +75,7 @@ def adam(
     if decoupled:
         args.weights.mul_(1 - rate * args.rules[:, 1:])
     mean, mean_square = moments
-    gradient.masked_fill_(~enabled, 0)  # A weight of 0 would not keep a NaN out of the moments.
+    gradient.masked_fill_(~enabled, 0)  # `lerp_` by 0 would still let a NaN into the moments.
     mean.lerp_(gradient, (1 - betas[0]) * enabled.to(mean.dtype))
     mean_square.lerp_(gradient.square_(), (1 - betas[1]) * enabled.to(mean.dtype))
     denominator = torch.div(mean_square, corrections[1], out=gradient).sqrt_().add_(epsilon)

@@ -80,6 +80,8 @@ def set_schedule(
         epochs, least = _ALIGNED_LENGTH if aligned else _PRETRAINED_CLASSIFIER_LENGTH
         wanted = min(epochs * images / batch, _MAX_ITERATIONS)
         hundreds = math.ceil(max(wanted, least, 2 * s.burn_in) / 100)
+        if fine_tuning:  # A short run leaves a short warm-up in its model's cfg.
+            cfg.set(section, burn_in=max(s.burn_in, _FINE_TUNING_BURN_IN))
     else:
         by_classes = _MIN_ITERATIONS_PER_CLASS * classes if net.heads else 0
         hundreds = math.ceil(max(_EPOCHS * images / batch, _MIN_ITERATIONS, by_classes) / 100)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError
-from dusknet.formats.cfg import CfgText
+from dusknet.formats.cfg import CfgText, parse_cfg
 from dusknet.formats.images import inspect_image
 from dusknet.formats.weights import Weights
 from dusknet.model.layers.convolutional import Convolutional
@@ -29,11 +29,10 @@ _SAMPLED_IMAGES = 200
 _MIN_SIDE = 128
 _WANTED_BOX_PIXELS = 24
 _MAX_GROWTH = 1.5
-_FITTING_PHOTOS = 0.9
-# On a CPU, the input is made small enough for about this many iterations. The pixel rate is that
-# of one core that trains `small`.
-_MIN_CPU_ITERATIONS, _PIXELS_PER_CORE_SECOND = 800, 700_000
-_MIN_CPU_SHRINKAGE = 0.4
+_SHAPE_QUANTILE = 0.9
+_MIN_CPU_ITERATIONS = 800  # On a CPU, the input is made small enough for about this many.
+_PIXELS_PER_CORE_SECOND = 700_000  # One core trains `small` on this many pixels a second.
+_MIN_CPU_SCALE = 0.4
 _MAX_FROZEN_STRIDE = 4
 
 
@@ -88,7 +87,7 @@ def make_recipe(
             if minutes := options.choose_minutes(device):
                 size = _fit_size_to_time(size, batch, 60 * minutes)
                 _freeze_first_layers(adapted.cfg, net)
-        batch = world_size * math.ceil(batch / world_size)
+    batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
         adapted.cfg, net, images, len(dataset.names), batch, fine_tuning=template.is_trained
@@ -111,6 +110,15 @@ def choose_precision(net: Network, device: torch.device) -> str | None:
     return "bf16" if net.settings.pretrained and is_dense and is_native else None
 
 
+def unfreeze(text: str) -> str:
+    """Undo a recipe's freezing in a cfg, so that fine-tuning the model later trains all of it."""
+    cfg = CfgText(text)
+    for section in parse_cfg(text, ""):
+        if "stopbackward" in section.values and section.values["stopbackward"].text == "1":
+            cfg.set(section, stopbackward=None)
+    return str(cfg)
+
+
 def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
     """Return a detector's (width, height), given the long side that it was designed for.
 
@@ -127,14 +135,14 @@ def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
         side = min(max(side, wanted), _MAX_GROWTH * side)
     photo_side = float(np.median([size.max() for size in sizes.values()]))
     side = min(side, max(_MAX_GROWTH * photo_side, _MIN_SIDE))
-    return _round_to_stride(side * np.quantile([*shapes.values()], _FITTING_PHOTOS, axis=0))
+    return _round_to_stride(side * np.quantile([*shapes.values()], _SHAPE_QUANTILE, axis=0))
 
 
 def _fit_size_to_time(size: tuple[int, int], batch: int, seconds: float) -> tuple[int, int]:
     """Shrink the input for a CPU, because more iterations gain more than more pixels do."""
     pixels = seconds * torch.get_num_threads() * _PIXELS_PER_CORE_SECOND
     iterations = pixels / (batch * math.prod(size))
-    scale = np.clip(math.sqrt(iterations / _MIN_CPU_ITERATIONS), _MIN_CPU_SHRINKAGE, 1)
+    scale = np.clip(math.sqrt(iterations / _MIN_CPU_ITERATIONS), _MIN_CPU_SCALE, 1)
     return _round_to_stride(scale * np.array(size))
 
 

@@ -4,10 +4,13 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from operator import methodcaller
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.reading import read_all_lines, read_text
@@ -16,6 +19,19 @@ from dusknet.formats.writing import make_folder, write_together
 from dusknet.project.class_names import read_class_names
 
 _FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "checkpoints"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What must be the same for a run to be resumed."""
+
+    command: str
+    digest: str
+    """A hash of the split, the labels and the network that the run starts from."""
+
+    @property
+    def lines(self) -> list[str]:
+        return [_make_printable(self.command), f"# The inputs' digest is {self.digest}."]
 
 
 @dataclass(frozen=True)
@@ -40,23 +56,37 @@ class RunFolder:
     def list_files(self) -> list[Path]:
         return [self.path / name for name in ("command.txt", *_FILES)]
 
-    def find_obstacle(self, command: str, names: Sequence[str]) -> str | None:
-        """Say why `command` may neither start nor resume a run here, or return None if it may."""
+    def find_obstacle(self, record: RunRecord) -> str | None:
+        """Say why a run may neither start nor resume here, or return None if it may."""
         if self.model.exists():
             return "holds a finished model"
         if not (self.path / "command.txt").exists():
             taken = [name for name in _FILES if (self.path / name).exists()]
             return f"has a {taken[0]} that would be lost" if taken else None
-        if (earlier := self._read_lines("command.txt")) != [command]:
-            return f"holds an unfinished run of `{' '.join(earlier)}`"
-        if self.get_weights("last").exists() and self._read_lines("model.names") != [*names]:
-            return "holds an unfinished run with other classes"
+        if not self.get_weights("last").exists():  # The earlier run has nothing to lose.
+            return None
+        command, *rest = read_all_lines(self.path / "command.txt")
+        if command != record.lines[0]:
+            return f"holds an unfinished run of `{command}`"
+        if record.lines[1] not in rest:
+            return "holds an unfinished run whose images, labels or model have changed since"
         return None
 
-    def claim(self, command: str, names: Sequence[str], valid: Sequence[Path]) -> None:
-        """Record what the run trains on. Any other command will then leave this folder alone."""
+    def lock(self, locks: ExitStack) -> str | None:
+        """Keep other runs out until `locks` is closed, or say that another run has the folder."""
+        make_folder(self.path)
+        try:
+            locks.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            return "is in use by another run"
+        except (OSError, NotImplementedError):
+            pass  # The checkpoint writer warns of a file system without locks.
+        return None
+
+    def claim(self, record: RunRecord, names: Sequence[str], valid: Sequence[Path]) -> None:
+        """Record what the run trains on, so that only the same run resumes from its checkpoints."""
         make_folder(self.checkpoints)
-        files = {"command.txt": [command], "model.names": names, "valid.txt": valid}
+        files = {"command.txt": record.lines, "model.names": names, "valid.txt": valid}
         for name, lines in files.items():
             text = "".join(f"{_make_printable(each)}\n" for each in lines)
             _replace_file(self.path / name, [text.encode()])
@@ -74,38 +104,39 @@ class RunFolder:
             self.get_weights(tag).unlink(missing_ok=True)
         self.get_weights("last").with_suffix(".state").unlink(missing_ok=True)
 
-    def _read_lines(self, name: str) -> list[str]:
-        return [line for line in read_all_lines(self.path / name) if line]
-
 
 def choose_run_folder(
-    out: StrPath | None, data: Path, command: str, names: Sequence[str]
+    out: StrPath | None, data: Path, record: RunRecord, locks: ExitStack
 ) -> RunFolder:
-    """Return `out`, or the first of runs/NAME, runs/NAME_2 and so on that `command` may use."""
-    command = _make_printable(command)
+    """Lock and return `out`, or the first of runs/NAME, runs/NAME_2 and so on that may be used."""
+
+    def take(folder: RunFolder) -> str | None:
+        # The second look is for a run that has ended between the first look and the lock.
+        return folder.find_obstacle(record) or folder.lock(locks) or folder.find_obstacle(record)
+
     if out is not None:
-        if obstacle := (folder := RunFolder(Path(out))).find_obstacle(command, names):
-            raise DusknetError(f"{obstacle}; name another output folder, or delete this one", out)
+        if obstacle := take(folder := RunFolder(Path(out))):
+            raise DusknetError(f"{obstacle}; name another output folder", out)
         return folder
     data, runs = data.resolve(), _locate_runs(data)
     name = re.sub(r"[^\w-]+", "_", (data if data.is_dir() else data.parent).name)
     folders = (RunFolder(runs / (f"{name}_{n}" if n > 1 else name)) for n in count(1))
-    return next(each for each in folders if not each.find_obstacle(command, names))
+    return next(each for each in folders if not take(each))
 
 
 def find_run_folder(file: Path) -> RunFolder | None:
-    """Return the run whose command `file` records, if it is such a file."""
+    """Return the run's folder if `file` is its command.txt, or else None."""
     is_record = file.name == "command.txt" and file.with_name("model.names").exists()
     return RunFolder(file.parent) if is_record else None
 
 
 def read_earlier_names(out: StrPath | None, data: Path) -> list[str]:
-    """Return the classes of the latest run on `data`, among those in `runs` and beside `out`."""
+    """Return the classes of the latest finished run on `data`, in `runs` or beside `out`."""
     homes = [_locate_runs(data)] + ([] if out is None else [Path(out).parent])
     start = _make_printable(shlex.join(["dusknet", "train", str(data.resolve()), "-"]))
     records = [file for home in homes for file in home.glob("*/command.txt")]
     for file in sorted(filter(find_run_folder, records), key=os.path.getmtime, reverse=True):
-        if read_text(file).startswith(start):
+        if RunFolder(file.parent).model.exists() and read_text(file).startswith(start):
             return read_class_names(file.with_name("model.names"))
     return []
 

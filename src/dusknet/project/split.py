@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dusknet.project.dataset import Dataset
 
 _VALID_FRACTION = 0.2
-_HASHED_BYTES = 1 << 16
+_HASHED_BYTES, _FINGERPRINT_BYTES = 1 << 16, 8
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{20,}")  # Roboflow names augmented copies so.
 
 
@@ -97,6 +97,23 @@ def _balance(groups: list[_Group]) -> None:
             move(group)
     if not scored.total() and len(labelled := [group for group in free if group.classes]) > 1:
         move(labelled[0])
+
+
+def warn_of_copies(dataset: "Dataset") -> None:
+    """Warn if the user's own split has copies of a photo on both sides."""
+    keys = identify_photos(list(dict.fromkeys(dataset.train + dataset.valid)))
+    trained = {keys[image] for image in dataset.train}
+    if copies := [image for image in dataset.valid if keys[image] in trained]:
+        cause = (
+            f"the score will be too high, because {len(copies)} of the {len(dataset.valid)} "
+            "validation images, such as this one, are among the training images too"
+        )
+        log.warning(add_location(cause, copies[0]))
+
+
+def take_fingerprints(images: list[Path]) -> list[str]:
+    """Return a short hash of each image, by which a model file can recognise it anywhere."""
+    return [_hash_file(image, _HASHED_BYTES)[:_FINGERPRINT_BYTES].hex() for image in images]
 
 
 def identify_photos(images: list[Path]) -> dict[Path, bytes]:
