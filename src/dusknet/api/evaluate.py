@@ -132,7 +132,7 @@ def make_classifier_report(accuracy: Accuracy) -> ClassifierReport:
 def _read_scored_images(
     source: StrPath, task: Task, names: list[str], held_out: list[str]
 ) -> tuple[Dataset, list[Path]]:
-    """Choose the images to score. `held_out` is the model file's list of that name."""
+    """Choose the images to score. `held_out` has the fingerprints from the model file."""
     dataset = read_dataset(source, task, names, valid_only=True)
     if not dataset.valid and (images := _find_held_out(dataset.train, set(held_out))):
         cause = "is what the model was trained on, so only the images that were held out are scored"
@@ -147,7 +147,7 @@ def _read_scored_images(
 
 
 def _find_held_out(images: list[Path], held_out: set[str]) -> list[Path]:
-    """Return the images that training held out, or none unless most of them are there."""
+    """Return the images that training held out, or an empty list if half or more are missing."""
     fingerprints = dict(zip(images, take_fingerprints(images), strict=True)) if held_out else {}
     found = [image for image, fingerprint in fingerprints.items() if fingerprint in held_out]
     return found if 2 * len(found) > len(held_out) else []

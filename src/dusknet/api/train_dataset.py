@@ -110,7 +110,8 @@ def train_on_dataset(
 @contextmanager
 def _open_inputs(data: Path, model: str, earlier: list[str]) -> Iterator[tuple[Dataset, Template]]:
     """Read the data set and the template, whose cfg may be a temporary file."""
-    # A backbone serves either task, so the data decides. Any other model decides for itself.
+    # A preset can be a detector or a classifier, so the data set decides the task. With any other
+    # model, the task follows from its layers.
     dataset = read_dataset(data, earlier_names=earlier) if has_pretrained_backbone(model) else None
     with open_template(model, as_classifier=bool(dataset and dataset.task == "classifier")) as path:
         template = load_template(path)

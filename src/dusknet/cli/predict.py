@@ -45,7 +45,7 @@ def predict(
 def _read_sources(
     sources: list[str], pictures: Pictures
 ) -> Iterator[tuple[str, str, Path, Pixels]]:
-    """Yield each image after its source. A source that fails raises only after all the others."""
+    """Yield (source, name, path, pixels). If a source fails, raise once the others are read."""
     failed = 0
     for source in sources:
         try:

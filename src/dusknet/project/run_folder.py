@@ -63,7 +63,7 @@ class RunFolder:
         if not (self.path / "command.txt").exists():
             taken = [name for name in _FILES if (self.path / name).exists()]
             return f"has a {taken[0]} that would be lost" if taken else None
-        if not self.get_weights("last").exists():  # The earlier run has nothing to lose.
+        if not self.get_weights("last").exists():  # The earlier run saved no checkpoint.
             return None
         command, *rest = read_all_lines(self.path / "command.txt")
         if command != record.lines[0]:
@@ -111,7 +111,7 @@ def choose_run_folder(
     """Lock and return `out`, or the first of runs/NAME, runs/NAME_2 and so on that may be used."""
 
     def take(folder: RunFolder) -> str | None:
-        # The second look is for a run that has ended between the first look and the lock.
+        # Check again once the lock is held, because another run may have ended in between.
         return folder.find_obstacle(record) or folder.lock(locks) or folder.find_obstacle(record)
 
     if out is not None:
@@ -142,7 +142,8 @@ def read_earlier_names(out: StrPath | None, data: Path) -> list[str]:
 
 
 def _locate_runs(data: Path) -> Path:
-    if Path.cwd().is_relative_to(data := data.resolve()):  # The user's folder is only read.
+    """Return the folder `runs`. It goes beside the data if it would otherwise lie inside it."""
+    if Path.cwd().is_relative_to(data := data.resolve()):
         return Path(os.path.relpath(data.parent), "runs")
     return Path("runs")
 

@@ -9,6 +9,7 @@ from time import perf_counter
 # Saving the results takes about this long, on top of the last validation.
 _SECONDS_TO_FINISH = 3.0
 # Estimates that differ by less than this fraction count as equal, so that the schedule is steady.
+# The same fraction of the time is kept in reserve, because the run may then end that much later.
 _TOLERANCE = 0.01
 _PACES_KEPT = 25
 # Training gets at least this fraction of the time, however long a download or the labels took.
