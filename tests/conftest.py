@@ -147,6 +147,24 @@ def no_download(monkeypatch):
 
 
 @pytest.fixture
+def browser_page():
+    """A Playwright page in the Chromium on PATH."""
+    chromium = shutil.which("chromium")
+    if not chromium:
+        pytest.skip("there is no chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    # Playwright runs an asyncio loop in this thread, so it must not outlive the test.
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
+        ) as browser,
+    ):
+        yield browser.new_page()
+
+
+@pytest.fixture
 def run(capsys):
     """Run a command line in this process."""
     from support.commands import Result
