@@ -16,6 +16,7 @@ from dusknet.cli.parsing import find_command, parse
 from dusknet.cli.spawn import spawn_other_ranks
 from dusknet.errors import DusknetError
 from dusknet.formats.overwrite import protect_user_files, record_input
+from dusknet.formats.zoo import resolve_model
 from dusknet.log import log, replace_controls
 from dusknet.training.signals import ExitOnSignal
 
@@ -121,6 +122,8 @@ def _run(argv: list[str]) -> None:
         ):
             with suppress(OSError, ValueError):  # Standard input may have no file descriptor.
                 record_input(sys.stdin.fileno())
+            if call.command.arguments.startswith("MODEL"):
+                call.arguments[0] = os.fspath(resolve_model(call.arguments[0] or ""))
             work = getattr(import_module(f"dusknet.cli.{module}"), function)
             work(*call.arguments, **call.flags)
 

@@ -13,6 +13,7 @@ from dusknet.cli.commands import COMMANDS, DARKNETS_OTHER_COMMANDS, Command
 from dusknet.cli.flags import FLAGS, IGNORED_FLAGS, UNSUPPORTED_FLAGS
 from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.options import parse_option
+from dusknet.formats.zoo import is_published
 from dusknet.log import log
 
 _KNOWN_FLAGS = FLAGS | IGNORED_FLAGS | UNSUPPORTED_FLAGS
@@ -42,8 +43,10 @@ def parse(argv: list[str]) -> Call:
     if spare := arguments[len(expected) :]:
         log.warning(f"spare words are ignored: {' '.join(spare)}")
     for word, placeholder in zip(arguments, expected, strict=False):
-        if placeholder.endswith("CFG") and word.lower().endswith(".safetensors"):
-            cause = f"is a model file, but `dusknet {name}` takes Darknet's files"
+        is_model = word.lower().endswith(".safetensors") or is_published(word)
+        if placeholder.endswith("CFG") and is_model:
+            kind = "a published model" if is_published(word) else "a model file"
+            cause = f"is {kind}, but `dusknet {name}` takes Darknet's files"
             raise DusknetError(f"{cause}; `dusknet export MODEL NAME.weights` writes them", word)
     kept = [
         None if word == _NO_WEIGHTS and placeholder.endswith("WEIGHTS]") else word

@@ -11,6 +11,7 @@ from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.cfg import parse_cfg, read_cfg_text
 from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file, read_weights_bytes
 from dusknet.formats.weights import serialize_weights
+from dusknet.formats.zoo import resolve_model
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.layers.class_tree import ClassTree
 from dusknet.model.network import Network
@@ -33,10 +34,12 @@ def load_network(
 def load_with_contents(
     path: StrPath, weights: StrPath | None = None, dialect: str | None = None
 ) -> tuple[Network, ModelFile]:
-    """Load a model file, or a cfg and its weights. Return the network and the files' contents.
+    """Load a model file, a published model, or a cfg and its weights.
 
-    The contents are kept as they were read, so that saving them again loses nothing.
+    Return the network and the files' contents. The contents are kept as they were read, so that
+    saving them again loses nothing.
     """
+    path = resolve_model(path)
     if not is_model_file(path):
         return _load_darknet_files(path, weights, dialect)
     if weights is not None:

@@ -1,16 +1,15 @@
 """Two caches: cubins and autotuning results on disk, and convolution weights on the device."""
 
-import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from dusknet.errors import DusknetError
+from dusknet.formats.cache import get_cache_folder
 from dusknet.formats.writing import make_folder, write_atomically
 from dusknet.kernels.specs import ConvSpec
 
@@ -20,7 +19,7 @@ _device_weights: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 def load_or_compute(key: object, suffix: str, compute: Callable[[], bytes]) -> bytes:
     """Return `compute()`, cached on disk by `repr(key)`. An unusable cache is not an error."""
-    path = _find_folder() / f"{sha256(repr(key).encode()).hexdigest()}{suffix}"
+    path = get_cache_folder() / f"{sha256(repr(key).encode()).hexdigest()}{suffix}"
     with suppress(OSError):
         stored = path.read_bytes()
         if sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
@@ -42,11 +41,3 @@ def upload_weights(
         weight, scale = (torch.from_numpy(x).to(device) for x in (conv.weight, conv.scale))
         arranged = _device_weights[key] = arrange(weight * scale[:, None, None, None], *options)
     return arranged
-
-
-def _find_folder() -> Path:
-    if chosen := os.environ.get("DUSKNET_CACHE"):
-        return Path(chosen)
-    # Path.home would raise for a user who has no home directory, but expanduser does not.
-    home = os.path.expanduser("~")  # noqa: PTH111
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path(home, ".cache"), "dusknet")
