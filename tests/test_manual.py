@@ -43,7 +43,7 @@ def test_examples(project, run, page, monkeypatch, no_download):
     monkeypatch.setattr(dusknet, "train", train_briefly)
     shutil.copytree("images", "photos")
     Image.open("images/0.png").save("dog.jpg")
-    with VideoWriter("clip.avi", 10) as writer:
+    with VideoWriter("clip.avi", fps=10) as writer:
         writer.write(read_image("dog.jpg"))
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.nn.Module, "cuda", lambda net: net)

@@ -93,7 +93,7 @@ def test_try_prints_statistics_then_outputs(model, run):
 
 
 def test_video(model, run):
-    with VideoWriter("in.avi", 10) as writer:
+    with VideoWriter("in.avi", fps=10) as writer:
         for channel in 0, 0, 2, 2, 2:
             writer.write(np.full((64, 96, 3), np.eye(3)[channel] * 180 + 30, np.uint8))
     shown = re.findall(r"(?m)^([a-z]+): ", run(f"classifier demo {model} in.avi").out)

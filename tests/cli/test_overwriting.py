@@ -40,7 +40,7 @@ def with_stdin(run, monkeypatch):
 @pytest.fixture
 def video(project):
     noise = np.random.default_rng(0).integers(256, size=(70, 64, 64, 3), dtype=np.uint8)
-    with VideoWriter("in.avi", 10) as writer:
+    with VideoWriter("in.avi", fps=10) as writer:
         for frame in noise:
             writer.write(frame)
     return "in.avi"

@@ -19,7 +19,7 @@ MODEL = "obj.data net.cfg net.weights"
 
 @pytest.fixture
 def video(project):
-    with VideoWriter("in.avi", 10) as writer:
+    with VideoWriter("in.avi", fps=10) as writer:
         for number in range(70):
             writer.write(read_image(f"images/{number % 6}.png"))
     return "in.avi"
@@ -39,7 +39,7 @@ def test_demo_finds_what_test_finds(video, run, device):
     frames = json.loads(Path("o.json").read_text())
     assert [frame["frame_id"] for frame in frames] == list(range(1, 71))
     assert len(list(VideoReader("o.mp4"))) == result.out.count("Objects:") == 70
-    write_image("last.png", Image.fromarray(list(VideoReader(video))[-1]))
+    write_image("last.png", Image.fromarray(list(VideoReader(video))[-1].pixels))
     run(f"detector test {MODEL} last.png -out t.json {flags}")
     got, want = (
         [each["confidence"] for each in frame["objects"]]

@@ -1,6 +1,6 @@
 """The commands that run a classifier on single images and on video."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -95,7 +95,7 @@ def _classify_video(
     with (
         DeferredSignals() as signals,
         closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename or "", reader.fps) as writer,
+        VideoWriter(out_filename, reader) if out_filename else nullcontext() as writer,
     ):
         batches = ([frame] for frame in reader.read_numbered())
         for (number, pixels), probabilities in stream(
@@ -107,7 +107,7 @@ def _classify_video(
                 threat += _THREAT_SMOOTHING * (latest - threat)
                 extra.append(f"threat: {threat:f}")
             print(f"Frame {number}:", *lines, *extra, sep="\n", flush=True)
-            if out_filename:
+            if writer:
                 lines = _format_top_classes(model, probabilities, top, for_drawing=True) + extra
                 writer.write(draw_caption(pixels, lines, threat if show_threat else None))
             if signals.received:

@@ -1,7 +1,7 @@
 """The commands that run a detector: `detector test` and `demo`, `detect` and `yolo test`."""
 
 import math
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Unpack
@@ -116,7 +116,7 @@ def demo(
     def save(number: int, pixels: Pixels, boxes: Boxes) -> None:
         drawn = boxes.take(np.arange(0)) if dontdraw_bbox else boxes
         picture = draw_detections(pixels, drawn, model.names)
-        if out_filename:
+        if writer:
             writer.write(np.asarray(picture))
         if prefix:
             write_image(f"{prefix}_{number:08}.jpg", picture)
@@ -124,7 +124,9 @@ def demo(
     with (
         DeferredSignals() as signals,
         closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename or "", reader.fps / step) as writer,
+        VideoWriter(out_filename, reader, reader.fps / step)
+        if out_filename
+        else nullcontext() as writer,
         JsonFrames(json_file_output, model.names) as records,
         BackgroundWorker(model.detector.batch_size) as worker,
         closing(stream_video(model.detector, reader, options, step)) as results,

@@ -1,0 +1,119 @@
+"""Writing a video on background threads, to a temporary file that is renamed when complete."""
+
+import math
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.images import Pixels
+from dusknet.formats.overwrite import check_replaceable
+from dusknet.formats.video.reader import VideoReader
+from dusknet.formats.writing import open_draft, publish, report_write_errors
+from dusknet.log import log
+
+if TYPE_CHECKING:
+    from dusknet.formats.video.encoder import Encoder
+
+_CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".avi": "avi"}
+_DEFAULT_FPS = 25
+_FRAMES_BEHIND, _CONVERTER_THREADS = 8, 4
+
+
+class VideoWriter:
+    """Writes H.264 to a temporary file (the draft), and renames that to `path` on exit.
+
+    The suffix of `path` chooses the container. If an error cuts the video short and `path` exists,
+    the frames so far go to NAME.partial.EXTENSION instead.
+    """
+
+    def __init__(
+        self, path: StrPath, source: VideoReader | None = None, fps: float | None = None
+    ) -> None:
+        """The video gets the sound of `source`, and its frame rate unless `fps` is given."""
+        self._path, self._source = Path(path), source
+        if self._path.is_dir():
+            raise DusknetError("cannot be written: it is a folder", path)
+        check_replaceable(path)
+        if self._path.suffix.lower() not in _CONTAINERS:
+            raise DusknetError(f"cannot be written as a video; use {', '.join(_CONTAINERS)}", path)
+        if fps is not None and not 0 < fps < math.inf:
+            raise DusknetError(f"fps must be a positive number, not {fps}")
+        self._container = _CONTAINERS[self._path.suffix.lower()]
+        if fps is None and source:
+            # AVI can only time frames on a fixed grid, which must be fine enough for all of them.
+            fps = source.decoder.peak_fps if self._container == "avi" else source.fps
+        self._fps = fps or _DEFAULT_FPS
+        self._step = 1 / (source.fps if source and self._container == "avi" else self._fps)
+        self._next_time = 0.0
+        self._encoder: Encoder | None = None
+        self._cleanup = ExitStack()
+        self._converters = ThreadPoolExecutor(_CONVERTER_THREADS, "dusknet-yuv")
+        self._encoding = ThreadPoolExecutor(1, "dusknet-encoder")
+        self._pending: deque[tuple[Future[None], Pixels]] = deque()
+
+    def write(self, pixels: Pixels, time: float | None = None) -> None:
+        """Add an RGB frame, to be shown at `time` in seconds or else one frame after the last.
+
+        The first frame sets the video's size, and frames of other sizes are letterboxed.
+        """
+        pixels = np.asarray(pixels)
+        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+            found = f"{pixels.dtype} of shape {pixels.shape}"
+            raise DusknetError(f"a frame must be uint8 of shape (height, width, 3), not {found}")
+        time = self._next_time if time is None else time
+        if not 0 <= time < math.inf:
+            raise DusknetError(f"a frame's time must be 0 seconds or more, not {time}")
+        self._next_time = time + self._step
+        with report_write_errors(self._path):
+            encoder = self._encoder = self._encoder or self._open(pixels)
+            # Copy the frame, so that the caller can go on using its array.
+            copy = self._take_buffer(pixels)
+        np.copyto(copy, pixels)
+        converted = self._converters.submit(encoder.convert, copy)
+        job = self._encoding.submit(lambda: encoder.encode(converted.result(), time))
+        self._pending.append((job, copy))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        with report_write_errors(self._path), self._cleanup:
+            self._encoding.shutdown()
+            self._converters.shutdown()
+            if self._encoder is None:
+                return
+            for job, _ in self._pending:
+                job.result()
+            self._encoder.finish(all_sound=bool(self._source and self._source.finished))
+            with self._draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            path = self._path
+            if isinstance(error, Exception) and path.exists():
+                path = path.with_suffix(f".partial{path.suffix}")
+                log.warning(f"{self._path} is left as it was; the frames so far are in {path}")
+            publish(self._draft, path)
+
+    def _open(self, first: Pixels) -> "Encoder":
+        from dusknet.formats.video.encoder import Encoder
+
+        self._draft = self._cleanup.enter_context(open_draft(self._path))
+        size = first.shape[1], first.shape[0]
+        encoder = Encoder(self._draft, self._container, size, self._fps, self._source)
+        self._cleanup.callback(encoder.abandon)
+        return encoder
+
+    def _take_buffer(self, like: Pixels) -> Pixels:
+        """Wait until there is room for a frame. Reusing buffers saves a page fault every 4 kB."""
+        if len(self._pending) == _FRAMES_BEHIND:
+            job, buffer = self._pending[0]
+            job.result()  # A failed job stays pending, so that the draft is never published.
+            self._pending.popleft()
+            if buffer.shape == like.shape:
+                return buffer
+        return np.empty(like.shape, np.uint8)
