@@ -28,8 +28,8 @@ def test_boxes(recordings, name, stage, target, monkeypatch):
     notes, x = case.notes, case.arrays["input"]
     preprocess = Detector.preprocess
 
-    def load_recorded_input(detector, plan, images, options):
-        resizes = preprocess(detector, plan, images, options)
+    def load_recorded_input(detector, plan, *arguments):
+        resizes = preprocess(detector, plan, *arguments)
         plan.input.copy_(x)
         return resizes
 

@@ -9,7 +9,7 @@ from support.convolutions import run_conv
 from support.projects import cfg_text, network_from
 from support.recordings import error
 
-from dusknet.data.resize import Resize, to_input
+from dusknet.data.resize import Resize, to_input, upload_images
 from dusknet.inference.detector import make_decoder
 from dusknet.kernels.buffers import allocate_buffer, count_words
 from dusknet.kernels.specs import ConvSpec
@@ -158,15 +158,17 @@ def test_loading_floats(cuda_path, dtype):
 
 
 @pytest.mark.parametrize("letter_box", [False, True])
-@pytest.mark.parametrize("shape", [(31, 50, 3), (90, 1, 3), (5, 4, 1)])
-def test_resizing_bytes(cuda_path, shape, letter_box):
-    kernels, device = cuda_path
-    image = torch.randint(256, shape, dtype=torch.uint8)
-    resize = Resize.from_sizes((shape[1], shape[0]), (24, 16), letter_box)
-    buffer = kernels.allocate_input((2, shape[2], 16, 24), device, 1)
-    kernels.detection.make_image_writer(buffer).resize(1, image.to(device), resize.inner, 0.5)
-    want = resize.apply(to_input(image.numpy(), 3, image.device))
-    assert error(buffer[1:], want) < 5e-4 and not buffer[0].any()
+@pytest.mark.parametrize(("count", "channels"), [(1, 3), (3, 1), (67, 3)])
+def test_resizing_bytes(cuda_path, count, channels, letter_box):
+    (kernels, device), rng = cuda_path, np.random.default_rng(0)
+    sizes = ([(50, 31), (1, 90), (4, 5)] * count)[:count]
+    images = [rng.integers(256, size=(h, w, 3), dtype=np.uint8)[::-1] for w, h in sizes]
+    resizes = [Resize.from_sizes(size, (12, 8), letter_box) for size in sizes]
+    buffer = kernels.allocate_input((count, channels, 8, 12), device, 1)
+    packed, inner = upload_images(images, channels, device), [each.inner for each in resizes]
+    kernels.detection.make_image_writer(buffer).resize(packed, sizes, inner, 0.5)
+    inputs = (to_input(image, channels, torch.device("cpu")) for image in images)
+    assert error(buffer, torch.cat([*map(Resize.apply, resizes, inputs)])) < 5e-4
 
 
 @pytest.mark.parametrize("images", [1, 3])
@@ -183,6 +185,16 @@ def test_decoding_boxes(cuda_path, tmp_path, layout, images):
     outputs = [output.contiguous(memory_format=layout) for output in outputs]
     got = make_decoder(net, device, False, kernels.detection.decode_yolo)(outputs)
     torch.testing.assert_close(got, make_decoder(net, device, False)(outputs))
+
+
+def test_class_agnostic_nms(cuda_path):
+    kernels, device = cuda_path
+    boxes = torch.rand(2, 150, 4) * torch.tensor([0.5, 0.5, 0.2, 0.2]) + 0.2
+    scores = torch.rand(2, 150, 3)
+    select = kernels.detection.make_box_selector(scores.shape, device)
+    got = select(boxes.to(device), scores.to(device), 0.4, 0.3, None, True)()
+    np.testing.assert_equal(got, select_boxes(boxes, scores, 0.4, 0.3, None, agnostic=True))
+    assert 5 < len(got[0][0]) < len(select_boxes(boxes, scores, 0.4, 0.3, None)[0][0]) / 2
 
 
 @pytest.mark.parametrize(("nms", "beta"), [(0.3, None), (0.3, 0.6), (0, None)])

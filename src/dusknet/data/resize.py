@@ -1,5 +1,6 @@
 """Resizing an image to the network's input as Darknet does, and mapping boxes back again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -71,6 +72,22 @@ def upload_image(image: Pixels, channels: int, device: torch.device) -> Tensor:
     # Do not pin the memory. For one photo, the driver copies unpinned memory more quickly.
     pixels = np.ascontiguousarray(convert_channels(image, channels))
     return as_tensor(pixels).to(device, non_blocking=device.type == "cuda")
+
+
+def upload_images(images: Sequence[Pixels], channels: int, device: torch.device) -> Tensor:
+    """Copy images to the device in one transfer, as bytes with one image straight after another."""
+    if len(images) == 1:
+        return upload_image(images[0], channels, device)
+    on_gpu, start = device.type == "cuda", 0
+    count = channels * sum(image.shape[0] * image.shape[1] for image in images)
+    # PyTorch caches pinned memory, and reuses a block only once the transfer from it has ended.
+    staging = torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+    memory = staging.numpy()
+    for image in images:
+        pixels = convert_channels(image, channels)
+        memory[start : start + pixels.size].reshape(pixels.shape)[:] = pixels
+        start += pixels.size
+    return staging.to(device, non_blocking=on_gpu)
 
 
 def to_input(image: Pixels, channels: int, device: torch.device) -> Tensor:

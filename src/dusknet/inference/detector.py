@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +15,7 @@ from dusknet.data.resize import (
     check_takes_images,
     to_input,
     unletterbox_boxes,
-    upload_image,
+    upload_images,
 )
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import BoxArrays, Boxes
@@ -45,6 +45,10 @@ class DetectOptions:
     """Keep the image's aspect ratio. If False, the cfg or the Darknet fork may still keep it."""
     proposals: bool = False
     """Ignore the classes, and score each box by its objectness."""
+    classes: frozenset[int] | None = None
+    """If set, only these classes are detected, and no other takes part in NMS."""
+    agnostic_nms: bool = False
+    """Let a box suppress boxes of other classes too."""
 
     def __post_init__(self) -> None:
         for name, value in ("thresh", self.thresh), ("nms", self.nms):
@@ -77,6 +81,10 @@ class Detector:
         # A plan captures a new CUDA graph for each decoder function, so cache the decoders.
         self._get_decoder = cache(partial(make_decoder, engine.net, engine.device))
         self._selectors: WeakKeyDictionary[Plan, dict[bool, BoxSelector]] = WeakKeyDictionary()
+        self._get_class_mask = lru_cache(
+            partial(_make_class_mask, self._head.classes, engine.device)
+        )
+        self._resizes_packed = False
         self.classes = self._head.classes
         self.batch_size = choose_batch_size(engine.net.settings, engine.device)
 
@@ -92,26 +100,33 @@ class Detector:
 
         Call that function inside the `with` block. Afterwards another run may reuse the buffers.
         """
+        # Upload before taking the plan's lock, so that another thread's batch can run meanwhile.
+        packed = self._upload(images) if self._resizes_packed else None
         with self._engine.plan((len(images), *self._net.shapes[INPUT])) as plan:
-            resizes = self.preprocess(plan, images, options)
+            self._resizes_packed = plan.writer is not None
+            resizes = self.preprocess(plan, images, options, packed)
             boxes, scores = self.forward(plan, options)
             wait = self.postprocess(plan, unletterbox_boxes(boxes, resizes), scores, options)
             sizes = [image.shape[1::-1] for image in images]
             yield lambda: [Boxes(*arrays, size) for arrays, size in zip(wait(), sizes, strict=True)]
 
     def preprocess(
-        self, plan: Plan, images: Sequence[Pixels], options: DetectOptions
+        self, plan: Plan, images: Sequence[Pixels], options: DetectOptions, packed: Tensor | None
     ) -> list[Resize]:
-        """Resize the images into the plan's input buffer. Return how each one was resized."""
+        """Resize the images into the plan's input buffer. Return how each one was resized.
+
+        `packed` is the result of `upload_images`, if the images have been uploaded already.
+        """
         settings, device = self._net.settings, self._engine.device
         letter_box = options.letter_box or settings.letter_box or self._net.dialect.letter_box
         size = settings.width, settings.height
-        resizes = [Resize.from_sizes(image.shape[1::-1], size, letter_box) for image in images]
-        for index, (resize, image) in enumerate(zip(resizes, images, strict=True)):
-            if plan.writer:
-                uploaded = upload_image(image, settings.channels, device)
-                plan.writer.resize(index, uploaded, resize.inner, LETTERBOX_GREY)
-            else:
+        sizes = [(image.shape[1], image.shape[0]) for image in images]
+        resizes = [Resize.from_sizes(each, size, letter_box) for each in sizes]
+        if plan.writer:
+            packed = self._upload(images) if packed is None else packed
+            plan.writer.resize(packed, sizes, [each.inner for each in resizes], LETTERBOX_GREY)
+        else:
+            for index, (resize, image) in enumerate(zip(resizes, images, strict=True)):
                 plan.input[index].copy_(resize.apply(to_input(image, settings.channels, device))[0])
         return resizes
 
@@ -125,7 +140,9 @@ class Detector:
     ) -> Callable[[], list[BoxArrays]]:
         """Start thresholding and NMS, and return a function that waits for their result."""
         beta = None if options.proposals else self._head.nms_beta
-        arguments = boxes, scores, options.thresh, options.nms, beta
+        if options.classes is not None:
+            scores = scores * self._get_class_mask(options.classes)
+        arguments = boxes, scores, options.thresh, options.nms, beta, options.agnostic_nms
         kernels = plan.backend.detection if plan.backend else None
         if kernels is None:
             return partial(
@@ -140,6 +157,13 @@ class Detector:
         wait = selectors[options.proposals](*arguments)
         # If too many boxes pass the threshold, the kernel returns None, so fall back to PyTorch.
         return lambda: wait() or select_boxes(*arguments)
+
+    def _upload(self, images: Sequence[Pixels]) -> Tensor:
+        return upload_images(images, self._net.settings.channels, self._engine.device)
+
+
+def _make_class_mask(count: int, device: torch.device, classes: frozenset[int]) -> Tensor:
+    return torch.tensor([class_id in classes for class_id in range(count)], device=device)
 
 
 def make_decoder(

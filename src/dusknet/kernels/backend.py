@@ -1,7 +1,7 @@
 """Choosing a device's kernels. Inference uses a `Backend`, and training uses Triton."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
@@ -18,10 +18,11 @@ from dusknet.log import warn_once
 
 _TURING = (7, 5)
 MaybeTensor = Tensor | None
+Sizes = Sequence[tuple[int, int]]
 BoxSelector = Callable[
-    [Tensor, Tensor, float, float, float | None], Callable[[], list[BoxArrays] | None]
+    [Tensor, Tensor, float, float, float | None, bool], Callable[[], list[BoxArrays] | None]
 ]
-"""Starts NMS on (boxes, scores, thresh, max_iou, beta), and returns a function that waits for it.
+"""Starts NMS on (boxes, scores, thresh, max_iou, beta, agnostic), and returns a function to wait.
 That function returns each image's boxes, or None if more pass `thresh` than the kernel can hold."""
 NmsKernel = Callable[[Tensor, Tensor, float, float | None], Tensor]
 """Returns a mask of the sorted boxes that survive NMS: (boxes, groups, max_iou, beta)."""
@@ -34,12 +35,10 @@ class Unavailable(Exception):
 
 
 class ImageWriter(Protocol):
-    """Kernels that fill the network's input, by copying a float batch or resizing a uint8 image."""
+    """Kernels that fill the network's input, by copying a float batch or resizing uint8 images."""
 
     def load(self, x: Tensor) -> None: ...
-    def resize(
-        self, index: int, image: Tensor, size: tuple[int, int], background: float
-    ) -> None: ...
+    def resize(self, packed: Tensor, sizes: Sizes, resized: Sizes, background: float) -> None: ...
 
 
 class DetectionKernels(NamedTuple):

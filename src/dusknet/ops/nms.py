@@ -15,17 +15,19 @@ def select_boxes(
     thresh: float,
     overlap: float,
     beta: float | None,
+    agnostic: bool = False,
     kernel: NmsKernel | None = None,
 ) -> list[BoxArrays]:
     """Return each image's boxes that score above `thresh` and survive NMS.
 
     `boxes` is (N, boxes, 4) and `scores` is (N, boxes, classes). An `overlap` of 0 turns NMS off.
+    With `agnostic`, a box also suppresses boxes of other classes.
     """
     passes = (scores > thresh) & boxes.isfinite().all(-1, keepdim=True)
     image, box_id, class_id = passes.nonzero(as_tuple=True)
     columns = [image, boxes[image, box_id], scores[image, box_id, class_id], class_id, box_id]
     if overlap > 0:
-        groups = image * scores.shape[2] + class_id
+        groups = image if agnostic else image * scores.shape[2] + class_id
         kept = nms(columns[1], columns[2], groups, overlap, beta, kernel)
         columns = [column[kept] for column in columns]
 

@@ -1,4 +1,4 @@
-// Box decoding, thresholding and greedy per-class NMS, for up to CAPACITY candidates per image.
+// Box decoding, thresholding and greedy NMS, for up to CAPACITY candidates per image.
 #include "structs.cuh"
 
 struct DecodeArgs {
@@ -89,6 +89,7 @@ struct NmsArgs {
   unsigned score_count;
   Divisor classes, per_image;
   float thresh, max_iou, beta;
+  int agnostic;  // Whether a box also suppresses boxes of other classes.
 };
 
 extern "C" __global__ void threshold(const NmsArgs args) {
@@ -117,8 +118,8 @@ extern "C" __global__ void __launch_bounds__(CAPACITY) suppress(const NmsArgs ar
   const Candidate own = all[threadIdx.x] = list.rows[threadIdx.x];
   State state = states[threadIdx.x] = threadIdx.x < count ? UNDECIDED : DROPPED;
   auto may_suppress = [&](unsigned i) {
-    return all[i].class_id == own.class_id && states[i] != DROPPED && all[i].outranks(own) &&
-           all[i].box.overlaps(own.box, args.max_iou, args.beta);
+    return (args.agnostic || all[i].class_id == own.class_id) && states[i] != DROPPED &&
+           all[i].outranks(own) && all[i].box.overlaps(own.box, args.max_iou, args.beta);
   };
   for (unsigned other = 0; __syncthreads_or(state == UNDECIDED); states[threadIdx.x] = state) {
     if (state == UNDECIDED) {

@@ -46,6 +46,7 @@ class _NmsArgs(Structure):
         *((name, c_void_p) for name in ("boxes", "scores", "lists")),
         *(("score_count", c_uint), ("classes", Divisor), ("per_image", Divisor)),
         *((name, c_float) for name in ("thresh", "max_iou", "beta")),
+        ("agnostic", c_int),
     )
 
 
@@ -65,11 +66,17 @@ class BoxSelector:
         self._nms = driver.bind("postprocess.cu:suppress", _DEFINITIONS, device, *nms_grid, args)
 
     def __call__(
-        self, boxes: Tensor, scores: Tensor, thresh: float, max_iou: float, beta: float | None
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        thresh: float,
+        max_iou: float,
+        beta: float | None,
+        agnostic: bool = False,
     ) -> Callable[[], list[BoxArrays] | None]:
         boxes, scores, args = boxes.contiguous(), scores.contiguous(), self._args
         args.boxes, args.scores, args.thresh = boxes.data_ptr(), scores.data_ptr(), thresh
-        args.max_iou = max_iou or math.inf
+        args.max_iou, args.agnostic = max_iou or math.inf, agnostic
         args.beta = math.nan if beta is None else beta
         self._lists.zero_()
         self._filter()

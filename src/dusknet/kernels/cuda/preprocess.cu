@@ -43,19 +43,25 @@ struct Axis {
   }
 };
 
-struct ResizeArgs {
-  Input input;
+struct Source {
   const unsigned char* bytes;  // [row][column][channel]
   Axis y, x;
-  float background;
 };
 
-extern "C" __global__ void resize_image(const ResizeArgs args) {
+struct ResizeArgs {
+  Input input;
+  float background;
+  Source sources[MAX_IMAGES];
+};
+
+// __grid_constant__ lets a thread index `sources` without first copying the arguments.
+extern "C" __global__ void resize_images(const __grid_constant__ ResizeArgs args) {
   args.input.fill([&](Pixel pixel, unsigned channel) {
-    if (!args.y.covers(pixel.row) || !args.x.covers(pixel.column)) return args.background;
-    return args.y.interpolate(pixel.row, [&](int row) {
-      return args.x.interpolate(pixel.column, [&](unsigned column) {
-        return args.bytes[(row * args.x.size + column) * args.input.channels + channel];
+    const Source source = args.sources[pixel.image];
+    if (!source.y.covers(pixel.row) || !source.x.covers(pixel.column)) return args.background;
+    return source.y.interpolate(pixel.row, [&](int row) {
+      return source.x.interpolate(pixel.column, [&](unsigned column) {
+        return source.bytes[(row * source.x.size + column) * args.input.channels + channel];
       });
     }) / 255;
   });

@@ -1,14 +1,18 @@
 """The launchers of preprocess.cu, which converts or resizes images into the network's input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import Structure, c_float, c_int, c_uint, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
 from dusknet.kernels.cuda import driver
+from dusknet.kernels.cuda.nvrtc import Definitions
 from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, make_grid
+
+_MAX_IMAGES = 64  # One launch resizes this many, since its arguments must fit in 4 KiB.
+Size = tuple[int, int]
 
 
 class _Input(Structure):
@@ -29,11 +33,12 @@ class _Axis(Structure):
         super().__init__(size, (total - resized) // 2, resized, (size - 1) / max(resized - 1, 1))
 
 
+class _Source(Structure):
+    _fields_ = (("bytes", c_void_p), ("y", _Axis), ("x", _Axis))
+
+
 class _ResizeArgs(Structure):
-    _fields_ = (
-        *(("input", _Input), ("bytes", c_void_p)),
-        *(("y", _Axis), ("x", _Axis), ("background", c_float)),
-    )
+    _fields_ = (("input", _Input), ("background", c_float), ("sources", _Source * _MAX_IMAGES))
 
 
 class ImageWriter:
@@ -42,9 +47,9 @@ class ImageWriter:
     def __init__(self, buffer: Tensor) -> None:
         self._buffer, self._device = buffer, buffer.device
         self._load_args = _LoadArgs(_Input(buffer))
-        self._resize_args = _ResizeArgs(_Input(buffer[:1]))
+        self._resize_args = [_ResizeArgs(_Input(part)) for part in buffer.split(_MAX_IMAGES)]
+        self._sources = [source for args in self._resize_args for source in args.sources]
         self._get_kernel = cache(self._bind)
-        self._geometry: object = None
 
     def load(self, x: Tensor) -> None:
         """Copy in a float batch of the buffer's shape, from any device and with any strides."""
@@ -52,18 +57,30 @@ class ImageWriter:
         self._load_args.source = Buffer.from_tensor(x)
         self._get_kernel("load_images", x.dtype)()
 
-    def resize(self, index: int, image: Tensor, size: tuple[int, int], background: float) -> None:
-        """Resize a contiguous uint8 HWC image to `size` (w, h), centred in batch slot `index`."""
-        args, buffer = self._resize_args, self._buffer
-        args.bytes = image.data_ptr()
-        geometry = index, image.shape, size, background
-        if geometry != self._geometry:  # Video frames share one geometry, so they skip this setup.
-            self._geometry, args.background = geometry, background
-            args.input.buffer.data = buffer.data_ptr() + index * buffer.stride(0) * buffer.itemsize
-            args.y, args.x = map(_Axis, image.shape, size[::-1], buffer.shape[2:])
-        self._get_kernel("resize_image", torch.float32)()
+    def resize(
+        self, packed: Tensor, sizes: Sequence[Size], resized: Sequence[Size], background: float
+    ) -> None:
+        """Resize each image of the batch from its (width, height) to `resized`, and centre it.
 
-    def _bind(self, name: str, dtype: torch.dtype) -> Callable[[], None]:
-        args = self._resize_args if name == "resize_image" else self._load_args
-        definitions, grid = {"Float": FLOAT_TYPES[dtype]}, make_grid(args.input.pixels.count)
+        `packed` holds the uint8 HWC images, one straight after another.
+        """
+        count, channels, height, width = self._buffer.shape
+        address = packed.data_ptr()
+        for source, size, inner in zip(self._sources[:count], sizes, resized, strict=True):
+            source.bytes = address
+            source.x, source.y = _make_axes(size, inner, (width, height))
+            address += size[0] * size[1] * channels
+        for part, args in enumerate(self._resize_args):
+            args.background = background
+            self._get_kernel("resize_images", torch.float32, part)()
+
+    def _bind(self, name: str, dtype: torch.dtype, part: int = 0) -> Callable[[], None]:
+        args = self._resize_args[part] if name == "resize_images" else self._load_args
+        definitions: Definitions = {"Float": FLOAT_TYPES[dtype], "MAX_IMAGES": _MAX_IMAGES}
+        grid = make_grid(args.input.pixels.count)
         return driver.bind(f"preprocess.cu:{name}", definitions, self._device, *grid, args)
+
+
+@lru_cache
+def _make_axes(size: Size, resized: Size, total: Size) -> tuple[_Axis, ...]:
+    return tuple(map(_Axis, size, resized, total))
