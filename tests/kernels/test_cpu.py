@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.convolutions import check_sums
 
+from dusknet.data.resize import Resize, to_input
 from dusknet.kernels.backend import import_backend
 
 PATH = import_backend("cpu"), torch.device("cpu")
@@ -93,3 +94,14 @@ main(["explain", "net.cfg", "-nogpu"])
 def test_compiling_is_announced_and_needs_no_cache(project):
     result = subprocess.run([sys.executable, "-c", WITHOUT_A_CACHE], capture_output=True, text=True)
     assert "compiling the CPU kernels" in result.stderr and "Numba" in result.stdout
+
+
+@pytest.mark.parametrize("letter_box", [False, True])
+@pytest.mark.parametrize("shape", [(31, 50, 3), (90, 1, 3), (5, 4, 1)])
+def test_resizing_bytes(shape, letter_box):
+    image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)[:, ::-1]
+    resize, backend = Resize.from_sizes(shape[1::-1], (24, 16), letter_box), import_backend("cpu")
+    buffer = backend.allocate_input((2, shape[2], 16, 24), torch.device("cpu"), 1)
+    backend.resize(image, buffer[1], resize.inner, 0.5)
+    want = resize.apply(to_input(image, 3, buffer.device))
+    assert error(buffer[1:], want) < 1e-6 and buffer._base.count_nonzero() == want.count_nonzero()

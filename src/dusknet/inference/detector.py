@@ -19,7 +19,7 @@ from dusknet.data.resize import (
 )
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import BoxArrays, Boxes
-from dusknet.formats.images import Pixels
+from dusknet.formats.images import Pixels, convert_channels
 from dusknet.graph.trace import fold_constants
 from dusknet.inference.engine import Engine
 from dusknet.inference.plan import Plan, reset_torch_modes
@@ -125,6 +125,10 @@ class Detector:
         if plan.writer:
             packed = self._upload(images) if packed is None else packed
             plan.writer.resize(packed, sizes, [each.inner for each in resizes], LETTERBOX_GREY)
+        elif plan.backend and plan.backend.resize:
+            for out, resize, image in zip(plan.input, resizes, images, strict=True):
+                pixels = convert_channels(image, settings.channels)
+                plan.backend.resize(pixels, out, resize.inner, LETTERBOX_GREY)
         else:
             for index, (resize, image) in enumerate(zip(resizes, images, strict=True)):
                 plan.input[index].copy_(resize.apply(to_input(image, settings.channels, device))[0])

@@ -12,6 +12,7 @@ from torch import Tensor
 from dusknet.devices import use_device
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import BoxArrays
+from dusknet.formats.images import Pixels
 from dusknet.kernels.buffers import Launch, TensorSpec
 from dusknet.kernels.specs import ConvSpec
 from dusknet.log import warn_once
@@ -26,6 +27,8 @@ BoxSelector = Callable[
 That function returns each image's boxes, or None if more pass `thresh` than the kernel can hold."""
 NmsKernel = Callable[[Tensor, Tensor, float, float | None], Tensor]
 """Returns a mask of the sorted boxes that survive NMS: (boxes, groups, max_iou, beta)."""
+ResizeKernel = Callable[[Pixels, Tensor, tuple[int, int], float], None]
+"""Resizes an image in host memory into a slot of the input: (image, out, size, background)."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
 """Decodes a [yolo] head into boxes and scores: (output, anchors, new_coords, boxes, scores)."""
 
@@ -55,6 +58,7 @@ class Backend(Protocol):
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
+    resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         """Return the reason why PyTorch must run `conv`, or None if a kernel can.
