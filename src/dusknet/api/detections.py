@@ -1,19 +1,29 @@
-"""The results that `Model.detect` returns."""
+"""The results that `Model.detect`, `Model.classify` and `Model.stream` return."""
 
 import json
 import stat
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
-from typing import Self, overload
+from typing import Any, NamedTuple, Self, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels, read_image, write_image
-from dusknet.viz.draw import draw_detections
+from dusknet.viz.draw import draw_caption, draw_detections
+from dusknet.viz.fonts import replace_undrawable
+
+Integers = NDArray[np.int64]
+Rows = slice | Sequence[int] | NDArray[np.integer[Any]] | NDArray[np.bool_]
+
+_BOX_DECIMALS, _SCORE_DECIMALS, _TIME_DECIMALS = 2, 6, 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,14 @@ class Detection:
     confidence: float
     box: tuple[float, float, float, float]
     """Left, top, right and bottom in the image's pixels. They may lie outside the image."""
+    track_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Classification:
+    name: str
+    class_id: int
+    confidence: float
 
 
 @dataclass(frozen=True)
@@ -45,22 +63,70 @@ class ImageFile:
 
     def read(self) -> Pixels:
         if self.find(self.path) != self:
-            cause = "has been changed or removed since detect() read it, so it cannot be plotted"
+            cause = "has been changed or removed since the model read it, so it cannot be plotted"
             raise DusknetError(cause, self.path)
         return read_image(self.path)
 
 
-class Detections(Sequence[Detection]):
-    """The objects in one image, most confident first."""
+class Origin(NamedTuple):
+    """The image that a result is about, and where that came from."""
 
-    def __init__(self, image: ImageFile | Pixels, boxes: Boxes, names: list[str]) -> None:
-        self._image, self._boxes, self._names = image, boxes, names
-        ids, scores = boxes.classes.tolist(), boxes.scores.tolist()
-        corners = zip(*boxes.to_corners().T.tolist(), strict=True)
-        self._items = list(map(Detection, [names[i] for i in ids], ids, scores, corners))
+    image: ImageFile | Pixels
+    size: tuple[int, int]
+    source: str | None = None
+    frame: int | None = None
+    time: float | None = None
+
+
+class Result(ABC):
+    """What a model found in one photo or frame."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        _, self.image_size, self.source, self.frame, self.time = origin
+
+    @abstractmethod
+    def draw_on(self, pixels: Pixels) -> None:
+        """Draw the result in place, on an RGB array of the image's size."""
+
+    def plot(self) -> Image.Image:
+        """Return a copy of the image with the result drawn. If it came from a file, reread it."""
+        image = self._origin.image
+        self.draw_on(pixels := np.array(image.read() if isinstance(image, ImageFile) else image))
+        return Image.fromarray(pixels)
+
+    def save(self, path: StrPath) -> None:
+        write_image(path, self.plot())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the record that `predict -json` writes. It holds only JSON's types."""
+        time = None if self.time is None else round(self.time, _TIME_DECIMALS)
+        where = {"source": self.source, "frame": self.frame, "time": time}
+        return where | {"width": self.image_size[0], "height": self.image_size[1]}
+
+    def _repr_png_(self) -> bytes:
+        png = BytesIO()
+        self.plot().save(png, "PNG")
+        return png.getvalue()
+
+
+class Detections(Result, Sequence[Detection]):
+    """The objects in one image, most confident first, as arrays with a row for each."""
+
+    def __init__(
+        self, origin: Origin, found: Boxes, names: list[str], track_ids: Integers | None = None
+    ) -> None:
+        super().__init__(origin)
+        self._found, self._names = found, names
+        self.scores, self.class_ids, self.track_ids = found.scores, found.classes, track_ids
+
+    @cached_property
+    def boxes(self) -> NDArray[np.float64]:
+        """Each box's left, top, right and bottom, in pixels."""
+        return self._found.to_corners()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._found)
 
     def __iter__(self) -> Iterator[Detection]:
         return iter(self._items)
@@ -68,26 +134,74 @@ class Detections(Sequence[Detection]):
     @overload
     def __getitem__(self, index: int) -> Detection: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Detection]: ...
-    def __getitem__(self, index: int | slice) -> Detection | list[Detection]:
-        return self._items[index]
+    def __getitem__(self, index: Rows) -> "Detections": ...
+    def __getitem__(self, index: int | Rows) -> "Detection | Detections":
+        if isinstance(index, int | np.integer):
+            return self._items[index]
+        rows = np.arange(len(self))[index]
+        if rows.ndim != 1:
+            raise IndexError("Detections take a number, a slice, or a mask or list of one axis")
+        track_ids = None if self.track_ids is None else self.track_ids[rows]
+        return Detections(self._origin, self._found.take(rows), self._names, track_ids)
 
     def __repr__(self) -> str:
         return f"Detections({self._items})"
 
-    def plot(self) -> Image.Image:
-        """Return a copy of the image with its boxes drawn. If it came from a file, reread it."""
-        pixels = self._image.read() if isinstance(self._image, ImageFile) else self._image
-        return draw_detections(pixels, self._boxes.drop_hidden(self._names), self._names)
+    def draw_on(self, pixels: Pixels) -> None:
+        pixels[:] = draw_detections(pixels, self._found.drop_hidden(self._names), self._names)
 
-    def save(self, path: StrPath) -> None:
-        write_image(path, self.plot())
+    def to_dict(self) -> dict[str, Any]:
+        scores = self.scores.astype(np.float64).round(_SCORE_DECIMALS)
+        detections = self._describe(scores, self.boxes.round(_BOX_DECIMALS))
+        return super().to_dict() | {"detections": detections}
 
     def to_json(self) -> str:
         """Return a JSON list of objects that have the fields of `Detection`."""
-        return json.dumps([asdict(detection) for detection in self], ensure_ascii=False)
+        return json.dumps(self._describe(self.scores, self.boxes), ensure_ascii=False)
 
-    def _repr_png_(self) -> bytes:
-        png = BytesIO()
-        self.plot().save(png, "PNG")
-        return png.getvalue()
+    @cached_property
+    def _items(self) -> list[Detection]:
+        rows = self._describe(self.scores, self.boxes)
+        return [Detection(**row | {"box": tuple(row["box"])}) for row in rows]
+
+    def _describe(self, scores: NDArray[Any], boxes: NDArray[Any]) -> list[dict[str, Any]]:
+        columns = self.class_ids.tolist(), scores.tolist(), boxes.tolist()
+        rows = [
+            {"name": self._names[class_id], "class_id": class_id, "confidence": score, "box": box}
+            for class_id, score, box in zip(*columns, strict=True)
+        ]
+        if self.track_ids is not None:
+            for row, track_id in zip(rows, self.track_ids.tolist(), strict=True):
+                row["track_id"] = track_id
+        return rows
+
+
+class Classifications(Result, Sequence[Classification]):
+    """The likeliest classes of one image, best first."""
+
+    def __init__(self, origin: Origin, best: list[Classification]) -> None:
+        super().__init__(origin)
+        self._items = best
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Classification: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Classifications": ...
+    def __getitem__(self, index: int | slice) -> "Classification | Classifications":
+        if isinstance(index, slice):
+            return Classifications(self._origin, self._items[index])
+        return self._items[index]
+
+    def __repr__(self) -> str:
+        return f"Classifications({self._items})"
+
+    def draw_on(self, pixels: Pixels) -> None:
+        lines = [f"{replace_undrawable(x.name, x.class_id)} {x.confidence:.0%}" for x in self[:1]]
+        pixels[:] = draw_caption(pixels, lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        classes = [vars(x) | {"confidence": round(x.confidence, _SCORE_DECIMALS)} for x in self]
+        return super().to_dict() | {"classes": classes}

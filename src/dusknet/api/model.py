@@ -2,33 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from itertools import repeat
+from io import BytesIO
 from os import PathLike
 from pathlib import Path
 from typing import Literal, overload
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from dusknet.api.detections import Detections, ImageFile
+from dusknet.api.detections import Classification, Detections, Origin
 from dusknet.api.evaluate import (
     ClassifierReport,
     DetectorReport,
     evaluate_classifier,
     evaluate_detector,
 )
+from dusknet.api.inputs import Classes, ImageLike, find_class_ids, keep_for_plotting, open_image
 from dusknet.data.resize import as_tensor
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.formats.boxes import Boxes
 from dusknet.formats.cfg import parse_cfg
 from dusknet.formats.darknet_files import write_darknet_files
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import Pixels, from_pillow, read_image
 from dusknet.formats.lists import parse_names
 from dusknet.formats.model_file import ModelFile, is_model_file, write_model_file
 from dusknet.formats.reading import read_text
@@ -37,20 +37,16 @@ from dusknet.inference.classifier import Classifier, take_top_k
 from dusknet.inference.detector import DetectOptions, Detector
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
-from dusknet.inference.stream import batch_images
+from dusknet.inference.stream import Predictor, batch_images
+from dusknet.inference.tiling import TiledDetector
 from dusknet.log import log, silence_log
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
 
-ImageLike = StrPath | Pixels | Image.Image
-
-
-@dataclass(frozen=True)
-class Classification:
-    name: str
-    class_id: int
-    confidence: float
+_WARM_UP_RUNS = (
+    3  # The first run builds a plan, the second records a CUDA graph, the third replays it.
+)
 
 
 def load(
@@ -131,7 +127,10 @@ class Model:
         thresh: float | None = ...,
         nms: float | None = ...,
         *,
+        classes: Classes | None = ...,
+        agnostic_nms: bool = ...,
         letter_box: bool = ...,
+        tile: bool | int = ...,
     ) -> Detections: ...
     @overload
     def detect(
@@ -140,7 +139,10 @@ class Model:
         thresh: float | None = ...,
         nms: float | None = ...,
         *,
+        classes: Classes | None = ...,
+        agnostic_nms: bool = ...,
         letter_box: bool = ...,
+        tile: bool | int = ...,
     ) -> list[Detections]: ...
     def detect(
         self,
@@ -148,24 +150,35 @@ class Model:
         thresh: float | None = None,
         nms: float | None = None,
         *,
+        classes: Classes | None = None,
+        agnostic_nms: bool = False,
         letter_box: bool = False,
+        tile: bool | int = False,
     ) -> Detections | list[Detections]:
-        """Find objects in an image file, an 8-bit RGB array, a PIL image, or a list of these.
+        """Find objects in an image, or in each image of a list.
 
-        The thresholds default to `self.thresh` and `self.nms`. `letter_box` keeps the aspect ratio
-        even if the cfg does not ask for that.
+        Args:
+            image: A path, encoded bytes, an open binary file, an 8-bit RGB array or a PIL image.
+            thresh: The lowest score that counts. The default is `self.thresh`.
+            nms: The IoU above which a box suppresses a weaker one. The default is `self.nms`.
+            classes: The names or numbers of the only classes to find.
+            agnostic_nms: Let a box suppress boxes of other classes too.
+            letter_box: Keep the aspect ratio, even if the cfg does not ask for that.
+            tile: Also detect in overlapping tiles, to find small objects in a large photo. A
+                number gives the tiles' side in pixels.
         """
-        if not isinstance(image, list | tuple):
-            return self.detect([image], thresh, nms, letter_box=letter_box)[0]
-        thresh = self.thresh if thresh is None else thresh
-        options = DetectOptions(thresh, self.nms if nms is None else nms, letter_box)
-        results: list[Detections] = []
-        for batch in batch_images(map(_open_image, image), self.detector.batch_size):
-            with self.detector.submit([pixels for _, pixels in batch], options) as wait_for_boxes:
-                # Copy arrays, because the caller may overwrite them before plotting the result.
-                sources = [file or pixels.copy() for file, pixels in batch]
-                results += map(Detections, sources, wait_for_boxes(), repeat(self.names))
-        return results
+        predictor = self._make_predictor(tile)
+        options = self._make_options(thresh, nms, classes, agnostic_nms, letter_box)
+        is_list = isinstance(image, list | tuple)
+        images = image if isinstance(image, list | tuple) else [image]
+        results = []
+        for batch in batch_images(((x, open_image(x)) for x in images), predictor.batch_size):
+            found = predictor.predict([pixels for _, pixels in batch], options)
+            for (given, pixels), boxes in zip(batch, found, strict=True):
+                source = str(given) if isinstance(given, str | PathLike) else None
+                origin = Origin(keep_for_plotting(given, pixels), boxes.image_size, source)
+                results.append(Detections(origin, boxes, self.names))
+        return results if is_list else results[0]
 
     @overload
     def classify(self, image: ImageLike, top: int = ...) -> list[Classification]: ...
@@ -184,9 +197,19 @@ class Model:
         classifier = self.classifier
         return [
             [Classification(self.names[i], i, p) for i, p in take_top_k(probabilities, top)]
-            for batch in batch_images(map(_open_image, image), classifier.batch_size)
+            for batch in batch_images(enumerate(map(open_image, image)), classifier.batch_size)
             for probabilities in classifier.predict([x for _, x in batch], classifier.default_views)
         ]
+
+    def warm_up(self, batch_size: int = 1) -> None:
+        """Compile the network for calls with this many images, so that the first is not slow."""
+        if batch_size < 1:
+            raise DusknetError(f"batch_size must be at least 1, not {batch_size}")
+        settings, photo = self.engine.net.settings, BytesIO()
+        Image.new("RGB", (settings.width, settings.height)).save(photo, "JPEG")
+        run = self.detect if self.engine.net.heads else self.classify
+        for _ in range(_WARM_UP_RUNS):
+            run([photo.getvalue()] * batch_size)
 
     def evaluate(self, data: StrPath) -> DetectorReport | ClassifierReport:
         """Score the model on a folder of labelled images, a .data file or a data.yaml.
@@ -227,6 +250,28 @@ class Model:
     def explain(self) -> str:
         """Return a table of each inference step's kernel, and why any step uses a slower one."""
         return explain(self.engine, batch=1)
+
+    def _make_predictor(self, tile: bool | int) -> Predictor[DetectOptions, Boxes]:
+        if not tile:
+            return self.detector
+        size = self.engine.net.settings.width, self.engine.net.settings.height
+        return TiledDetector(self.detector, size, None if tile is True else tile)
+
+    def _make_options(
+        self,
+        thresh: float | None,
+        nms: float | None,
+        classes: Classes | None,
+        agnostic_nms: bool,
+        letter_box: bool,
+    ) -> DetectOptions:
+        return DetectOptions(
+            self.thresh if thresh is None else thresh,
+            self.nms if nms is None else nms,
+            letter_box,
+            classes=None if classes is None else find_class_ids(classes, self.names),
+            agnostic_nms=agnostic_nms,
+        )
 
     def _collect_contents(self) -> ModelFile:
         """Return the contents that were loaded, with the names and settings as they are now."""
@@ -283,22 +328,3 @@ def _resolve_names(names: StrPath | Sequence[str], classes: int) -> tuple[list[s
         names = DataFile(names).find_file("names", "labels")
     text = read_text(names, keep_bom=True)
     return parse_names(text, names, classes), text
-
-
-def _open_image(image: ImageLike) -> tuple[ImageFile | None, Pixels]:
-    """Return the image's file (None if it cannot be read again) and the image's pixels."""
-    if isinstance(image, str | PathLike):
-        return ImageFile.find(image), read_image(image)
-    return None, _convert_to_rgb(image)
-
-
-def _convert_to_rgb(image: Pixels | Image.Image) -> Pixels:
-    if isinstance(image, Image.Image):
-        return from_pillow(image)
-    pixels = np.asarray(image)
-    shaped = pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,), (3,), (4,))
-    if pixels.dtype != np.uint8 or not shaped or not pixels.size:
-        given = f"{pixels.dtype} of shape {pixels.shape}"
-        raise DusknetError(f"an image array is uint8 of shape (height, width, 3), not {given}")
-    colours = np.atleast_3d(pixels)[..., :3]
-    return colours if colours.shape[2] == 3 else colours.repeat(3, 2)
