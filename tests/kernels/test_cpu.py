@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import numba
+import numpy as np
 import pytest
 import torch
 from support.convolutions import check_sums
+from support.recordings import error
 
 from dusknet.data.resize import Resize, to_input
 from dusknet.kernels.backend import import_backend

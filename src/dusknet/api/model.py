@@ -44,9 +44,7 @@ from dusknet.model.dialect import choose_dialect
 from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
 
-_WARM_UP_RUNS = (
-    3  # The first run builds a plan, the second records a CUDA graph, the third replays it.
-)
+_WARM_UP_RUNS = 3  # These build a plan, capture its CUDA graph and replay that.
 
 
 def load(
