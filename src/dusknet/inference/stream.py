@@ -7,13 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 
 from dusknet.data.prefetch import map_ahead, read_ahead
 from dusknet.errors import DusknetError
 from dusknet.formats.images import Pixels, parse_image_size, read_image
-from dusknet.formats.video import VideoReader
+from dusknet.formats.video import VideoFrame, VideoReader
 from dusknet.log import WarningCounter
 from dusknet.model.settings import Settings
 
@@ -27,6 +28,8 @@ _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 4 * 416**2, 32 * 416**2,
 # These limits cap the memory that decoded images take, however large the photos are.
 _BATCH_BYTES, _READ_AHEAD_BYTES = 128 << 20, 256 << 20
 _HEADER_BYTES, _TRAILER_BYTES = 256 << 10, 16
+_BLANK = np.zeros((1, 1, 3), np.uint8)
+_SETUP_BATCHES, _OVERLAPPED_BATCHES = 2, 2
 
 
 class Predictor(Protocol[Options, Result]):
@@ -38,11 +41,65 @@ class Predictor(Protocol[Options, Result]):
 
 
 def stream(
-    predictor: Predictor[Options, Result], batches: Iterable[list[Frame]], options: Options
-) -> Iterator[tuple[Frame, Result]]:
-    for batch in batches:
-        results = predictor.predict([pixels for _, pixels in batch], options)
-        yield from zip(batch, results, strict=True)
+    predictor: Predictor[Options, Result],
+    batches: Iterable[list[tuple[Key, Pixels]]],
+    options: Options,
+    overlap: bool = False,
+) -> Generator[tuple[tuple[Key, Pixels], Result], None, None]:
+    """Yield each image with its result.
+
+    With `overlap`, which suits a GPU, batches run on other threads. One is then uploaded while
+    another is on the device and the caller handles a third.
+    """
+
+    def predict(
+        job: tuple[list[tuple[Key, Pixels]], int],
+    ) -> Iterator[tuple[tuple[Key, Pixels], Result]]:
+        batch, padding = job
+        results = predictor.predict([pixels for _, pixels in batch] + [_BLANK] * padding, options)
+        return zip(batch, results[: len(batch)], strict=True)
+
+    jobs = _choose_padding(batches)
+    # The first batches time kernels and capture the CUDA graph, which an upload must not disturb.
+    for job in islice(jobs, _SETUP_BATCHES if overlap else None):
+        yield from predict(job)
+    if overlap:
+        with closing(map_ahead(predict, jobs, _OVERLAPPED_BATCHES)) as ahead:
+            for results in ahead:
+                yield from results
+
+
+def stream_images(
+    predictor: Predictor[Options, Result],
+    images: Iterable[tuple[Key, Pixels]],
+    options: Options,
+    *,
+    live: bool = False,
+    overlap: bool = False,
+) -> Generator[tuple[Key, Result], None, None]:
+    """Yield each image's key and result, while another thread gathers the next batch.
+
+    `live` images run one at a time instead, because reading ahead would add latency.
+    """
+    batches = batch_images(images, 1 if live else predictor.batch_size)
+    with (
+        closing(batches if live else read_ahead(batches)) as ready,
+        closing(stream(predictor, ready, options, overlap and not live)) as results,
+    ):
+        for (key, _), result in results:
+            yield key, result
+
+
+def stream_frames(
+    predictor: Predictor[Options, Result],
+    video: VideoReader,
+    options: Options,
+    step: int = 1,
+    overlap: bool = False,
+) -> Generator[tuple[VideoFrame, Result], None, None]:
+    """Yield every `step`th frame of a video with its result."""
+    frames = ((frame, frame.pixels) for frame in islice(video, 0, None, step))
+    return stream_images(predictor, frames, options, live=video.live, overlap=overlap)
 
 
 def stream_files(
@@ -72,7 +129,7 @@ def choose_batch_size(settings: Settings, device: torch.device) -> int:
 
 def batch_images(
     images: Iterable[tuple[Key, Pixels]], size: int
-) -> Iterator[list[tuple[Key, Pixels]]]:
+) -> Generator[list[tuple[Key, Pixels]], None, None]:
     """Group images into batches of `size`, or of fewer where that would take too much memory.
 
     Each batch size is compiled separately, so a reduced batch's size is always a power of two.
@@ -89,6 +146,18 @@ def batch_images(
             batch_bytes = sum(pixels.nbytes for _, pixels in batch)
     if batch:
         yield batch
+
+
+def _choose_padding(batches: Iterable[list[Key]]) -> Iterator[tuple[list[Key], int]]:
+    """Yield each batch with the number of blank images that make it as large as an earlier one.
+
+    A short last batch then needs no plan of its own, which takes far longer to build than to run.
+    """
+    sizes: set[int] = set()
+    for batch in batches:
+        size = min((each for each in sizes if each >= len(batch)), default=len(batch))
+        sizes.add(size)
+        yield batch, size - len(batch)
 
 
 def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None, None]:
