@@ -62,7 +62,10 @@ def test_an_image_that_claims_too_many_pixels(tmp_path, image_format):
     true, claimed = ((">II", 0x123, 0x124), (">II", 60000, 60000))
     if image_format == "JPEG":
         true, claimed = (">HH", 0x124, 0x123), (">HH", 60000, 60000)
-    (tmp_path / "a").write_bytes(file.getvalue().replace(struct.pack(*true), struct.pack(*claimed)))
+    data = bytearray(file.getvalue().replace(struct.pack(*true), struct.pack(*claimed)))
+    if image_format == "PNG":
+        struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))  # This is the header's checksum.
+    (tmp_path / "a").write_bytes(data)
     with pytest.raises(DusknetError, match="is 60000 x 60000, and the limit is"):
         read_image(tmp_path / "a")
 

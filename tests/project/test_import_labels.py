@@ -73,7 +73,7 @@ def test_boxes_follow_every_orientation(run, suffix):
         else:
             (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
             write_photo(path, exif=exif)
-        if "padded" in suffix:  # Bytes after a JPEG's end marker send it to Pillow, not OpenCV.
+        if "padded" in suffix:
             path.write_bytes(path.read_bytes() + b"\0")
         size, box = (80, 56), BOX
         if tool_turns and ("xmp" not in suffix or orientation > 4):

@@ -1,34 +1,37 @@
 """Reading and writing images, as upright 8-bit arrays of shape (height, width, channels).
 
-Only the EXIF orientation tag rotates an image, as in browsers and OpenCV. Pillow would also obey
-XMP metadata, so this module does the rotation itself and leaves it to neither library.
+Only the EXIF orientation tag rotates an image, as in browsers, or a HEIF or AVIF file's own
+rotation. Pillow would also obey XMP metadata, so this module applies the tag itself.
 """
 
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from dusknet import limits
-from dusknet.errors import DusknetError, StrPath
+from dusknet.errors import DusknetError, StrPath, add_location
+from dusknet.formats.colour import Samples, convert_to_srgb, get_samples
+from dusknet.formats.decoders import decode_samples, open_image
 from dusknet.formats.reading import read_bytes
 from dusknet.formats.writing import write_atomically
+from dusknet.log import warn_once
 
 Pixels = NDArray[np.uint8]
 SIGNATURE = b"dusknet"
 """The JPEG comment that marks a picture as one that dusknet drew."""
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
-_EXIF_MARKER, _SCAN_MARKER, _EXIF_START = 0xE1, 0xDA, b"Exif\0\0"
-_FRAME_MARKERS = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
-_DECODING_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+# imagecodecs and libheif raise RuntimeError, and Pillow raises the others.
+_DECODING_ERRORS = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError),
+    *(OverflowError, struct.error, Image.DecompressionBombError),
+)
 
 
 class Orientation(NamedTuple):
@@ -61,36 +64,25 @@ class StoredImage(NamedTuple):
 
 def read_image(path: StrPath) -> Pixels:
     """Decode an image file to RGB. Many threads may call this function at once."""
-    data = read_bytes(path)
-    # Prefer OpenCV, which releases the GIL. It accepts truncated files, so give it only whole ones.
-    if size := parse_image_size(data, data):
-        _check_size(size, path)
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-        if pixels is not None:
-            return _turn_upright(cast(Pixels, pixels), _parse_orientation(_find_jpeg_exif(data)))
-    try:
-        image = Image.open(BytesIO(data))
-    except UnidentifiedImageError:
-        raise DusknetError("is not an image in any known format", path) from None
-    except _DECODING_ERRORS as error:
-        raise DusknetError(f"cannot be decoded: {error}", path) from error
-    _check_size(image.size, path)
-    return from_pillow(image, path)
+    return decode_image(read_bytes(path), path)
 
 
-def from_pillow(image: Image.Image, path: StrPath | None = None) -> Pixels:
+def decode_image(data: bytes, name: StrPath) -> Pixels:
+    """Decode the bytes of an image file to RGB. Messages call the image `name`."""
+    with _report_damage(name):
+        image = open_image(BytesIO(data))
+        _check_size(image.size, name)
+        pixels = _render(decode_samples(image, data), image)
+        if getattr(image, "is_animated", False):
+            warn_once(add_location("has several pages or frames, and only one is read", name))
+    return pixels
+
+
+def from_pillow(image: Image.Image, name: StrPath | None = None) -> Pixels:
     """Return the image upright and in RGB. Pillow decodes lazily, so a damaged file fails here."""
-    try:
+    with _report_damage(name or getattr(image, "filename", None) or "the PIL image"):
         image.load()
-        orientation = _parse_orientation(image.info.get("exif"))
-        if image.mode.startswith("I"):  # `convert` would clip 16-bit grey instead of scaling it.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        pixels = np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
-    except _DECODING_ERRORS as error:
-        name = path or getattr(image, "filename", None) or "the PIL image"
-        raise DusknetError(f"cannot be decoded: {error}", name) from error
-    return _turn_upright(pixels, orientation)
+        return _render(get_samples(image), image)
 
 
 def write_image(path: StrPath, image: Image.Image) -> None:
@@ -104,13 +96,23 @@ def write_image(path: StrPath, image: Image.Image) -> None:
 def convert_channels(pixels: Pixels, channels: int) -> Pixels:
     if channels == 3:
         return pixels
-    return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None])
+    return np.array(Image.fromarray(pixels).convert("L"))[..., None]
+
+
+def read_image_size(path: Path) -> tuple[int, int]:
+    """Return the width and height in the header, before any rotation. A bad file gives zeros."""
+    try:
+        with path.open("rb") as file:
+            return open_image(file).size
+    except _DECODING_ERRORS:
+        return 0, 0
 
 
 def inspect_image(path: Path) -> StoredImage:
     """Read an image's size and orientation. The size is zero if the file cannot be read."""
     try:
-        with Image.open(path) as image:
+        with path.open("rb") as file:
+            image = open_image(file)
             # Pillow decodes a whole PNG to look for EXIF after its pixels, so look there first.
             is_plain_png = image.format == "PNG" and b"eXIf" not in path.read_bytes()
             exif = Image.Image.getexif(image) if is_plain_png else image.getexif()
@@ -121,7 +123,7 @@ def inspect_image(path: Path) -> StoredImage:
                 size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
                 return StoredImage(size, by_pillow, by_pillow)
             return StoredImage(image.size, _parse_orientation(image.info.get("exif")), by_pillow)
-    except (*_DECODING_ERRORS, struct.error):
+    except _DECODING_ERRORS:
         return StoredImage((0, 0), Orientation(), Orientation())
 
 
@@ -134,40 +136,26 @@ def has_signature(path: Path) -> bool:
 
 
 def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
-    """Return the width and height before any rotation, given a file's first and last bytes.
-
-    Return None unless the file is a complete JPEG, or a complete PNG with no ICC profile or EXIF.
-    """
+    """Return the width and height before any rotation, given a file's first bytes."""
     try:
-        if start.startswith(_JPEG_START) and end.endswith(_JPEG_END):
-            for marker, offset, _ in _walk_jpeg_header(start):
-                if marker in _FRAME_MARKERS:
-                    return struct.unpack_from(">HH", start, offset + 1)[::-1]
-        if start.startswith(_PNG_START) and end.endswith(_PNG_END):
-            is_simple = b"iCCP" not in start[:4096] and b"eXIf" not in start
-            return struct.unpack_from(">II", start, 16) if is_simple else None
-    except struct.error:
-        pass
-    return None
+        return open_image(BytesIO(start)).size
+    except _DECODING_ERRORS:
+        return None
 
 
-def _find_jpeg_exif(data: bytes) -> bytes:
-    """Return a JPEG's EXIF block, or b"" if it has none or the data is not a JPEG."""
-    for marker, start, end in _walk_jpeg_header(data):
-        if marker == _EXIF_MARKER and data.startswith(_EXIF_START, start):
-            return data[start:end]
-    return b""
+@contextmanager
+def _report_damage(name: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise DusknetError("is not an image in any known format", name) from None
+    except _DECODING_ERRORS as error:
+        raise DusknetError(f"cannot be decoded: {str(error).strip()}", name) from error
 
 
-def _walk_jpeg_header(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Yield the marker, payload start and payload end of each JPEG segment before the pixels."""
-    offset = len(_JPEG_START)
-    while data.startswith(_JPEG_START) and offset + 4 <= len(data):
-        escape, marker, length = struct.unpack_from(">BBH", data, offset)
-        if escape != 0xFF or marker in (0xFF, _SCAN_MARKER):
-            return
-        yield marker, offset + 4, offset + 2 + length
-        offset += 2 + length
+def _render(samples: Samples, image: Image.Image) -> Pixels:
+    orientation = _parse_orientation(image.info.get("exif"))
+    return _turn_upright(convert_to_srgb(samples, image), orientation)
 
 
 def _parse_orientation(block: bytes | None) -> Orientation:
@@ -177,7 +165,7 @@ def _parse_orientation(block: bytes | None) -> Orientation:
     try:
         (exif := Image.Exif()).load(block)
         return _get_orientation(exif)
-    except (*_DECODING_ERRORS, struct.error):
+    except _DECODING_ERRORS:
         return Orientation()
 
 
@@ -186,13 +174,11 @@ def _get_orientation(exif: Image.Exif) -> Orientation:
 
 
 def _turn_upright(pixels: Pixels, orientation: Orientation) -> Pixels:
-    if orientation.transpose:
-        pixels = cast(Pixels, cv2.transpose(pixels))
-    if orientation.mirror_x:
-        pixels = cast(Pixels, cv2.flip(pixels, 1))
-    if orientation.mirror_y:
-        pixels = cast(Pixels, cv2.flip(pixels, 0))
-    return pixels
+    """Return a contiguous array, which is `pixels` itself if that needs no change."""
+    grid = pixels.view("V3")[..., 0]  # NumPy copies whole pixels three times as fast as bytes.
+    grid = grid.T if orientation.transpose else grid
+    grid = grid[:: -1 if orientation.mirror_y else 1, :: -1 if orientation.mirror_x else 1]
+    return np.ascontiguousarray(grid)[..., None].view(np.uint8)
 
 
 def _check_size(size: tuple[int, int], path: StrPath) -> None:

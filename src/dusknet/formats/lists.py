@@ -23,7 +23,7 @@ from dusknet.log import WarningCounter, log, replace_controls, warn_once
 
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".gif"),
+    *(".heic", ".heif", ".hif", ".tif", ".tiff", ".ppm", ".pgm", ".gif"),
 }
 _NOT_IMAGES = (".txt", ".xml", ".json", ".db", ".ini", ".names", ".data", ".cache")
 _SKIPPED_FOLDERS = ".", "__MACOSX", "@eaDir", "@__thumb", "$RECYCLE.BIN", "#recycle"

@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import math
 import os
 import random
 import subprocess
@@ -19,7 +20,7 @@ from dusknet import limits
 from dusknet.data.datasets import read_classified_images, read_labelled_images
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import parse_image_size, read_image
+from dusknet.formats.images import read_image, read_image_size
 from dusknet.formats.labels import Truth
 from dusknet.formats.lists import read_names
 from dusknet.formats.reading import read_lines
@@ -32,6 +33,7 @@ from dusknet.viz.fonts import replace_undrawable
 _SAMPLES, _COLUMNS, _SAMPLE_SIZE = 12, 4, (400, 300)
 _POOR_IOU, _TINY_PIXELS, _NOTABLE_FRACTION = 0.3, 4, 0.05
 _HEADER_BYTES, _TRAILER_BYTES = 1 << 16, 16
+_JPEG_AND_PNG_ENDS = b"\xff\xd9", b"IEND\xaeB`\x82"
 _Hashes = dict[tuple[int, int], Path]
 """Maps (file size, CRC-32 of the first bytes) to an image, for finding duplicates."""
 
@@ -160,8 +162,9 @@ def _check_images(images: list[Path], decode: bool, warnings: WarningCounter) ->
     for image in images:
         try:
             header, trailer, length = _read_ends(image)
-            size = None if decode else parse_image_size(header, trailer)
-            if size is None or size[0] * size[1] > limits.IMAGE_PIXELS:
+            looks_complete = not decode and trailer.endswith(_JPEG_AND_PNG_ENDS)
+            pixels = math.prod(read_image_size(image)) if looks_complete else 0
+            if not 0 < pixels <= limits.IMAGE_PIXELS:
                 read_image(image)
         except DusknetError as error:
             warnings.warn("unreadable images", str(error))
