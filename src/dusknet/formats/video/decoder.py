@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from time import sleep
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -19,7 +20,7 @@ from dusknet.formats.video.sources import is_url
 from dusknet.formats.video.timeline import Timeline
 
 _DEFAULT_FPS = 25
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _CAMERA_POLL_SECONDS = 10, 0.005
 _NETWORK_OPTIONS = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
 _MAX_BROADCAST_GAP = 10  # In MPEG streams, a longer gap in seconds is a jump of the clock.
 _MAX_SOUND_LEAD = 0.25  # Sound that starts less early than this is only the encoder's priming.
@@ -73,9 +74,9 @@ class Decoder:
     def decode(self) -> Iterator[Decoded]:
         """Yield the frames in order. Those that cannot be decoded leave gaps in the numbers."""
         timeline = self.make_timeline(1 / self.fps)
-        # AVI stores no presentation times, and FFmpeg's guesses are out of order with B-frames.
-        use_dts = self._format == "avi" and self.stream.codec_context.has_b_frames
-        if use_dts:
+        # AVI stores only decoding times, and FFmpeg guesses the presentation times badly.
+        use_dts = self._format == "avi"
+        if use_dts and self.stream.codec_context.has_b_frames:
             timeline = Timeline(None, 1 / self.fps)
         time_base = self.stream.time_base
         for frame in self._decode_frames():
@@ -127,7 +128,7 @@ class Decoder:
     def _read_packets(self) -> Iterator["av.Packet[av.VideoStream] | None"]:
         """Yield the video's packets, and then None, which flushes the decoder."""
         try:
-            for packet in self._container.demux():
+            for packet in self._demux():
                 is_video = packet.stream is self.stream
                 # The container's duration is that of its longest stream, which may be the sound.
                 if packet.pts is not None and (is_video or not self.stream.duration):
@@ -140,6 +141,13 @@ class Decoder:
         except av.FFmpegError as error:
             self.read_error = _explain_failure(error, self.source)
         yield None
+
+    def _demux(self) -> Iterator["av.Packet[Any]"]:
+        while True:
+            try:
+                return (yield from self._container.demux())
+            except av.BlockingIOError:  # A camera on macOS has no frame ready yet.
+                sleep(_CAMERA_POLL_SECONDS)
 
     def _decode_tail(self, after: int | None) -> Iterator[av.VideoFrame]:
         """Decode the end of the file again, on one thread.

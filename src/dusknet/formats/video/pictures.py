@@ -13,15 +13,15 @@ import av
 import numpy as np
 from av.filter import Graph
 from av.sidedata.sidedata import Type as SideDataType
-from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 
 from dusknet.formats.images import Pixels
 from dusknet.formats.video.decoder import Decoded, Decoder
+from dusknet.formats.video.hdr import HDR_CURVES, tone_map
 
 _UNSPECIFIED_MATRIX = 2
 _LARGEST_SD_SIDE = 1024
 _MAX_PIXEL_ASPECT = 10
-_HDR_CURVES = ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67
 _Filter = tuple[str, str | None]
 _DEINTERLACE: _Filter = "bwdif", "mode=send_frame:deint=interlaced"
 
@@ -46,17 +46,17 @@ class RgbConverter(threading.local):
         # Like players, assume that untagged high-definition video is BT.709 rather than BT.601.
         is_hd = max(frame.width, frame.height) > _LARGEST_SD_SIDE
         assume_709 = is_hd and frame.colorspace == _UNSPECIFIED_MATRIX
-        is_hdr = frame.color_trc in _HDR_CURVES
         rgb = self._scaler.reformat(
             frame,
-            width=max(1, round(frame.width * picture.pixel_aspect)),
+            width=round(frame.width * max(picture.pixel_aspect, 1)),
+            height=round(frame.height / min(picture.pixel_aspect, 1)),
             format="rgb24",
             src_colorspace=Colorspace.ITU709 if assume_709 else None,
-            dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-            dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
             threads=1,
         )
         pixels = cast(Pixels, rgb.to_ndarray())
+        if frame.color_trc in HDR_CURVES:
+            return tone_map(pixels, frame.color_trc)
         # A frame that was RGB already still belongs to the decoder, so it must not be drawn on.
         return pixels.copy() if rgb is frame else np.ascontiguousarray(pixels)
 

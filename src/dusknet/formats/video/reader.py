@@ -155,8 +155,8 @@ class VideoReader:
                 raise DusknetError("has no frame that can be decoded", self.name)
             if number > numbers_before:
                 lost_at = monotonic()
-                cause = decoder.read_error or "the stream ended"
-                log.warning(add_location(f"{cause}; reconnecting", self.name))
+                cause = f"the connection was lost after frame {number}; reconnecting"
+                log.warning(add_location(cause, self.name))
             decoder = self._reconnect(lost_at)
 
     def _reconnect(self, lost_at: float) -> "Decoder | None":
@@ -172,7 +172,11 @@ class VideoReader:
         raise DusknetError(f"has sent no frame for {_GIVE_UP_SECONDS} seconds", self.name)
 
     def _convert(self, picture: "Picture") -> VideoFrame:
-        return VideoFrame(picture.number, picture.time, self._converter.convert(picture))
+        try:
+            return VideoFrame(picture.number, picture.time, self._converter.convert(picture))
+        except OSError as error:
+            cause = f"frame {picture.number} cannot be converted to RGB: {describe_os_error(error)}"
+            raise DusknetError(cause, self.name) from error
 
     def _put(self, item: Future[VideoFrame] | Exception | None) -> None:
         while not self._stopped:

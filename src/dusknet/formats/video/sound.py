@@ -1,5 +1,6 @@
 """Carrying a video's sound over to its annotated copy, as AAC, which every browser plays."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -38,12 +39,15 @@ class Soundtrack:
             layout = "mono" if sound.channels == 1 else "stereo"
             self._stream = output.add_stream("aac", _SAMPLE_RATE, layout=layout)
             self._packets = self._transcode()
-        self._time = 0.0
+        # A packet before time 0 primes the decoder, but in AVI it would delay the picture.
+        self._start = 0 if output.format.name == "avi" else -_PACKET_SECONDS / 2
+        self._time = -math.inf
 
     def copy_until(self, time: float) -> None:
         while self._time < time and (packet := next(self._packets, None)) is not None:
             self._time = float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
-            self._output.mux(packet)
+            if self._time > self._start:
+                self._output.mux(packet)
 
     def close(self) -> None:
         self._source.close()

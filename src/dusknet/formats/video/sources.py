@@ -14,9 +14,7 @@ _VIDEO_SUFFIXES = (
     *(".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".y4m", ".ivf", ".dav"),
 )
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-# People type passwords with @ and / unescaped, so the login runs to the last @, unless that is
-# in a field after the host.
-_CREDENTIALS = re.compile(r"(?<=://)(?![\w.-]+(?::\d+)?/[^@]*=).*@", re.DOTALL)
+_AUTHORITY = re.compile(r"[^/?#]*")
 _SECRET_FIELD = re.compile(
     r"((?:pass|pw|psw|token|key|secret|auth|sig|credential)[\w-]*=|[?&]p=)[^&]*", re.IGNORECASE
 )
@@ -39,7 +37,11 @@ def hide_password(source: StrPath) -> str:
     text = os.fspath(source)
     if not is_url(text):
         return text
-    return _SECRET_FIELD.sub(r"\1***", _CREDENTIALS.sub("", text, count=1))
+    scheme, _, rest = text.partition("://")
+    authority = _AUTHORITY.findall(rest)[0]
+    rest = _SECRET_FIELD.sub(r"\1***", rest[authority.rfind("@") + 1 :])
+    # People type passwords with @ and / unescaped, so the login may run on to the last @.
+    return f"{scheme}://{rest.rpartition('@')[2] if ':' in authority else rest}"
 
 
 def _is_animated(path: StrPath) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 
-_LEAST_STEP = 1e-4
+_LEAST_STEP = 2e-4  # This is more than one sample of the coarsest sound.
 _JITTER_STEPS = 3
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".avi": "avi"}
 _DEFAULT_FPS = 25
+_LONGEST_SIDE = 16384
 _FRAMES_BEHIND, _CONVERTER_THREADS = 8, 4
 
 
@@ -102,8 +103,11 @@ class VideoWriter:
     def _open(self, first: Pixels) -> "Encoder":
         from dusknet.formats.video.encoder import Encoder
 
-        self._draft = self._cleanup.enter_context(open_draft(self._path))
         size = first.shape[1], first.shape[0]
+        if max(size) > _LONGEST_SIDE:
+            cause = f"cannot be written: H.264 frames are at most {_LONGEST_SIDE} pixels a side"
+            raise DusknetError(cause, self._path)
+        self._draft = self._cleanup.enter_context(open_draft(self._path))
         encoder = Encoder(self._draft, self._container, size, self._fps, self._source)
         self._cleanup.callback(encoder.abandon)
         return encoder
