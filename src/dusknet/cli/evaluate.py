@@ -1,46 +1,103 @@
 """The commands that run a model over a data set, or over one of a project's lists of images."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from pathlib import Path
+from typing import Any, Unpack
 
+from dusknet.api.evaluate import DetectorReport
+from dusknet.api.model import Model
 from dusknet.cli.inputs import (
     ModelFlags,
     load_detector,
     load_model,
     load_named_model,
     split_weights,
+    warn_if_random,
 )
 from dusknet.data.datasets import read_classified_images
+from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
+from dusknet.formats.model_file import is_model_file
 from dusknet.formats.overwrite import check_replaceable_by_json
 from dusknet.formats.results import format_accuracy, format_map, format_recall
-from dusknet.formats.writing import write_text
+from dusknet.formats.writing import make_folder, write_text
 from dusknet.inference import classifier as views
 from dusknet.inference.detector import DetectOptions
+from dusknet.log import replace_controls
 from dusknet.metrics.coco import CocoAccumulator
 from dusknet.metrics.detection import ConfusionMatrix, MapOptions
 from dusknet.tasks.classifier import accumulate_accuracy, classify_list
 from dusknet.tasks.detector import ValidationSet, write_submission
 from dusknet.viz.plots import plot_confusion, plot_precision_recall
+from dusknet.viz.report.page import check_replaceable_by_report
 
-_CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
+_CURVES, _CONFUSION, _REPORT = "precision_recall.png", "confusion.png", "report.html"
 
 
 def evaluate(
     path: str,
     *words: str | None,
     json: str | None = None,
+    out: str | None = None,
+    against: str | None = None,
     names: str | None = None,
     **flags: Unpack[ModelFlags],
 ) -> None:
-    weights, data = split_weights(path, words, "DATA")
+    weights, data = _split_words(path, words)
     if json:
         check_replaceable_by_json(json)
-    report = load_named_model(path, weights, names, flags).evaluate(data)
-    print(report)
+    models = [(weights or path, model := load_named_model(path, weights, names, flags))]
+    if against:
+        models.append((against, rival := _load_other_model(against, path, names, flags)))
+        if bool(rival.engine.net.heads) != bool(model.engine.net.heads):
+            raise DusknetError("a detector cannot be compared with a classifier", against)
+    page = _prepare_page(Path(out)) if out else None
+
+    reports: list[Any] = []
+    for name, model in models:
+        reports.append(report := replace(model.evaluate(data), model=name))
+        print(f"{replace_controls(name)}\n{report}\n" if against else report)
+    first, *other = reports
     if json:
-        write_text(json, f"{report.to_json()}\n")
+        write_text(json, f"{first.to_json(*other)}\n")
+    if page:
+        first.save_html(page, *other)
+        if isinstance(first, DetectorReport) and first.best_thresh and not other:
+            print(f"The best F1 is {first.f1:.3f}, at -thresh {first.best_thresh:g}")
+        print(f"Wrote {page}")
+
+
+def _split_words(path: str, words: tuple[str | None, ...]) -> tuple[str | None, str]:
+    """Return WEIGHTS and DATA. As in the other commands, `-` leaves a cfg's weights random."""
+    match words:
+        case None, str(data) if not is_model_file(path):
+            warn_if_random(None)
+            return None, data
+    return split_weights(path, words, "DATA")
+
+
+def _load_other_model(against: str, path: str, names: str | None, flags: ModelFlags) -> Model:
+    """Load the model of -against. A weights file uses the cfg beside it, or else `path`."""
+    file = Path(against)
+    if file.suffix.lower() == ".cfg":
+        raise DusknetError("has no weights; give -against a model file or a weights file", against)
+    if file.suffix.lower() not in (".weights", ".backup", ".packed"):
+        return load_named_model(against, None, None, flags)
+    if (beside := file.with_suffix(".cfg")).exists():
+        return load_named_model(str(beside), against, names, flags)
+    if Path(path).suffix.lower() != ".cfg":
+        raise DusknetError(f"needs its cfg beside it, as {beside}", against)
+    return load_named_model(path, against, names, flags)
+
+
+def _prepare_page(out: Path) -> Path:
+    """Return the report's path. Refuse one that cannot be written now, and not after scoring."""
+    page = out if out.suffix.lower() == ".html" else out / _REPORT
+    make_folder(page.parent)
+    check_replaceable_by_report(page)
+    return page
 
 
 def measure_map(

@@ -18,6 +18,7 @@ _RECALL_LEVELS = np.linspace(0, 1, 101)
 MAX_DETECTIONS = 100
 _LIMITS = 1, 10, MAX_DETECTIONS  # These limit the detections of each class in each image.
 _AREAS = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
+_SIZES = list(_AREAS)[1:]
 _IOU_COLUMNS = {"0.50:0.95": slice(None), "0.50": slice(0, 1), "0.75": slice(5, 6)}
 _MATCHES_SHAPE = len(_AREAS), len(_IOU_THRESHOLDS)
 _DETECTION = np.dtype(
@@ -39,6 +40,10 @@ class CocoReport:
     """The average precision by area range, IoU threshold and class."""
     recall: Floats
     """The recall by limit on detections, area range, IoU threshold and class."""
+    curves: Floats
+    """Each class's precision at 101 evenly spaced recalls, for an IoU of 0.5. The mean is AP50."""
+    truths: NDArray[np.int64]
+    """The number of truths by area range and class."""
 
     @property
     def ap(self) -> float:
@@ -56,15 +61,24 @@ class CocoReport:
     def ap50_by_class(self) -> list[float]:
         return self.precision[0, 0].tolist()
 
+    @property
+    def truths_by_size(self) -> dict[str, int]:
+        return dict(zip(_SIZES, self.truths[1:].sum(1).tolist(), strict=True))
+
+    @property
+    def ap_by_size(self) -> dict[str, float]:
+        """The AP of small, medium and large objects. A size that has no truths is left out."""
+        sizes = zip(_SIZES, self.precision[1:], self.truths[1:], strict=True)
+        return {size: _average(precision) for size, precision, truths in sizes if truths.any()}
+
     def summarize(self) -> str:
         """Return the twelve lines that COCO's evaluation prints. The first is AP@[.5:.95]."""
         every_iou, most = "0.50:0.95", MAX_DETECTIONS
-        sizes = list(_AREAS)[1:]
         rows = [
             *(("Precision", ious, "all", most) for ious in _IOU_COLUMNS),
-            *(("Precision", every_iou, area, most) for area in sizes),
+            *(("Precision", every_iou, area, most) for area in _SIZES),
             *(("Recall", every_iou, "all", limit) for limit in _LIMITS),
-            *(("Recall", every_iou, area, most) for area in sizes),
+            *(("Recall", every_iou, area, most) for area in _SIZES),
         ]
         lines = []
         for metric, ious, area, limit in rows:
@@ -78,7 +92,6 @@ class CocoReport:
 
 class CocoAccumulator:
     def __init__(self, classes: int) -> None:
-        self.images = 0
         self._truths = np.zeros((len(_AREAS), classes), np.int64)
         self._detections = [np.empty(0, _DETECTION)]
 
@@ -93,23 +106,21 @@ class CocoAccumulator:
         labels = truth if crowds is None else np.concatenate([truth, crowds])
         label_classes = labels[:, 4].astype(np.int64)
         is_crowd = np.arange(len(labels)) >= len(truth)
-        found, wanted = (_to_pixels(each, boxes.image_size) for each in (boxes.boxes, labels))
+        found, wanted = (to_pixels(each, boxes.image_size) for each in (boxes.boxes, labels))
 
         counted = _is_in_area_ranges(wanted) & ~is_crowd
-        ious = _compute_ious(found, wanted, is_crowd) * (boxes.classes[:, None] == label_classes)
+        ious = compute_ious(found, wanted, is_crowd) * (boxes.classes[:, None] == label_classes)
         true, matched = _match(ious, counted, is_crowd)
         detections = np.empty(len(boxes), _DETECTION)
         detections["class_id"], detections["score"] = boxes.classes, boxes.scores
         detections["rank"], detections["true"] = ranks, true
         detections["false"] = ~matched & _is_in_area_ranges(found).T[..., None]
         self._detections.append(detections)
-        self.images += 1
         np.add.at(self._truths.T, label_classes, counted.T)
 
     def merge(self, other: Self) -> Self:
         self._detections += other._detections
         self._truths += other._truths
-        self.images += other.images
         return self
 
     def report(self) -> CocoReport:
@@ -118,14 +129,18 @@ class CocoAccumulator:
         by_class = np.split(detections, np.searchsorted(detections["class_id"], range(1, classes)))
         precision = np.full((*_MATCHES_SHAPE, classes), np.nan)
         recall = np.full((len(_LIMITS), *precision.shape), np.nan)
+        curves = np.full((classes, len(_RECALL_LEVELS)), np.nan)
         for (class_id, own), area in product(enumerate(by_class), range(len(_AREAS))):
             if truths := self._truths[area, class_id]:
                 true, false = own["true"][:, area], own["false"][:, area]
                 hits = (t[t | f] for t, f in zip(true.T, false.T, strict=True))
-                precision[area, :, class_id] = [_average_precision(each, truths) for each in hits]
+                by_iou = np.array([_sample_curve(each, truths) for each in hits])
+                precision[area, :, class_id] = by_iou.mean(1)
+                if area == 0:
+                    curves[class_id] = by_iou[0]
                 found = [true[own["rank"] < limit].sum(0) for limit in _LIMITS]
                 recall[:, area, :, class_id] = np.array(found) / truths
-        return CocoReport(precision, recall)
+        return CocoReport(precision, recall, curves, self._truths.copy())
 
 
 def _rank_within_class(classes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -135,7 +150,7 @@ def _rank_within_class(classes: NDArray[np.int64]) -> NDArray[np.int64]:
     return ranks
 
 
-def _to_pixels(boxes: NDArray[Any], size: tuple[int, int]) -> Floats:
+def to_pixels(boxes: NDArray[Any], size: tuple[int, int]) -> Floats:
     """Return each box's top left and bottom right corner in pixels, clipped to the image."""
     centre, half = boxes[:, :2].astype(np.float64), boxes[:, 2:4] / 2
     return np.stack([centre - half, centre + half], 1).clip(0, 1) * size
@@ -150,7 +165,7 @@ def _is_in_area_ranges(corners: Floats) -> Mask:
     return np.array([(least <= areas) & (areas <= most) for least, most in _AREAS.values()])
 
 
-def _compute_ious(found: Floats, wanted: Floats, is_crowd: Mask) -> Floats:
+def compute_ious(found: Floats, wanted: Floats, is_crowd: Mask | np.bool_ = np.False_) -> Floats:
     """Return every pair's IoU. For a crowd, it is the share of the detection that lies inside."""
     low = np.maximum(found[:, None, 0], wanted[:, 0])
     sides = (np.minimum(found[:, None, 1], wanted[:, 1]) - low).clip(min=0)
@@ -180,12 +195,12 @@ def _match(ious: Floats, counted: Mask, is_crowd: Mask) -> tuple[Mask, Mask]:
     return true, matched
 
 
-def _average_precision(hits: Mask, truths: int) -> float:
-    """Return the mean precision at COCO's recall levels. `hits` is in order of falling score."""
+def _sample_curve(hits: Mask, truths: int) -> Floats:
+    """Return the precision at COCO's recall levels. `hits` is in order of falling score."""
     found = np.arange(1, hits.sum() + 1)
     precision = np.append(found / (np.flatnonzero(hits) + 1), 0)
     envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    return float(envelope[np.searchsorted(found / truths, _RECALL_LEVELS)].mean())
+    return envelope[np.searchsorted(found / truths, _RECALL_LEVELS)]
 
 
 def _average(values: Floats) -> float:
