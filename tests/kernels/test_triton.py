@@ -13,6 +13,7 @@ KERNELS = {
     *("_sum_moments", "_finish_moments", "_normalize"),
     *("_sum_gradients", "_finish_gradients", "_input_gradient"),
     *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta", "_scale_and_clip"),
+    *("_bid", "_scale_targets", "_compute_loss"),
 }
 
 

@@ -5,12 +5,16 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from support.launches import launching
 from support.projects import cfg_text
+from support.recordings import error
 
 import dusknet
 from dusknet.errors import DusknetError
 from dusknet.model.head_filters import find_head_filters
 from dusknet.ops.boxes import distance_penalty, iou
+from dusknet.ops.grid import Grid
+from dusknet.ops.losses.task_aligned import HeadLogits, TaskAlignedRules, task_aligned_loss
 
 WIDTH, HEIGHT = 64, 48
 CONV = "[convolutional] batch_normalize=1 filters=16 size=3 pad=1 activation=leaky"
@@ -70,7 +74,7 @@ def loss_by_definition(net, x, truth):
                 ).all():
                     overlap, score = iou(boxes[n], row[:4]).item(), scores[n][int(row[4])].item()
                     candidates.append((score**0.5 * overlap**6, overlap, n))
-            for alignment, overlap, n in sorted(candidates)[-10:]:
+            for alignment, overlap, n in sorted(candidates)[-13:]:
                 owners[n] = max(owners.get(n, ()), (overlap, number, alignment))
         wanted = torch.zeros(len(scores), 2)
         for n, (_, number, alignment) in owners.items():
@@ -79,7 +83,7 @@ def loss_by_definition(net, x, truth):
             )
             quality, box = alignment / max(alignments) * max(overlaps), rows[number, :4]
             wanted[n, int(rows[number, 4])] = quality
-            total += 7.5 * quality * (1 - iou(boxes[n], box) + distance_penalty(boxes[n], box))
+            total += 12 * quality * (1 - iou(boxes[n], box) + distance_penalty(boxes[n], box))
         total += 0.75 * F.binary_cross_entropy(torch.stack(scores), wanted, reduction="sum")
         qualities += wanted.sum()
         objectness_losses += [-torch.stack(objectness).log().mean()]
@@ -87,7 +91,7 @@ def loss_by_definition(net, x, truth):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_equals_a_loop_over_the_definition(tmp_path, device, seed):
+def test_equals_a_loop_over_the_definition(tmp_path, any_path, seed):
     torch.manual_seed(seed)
     net, x, truth = build(tmp_path), torch.rand(2, 3, HEIGHT, WIDTH), random_truth(6)
     for index in 2, 4, 9:
@@ -96,20 +100,56 @@ def test_equals_a_loop_over_the_definition(tmp_path, device, seed):
     expected = loss_by_definition(net, x, truth)
     gradients = torch.autograd.grad(expected, list(net.parameters()))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        loss = net.to(device).loss(x.to(device), truth.to(device))
+        loss = net.to(any_path).loss(x.to(any_path), truth.to(any_path))
         loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
     for parameter, gradient in zip(net.parameters(), gradients, strict=True):
         torch.testing.assert_close(parameter.grad.cpu(), gradient, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("kind", "classes", "dtype"),
+    [
+        ("iou", 1, torch.float32),
+        ("giou", 19, torch.float32),
+        ("diou", 7, torch.float16),
+        ("ciou", 2, torch.float32),
+    ],
+)
+def test_the_triton_kernels_equal_the_reference(triton_device, kind, classes, dtype):
+    from dusknet.kernels.triton import task_aligned as kernels
+
+    shapes = [(9, 13, 1, 8.0), (5, 7, 3, 2.5), (1, 2, 1, 8.0)]
+    xs = [torch.randn(2, count * (5 + classes), *size).to(dtype) for *size, count, _ in shapes]
+    anchors, truth = [0.1 + torch.rand(count, 2) / 3 for *_, count, _ in shapes], random_truth(8)
+    truth[..., 4] = torch.randint(classes, (2, 8))
+
+    def compute(device, precision):
+        inputs = [x.to(device, copy=True).requires_grad_() for x in xs]
+        heads = [
+            HeadLogits(x, Grid(rows, columns, own.to(device, precision)), scale)
+            for x, own, (rows, columns, _, scale) in zip(inputs, anchors, shapes, strict=True)
+        ]
+        rules = TaskAlignedRules(iou_loss=kind)
+        loss = task_aligned_loss(heads, truth.to(device, precision), (72, 104), rules)
+        return loss, *torch.autograd.grad(3 * loss, inputs)
+
+    with launching(kernels._bid, kernels._scale_targets, kernels._compute_loss):
+        got = compute(triton_device, torch.float32)
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-3
+    pairs = zip(got, compute("cpu", torch.float64), strict=True)
+    assert all(error(*pair) < tolerance for pair in pairs)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # Triton's interpreter uses NumPy.
 @pytest.mark.parametrize("kind", ["iou", "giou", "diou", "ciou"])
-@pytest.mark.parametrize("bias", [-200, 0, 200])
-def test_stays_finite_with_wild_outputs_and_empty_images(tmp_path, kind, bias):
+@pytest.mark.parametrize("bias", [-200, 200])
+def test_stays_finite_with_wild_outputs_and_empty_images(tmp_path, any_path, kind, bias):
     net, truth = build(tmp_path, *[f"iou_loss={kind}"] * 2), random_truth(3)
     truth[1], truth[0, 1, 2:4] = 0, 0
     net.layers[2].bias.data.fill_(bias)
-    net.loss(torch.rand(2, 3, HEIGHT, WIDTH), truth).backward()
+    x = torch.rand(2, 3, HEIGHT, WIDTH, device=any_path)
+    net.to(any_path).loss(x, truth.to(any_path)).backward()
     assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
 
 

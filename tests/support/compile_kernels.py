@@ -29,6 +29,8 @@ VARIANTS = [
     ("", ""),
     ("adam=1", "iou_loss=ciou iou_thresh=0.2"),
     ("adamw=1\nclip_norm=10", "iou_loss=giou new_coords=1 objectness_smooth=1 focal_loss=1"),
+    ("", "assigner=task_aligned"),
+    ("", "assigner=task_aligned iou_loss=ciou"),
 ]
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)

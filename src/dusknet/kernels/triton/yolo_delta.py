@@ -21,7 +21,7 @@ Box: TypeAlias = tl.tuple  # The centre x, centre y, width and height.
 
 
 @triton.jit
-def _measure_spans(p: tl.tensor, size: tl.tensor, t: float, t_size: float) -> tuple[tl.tensor, ...]:
+def measure_spans(p: tl.tensor, size: tl.tensor, t: float, t_size: float) -> tuple[tl.tensor, ...]:
     """Return the 1-D overlap, the enclosing length, and how far `p` overhangs each end of `t`."""
     low, high, t_low, t_high = p - size / 2, p + size / 2, t - t_size / 2, t + t_size / 2
     overlap = tl.minimum(high, t_high) - tl.maximum(low, t_low)
@@ -31,8 +31,8 @@ def _measure_spans(p: tl.tensor, size: tl.tensor, t: float, t_size: float) -> tu
 
 @triton.jit
 def _iou(box: Box, truth: Box, GENERALIZED: tl.constexpr) -> tl.tensor:
-    across, hull_across, _, _ = _measure_spans(box[0], box[2], truth[0], truth[2])
-    down, hull_down, _, _ = _measure_spans(box[1], box[3], truth[1], truth[3])
+    across, hull_across, _, _ = measure_spans(box[0], box[2], truth[0], truth[2])
+    down, hull_down, _, _ = measure_spans(box[1], box[3], truth[1], truth[3])
     inter = tl.maximum(across, 0.0) * tl.maximum(down, 0.0)
     union = box[2] * box[3] + truth[2] * truth[3] - inter
     ratio = tl.where(inter > 0, inter / union, 0.0)
@@ -42,7 +42,7 @@ def _iou(box: Box, truth: Box, GENERALIZED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _atan(ratio: tl.tensor) -> tl.tensor:
+def atan(ratio: tl.tensor) -> tl.tensor:
     """Return atan(ratio) to within 1e-7, for ratio >= 0 (Abramowitz and Stegun 4.4.49)."""
     # Triton's own atan does not run in its interpreter.
     small = tl.minimum(ratio, 1 / ratio)
@@ -62,8 +62,8 @@ def _axis_delta(
     size, other_size = box[2 + AXIS], box[3 - AXIS]
     t_size, t_other_size = truth[2 + AXIS], truth[3 - AXIS]
     to_truth, other_to_truth = truth[AXIS] - box[AXIS], truth[1 - AXIS] - box[1 - AXIS]
-    overlap, hull, low, high = _measure_spans(box[AXIS], size, truth[AXIS], t_size)
-    other_overlap, other_hull, _, _ = _measure_spans(
+    overlap, hull, low, high = measure_spans(box[AXIS], size, truth[AXIS], t_size)
+    other_overlap, other_hull, _, _ = measure_spans(
         box[1 - AXIS], other_size, truth[1 - AXIS], t_other_size
     )
     low_in, high_in = (low < 0).to(tl.float32), (high < 0).to(tl.float32)
@@ -90,7 +90,7 @@ def _axis_delta(
         move += 2 * (to_truth - stretch * (high_out - low_out)) / diagonal
         grow += stretch * (high_out + low_out) / diagonal
     if KIND == "ciou":
-        angle = _atan(t_size / t_other_size) - _atan(size / other_size)
+        angle = atan(t_size / t_other_size) - atan(size / other_size)
         aspect = 0.4052847346 * angle * angle  # 4 / pi^2
         grow += aspect / (1 - inter / union + aspect + 1e-6) * 0.8105694691 * angle * other_size
     return move, grow

@@ -10,7 +10,7 @@ Boxes here are (x, y, w, h) in pixels. N counts images, P anchor positions and T
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -18,8 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dusknet.formats.options import NonNegativeFloat, Positive
+from dusknet.kernels.backend import use_triton
 from dusknet.ops.boxes import aspect_penalty, distance_penalty, giou, iou
 from dusknet.ops.grid import Grid
+from dusknet.ops.straight_through import inject_delta
 
 _SCORE_POWER, _IOU_POWER = 0.5, 6
 _MAX_RADIUS = 3  # A candidate's centre is at most this many cells from the truth's centre.
@@ -29,11 +31,11 @@ _MAX_LOG_SIZE = 8  # Sizes are exponentials, so their logits are clamped to keep
 @dataclass(frozen=True, kw_only=True)
 class TaskAlignedRules:
     iou_loss: Literal["iou", "giou", "diou", "ciou"] = "diou"
-    iou_normalizer: NonNegativeFloat = 7.5
+    iou_normalizer: NonNegativeFloat = 12
     """The weight of the box loss."""
     cls_normalizer: NonNegativeFloat = 0.75
     """The weight of the class loss."""
-    top_k: Positive = 10
+    top_k: Positive = 13
     """The number of anchor positions that each truth is assigned to, at most."""
 
 
@@ -43,6 +45,11 @@ class HeadLogits(NamedTuple):
     x: Tensor
     grid: Grid
     scale_x_y: float
+
+    @property
+    def radius(self) -> float:
+        """The distance in cells within which the candidates lie. A cell reaches only so far."""
+        return min(_MAX_RADIUS, self.scale_x_y / 2)
 
 
 class Targets(NamedTuple):
@@ -58,6 +65,8 @@ def task_aligned_loss(
     heads: Sequence[HeadLogits], truth: Tensor, input_size: tuple[int, int], rules: TaskAlignedRules
 ) -> Tensor:
     """Return the loss, summed over the images. `input_size` is the input's (height, width)."""
+    if truth.dtype == torch.float32 and truth.numel() and use_triton(truth.device):
+        return _compute_in_triton(heads, truth, input_size, rules)
     logits = [head.grid.to_positions(head.x.to(truth.dtype)) for head in heads]
     boxes = torch.cat([_decode(*each) for each in zip(heads, logits, strict=True)], 1)
     boxes, truth = _to_pixels(boxes, input_size), _to_pixels(truth, input_size)
@@ -78,6 +87,25 @@ def task_aligned_loss(
     return len(truth) * mean
 
 
+def _compute_in_triton(
+    heads: Sequence[HeadLogits], truth: Tensor, input_size: tuple[int, int], rules: TaskAlignedRules
+) -> Tensor:
+    from dusknet.kernels.triton.task_aligned import Head, compute_loss_and_gradient
+
+    logits = torch.cat([head.grid.to_positions(head.x) for head in heads], 1)
+    grids = []
+    for head in heads:
+        grid = head.grid
+        numbers = len(grid.anchors), grid.rows, grid.columns, head.scale_x_y, head.radius
+        grids.append(Head(grid.anchors.float().contiguous(), *map(float, numbers)))
+    size = float(input_size[1]), float(input_size[0])
+    least_side = _find_least_side(heads, input_size)
+    loss, gradient = compute_loss_and_gradient(
+        logits.detach(), truth, _mask_listed(truth), grids, size, least_side, **asdict(rules)
+    )
+    return inject_delta(logits, gradient.neg_(), loss)
+
+
 def list_candidates(
     heads: Sequence[HeadLogits], truth: Tensor, input_size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
@@ -87,13 +115,10 @@ def list_candidates(
     Listing only a window keeps the work independent of the grids' sizes.
     """
     height, width = input_size
-    # A tiny box may hold no cell's centre, so every box counts as at least two cells wide and high.
-    least = 2 * min(max(width / head.grid.columns, height / head.grid.rows) for head in heads)
-    half_size = truth[..., 2:4].clamp(min=least) / 2
+    half_size = truth[..., 2:4].clamp(min=_find_least_side(heads, input_size)) / 2
     positions, allowed, first = [], [], 0
     for head in heads:
-        grid, anchors = head.grid, len(head.grid.anchors)
-        radius = min(_MAX_RADIUS, head.scale_x_y / 2)  # A cell can move its centre only so far.
+        grid, anchors, radius = head.grid, len(head.grid.anchors), head.radius
         column, in_x = _list_cells(truth[..., 0], half_size[..., 0], width, grid.columns, radius)
         row, in_y = _list_cells(truth[..., 1], half_size[..., 1], height, grid.rows, radius)
         cell = row[..., :, None, None] * grid.columns + column[..., None, :, None]
@@ -102,8 +127,7 @@ def list_candidates(
         positions.append(position.flatten(2))
         allowed.append(inside.expand_as(position).flatten(2))
         first += grid.positions
-    is_listed = (truth[..., :1] == 0).cumsum(1) == 0  # A row whose x is 0 ends an image's list.
-    return torch.cat(positions, 2), torch.cat(allowed, 2) & is_listed
+    return torch.cat(positions, 2), torch.cat(allowed, 2) & _mask_listed(truth)
 
 
 def assign_truths(
@@ -142,6 +166,16 @@ def _settle_contests(position: Tensor, overlap: Tensor, positions: int) -> tuple
     tied = index.where(overlap == highest.gather(1, position), -1)
     winner = position.new_full(highest.shape, -1).scatter_reduce(1, position, tied, "amax")
     return winner, (winner.gather(1, position) == index).view(shape)
+
+
+def _mask_listed(truth: Tensor) -> Tensor:
+    return (truth[..., :1] == 0).cumsum(1) == 0  # A row whose x is 0 ends an image's list.
+
+
+def _find_least_side(heads: Sequence[HeadLogits], input_size: tuple[int, int]) -> float:
+    """A tiny box may hold no cell's centre, so each counts as at least two cells wide and high."""
+    height, width = input_size
+    return 2 * min(max(width / head.grid.columns, height / head.grid.rows) for head in heads)
 
 
 def _list_cells(
