@@ -44,7 +44,8 @@ def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
     for module in max_pool, render:
         monkeypatch.setattr(module, "empty_channels_last", lambda shape, *_: ones(*shape))
     x, row, matrix = ones(2, 6, 4, 4), ones(6), ones(1, 6)
-    batch_norm.batch_norm_forward(x, row, row, (row, row), 0.1, 1e-5, "leaky", None, [(0, x)])
+    batch_norm.measure_statistics(x, row, row, (row, row), 0.1, 1e-5)
+    batch_norm.normalize(x, ones(4, 6), "leaky", None, [(0, x)])
     batch_norm.batch_norm_backward([(0, x)], x, ones(4, 6), "leaky")
     max_pool.max_pool_backward(*max_pool.max_pool_forward(x, 2, 2, 0), x.shape, 2, 2, 0)
     yolo_delta.yolo_delta(x, ones(2, 1, 5), ones(2, 1, 1), ones(1, 2), ones(1))

@@ -22,6 +22,7 @@ ADD = "[shortcut] from={}".format
 NETWORKS = {
     "csp": ([CONV(8), HALF, CONV(4), CONV(4), ROUTE("-1,-2"), CONV(8), ROUTE("0,-1"), CONV(3)], 0),
     "residual": ([CONV(8), CONV(4), CONV(8), ADD(-3), CONV(8), ADD(-2), CONV(3)], 0),
+    "resnet": ([CONV(4), CONV(4), ADD(0) + " activation=relu", CONV(3)], 0),
     "aliases": ([CONV(5), ROUTE(0), CONV(3), ROUTE("1,2,0"), CONV(3)], 0),
     "a part from a maxpool": ([CONV(4), "[maxpool] size=3 stride=1", ROUTE("0,1"), CONV(3)], 0),
     "a group alone": ([CONV(4), HALF, CONV(3)], 0),
@@ -65,6 +66,19 @@ def test_outputs_and_gradients(tmp_path, triton_device, name):
     wanted = torch.autograd.grad(want, list(net.parameters()), dy.cpu().double())
     assert all(error(*pair) < 1e-4 for pair in zip((got, *gradients), (want, *wanted), strict=True))
     assert calls.counts["cat"] + calls.counts["add"] == left
+
+
+def test_frozen_layers_are_fused_and_keep_their_statistics(tmp_path, triton_device):
+    frozen = CONV(4), "[maxpool] size=3 stride=1", CONV(4), ADD(1) + " activation=relu"
+    net = network(tmp_path, [*frozen, CONV(4) + " stopbackward=1", CONV(3)], triton_device).train()
+    for buffer in net.buffers():
+        buffer.uniform_(0.5, 2)
+    x, reference = torch.rand(2, 3, 4, 6), deepcopy(net).cpu().double()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), Calls() as calls:
+        _, got = net.compute_loss_and_output(x.to(triton_device), None, None, 5)
+    assert error(got, reference(x.double())[0]) < 1e-4
+    assert all(error(*pair) < 1e-4 for pair in zip(net.buffers(), reference.buffers(), strict=True))
+    assert calls.counts["add"] == calls.counts["max_pool2d_with_indices"] == 0
 
 
 def test_a_wanted_layer_gives_its_own_output(tmp_path, triton_device):

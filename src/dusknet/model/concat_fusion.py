@@ -2,7 +2,8 @@
 
 The kernel writes a convolution's output straight into its slice of each route that concatenates it.
 The backward kernel reads the gradient from the same slices. If a shortcut comes next, the kernel
-adds its residual. The largest outputs are recomputed in the backward pass instead of being saved.
+adds its residual and applies its ReLU. The largest outputs are recomputed in the backward pass
+instead of being saved.
 """
 
 from collections import defaultdict
@@ -74,7 +75,7 @@ class ConcatFusion:
     """
 
     def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
-        self._table, self._kept = table, kept
+        self._layers, self._table, self._kept = layers, table, kept
         self._has_hooks = _has_hooks(layers)
         # These dicts map the index of a route or shortcut that has not run yet to its tensors.
         self._residuals: dict[int, Tensor] = {}
@@ -109,7 +110,8 @@ class ConcatFusion:
         residual = self._residuals.get(index + 1)
         can_add = residual is not None and (residual.shape, residual.dtype) == (x.shape, x.dtype)
         if can_add and readers.feeds_only_next and not is_kept:
-            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *norm_args)
+            arguments = *norm_args, self._layers[index + 1].options.activation
+            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *arguments)
             self._written[index + 1][0] = total
             return total
 

@@ -57,15 +57,20 @@ def batch_norm_into(
     bias: Tensor,
     running: tuple[Tensor, Tensor],
     activation: Activation,
-    momentum: float,
+    momentum: float | None,
+    sum_activation: Activation = "linear",
 ) -> tuple[Tensor, ...]:
     """Write a Triton batch norm's result into `outputs`, and return them attached to autograd.
 
     `is_fused` must be true. Each output is (start, channels-last tensor), and the tensor gets the
-    result's channels from index `start` on. A `residual` requires a single, full-size output.
+    result's channels from index `start` on. A `residual` requires a single, full-size output, and
+    the sum then gets `sum_activation`, which is linear or relu. With no `momentum`, the layer is
+    frozen: it normalises by the `running` statistics, and has no backward pass.
     """
     x = x.contiguous(memory_format=torch.channels_last)
-    return _FusedBatchNorm.apply(x, scale, bias, residual, running, activation, momentum, outputs)
+    return _FusedBatchNorm.apply(
+        x, scale, bias, residual, running, activation, sum_activation, momentum, outputs
+    )
 
 
 def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
@@ -82,7 +87,7 @@ def recompute_in_backward(y: Tensor) -> AbstractContextManager[object]:
         from dusknet.kernels.triton.batch_norm import normalize
         from dusknet.kernels.triton.rows import empty_channels_last
 
-        x, statistics = node.saved_tensors
+        x, statistics, _ = node.saved_tensors
         out = empty_channels_last(shape, x.dtype, x.device)
         normalize(x, statistics, node.activation, None, [(start, out)])
         return out
@@ -144,17 +149,21 @@ class _FusedBatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         running: tuple[Tensor, Tensor],
         activation: Activation,
-        momentum: float,
+        sum_activation: Activation,
+        momentum: float | None,
         outputs: Sequence[tuple[int, Tensor]],
     ) -> tuple[Tensor, ...]:
-        from dusknet.kernels.triton.batch_norm import batch_norm_forward
+        from dusknet.kernels.triton.batch_norm import measure_statistics, normalize
 
-        statistics = batch_norm_forward(
-            x, scale, bias, running, momentum, EPSILON, activation, residual, outputs
-        )
-        ctx.save_for_backward(x, statistics)
+        if momentum is None:
+            mean, variance = running
+            statistics = torch.stack([mean, scale * (variance + EPSILON).rsqrt(), bias])
+        else:
+            statistics = measure_statistics(x, scale, bias, running, momentum, EPSILON)
+        normalize(x, statistics, activation, residual, outputs, sum_activation)
         ctx.activation, ctx.has_residual = activation, residual is not None
         ctx.starts, written = zip(*outputs, strict=True)
+        ctx.save_for_backward(x, statistics, written[0] if sum_activation == "relu" else None)
         return written
 
     @staticmethod
@@ -162,7 +171,9 @@ class _FusedBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         from dusknet.kernels.triton.batch_norm import batch_norm_backward
 
-        x, statistics = ctx.saved_tensors
+        x, statistics, rectified = ctx.saved_tensors
+        if rectified is not None:
+            dys = (torch.ops.aten.threshold_backward(dys[0], rectified, 0),)
         given = list(zip(ctx.starts, dys, strict=True))
         gradients = batch_norm_backward(given, x, statistics, ctx.activation)
-        return *gradients, dys[0] if ctx.has_residual else None, None, None, None, None
+        return *gradients, dys[0] if ctx.has_residual else None, None, None, None, None, None

@@ -13,7 +13,7 @@ from dusknet.ops.primitive import primitive
 
 @primitive
 def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Tensor:
-    if x.requires_grad and x.dtype != torch.float64 and use_triton(x.device):
+    if x.numel() and x.dtype != torch.float64 and use_triton(x.device):
         from dusknet.kernels.triton.max_pool import LARGEST_WINDOW
 
         if size <= LARGEST_WINDOW and stride[0] == stride[1]:

@@ -175,6 +175,7 @@ def _normalize(
     rows: int,
     channels: int,
     ACTIVATION: tl.constexpr,
+    SUM_ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -183,7 +184,7 @@ def _normalize(
     centred = load_tile(x, channels, row, column, inside) - mean
     value, _ = _activate(centred * gain + bias, ACTIVATION)
     if residuals is not None:
-        value += load_slices(residuals, row, column, inside)
+        value, _ = _activate(value + load_slices(residuals, row, column, inside), SUM_ACTIVATION)
     store_slices(outputs, row, column, inside, value)
 
 
@@ -292,18 +293,15 @@ class _Tiling:
         self.apply_tile = {"ROWS": height, "COLUMNS": width, "num_warps": _APPLY_WARPS}
 
 
-def batch_norm_forward(
+def measure_statistics(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
     running: tuple[Tensor, Tensor],
     momentum: float,
     epsilon: float,
-    activation: str,
-    residual: Tensor | None,
-    outputs: Sequence[tuple[int, Tensor]],
 ) -> Tensor:
-    """Write the result to `outputs`. Return the (mean, gain, bias, 1 / std) that backward needs."""
+    """Return the batch's (mean, gain, bias, 1 / std), and update the running statistics."""
     t, channels = _Tiling(x), x.shape[1]
     statistics = x.new_empty((4, channels), dtype=torch.float32)
     partials = statistics.new_empty((t.parts, 2, channels))
@@ -313,7 +311,6 @@ def batch_norm_forward(
         x, partials, statistics, scale, bias, *running, t.rows, t.parts, channels,
         momentum, epsilon, **t.total_tile,
     )  # fmt: skip
-    normalize(x, statistics, activation, residual, outputs)
     return statistics
 
 
@@ -323,13 +320,14 @@ def normalize(
     activation: str,
     residual: Tensor | None,
     outputs: Sequence[tuple[int, Tensor]],
+    sum_activation: str = "linear",
 ) -> None:
     t = _Tiling(x)
     residuals = None if residual is None else to_slices([(0, residual)])
     launch(
         _normalize, t.apply_grid,
         x, residuals, to_slices(outputs), statistics, t.rows, x.shape[1], activation,
-        **t.apply_tile,
+        sum_activation, **t.apply_tile,
     )  # fmt: skip
 
 

@@ -32,7 +32,7 @@ class Shortcut(Layer):
         weight = nn.Parameter(torch.ones(len(self.sources), columns))
         self.weight = None if o.weights_type == "none" else weight
         unscaled = self.weight is None and o.alpha == o.beta == 1
-        self.is_simple_sum = unscaled and len(o.from_) == 1 and o.activation == "linear"
+        self.is_simple_sum = unscaled and len(o.from_) == 1 and o.activation in ("linear", "relu")
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         o = self.options

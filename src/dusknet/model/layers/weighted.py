@@ -11,7 +11,7 @@ from dusknet.model.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
 from dusknet.ops.batch_norm import MOMENTUM, batch_norm, is_fused
 
-Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation, float], Tensor]
+Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation, float | None], Tensor]
 """A `batch_norm` that writes its result where later layers need it. See model/concat_fusion.py."""
 
 
@@ -38,8 +38,10 @@ class Normalization(nn.Module):
         self, x: Tensor, bias: Tensor, activation: Activation, writer: Writer | None = None
     ) -> Tensor:
         running = self.mean, self.variance
-        if writer is not None and is_fused(x, activation, self.training):
-            return writer(x, self.scale, bias, running, activation, self.momentum)
+        is_frozen = not (self.training or torch.is_grad_enabled())
+        if writer is not None and is_fused(x, activation, self.training or is_frozen):
+            momentum = None if is_frozen else self.momentum
+            return writer(x, self.scale, bias, running, activation, momentum)
         return batch_norm(
             x, self.scale, bias, running, activation, self.training, momentum=self.momentum
         )
