@@ -101,6 +101,7 @@ def test_divergence_stops_the_run_and_spares_the_checkpoints(project, run, devic
     [
         ("net.cfg", "batch=4\nsubdivisions=2", "batch=1", "net.cfg:2: batch=1"),
         ("net.cfg", "max_batches=6", "", "needs max_batches"),
+        ("net.cfg", "[net]", "[net]\nstretch=0.2", "net.cfg:2: stretch needs zoom"),
         ("net.cfg", "[net]", "[net]\nzoom=1", "net.cfg:2: zoom must be below 1"),
         ("net.cfg", "[net]", "[net]\nmixup=1\nzoom=0", "net.cfg:2: mixup is not supported"),
         ("obj.data", "train=list.txt", "train=gone.txt", "obj.data:2: train = gone.txt"),

@@ -64,9 +64,8 @@ def count_boxes(truth):
 @pytest.mark.parametrize("letter_box", [False, True])
 def test_boxes_follow_their_pixels(load, monkeypatch, seed, mosaic, letter_box):
     monkeypatch.setattr(zoom, "_MIN_VISIBLE_AREA", 0)
-    images, truth = load(
-        *paint_boxes(seed), range(seed, seed + 1), mosaic=mosaic, letter_box=letter_box
-    )
+    options = {"mosaic": mosaic, "letter_box": letter_box, "stretch": 0.1 * seed}
+    images, truth = load(*paint_boxes(seed), range(seed, seed + 1), **options)
     used = truth[..., :1] > 0
     assert (used[:, :-1] >= used[:, 1:]).all() and not (truth * ~used).any()
     for channel in range(3):
@@ -88,6 +87,28 @@ def test_without_zoom_or_flip_an_image_is_the_input_of_inference(load, shape, le
     want = Resize.from_sizes(shape[::-1], (96, 64), letter_box).apply(to_input(picture, 3, CPU))
     # OpenCV rounds colours to 8 bits, and positions to 1/32 of a pixel.
     torch.testing.assert_close(images, want, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("mosaic", [False, True])
+def test_mixup_shows_two_scenes_with_the_boxes_of_both(load, mosaic):
+    red, green = BLACK + np.uint8([255, 0, 0]), BLACK + np.uint8([0, 255, 0])
+    labels = [WHOLE, WHOLE + np.float32([0, 0, 0, 0, 1])]
+    options = {"batch": 200, "zoom": 0, "mixup_prob": 0.3, "mosaic": mosaic, "close_mosaic": 0.1}
+    images, truth = load([red, green], labels, **options)
+    is_blend = ((images[:, :2] - 0.5).abs() < 0.02).all(1) & (images[:, 2] < 0.02)
+    for class_id in 0, 1:
+        covered = mask_boxes(truth * (truth[..., 4:] == class_id), 64, 96)[:, 0]
+        assert mosaic or covered[is_blend].all()  # A mosaic may drop a sliver's box.
+    assert 0.1 < is_blend.flatten(1).any(1).float().mean() < 0.35
+
+    _, closed = load([red, green], labels, range(10, 11), **options)
+    assert (count_boxes(closed) == 1).all()
+
+
+def test_stretch_changes_the_aspect_ratio_within_its_limit(load):
+    _, truth = load([BLACK], [CENTRED], batch=300, zoom=0, stretch=0.2, letter_box=True)
+    ratios = truth[:, 0, 2] * 96 / (truth[:, 0, 3] * 64)
+    assert 1 / 1.47 < ratios.min() < 1 / 1.3 and 1.3 < ratios.max() < 1.47
 
 
 def test_a_large_photo_keeps_its_detail_at_the_largest_zoom(load):
@@ -124,7 +145,7 @@ def test_the_capacity_is_less_than_four_of_the_most_crowded_image(load):
 
 
 def test_an_overflowing_mosaic_leaves_out_images_with_their_boxes(load, monkeypatch):
-    monkeypatch.setattr(zoom, "_choose_mosaic_capacity", lambda _: 2)
+    monkeypatch.setattr(zoom, "_choose_capacity", lambda *_: 2)
     monkeypatch.setattr(zoom, "_MIN_VISIBLE_AREA", 0)
     monkeypatch.setattr(zoom, "_MIN_BOX_PIXELS", 1)
     images, truth = load([BLACK], [WHOLE], mosaic=True)

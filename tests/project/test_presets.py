@@ -19,7 +19,7 @@ def build(preset):
 
 @pytest.mark.parametrize(
     ("preset", "features", "width"),
-    [("nano", (4, 28, 54), 64), ("small", (15, 23, 31), 128), ("large", (33, 59, 73), 192)],
+    [("nano", (4, 28, 54), 64), ("small", (15, 23, 31), 128), ("large", (24, 44, 55), 128)],
 )
 def test_a_preset_is_trainable_and_ends_in_the_generated_neck(preset, features, width, caplog):
     net = build(preset)
@@ -28,7 +28,9 @@ def test_a_preset_is_trainable_and_ends_in_the_generated_neck(preset, features, 
     assert [net.settings.width // net.shapes[head].width for head in net.heads] == [8, 16, 32]
 
     cfg = CfgBuilder([("backbone", {})] * (features[-1] + 1))
-    add_neck_and_heads(cfg, dict(zip((8, 16, 32), features, strict=True)), width)
+    add_neck_and_heads(
+        cfg, dict(zip((8, 16, 32), features, strict=True)), width, deep=preset != "nano"
+    )
     assert net.net_section.path.read_text().endswith(str(cfg).rpartition("[backbone]\n")[2])
 
 

@@ -1,5 +1,7 @@
 """What `dusknet train` chooses for a data set and a machine."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -59,12 +61,26 @@ def test_a_cpu_gets_a_larger_input_if_it_has_more_time(choose):
 
 
 @pytest.mark.parametrize(
-    ("options", "frozen"),
-    [({"device": "cpu"}, [2]), ({"device": "cpu", "epochs": 9}, []), ({"minutes": 1}, [])],
+    ("options", "mixup_prob"),
+    [({"device": "cpu"}, 0), ({"device": "cpu", "epochs": 9}, 0.25), ({"minutes": 1}, 0.25)],
 )
-def test_a_cpu_that_is_short_of_time_freezes_the_first_layers(choose, options, frozen):
-    choose((640, 480), **options)
-    assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == frozen
+def test_the_first_layers_are_frozen_and_a_short_cpu_run_has_no_mixup(choose, options, mixup_prob):
+    assert choose((640, 480), **options).mixup_prob == mixup_prob
+    assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == [2]
+
+
+@pytest.mark.parametrize(("photo_size", "side"), [((32, 32), 160), ((640, 480), 224)])
+def test_a_classifier_is_smaller_for_tiny_photos(tmp_path, photo_size, side):
+    Image.new("L", photo_size).save(photo := tmp_path / "photo.png")
+    data = Dataset(task="classifier", names=["a", "b"], train=[photo], valid=[], classes={photo: 0})
+    with open_template("nano", as_classifier=True) as path:
+        recipe = make_recipe(load_template(path), data, RecipeOptions(), torch.device("cuda"), 1)
+    assert read_settings(parse_cfg(recipe.cfg, "")[0]).width == side
+
+
+def test_only_a_classifier_on_a_gpu_defaults_to_large():
+    cases = product(["detector", "classifier"], map(torch.device, ["cpu", "cuda"]))
+    assert [RecipeOptions().choose_model(*case) for case in cases] == [*["small"] * 3, "large"]
 
 
 @pytest.mark.parametrize(

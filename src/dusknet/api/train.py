@@ -83,7 +83,7 @@ def train(
             raise DusknetError("is a model file, so pass it as `model=` to fine-tune it", cfg)
         return train_with_callback(data, cfg, weights, options, map, callback)
     _refuse("without a cfg", weights=weights, clear=clear, dialect=dialect)
-    name = RecipeOptions.model if model is None else str(model)
+    name = None if model is None else str(model)
     wanted = RecipeOptions(model=name, epochs=epochs, minutes=minutes, size=size)
     return train_on_dataset(data, out, wanted, options, callback)
 

@@ -74,7 +74,9 @@ def train_on_dataset(
         group, device = session.process_group, session.device
         say = callback.on_message if group.is_rank_zero else Callback().on_message
         minutes = wanted.choose_minutes(device)
-        with _open_inputs(data, wanted.model, read_earlier_names(out, data)) as (given, template):
+        with _open_inputs(data, wanted, device, read_earlier_names(out, data)) as (given, template):
+            model = wanted.choose_model(given.task, device)
+            wanted = replace(wanted, model=model)
             dataset = _split(given, data)
             command = _format_command(data, wanted, options.seed, device)
             record = RunRecord(command, _digest_inputs(dataset, template))
@@ -89,7 +91,7 @@ def train_on_dataset(
             chart_folder=folder.path,
         )
         net = session.load_network(folder.cfg, start)
-        say(_describe_run(net, len(dataset.train), wanted.model, minutes))
+        say(_describe_run(net, len(dataset.train), model, minutes))
 
         job = _make_job(net, dataset, folder, device)
         trainer, nms, scores = session.make_trainer(net), _choose_nms(template), list[_Score]()
@@ -108,11 +110,15 @@ def train_on_dataset(
 
 
 @contextmanager
-def _open_inputs(data: Path, model: str, earlier: list[str]) -> Iterator[tuple[Dataset, Template]]:
+def _open_inputs(
+    data: Path, wanted: RecipeOptions, device: torch.device, earlier: list[str]
+) -> Iterator[tuple[Dataset, Template]]:
     """Read the data set and the template, whose cfg may be a temporary file."""
     # A preset can be a detector or a classifier, so the data set decides the task. With any other
     # model, the task follows from its layers.
-    dataset = read_dataset(data, earlier_names=earlier) if has_pretrained_backbone(model) else None
+    is_preset = wanted.model is None or has_pretrained_backbone(wanted.model)
+    dataset = read_dataset(data, earlier_names=earlier) if is_preset else None
+    model = wanted.choose_model(dataset.task, device) if dataset else str(wanted.model)
     with open_template(model, as_classifier=bool(dataset and dataset.task == "classifier")) as path:
         template = load_template(path)
         task: Task = "detector" if template.net.heads else "classifier"

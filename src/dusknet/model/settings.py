@@ -94,6 +94,10 @@ class Settings:
     """Turns a detector's mosaic and mixup off for this last fraction of `max_batches`."""
     zoom: Fraction | None = None
     """Zooms a detector's images by 1 ± `zoom` in place of `jitter` and `resize`. It is below 1."""
+    stretch: NonNegativeFloat = 0.0
+    """With `zoom`, also scales each image, and then each of its sides, by up to 1 + `stretch`."""
+    mixup_prob: Fraction = 0.0
+    """With `zoom`, the probability that a training image is blended with a second one."""
     blur: NonNegative = 0
     gaussian_noise: NonNegative = 0
     resize_step: Positive = 32

@@ -28,7 +28,7 @@ from dusknet.model.settings import Settings, read_settings
 _EPOCHS, _MIN_ITERATIONS, _MIN_ITERATIONS_PER_CLASS = 300, 2000, 500
 _DEFAULT_BATCH, _DEFAULT_SUBDIVISIONS = 64, 16
 # The networks with a pretrained backbone need fewer (epochs, iterations at the least).
-_ALIGNED_LENGTH, _PRETRAINED_CLASSIFIER_LENGTH = (100, 1000), (30, 300)
+_ALIGNED_LENGTH, _PRETRAINED_CLASSIFIER_LENGTH = (80, 1000), (60, 300)
 _MAX_ITERATIONS = 100_000
 _ALIGNED_DEFAULT_BATCH = 16
 _FINE_TUNING_BURN_IN = 100
@@ -78,6 +78,8 @@ def set_schedule(
         cfg.set(section, batch=batch, subdivisions=_DEFAULT_SUBDIVISIONS if is_darknets else 1)
     if aligned or (s.pretrained and not net.heads):
         epochs, least = _ALIGNED_LENGTH if aligned else _PRETRAINED_CLASSIFIER_LENGTH
+        if aligned and s.pretrained and not fine_tuning:  # A larger preset gains from a longer run.
+            least = max(least, s.max_batches)
         wanted = min(epochs * images / batch, _MAX_ITERATIONS)
         hundreds = math.ceil(max(wanted, least, 2 * s.burn_in) / 100)
         if fine_tuning:  # A short run leaves a short warm-up in its model's cfg.

@@ -21,9 +21,10 @@ _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80
 _RECIPE = {
-    "max_batches": 2800, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
-    "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "mosaic": 1, "zoom": 0.5,
-    "close_mosaic": 0.1, "bn_momentum": 0.1, "hue": 0.015, "saturation": 1.5, "exposure": 1.4,
+    "max_batches": 2600, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
+    "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "bn_momentum": 0.1,
+    "mosaic": 1, "zoom": 0.65, "stretch": 0.2, "mixup_prob": 0.25, "close_mosaic": 0.1,
+    "hue": 0.015, "saturation": 1.5, "exposure": 1.4,
 }  # fmt: skip
 # The recipe's learning rate suits filters with this standard deviation, as timm's A1 ResNets have.
 _FULL_RATE_DEVIATION = 0.2
@@ -31,7 +32,8 @@ _FULL_RATE_DEVIATION = 0.2
 _CLASSIFIER_RECIPE = {
     "batch": 64, "width": 224, "height": 224, "min_ratio": 1, "max_ratio": 1.5, "aspect": 0.85,
     "cutmix": 1, "label_smooth_eps": 0.1, "max_chart_loss": 5,
-    "letter_box": None, "mosaic": None, "zoom": None, "close_mosaic": None,
+    "letter_box": None, "mosaic": None, "zoom": None, "stretch": None, "mixup_prob": None,
+    "close_mosaic": None,
 }  # fmt: skip
 
 
@@ -137,17 +139,20 @@ def _scale_backbone_rate(cfg: CfgBuilder, checkpoint: Checkpoint) -> None:
                 options["learning_rate"] = f"{deviation / _FULL_RATE_DEVIATION:.1g}"
 
 
-def add_neck_and_heads(cfg: CfgBuilder, features: dict[int, int], width: int) -> None:
+def add_neck_and_heads(
+    cfg: CfgBuilder, features: dict[int, int], width: int, *, deep: bool = True
+) -> None:
     """Append a path aggregation network (PAN) of `width` channels, and a head for each stride.
 
-    `features` maps a stride to the backbone's layer that has it.
+    `features` maps a stride to the backbone's layer that has it. With `deep`, each 3x3 convolution
+    of stride 1 is followed by a second one, with a shortcut around that.
     """
     if not features.keys() >= set(_STRIDES):
         raise DusknetError(f"has features at the strides {tuple(features)}, not at {_STRIDES}")
     conv = partial(_add_convolution, cfg, filters=width)
 
     def merge(*sources: int) -> int:
-        return conv(conv(cfg.route(*sources), size=1), size=3)
+        return _add_block(cfg, conv(cfg.route(*sources), size=1), width, deep)
 
     # Spatial pyramid pooling widens the receptive field of the coarsest features.
     pyramid = [conv(features[32], size=1)]
@@ -159,14 +164,14 @@ def add_neck_and_heads(cfg: CfgBuilder, features: dict[int, int], width: int) ->
     for stride in 16, 32:
         levels[stride] = merge(conv(levels[stride // 2], size=3, stride=2), levels[stride])
     for mask, stride in enumerate(_STRIDES):
-        _add_head(cfg, levels[stride], mask, width=max(64, width // 2))
+        _add_head(cfg, levels[stride], mask, max(64, width // 2), deep)
 
 
-def _add_head(cfg: CfgBuilder, source: int, mask: int, width: int) -> None:
+def _add_head(cfg: CfgBuilder, source: int, mask: int, width: int, deep: bool) -> None:
     """Append a branch for the box, a branch for objectness and the classes, and their [yolo]."""
     branches = []
     for outputs in 4, 1 + _CLASSES:
-        _add_convolution(cfg, source, filters=width, size=3)
+        _add_block(cfg, source, width, deep)
         linear = {"filters": outputs, "size": 1, "stride": 1, "pad": 1, "activation": "linear"}
         branches.append(cfg.add("convolutional", **linear))
     cfg.add(
@@ -180,6 +185,14 @@ def _add_head(cfg: CfgBuilder, source: int, mask: int, width: int) -> None:
         scale_x_y=8,
         assigner="task_aligned",
     )
+
+
+def _add_block(cfg: CfgBuilder, source: int, filters: int, deep: bool) -> int:
+    first = _add_convolution(cfg, source, filters, size=3)
+    if not deep:
+        return first
+    _add_convolution(cfg, first, filters, size=3)
+    return cfg.add("shortcut", **{"from": first}, activation="linear")
 
 
 def _add_convolution(cfg: CfgBuilder, source: int, filters: int, size: int, stride: int = 1) -> int:

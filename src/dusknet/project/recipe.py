@@ -17,7 +17,7 @@ from dusknet.formats.weights import Weights
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.network import Network
 from dusknet.project import adapt_cfg
-from dusknet.project.dataset import Dataset
+from dusknet.project.dataset import Dataset, Task
 from dusknet.project.presets import has_pretrained_backbone
 from dusknet.project.template import Template, adapt_template
 
@@ -26,7 +26,7 @@ _CPU_MINUTES, _CPU_BATCH = 10, 8
 _MAX_STRETCH = 10
 _STRIDE = 32
 _SAMPLED_IMAGES = 200
-_MIN_SIDE = 128
+_MIN_SIDE, _MIN_CLASSIFIER_SIDE = 128, 160
 _WANTED_BOX_PIXELS = 24  # The input grows until the median box has sides of this length.
 _MAX_GROWTH = 1.5  # The input is at most this many times the preset's size, or the photos' size.
 _SHAPE_QUANTILE = 0.9  # The input is wide enough for this fraction of the photos, and high enough.
@@ -40,7 +40,7 @@ _MAX_FROZEN_STRIDE = 4
 class RecipeOptions:
     """What the user asked for. Whatever is None is chosen for the data and the machine."""
 
-    model: str = "small"
+    model: str | None = None
     epochs: int | None = None
     minutes: float | None = None
     size: int | None = None
@@ -53,6 +53,10 @@ class RecipeOptions:
             raise DusknetError("give either epochs or minutes, because each sets the run's length")
         if self.size and self.size % _STRIDE:
             raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
+
+    def choose_model(self, task: Task, device: torch.device) -> str:
+        # A classifier's input is small, so a GPU trains even the large one within a minute.
+        return self.model or ("large" if task == "classifier" and device.type != "cpu" else "small")
 
     def choose_minutes(self, device: torch.device) -> float | None:
         return self.minutes or (_CPU_MINUTES if device.type == "cpu" and not self.epochs else None)
@@ -79,14 +83,16 @@ def make_recipe(
     adapted = adapt_template(template, dataset.names, truth, seed=0)
     batch, size = adapt_cfg.choose_batch(net), (net.settings.width, net.settings.height)
     # A cfg or a model file that the user names keeps its own batch and size.
-    if has_pretrained_backbone(options.model):
-        if net.heads:
-            size = _fit_size_to_photos(max(size), dataset)
+    if has_pretrained_backbone(options.choose_model(dataset.task, device)):
+        size = (_fit_size_to_objects if net.heads else _fit_size_to_photos)(max(size), dataset)
+        cpu_minutes = options.choose_minutes(device) if device.type == "cpu" else None
         if device.type == "cpu":
             batch = _CPU_BATCH if net.heads else batch // 2
-            if minutes := options.choose_minutes(device):
-                size = _fit_size_to_time(size, batch, 60 * minutes)
-                _freeze_first_layers(adapted.cfg, net)
+        if cpu_minutes:
+            size = _fit_size_to_time(size, batch, 60 * cpu_minutes)
+            adapted.cfg.set(net.net_section, mixup_prob=None)  # So short a run does not overfit.
+        if cpu_minutes or net.heads:
+            _freeze_first_layers(adapted.cfg, net)
     batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
@@ -119,14 +125,12 @@ def unfreeze(text: str) -> str:
     return str(cfg)
 
 
-def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
+def _fit_size_to_objects(side: float, dataset: Dataset) -> tuple[int, int]:
     """Return a detector's (width, height), given the long side that it was designed for.
 
     The input grows if the objects are small, shrinks if the photos are, and takes their shape.
     """
-    sample = dataset.train[:: math.ceil(len(dataset.train) / _SAMPLED_IMAGES)]
-    sizes = {image: size for image in sample if (size := _read_upright_size(image)).all()}
-    if not sizes:  # Training will report the unreadable images.
+    if not (sizes := _sample_photo_sizes(dataset)):  # Training will report the unreadable images.
         return _round_to_stride(np.array([side, side]))
     shapes = {image: size / size.max() for image, size in sizes.items()}
     boxes = np.concatenate([dataset.labels[image][:, 2:4] * shapes[image] for image in sizes])
@@ -136,6 +140,12 @@ def _fit_size_to_photos(side: float, dataset: Dataset) -> tuple[int, int]:
     photo_side = float(np.median([size.max() for size in sizes.values()]))
     side = min(side, max(_MAX_GROWTH * photo_side, _MIN_SIDE))
     return _round_to_stride(side * np.quantile([*shapes.values()], _SHAPE_QUANTILE, axis=0))
+
+
+def _fit_size_to_photos(side: int, dataset: Dataset) -> tuple[int, int]:
+    """Return a classifier's (width, height), which is below its design's if the photos are tiny."""
+    photo_side = np.median([size.max() for size in _sample_photo_sizes(dataset).values()] or side)
+    return _round_to_stride(np.full(2, min(side, max(photo_side, _MIN_CLASSIFIER_SIDE))))
 
 
 def _fit_size_to_time(size: tuple[int, int], batch: int, seconds: float) -> tuple[int, int]:
@@ -151,6 +161,11 @@ def _freeze_first_layers(cfg: CfgText, net: Network) -> None:
     least_width = net.settings.width / _MAX_FROZEN_STRIDE
     *_, last = takewhile(lambda i: net.shapes[i].width >= least_width, range(len(net.layers)))
     cfg.set(net.layers[last].section, stopbackward=1)
+
+
+def _sample_photo_sizes(dataset: Dataset) -> dict[Path, NDArray[np.int64]]:
+    sample = dataset.train[:: math.ceil(len(dataset.train) / _SAMPLED_IMAGES)]
+    return {image: size for image in sample if (size := _read_upright_size(image)).all()}
 
 
 def _read_upright_size(image: Path) -> NDArray[np.int64]:

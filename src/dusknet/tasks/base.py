@@ -17,6 +17,7 @@ from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.log import log
 from dusknet.model.network import Network
+from dusknet.model.settings import Settings
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.callbacks.chart import Chart
 from dusknet.training.callbacks.loggers import MetricsLogger, TensorBoardLogger
@@ -129,10 +130,10 @@ def require_single_frames(net: Network) -> None:
 
 def refuse_detector_augmentation(net: Network) -> None:
     """Raise if a network that trains on a classifier's crops sets an option for detectors."""
-    used = {"zoom": net.settings.zoom is not None, "close_mosaic": net.settings.close_mosaic > 0}
-    for key in filter(used.get, used):
-        cause = f"{key} is only for detectors; delete the line to train without it"
-        raise net.net_section.make_error(cause, key)
+    for key in "zoom", "close_mosaic", "stretch", "mixup_prob":
+        if getattr(net.settings, key) != getattr(Settings, key):
+            cause = f"{key} is only for detectors; delete the line to train without it"
+            raise net.net_section.make_error(cause, key)
 
 
 def make_engine(trainer: Trainer) -> Engine:

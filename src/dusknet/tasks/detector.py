@@ -132,9 +132,12 @@ def _check_augmentation(net: Network) -> None:
         if getattr(net.settings, key):
             net.net_section.warn(f"in [net], {key} is for classifiers and has no effect", key)
     if net.settings.zoom is None:
+        for key in "stretch", "mixup_prob":
+            if getattr(net.settings, key):
+                raise net.net_section.make_error(f"{key} needs zoom, which may be 0", key)
         return
     if net.settings.mixup:
-        cause = "mixup is not supported together with zoom; delete one of the two lines"
+        cause = "mixup is not supported together with zoom; use mixup_prob=0.25 instead"
         raise net.net_section.make_error(cause, "mixup")
     last_head = [*net.heads.values()][-1].section
     for key in "jitter", "resize":

@@ -1,8 +1,8 @@
 """The detector augmentation that `zoom` selects. It places images and boxes, but draws no pixels.
 
-Each source image is resized as for inference, zoomed, and laid on a grey background. It is one
-patch of the output image, or one of four in a mosaic. Positions are in output pixels, in arrays
-whose last axis is (x, y).
+Each source image is resized as for inference, zoomed, and laid on a grey background as a patch. A
+scene is one patch, or a mosaic of four. An output image shows one scene, and with mixup a second
+one at half opacity. Positions are in output pixels, in arrays whose last axis is (x, y).
 """
 
 from collections.abc import Sequence
@@ -29,22 +29,26 @@ _CAPACITY_QUANTILE = 0.99
 class ZoomAugmentation:
     def __init__(self, settings: Settings, zoom: float, box_counts: Sequence[int]) -> None:
         self._settings, self._zoom, self._max_boxes = settings, zoom, max(box_counts)
-        self._capacity = _choose_mosaic_capacity(box_counts) if settings.mosaic else self._max_boxes
+        # A mosaic shows only part of its images, so the room for four also holds most mixups.
+        images = len(_QUADRANTS) if settings.mosaic else 2 if settings.mixup_prob else 1
+        self._capacity = _choose_capacity(box_counts, images)
 
     def sample(
         self, rng: Generator, is_mosaic_closed: bool, size: _Size, sample_sources: SampleSources
     ) -> AugmentParams:
         settings, count = self._settings, self._settings.batch
         is_mosaic = settings.mosaic and not is_mosaic_closed
-        per_image = len(_QUADRANTS) if is_mosaic else 1
-        owner = np.repeat(np.arange(count), per_image)  # The output image of each patch.
+        per_scene = len(_QUADRANTS) if is_mosaic else 1
+        is_mixed = rng.random(count) < (0 if is_mosaic_closed else settings.mixup_prob)
+        first_patch = per_scene * np.cumsum([0, *1 + is_mixed])
+        owner = np.repeat(np.arange(count), np.diff(first_patch))  # The output image of each patch.
         sources = sample_sources(owner)
         source_sizes = [(source.pixels.shape[1], source.pixels.shape[0]) for source in sources]
         resized = [
             Resize.from_sizes(each, size, settings.letter_box).inner for each in source_sizes
         ]
 
-        corner, extent = self._sample_placements(rng, np.array(resized), owner, size, is_mosaic)
+        corner, extent = self._sample_placements(rng, np.array(resized), size, per_scene)
         flipped = (rng.random((len(owner), 1)) < 0.5) & [settings.flip, False]
         window = np.stack([corner, corner + extent]).clip(0, size)
 
@@ -55,10 +59,10 @@ class ZoomAugmentation:
         moved = np.column_stack([(low + high) / 2 / size, (high - low) / size, boxes[:, 4]])
         visible = _is_visible(high - low, sides)
 
-        # If a mosaic has more boxes than the truth can hold, leave its last patches out. Their
+        # If an image has more boxes than the truth can hold, leave its last patches out. Their
         # pixels go with their boxes, so that no object is shown without its label.
-        box_counts = np.bincount(patch[visible], minlength=len(owner)).reshape(count, per_image)
-        fits = box_counts.cumsum(1).ravel() <= self._capacity
+        boxes_before = np.searchsorted(patch[visible], np.arange(len(owner) + 1))
+        fits = boxes_before[1:] - boxes_before[first_patch[owner]] <= self._capacity
         keys = rng.random((len(sources), self._max_boxes))
         truth = pack_truth(moved, patch, visible & fits[patch], owner, keys, self._capacity)
 
@@ -68,27 +72,29 @@ class ZoomAugmentation:
         step = np.where(flipped, -last, last) / np.maximum(extent - 1, 1)
         patches["step"], patches["origin"] = step, flipped * last - corner * step
         patches["window"] = np.concatenate(window, 1) * fits[:, None]
-        patches["fill"], patches["opacity"] = 255 * LETTERBOX_GREY, 1
+        patches["fill"] = 255 * LETTERBOX_GREY
+        is_second_scene = np.arange(len(owner)) - first_patch[owner] >= per_scene
+        patches["opacity"] = np.where(is_second_scene, 0.5, 1)
 
-        first_patch = np.arange(count + 1) * per_image
         degradation = sample_blur_and_noise(rng, settings, truth, size)
         return AugmentParams(
             size, sources, patches, first_patch, truth, *degradation, background=LETTERBOX_GREY
         )
 
     def _sample_placements(
-        self, rng: Generator, resized: Ints, owner: Ints, size: _Size, is_mosaic: bool
+        self, rng: Generator, resized: Ints, size: _Size, per_scene: int
     ) -> tuple[Floats, Floats]:
         """Return the top left corner and the size of each zoomed source, in whole pixels."""
-        count = self._settings.batch
+        count, scene = len(resized) // per_scene, np.arange(len(resized)) // per_scene
         zoom = 1 + self._zoom * rng.uniform(-1, 1, (count, 1))
         centre = 0.5 + self._zoom * _SHIFT_PER_ZOOM * rng.uniform(-1, 1, (count, 2))
-        extent = np.round(resized * zoom[owner]).clip(min=1)
-        if not is_mosaic:
+        stretch = (1 + self._settings.stretch) ** rng.uniform(-1, 1, (len(resized), 3))
+        extent = np.round(resized * zoom[scene] * stretch[:, :1] * stretch[:, 1:]).clip(min=1)
+        if per_scene == 1:
             return np.floor(centre * size - extent / 2), extent
         # The smaller the images are, the nearer to the centre they meet, so that they stay in view.
         meeting_point = np.round((centre + zoom * rng.uniform(-0.5, 0.5, (count, 2))) * size)
-        return meeting_point[owner] - extent * np.tile(_QUADRANTS, (count, 1)), extent
+        return meeting_point[scene] - extent * np.tile(_QUADRANTS, (count, 1)), extent
 
 
 def _is_visible(clipped_sides: Floats, sides: Floats) -> NDArray[np.bool_]:
@@ -100,13 +106,12 @@ def _is_visible(clipped_sides: Floats, sides: Floats) -> NDArray[np.bool_]:
     return np.logical_and(is_large, clipped_sides.prod(1) >= _MIN_VISIBLE_AREA * sides.prod(1))
 
 
-def _choose_mosaic_capacity(box_counts: Sequence[int]) -> int:
-    """Return a number of rows that holds the boxes of any one image, and of nearly any four.
+def _choose_capacity(box_counts: Sequence[int], images: int) -> int:
+    """Return a number of rows that holds the boxes of any one image, and of nearly any `images`.
 
-    The loss's cost grows with the capacity, and four times the largest count is almost never
-    needed. A mosaic shows only part of its images, so it overflows far less often than the
-    quantile suggests.
+    The loss's cost grows with the capacity, and a multiple of the largest count is almost never
+    needed.
     """
     one_image = np.bincount(box_counts) / len(box_counts)
-    four_images = reduce(np.convolve, [one_image] * len(_QUADRANTS))
-    return max(*box_counts, int(np.searchsorted(four_images.cumsum(), _CAPACITY_QUANTILE)))
+    together = reduce(np.convolve, [one_image] * images)
+    return max(*box_counts, int(np.searchsorted(together.cumsum(), _CAPACITY_QUANTILE)))
