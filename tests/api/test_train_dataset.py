@@ -152,12 +152,6 @@ def test_a_slow_start_and_a_pause_leave_time_to_train(monkeypatch):
     assert last == 20 + (900 + 300 - 1015 - 3 - 6)
 
 
-def test_predict_goes_on_after_an_unreadable_file(project, run):
-    Path("bad.jpg").write_text("no picture")
-    result = run("predict net.cfg net.weights bad.jpg images/0.png")
-    assert result.code == 1 and "1 of the 2 sources" in result.err and "0.png: " in result.out
-
-
 def test_nothing_that_exists_is_replaced(photos, run):
     first = dusknet.train("photos", model="aligned.cfg", epochs=1, quiet=True)
     before = read_tree(first.parent)

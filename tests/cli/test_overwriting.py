@@ -259,7 +259,7 @@ def test_windows_running_out_of_memory_is_reported(project, run, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.")
 
-    monkeypatch.setattr("torch.nn.functional.interpolate", fail)
+    monkeypatch.setattr("dusknet.inference.detector.select_boxes", fail)
     assert "error: out of memory" in run(f"{TEST} images/0.png -nogpu").err
 
 

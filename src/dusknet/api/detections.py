@@ -17,11 +17,14 @@ from PIL import Image
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.images import Pixels, read_image, write_image
-from dusknet.viz.draw import draw_caption, draw_detections
+from dusknet.formats.labels import Truth
+from dusknet.viz.draw import draw_caption_on, draw_counting_line_on, draw_on
 from dusknet.viz.fonts import replace_undrawable
 
 Integers = NDArray[np.int64]
 Rows = slice | Sequence[int] | NDArray[np.integer[Any]] | NDArray[np.bool_]
+Crossings = dict[str, dict[str, int]]
+"""The numbers of objects that have crossed a line, by class name and then direction."""
 
 _BOX_DECIMALS, _SCORE_DECIMALS, _TIME_DECIMALS = 2, 6, 6
 
@@ -78,6 +81,11 @@ class Origin(NamedTuple):
     time: float | None = None
 
 
+class LineCounts(NamedTuple):
+    line: Sequence[float]
+    by_class_id: dict[int, dict[str, int]]
+
+
 class Result(ABC):
     """What a model found in one photo or frame."""
 
@@ -88,6 +96,10 @@ class Result(ABC):
     @abstractmethod
     def draw_on(self, pixels: Pixels) -> None:
         """Draw the result in place, on an RGB array of the image's size."""
+
+    @abstractmethod
+    def to_label(self) -> Truth | int | None:
+        """Return the result as a label to train on: boxes, or a class id if there is one."""
 
     def plot(self) -> Image.Image:
         """Return a copy of the image with the result drawn. If it came from a file, reread it."""
@@ -114,16 +126,34 @@ class Detections(Result, Sequence[Detection]):
     """The objects in one image, most confident first, as arrays with a row for each."""
 
     def __init__(
-        self, origin: Origin, found: Boxes, names: list[str], track_ids: Integers | None = None
+        self,
+        origin: Origin,
+        found: Boxes,
+        names: list[str],
+        track_ids: Integers | None = None,
+        counts: LineCounts | None = None,
     ) -> None:
         super().__init__(origin)
-        self._found, self._names = found, names
+        self._found, self._names, self._counts = found, names, counts
         self.scores, self.class_ids, self.track_ids = found.scores, found.classes, track_ids
 
     @cached_property
     def boxes(self) -> NDArray[np.float64]:
         """Each box's left, top, right and bottom, in pixels."""
         return self._found.to_corners()
+
+    @property
+    def crossings(self) -> Crossings | None:
+        """The crossings of the line up to this frame, or None if no line was given."""
+        if self._counts is None:
+            return None
+        crossings: Crossings = {}
+        for class_id, counts in sorted(self._counts.by_class_id.items()):
+            same_name = crossings.get(self._names[class_id], {})
+            crossings[self._names[class_id]] = {
+                k: n + same_name.get(k, 0) for k, n in counts.items()
+            }
+        return crossings
 
     def __len__(self) -> int:
         return len(self._found)
@@ -141,19 +171,25 @@ class Detections(Result, Sequence[Detection]):
         rows = np.arange(len(self))[index]
         if rows.ndim != 1:
             raise IndexError("Detections take a number, a slice, or a mask or list of one axis")
-        track_ids = None if self.track_ids is None else self.track_ids[rows]
-        return Detections(self._origin, self._found.take(rows), self._names, track_ids)
+        return self._take(rows)
 
     def __repr__(self) -> str:
         return f"Detections({self._items})"
 
     def draw_on(self, pixels: Pixels) -> None:
-        pixels[:] = draw_detections(pixels, self._found.drop_hidden(self._names), self._names)
+        shown = self._take(self._found.find_shown(self._names))
+        draw_on(pixels, shown._found, self._names, shown.track_ids)
+        if self._counts:
+            draw_counting_line_on(pixels, *self._counts, self._names)
+
+    def to_label(self) -> Truth:
+        return self._found.drop_hidden(self._names).to_truth()
 
     def to_dict(self) -> dict[str, Any]:
         scores = self.scores.astype(np.float64).round(_SCORE_DECIMALS)
         detections = self._describe(scores, self.boxes.round(_BOX_DECIMALS))
-        return super().to_dict() | {"detections": detections}
+        counted = {} if self._counts is None else {"crossings": self.crossings}
+        return super().to_dict() | {"detections": detections} | counted
 
     def to_json(self) -> str:
         """Return a JSON list of objects that have the fields of `Detection`."""
@@ -162,7 +198,15 @@ class Detections(Result, Sequence[Detection]):
     @cached_property
     def _items(self) -> list[Detection]:
         rows = self._describe(self.scores, self.boxes)
-        return [Detection(**row | {"box": tuple(row["box"])}) for row in rows]
+        for row in rows:
+            row["box"] = tuple(row["box"])
+        return [Detection(**row) for row in rows]
+
+    def _take(self, rows: NDArray[Any]) -> "Detections":
+        track_ids = None if self.track_ids is None else self.track_ids[rows]
+        return Detections(
+            self._origin, self._found.take(rows), self._names, track_ids, self._counts
+        )
 
     def _describe(self, scores: NDArray[Any], boxes: NDArray[Any]) -> list[dict[str, Any]]:
         columns = self.class_ids.tolist(), scores.tolist(), boxes.tolist()
@@ -200,7 +244,10 @@ class Classifications(Result, Sequence[Classification]):
 
     def draw_on(self, pixels: Pixels) -> None:
         lines = [f"{replace_undrawable(x.name, x.class_id)} {x.confidence:.0%}" for x in self[:1]]
-        pixels[:] = draw_caption(pixels, lines)
+        draw_caption_on(pixels, lines)
+
+    def to_label(self) -> int | None:
+        return self[0].class_id if self else None
 
     def to_dict(self) -> dict[str, Any]:
         classes = [vars(x) | {"confidence": round(x.confidence, _SCORE_DECIMALS)} for x in self]

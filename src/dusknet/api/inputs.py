@@ -1,17 +1,15 @@
 """The forms in which `Model`'s methods take images and classes."""
 
 from collections.abc import Iterable
-from io import BytesIO
 from numbers import Integral
 from os import PathLike
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 from PIL import Image
 
-from dusknet.api.detections import ImageFile
 from dusknet.errors import DusknetError, StrPath, suggest_spelling
-from dusknet.formats.images import Pixels, from_pillow, read_image
+from dusknet.formats.images import Pixels, decode_image, from_pillow, read_image
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = StrPath | Pixels | Image.Image | Encoded | BinaryIO
@@ -27,7 +25,7 @@ def open_image(image: ImageLike) -> Pixels:
     if isinstance(image, Encoded):
         return decode_image(bytes(image), "the image's bytes")
     if hasattr(image, "read"):
-        return _read_open_file(image)
+        return _read_open_file(cast(BinaryIO, image))
     pixels = np.asarray(image)
     shaped = pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,), (3,), (4,))
     if pixels.dtype != np.uint8 or not shaped or not pixels.size:
@@ -37,11 +35,9 @@ def open_image(image: ImageLike) -> Pixels:
     return colours if colours.shape[2] == 3 else colours.repeat(3, 2)
 
 
-def keep_for_plotting(image: ImageLike, pixels: Pixels) -> ImageFile | Pixels:
-    """Return the image's file, or else pixels that the caller cannot overwrite later."""
-    if isinstance(image, str | PathLike):
-        return ImageFile.find(image) or pixels
-    is_decoded = isinstance(image, Image.Image | Encoded) or hasattr(image, "read")
+def copy_if_borrowed(image: ImageLike, pixels: Pixels) -> Pixels:
+    """Return an image's pixels in an array that the caller cannot overwrite later."""
+    is_decoded = isinstance(image, str | PathLike | Image.Image | Encoded) or hasattr(image, "read")
     return pixels if is_decoded else pixels.copy()
 
 
@@ -74,10 +70,3 @@ def _read_open_file(file: BinaryIO) -> Pixels:
     if not (data := file.read()):
         raise DusknetError("is empty, or has been read to its end already", name)
     return decode_image(data, name)
-
-
-def decode_image(data: bytes, name: str) -> Pixels:
-    try:
-        return from_pillow(Image.open(BytesIO(data)), name)
-    except OSError:
-        raise DusknetError("is not an image in any known format", name) from None

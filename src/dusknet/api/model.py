@@ -1,27 +1,29 @@
 """Loading a model, running it and saving it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from dusknet.api.detections import Classification, Detections, Origin
+from dusknet.api.detections import Classification, Detections, ImageFile, Origin
 from dusknet.api.evaluate import (
     ClassifierReport,
     DetectorReport,
     evaluate_classifier,
     evaluate_detector,
 )
-from dusknet.api.inputs import Classes, ImageLike, find_class_ids, keep_for_plotting, open_image
+from dusknet.api.inputs import Classes, ImageLike, copy_if_borrowed, find_class_ids, open_image
+from dusknet.api.predict import Outputs, PredictReport, predict
+from dusknet.api.stream import Sources, Stream, StreamOptions
 from dusknet.data.resize import as_tensor
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath, add_location
@@ -165,8 +167,8 @@ class Model:
             tile: Also detect in overlapping tiles, to find small objects in a large photo. A
                 number gives the tiles' side in pixels.
         """
-        predictor = self._make_predictor(tile)
-        options = self._make_options(thresh, nms, classes, agnostic_nms, letter_box)
+        predictor = self.make_predictor(tile)
+        options = self.make_options(thresh, nms, classes, agnostic_nms, letter_box)
         is_list = isinstance(image, list | tuple)
         images = image if isinstance(image, list | tuple) else [image]
         results = []
@@ -174,7 +176,8 @@ class Model:
             found = predictor.predict([pixels for _, pixels in batch], options)
             for (given, pixels), boxes in zip(batch, found, strict=True):
                 source = str(given) if isinstance(given, str | PathLike) else None
-                origin = Origin(keep_for_plotting(given, pixels), boxes.image_size, source)
+                kept = (source and ImageFile.find(source)) or copy_if_borrowed(given, pixels)
+                origin = Origin(kept, boxes.image_size, source)
                 results.append(Detections(origin, boxes, self.names))
         return results if is_list else results[0]
 
@@ -198,6 +201,68 @@ class Model:
             for batch in batch_images(enumerate(map(open_image, image)), classifier.batch_size)
             for probabilities in classifier.predict([x for _, x in batch], classifier.default_views)
         ]
+
+    def stream(
+        self,
+        source: Sources,
+        thresh: float | None = None,
+        nms: float | None = None,
+        *,
+        classes: Classes | None = None,
+        agnostic_nms: bool = False,
+        letter_box: bool = False,
+        tile: bool | int = False,
+        track: bool = False,
+        line: Sequence[float] | None = None,
+        top: int = 5,
+        step: int = 1,
+    ) -> Generator[Detections | Any, None, None]:
+        """Yield `Detections`, or a classifier's `Classifications`, for each photo and frame.
+
+        A source that cannot be read is skipped with a warning, unless none can be. The options
+        that are not listed here are those of `detect`.
+
+        Args:
+            source: A photo, video, folder, glob, .txt list, URL or camera's number; an image in
+                memory; or a list or iterator of these.
+            track: Give each object an id that it keeps from frame to frame.
+            line: X1, Y1, X2 and Y2 in pixels. Track, and count the objects that cross this line.
+            top: The number of classes that a classifier gives.
+            step: Use only every `step`th frame of a video.
+        """
+        options = StreamOptions(
+            thresh, nms, classes, agnostic_nms, letter_box, tile, track, line, top, step
+        )
+        return Stream(self, options).read_results(source)
+
+    def predict(
+        self,
+        source: StrPath | int | Iterable[StrPath | int],
+        *,
+        out: StrPath | None = None,
+        json: StrPath | None = None,
+        csv: StrPath | None = None,
+        labels: StrPath | None = None,
+        show: bool = False,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        quiet: bool = False,
+        **options: Any,
+    ) -> PredictReport:
+        """Run `stream` with these `options`, and write the results, as `dusknet predict` does.
+
+        On the main thread, Ctrl-C, SIGTERM and SIGHUP complete the files first, and then raise.
+
+        Args:
+            out: A folder for annotated pictures and videos, or a file for a single source.
+            json: A file for each frame's `to_dict()`.
+            csv: A file with a row for each detection.
+            labels: A folder for the images with their predicted labels, to correct and train on.
+            show: Serve the annotated frames to browsers, at `host` and `port` (0: any free one).
+            quiet: Print no progress and no results.
+        """
+        outputs = Outputs(out, json, csv, labels, (host, port) if show else None)
+        return predict(self, source, StreamOptions(**options), outputs, quiet)
 
     def warm_up(self, batch_size: int = 1) -> None:
         """Compile the network for calls with this many images, so that the first is not slow."""
@@ -249,13 +314,13 @@ class Model:
         """Return a table of each inference step's kernel, and why any step uses a slower one."""
         return explain(self.engine, batch=1)
 
-    def _make_predictor(self, tile: bool | int) -> Predictor[DetectOptions, Boxes]:
+    def make_predictor(self, tile: bool | int) -> Predictor[DetectOptions, Boxes]:
         if not tile:
             return self.detector
         size = self.engine.net.settings.width, self.engine.net.settings.height
         return TiledDetector(self.detector, size, None if tile is True else tile)
 
-    def _make_options(
+    def make_options(
         self,
         thresh: float | None,
         nms: float | None,

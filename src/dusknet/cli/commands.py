@@ -13,6 +13,7 @@ from dusknet.cli.flags import (
     NAMES_FLAGS,
     NIGHTMARE_FLAGS,
     PICTURE_FLAGS,
+    PREDICT_FLAGS,
     TEXT_FLAGS,
     YOLO_FLAGS,
     Flag,
@@ -75,10 +76,14 @@ COMMANDS = {
     ),
     "predict": Command(
         "MODEL [WEIGHTS] SOURCE...",
-        "run a model on images or folders, and draw what it finds",
+        "run a model on photos, folders, globs, lists, videos, cameras or stream URLs",
         "predict.predict",
-        ("out", "thresh", "names", *_MODEL),
-        NAMES_FLAGS | {"out": Flag("the folder for the pictures (predictions)", str, "DIR")},
+        (
+            *("out", "json", "csv", "labels", "show", "host", "port"),
+            *("thresh", "classes", "nms", "agnostic_nms", "letter_box", "tile", "tile_size"),
+            *("track", "line", "s", "t", "names", *_MODEL),
+        ),
+        NAMES_FLAGS | PREDICT_FLAGS,
     ),
     "quickstart": Command(
         "[FOLDER]",

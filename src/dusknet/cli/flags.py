@@ -68,6 +68,17 @@ FLAGS = {
     "time_limit_sec": Flag("stop after so many seconds", NonNegativeFloat, "X"),
     "json_file_output": Flag("write the detections as JSON", str, "FILE"),
     "json": Flag("write the figures as JSON", str, "FILE"),
+    "csv": Flag("write a row for each detection", str, "FILE"),
+    "labels": Flag("copy the images here with their labels, to correct and train on", str, "DIR"),
+    "classes": Flag("find only these classes, by name or number", str, "A,B"),
+    "nms": Flag("the IoU above which a box suppresses a weaker one (0.45)", Fraction, "X"),
+    "agnostic_nms": Flag("let a box suppress boxes of other classes too"),
+    "tile": Flag("also detect in overlapping tiles, for small objects in large photos"),
+    "tile_size": Flag("the side of those tiles in pixels (chosen for the model)", Positive, "N"),
+    "track": Flag("give each object an id that it keeps from frame to frame"),
+    "line": Flag("track, and count what crosses this line", tuple[float, ...], "X1,Y1,X2,Y2"),
+    "host": Flag("the address that -show listens on (127.0.0.1)", str, "NAME"),
+    "port": Flag("the port that -show listens on (any free one)", NonNegative, "N"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
         "a cfg, a model file, timm/NAME, or a preset: small (the default), nano, large, tiny, "
@@ -121,6 +132,15 @@ FLAGS = {
 TEXT_FLAGS = {
     "file": Flag("the text (train: data/shakespeare.txt; valid: standard input)", str, "FILE"),
     "seed": Flag("the text to begin with (two line ends)", str, "TEXT", "prompt"),
+}
+PREDICT_FLAGS = {
+    "out": Flag(
+        "the folder for pictures and videos (predictions, if nothing else is asked for)", str, "DIR"
+    ),
+    "json": Flag("write each photo's or frame's results as JSON", str, "FILE"),
+    "thresh": Flag("the lowest score that counts (the model's own, or 0.25)", Fraction, "X"),
+    "t": Flag("how many classes a classifier gives (5)", Positive, "N", "top"),
+    "show": Flag("serve the annotated frames to a browser"),
 }
 DEMO_FLAGS = {"prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P")}
 NAMES_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}

@@ -15,13 +15,14 @@ from PIL import Image
 from dusknet.api.model import Model, load
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import SIGNATURE, Pixels, has_signature, read_image, write_image
+from dusknet.formats.images import Pixels, has_signature, read_image
 from dusknet.formats.lists import list_images, read_names
 from dusknet.formats.model_file import is_model_file
-from dusknet.formats.overwrite import DistinctPaths, check_replaceable, record_input
+from dusknet.formats.overwrite import DistinctPaths, record_input
+from dusknet.formats.predictions import write_picture
 from dusknet.formats.reading import find_path, unquote
 from dusknet.formats.weights import refuse_foreign_model
-from dusknet.formats.writing import keep_copy, make_folder, report_write_errors
+from dusknet.formats.writing import make_folder
 from dusknet.log import log, replace_controls
 from dusknet.model.network import Network
 
@@ -100,26 +101,18 @@ class Pictures:
         if self._source_folder:
             self.save_in_folder(picture, image.relative_to(self._source_folder))
         else:
-            self._write(self._latest, picture)
+            write_picture(self._latest, picture, keep_others=self._named_by_user)
 
     def save_in_folder(self, picture: Image.Image, name: Path) -> None:
         path = self._paths.take(self.folder / (name if name.suffix == ".jpg" else f"{name}.jpg"))
         make_folder(path.parent)
-        self._write(path, picture)
+        write_picture(path, picture, keep_others=self._named_by_user)
 
     def is_latest(self, path: Path) -> bool:
         """Whether `path` is NAME.jpg, and holds a picture that dusknet drew."""
         return os.path.realpath(path) == os.path.realpath(self._latest) and (
             path.exists() and _is_absent_or_a_result(path)
         )
-
-    def _write(self, path: Path, picture: Image.Image) -> None:
-        if self._named_by_user and not _is_absent_or_a_result(path):  # It may be a user's photo.
-            check_replaceable(path)
-            with report_write_errors(path):
-                log.info(f"{path} is kept as {keep_copy(path, path.with_suffix('.jpg.bak'))}")
-        picture.info["comment"] = SIGNATURE
-        write_image(path, picture)
 
 
 def read_given_images(

@@ -1,12 +1,14 @@
 """Prefetching and background work. Threads suffice, as decoding and copying release the GIL."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 from queue import SimpleQueue
-from threading import Thread
+from threading import Condition, Thread
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -15,6 +17,7 @@ Result = TypeVar("Result")
 _Job = tuple[Future[None], Callable[..., None], tuple[object, ...]]
 
 _SHUTDOWN_SECONDS = 2
+_ESTIMATE_DECAY = 0.9
 
 
 def count_cores() -> int:
@@ -26,23 +29,63 @@ def map_ahead(
     work: Callable[[Item], Result],
     items: Iterable[Item],
     ahead: int,
-    cost: Callable[[Item], int] = lambda _: 1,
+    on_close: Callable[[], None] = lambda: None,
 ) -> Generator[Result, None, None]:
-    """Like `map`, but work ahead on threads. `ahead` limits the summed `cost` of pending items."""
+    """Like `map`, but work on up to `ahead` more items on threads.
+
+    `on_close` is called before the threads are joined, to wake any that `work` has made wait.
+    """
     pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
-    pending: deque[tuple[Future[Result], int]] = deque()
-    total = 0
+    pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            pending.append((pool.submit(work, item), cost(item)))
-            total += pending[-1][1]
-            while total > ahead:
-                total -= pending[0][1]
-                yield pending.popleft()[0].result()
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
         while pending:
-            yield pending.popleft()[0].result()
+            yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+        on_close()
+        pool.shutdown()
+
+
+def map_ahead_within(
+    max_bytes: int,
+    count_bytes: Callable[[Result], int],
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    ahead: int,
+) -> Generator[Result, None, None]:
+    """Like `map_ahead`, but start no work while the results would take more than `max_bytes`.
+
+    A result's size is not known beforehand, so it is taken to be that of the largest recent one.
+    """
+    changed = Condition()
+    held, estimate, wanted = 0.0, math.inf, 0.0  # `wanted` is the index that the caller needs next.
+
+    def work_within(job: tuple[int, Item]) -> Result:
+        nonlocal held, estimate
+        with changed:
+            changed.wait_for(lambda: job[0] <= wanted or held + estimate <= max_bytes)
+            held += (reserved := min(estimate, max_bytes))
+        result = work(job[1])
+        with changed:
+            held += (size := count_bytes(result)) - reserved
+            estimate = size if estimate == math.inf else max(size, _ESTIMATE_DECAY * estimate)
+        return result
+
+    def advance(count: float, freed: int = 0) -> None:
+        nonlocal held, wanted
+        with changed:
+            wanted, held = wanted + count, held - freed
+            changed.notify_all()
+
+    results = map_ahead(work_within, enumerate(items), ahead, lambda: advance(math.inf))
+    with closing(results):
+        for result in results:
+            advance(1, count_bytes(result))
+            yield result
 
 
 def map_ahead_while(
@@ -103,10 +146,10 @@ class DaemonPool:
 
 
 class BackgroundWorker:
-    """Runs jobs in order on one thread, and blocks the caller while too many are waiting."""
+    """Runs jobs, in order if it has one thread. It blocks the caller while too many are waiting."""
 
-    def __init__(self, max_waiting: int) -> None:
-        self._thread = ThreadPoolExecutor(1, "dusknet-background")
+    def __init__(self, max_waiting: int, threads: int = 1) -> None:
+        self._thread = ThreadPoolExecutor(threads, "dusknet-background")
         self._max_waiting = max_waiting
         self._waiting: deque[Future[None]] = deque()
 

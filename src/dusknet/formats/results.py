@@ -68,8 +68,7 @@ def write_voc(
 ) -> list[Path]:
     """Write a file per class, and return the paths. Lines hold image id, score, 1-based corners."""
     ids, files = _make_voc_ids(images), DistinctPaths()
-    safe_names = (_ILLEGAL_IN_FILE_NAMES.sub("_", name)[:60] for name in names)
-    paths = [files.take(folder / f"{stem}{name}.txt") for name in safe_names]
+    paths = [files.take(folder / f"{stem}{make_file_name(name)}.txt") for name in names]
     lines: list[list[str]] = [[] for _ in names]
     for index, result in results:
         corners = np.clip(result.to_corners() + 1, 1, np.tile(result.image_size, 2))
@@ -105,6 +104,10 @@ def write_coco(images: Sequence[Path], results: Results, names: list[str], path:
                 file.write(separator + json.dumps(entry).encode())
                 separator = b",\n"
         file.write(b"\n]\n")
+
+
+def make_file_name(class_name: str) -> str:
+    return _ILLEGAL_IN_FILE_NAMES.sub("_", class_name)[:60]
 
 
 def format_accuracy(accuracy: "Accuracy") -> str:

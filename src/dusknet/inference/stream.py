@@ -1,6 +1,5 @@
 """Running a detector or classifier on many images in batches, while other threads decode them."""
 
-import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -9,11 +8,10 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image
 
-from dusknet.data.prefetch import map_ahead, read_ahead
-from dusknet.errors import DusknetError
-from dusknet.formats.images import Pixels, parse_image_size, read_image
+from dusknet.data.prefetch import count_cores, map_ahead, map_ahead_within, read_ahead
+from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.images import Pixels, read_image
 from dusknet.formats.video import VideoFrame, VideoReader
 from dusknet.log import WarningCounter
 from dusknet.model.settings import Settings
@@ -27,7 +25,6 @@ Frame = tuple[int, Pixels]
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 4 * 416**2, 32 * 416**2, 64
 # These limits cap the memory that decoded images take, however large the photos are.
 _BATCH_BYTES, _READ_AHEAD_BYTES = 128 << 20, 256 << 20
-_HEADER_BYTES, _TRAILER_BYTES = 256 << 10, 16
 _BLANK = np.zeros((1, 1, 3), np.uint8)
 _SETUP_BATCHES, _OVERLAPPED_BATCHES = 2, 2
 
@@ -106,7 +103,7 @@ def stream_files(
     predictor: Predictor[Options, Result], paths: Sequence[Path], options: Options
 ) -> Iterator[tuple[int, Result]]:
     """Yield each file's index and result. An unreadable file is skipped with a warning."""
-    with closing(_read_images(paths, 2 * predictor.batch_size)) as images:
+    with closing(_skip_unreadable(paths, predictor.batch_size)) as images:
         batches = batch_images(images, predictor.batch_size)
         for (index, _), result in stream(predictor, batches, options):
             yield index, result
@@ -120,6 +117,24 @@ def stream_video(
     batch_size = 1 if video.live else predictor.batch_size  # Filling a batch would add latency.
     with closing(read_ahead(batch_images(frames, batch_size))) as batches:
         yield from stream(predictor, batches, options)
+
+
+def read_images(
+    paths: Iterable[StrPath], batch_size: int
+) -> Generator[Pixels | DusknetError, None, None]:
+    """Decode files on other threads. Yield each one's pixels, or the reason why it has none."""
+
+    def try_to_read(path: StrPath) -> Pixels | DusknetError:
+        try:
+            return read_image(path)
+        except DusknetError as error:
+            return error
+
+    def count_bytes(result: Pixels | DusknetError) -> int:
+        return 0 if isinstance(result, DusknetError) else result.nbytes
+
+    ahead = max(2 * batch_size, count_cores())
+    return map_ahead_within(_READ_AHEAD_BYTES, count_bytes, try_to_read, paths, ahead)
 
 
 def choose_batch_size(settings: Settings, device: torch.device) -> int:
@@ -160,12 +175,8 @@ def _choose_padding(batches: Iterable[list[Key]]) -> Iterator[tuple[list[Key], i
         yield batch, size - len(batch)
 
 
-def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None, None]:
-    def estimate_cost(path: Path) -> int:
-        return max(_estimate_decoded_bytes(path), _READ_AHEAD_BYTES // max_ahead)
-
-    results = map_ahead(_try_to_read, paths, _READ_AHEAD_BYTES, estimate_cost)
-    any_readable = False
+def _skip_unreadable(paths: Sequence[Path], batch_size: int) -> Generator[Frame, None, None]:
+    results, any_readable = read_images(paths, batch_size), False
     with WarningCounter(all_ranks=True) as warnings, closing(results):
         for index, result in enumerate(results):
             if isinstance(result, DusknetError):
@@ -175,22 +186,3 @@ def _read_images(paths: Sequence[Path], max_ahead: int) -> Generator[Frame, None
                 yield index, result
     if paths and not any_readable:
         raise DusknetError(f"none of the {len(paths)} images can be read")
-
-
-def _estimate_decoded_bytes(path: Path) -> int:
-    """Return the RGB size in bytes, from the header. A bad file gives 0; decoding reports it."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            header = file.read(_HEADER_BYTES)
-            file.seek(-_TRAILER_BYTES, os.SEEK_END)
-            width, height = parse_image_size(header, file.read()) or Image.open(file).size
-    except Exception:  # Each of Pillow's formats raises its own exception types.
-        return 0
-    return 3 * width * height
-
-
-def _try_to_read(path: Path) -> Pixels | DusknetError:
-    try:
-        return read_image(path)
-    except DusknetError as error:
-        return error
