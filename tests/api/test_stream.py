@@ -12,7 +12,7 @@ from support.clips import draw_frame, find_red_box, write_clip
 
 import dusknet
 from dusknet import DusknetError
-from dusknet.data.prefetch import map_ahead_within
+from dusknet.data.prefetch import Prefetcher
 from dusknet.formats.sources import find_sources
 from dusknet.formats.video import VideoReader
 from dusknet.inference import stream
@@ -165,11 +165,31 @@ def test_frames_are_released_as_a_video_goes_on(model):
     assert not any(frame() is not None for frame in frames)
 
 
-def test_work_ahead_stays_within_its_bytes_and_stops_when_closed():
-    started, threads = [], threading.active_count()
-    results = map_ahead_within(35, lambda _: 10, started.append, range(100), ahead=50)
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr("dusknet.data.prefetch.count_cores", lambda: 16)
+
+
+@pytest.mark.parametrize(("max_items", "max_bytes", "ahead"), [(50, 35, 3), (5, 999, 5), (9, 1, 1)])
+def test_prefetching_stays_in_its_limits_and_stops(many_cores, max_items, max_bytes, ahead):
+    started, threads = [], set(threading.enumerate())
+    results = iter(Prefetcher(started.append, range(100), lambda _: 10, max_items, max_bytes))
     for taken in range(1, 20):
         next(results)
-        assert len(started) <= taken + 4
+        assert len(started) <= taken + ahead
     results.close()
-    assert len(started) < 70 and threading.active_count() <= threads
+    assert len(started) <= 19 + ahead and set(threading.enumerate()) <= threads
+
+
+def test_prefetching_uses_every_core_keeps_the_order_and_passes_errors_on(many_cores):
+    together = threading.Barrier(16)
+
+    def work(number):
+        if 1 <= number <= 16:
+            together.wait(timeout=20)
+        return 1 / (999 - number)
+
+    results = iter(Prefetcher(work, range(1000), lambda _: 1, 40, 100))
+    assert [next(results) for _ in range(999)] == [1 / (999 - number) for number in range(999)]
+    with pytest.raises(ZeroDivisionError):
+        next(results)

@@ -156,7 +156,7 @@ class Stream:
                     yield from self._read_video(item, video)
 
     def _read_photos(self, sources: list[Source]) -> Iterator[Frame]:
-        paths = (str(source.location) for source in sources)
+        paths = [source.name for source in sources]
         with closing(read_images(paths, self._task.predictor.batch_size)) as images:
             for source, pixels in zip(sources, images, strict=True):
                 self._photos += 1

@@ -1,16 +1,14 @@
 """Prefetching and background work. Threads suffice, as decoding and copying release the GIL."""
 
-import math
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from itertools import islice
 from queue import SimpleQueue
-from threading import Condition, Thread
+from threading import Condition, Lock, Thread
 from time import monotonic
-from typing import Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,15 +24,9 @@ def count_cores() -> int:
 
 
 def map_ahead(
-    work: Callable[[Item], Result],
-    items: Iterable[Item],
-    ahead: int,
-    on_close: Callable[[], None] = lambda: None,
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Generator[Result, None, None]:
-    """Like `map`, but work on up to `ahead` more items on threads.
-
-    `on_close` is called before the threads are joined, to wake any that `work` has made wait.
-    """
+    """Like `map`, but work on up to `ahead` more items on threads."""
     pool = ThreadPoolExecutor(min(ahead, count_cores()), "dusknet-ahead")
     pending: deque[Future[Result]] = deque()
     try:
@@ -45,47 +37,7 @@ def map_ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        on_close()
-        pool.shutdown()
-
-
-def map_ahead_within(
-    max_bytes: int,
-    count_bytes: Callable[[Result], int],
-    work: Callable[[Item], Result],
-    items: Iterable[Item],
-    ahead: int,
-) -> Generator[Result, None, None]:
-    """Like `map_ahead`, but start no work while the results would take more than `max_bytes`.
-
-    A result's size is not known beforehand, so it is taken to be that of the largest recent one.
-    """
-    changed = Condition()
-    held, estimate, wanted = 0.0, math.inf, 0.0  # `wanted` is the index that the caller needs next.
-
-    def work_within(job: tuple[int, Item]) -> Result:
-        nonlocal held, estimate
-        with changed:
-            changed.wait_for(lambda: job[0] <= wanted or held + estimate <= max_bytes)
-            held += (reserved := min(estimate, max_bytes))
-        result = work(job[1])
-        with changed:
-            held += (size := count_bytes(result)) - reserved
-            estimate = size if estimate == math.inf else max(size, _ESTIMATE_DECAY * estimate)
-        return result
-
-    def advance(count: float, freed: int = 0) -> None:
-        nonlocal held, wanted
-        with changed:
-            wanted, held = wanted + count, held - freed
-            changed.notify_all()
-
-    results = map_ahead(work_within, enumerate(items), ahead, lambda: advance(math.inf))
-    with closing(results):
-        for result in results:
-            advance(1, count_bytes(result))
-            yield result
+        pool.shutdown(cancel_futures=True)
 
 
 def map_ahead_while(
@@ -111,6 +63,90 @@ def read_ahead(groups: Iterator[list[Item]]) -> Generator[list[Item], None, None
         while (group := upcoming.result()) is not None:
             upcoming = thread.submit(lambda: next(groups, None))
             yield group
+
+
+class _Failure(NamedTuple):
+    error: BaseException
+
+
+class Prefetcher(Generic[Item, Result]):
+    """Iterates over `work(item)` for each item, working ahead on all cores within a memory budget.
+
+    A result's size is not known beforehand, so it is taken to be that of the largest recent one.
+    This uses no futures, because at thousands of items a second they hold the GIL for too long.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Item], Result],
+        items: Sequence[Item],
+        count_bytes: Callable[[Result], int],
+        max_items: int,
+        max_bytes: int,
+    ) -> None:
+        self._work, self._items, self._count_bytes = work, items, count_bytes
+        self._max_items, self._max_bytes = max_items, max_bytes
+        self._has_room, self._has_result = Condition(lock := Lock()), Condition(lock)
+        self._results: dict[int, tuple[Result | _Failure, int]] = {}
+        self._started = self._taken = self._held_bytes = 0
+        self._estimate: int | None = None
+        self._end = len(items)
+
+    def __iter__(self) -> Generator[Result, None, None]:
+        pool = DaemonPool(threads := min(count_cores(), len(self._items)), "dusknet-ahead")
+        try:
+            for _ in range(threads):
+                pool.submit(self._work_ahead)
+            for _ in self._items:
+                yield self._take()
+        finally:
+            with self._has_room:
+                self._end = 0
+                self._has_room.notify_all()
+            pool.shutdown()
+
+    def _take(self) -> Result:
+        with self._has_result:
+            while self._taken not in self._results:
+                self._has_result.wait()
+            result, size = self._results.pop(self._taken)
+            self._taken += 1
+            self._held_bytes -= size
+            self._has_room.notify()
+        if isinstance(result, _Failure):
+            raise result.error
+        return result
+
+    def _work_ahead(self) -> None:
+        while True:
+            with self._has_room:
+                self._has_room.wait_for(self._can_go_on)
+                if (index := self._started) >= self._end:
+                    return
+                self._started += 1
+                self._held_bytes += (reserved := self._get_estimate())
+                if self._can_go_on():
+                    self._has_room.notify()
+            result: Result | _Failure
+            try:
+                size = self._count_bytes(result := self._work(self._items[index]))
+            except BaseException as error:
+                result, size = _Failure(error), 0
+            with self._has_result:
+                self._results[index] = result, size
+                self._held_bytes += size - reserved
+                self._estimate = max(size, int(_ESTIMATE_DECAY * (self._estimate or 0)))
+                if index == self._taken:
+                    self._has_result.notify()
+            del result
+
+    def _can_go_on(self) -> bool:
+        ahead = self._started - self._taken
+        fits = self._held_bytes + self._get_estimate() <= self._max_bytes
+        return self._started >= self._end or not ahead or (fits and ahead < self._max_items)
+
+    def _get_estimate(self) -> int:
+        return self._max_bytes if self._estimate is None else self._estimate
 
 
 class DaemonPool:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
-from dusknet.data.prefetch import count_cores, map_ahead, map_ahead_within, read_ahead
+from dusknet.data.prefetch import Prefetcher, count_cores, map_ahead, read_ahead
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import Pixels, read_image
 from dusknet.formats.video import VideoFrame, VideoReader
@@ -120,7 +120,7 @@ def stream_video(
 
 
 def read_images(
-    paths: Iterable[StrPath], batch_size: int
+    paths: Sequence[StrPath], batch_size: int
 ) -> Generator[Pixels | DusknetError, None, None]:
     """Decode files on other threads. Yield each one's pixels, or the reason why it has none."""
 
@@ -134,7 +134,7 @@ def read_images(
         return 0 if isinstance(result, DusknetError) else result.nbytes
 
     ahead = max(2 * batch_size, count_cores())
-    return map_ahead_within(_READ_AHEAD_BYTES, count_bytes, try_to_read, paths, ahead)
+    return iter(Prefetcher(try_to_read, paths, count_bytes, ahead, _READ_AHEAD_BYTES))
 
 
 def choose_batch_size(settings: Settings, device: torch.device) -> int:
