@@ -13,6 +13,8 @@ from benchmarks import (
     iteration,
     kills,
     loader,
+    predict,
+    predict_memory,
     recipe,
     scaling,
 )
@@ -21,7 +23,8 @@ from dusknet.data.prefetch import count_cores
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
-for module in compare, *training, binary_layers, adversarial, check, import_labels:
+deployment = predict, predict_memory
+for module in compare, *training, *deployment, binary_layers, adversarial, check, import_labels:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
     module.add_arguments(command)
