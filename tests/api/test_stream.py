@@ -63,16 +63,16 @@ def test_a_video_gives_frame_numbers_and_times(model):
 def test_numbered_files_come_in_the_order_of_their_numbers(tmp_path):
     for name in "f10.jpg", "f9.JPG", "f100.mp4", "notes.txt", ".hidden.jpg":
         (tmp_path / name).touch()
-    found = [(each.relative, each.is_video) for each in find_sources(tmp_path)]
+    found = [(each.relative, each.is_video) for each in find_sources([tmp_path])]
     assert found == [("f9.JPG", False), ("f10.jpg", False), ("f100.mp4", True)]
 
 
 def test_a_name_that_exists_is_no_camera_and_no_pattern(project):
     shutil.copytree("images", "2024")
     shutil.copy(IMAGES[0], "a[1].png")
-    assert len(find_sources("2024")) == 6 and find_sources("a[1].png")[0].name == "a[1].png"
-    assert [each.location for name in (2024, "0") for each in find_sources(name)] == [2024, 0]
-    assert find_sources("rtsp://me:secret@localhost/a")[0].name == "rtsp://localhost/a"
+    assert len(find_sources(["2024"])) == 6 and find_sources(["a[1].png"])[0].name == "a[1].png"
+    assert [each.location for each in find_sources([2024, "0"])] == [2024, 0]
+    assert find_sources(["rtsp://me:secret@localhost/a"])[0].name == "rtsp://localhost/a"
 
 
 def test_an_iterator_of_arrays_is_not_read_ahead(model):

@@ -117,7 +117,9 @@ def test_a_second_run_does_not_read_the_first_ones_output(project, run):
     for flags in "-out images/out -labels images/set", "-out images/out", "":
         assert run(f"{PREDICT} images -json found.json {flags}").code == 0
         assert len(read_frames()) == 7
-    assert not list(Path().rglob("*.bak"))
+    expanded = [*Path("images").glob("[0-9co]*")]  # These are photos, labels, the clip and `out`.
+    assert run(f"{PREDICT} -json found.json -out images/out", *expanded).code == 0
+    assert len(read_frames()) == 7 and not list(Path().rglob("*.bak"))
     assert run(f"{PREDICT} images/out -json found.json").code == 0 and len(read_frames()) == 7
 
 

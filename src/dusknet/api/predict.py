@@ -82,7 +82,7 @@ def predict(
 ) -> PredictReport:
     stream = Stream(model, options)
     folders = [Path(each) for each in (outputs.out, outputs.labels) if each]
-    sources = [source for each in _list_named(given) for source in find_sources(each, folders)]
+    sources = find_sources(_list_named(given), folders)
     report = PredictReport(skipped=stream.skipped)
     prints_lines = not (quiet or outputs.json or outputs.csv)
     with _StopBetweenFrames() as signals, ExitStack() as stack:

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -251,16 +250,16 @@ def _group_sources(given: Sources) -> Iterable[list[Source | ImageLike]]:
     is_one_image = isinstance(given, np.ndarray) and given.ndim < 4
     is_one = isinstance(given, str | PathLike | Encoded) or hasattr(given, "read")
     if is_one or is_one_image or not isinstance(given, Iterable):
-        return [_expand(given)]
-    if isinstance(given, Iterator):
-        return map(_expand, given)
-    return [[each for item in given for each in _expand(item)]]
+        return [_expand([given])]
+    return (_expand([item]) for item in given) if isinstance(given, Iterator) else [_expand(given)]
 
 
-def _expand(item: Any) -> list[Source | ImageLike]:
-    if isinstance(item, Integral):
-        return [*find_sources(int(item))]
-    return [*find_sources(item)] if isinstance(item, str | PathLike) else [item]
+def _expand(items: Iterable[Any]) -> list[Source | ImageLike]:
+    expanded: list[Source | ImageLike] = []
+    for is_named, group in groupby(items, lambda x: isinstance(x, str | PathLike | int)):
+        alike = list(group)
+        expanded += find_sources(alike) if is_named else alike
+    return expanded
 
 
 def _get_kind(item: Source | ImageLike) -> str:

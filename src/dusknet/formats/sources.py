@@ -1,11 +1,15 @@
 """Turning what a user names as a source into a list of photos, videos, cameras and streams."""
 
+# Paths are strings here, because pathlib is slow and a folder may hold a million photos.
+# ruff: noqa: PTH112, PTH120, PTH122, PTH206, PTH207, PTH208
+
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import takewhile
+from os.path import dirname, realpath, splitext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +20,7 @@ from dusknet.formats.writing import write_text
 from dusknet.log import log
 
 _OUTPUT_MARKER = ".dusknet-predictions"
+_LABEL_SUFFIXES = ".txt", ".xml", ".json"
 _WILDCARD, _DIGITS = re.compile(r"[*?[]"), re.compile(r"\d+")
 _LONGEST_NUMBER = 20
 
@@ -36,28 +41,20 @@ class Source(NamedTuple):
         return bool(self.relative)
 
 
-def find_sources(given: StrPath | int, outputs: Collection[Path] = ()) -> list[Source]:
-    """Return the sources that a file, folder, glob, list file, URL or camera's number stands for.
+def find_sources(named: Sequence[StrPath | int], outputs: Collection[Path] = ()) -> list[Source]:
+    """Return the sources that files, folders, globs, lists, URLs and cameras' numbers stand for.
 
     Folders and globs leave out the `outputs` folders, and those that earlier runs have marked.
     """
-    text = str(given) if isinstance(given, int) else os.fspath(given)
-    exists = os.path.lexists(text)
-    if isinstance(given, int) or (isinstance(given, str) and text.isdecimal() and not exists):
-        return [Source(int(text), f"camera {text}", is_video=True)]
-    if is_url(text) or text.startswith("/dev/video"):
-        return [Source(text, hide_password(text), is_video=True)]
-    try:
-        if os.path.isdir(text):  # noqa: PTH112  (Path.is_dir raises on an overlong name.)
-            files = _keep_media(list_files(Path(text)), text, outputs)
-            return _describe_all(files, text, DusknetError("holds no images or videos", text))
-        if not exists and _WILDCARD.search(text):
-            return _expand_glob(text, outputs)
-        if text.lower().endswith(".txt"):
-            return _read_list(Path(text))
-    except DusknetError as error:
-        return [Source(text, text, error=error)]
-    return [_describe(text, Path(text).name or text or ".")]
+    real_outputs = {*map(realpath, outputs)}
+    # A shell expands photos/* to the label files too, and to the folder that the last run wrote.
+    photos = {splitext(str(each))[0] for each in named if is_image_name(str(each))}
+    labels = {stem + suffix for stem in photos for suffix in _LABEL_SUFFIXES}
+    found = [x for each in named if str(each) not in labels for x in _expand(each, real_outputs)]
+    for folder in outputs:
+        if (folder / _OUTPUT_MARKER).exists():
+            found = _leave_out(folder, found)
+    return found
 
 
 def mark_as_output(folder: Path) -> None:
@@ -69,24 +66,53 @@ def mark_as_output(folder: Path) -> None:
 def is_free_for_output(folder: Path) -> bool:
     """Whether a folder is new, empty or marked as output, and so is not one of the user's own."""
     try:
-        names = os.listdir(folder) if folder.exists() else []  # noqa: PTH208
+        names = os.listdir(folder) if folder.exists() else []
     except OSError as error:
         cause = f"cannot be used as a folder: {describe_os_error(error)}"
         raise DusknetError(cause, folder) from error
     return _OUTPUT_MARKER in names or not names
 
 
-def _expand_glob(pattern: str, outputs: Collection[Path]) -> list[Source]:
+def _expand(given: StrPath | int, outputs: set[str]) -> list[Source]:
+    text = str(given) if isinstance(given, int) else os.fspath(given)
+    exists = os.path.lexists(text)
+    if isinstance(given, int) or (isinstance(given, str) and text.isdecimal() and not exists):
+        return [Source(int(text), f"camera {text}", is_video=True)]
+    if is_url(text) or text.startswith("/dev/video"):
+        return [Source(text, hide_password(text), is_video=True)]
+    try:
+        if os.path.isdir(text):
+            empty = DusknetError("holds no images or videos", text)
+            return _select_media(list_files(Path(text)), text, outputs, empty)
+        if not exists and _WILDCARD.search(text):
+            return _expand_glob(text, outputs)
+        if text.lower().endswith(".txt"):
+            return _read_list(Path(text))
+    except DusknetError as error:
+        return [Source(text, text, error=error)]
+    return [_describe(text, Path(text).name or ".")]
+
+
+def _leave_out(output: Path, sources: list[Source]) -> list[Source]:
+    """Drop the files in an output folder, unless they are all that there is to read."""
+    is_inside = cache(lambda folder: Path(realpath(folder)).is_relative_to(realpath(output)))
+    others = [each for each in sources if not (each.is_file and is_inside(dirname(each.name)))]
+    if 0 < len(others) < len(sources):
+        log.info(add_location("is this run's output, so its files are not read", output))
+    return others or sources
+
+
+def _expand_glob(pattern: str, outputs: set[str]) -> list[Source]:
     root = str(Path(*takewhile(lambda part: not _WILDCARD.search(part), Path(pattern).parts)))
     files: set[Path] = set()
-    for match in map(Path, glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+    for match in map(Path, glob.iglob(pattern, recursive=True)):
         files.update(list_files(match) if match.is_dir() else [match])
     empty = DusknetError("matches no images or videos", pattern)
-    return _describe_all(_keep_media(files, root, outputs), root, empty)
+    return _select_media(files, root, outputs, empty)
 
 
 def _read_list(path: Path) -> list[Source]:
-    files = []
+    files, others = [], []
     for line, written, file in read_entries(path):
         if is_url(written):
             cause = "is a URL, and a list holds only files; name it as a source of its own"
@@ -94,9 +120,12 @@ def _read_list(path: Path) -> list[Source]:
         if _is_media(written) or not (file.suffix or file.is_dir()):
             files.append(str(file))
         else:
-            log.warning(add_location(f"{written} is no image or video; skipped", path, line))
+            others.append(line)
     if not files:
         raise DusknetError("lists no images or videos", path)
+    if others:
+        cause = f"this line names no image or video; {len(others)} such lines in all are skipped"
+        log.warning(add_location(cause, path, others[0]))
     absolute = [*map(os.path.abspath, files)]
     # `commonpath` would raise for files on two drives.
     root = os.path.commonprefix(absolute).rpartition(os.sep)[0]  # noqa: RUF071
@@ -104,33 +133,30 @@ def _read_list(path: Path) -> list[Source]:
     return [*map(_describe, files, relative)]
 
 
-def _keep_media(files: Iterable[Path], root: str, outputs: Collection[Path]) -> list[str]:
+def _select_media(
+    files: Iterable[Path], root: str, outputs: set[str], if_none: DusknetError
+) -> list[Source]:
     """Return the images and videos below `root` that are not output, with 9.jpg before 10.jpg."""
-    top, real_outputs = str(Path(root)), {*map(os.path.realpath, outputs)}
+    prefix = str(Path(root, "x")).removesuffix("x")
 
     @cache
-    def is_output(folder: str) -> bool:
-        if len(folder) <= len(top) and (folder in (top, "") or top != "."):
+    def is_output(inner: str) -> bool:
+        if not inner:
             return False
-        if is_output(os.path.dirname(folder)):  # noqa: PTH120
+        if is_output(dirname(inner)):
             return True
-        found = Path(folder, _OUTPUT_MARKER).exists() or os.path.realpath(folder) in real_outputs
-        if found:
+        folder = prefix + inner
+        if found := Path(folder, _OUTPUT_MARKER).exists() or realpath(folder) in outputs:
             log.info(add_location("holds predictions, and is left out; name it to read it", folder))
         return found
 
-    # These are strings because a Path's methods are slow, and a folder may hold a million photos.
-    media = filter(_is_media, map(str, files))
-    kept = [each for each in media if not is_output(each.rpartition(os.sep)[0])]
-    return sorted(kept, key=lambda name: _DIGITS.sub(_pad_number, name).split(os.sep))  # noqa: PTH206
-
-
-def _describe_all(files: list[str], root: str, if_empty: DusknetError) -> list[Source]:
-    if not files:
-        raise if_empty
-    start = len(str(Path(root, "x"))) - 1
+    media = (each.removeprefix(prefix) for each in map(str, files) if _is_media(each))
+    kept = [each for each in media if not is_output(dirname(each))]
+    if not kept:
+        raise if_none
+    kept.sort(key=lambda name: _DIGITS.sub(_pad_number, name).split(os.sep))
     # A pattern such as */../a.jpg must not lead an output out of its folder.
-    return [_describe(file, file[start:].replace(f"..{os.sep}", "")) for file in files]
+    return [_describe(prefix + each, each.replace(f"..{os.sep}", "")) for each in kept]
 
 
 def _describe(path: str, relative: str) -> Source:
