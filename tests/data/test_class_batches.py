@@ -78,7 +78,7 @@ def test_blur_applies_to_some_images(tmp_path):
     assert 5 < (batch(tmp_path, [noise], blur=1)[0].std((1, 2, 3)) < 0.1).sum() < 30
 
 
-def test_kernel_draws_what_opencv_does(tmp_path, triton_device, monkeypatch):
+def test_kernel_draws_what_pytorch_does(tmp_path, triton_device, monkeypatch):
     from dusknet.kernels.triton import render as kernels
 
     pictures = [RAMPS, RAMPS[::-1, :50, ::-1].copy()]
@@ -86,4 +86,4 @@ def test_kernel_draws_what_opencv_does(tmp_path, triton_device, monkeypatch):
     with launching(kernels._render):
         got, _ = batch(tmp_path, pictures, triton_device, **recipe)
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
-    assert (got - batch(tmp_path, pictures, **recipe)[0]).abs().max() < 0.04
+    assert (got - batch(tmp_path, pictures, **recipe)[0]).abs().max() < 1 / 255

@@ -95,7 +95,7 @@ def test_no_box_is_dropped_however_many(project):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS[1:], {"channels": 1}])
-def test_kernel_draws_what_opencv_does(project, triton_device, monkeypatch, layout):
+def test_kernel_draws_what_pytorch_does(project, triton_device, monkeypatch, layout):
     from dusknet.kernels.triton import render as kernels
 
     for number in range(6):
@@ -107,8 +107,8 @@ def test_kernel_draws_what_opencv_does(project, triton_device, monkeypatch, layo
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
     ((want, want_truth),) = batches(**options, **layout)
     assert torch.equal(got_truth, want_truth)
-    # OpenCV rounds colours to 8 bits, and positions to 1/32 of a pixel.
-    assert (got - want).abs().mean() < 0.004 and (got - want).abs().max() < 0.08
+    # The host rounds colours to 8 bits.
+    assert (got - want).abs().max() < 1 / 255
 
 
 @pytest.mark.parametrize("option", [{"blur": 1}, {"blur": 9}, {"gaussian_noise": 20}])

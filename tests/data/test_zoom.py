@@ -85,8 +85,8 @@ def test_without_zoom_or_flip_an_image_is_the_input_of_inference(load, shape, le
     picture = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     images, _ = load([picture], [CENTRED], batch=1, zoom=0, flip=False, letter_box=letter_box)
     want = Resize.from_sizes(shape[::-1], (96, 64), letter_box).apply(to_input(picture, 3, CPU))
-    # OpenCV rounds colours to 8 bits, and positions to 1/32 of a pixel.
-    torch.testing.assert_close(images, want, atol=0.03, rtol=0)
+    # The host rounds colours to 8 bits.
+    torch.testing.assert_close(images, want, atol=1 / 255, rtol=0)
 
 
 @pytest.mark.parametrize("mosaic", [False, True])
@@ -172,7 +172,7 @@ def test_shards_make_up_the_whole_batch(load):
     torch.testing.assert_close([*map(torch.cat, zip(*parts, strict=True))], whole)
 
 
-def test_kernel_draws_what_opencv_does(load, triton_device, monkeypatch):
+def test_kernel_draws_what_pytorch_does(load, triton_device, monkeypatch):
     from dusknet.kernels.triton import render as kernels
 
     options = {"batch": 2, "width": 25, "height": 19, "mosaic": True, "letter_box": True}
@@ -181,4 +181,4 @@ def test_kernel_draws_what_opencv_does(load, triton_device, monkeypatch):
         got = load(pictures, labels, device=triton_device, **options)
     monkeypatch.setenv("DUSKNET_KERNELS", "plain")
     assert (got[0] == 0.5).any()
-    torch.testing.assert_close(got, load(pictures, labels, **options), atol=0.04, rtol=0)
+    torch.testing.assert_close(got, load(pictures, labels, **options), atol=1 / 255, rtol=0)

@@ -1,8 +1,22 @@
+import colorsys
+
 import cv2
 import numpy as np
 import torch
 
-from dusknet.ops.augment import add_noise, blur, mask_boxes
+from dusknet.ops.augment import PATCH, add_noise, blur, mask_boxes, render_reference
+
+
+def test_recolouring_follows_the_definition_of_hsv():
+    source = np.random.default_rng(0).integers(256, size=(1, 300, 3), dtype=np.uint8)
+    source[0, :4] = (0, 0, 0), (90, 90, 90), (200, 200, 10), (10, 200, 200)
+    patch = (1, 1), (0, 0), (0, 0, 300, 1), (0, 0, 0), -0.3, 1.4, 1.2, 1, (0, 0)
+    render_reference([source], np.array([patch], PATCH), out := np.zeros_like(source))
+    want = [
+        colorsys.hsv_to_rgb((hue - 0.3) % 1, min(1.4 * saturation, 1), min(1.2 * value, 255))
+        for hue, saturation, value in (colorsys.rgb_to_hsv(*rgb) for rgb in source[0].tolist())
+    ]
+    np.testing.assert_allclose(out[0], want, atol=0.55)
 
 
 def test_each_image_gets_its_own_blur(device):

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw
 
 from dusknet.formats.images import Pixels
 from dusknet.ops.nms import nms
+from dusknet.viz.fonts import split_by_font
 
 Name = TypeVar("Name", str, bytes)
 Box = tuple[float, float, float, float]
 Colour = tuple[int, int, int]
+_FONT_SIZE, _CAPTION_GAP = 15, 5
 
 
 class BOX(NamedTuple):
@@ -98,11 +100,16 @@ def class_colors(names: Sequence[str]) -> dict[str, tuple[int, ...]]:
 def draw_boxes(
     detections: Sequence[tuple[str, str | float, Box]], image: Pixels, colors: Mapping[str, Colour]
 ) -> Pixels:
+    """Draw on `image` in place. The colours are in the order of its channels, RGB or BGR."""
+    canvas = np.atleast_3d(image)[..., :3]
     for name, confidence, box in detections:
-        corners, caption = bbox2points(box), f"{name} [{float(confidence):.2f}]"
-        cv2.rectangle(image, corners[:2], corners[2:], colors[name])
-        above = corners[0], corners[1] - 5
-        cv2.putText(image, caption, above, cv2.FONT_HERSHEY_SIMPLEX, 0.5, colors[name], 2)
+        left, top, right, bottom = bbox2points(box)
+        colour = colors[name][: canvas.shape[2]]
+        for y in top, bottom:
+            _crop(canvas, left, y, right + 1, y + 1)[:] = colour
+        for x in left, right:
+            _crop(canvas, x, top, x + 1, bottom + 1)[:] = colour
+        _draw_caption(canvas, f"{name} [{float(confidence):.2f}]", left, top, colour)
     return image
 
 
@@ -113,6 +120,21 @@ def print_detections(detections: Sequence[tuple[str, str, Box]], coordinates: bo
     )
     lines = (f"{name}: {percent}%{box_format.format(*box)}" for name, percent, box in detections)
     print("\nObjects:", *lines, sep="\n")
+
+
+def _draw_caption(canvas: Pixels, text: str, left: int, bottom: int, colour: Sequence[int]) -> None:
+    top = bottom - 2 * _FONT_SIZE
+    area = _crop(canvas, left, top, left + _FONT_SIZE * len(text), bottom)
+    mask = Image.new("L", area.shape[1::-1])
+    x, baseline = float(min(left, 0)), bottom - _CAPTION_GAP - max(top, 0)
+    for run, font in split_by_font(text, _FONT_SIZE):
+        ImageDraw.Draw(mask).text((x, baseline), run, 255, font, "ls")
+        x += font.getlength(run)
+    area[np.asarray(mask) > 64] = colour
+
+
+def _crop(canvas: Pixels, left: int, top: int, right: int, bottom: int) -> Pixels:
+    return canvas[max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
 
 
 def _stack_boxes(records: Sequence[Record]) -> torch.Tensor:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dusknet.devices import use_device
@@ -29,6 +30,8 @@ NmsKernel = Callable[[Tensor, Tensor, float, float | None], Tensor]
 """Returns a mask of the sorted boxes that survive NMS: (boxes, groups, max_iou, beta)."""
 ResizeKernel = Callable[[Pixels, Tensor, tuple[int, int], float], None]
 """Resizes an image in host memory into a slot of the input: (image, out, size, background)."""
+RenderKernel = Callable[[Sequence[Pixels], NDArray[Any], Pixels], None]
+"""Draws an augmented training image in host memory: (sources, patches, out)."""
 YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
 """Decodes a [yolo] head into boxes and scores: (output, anchors, new_coords, boxes, scores)."""
 
@@ -59,6 +62,7 @@ class Backend(Protocol):
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
+    render: RenderKernel | None = None  # For the CPU. A GPU augments with Triton.
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         """Return the reason why PyTorch must run `conv`, or None if a kernel can.

@@ -7,7 +7,6 @@ An ordinary image has one patch, and a mosaic has four. Mixup adds a second patc
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -32,27 +31,26 @@ PATCH = np.dtype(
     ]
 )
 Patches = NDArray[Any]
-_HUE_STEPS = 180  # The number of hues in OpenCV's 8-bit HSV.
 
 
 def render_reference(sources: Sequence[Pixels], patches: Patches, out: Pixels) -> None:
     """Draw each source image on the HWC image `out`, as described by its `PATCH` record."""
     for source, patch in zip(sources, patches, strict=True):
         left, top, right, bottom = map(int, patch["window"])
-        (step_x, step_y), (shear_x, shear_y) = step, shear = patch["step"], patch["shear"]
-        x, y = patch["origin"] + step * (left, top) + shear * (top, left)
         if right <= left or bottom <= top:
             continue
-        view = cv2.warpAffine(
-            source,
-            np.array([[step_x, shear_x, x], [shear_y, step_y, y]]),
-            (right - left, bottom - top),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-            borderValue=patch["fill"].tolist(),
+        xy = np.dstack(np.meshgrid(range(left, right), range(top, bottom)))
+        positions = patch["step"] * xy + patch["shear"] * xy[..., ::-1] + patch["origin"]
+        grid = torch.from_numpy((2 * positions + 1) / source.shape[1::-1] - 1).float()
+        # `grid_sample` pads with zeros, so make the fill colour zero while it samples.
+        fill = patch["fill"][: source.shape[2]]
+        planes = torch.from_numpy(source - fill).permute(2, 0, 1)
+        view = F.grid_sample(planes[None], grid[None], align_corners=False)[0].permute(1, 2, 0)
+        view = _recolour(
+            view + torch.from_numpy(fill), *patch[["hue", "saturation", "exposure"]].item()
         )
-        view = _recolour(view, float(patch["hue"]), patch["saturation"], patch["exposure"])
-        window, opacity = out[top:bottom, left:right], float(patch["opacity"])
-        window[:] = np.atleast_3d(cv2.addWeighted(window, 1 - opacity, view, opacity, 0))
+        window = torch.from_numpy(out[top:bottom, left:right])
+        window.copy_(window.float().lerp(view, float(patch["opacity"])).round())
 
 
 def blur(images: Tensor, sizes: Tensor, largest: int) -> Tensor:
@@ -86,13 +84,15 @@ def add_noise(images: Tensor, deviations: Tensor) -> Tensor:
     return (images + noise).clamp_(0, 1)
 
 
-def _recolour(view: NDArray[Any], hue: float, saturation: float, exposure: float) -> NDArray[Any]:
-    if (hue, saturation, exposure) == (0, 1, 1):
-        return view
-    if view.ndim == 2:
-        return cv2.convertScaleAbs(view, alpha=float(exposure))
-    levels = np.arange(256)
-    turned = np.round(levels + hue * _HUE_STEPS) % _HUE_STEPS
-    table = np.dstack([turned, levels * saturation, levels * exposure]).round().clip(max=255)
-    hsv = cv2.LUT(cv2.cvtColor(view, cv2.COLOR_RGB2HSV), table.astype(np.uint8))
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+def _recolour(view: Tensor, hue: float, saturation: float, exposure: float) -> Tensor:
+    """Change an HWC image of levels from 0 to 255 in HSV space."""
+    if view.shape[2] == 1:
+        return (view * exposure).clamp(max=255)
+    value, largest = view.max(2, keepdim=True)
+    chroma = value - view.amin(2, keepdim=True)
+    difference = (view.roll(-1, 2) - view.roll(1, 2)).gather(2, largest)
+    sixths = 2 * largest + difference / chroma.clamp(min=1e-7) + 6 * hue
+    purity = (saturation * chroma / value.clamp(min=1e-7)).clamp(max=1)
+    sectors = (sixths + view.new_tensor([5, 3, 1])) % 6
+    weights = torch.minimum(sectors, 4 - sectors).clamp(0, 1)
+    return (value * exposure).clamp(max=255) * (1 - purity * weights)

@@ -1,4 +1,4 @@
-"""Rendering augmented images from their parameters, with OpenCV or with a Triton kernel."""
+"""Rendering augmented images from their parameters, with Numba or with Triton."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dusknet.data.augment.params import AugmentParams, Ints
 from dusknet.data.cache import ImageCache, Source
-from dusknet.kernels.backend import use_triton
+from dusknet.kernels.backend import RenderKernel, Unavailable, get_backend, use_triton
 from dusknet.kernels.buffers import round_up
+from dusknet.log import info_once
 from dusknet.ops.augment import render_reference
 
 _STAGING_STEP = 16 << 20  # Round buffer sizes up to this, so that allocations can be reused.
@@ -48,6 +49,14 @@ def choose_renderer(device: torch.device, channels: int) -> Renderer:
 
 
 class HostRenderer(Renderer):
+    def __init__(self, device: torch.device, channels: int) -> None:
+        super().__init__(device, channels)
+        self._render: RenderKernel = render_reference
+        try:
+            self._render = get_backend(torch.device("cpu"), torch.float32).render or self._render
+        except Unavailable as reason:
+            info_once(f"PyTorch augments the images, which is slower: {reason}")
+
     def prepare(self, params: AugmentParams) -> Prepared:
         width, height = params.size
         shape = len(params.truth), height, width, self._channels
@@ -56,7 +65,7 @@ class HostRenderer(Renderer):
         for image, span in zip(images.numpy(), spans, strict=True):
             image.fill(round(255 * params.background))
             sources = [source.pixels for source in params.sources[span]]
-            render_reference(sources, params.patches[span], image)
+            self._render(sources, params.patches[span], image)
         return [], [images]
 
     def finish(self, params: AugmentParams, uploaded: list[Tensor], dtype: torch.dtype) -> Tensor:

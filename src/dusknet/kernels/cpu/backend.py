@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dusknet.kernels.backend import Backend
 from dusknet.kernels.buffers import Launch, TensorSpec
-from dusknet.kernels.cpu import bits, convolution, resample, resize, suppress
+from dusknet.kernels.cpu import bits, convolution, render, resample, resize, suppress
 from dusknet.kernels.cpu.vectors import FEATURES, HALF
 from dusknet.kernels.specs import ConvSpec
 
@@ -28,6 +28,7 @@ class CpuBackend(Backend):
     pool_bits = staticmethod(bits.pool_bits)
     suppress = staticmethod(suppress.suppress)
     resize = staticmethod(resize.resize)
+    render = staticmethod(render.render)
 
     def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
         reason = super().unsupported(conv, binary)
