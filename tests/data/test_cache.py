@@ -1,7 +1,10 @@
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+from support.photos import make_picture
 
 from dusknet.data import cache
 from dusknet.data.datasets import read_labelled_images
@@ -30,6 +33,16 @@ def test_large_photos_are_kept_at_twice_the_networks_size(project):
         assert images.fetch([0])[0].pixels.shape == (30, 40, 1)
     with open_cache(0, shape=(1, 15, 10), letter_box=True) as images:
         assert images.fetch([0])[0].pixels.shape == (15, 20, 1)
+
+
+def test_shrinking_moves_nothing(project):
+    Image.fromarray(make_picture(403, 301)).save("images/0.png")
+    with open_cache(0, shape=(3, 32, 32)) as images:
+        pixels = images.fetch([0])[0].pixels
+    centres = [(np.arange(new) + 0.5) * old / new - 0.5 for old, new in ((403, 86), (301, 64))]
+    want = np.dstack(np.meshgrid(centres[0] * 255 / 402, centres[1] * 255 / 300))
+    assert pixels.flags.c_contiguous
+    np.testing.assert_allclose(pixels[..., :2], want, atol=1)
 
 
 def test_work_ahead_is_bounded_and_in_order():

@@ -212,12 +212,13 @@ def test_a_pil_image_gives_the_pixels_of_its_file(data):
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "deep TIFF", "GIF", "PNG", "WEBP"])
-def test_further_pages_are_reported(kind, caplog):
+def test_further_pages_are_reported_once_for_a_folder(tmp_path, kind, caplog):
     first = WIDE_GREY * 257 if kind == "deep TIFF" else GREY
-    others = [Image.fromarray(~first)]
-    data = encode(first, kind.split()[-1], save_all=True, append_images=others)
-    assert measure_error(data, GREY).mean() < 2
-    assert caplog.messages == ["photo: has several pages or frames, and only one is read"]
+    data = encode(first, kind.split()[-1], save_all=True, append_images=[Image.fromarray(~first)])
+    for name in "ab":
+        assert np.abs(decode_image(data, tmp_path / name)[..., 0] - GREY.astype(int)).mean() < 2
+    (message,) = caplog.messages
+    assert message.startswith(f"{tmp_path / 'a'}: has several pages or frames")
 
 
 @pytest.mark.parametrize("kind", [*LOSSY, "deep TIFF", "deep PNG"])

@@ -32,6 +32,7 @@ _DECODING_ERRORS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError),
     *(OverflowError, struct.error, Image.DecompressionBombError),
 )
+_FIRST_WITH_PAGES: dict[Path, StrPath] = {}
 
 
 class Orientation(NamedTuple):
@@ -74,13 +75,13 @@ def decode_image(data: bytes, name: StrPath) -> Pixels:
         _check_size(image.size, name)
         pixels = _render(decode_samples(image, data), image)
         if getattr(image, "is_animated", False):
-            warn_once(add_location("has several pages or frames, and only one is read", name))
+            _warn_of_pages(name)
     return pixels
 
 
-def from_pillow(image: Image.Image, name: StrPath | None = None) -> Pixels:
+def from_pillow(image: Image.Image) -> Pixels:
     """Return the image upright and in RGB. Pillow decodes lazily, so a damaged file fails here."""
-    with _report_damage(name or getattr(image, "filename", None) or "the PIL image"):
+    with _report_damage(getattr(image, "filename", None) or "the PIL image"):
         image.load()
         return _render(get_samples(image), image)
 
@@ -135,14 +136,6 @@ def has_signature(path: Path) -> bool:
         return False
 
 
-def parse_image_size(start: bytes, end: bytes) -> tuple[int, int] | None:
-    """Return the width and height before any rotation, given a file's first bytes."""
-    try:
-        return open_image(BytesIO(start)).size
-    except _DECODING_ERRORS:
-        return None
-
-
 @contextmanager
 def _report_damage(name: StrPath) -> Iterator[None]:
     try:
@@ -151,6 +144,12 @@ def _report_damage(name: StrPath) -> Iterator[None]:
         raise DusknetError("is not an image in any known format", name) from None
     except _DECODING_ERRORS as error:
         raise DusknetError(f"cannot be decoded: {str(error).strip()}", name) from error
+
+
+def _warn_of_pages(name: StrPath) -> None:
+    """Warn once for each folder, since a data set may have thousands of such files."""
+    first = _FIRST_WITH_PAGES.setdefault(Path(name).absolute().parent, name)
+    warn_once(add_location("has several pages or frames; only one is read of such a file", first))
 
 
 def _render(samples: Samples, image: Image.Image) -> Pixels:
