@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 from torch.fx import Interpreter
+from torch.onnx import ONNXProgram
 
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.writing import write_atomically
@@ -39,14 +40,12 @@ class _Exported(nn.Module):
         outputs = Interpreter(self, graph=self._graph).run(images)
         if self._raw:
             return tuple(outputs)
+        if is_classifier(self.net):
+            return (self.net.to_class_probabilities(outputs[0]),)
         if not self.net.heads:
-            return (self.net.to_class_probabilities(outputs[0]) if self.classifies else outputs[0],)
+            return (outputs[0],)
         boxes, objectness, probabilities = self.net.decode(outputs)
         return boxes, objectness[..., None] * probabilities
-
-    @property
-    def classifies(self) -> bool:
-        return self.net.shapes[len(self.net.layers) - 1][1:] == (1, 1)
 
     @property
     def output_names(self) -> list[str]:
@@ -54,7 +53,7 @@ class _Exported(nn.Module):
             return [f"layer{index}" for index in self.net.output_layers]
         if self.net.heads:
             return ["boxes", "scores"]
-        return ["scores" if self.classifies else "output"]
+        return ["scores" if is_classifier(self.net) else "output"]
 
 
 def _take_first_step(x: Tensor, layer: Recurrent) -> Tensor:
@@ -68,6 +67,16 @@ def export_onnx(
     net: Network, names: list[str], path: StrPath, raw: bool, xnor_padding: PadValue
 ) -> None:
     """Write `net`, which must be in evaluation mode, to an ONNX file."""
+    metadata: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
+    if net.heads or is_classifier(net):
+        metadata["names"] = names
+    write_onnx(convert_to_onnx(net, xnor_padding, raw=raw), metadata, path)
+
+
+def convert_to_onnx(
+    net: Network, xnor_padding: PadValue, *, raw: bool = False, single_image: bool = False
+) -> ONNXProgram:
+    """Convert `net` for a batch of any size or, with `single_image`, for a batch of one."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
     if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MAX_BYTES:
@@ -77,25 +86,31 @@ def export_onnx(
     with _silence_exporter(), torch.no_grad():
         program = torch.onnx.export(
             module,
-            (torch.zeros(2, *net.shapes[INPUT]),),
+            (torch.zeros(1 if single_image else 2, *net.shapes[INPUT]),),
             input_names=["images"],
             output_names=module.output_names,
             opset_version=_OPSET,
-            dynamic_shapes=({0: "batch"},),
+            dynamic_shapes=None if single_image else ({0: "batch"},),
             verbose=False,
         )
     assert program is not None
+    return program
+
+
+def write_onnx(program: ONNXProgram, metadata: dict[str, object], path: StrPath) -> None:
+    """Write an ONNX file, with each value of `metadata` as JSON."""
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # The props hold stack traces with the user's file paths.
     model = program.model_proto
     model.producer_name, model.producer_version = "dusknet", ""
-    for node in model.graph.node:
-        del node.metadata_props[:]  # The props hold stack traces with the user's file paths.
-    metadata: dict[str, object] = {"letter_box": net.settings.letter_box or net.dialect.letter_box}
-    if net.heads or module.classifies:
-        metadata["names"] = names
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     with write_atomically(path) as file:
         file.write(model.SerializeToString())
+
+
+def is_classifier(net: Network) -> bool:
+    return not net.heads and net.shapes[len(net.layers) - 1][1:] == (1, 1)
 
 
 @contextmanager
