@@ -54,6 +54,12 @@ def test_the_command_prints_the_report_and_only_reads_the_folder(colour_detector
     assert "is not JSON" in run("evaluate net.cfg net.weights images -json list.txt").err
 
 
+def test_a_dash_leaves_the_weights_random(colour_detector, run):
+    result = run("evaluate net.cfg - obj.data")
+    assert result.code == 0 and "the network's are random" in result.err and "AP50" in result.out
+    assert "WEIGHTS or DATA is missing" in run("evaluate net.cfg obj.data").err
+
+
 @pytest.mark.parametrize("data", ["c.data", "classification"])
 @pytest.mark.parametrize(("names", "top1"), [("red green blue", 1), ("red blue green", 1 / 3)])
 def test_a_classifier_gives_top_1_and_top_5(classifier_project, data, names, top1):

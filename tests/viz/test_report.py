@@ -109,9 +109,11 @@ def test_many_classes_and_boxes_leave_the_page_small(show, browser_page):
         found[:150, 0] = rng.integers(200, size=150)
         images[f"{number}.png"] = labels, found.tolist()
     text = show(make_report([f"{n} {'long ' * 20}" for n in range(200)], images, (1000, 1000)))
+    assert "COCO's AP counts only" not in text
     assert "15 most confused of 200 classes" in text and "List the first 200" in text
     assert browser_page.locator("#classes tbody tr").count() == 200
     assert Path("out/report.html").stat().st_size < 1_000_000
+    assert "COCO's AP counts only" in show(make_report(NAMES, {"a.png": (BOXES * 101, [])}))
 
 
 def test_a_classifier_gets_the_parts_that_apply(classifier_project, show):
@@ -129,7 +131,7 @@ def test_a_classifier_gets_the_parts_that_apply(classifier_project, show):
     assert "has no validation split" in text and FILE in text
 
     other = dusknet.load("mean.cfg", names=["cat", "green", "blue"]).evaluate("classification")
-    assert "a class not in the data" in show(other, report)
+    assert "Label red A cat" in show(other, report)
     with pytest.raises(dusknet.DusknetError, match="cannot be compared"):
         report.save_html("both.html", make_faulty_report())
 

@@ -4,10 +4,11 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self
+from typing import ClassVar, Generic, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,10 +33,6 @@ from dusknet.viz.report.page import Errors, Subject
 # AP covers the whole precision-recall curve, so it needs the least confident detections too.
 _LOWEST_SCORE = 0.001
 _TOP_K, _NAMES_SHOWN = 5, 5
-_CROWDED = (
-    f"COCO's AP counts only {MAX_DETECTIONS} detections of a class in an image, and some "
-    "images have more objects than that, so even a perfect model scores less than 1"
-)
 
 ClassIds = NDArray[np.int64]
 """The data set's class id for each of the model's classes, or `NO_CLASS`."""
@@ -49,11 +46,14 @@ class _Report(ABC, Generic[Errors]):
     model: str = field(default="model", kw_only=True, compare=False)
     data: str = field(default="data", kw_only=True, compare=False)
     _notes: tuple[str, ...] = field(default=(), kw_only=True, compare=False, repr=False)
-    _analyse: Any = field(default=None, kw_only=True, compare=False, repr=False)
+    _analyse: Callable[[], Errors] | None = field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
     _FIGURES: ClassVar[tuple[str, ...]]
 
     @cached_property
     def _errors(self) -> Errors:
+        assert self._analyse, "only a report from `Model.evaluate` has the details"
         return self._analyse()
 
     @property
@@ -200,7 +200,7 @@ def evaluate_detector(
     report = make_detector_report(matches, dataset.names)
     if not report.ap_by_class:
         raise DusknetError("has no boxes in the images that can be read", source)
-    return replace(report, data=str(source), _notes=(*notes, *report._notes))
+    return replace(report, data=str(source), _notes=tuple(notes))
 
 
 def evaluate_classifier(
@@ -210,18 +210,20 @@ def evaluate_classifier(
     dataset, images = _read_scored_images(source, "classifier", names, held_out, notes)
     labelled = {dataset.classes[image] for image in images}
     to_dataset = _match_classes(names, dataset.names, labelled, source, notes)
-    report = make_classifier_report(count_hits(classifier, dataset, images, to_dataset))
+    report = make_classifier_report(count_hits(classifier, dataset, images, to_dataset), names)
     return replace(report, data=str(source), _notes=tuple(notes))
 
 
 def match_detections(
     detector: Detector, dataset: Dataset, images: list[Path], to_dataset: ClassIds, nms: float
 ) -> Matches:
+    matches = Matches(len(dataset.names))
     classes = (dataset.labels[image][:, 4].astype(np.int64) for image in images)
-    is_crowded = any(np.bincount(each, minlength=1).max() > MAX_DETECTIONS for each in classes)
-    if is_crowded:
-        warn_once(_CROWDED)
-    matches = Matches(len(dataset.names), is_crowded)
+    if any(np.bincount(each, minlength=1).max() > MAX_DETECTIONS for each in classes):
+        warn_once(
+            f"COCO's AP counts only {MAX_DETECTIONS} detections of a class in an image, and some "
+            "images have more objects than that, so even a perfect model scores less than 1"
+        )
     for index, boxes in stream_files(detector, images, DetectOptions(_LOWEST_SCORE, nms)):
         image, boxes = images[index], replace(boxes, classes=to_dataset[boxes.classes])
         known = boxes.take(boxes.classes != NO_CLASS)
@@ -235,11 +237,9 @@ def make_detector_report(matches: Matches, names: list[str]) -> DetectorReport:
         {name: ap for name, ap in zip(names, each, strict=True) if not math.isnan(ap)}
         for each in (coco.ap_by_class, coco.ap50_by_class)
     )
-    return DetectorReport(
-        *(len(matches.images), coco.ap, coco.ap50, ap_by_class, ap50_by_class),
-        _notes=(_CROWDED,) if matches.is_crowded else (),
-        _analyse=partial(DetectionErrors, matches.images, names, coco),
-    )
+    figures = coco.ap, coco.ap50, ap_by_class, ap50_by_class
+    analyse = partial(DetectionErrors, matches.images, names, coco)
+    return DetectorReport(len(matches.images), *figures, _analyse=analyse)
 
 
 def count_hits(
@@ -247,14 +247,15 @@ def count_hits(
 ) -> Answers:
     answers = Answers(dataset.names)
     for index, probabilities in stream_files(classifier, images, classifier.default_views):
-        top, truth = take_top_k(probabilities, _TOP_K), dataset.classes[images[index]]
-        best = [int(to_dataset[class_id]) for class_id, _ in top]
-        answers.rows.append(Answer(images[index], truth, best[0], top[0][1], truth in best))
+        image, top = images[index], take_top_k(probabilities, _TOP_K)
+        truth, best = dataset.classes[image], [int(to_dataset[class_id]) for class_id, _ in top]
+        answers.rows.append(Answer(image, truth, best[0], *top[0], truth in best))
     return answers
 
 
-def make_classifier_report(answers: Answers) -> ClassifierReport:
-    analyse = partial(ClassificationErrors, answers)
+def make_classifier_report(answers: Answers, names: list[str] | None = None) -> ClassifierReport:
+    """`names` are the model's, if they are not the data set's."""
+    analyse = partial(ClassificationErrors, answers, names or answers.names)
     return ClassifierReport(len(answers.rows), answers.value, answers.top5, _analyse=analyse)
 
 

@@ -19,7 +19,6 @@ from dusknet.data.datasets import read_classified_images
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
-from dusknet.formats.model_file import is_model_file
 from dusknet.formats.overwrite import check_replaceable_by_json
 from dusknet.formats.results import format_accuracy, format_map, format_recall
 from dusknet.formats.writing import make_folder, write_text
@@ -72,7 +71,7 @@ def evaluate(
 def _split_words(path: str, words: tuple[str | None, ...]) -> tuple[str | None, str]:
     """Return WEIGHTS and DATA. As in the other commands, `-` leaves a cfg's weights random."""
     match words:
-        case None, str(data) if not is_model_file(path):
+        case None, str(data) if _is_cfg(path):
             warn_if_random(None)
             return None, data
     return split_weights(path, words, "DATA")
@@ -81,15 +80,19 @@ def _split_words(path: str, words: tuple[str | None, ...]) -> tuple[str | None, 
 def _load_other_model(against: str, path: str, names: str | None, flags: ModelFlags) -> Model:
     """Load the model of -against. A weights file uses the cfg beside it, or else `path`."""
     file = Path(against)
-    if file.suffix.lower() == ".cfg":
+    if _is_cfg(against):
         raise DusknetError("has no weights; give -against a model file or a weights file", against)
     if file.suffix.lower() not in (".weights", ".backup", ".packed"):
         return load_named_model(against, None, None, flags)
     if (beside := file.with_suffix(".cfg")).exists():
         return load_named_model(str(beside), against, names, flags)
-    if Path(path).suffix.lower() != ".cfg":
+    if not _is_cfg(path):
         raise DusknetError(f"needs its cfg beside it, as {beside}", against)
     return load_named_model(path, against, names, flags)
+
+
+def _is_cfg(path: str) -> bool:
+    return path.lower().endswith(".cfg")
 
 
 def _prepare_page(out: Path) -> Path:

@@ -21,6 +21,8 @@ class Answer(NamedTuple):
     truth: int
     predicted: int
     """It is `NO_CLASS` for a class that the data set lacks."""
+    output: int
+    """The model's own id of that class."""
     score: float
     is_in_top5: bool
 
@@ -47,9 +49,10 @@ class Answers:
 
 
 class ClassificationErrors:
-    def __init__(self, results: Answers) -> None:
+    def __init__(self, results: Answers, model_names: list[str]) -> None:
+        self.names, self.model_names = results.names, model_names
         self.images = answers = results.rows
-        self.names, self.top1, self.top5 = results.names, results.value, results.top5
+        self.top1, self.top5 = results.value, results.top5
         self.confusion: Confusion = Counter((each.truth, each.predicted) for each in answers)
         self.truths = Counter(each.truth for each in answers)
         self.predictions = Counter(each.predicted for each in answers)
@@ -66,7 +69,7 @@ class ClassificationErrors:
             LabelIssue(
                 "wrong_class", path, self.names[truth], None, self.names[predicted], None, score
             )
-            for path, truth, predicted, score, _ in self.mistakes
+            for path, truth, predicted, _, score, _ in self.mistakes
             if score > SURE and predicted != NO_CLASS and self.top1 >= _MIN_TOP1
         ]
 

@@ -167,9 +167,12 @@ def _is_in_area_ranges(corners: Floats) -> Mask:
 
 def compute_ious(found: Floats, wanted: Floats, is_crowd: Mask | np.bool_ = np.False_) -> Floats:
     """Return every pair's IoU. For a crowd, it is the share of the detection that lies inside."""
-    low = np.maximum(found[:, None, 0], wanted[:, 0])
-    sides = (np.minimum(found[:, None, 1], wanted[:, 1]) - low).clip(min=0)
-    overlap = sides[..., 0] * sides[..., 1]
+    width, height = (
+        np.minimum.outer(found[:, 1, axis], wanted[:, 1, axis])
+        - np.maximum.outer(found[:, 0, axis], wanted[:, 0, axis])
+        for axis in (0, 1)
+    )
+    overlap = width.clip(min=0) * height.clip(min=0)
     union = _compute_areas(found)[:, None] + ~is_crowd * (_compute_areas(wanted) - overlap)
     return overlap / union.clip(min=np.finfo(np.float64).tiny)
 

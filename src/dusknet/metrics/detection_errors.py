@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.labels import Truth
-from dusknet.metrics.coco import CocoAccumulator, CocoReport, Floats, Mask, compute_ious, to_pixels
+from dusknet.metrics.coco import (
+    MAX_DETECTIONS,
+    CocoAccumulator,
+    CocoReport,
+    Floats,
+    Mask,
+    compute_ious,
+    to_pixels,
+)
 
 Integers = NDArray[np.int64]
 Records = NDArray[Any]
@@ -64,10 +72,8 @@ class ScoredImage(NamedTuple):
 class Matches:
     """Collects each image's results: COCO's matches for AP, and the boxes for `DetectionErrors`."""
 
-    def __init__(self, classes: int, is_crowded: bool = False) -> None:
+    def __init__(self, classes: int) -> None:
         self.coco, self.images = CocoAccumulator(classes), list[ScoredImage]()
-        self.is_crowded = is_crowded
-        """Whether some image has more objects of a class than COCO's AP counts."""
 
     def add(self, path: Path, boxes: Boxes, truth: Truth, crowds: Truth | None = None) -> None:
         """Add an image's detections, which must be sorted best first."""
@@ -79,7 +85,6 @@ class Matches:
     def merge(self, other: Self) -> Self:
         self.coco.merge(other.coco)
         self.images += other.images
-        self.is_crowded |= other.is_crowded
         return self
 
 
@@ -145,6 +150,12 @@ class DetectionErrors:
     @property
     def is_thresh_reliable(self) -> bool:
         return len(self.truths) >= MIN_TRUTHS and self.f1 >= MIN_F1
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether some image has more objects of a class than COCO's AP counts."""
+        groups = self.truths["image"] * len(self.names) + self.truths["class_id"]
+        return bool(np.unique(groups, return_counts=True)[1].max() > MAX_DETECTIONS)
 
     def count_errors_by_image(self) -> Integers:
         """Return each image's number of false positives and missed truths together."""

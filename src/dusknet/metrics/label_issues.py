@@ -20,11 +20,11 @@ from dusknet.metrics.detection_errors import (
 Kind = Literal["wrong_class", "missing", "duplicate", "loose"]
 Box = tuple[float, float, float, float]
 
-CONFIDENT = 0.5
+_CONFIDENT_RANGE = 0.5, 0.75
 _DOUBTED = 0.25  # The model supports a label if it matches a detection that scores above this.
 _OVERLAP_IOU = 0.2  # Boxes that overlap less are taken to be on different objects.
 _DUPLICATE_IOU = 0.85
-_LOOSE_MISFIT, _MAX_LOOSE_IOU = 3, 0.7  # A loose box has 3 times the model's usual 1 - IoU.
+_LOOSE_MISFIT, _MAX_LOOSE_IOU = 2.5, 0.7  # A loose box has 2.5 times the model's usual 1 - IoU.
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,17 @@ def find_label_issues(errors: DetectionErrors) -> list[LabelIssue]:
     return [*sorted(disputed, key=lambda each: -(each.score or 0)), *_find_duplicates(errors)]
 
 
+def choose_confident_score(errors: DetectionErrors) -> float:
+    """Return the score above which a detection may dispute a label.
+
+    It follows the best threshold only so far, because wrong labels themselves push that up.
+    """
+    return float(np.clip(errors.thresh, *_CONFIDENT_RANGE))
+
+
 def _find_disputed(errors: DetectionErrors) -> Iterator[LabelIssue]:
     detections, truths, pairs = errors.detections, errors.truths, errors.pairs
-    confident = detections["score"] > CONFIDENT
+    confident = detections["score"] > choose_confident_score(errors)
     unmatched = confident & errors.is_false
     # A class that the model never detects, or lacks, is bound to be taken for others.
     is_known = mark(len(errors.names), detections["class_id"])[truths["class_id"]]

@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from dusknet.metrics.coco import MAX_DETECTIONS
 from dusknet.metrics.detection_errors import (
     MIN_F1,
     MIN_TRUTHS,
@@ -15,7 +16,7 @@ from dusknet.metrics.detection_errors import (
     Outcome,
     find_rows,
 )
-from dusknet.metrics.label_issues import CONFIDENT, Kind, LabelIssue
+from dusknet.metrics.label_issues import Kind, LabelIssue, choose_confident_score
 from dusknet.viz.report.page import MAX_CLASS_ROWS, Series, Subject, render, tabulate_confusion
 from dusknet.viz.report.pictures import (
     Crop,
@@ -77,7 +78,12 @@ def render_detector_report(
         "detector.html",
         subjects=subjects,
         models=models,
-        limits={"truths": MIN_TRUTHS, "f1": MIN_F1, "confident": CONFIDENT},
+        limits={
+            "truths": MIN_TRUTHS,
+            "f1": MIN_F1,
+            "confident": choose_confident_score(first),
+            "detections": MAX_DETECTIONS,
+        },
         thresholds=THRESHOLDS,
         choices=[*map(_choose_thresholds, models)],
         f1_lines=_plot_f1(models),
