@@ -14,6 +14,7 @@ from dusknet.formats.boxes import Boxes
 # A crossing counts once the box's centre is past the line by this share of the box's size. That is
 # far more than a detector's jitter.
 _MARGIN = 0.25
+_MIN_SIGHTINGS = 3  # Two false detections can make a track that jumps the line.
 _MIN_LENGTH = 2
 _HIDDEN_TRACKS_KEPT = 10_000
 
@@ -28,6 +29,7 @@ class _Position:
     """Whether `across` was positive when the track was last clear of the line."""
     passed_between_ends: bool = False
     """Whether the centre was between the line's ends when it last changed sides."""
+    sightings: int = 0
 
 
 class LineCounter:
@@ -69,7 +71,8 @@ class LineCounter:
         if side != (last.across > 0):
             crossing = last.along + (along - last.along) * last.across / (last.across - across)
             last.passed_between_ends = 0 <= crossing <= self._length
-        if is_clear and side != last.side:
+        last.sightings += 1
+        if is_clear and side != last.side and last.sightings >= _MIN_SIGHTINGS:
             last.side = side
             if last.passed_between_ends:
                 counts = self.counts.setdefault(class_id, dict.fromkeys(self.directions, 0))
