@@ -27,7 +27,7 @@ WIDE, WIDE_GREY = PICTURE.astype(np.uint16), GREY.astype(np.uint16)
 PROPHOTO = photos.make_rgb_profile(photos.PROPHOTO, 1.8)
 LINEAR = photos.make_rgb_profile(photos.SRGB, 1)
 
-LOSSY = {
+PHOTOS = {
     "jpeg": lambda: encode(PICTURE, "JPEG"),
     "progressive jpeg": lambda: encode(PICTURE, "JPEG", progressive=True),
     "rgb jpeg": lambda: encode(PICTURE, "JPEG", keep_rgb=True),
@@ -76,9 +76,9 @@ def measure_error(data, want):
     return np.abs(decode(data) - np.atleast_3d(want))
 
 
-@pytest.mark.parametrize("kind", LOSSY)
+@pytest.mark.parametrize("kind", PHOTOS)
 def test_a_photo_gives_the_plain_pictures_colours(kind, caplog):
-    assert measure_error(LOSSY[kind](), PICTURE).mean() < 2
+    assert measure_error(PHOTOS[kind](), PICTURE).mean() < 2
     assert not caplog.text
 
 
@@ -202,7 +202,7 @@ def test_a_photo_is_turned_upright_once(tmp_path, kind, orientation):
     [
         *(encode(Image.fromarray(PICTURE).convert(m), "PNG") for m in ("RGBA", "LA", "P", "1")),
         *(encode(SCALES[scale](GREY), "TIFF", 6) for scale in ("thermal", "float")),
-        *(LOSSY[kind]() for kind in ("jpeg", "progressive jpeg", "cmyk jpeg", "prophoto jpeg")),
+        *(PHOTOS[kind]() for kind in ("jpeg", "progressive jpeg", "cmyk jpeg", "prophoto jpeg")),
         encode(GREY, "JPEG", 8),
     ],
     ids=lambda data: "{0.format}-{0.mode}".format(Image.open(BytesIO(data))),
@@ -221,13 +221,21 @@ def test_further_pages_are_reported_once_for_a_folder(tmp_path, kind, caplog):
     assert message.startswith(f"{tmp_path / 'a'}: has several pages or frames")
 
 
-@pytest.mark.parametrize("kind", [*LOSSY, "deep TIFF", "deep PNG"])
+@pytest.mark.parametrize("kind", [*PHOTOS, "deep TIFF", "PNG"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF", "ignore:Truncated File")
 def test_a_truncated_file_is_refused(kind):
-    deep = {"deep TIFF": encode(WIDE_GREY, "TIFF"), "deep PNG": imagecodecs.png_encode(WIDE)}
-    data = deep.get(kind) or LOSSY[kind]()
+    lossless = {"deep TIFF": encode(WIDE_GREY, "TIFF"), "PNG": encode(PICTURE, "PNG")}
+    data = lossless.get(kind) or PHOTOS[kind]()
     for length in 0, 9, 100, len(data) // (3 if kind in ("motion photo", "gain map") else 2):
         with pytest.raises(dusknet.DusknetError, match=r"^photo: (cannot be decoded|is not an)"):
             decode(data[:length])
+
+
+def test_a_pngs_orientation_may_follow_its_samples():
+    data = encode(PICTURE, "PNG", 6)
+    start, end = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    moved = data[:start] + data[end:-12] + data[start:end] + data[-12:]
+    assert measure_error(moved, np.rot90(PICTURE, -1)).max() == 0
 
 
 def test_reading_heic_leaves_pillow_as_it_was(tmp_path):

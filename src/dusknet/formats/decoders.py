@@ -1,8 +1,8 @@
 """Opening image files and decoding their samples.
 
-Pillow reads the header of every file. It decodes the samples too, with two exceptions, which go to
-imagecodecs. One is colour of over 8 bits, which Pillow refuses or cuts to its high byte. The other
-is JPEG: Pillow holds the GIL for a third of its time, so that more than three threads gain nothing.
+Pillow reads the header of every file, and decodes most formats. imagecodecs decodes JPEG, PNG and
+deep TIFF, for two reasons. Pillow holds the GIL for a quarter of its time, so that more than four
+threads gain nothing. And it refuses colour of over 8 bits, or keeps only the high byte.
 """
 
 import struct
@@ -83,12 +83,18 @@ def decode_samples(image: ImageFile.ImageFile, data: bytes) -> Samples:
             return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
     elif isinstance(image, DeepTiffFile):
         return image.decode(data)
-    elif isinstance(image, PngImageFile) and any("16" in str(tile.args) for tile in image.tile):
+    elif isinstance(image, PngImageFile) and _suits_libpng(image):
         if b"eXIf" in data:
             image.load()  # Only then does Pillow find an orientation that follows the samples.
         return np.atleast_3d(imagecodecs.png_decode(data))
     image.load()
     return get_samples(image)
+
+
+def _suits_libpng(image: PngImageFile) -> bool:
+    """libpng logs needless warnings about interlacing and about many ICC profiles."""
+    is_deep = any("16" in str(tile.args) for tile in image.tile)
+    return is_deep or not image.info.keys() & {"interlace", "icc_profile"}
 
 
 def _open_heif(file: IO[bytes]) -> ImageFile.ImageFile:
