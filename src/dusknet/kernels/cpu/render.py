@@ -83,13 +83,17 @@ def _fetch(source: Pixels, corners: Ints, pairs: Words) -> None:
     """Copy the 2 x 2 pixels at each corner into two words, the upper pair and the lower pair."""
     height, width, channels = source.shape
     data, down = source.reshape(-1), channels * width * (height > 1)
-    offsets, upper, lower = (corners[1] * width + corners[0]) * channels, pairs[0], pairs[1]
-    address, last_whole_word = np.intp(data.ctypes.data), len(data) - 8
-    for x, offset in enumerate(offsets):
-        if offset + down <= last_whole_word:
-            upper[x] = pointer(address + offset, np.uint64)[0]
-            lower[x] = pointer(address + offset + down, np.uint64)[0]
-        else:
+    columns, rows, upper, lower = corners[0], corners[1], pairs[0], pairs[1]
+    # A row of the output is a straight line in the source, so its ends bound the offsets.
+    furthest = (max(rows[0], rows[-1]) * width + max(columns[0], columns[-1])) * channels + down
+    if furthest + 8 <= len(data):
+        for x in range(len(rows)):
+            address = np.intp(data.ctypes.data) + (rows[x] * width + columns[x]) * channels
+            upper[x] = pointer(address, np.uint64)[0]
+            lower[x] = pointer(address + down, np.uint64)[0]
+    else:
+        for x in range(len(rows)):
+            offset = (rows[x] * width + columns[x]) * channels
             upper[x], lower[x] = _read_last_word(data, offset), _read_last_word(data, offset + down)
 
 
