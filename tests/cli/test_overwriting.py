@@ -11,15 +11,14 @@ import sys
 from itertools import count
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
 from support.projects import cfg_text, edit
 from support.runs import spawn
+from support.video import blank_packets, film, make_greys
 
 from dusknet import Network
-from dusknet.formats.images import read_image
 from dusknet.formats.video import VideoReader, VideoWriter
 
 MODEL = "obj.data net.cfg net.weights"
@@ -236,13 +235,7 @@ def test_a_signal_keeps_the_json_of_a_command_that_waits_for_paths(project):
 
 
 def test_demo_goes_on_past_a_damaged_frame(project, run):
-    writer = cv2.VideoWriter("in.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (80, 60))
-    for number in range(6):
-        writer.write(read_image(f"images/{number}.png"))
-    writer.release()
-    head, *frames = Path("in.avi").read_bytes().split(b"\xff\xd8")
-    frames[2] = bytes(len(frames[2]) - 10) + frames[2][-10:]
-    Path("in.avi").write_bytes(b"\xff\xd8".join([head, *frames]))
+    blank_packets(film("in.avi", make_greys(6), codec="mjpeg", pix_fmt="yuvj420p"), [2])
     result = run(f"{DEMO} in.avi -json_file_output o.json")
     assert result.code == 0 and "1 of its frames are damaged" in result.err
     assert [each["frame_id"] for each in json.loads(Path("o.json").read_text())] == [1, 2, 4, 5, 6]

@@ -1,6 +1,5 @@
 """The commands that run a classifier on single images and on video."""
 
-from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -15,19 +14,18 @@ from dusknet.cli.inputs import (
     read_given_images,
     report_time,
 )
+from dusknet.cli.video import process_video
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels, read_image
 from dusknet.formats.lists import read_names
 from dusknet.formats.reading import find_path
-from dusknet.formats.video import VideoReader, VideoWriter
+from dusknet.formats.video import VideoFrame
 from dusknet.inference.classifier import take_top_k
 from dusknet.inference.engine import Engine
-from dusknet.inference.stream import stream
 from dusknet.model.dialect import PJREDDIE
 from dusknet.model.layers.weighted import Normalization
-from dusknet.training.signals import DeferredSignals
-from dusknet.viz.draw import draw_caption
+from dusknet.viz.draw import draw_caption_on
 from dusknet.viz.fonts import replace_undrawable
 
 _THREAT_OF_EACH_CLASS = 0.0, 0.6, 1.0
@@ -92,26 +90,20 @@ def _classify_video(
     classifier, threat = model.classifier, 0.0
     if show_threat and classifier.classes != len(_THREAT_OF_EACH_CLASS):
         raise DusknetError(f"has {classifier.classes} classes, but the gauge needs three", cfg)
-    with (
-        DeferredSignals() as signals,
-        closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename, reader) if out_filename else nullcontext() as writer,
-    ):
-        batches = ([frame] for frame in reader.read_numbered())
-        for (number, pixels), probabilities in stream(
-            classifier, batches, classifier.default_views
-        ):
-            lines, extra = _format_top_classes(model, probabilities, top), []
-            if show_threat:
-                latest = float(probabilities @ probabilities.new_tensor(_THREAT_OF_EACH_CLASS))
-                threat += _THREAT_SMOOTHING * (latest - threat)
-                extra.append(f"threat: {threat:f}")
-            print(f"Frame {number}:", *lines, *extra, sep="\n", flush=True)
-            if writer:
-                lines = _format_top_classes(model, probabilities, top, for_drawing=True) + extra
-                writer.write(draw_caption(pixels, lines, threat if show_threat else None))
-            if signals.received:
-                signals.exit(quietly=False)
+
+    def report(frame: VideoFrame, probabilities: Tensor) -> None:
+        nonlocal threat
+        lines, extra = _format_top_classes(model, probabilities, top), []
+        if show_threat:
+            latest = float(probabilities @ probabilities.new_tensor(_THREAT_OF_EACH_CLASS))
+            threat += _THREAT_SMOOTHING * (latest - threat)
+            extra.append(f"threat: {threat:f}")
+        print(f"Frame {frame.number}:", *lines, *extra, sep="\n", flush=True)
+        if out_filename:
+            lines = _format_top_classes(model, probabilities, top, for_drawing=True) + extra
+            draw_caption_on(frame.pixels, lines, threat if show_threat else None)
+
+    process_video(video or c, classifier, classifier.default_views, report, out_filename)
 
 
 demo = partial(_classify_video, False)

@@ -1,12 +1,10 @@
 """The commands that run a detector: `detector test` and `demo`, `detect` and `yolo test`."""
 
-import math
-from contextlib import closing, nullcontext
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Unpack
 
 import numpy as np
+from PIL import Image
 
 from dusknet.api.model import Model
 from dusknet.cli.inputs import (
@@ -17,22 +15,20 @@ from dusknet.cli.inputs import (
     read_given_images,
     report_time,
 )
-from dusknet.data.prefetch import BackgroundWorker
+from dusknet.cli.video import process_video
 from dusknet.errors import DusknetError
 from dusknet.formats.boxes import Boxes
 from dusknet.formats.datafile import DataFile
-from dusknet.formats.images import Pixels, write_image
+from dusknet.formats.images import write_image
 from dusknet.formats.labels import find_label_path, write_labels
 from dusknet.formats.lists import read_names
 from dusknet.formats.results import JsonFrames, format_detections
-from dusknet.formats.video import VideoReader, VideoWriter
+from dusknet.formats.video import VideoFrame
 from dusknet.formats.writing import keep_copy, report_write_errors
 from dusknet.inference.detector import DetectOptions
-from dusknet.inference.stream import stream_video
 from dusknet.model.dialect import PJREDDIE
 from dusknet.model.layers.class_tree import TREE_THRESHOLD
-from dusknet.training.signals import DeferredSignals
-from dusknet.viz.draw import draw_detections
+from dusknet.viz.draw import draw_detections, draw_on
 
 _YOLOV1_NMS = 0.4
 _THINNEST_LABEL = 1e-4  # Label files have four decimals, so a thinner box would round to 0.
@@ -109,42 +105,31 @@ def demo(
     dontdraw_bbox: bool = False,
     **flags: Unpack[ModelFlags],
 ) -> None:
-    """Detect in a video. One thread decodes, this one detects, and a third draws and writes."""
     model = load_detector(DataFile(data), cfg, weights, flags)
-    options, step = _make_options(model, thresh, hier, letter_box), s + 1
+    options = _make_options(model, thresh, hier, letter_box)
 
-    def save(number: int, pixels: Pixels, boxes: Boxes) -> None:
-        drawn = boxes.take(np.arange(0)) if dontdraw_bbox else boxes
-        picture = draw_detections(pixels, drawn, model.names)
-        if writer:
-            writer.write(np.asarray(picture))
+    def report(frame: VideoFrame, boxes: Boxes) -> None:
+        visible = boxes.drop_hidden(model.names)
+        lines = format_detections(visible, model.names, ext_output)
+        print("\n".join([f"\nFrame {frame.number}\nObjects:", *lines]), flush=True)
+        records.add(frame.number, visible)
+        if (out_filename or prefix) and not dontdraw_bbox:
+            draw_on(frame.pixels, visible, model.names)
         if prefix:
-            write_image(f"{prefix}_{number:08}.jpg", picture)
+            write_image(f"{prefix}_{frame.number:08}.jpg", Image.fromarray(frame.pixels))
 
-    with (
-        DeferredSignals() as signals,
-        closing(VideoReader(video or c)) as reader,
-        VideoWriter(out_filename, reader, reader.fps / step)
-        if out_filename
-        else nullcontext() as writer,
-        JsonFrames(json_file_output, model.names) as records,
-        BackgroundWorker(model.detector.batch_size) as worker,
-        closing(stream_video(model.detector, reader, options, step)) as results,
-    ):
-        start, frames = perf_counter(), 0
-        for (number, pixels), boxes in results:
-            visible = boxes.drop_hidden(model.names)
-            lines = format_detections(visible, model.names, ext_output)
-            print(f"\nFrame {number}\nObjects:", *lines, sep="\n")
-            records.add(number, visible)
-            if out_filename or prefix:
-                worker.submit(save, number, pixels, visible)
-            frames += 1
-            if signals.received or perf_counter() - start > (time_limit_sec or math.inf):
-                break
-    if signals.received:
-        signals.exit(quietly=False)
-    print(f"\nAVG_FPS:{frames / (perf_counter() - start):.1f}")
+    with JsonFrames(json_file_output, model.names) as records:
+        fps = process_video(
+            video or c,
+            model.detector,
+            options,
+            report,
+            out_filename,
+            overlap=model.device.type == "cuda",
+            step=s + 1,
+            time_limit=time_limit_sec,
+        )
+    print(f"\nAVG_FPS:{fps:.1f}")
 
 
 def _make_options(

@@ -5,14 +5,15 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from time import sleep
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 from av.container import InputContainer
 from av.format import Flags
-from av.stream import Disposition
+from av.stream import Disposition, Stream
 
 from dusknet import limits
 from dusknet.errors import DusknetError, describe_os_error
@@ -53,8 +54,8 @@ class Decoder:
             raise DusknetError("cannot be opened as a video: it has no pictures to decode", name)
         self.stream = stream
         self._format = self._container.format.name.partition(",")[0]
-        self._flags = self._container.format.flags
-        self.has_timestamps = not self._flags & Flags.no_timestamps.value
+        self.has_timestamps = not self._has_flag(Flags.no_timestamps)
+        self._is_broadcast = self._has_flag(Flags.ts_discont)
         self.is_playlist = self._format in _PLAYLIST_FORMATS
         self.live = self._is_live()
         self.has_sound = bool(self._container.streams.audio)
@@ -68,8 +69,8 @@ class Decoder:
 
         self._waiting: list[int] = []  # A heap of the timestamps of packets not yet decoded.
         self._number = self._errors = self._skipped = self._flawed = 0
-        self._end = 0.0
-        self.read_error: str | None = None
+        self._last_pts, self._end = 0, 0.0
+        self._read_error: str | None = None
 
     def decode(self) -> Iterator[Decoded]:
         """Yield the frames in order. Those that cannot be decoded leave gaps in the numbers."""
@@ -78,17 +79,16 @@ class Decoder:
         use_dts = self._format == "avi"
         if use_dts and self.stream.codec_context.has_b_frames:
             timeline = Timeline(None, 1 / self.fps)
-        time_base = self.stream.time_base
+        time_base = self.stream.time_base if self.has_timestamps else None
         for frame in self._decode_frames():
             self._count(frame)
             ticks = frame.dts if use_dts else frame.pts
-            known = ticks is not None and time_base and self.has_timestamps
-            time = timeline.place(float(ticks * time_base) if known else None)
-            yield Decoded(self._number, max(0.0, time), frame)
+            stamp = float(ticks * time_base) if ticks is not None and time_base else None
+            yield Decoded(self._number, max(0.0, timeline.place(stamp)), frame)
 
     def make_timeline(self, step: float) -> Timeline:
         """Return a timeline for the picture or the sound. They share an origin, to stay in sync."""
-        can_jump = self.live or self._flags & Flags.ts_discont.value
+        can_jump = self.live or self._is_broadcast
         return Timeline(self._origin, step, _MAX_BROADCAST_GAP if can_jump else math.inf)
 
     def list_problems(self) -> list[str]:
@@ -102,74 +102,58 @@ class Decoder:
         is_short = read < min(_MIN_FRACTION_READ * whole, whole - 2 / self.fps)
         if is_short and self._format in _FORMATS_WITH_DURATION:
             problems.append(f"ends after {self._number} of its {self.frame_count} frames")
-        elif self.read_error:
-            problems.append(f"cannot be read past frame {self._number}: {self.read_error}")
+        elif self._read_error:
+            problems.append(f"cannot be read past frame {self._number}: {self._read_error}")
         return problems
 
     def close(self) -> None:
         self._container.close()
 
     def _decode_frames(self) -> Iterator[av.VideoFrame]:
-        codec = self.stream.codec_context
-        codec.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
-        codec.thread_type = "SLICE" if self.live else "AUTO"  # Each frame thread delays by a frame.
-        last = None
-        for packet in self._read_packets():
+        # Frame threads are far faster, but each adds a frame of latency. Also, when one of the last
+        # packets is damaged, PyAV drops the good frames that the other threads still hold.
+        can_seek = self.has_timestamps and not self.live and can_reopen(self.source)
+        self.stream.codec_context.thread_type = "AUTO" if can_seek else "SLICE"
+        yield from self._decode_packets(self.stream, self._read_packets())
+        if self._waiting and can_seek:
+            yield from self._recover_last_frames()
+
+    def _decode_packets(
+        self, stream: av.VideoStream, packets: Iterator["av.Packet[Any]"]
+    ) -> Iterator[av.VideoFrame]:
+        stream.codec_context.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
+        for packet in chain(packets, [None]):  # None flushes the decoder.
             try:
-                frames = codec.decode(packet)
+                yield from stream.decode(packet)
             except av.FFmpegError:
                 self._errors += 1
-                continue
-            for last in frames:
-                yield last
-        if self._waiting and can_reopen(self.source) and not self.live:
-            yield from self._decode_tail(last and last.pts)
 
-    def _read_packets(self) -> Iterator["av.Packet[av.VideoStream] | None"]:
-        """Yield the video's packets, and then None, which flushes the decoder."""
+    def _read_packets(self) -> Iterator["av.Packet[Any]"]:
         try:
-            for packet in self._demux():
+            for packet in demux(self._container):
                 is_video = packet.stream is self.stream
                 # The container's duration is that of its longest stream, which may be the sound.
                 if packet.pts is not None and (is_video or not self.stream.duration):
                     end = (packet.pts + (packet.duration or 0)) * packet.time_base
                     self._end = max(self._end, float(end))
-                if is_video and packet.size:
+                if is_video:
                     if packet.pts is not None and not packet.is_discard and not self.live:
                         heapq.heappush(self._waiting, packet.pts)
                     yield packet
         except av.FFmpegError as error:
-            self.read_error = _explain_failure(error, self.source)
-        yield None
+            self._read_error = _explain_failure(error, self.source)
 
-    def _demux(self) -> Iterator["av.Packet[Any]"]:
-        while True:
-            try:
-                return (yield from self._container.demux())
-            except av.BlockingIOError:  # A camera on macOS has no frame ready yet.
-                sleep(_CAMERA_POLL_SECONDS)
-
-    def _decode_tail(self, after: int | None) -> Iterator[av.VideoFrame]:
-        """Decode the end of the file again, on one thread.
-
-        When a damaged packet is among the last few, PyAV drops the good frames that the other
-        decoding threads still hold.
-        """
+    def _recover_last_frames(self) -> Iterator[av.VideoFrame]:
+        """Decode the end again without frame threads, and yield the frames that are missing."""
+        errors = self._errors
         with suppress(av.FFmpegError), open_container(self.source) as container:
             stream = container.streams[self.stream.index]
             assert isinstance(stream, av.VideoStream)
-            stream.codec_context.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
-            if after is not None:
-                container.seek(after, stream=stream)
-            for packet in container.demux(stream):
-                try:
-                    frames = packet.decode()
-                except av.FFmpegError:
-                    self._errors = self._errors or 1
-                    continue
-                for frame in frames:
-                    if after is None or (frame.pts is not None and frame.pts > after):
-                        yield frame
+            container.seek(self._last_pts, stream=stream)
+            for frame in self._decode_packets(stream, demux(container, stream)):
+                if frame.pts in self._waiting:
+                    yield frame
+        self._errors = max(errors, self._errors - errors)
 
     def _count(self, frame: av.VideoFrame) -> None:
         """Advance the frame number, past any packets before this frame that gave no picture."""
@@ -181,6 +165,10 @@ class Decoder:
         self._skipped += skipped
         self._flawed += frame.is_corrupt
         self._number += skipped + 1
+        self._last_pts = frame.pts or 0
+
+    def _has_flag(self, flag: Flags) -> bool:
+        return bool(self._container.format.flags & cast(int, flag.value))
 
     def _is_live(self) -> bool:
         if isinstance(self.source, int) or self._format == "video4linux2":
@@ -220,6 +208,18 @@ def open_container(source: str | int) -> InputContainer:
         )
     # FFmpeg would take the start of a relative name such as 12:30.mp4 for a protocol.
     return av.open(str(Path(source).absolute()), metadata_errors="replace")
+
+
+def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
+    """Yield the packets of `streams`, or of all streams, except the empty ones."""
+    while True:
+        try:
+            yield from (packet for packet in container.demux(*streams) if packet.size)
+            return
+        except IndexError:  # PyAV raises this at the end, if a stream first appeared midway.
+            return
+        except av.BlockingIOError:  # A camera on macOS has no frame ready yet.
+            sleep(_CAMERA_POLL_SECONDS)
 
 
 def can_reopen(source: str | int) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -22,11 +23,23 @@ from dusknet.formats.images import Pixels
 from dusknet.formats.video.reader import VideoReader
 from dusknet.formats.video.sound import open_soundtrack
 
-# Without B-frames, packets are in display order, which AVI and a variable frame rate both need.
-_X264_OPTIONS = {"preset": "veryfast", "crf": "21", "bf": "0"}
+# CABAC and deblocking cost the fastest preset little, and it stays twice as fast as veryfast.
+# It has no B-frames, so packets are in display order, which AVI and variable frame rates need.
+_X264_OPTIONS = {"preset": "ultrafast", "crf": "23", "x264-params": "cabac=1:deblock=0,0"}
+_MAX_SOUND_OVERRUN = 600  # Sound this many seconds after the last frame has a damaged timestamp.
 _BT709_MATRIX = 1
 _LEAST_TICKS_A_SECOND = 90_000
+_MAX_AVI_GAP, _MAX_GAP = 60_000, 2**31 - 2  # Muxers refuse more ticks than this between frames.
 _MAX_RATE_DENOMINATOR = 1001  # As in NTSC's 30000/1001.
+
+
+@contextmanager
+def _raise_os_errors() -> Iterator[None]:
+    """Turn FFmpeg's errors into the type that the writer reports."""
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise OSError(error.errno, error.strerror) from error
 
 
 class Encoder:
@@ -44,6 +57,7 @@ class Encoder:
         ticks = rate.numerator * math.ceil(_LEAST_TICKS_A_SECOND / rate.numerator)
         self._tick = 1 / rate if container == "avi" else Fraction(1, ticks)
         self._frame_ticks = round(1 / (rate * self._tick))
+        self._max_gap = _MAX_AVI_GAP if container == "avi" else _MAX_GAP
         self._last_pts = -1
 
         # With its index at the start, a video plays while it downloads.
@@ -73,17 +87,19 @@ class Encoder:
             threads=1,
         )
 
+    @_raise_os_errors()
     def encode(self, frame: av.VideoFrame, time: float) -> None:
-        self._last_pts = max(round(time / self._tick), self._last_pts + 1)
+        self._last_pts += min(max(1, round(time / self._tick) - self._last_pts), self._max_gap)
         frame.pts, frame.time_base = self._last_pts, self._tick
         self._mux(frame)
 
+    @_raise_os_errors()
     def finish(self, all_sound: bool) -> None:
         """Complete the file. Unless `all_sound` is set, the sound ends with the last frame."""
         self._mux(None)
         if self._sound:
             end = float((self._last_pts + self._frame_ticks) * self._tick)
-            self._sound.copy_until(math.inf if all_sound else end)
+            self._sound.copy_until(end + _MAX_SOUND_OVERRUN if all_sound else end)
         self._output.close()
 
     def abandon(self) -> None:
@@ -94,14 +110,11 @@ class Encoder:
             self._output.close()
 
     def _mux(self, frame: av.VideoFrame | None) -> None:
-        try:
-            for packet in self._stream.encode(frame):
-                packet.duration = self._frame_ticks
-                if self._sound and packet.pts is not None:
-                    self._sound.copy_until(float(packet.pts * self._tick))
-                self._output.mux(packet)
-        except av.FFmpegError as error:  # Not all of these are OSErrors, which the writer reports.
-            raise OSError(error.errno, error.strerror) from error
+        for packet in self._stream.encode(frame):
+            packet.duration = self._frame_ticks
+            if self._sound and packet.pts is not None:
+                self._sound.copy_until(float(packet.pts * self._tick))
+            self._output.mux(packet)
 
 
 class _Scalers(threading.local):

@@ -32,7 +32,7 @@ class Picture(NamedTuple):
     number: int
     time: float
     frame: av.VideoFrame
-    pixel_aspect: Fraction
+    pixel_aspect: float
 
 
 class RgbConverter(threading.local):
@@ -86,7 +86,7 @@ def read_pictures(decoder: Decoder) -> Iterator[Picture]:
         if filters := [_DEINTERLACE] * interlaced + turns:
             frames = _apply(_build_graph(first.frame, filters), frames)
         for decoded in frames:
-            yield Picture(*decoded, aspect)
+            yield Picture(*decoded, float(aspect))
 
 
 def _list_turns(frame: av.VideoFrame) -> list[_Filter]:

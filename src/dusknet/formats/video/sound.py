@@ -1,6 +1,5 @@
 """Carrying a video's sound over to its annotated copy, as AAC, which every browser plays."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -10,12 +9,12 @@ from av.container import InputContainer, OutputContainer
 from av.stream import Discard
 
 from dusknet.errors import add_location
-from dusknet.formats.video.decoder import Decoder, can_reopen, open_container
+from dusknet.formats.video.decoder import Decoder, can_reopen, demux, open_container
 from dusknet.formats.video.reader import VideoReader
 from dusknet.log import log
 
 _SAMPLE_RATE = 48_000
-_PACKET_SECONDS = 1024 / _SAMPLE_RATE
+_PACKET_SECONDS, _PRIMING_SECONDS = 1024 / _SAMPLE_RATE, 0.05
 _MAX_DRIFT_SAMPLES = _SAMPLE_RATE // 10
 
 
@@ -30,31 +29,35 @@ class Soundtrack:
         for stream in source.streams:
             if stream is not sound:
                 stream.discard = Discard.all
-        # AVI gives sound no timestamps of its own, so AAC is encoded again on the way in or out.
+        # AVI has no timestamps for sound. AAC from an MPEG stream has no global header, and one
+        # damaged packet of it would stop the muxer. Both are encoded again.
         in_avi = "avi" in (source.format.name, output.format.name)
-        if sound.codec_context.name == "aac" and not in_avi:
+        if sound.codec_context.name == "aac" and sound.codec_context.extradata and not in_avi:
             self._stream = output.add_stream_from_template(sound)
             self._packets = self._copy()
         else:
             layout = "mono" if sound.channels == 1 else "stereo"
             self._stream = output.add_stream("aac", _SAMPLE_RATE, layout=layout)
             self._packets = self._transcode()
-        # A packet before time 0 primes the decoder, but in AVI it would delay the picture.
-        self._start = 0 if output.format.name == "avi" else -_PACKET_SECONDS / 2
-        self._time = -math.inf
+        # A packet just before time 0 primes the decoder, but in AVI it would delay the picture.
+        self._start = 0 if output.format.name == "avi" else -_PRIMING_SECONDS
+        self._next = next(self._packets, None)
 
-    def copy_until(self, time: float) -> None:
-        while self._time < time and (packet := next(self._packets, None)) is not None:
-            self._time = float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
-            if self._time > self._start:
+    def copy_until(self, end: float) -> None:
+        while (packet := self._next) is not None:
+            time = (packet.pts or 0) * packet.time_base
+            if time >= end:
+                return
+            if time >= self._start:
                 self._output.mux(packet)
+            self._next = next(self._packets, None)
 
     def close(self) -> None:
         self._source.close()
 
     def _read_packets(self) -> Iterator["av.Packet[av.AudioStream]"]:
         with suppress(av.FFmpegError):  # The video's reader reports a damaged file.
-            yield from (packet for packet in self._source.demux(self._sound) if packet.size)
+            yield from demux(self._source, self._sound)
 
     def _copy(self) -> Iterator["av.Packet[av.AudioStream]"]:
         for packet in self._read_packets():
@@ -102,8 +105,12 @@ def open_soundtrack(video: VideoReader, output: OutputContainer) -> Soundtrack |
         with suppress(av.FFmpegError):
             source = open_container(decoder.source)
             for sound in source.streams.best("audio"), *source.streams.audio:
-                if isinstance(sound, av.AudioStream) and sound.codec_context and sound.sample_rate:
+                if isinstance(sound, av.AudioStream) and _can_decode(sound):
                     return Soundtrack(sound, source, decoder, output)
             source.close()
     log.warning(add_location("its sound cannot be read, so the output has none", video.name))
     return None
+
+
+def _can_decode(sound: av.AudioStream) -> bool:
+    return bool(sound.codec_context and sound.sample_rate and sound.channels)

@@ -46,11 +46,11 @@ class VideoWriter:
         if fps is not None and not 0 < fps < math.inf:
             raise DusknetError(f"fps must be a positive number, not {fps}")
         self._container = _CONTAINERS[self._path.suffix.lower()]
-        if fps is None and source:
+        self._fps = fps or (source.fps if source else _DEFAULT_FPS)
+        self._step = 1 / self._fps
+        if self._container == "avi" and source and not fps:
             # AVI can only time frames on a fixed grid, which must be fine enough for all of them.
-            fps = source.decoder.peak_fps if self._container == "avi" else source.fps
-        self._fps = fps or _DEFAULT_FPS
-        self._step = 1 / (source.fps if source and self._container == "avi" else self._fps)
+            self._fps = source.decoder.peak_fps
         self._next_time = 0.0
         self._encoder: Encoder | None = None
         self._cleanup = ExitStack()
@@ -91,7 +91,8 @@ class VideoWriter:
                 return
             for job, _ in self._pending:
                 job.result()
-            self._encoder.finish(all_sound=bool(self._source and self._source.finished))
+            is_whole = error is None and self._source is not None and self._source.finished
+            self._encoder.finish(all_sound=is_whole)
             with self._draft.open("r+b") as file:
                 os.fsync(file.fileno())
             path = self._path
