@@ -205,7 +205,8 @@ class Trainer:
         with self._all_reduce.track_backward():
             cost = self._loss(images, truth, self._seen)
             if cost.requires_grad:  # `stopbackward` can leave no layer that needs a gradient.
-                cost.backward(self._scaler.loss_scale)
+                # Passing the scale to `backward` would import SymPy, which takes half a second.
+                (cost * self._scaler.loss_scale).backward()
         self._cost += cost.detach()
 
     def _apply_gradients(self) -> None:
