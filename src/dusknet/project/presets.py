@@ -21,7 +21,7 @@ _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80
 _RECIPE = {
-    "max_batches": 2600, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
+    "max_batches": 2400, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
     "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "bn_momentum": 0.1,
     "mosaic": 1, "zoom": 0.65, "stretch": 0.2, "mixup_prob": 0.25, "close_mosaic": 0.1,
     "hue": 0.015, "saturation": 1.5, "exposure": 1.4,
