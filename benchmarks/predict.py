@@ -96,7 +96,7 @@ def _time_job(
         return perf_counter() - start
 
     first, brief, whole = run(short[0]), run(short[0]), run(long[0])
-    running = (long[1] - short[1]) / (whole - brief)
+    running = (long[1] - short[1]) / (whole - min(first, brief))
     print(
         f"{long[1]:,} {unit} in {whole:.1f} s: {long[1] / whole:,.1f} a second with start-up, "
         f"and {running:,.1f} once running. {short[1]} {unit} take {brief:.1f} s, "
