@@ -1,7 +1,7 @@
 """Running a detector or classifier on many images in batches, while other threads decode them."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -13,14 +13,13 @@ from dusknet.data.prefetch import Prefetcher, count_cores, map_ahead, read_ahead
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.images import Pixels, read_image
 from dusknet.formats.video import VideoFrame, VideoReader
+from dusknet.kernels.cpu.openmp import limit_spinning
 from dusknet.log import WarningCounter
 from dusknet.model.settings import Settings
 
 Options = TypeVar("Options", contravariant=True)
 Result = TypeVar("Result")
 Key = TypeVar("Key")
-Frame = tuple[int, Pixels]
-"""An image, with its index in a list or its number in a video."""
 
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS, _MAX_BATCH_SIZE = 4 * 416**2, 32 * 416**2, 64
 # These limits cap the memory that decoded images take, however large the photos are.
@@ -80,6 +79,8 @@ def stream_images(
     """
     batches = batch_images(images, 1 if live else predictor.batch_size)
     with (
+        # On a CPU, a spinning thread would hold a core that decoding or encoding needs.
+        nullcontext() if live or overlap else limit_spinning(),
         closing(batches if live else read_ahead(batches)) as ready,
         closing(stream(predictor, ready, options, overlap and not live)) as results,
     ):
@@ -107,16 +108,6 @@ def stream_files(
         batches = batch_images(images, predictor.batch_size)
         for (index, _), result in stream(predictor, batches, options):
             yield index, result
-
-
-def stream_video(
-    predictor: Predictor[Options, Result], video: VideoReader, options: Options, step: int = 1
-) -> Generator[tuple[Frame, Result], None, None]:
-    """Yield every `step`th frame with its result, while another thread decodes the next batch."""
-    frames = islice(video.read_numbered(), 0, None, step)
-    batch_size = 1 if video.live else predictor.batch_size  # Filling a batch would add latency.
-    with closing(read_ahead(batch_images(frames, batch_size))) as batches:
-        yield from stream(predictor, batches, options)
 
 
 def read_images(
@@ -175,7 +166,9 @@ def _choose_padding(batches: Iterable[list[Key]]) -> Iterator[tuple[list[Key], i
         yield batch, size - len(batch)
 
 
-def _skip_unreadable(paths: Sequence[Path], batch_size: int) -> Generator[Frame, None, None]:
+def _skip_unreadable(
+    paths: Sequence[Path], batch_size: int
+) -> Generator[tuple[int, Pixels], None, None]:
     results, any_readable = read_images(paths, batch_size), False
     with WarningCounter(all_ranks=True) as warnings, closing(results):
         for index, result in enumerate(results):

@@ -3,9 +3,10 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Thread
+from threading import Event, Thread
 from time import monotonic, process_time, sleep
 from typing import Any
 
@@ -63,12 +64,33 @@ class SpinLimiter:
         self._checked_at, self._contention = now, contention
 
     def _park(self, working_threads: int) -> None:
-        spare_cores = max(0, len(os.sched_getaffinity(0)) - working_threads)
-        # Run a harmless C function on enough new threads that OpenMP has more threads than cores.
-        # That takes spare_cores + 2, because OpenMP does not count the calling thread.
-        _RUNTIME.GOMP_parallel(_RUNTIME.omp_get_thread_num, None, spare_cores + 2, 0)
+        _start_idle_threads(working_threads)
         while (remaining := self._limit_until - monotonic()) > 0:
             sleep(remaining)  # OpenMP keeps the extra threads until this thread ends.
+
+
+@contextmanager
+def limit_spinning() -> Iterator[None]:
+    """Make OpenMP's threads sleep as `SpinLimiter` does, for work whose own threads compete."""
+    done, threads = Event(), torch.get_num_threads()
+
+    def park() -> None:
+        _start_idle_threads(threads)
+        done.wait()
+
+    if threads > 1 and hasattr(_RUNTIME, "GOMP_parallel"):
+        Thread(target=park, name="dusknet-spin", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _start_idle_threads(working_threads: int) -> None:
+    spare_cores = max(0, len(os.sched_getaffinity(0)) - working_threads)
+    # Run a harmless C function on enough new threads that OpenMP has more threads than cores.
+    # That takes spare_cores + 2, because OpenMP does not count the calling thread.
+    _RUNTIME.GOMP_parallel(_RUNTIME.omp_get_thread_num, None, spare_cores + 2, 0)
 
 
 def _measure_contention() -> tuple[float, float]:
