@@ -59,7 +59,8 @@ class RecordFile(ABC):
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if error and not self._records:  # Leave any earlier file as it is.
+        if error and not self._records:
+            # Discard the draft, and leave any earlier file. `error` itself is not about this file.
             self._stack.__exit__(DusknetError, DusknetError("stopped"), None)
             return
         with self._stack:
