@@ -42,7 +42,7 @@ def process_video(
     def finish(frame: VideoFrame, result: Result) -> None:
         handle(frame, result)
         if writer:
-            writer.write(frame.pixels, frame.time)
+            writer.write(frame.pixels, frame.time, copy=False)
 
     with VideoReader(source) as reader, _StopReading(reader) as signals, ExitStack() as stack:
         writer = None

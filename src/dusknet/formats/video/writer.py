@@ -56,12 +56,13 @@ class VideoWriter:
         self._cleanup = ExitStack()
         self._converters = ThreadPoolExecutor(_CONVERTER_THREADS, "dusknet-yuv")
         self._encoding = ThreadPoolExecutor(1, "dusknet-encoder")
-        self._pending: deque[tuple[Future[None], Pixels]] = deque()
+        self._pending: deque[Future[None]] = deque()
 
-    def write(self, pixels: Pixels, time: float | None = None) -> None:
+    def write(self, pixels: Pixels, time: float | None = None, *, copy: bool = True) -> None:
         """Add an RGB frame, to be shown at `time` in seconds or else one frame after the last.
 
-        The first frame sets the video's size, and frames of other sizes are letterboxed.
+        The first frame sets the video's size, and frames of other sizes are letterboxed. Without
+        `copy`, which saves time, the caller must not change the array afterwards.
         """
         pixels = np.asarray(pixels)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
@@ -73,12 +74,13 @@ class VideoWriter:
         self._next_time = time + self._step
         with report_write_errors(self._path):
             encoder = self._encoder = self._encoder or self._open(pixels)
-            # Copy the frame, so that the caller can go on using its array.
-            copy = self._take_buffer(pixels)
-        np.copyto(copy, pixels)
-        converted = self._converters.submit(encoder.convert, copy)
+            if len(self._pending) == _FRAMES_BEHIND:
+                self._pending[0].result()  # If it failed, it stays, so the draft is not published.
+                self._pending.popleft()
+        pixels = pixels.copy() if copy else np.ascontiguousarray(pixels)
+        converted = self._converters.submit(encoder.convert, pixels)
         job = self._encoding.submit(lambda: encoder.encode(converted.result(), time))
-        self._pending.append((job, copy))
+        self._pending.append(job)
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +91,7 @@ class VideoWriter:
             self._converters.shutdown()
             if self._encoder is None:
                 return
-            for job, _ in self._pending:
+            for job in self._pending:
                 job.result()
             is_whole = error is None and self._source is not None and self._source.finished
             self._encoder.finish(all_sound=is_whole)
@@ -112,13 +114,3 @@ class VideoWriter:
         encoder = Encoder(self._draft, self._container, size, self._fps, self._source)
         self._cleanup.callback(encoder.abandon)
         return encoder
-
-    def _take_buffer(self, like: Pixels) -> Pixels:
-        """Wait until there is room for a frame. Reusing buffers saves a page fault every 4 kB."""
-        if len(self._pending) == _FRAMES_BEHIND:
-            job, buffer = self._pending[0]
-            job.result()  # A failed job stays pending, so that the draft is never published.
-            self._pending.popleft()
-            if buffer.shape == like.shape:
-                return buffer
-        return np.empty(like.shape, np.uint8)
