@@ -18,7 +18,7 @@ from dusknet.formats.video import VideoWriter
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/dusknet"
 SET_UP = "python3 -m venv"
-WITH_EXAMPLES = "your-own-detector", "projects", "onnx", "python", "predicting"
+WITH_EXAMPLES = "your-own-detector", "evaluating", "projects", "onnx", "python", "predicting"
 
 
 def blocks(page):

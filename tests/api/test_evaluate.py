@@ -54,6 +54,45 @@ def test_the_command_prints_the_report_and_only_reads_the_folder(colour_detector
     assert "is not JSON" in run("evaluate net.cfg net.weights images -json list.txt").err
 
 
+def test_out_writes_the_page_that_python_writes(colour_detector, run):
+    result = run("evaluate net.cfg net.weights obj.data -names obj.names -out a/b -json s.json")
+    assert result.out.endswith("best F1 is 1.000, at -thresh 0.5\nWrote a/b/report.html\n")
+    figures = json.loads(Path("s.json").read_text())
+    assert figures["ap_by_size"] == {"small": 1} and figures["label_issues"] == []
+    assert [figures[key] for key in ("best_thresh", "f1", "precision", "recall")] == [0.5, 1, 1, 1]
+    assert figures["confusion"][0] == {"label": "red", "predicted": "red", "count": 3}
+
+    dusknet.load("net.cfg", "net.weights", "obj.names").evaluate("obj.data").save_html("own.html")
+    page = Path("a/b/report.html").read_bytes()
+    assert page.replace(b"net.weights", b"net.cfg") == Path("own.html").read_bytes()
+
+
+def test_only_a_report_is_replaced(colour_detector, run):
+    Path("report.html").write_text("<p>Mine")
+    refused = run("evaluate net.cfg net.weights obj.data -out .")
+    assert "would be lost" in refused.err and not refused.out
+    assert Path("report.html").read_text() == "<p>Mine"
+    assert "cannot be used as a folder" in run("evaluate net.cfg - obj.data -out list.txt").err
+    assert [run("evaluate net.cfg - obj.data -out new.html").code for _ in range(2)] == [0, 0]
+    assert Path("new.html").is_file()
+
+
+def test_against_scores_a_second_model(colour_detector, run):
+    command = "evaluate net.cfg net.weights obj.data -json s.json -out . -against"
+    dusknet.load("net.cfg", "net.weights", ["green", "red"]).save("swapped.safetensors")
+    assert "swapped.safetensors\nClass" in run(command, "swapped.safetensors").out
+    figures = json.loads(Path("s.json").read_text())
+    assert (figures["ap"], figures["against"]["ap"]) == (1, 0)
+    assert "Model A is ahead by <em>1.000 AP" in Path("report.html").read_text("utf-8")
+
+    Path("later.weights").write_bytes(Path("net.weights").read_bytes())
+    assert run(command, "later.weights").out.count("AP 1.000") == 2
+    assert "has no weights" in run(command, "net.cfg").err
+    Path("mean.cfg").write_text(cfg_text("[net] width=4 height=4 channels=3", "[avgpool]"))
+    dusknet.load("mean.cfg").save("mean.safetensors")
+    assert "cannot be compared" in run(command, "mean.safetensors").err
+
+
 def test_a_dash_leaves_the_weights_random(colour_detector, run):
     result = run("evaluate net.cfg - obj.data")
     assert result.code == 0 and "the network's are random" in result.err and "AP50" in result.out

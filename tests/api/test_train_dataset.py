@@ -54,10 +54,33 @@ def test_a_folder_becomes_a_model_that_the_printed_command_runs(photos, run, dev
     report = dusknet.load("runs/photos/model.safetensors", device=device).evaluate("photos")
     assert report.ap50 > 0.9 and str(report) in result.out
     assert not list(Path("runs").rglob("*.weights"))
+    assert read_model_file("runs/photos/model.safetensors").thresh == 0.25  # Six boxes are too few.
     command = result.out.rpartition("  dusknet ")[2].replace("PHOTOS", "photos/valid images/1.png")
     predicted = run(command)
     assert re.search(r"0.png: \d red\n", predicted.out)
     assert len(list(Path("predictions").iterdir())) == 7
+
+
+def test_the_best_validation_gives_the_report_and_the_threshold(photos, run, monkeypatch):
+    monkeypatch.setattr("dusknet.metrics.detection_errors.MIN_TRUTHS", 6)
+    result = run(f"{TRAIN} -epochs 140 -nogpu")
+    model = dusknet.load("runs/photos/model.safetensors", device="cpu")
+    report = model.evaluate("photos")
+    assert model.thresh == report.best_thresh != 0.25
+    assert f"Its default threshold is {model.thresh}," in result.out
+    assert f"Open {Path('runs/photos/report.html')} to see" in result.out
+    page = Path("runs/photos/report.html").read_text("utf-8")
+    assert f"<b>{report.ap:.3f}</b> AP<" in page and f"-thresh {model.thresh:.2f}" in page
+
+
+def test_a_failure_of_the_report_does_not_lose_the_model(photos, run, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr("dusknet.metrics.detection_errors._tabulate", fail)
+    result = run(f"{TRAIN} -epochs 1")
+    assert result.code == 0 and "the model is saved, but its report is not: no room" in result.err
+    assert dusknet.load("runs/photos/model.safetensors").thresh == 0.25
 
 
 def test_the_same_command_resumes_exactly(photos, run, monkeypatch):
@@ -204,6 +227,7 @@ def test_fine_tuning_keeps_a_model_files_classes_and_settings(photos, run):
 def test_folders_of_classes_give_a_classifier(classifier_project, run, no_download):
     result = run("train classification -model nano -size 32 -epochs 3 -seed 1")
     assert result.code == 0 and re.search(r"Top-1 [\d.]+, top-5 1.000 on \d images", result.out)
+    assert "Accuracy by class" in Path("runs/classification/report.html").read_text("utf-8")
     model = dusknet.load("runs/classification/model.safetensors")
     scores = [each.confidence for each in model.classify("classification/red/0.png")]
     assert model.names == ["blue", "green", "red"] and np.isclose(sum(scores), 1, atol=1e-2)
@@ -217,6 +241,7 @@ def test_two_processes_write_one_model(photos):
     assert process.returncode == 0, err
     assert out.count("Wrote") == out.count("Next:") == 1 and "AP50" in out
     assert [*Path("runs").iterdir()] == [Path("runs/photos")]
+    assert "6 images, 6 objects" in Path("runs/photos/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ class DetectorReport(_Report[DetectionErrors]):
     ap50_by_class: dict[str, float]
     _FIGURES = (
         *("ap", "ap50", "ap_by_class", "ap50_by_class", "ap_by_size"),
-        *("best_thresh", "f1", "precision", "recall"),
+        *("best_thresh", "is_thresh_reliable", "f1", "precision", "recall"),
     )
 
     @property

@@ -279,10 +279,13 @@ class Model:
 
         Only the validation images are scored, if there are any. Classes are matched by name.
         """
-        held_out = self._contents.held_out
-        if self.engine.net.heads:
-            return evaluate_detector(self.detector, self.names, data, self.nms, held_out)
-        return evaluate_classifier(self.classifier, self.names, data, held_out)
+        net, held_out = self.engine.net, self._contents.held_out
+        report = (
+            evaluate_detector(self.detector, self.names, data, self.nms, held_out)
+            if net.heads
+            else evaluate_classifier(self.classifier, self.names, data, held_out)
+        )
+        return replace(report, model=str(net.net_section.path))
 
     def save(self, path: StrPath) -> None:
         """Write a model file, which `dusknet.load` opens with no other file."""

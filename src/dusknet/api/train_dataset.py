@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dusknet.api import evaluate
-from dusknet.api.evaluate import ClassifierReport, DetectorReport
+from dusknet.api.train_report import Report, Say, choose_thresh, write_report
 from dusknet.data.datasets import NO_BOXES, ClassifiedImages, LabelledImages
 from dusknet.data.shard import Shard
 from dusknet.errors import DusknetError, StrPath
@@ -43,9 +43,6 @@ from dusknet.training.checkpoint.writer import CheckpointWriter
 from dusknet.training.job import TrainJob, Validation
 from dusknet.training.time_limit import TimeLimit
 from dusknet.training.trainer import Trainer
-
-Report = DetectorReport | ClassifierReport
-Say = Callable[[str], None]
 
 _MIN_VALIDATIONS, _MIN_VALIDATION_INTERVAL = 4, 2000
 # A fast GPU would spend much of its time on saving a checkpoint every hundred iterations.
@@ -101,11 +98,13 @@ def train_on_dataset(
             reschedule=_make_rescheduler(net, folder, limit, minutes) if minutes else None,
         )
         session.train(trainer, job, callback)
+        best = scores[0].report
         if group.is_rank_zero:
             held_out = [] if given.is_split else take_fingerprints(dataset.valid)
-            _save_model(folder, template, dataset.names, nms, held_out)
-    best = max(reversed(scores), key=lambda score: score.value)
-    say(f"\n{best.report}\n\nWrote {folder.model}")
+            _save_model(folder, template, dataset.names, choose_thresh(best), nms, held_out)
+    if group.is_rank_zero:
+        say(f"\n{best}\n\nWrote {folder.model}")
+        write_report(best, folder, data, say)
     return folder.model
 
 
@@ -206,7 +205,7 @@ def _make_job(net: Network, dataset: Dataset, folder: RunFolder, device: torch.d
 def _make_validation(
     trainer: Trainer, dataset: Dataset, nms: float, scores: list[_Score], limit: TimeLimit
 ) -> Validation:
-    """Score the validation images as `Model.evaluate` does, and append each score to `scores`."""
+    """Score the validation images as `Model.evaluate` does, and keep the best in `scores`."""
     same_ids = np.arange(len(dataset.names))
 
     @limit.time_validation()
@@ -223,7 +222,10 @@ def _make_validation(
             scores.append(_Score(report.ap, report))
         else:
             scores.append(_Score(total.value, evaluate.make_classifier_report(total)))
-        return scores[-1]
+        latest = scores[-1]
+        # A report holds every image's detections, so the others must not pile up.
+        scores[:] = [max(reversed(scores), key=lambda score: score.value)]
+        return latest
 
     epoch = math.ceil(len(dataset.train) / trainer.net.settings.batch)
     name = "AP" if dataset.task == "detector" else "top1"
@@ -259,7 +261,12 @@ def _choose_nms(template: Template) -> float:
 
 
 def _save_model(
-    folder: RunFolder, template: Template, names: list[str], nms: float, held_out: list[str]
+    folder: RunFolder,
+    template: Template,
+    names: list[str],
+    thresh: float | None,
+    nms: float,
+    held_out: list[str],
 ) -> None:
     with silence_log():  # Training has already warned of anything in the cfg.
         _, contents = load_with_contents(folder.cfg, folder.get_weights(BEST))
@@ -267,5 +274,5 @@ def _save_model(
         contents = replace(old, cfg=contents.cfg, weights=contents.weights, trees=contents.trees)
     cfg = contents.cfg if template.net.frozen else unfreeze(contents.cfg)
     contents = replace(contents, cfg=cfg, names=names, names_text=None, nms=nms, held_out=held_out)
-    write_model_file(folder.model, contents)
+    write_model_file(folder.model, replace(contents, thresh=thresh or contents.thresh))
     folder.delete_checkpoints()

@@ -107,8 +107,8 @@ COMMANDS = {
         "MODEL [WEIGHTS] DATA",
         "score a model on a folder, a .data file or a data.yaml: COCO's AP, or top-1 and top-5",
         "evaluate.evaluate",
-        ("json", "names", *_MODEL),
-        NAMES_FLAGS,
+        ("out", "against", "json", "names", *_MODEL),
+        NAMES_FLAGS | {"out": Flag("write an HTML report, as DIR/report.html", str, "DIR")},
     ),
     "detector train": Command(
         "DATA CFG [WEIGHTS]",

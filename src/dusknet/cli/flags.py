@@ -68,6 +68,7 @@ FLAGS = {
     "time_limit_sec": Flag("stop after so many seconds", NonNegativeFloat, "X"),
     "json_file_output": Flag("write the detections as JSON", str, "FILE"),
     "json": Flag("write the figures as JSON", str, "FILE"),
+    "against": Flag("score a second model too: a model file or a weights file", str, "MODEL"),
     "csv": Flag("write a row for each detection", str, "FILE"),
     "labels": Flag("copy the images here with their labels, to correct and train on", str, "DIR"),
     "classes": Flag("find only these classes, by name or number", str, "A,B"),

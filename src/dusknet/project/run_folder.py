@@ -18,7 +18,7 @@ from dusknet.formats.weights import Weights, serialize_weights
 from dusknet.formats.writing import make_folder, write_together
 from dusknet.project.class_names import read_class_names
 
-_FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "checkpoints"
+_FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "report.html", "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model.safetensors"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def checkpoints(self) -> Path:
