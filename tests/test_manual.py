@@ -5,7 +5,6 @@ import runpy
 import shutil
 from pathlib import Path
 
-import cv2
 import pytest
 import torch
 from PIL import Image
@@ -49,8 +48,6 @@ def test_examples(project, run, page, monkeypatch, no_download):
         monkeypatch.setattr(torch.nn.Module, "cuda", lambda net: net)
     names = {"loader": [(torch.rand(4, 3, 32, 64), torch.zeros(4, 1, 5))]}
     for language, code in blocks(page):
-        if "readNetFromONNX" in code and cv2.__version__.startswith("4."):
-            pytest.skip("the example needs OpenCV 5")
         if language == "python":
             exec(code, names)
         elif not code.startswith(SET_UP):

@@ -13,6 +13,7 @@ from support.recordings import Case, error
 
 import dusknet
 from dusknet import Network
+from dusknet.formats.images import read_image
 
 
 def exported(model, path, x, **options):
@@ -54,6 +55,19 @@ def test_boxes_and_scores_are_those_that_detect_finds(project, run):
         pytest.approx(best.confidence, abs=1e-5),
     )
     assert 64 * (boxes[row, 0] - boxes[row, 2] / 2) == pytest.approx(best.box[0], abs=1e-3)
+
+
+def test_end_to_end_stores_the_threshold(project, run):
+    assert run("export net.cfg net.weights a.onnx -end_to_end -thresh 0.1").code == 0
+    pixels = read_image("images/0.png")
+    boxes, _, _ = onnxruntime.InferenceSession("a.onnx").run(None, {"image": pixels})
+    wanted = dusknet.load("net.cfg", "net.weights", device="cpu").detect(pixels, 0.1)
+    assert len(boxes) == len(wanted) > 0
+
+
+@pytest.mark.parametrize("words", ["a.weights", "a.safetensors", "a.onnx -raw"])
+def test_only_an_onnx_file_is_end_to_end(project, run, words):
+    assert "can be end to end" in run(f"export net.cfg net.weights {words} -end_to_end").err
 
 
 @pytest.mark.parametrize("out", ["net.tflite", "net"])

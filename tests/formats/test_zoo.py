@@ -1,6 +1,8 @@
 """Published models, which these tests download from a server of their own on 127.0.0.1."""
 
 import shutil
+import subprocess
+import sys
 from functools import partial
 from hashlib import sha256
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -82,6 +84,23 @@ def test_commands_take_a_name(run, words):
     by_files = run(words.format("net.cfg net.weights"), "-names", "obj.names", "-device", "cpu")
     assert by_name.code == 0
     assert by_name.out.splitlines()[0] == by_files.out.splitlines()[0]
+
+
+def test_a_published_model_is_fine_tuned(run):
+    assert "Carried over 2 of the 2 classes" in run("train obj.data -epochs 1 -model", NAME).out
+
+
+def test_a_report_gets_the_name_and_not_the_cache(run):
+    result = run("evaluate", NAME, "obj.data", "-against", "yolov4")
+    assert {NAME, "yolov4"} <= set(result.out.splitlines())
+
+
+def test_listing_the_models_needs_no_torch():
+    code = "import sys, dusknet.cli.main as m; m.main(['models']); sys.exit('torch' in sys.modules)"
+    _, *lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    for line, (name, model) in zip(lines, PUBLISHED.items(), strict=False):
+        assert line.split()[0] == name and model.licence in line and line.endswith(model.source)
+    assert len(lines) >= len(PUBLISHED)
 
 
 def test_darknets_commands_say_how_to_get_the_files(run):

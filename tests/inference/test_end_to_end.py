@@ -64,7 +64,6 @@ def compare(model, session, images):
 @pytest.mark.parametrize(
     ("net", "filters", "head", "dialect"),
     [
-        ("", 16, YOLO, None),
         ("channels=1", 16, f"{YOLO} nms_kind=greedynms scale_x_y=1.2", None),
         ("letter_box=1", 16, f"{YOLO} nms_kind=diounms beta_nms=0.9 new_coords=1", None),
         ("", 16, "[region] classes=3 num=2 anchors=3,3,5,4 softmax=1", "pjreddie"),

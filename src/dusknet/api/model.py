@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib.util import find_spec
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
@@ -62,8 +63,8 @@ def load(
     """Load a model for inference.
 
     Args:
-        cfg: A cfg, or a model file (.safetensors). A model file supplies the weights, and the
-            defaults of `names`, `dialect` and `xnor_padding`.
+        cfg: A cfg, a model file (.safetensors), or a name from `dusknet models`. The last two
+            supply the weights, and the defaults of `names`, `dialect` and `xnor_padding`.
         weights: A .weights file, or one from `dusknet pack`. The default is random weights.
         names: A names file, a .data file that points to one, or a list of names. By default the
             classes are numbered.
@@ -293,13 +294,14 @@ class Model:
             raise DusknetError("a model file's name must end in .safetensors", path)
         write_model_file(path, self._collect_contents())
 
-    def export(self, path: StrPath, *, raw: bool = False) -> list[Path]:
+    def export(self, path: StrPath, *, raw: bool = False, end_to_end: bool = False) -> list[Path]:
         """Write the model in the format that the suffix names, and return the files written.
 
         A .safetensors file is a model file, and a .weights file comes with its cfg and names. An
-        .onnx file outputs boxes and scores, or with `raw`, what `model(x)` does.
+        .onnx file outputs boxes and scores, or with `raw`, what `model(x)` does. With `end_to_end`
+        it takes an image's pixels, and outputs what `detect` or `classify` finds.
         """
-        check_export_path(path, raw)
+        check_export(path, raw, end_to_end)
         if Path(path).suffix.lower() == ".weights":
             contents = self._collect_contents()
             written = write_darknet_files(Path(path), contents)
@@ -307,6 +309,10 @@ class Model:
             return written
         if is_model_file(path):
             self.save(path)
+        elif end_to_end:
+            from dusknet.inference.end_to_end import export_end_to_end
+
+            export_end_to_end(self.engine, self.names, path, DetectOptions(self.thresh, self.nms))
         else:
             from dusknet.graph.onnx_export import export_onnx
 
@@ -354,12 +360,16 @@ class Model:
         )
 
 
-def check_export_path(path: StrPath, raw: bool) -> None:
+def check_export(path: StrPath, raw: bool, end_to_end: bool) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in (".onnx", ".safetensors", ".weights"):
         raise DusknetError("the name must end in .onnx, .safetensors or .weights", path)
     if raw and suffix != ".onnx":
         raise DusknetError("only an .onnx file can have raw outputs", path)
+    if end_to_end and (raw or suffix != ".onnx"):
+        raise DusknetError("only an .onnx file without raw outputs can be end to end", path)
+    if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
 
 
 def _warn_of_lost_settings(contents: ModelFile, path: StrPath) -> None:

@@ -294,12 +294,13 @@ COMMANDS = {
         "list the cfg files that come with dusknet, or copy some here",
         "cfg.copy_cfg",
     ),
+    "models": Command("", "list the published models that MODEL can name", "cfg.list_models"),
     "export": Command(
         "MODEL [WEIGHTS] OUT",
         "write a model as .onnx, as .safetensors, or as .weights with its cfg and names",
         "model.export",
-        ("raw", "names", "dialect", "xnor_padding"),
-        NAMES_FLAGS,
+        ("end_to_end", "raw", "thresh", "names", "dialect", "xnor_padding"),
+        NAMES_FLAGS | {"thresh": replace(FLAGS["thresh"], help="the threshold to store in OUT")},
     ),
     "partial": Command(
         "CFG WEIGHTS OUT N",

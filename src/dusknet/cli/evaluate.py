@@ -22,6 +22,7 @@ from dusknet.formats.lists import read_names
 from dusknet.formats.overwrite import check_replaceable_by_json
 from dusknet.formats.results import format_accuracy, format_map, format_recall
 from dusknet.formats.writing import make_folder, write_text
+from dusknet.formats.zoo import describe_model
 from dusknet.inference import classifier as views
 from dusknet.inference.detector import DetectOptions
 from dusknet.log import replace_controls
@@ -47,7 +48,8 @@ def evaluate(
     weights, data = _split_words(path, words)
     if json:
         check_replaceable_by_json(json)
-    models = [(weights or path, model := load_named_model(path, weights, names, flags))]
+    model = load_named_model(path, weights, names, flags)
+    models = [(weights or describe_model(path), model)]
     if against:
         models.append((against, rival := _load_other_model(against, path, names, flags)))
         if bool(rival.engine.net.heads) != bool(model.engine.net.heads):

@@ -5,13 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from dusknet.api.model import Model, check_export_path, load
+from dusknet.api.model import Model, check_export, load
 from dusknet.cli.inputs import ModelFlags, load_named_model, split_weights, warn_if_random
 from dusknet.devices import describe_device, time_on_host
 from dusknet.errors import DusknetError
 from dusknet.formats.images import write_image
 from dusknet.formats.weights import write_weights
 from dusknet.inference.explain import explain, make_random_images
+from dusknet.log import log
 from dusknet.model.layers.weighted import WeightedLayer
 from dusknet.model.loading import load_network
 from dusknet.model.network import Network
@@ -67,13 +68,19 @@ def export(
     path: str,
     *words: str | None,
     raw: bool = False,
+    end_to_end: bool = False,
+    thresh: float | None = None,
     names: str | None = None,
     **flags: Unpack[ModelFlags],
 ) -> None:
     weights, out = split_weights(path, words, "OUT")
-    check_export_path(out, raw)
+    check_export(out, raw, end_to_end)
     model = load_named_model(path, weights, names, flags | {"device": "cpu"})
-    print(f"Wrote {', '.join(map(str, model.export(out, raw=raw)))}")
+    if thresh is not None:
+        model.thresh = thresh
+        if Path(out).suffix.lower() == ".onnx" and not end_to_end:
+            log.warning("-thresh has no effect on an ONNX file without -end_to_end")
+    print(f"Wrote {', '.join(map(str, model.export(out, raw=raw, end_to_end=end_to_end)))}")
 
 
 def keep_first_layers(

@@ -38,7 +38,7 @@ def parse(argv: list[str]) -> Call:
     needed = [word for word in expected if not word.startswith("[")]
     if len(arguments) < len(needed):
         raise DusknetError(f"{needed[len(arguments)].strip('.')} is missing; {usage}")
-    if "..." in expected[-1]:
+    if "..." in "".join(expected[-1:]):
         expected += expected[-1:] * len(arguments)
     if spare := arguments[len(expected) :]:
         log.warning(f"spare words are ignored: {' '.join(spare)}")

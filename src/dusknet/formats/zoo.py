@@ -115,7 +115,7 @@ def resolve_model(model: StrPath) -> StrPath:
     """Return the model file of a published model, downloading it once, or else `model` itself."""
     name = os.fspath(model)
     if is_published(name):
-        path = get_cache_folder() / "models" / f"{name}.safetensors"
+        path = _get_cached_path(name)
         if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises in a forbidden folder.)
             _download_model(MODELS[name], path)
         return path
@@ -123,6 +123,16 @@ def resolve_model(model: StrPath) -> StrPath:
     if is_bare_name and (hint := suggest_spelling(name.lower(), MODELS)):
         raise DusknetError(f"is neither a file nor a published model{hint}", name)
     return model
+
+
+def describe_model(path: str) -> str:
+    """Undo `resolve_model`, so that a report names a published model and not the user's cache."""
+    name = Path(path).stem
+    return name if Path(path) == _get_cached_path(name) else path
+
+
+def _get_cached_path(name: str) -> Path:
+    return get_cache_folder() / "models" / f"{name}.safetensors"
 
 
 def _download_model(model: PublishedModel, path: Path) -> None:

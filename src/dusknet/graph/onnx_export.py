@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -77,8 +76,6 @@ def convert_to_onnx(
     net: Network, xnor_padding: PadValue, *, raw: bool = False, single_image: bool = False
 ) -> ONNXProgram:
     """Convert `net` for a batch of any size or, with `single_image`, for a batch of one."""
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise DusknetError("exporting needs more packages: pip install 'dusknet[export]'")
     if 4 * sum(parameter.numel() for parameter in net.parameters()) >= _MAX_BYTES:
         raise DusknetError("has too many weights for one ONNX file", net.net_section.path)
     net = deepcopy(net).cpu()

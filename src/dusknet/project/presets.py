@@ -11,6 +11,7 @@ from dusknet.errors import DusknetError, suggest_spelling
 from dusknet.formats.cfg import CfgText, parse_cfg
 from dusknet.formats.reading import read_text
 from dusknet.formats.writing import write_text
+from dusknet.formats.zoo import resolve_model
 from dusknet.log import log
 from dusknet.model.pretrained import Checkpoint, download_checkpoint, read_checkpoint
 from dusknet.project.import_backbone import CfgBuilder, format_section, import_backbone
@@ -44,11 +45,11 @@ def has_pretrained_backbone(name: str) -> bool:
 
 @contextmanager
 def open_template(name: str, *, as_classifier: bool = False) -> Iterator[Path]:
-    """Yield the file that `name` stands for: a preset, a path, or `timm/NAME`.
+    """Yield the file that `name` stands for: a preset, a path, a published model or `timm/NAME`.
 
     With `as_classifier`, the cfg has a classifier in place of its neck and heads.
     """
-    path = _PRESET_FOLDER / f"{name}.cfg" if name in PRESETS else Path(name)
+    path = _PRESET_FOLDER / f"{name}.cfg" if name in PRESETS else Path(resolve_model(name))
     if not (path.exists() or _is_timm_name(name)):
         hint = suggest_spelling(name, PRESETS) or f"; the presets are {', '.join(PRESETS)}"
         raise DusknetError(f"is neither a file nor a preset{hint}", name)
