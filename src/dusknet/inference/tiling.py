@@ -25,11 +25,13 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 _MIN_TILE = 32
-# These four are shares of a tile's side.
+# The next five are shares of a tile's side.
 _OVERLAP = 0.25
 _EDGE = 0.02  # A box that ends this near a seam is taken to be cut by it.
 _SLIVER = 0.2  # A cut box that reaches no further into the tile is whole in the next tile.
 _SMALL = 0.1  # A coarse tile's boxes lose score below this size, since finer tiles see them better.
+_LARGE = 0.5  # Boxes lose score above this size, since they are often parts of a larger object.
+
 _CUT_WEIGHT = 0.5
 _SAME_IOU, _PART_INSIDE = 0.4, 0.6
 
@@ -125,8 +127,11 @@ def _place(boxes: Boxes, tiles: list[Tile], index: int) -> Candidates:
     cut = is_seam & (np.hstack([low, 1 - high]) < _EDGE)
     is_sliver = (cut & (np.hstack([high, 1 - low]) < _SLIVER)).any(1)
     weights = np.where(cut.any(1), _CUT_WEIGHT, 1) * (high > low).all(1) * ~is_sliver
-    if boxes.image_size != tiles[0][2:]:
-        weights *= np.minimum(1, (high - low).max(1) / _SMALL)
+    sizes = (high - low).max(1)
+    if boxes.image_size != tiles[0][2:]:  # There are finer tiles.
+        weights *= np.minimum(sizes, _SMALL) / _SMALL
+    if is_seam.any():  # There are coarser tiles, or the whole photo.
+        weights *= _LARGE / np.maximum(sizes, _LARGE)
 
     placed = np.empty(len(boxes), _CANDIDATE)
     placed["corners"], placed["score"] = corners + tile[[0, 1, 0, 1]], boxes.scores * weights

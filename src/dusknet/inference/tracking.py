@@ -112,7 +112,7 @@ class Tracker:
 def _select_boxes(boxes: Boxes) -> Boxes:
     """Drop degenerate boxes, and keep one box of an object that was found as several classes."""
     sides = boxes.boxes[:, 2:]
-    boxes = boxes.take(((sides > _MIN_SIDE) & (sides < _MAX_SIDE)).all(1))
+    boxes = boxes.take(np.flatnonzero(((sides > _MIN_SIDE) & (sides < _MAX_SIDE)).all(1)))
     pairs = np.flatnonzero(_compute_ious(boxes.boxes, boxes.boxes) > _DUPLICATE_IOU)
     better, worse = np.divmod(pairs, len(boxes))
     keep = np.ones(len(boxes), np.bool_)
