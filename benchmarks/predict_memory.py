@@ -36,9 +36,10 @@ _SAMPLE_SECONDS, _PARTS = 0.2, 5
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--frames", type=int, default=100_000)
+    parser.add_argument("--flags", default=_FLAGS, help="those of predict; it must write found.csv")
 
 
-def measure(frames: int) -> None:
+def measure(frames: int, flags: str) -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "net.cfg").write_text(_CFG)
@@ -50,15 +51,15 @@ def measure(frames: int) -> None:
             with VideoWriter(folder / clip) as writer:
                 for number in range(count):
                     writer.write(pictures[number // 10 % len(pictures)])
-            samples = _watch(folder, clip)  # The short clip fills the kernel caches.
+            samples = _watch(folder, clip, flags)  # The short clip fills the kernel caches.
         rows = len((folder / "found.csv").read_bytes().splitlines()) - 1
     peaks = ", ".join(f"{max(part) / _MIB:.1f}" for part in np.array_split(samples, _PARTS))
     print(f"{frames:,} frames, {rows:,} boxes. Peak resident MiB in each fifth of the run: {peaks}")
 
 
-def _watch(folder: Path, clip: str) -> list[int]:
+def _watch(folder: Path, clip: str, flags: str) -> list[int]:
     """Run the command, and return samples of its resident memory."""
-    words = f"-m dusknet predict net.cfg net.weights {clip} {_FLAGS}".split()
+    words = f"-m dusknet predict net.cfg net.weights {clip} {flags}".split()
     samples = []
     with subprocess.Popen([sys.executable, *words], cwd=folder) as command:
         while command.poll() is None:
