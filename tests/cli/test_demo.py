@@ -2,6 +2,8 @@
 
 import json
 import signal
+import socket
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -39,3 +41,25 @@ def test_a_signal_ends_the_wait_for_a_lost_camera(project):
         process.communicate(timeout=60)
     assert process.returncode == 128 + signal.SIGTERM
     assert len(read_times("o.mp4")) == len(json.loads(Path("o.json").read_text())) > 0
+
+
+def test_darknets_ports_serve_the_frames_and_the_json(project, run):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        ports = [each.getsockname()[1] for each in (a, b)]
+    responses = []
+
+    def respond(send, _):
+        """The servers are up by the time that the video is requested."""
+        for port in ports:
+            (client := HTTPConnection("127.0.0.1", port, timeout=30)).request("GET", "/")
+            responses.append(client.getresponse())
+        send(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(video), video))
+
+    video = Path(film("a.mkv", make_greys(5))).read_bytes()
+    flags = f"-mjpeg_port {ports[0]} -json_port {ports[1]} -json_file_output o.json -thresh 0.1"
+    with serve(respond) as address:
+        result = run(f"{DEMO} http://{address}/a.mkv {flags}")
+    assert result.code == 0 and f"Watch at http://127.0.0.1:{ports[0]}/" in result.err
+    frames, records = responses[0].read(), json.load(responses[1])
+    assert frames.startswith(b"--mjpegstream\r\nContent-Type: image/jpeg")
+    assert records == json.loads(Path("o.json").read_text()) and records[4]["objects"]

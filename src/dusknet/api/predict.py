@@ -207,7 +207,7 @@ class _Pictures(ExitStack):
                 keep_backup(path)
             fps = frame.video.fps / self._step if self._step > 1 else None
             self._writer = self._video_file.enter_context(VideoWriter(path, frame.video, fps))
-        self._writer.write(frame.pixels, frame.time)
+        self._writer.write(frame.pixels, frame.time, copy=False)
 
     def _choose_path(self, source: Source, suffix: str) -> Path:
         name = source.relative or _name_recording(source)

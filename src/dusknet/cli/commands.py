@@ -128,7 +128,8 @@ COMMANDS = {
         "detector.demo",
         (
             *("thresh", "ext_output", "letter_box", "c", "s", "time_limit_sec", "out_filename"),
-            *("json_file_output", "prefix", "dontdraw_bbox", "hier", *_MODEL),
+            *("json_file_output", "prefix", "dontdraw_bbox", "mjpeg_port", "json_port", "host"),
+            *("hier", *_MODEL),
         ),
         DEMO_FLAGS,
     ),

@@ -1,5 +1,7 @@
 """The commands that run a detector: `detector test` and `demo`, `detect` and `yolo test`."""
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,13 +24,14 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import write_image
 from dusknet.formats.labels import find_label_path, write_labels
 from dusknet.formats.lists import read_names
-from dusknet.formats.results import JsonFrames, format_detections
+from dusknet.formats.results import JsonFrames, describe_frame, format_detections
 from dusknet.formats.video import VideoFrame
 from dusknet.formats.writing import keep_copy, report_write_errors
 from dusknet.inference.detector import DetectOptions
 from dusknet.model.dialect import PJREDDIE
 from dusknet.model.layers.class_tree import TREE_THRESHOLD
 from dusknet.viz.draw import draw_detections, draw_on
+from dusknet.viz.live import LiveView
 
 _YOLOV1_NMS = 0.4
 _THINNEST_LABEL = 1e-4  # Label files have four decimals, so a thinner box would round to 0.
@@ -103,6 +106,9 @@ def demo(
     json_file_output: str | None = None,
     prefix: str | None = None,
     dontdraw_bbox: bool = False,
+    mjpeg_port: int = 0,
+    json_port: int = 0,
+    host: str = "127.0.0.1",
     **flags: Unpack[ModelFlags],
 ) -> None:
     model = load_detector(DataFile(data), cfg, weights, flags)
@@ -113,12 +119,22 @@ def demo(
         lines = format_detections(visible, model.names, ext_output)
         print("\n".join([f"\nFrame {frame.number}\nObjects:", *lines]), flush=True)
         records.add(frame.number, visible)
-        if (out_filename or prefix) and not dontdraw_bbox:
+        if (out_filename or prefix or picture_view) and not dontdraw_bbox:
             draw_on(frame.pixels, visible, model.names)
         if prefix:
             write_image(f"{prefix}_{frame.number:08}.jpg", Image.fromarray(frame.pixels))
+        if picture_view or json_view:
+            record = describe_frame(frame.number, visible, model.names)
+            if picture_view:
+                picture_view.publish(frame.pixels, record | {"time": frame.time})
+            if json_view:
+                json_view.publish(frame.pixels, record)
 
-    with JsonFrames(json_file_output, model.names) as records:
+    with (
+        _serve(host, mjpeg_port, as_json=False) as picture_view,
+        _serve(host, json_port, as_json=True) as json_view,
+        JsonFrames(json_file_output, model.names) as records,
+    ):
         fps = process_video(
             video or c,
             model.detector,
@@ -130,6 +146,15 @@ def demo(
             time_limit=time_limit_sec,
         )
     print(f"\nAVG_FPS:{fps:.1f}")
+
+
+def _serve(host: str, port: int, as_json: bool) -> AbstractContextManager[LiveView | None]:
+    """As in Darknet, a port of 0 or less serves nothing."""
+    if port <= 0:
+        return nullcontext()
+    view = LiveView(host, port, json_at_root=as_json)
+    print(f"{'JSON' if as_json else 'Watch'} at {view.url}", file=sys.stderr, flush=True)
+    return view
 
 
 def _make_options(

@@ -80,6 +80,8 @@ FLAGS = {
     "line": Flag("track, and count what crosses this line", tuple[float, ...], "X1,Y1,X2,Y2"),
     "host": Flag("the address that -show listens on (127.0.0.1)", str, "NAME"),
     "port": Flag("the port that -show listens on (any free one)", NonNegative, "N"),
+    "mjpeg_port": Flag("serve the annotated frames on this port", int, "N"),
+    "json_port": Flag("serve the detections as JSON on this port", int, "N"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
         "a cfg, a model file, timm/NAME, or a preset: small (the default), nano, large, tiny, "
@@ -144,7 +146,10 @@ PREDICT_FLAGS = {
     "t": Flag("how many classes a classifier gives (5)", Positive, "N", "top"),
     "show": Flag("serve the annotated frames to a browser"),
 }
-DEMO_FLAGS = {"prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P")}
+DEMO_FLAGS = {
+    "prefix": Flag("save each frame as P_00000001.jpg and so on", str, "P"),
+    "host": Flag("the address that those ports listen on (127.0.0.1)", str, "NAME"),
+}
 NAMES_FLAGS = {"names": Flag("a names or .data file (the .names beside the cfg)", str, "FILE")}
 PICTURE_FLAGS = {"out": Flag("the picture's name, less .jpg (out)", str, "NAME")}
 NIGHTMARE_FLAGS = {"thresh": Flag("deviations above the mean that stand out (1)", float, "X")}
@@ -161,5 +166,5 @@ IGNORED_FLAGS = {
 # These are not implemented. Tutorials use them, so they cause a warning and not an error.
 UNSUPPORTED_FLAGS = {
     "show_imgs": Flag(),
-    **dict.fromkeys(("mjpeg_port", "json_port", "http_post_host", "chart"), Flag(kind=str)),
+    **dict.fromkeys(("http_post_host", "chart"), Flag(kind=str)),
 }

@@ -42,8 +42,7 @@ class JsonFrames:
     def add(self, number: int, result: Boxes, filename: str | None = None) -> None:
         if self._path is None:
             return
-        named = {"filename": filename} if filename else {}
-        frame = {"frame_id": number, **named, "objects": _describe_objects(result, self._names)}
+        frame = describe_frame(number, result, self._names, filename)
         text = json.dumps(frame, indent=1, ensure_ascii=False).encode(errors="backslashreplace")
         separator = b",\n" if self._file else b"[\n"
         self._file = self._file or self._stack.enter_context(write_atomically(self._path))
@@ -61,6 +60,14 @@ class JsonFrames:
         with self._stack:
             if self._file is not None:
                 self._file.write(b"\n]\n")
+
+
+def describe_frame(
+    number: int, result: Boxes, names: list[str], filename: str | None = None
+) -> dict[str, object]:
+    """Return one frame's record in Darknet's JSON."""
+    named = {"filename": filename} if filename else {}
+    return {"frame_id": number, **named, "objects": _describe_objects(result, names)}
 
 
 def write_voc(

@@ -1,7 +1,7 @@
 """Reading a video on background threads: every frame of a file, or the newest of a live source."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -89,9 +89,6 @@ class VideoReader:
                 if isinstance(item, Exception):
                     raise item
                 yield item.result() if isinstance(item, Future) else self._convert(item)
-
-    def read_numbered(self) -> Iterator[tuple[int, Pixels]]:
-        return ((frame.number, frame.pixels) for frame in self)
 
     def stop(self) -> None:
         """End the iteration, even while it waits for a frame. A signal handler may call this."""
