@@ -1,6 +1,7 @@
 """Scoring a model on a data set."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ from support.projects import cfg_text
 
 import dusknet
 from dusknet.formats.boxes import Boxes
+from dusknet.formats.model_file import read_model_file, write_model_file
 from dusknet.inference.detector import Detector
+from dusknet.project.split import take_fingerprints
 
 
 @pytest.fixture
@@ -75,6 +78,38 @@ def test_only_a_report_is_replaced(colour_detector, run):
     assert "cannot be used as a folder" in run("evaluate net.cfg - obj.data -out list.txt").err
     assert [run("evaluate net.cfg - obj.data -out new.html").code for _ in range(2)] == [0, 0]
     assert Path("new.html").is_file()
+
+
+def test_json_replaces_earlier_scores_among_the_data_but_no_other_file_there(colour_detector, run):
+    command = "evaluate net.cfg net.weights images -names obj.names -json"
+    assert [run(command, "images/scores.json").code for _ in range(2)] == [0, 0]
+    Path("images/mine.json").write_text(mine := '{"model": "camera", "regions": []}')
+    assert "is an input too" in run(command, "images/mine.json").err
+    assert Path("images/mine.json").read_text() == mine
+
+
+def test_the_json_path_is_settled_before_scoring(colour_detector, run):
+    command = "evaluate net.cfg net.weights obj.data"
+    assert run(f"{command} -json new/s.json").code == 0 and Path("new/s.json").is_file()
+    for flags, cause in ("-out a -json a", "is a folder"), ("-out a.html -json a.html", "report"):
+        refused = run(f"{command} {flags}")
+        assert cause in refused.err and not refused.out
+
+
+@pytest.mark.parametrize("flags", ["", "-json s.json", "-json s.json -out ."])
+def test_two_models_scored_on_different_images_get_one_warning(colour_detector, run, flags):
+    dusknet.load("net.cfg", "net.weights", "obj.names").save("all.safetensors")
+    held_out = take_fingerprints([Path("images/0.png"), Path("images/1.png")])
+    contents = replace(read_model_file("all.safetensors"), held_out=held_out)
+    write_model_file("two.safetensors", contents)
+    result = run(f"evaluate two.safetensors images -against all.safetensors {flags}")
+    assert result.err.count("were scored on different images") == 1
+
+
+def test_against_takes_a_report_in_python(colour_detector):
+    model = dusknet.load("net.cfg", "net.weights")
+    with pytest.raises(dusknet.DusknetError, match="takes a report from `evaluate`, not a Model"):
+        model.evaluate("obj.data").save_html("report.html", against=model)
 
 
 def test_against_scores_a_second_model(colour_detector, run):

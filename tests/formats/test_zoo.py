@@ -1,5 +1,6 @@
 """Published models, which these tests download from a server of their own on 127.0.0.1."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -87,12 +88,19 @@ def test_commands_take_a_name(run, words):
 
 
 def test_a_published_model_is_fine_tuned(run):
+    assert run("new images -names obj.names -from", NAME).code == 0
     assert "Carried over 2 of the 2 classes" in run("train obj.data -epochs 1 -model", NAME).out
 
 
-def test_a_report_gets_the_name_and_not_the_cache(run):
-    result = run("evaluate", NAME, "obj.data", "-against", "yolov4")
-    assert {NAME, "yolov4"} <= set(result.out.splitlines())
+@pytest.mark.parametrize("first", [NAME, "net.cfg net.weights"])
+def test_against_takes_a_name_and_no_output_shows_the_cache(run, first):
+    result = run(f"evaluate {first} obj.data -against yolov4 -out . -json s.json")
+    figures, page = json.loads(Path("s.json").read_text()), Path("report.html").read_text("utf-8")
+    names = [first.split()[-1], "yolov4"]
+    assert [figures["model"], figures["against"]["model"]] == names
+    assert figures["against"]["confusion"] == figures["confusion"]
+    assert set(names) <= set(result.out.splitlines()) and " against ".join(names) in page
+    assert ".safetensors" not in result.out + page
 
 
 def test_listing_the_models_needs_no_torch():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,26 +73,29 @@ class _Report(ABC, Generic[Errors]):
     def to_json(self, against: Self | None = None) -> str:
         figures = self._collect_figures()
         if against:
+            self._check_is_same_kind(against)
             figures["against"] = against._collect_figures()
         text = json.dumps(figures, ensure_ascii=False, indent=2, default=str)
         return text.encode(errors="backslashreplace").decode()  # A file name need not be UTF-8.
 
     def save_html(self, path: StrPath, against: Self | None = None) -> None:
         """Write the report as one self-contained page, with another model's beside it if given."""
-        notes = self._notes
-        if against and type(against) is not type(self):
-            raise DusknetError("a detector's report cannot be compared with a classifier's")
-        if against and _list_images(against._errors) != _list_images(self._errors):
-            note = "The two models were scored on different images, so their figures do not compare"
-            log.warning(f"{note}. Give both the same validation split")
-            notes = note, *notes
-        subjects = [Subject(self.model, self.data, notes, self._errors)]
+        reports, notes = [self], []
         if against:
-            subjects.append(Subject(against.model, against.data, against._notes, against._errors))
+            self._check_is_same_kind(against)
+            reports, notes = [self, against], warn_if_incomparable(self, against)
+        subjects = [Subject(x.model, x.data, (*notes, *x._notes), x._errors) for x in reports]
         page = self._render(subjects)
         make_folder(Path(path).parent)
         with write_atomically(path) as file:
             file.write(page)
+
+    def _check_is_same_kind(self, against: object) -> None:
+        if not isinstance(against, _Report):
+            cause = f"against takes a report from `evaluate`, not a {type(against).__name__}"
+            raise DusknetError(cause)
+        if type(against) is not type(self):
+            raise DusknetError("a detector's report cannot be compared with a classifier's")
 
     def _collect_figures(self) -> dict[str, object]:
         keys = "label", "predicted", "count"
@@ -259,8 +262,14 @@ def make_classifier_report(answers: Answers, names: list[str] | None = None) -> 
     return ClassifierReport(len(answers.rows), answers.value, answers.top5, _analyse=analyse)
 
 
-def _list_images(errors: DetectionErrors | ClassificationErrors) -> set[Path]:
-    return {image.path.absolute() for image in errors.images}
+def warn_if_incomparable(first: _Report[Any], second: _Report[Any]) -> list[str]:
+    """Warn if two reports are of different images, and return that as a note for the page."""
+    ours, theirs = ({x.path.absolute() for x in each._errors.images} for each in (first, second))
+    if ours == theirs:
+        return []
+    note = "The two models were scored on different images, so their figures do not compare"
+    log.warning(f"{note}. Give both the same validation split")
+    return [note]
 
 
 def _read_scored_images(

@@ -1,11 +1,13 @@
 """The commands that run a model over a data set, or over one of a project's lists of images."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from dusknet.api.evaluate import DetectorReport
+from dusknet.api.evaluate import DetectorReport, warn_if_incomparable
 from dusknet.api.model import Model
 from dusknet.cli.inputs import (
     ModelFlags,
@@ -19,7 +21,7 @@ from dusknet.data.datasets import read_classified_images
 from dusknet.errors import DusknetError
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import read_names
-from dusknet.formats.overwrite import check_replaceable_by_json
+from dusknet.formats.overwrite import check_replaceable_by_json, forget_input
 from dusknet.formats.results import format_accuracy, format_map, format_recall
 from dusknet.formats.writing import make_folder, write_text
 from dusknet.formats.zoo import describe_model
@@ -34,6 +36,8 @@ from dusknet.viz.plots import plot_confusion, plot_precision_recall
 from dusknet.viz.report.page import check_replaceable_by_report
 
 _CURVES, _CONFUSION, _REPORT = "precision_recall.png", "confusion.png", "report.html"
+_SCORES_START = re.compile(rb'\{\s*"model": ".*",\s*"data": ".*",\s*"images": \d+,')
+_SCORES_START_BYTES = 10_000  # This is room for the two paths.
 
 
 def evaluate(
@@ -46,8 +50,6 @@ def evaluate(
     **flags: Unpack[ModelFlags],
 ) -> None:
     weights, data = _split_words(path, words)
-    if json:
-        check_replaceable_by_json(json)
     model = load_named_model(path, weights, names, flags)
     models = [(weights or describe_model(path), model)]
     if against:
@@ -55,14 +57,18 @@ def evaluate(
         if bool(rival.engine.net.heads) != bool(model.engine.net.heads):
             raise DusknetError("a detector cannot be compared with a classifier", against)
     page = _prepare_page(Path(out)) if out else None
+    if json:
+        _prepare_json(Path(json), page)
 
     reports: list[Any] = []
     for name, model in models:
         reports.append(report := replace(model.evaluate(data), model=name))
         print(f"{replace_controls(name)}\n{report}\n" if against else report)
     first, *other = reports
+    if other and not page:  # Saving the page gives this warning too.
+        warn_if_incomparable(first, *other)
     if json:
-        write_text(json, f"{first.to_json(*other)}\n")
+        _write_json(Path(json), first.to_json(*other))
     if page:
         first.save_html(page, *other)
         if isinstance(first, DetectorReport) and first.best_thresh and not other:
@@ -103,6 +109,25 @@ def _prepare_page(out: Path) -> Path:
     make_folder(page.parent)
     check_replaceable_by_report(page)
     return page
+
+
+def _prepare_json(path: Path, page: Path | None) -> None:
+    if path.is_dir():
+        raise DusknetError("is a folder, but -json takes the name of a file", path)
+    if page and path.resolve() == page.resolve():
+        raise DusknetError("is where the report goes; give -json another name", path)
+    if not path.exists():
+        make_folder(path.parent)
+    check_replaceable_by_json(path)
+
+
+def _write_json(path: Path, text: str) -> None:
+    # The search for labels opens every JSON file in the data's folder, and so earlier scores too.
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            if _SCORES_START.match(file.read(_SCORES_START_BYTES)):
+                forget_input(path)
+    write_text(path, f"{text}\n")
 
 
 def measure_map(

@@ -46,6 +46,12 @@ def record_input(file: StrPath | int) -> os.stat_result:
     return status
 
 
+def forget_input(file: StrPath) -> None:
+    """Undo `record_input`, for a file that was opened but gave the command nothing."""
+    if _inputs is not None:
+        _inputs.discard(_get_file_id(Path(file).stat()))
+
+
 def check_replaceable(path: StrPath, draft: Path | None = None) -> None:
     """Raise if `path` must not be overwritten by the new file `draft`."""
     # An existing weights or project file may be replaced only by an identical `draft`.
