@@ -128,3 +128,8 @@ def test_a_network_tiles_only_photos_that_are_larger_than_its_input(project):
     np.testing.assert_array_equal(tiled.boxes, plain.boxes)
     np.testing.assert_array_equal(tiled.scores, plain.scores)
     assert len(model.detect(large, 0.01, tile=True)) > len(model.detect(large, 0.01))
+
+
+def test_a_tile_given_as_a_width_and_a_height_is_refused():
+    with pytest.raises(DusknetError, match=r"longer side in pixels, not \(64, 64\)"):
+        TiledDetector(RectangleDetector(), INPUT, (64, 64))

@@ -156,6 +156,11 @@ def test_a_line_that_is_more_level_than_upright_counts_up_and_down(line):
     assert count(walk((500, 100), (500, 400)), line) == {0: {"up": 0, "down": 1}}
 
 
+def test_a_line_may_be_given_as_two_points():
+    frames = walk((400, 250), (600, 250))
+    assert count(frames, [(500, 100), (500, 400)]) == {0: {"left": 0, "right": 1}}
+
+
 def test_an_object_that_jitters_on_the_line_counts_once():
     jitter = [frame(box(500 + x)) for x in np.random.default_rng(0).uniform(-8, 8, 200)]
     frames = walk((400, 250), (500, 250)) + jitter + walk((500, 250), (600, 250))
@@ -183,6 +188,8 @@ def test_counts_are_by_class():
     [
         ((1, 2, 3), "four numbers"),
         ((0, 0, float("nan"), 5), "four numbers"),
+        ("0,250,1000,250", "four numbers"),
+        (250, "four numbers"),
         ((5, 5, 5, 5), "too short"),
         ((0, 0.5, 1, 0.5), "in pixels"),
         ((0, 700, 1000, 700), "outside the 1000x500 picture"),

@@ -36,12 +36,10 @@ class LineCounter:
     """Counts the boxes whose centres cross the segment X1, Y1, X2, Y2, which is in pixels."""
 
     def __init__(self, line: Sequence[float]) -> None:
-        if len(line) != 4 or not all(map(math.isfinite, line)):
-            raise DusknetError(f"a line is four numbers, X1,Y1,X2,Y2, not {_format(line)}")
-        x1, y1, x2, y2 = self.line = tuple(line)
+        x1, y1, x2, y2 = self.line = _parse_line(line)
         self._length = math.hypot(x2 - x1, y2 - y1)
         if self._length < _MIN_LENGTH:
-            cause = f"the line {_format(line)} is too short: give its two ends in pixels"
+            cause = f"the line {_format(self.line)} is too short: give its two ends in pixels"
             raise DusknetError(cause)
         is_level = abs(x2 - x1) >= abs(y2 - y1)
         self.directions = ("up", "down") if is_level else ("left", "right")
@@ -85,6 +83,18 @@ class LineCounter:
         if max(xs) <= 0 or max(ys) <= 0 or min(xs) >= width or min(ys) >= height:
             cause = f"the line {_format(self.line)} is outside the {width}x{height} picture"
             raise DusknetError(cause)
+
+
+def _parse_line(line: Sequence[float]) -> tuple[float, ...]:
+    """Return X1, Y1, X2 and Y2, which may also be given as two points."""
+    rule = "a line is four numbers, X1,Y1,X2,Y2"
+    try:
+        numbers = tuple(np.asarray(line, np.float64).ravel().tolist())
+    except (TypeError, ValueError):
+        raise DusknetError(f"{rule}, not {line!r}") from None
+    if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
+        raise DusknetError(f"{rule}, not {_format(numbers)}")
+    return numbers
 
 
 def _format(line: Sequence[float]) -> str:

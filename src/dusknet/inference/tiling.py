@@ -8,6 +8,7 @@ tiles add about a third to the work.
 import math
 from collections.abc import Sequence
 from itertools import chain, groupby, product
+from numbers import Real
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,8 @@ class TiledDetector:
     """
 
     def __init__(self, detector: Detector, input_size: Size, tile: int | None = None) -> None:
+        if not isinstance(tile, Real | None):
+            raise DusknetError(f"tile is True, or the tiles' longer side in pixels, not {tile!r}")
         if tile is not None and tile < _MIN_TILE:
             raise DusknetError(f"a tile must be at least {_MIN_TILE} pixels wide, not {tile}")
         longer = max(input_size)
