@@ -134,3 +134,9 @@ def test_trained_models(reference_data, tmp_path, name, side):
     wanted = model(x) if name == "tiny" else decoded(cfg, model(x))
     for got, want in zip(exported(model, tmp_path / "a.onnx", x), wanted, strict=True):
         assert error(got, want) < 1e-3
+
+
+def test_a_threshold_for_a_classifier_gets_a_warning(project, run):
+    Path("mean.cfg").write_text(cfg_text("[net] width=4 height=4 channels=3", "[avgpool]"))
+    dusknet.load("mean.cfg").save("mean.safetensors")
+    assert "is not a detector" in run("export mean.safetensors a.safetensors -thresh 0.5").err

@@ -78,7 +78,9 @@ def export(
     model = load_named_model(path, weights, names, flags | {"device": "cpu"})
     if thresh is not None:
         model.thresh = thresh
-        if Path(out).suffix.lower() == ".onnx" and not end_to_end:
+        if not model.engine.net.heads:
+            log.warning("-thresh has no effect, because the model is not a detector")
+        elif Path(out).suffix.lower() == ".onnx" and not end_to_end:
             log.warning("-thresh has no effect on an ONNX file without -end_to_end")
     print(f"Wrote {', '.join(map(str, model.export(out, raw=raw, end_to_end=end_to_end)))}")
 
