@@ -58,7 +58,7 @@ def test_a_folder_becomes_a_model_that_the_printed_command_runs(photos, run, dev
     command = result.out.rpartition("  dusknet ")[2].replace("PHOTOS", "photos/valid images/1.png")
     predicted = run(command)
     assert re.search(r"0.png: \d red\n", predicted.out)
-    assert len(list(Path("predictions").iterdir())) == 7
+    assert len(list(Path("predictions").rglob("*.jpg"))) == 7
 
 
 def test_the_best_validation_gives_the_report_and_the_threshold(photos, run, monkeypatch):
