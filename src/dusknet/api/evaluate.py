@@ -40,7 +40,7 @@ ClassIds = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class _Report(ABC, Generic[Errors]):
-    """The errors are analysed on first use, so a validation during training does not wait."""
+    """What both reports share. Errors are analysed on first use, so training does not wait."""
 
     images: int
     model: str = field(default="model", kw_only=True, compare=False)

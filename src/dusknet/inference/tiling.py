@@ -26,15 +26,16 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 _MIN_TILE = 32
-# The next five are shares of a tile's side.
+# This group of constants is in fractions of a tile's side.
 _OVERLAP = 0.25
 _EDGE = 0.02  # A box that ends this near a seam is taken to be cut by it.
 _SLIVER = 0.2  # A cut box that reaches no further into the tile is whole in the next tile.
 _SMALL = 0.1  # A coarse tile's boxes lose score below this size, since finer tiles see them better.
 _LARGE = 0.5  # Boxes lose score above this size, since they are often parts of a larger object.
 
-_CUT_WEIGHT = 0.5
-_SAME_IOU, _PART_INSIDE = 0.4, 0.6
+_CUT_WEIGHT = 0.5  # The score of a box that a seam cuts is multiplied by this.
+_SAME_IOU = 0.4
+_PART_INSIDE = 0.6  # A cut box with this much of its area in a better box is a part of that object.
 
 _CANDIDATE = np.dtype(
     [

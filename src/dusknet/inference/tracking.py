@@ -31,25 +31,25 @@ _MEASUREMENT_STD = np.array([0.07, 0.07, 0.12, 0.12])
 _DRIFT_STD = np.array([0.1, 0.1, 0.15, 0.15])
 _ACCELERATION_STD = np.array([0.5, 0.5, 0.1, 0.1])
 _FIRST_VELOCITY_STD = np.array([20, 20, 0.5, 0.5])
-_MAX_FIRST_STEP_STD = (
-    3  # At a low frame rate, this limits how far a new track looks for its object.
-)
+# At a low frame rate, this limits how far a new track looks for its object in the next frame.
+_MAX_FIRST_STEP_STD = 3
 _TURN_STD = 0.4  # This acceleration is in units of the object's speed: fast objects swerve more.
-_SIZE_COLUMNS = np.array([2, 3, 2, 3])
+_SIZE_COLUMNS = np.array([2, 3, 2, 3])  # The width scales x and itself, and the height the others.
 
-# The cost of a match is -2 log likelihood, which is 0 at best.
+# The cost of a match is -2 log likelihood, which is 0 at best. A box costs more if its score is low
+# or its class is not the track's.
 _MAX_COST, _LOW_SCORE_COST, _OTHER_CLASS_COST = 22, 2, 8
 _MIN_IOU = 0.4  # A box of the track's class that overlaps it by this much may match at any cost.
 # These rewards only decide among the matches that are allowed.
 _IOU_REWARD, _RECENT_REWARD = 20, 4
-_DEGREES_OF_FREEDOM = 6
+_DEGREES_OF_FREEDOM = 6  # This sets how heavy the tails of Student's t distribution are.
 
 _TRACK = np.dtype(
     [
         ("id", np.int64),
         ("last_seen", np.int64),
         ("class_id", np.int64),
-        ("class_lead", np.float64),
+        ("class_lead", np.float64),  # The votes for `class_id`, less those for other classes.
         # The four coordinates are filtered independently, so each has a 2x2 covariance matrix.
         ("box", np.float64, 4),
         ("velocity", np.float64, 4),
@@ -96,6 +96,7 @@ class Tracker:
         _vote_on_classes(continued, boxes.classes[matched], boxes.scores[matched], self._fps)
         started = _start_tracks(boxes.take(confident & ~matched), seconds)
         continued["last_seen"] = started["last_seen"] = self._frame
+        # The first frame's tracks get ids at once, and any other when it is seen again.
         shown, rows = (started, confident) if is_first else (continued, matched)
         self._confirm(shown)
 
@@ -121,7 +122,10 @@ def _select_boxes(boxes: Boxes) -> Boxes:
 
 
 def _associate(tracks: Tracks, recent: Mask, boxes: Boxes, confident: Mask) -> NDArray[np.intp]:
-    """Return the index of the track that each box continues, or -1. Confirmed tracks go first."""
+    """Return the index of the track that each box continues, or -1. Confirmed tracks go first.
+
+    `recent` marks the tracks that were seen in the previous frame.
+    """
     ious = _compute_ious(tracks["box"], boxes.boxes)
     other_class = tracks["class_id"][:, None] != boxes.classes
     gains = _MAX_COST - _LOW_SCORE_COST * ~confident - _compute_costs(tracks, boxes.boxes)

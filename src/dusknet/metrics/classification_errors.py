@@ -10,7 +10,7 @@ import numpy as np
 from dusknet.metrics.detection_errors import NO_CLASS, THRESHOLDS, Confusion, Integers
 from dusknet.metrics.label_issues import LabelIssue
 
-SURE = 0.9
+CONFIDENT_SCORE = 0.9
 _MIN_TOP1 = 0.5  # A model that is mostly wrong is no evidence against the labels.
 
 
@@ -60,9 +60,10 @@ class ClassificationErrors:
         wrong = (each for each in answers if each.predicted != each.truth)
         self.mistakes = sorted(wrong, key=lambda each: -each.score)
 
-        self.answered, wrongly = map(_count_by_threshold, (answers, self.mistakes))
-        self.accuracy = (self.answered - wrongly) / self.answered.clip(min=1)
-        """The accuracy of the answers above each of `THRESHOLDS`, which `answered` counts."""
+        self.answered = _count_by_threshold(answers)
+        """The number of answers that score above each of `THRESHOLDS`."""
+        right = self.answered - _count_by_threshold(self.mistakes)
+        self.accuracy = right / self.answered.clip(min=1)
 
     def find_label_issues(self) -> list[LabelIssue]:
         return [
@@ -70,7 +71,7 @@ class ClassificationErrors:
                 "wrong_class", path, self.names[truth], None, self.names[predicted], None, score
             )
             for path, truth, predicted, _, score, _ in self.mistakes
-            if score > SURE and predicted != NO_CLASS and self.top1 >= _MIN_TOP1
+            if score > CONFIDENT_SCORE and predicted != NO_CLASS and self.top1 >= _MIN_TOP1
         ]
 
 

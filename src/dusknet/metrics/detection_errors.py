@@ -36,8 +36,8 @@ MATCH_IOU = 0.5
 MIN_TRUTHS, MIN_F1 = 30, 0.2
 """With fewer truths or a lower F1, the best threshold says more about chance than the model."""
 
-_NEAR_IOU = 0.1
-_USUAL_THRESH = 0.25
+_NEAR_IOU = 0.1  # A false positive that overlaps no truth by this much is on the background.
+_DEFAULT_THRESH = 0.25
 _SPARE_DETECTIONS = 300
 _BOX = np.dtype(
     [
@@ -129,7 +129,7 @@ class DetectionErrors:
         """Whether the two boxes of each of `pairs` have one class."""
         self.matches = match_greedily(pairs[self.same_class & (pairs["iou"] >= MATCH_IOU)])
         truths["score"][self.matches["truth"]] = detections["score"][self.matches["detection"]]
-        is_true = mark(len(detections), self.matches["detection"])
+        is_true = make_mask(len(detections), self.matches["detection"])
         self.is_false: Mask = ~is_true & ~in_crowd
 
         true, counted = (self._count_by_threshold(each) for each in (is_true, is_true | ~in_crowd))
@@ -138,7 +138,7 @@ class DetectionErrors:
         self.curves = ThresholdCurves(true.sum(0), counted.sum(0), len(truths))
 
         self.best_thresh = self.curves.best_thresh
-        self.thresh = self.best_thresh or _USUAL_THRESH
+        self.thresh = self.best_thresh or _DEFAULT_THRESH
         """The threshold at which the errors are counted."""
         self.thresh_index = int(np.searchsorted(THRESHOLDS, self.thresh))
         self.precision = float(self.curves.precision[self.thresh_index])
@@ -169,6 +169,7 @@ class DetectionErrors:
         exceeded = np.searchsorted(THRESHOLDS.astype(np.float32), scores)  # As `detect` compares.
         counts = np.zeros((len(self.names), len(THRESHOLDS) + 1), np.int64)
         np.add.at(counts, (class_ids, exceeded), 1)
+        # Column n counts the scores that exceed exactly n thresholds, so sum from the right.
         return counts[:, :0:-1].cumsum(1)[:, ::-1]
 
     def _classify_detections(self, is_true: Mask) -> tuple[Integers, Confusion]:
@@ -189,7 +190,7 @@ class DetectionErrors:
         predicted = np.where(self.is_missed, NO_CLASS, true_classes)
         predicted[confused["truth"]] = found_classes[confused["detection"]]
         confusion = Counter(zip(true_classes.tolist(), predicted.tolist(), strict=True))
-        spare = found_classes[is_false & ~mark(len(passes), confused["detection"])]
+        spare = found_classes[is_false & ~make_mask(len(passes), confused["detection"])]
         confusion.update((NO_CLASS, class_id) for class_id in spare.tolist())
         return outcomes, confusion
 
@@ -205,7 +206,8 @@ def match_greedily(pairs: Records) -> Records:
     return pairs[kept]
 
 
-def mark(length: int, indices: Integers) -> Mask:
+def make_mask(length: int, indices: Integers) -> Mask:
+    """Return a mask of `length` that is true at `indices`."""
     return np.bincount(indices, minlength=length) > 0
 
 

@@ -13,7 +13,7 @@ from dusknet.metrics.detection_errors import (
     MIN_F1,
     DetectionErrors,
     Records,
-    mark,
+    make_mask,
     match_greedily,
 )
 
@@ -21,7 +21,7 @@ Kind = Literal["wrong_class", "missing", "duplicate", "loose"]
 Box = tuple[float, float, float, float]
 
 _CONFIDENT_RANGE = 0.5, 0.75
-_DOUBTED = 0.25  # The model supports a label if it matches a detection that scores above this.
+_SUPPORTING_SCORE = 0.25  # The model agrees with a label if a matching detection scores above this.
 _OVERLAP_IOU = 0.2  # Boxes that overlap less are taken to be on different objects.
 _DUPLICATE_IOU = 0.85
 _LOOSE_MISFIT, _MAX_LOOSE_IOU = 2.5, 0.7  # A loose box has 2.5 times the model's usual 1 - IoU.
@@ -52,7 +52,7 @@ def find_label_issues(errors: DetectionErrors) -> list[LabelIssue]:
 def choose_confident_score(errors: DetectionErrors) -> float:
     """Return the score above which a detection may dispute a label.
 
-    It follows the best threshold only so far, because wrong labels themselves push that up.
+    It is the best threshold, but kept within a range, because wrong labels push that threshold up.
     """
     return float(np.clip(errors.thresh, *_CONFIDENT_RANGE))
 
@@ -62,8 +62,8 @@ def _find_disputed(errors: DetectionErrors) -> Iterator[LabelIssue]:
     confident = detections["score"] > choose_confident_score(errors)
     unmatched = confident & errors.is_false
     # A class that the model never detects, or lacks, is bound to be taken for others.
-    is_known = mark(len(errors.names), detections["class_id"])[truths["class_id"]]
-    unsupported = is_known & (truths["score"] <= _DOUBTED)
+    is_known = make_mask(len(errors.names), detections["class_id"])[truths["class_id"]]
+    unsupported = is_known & (truths["score"] <= _SUPPORTING_SCORE)
     in_doubt = unmatched[pairs["detection"]] & unsupported[pairs["truth"]]
     wrong_class = pairs[in_doubt & ~errors.same_class & (pairs["iou"] >= MATCH_IOU)]
     matches = errors.matches[confident[errors.matches["detection"]]]
@@ -75,7 +75,7 @@ def _find_disputed(errors: DetectionErrors) -> Iterator[LabelIssue]:
         image, score = errors.images[truths["image"][truth]].path, detections["score"][detection]
         yield LabelIssue(kind, image, *wanted, *found, float(score))
 
-    on_a_label = mark(len(detections), pairs["detection"][pairs["iou"] >= _OVERLAP_IOU])
+    on_a_label = make_mask(len(detections), pairs["detection"][pairs["iou"] >= _OVERLAP_IOU])
     for row in detections[unmatched & ~on_a_label]:
         image, score = errors.images[row["image"]].path, row["score"]
         yield LabelIssue("missing", image, None, None, *_describe(errors, row), float(score))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dusknet.metrics.classification_errors import SURE, ClassificationErrors
+from dusknet.metrics.classification_errors import CONFIDENT_SCORE, ClassificationErrors
 from dusknet.metrics.detection_errors import THRESHOLDS
 from dusknet.metrics.label_issues import LabelIssue
 from dusknet.viz.report.page import MAX_CLASS_ROWS, Series, Subject, render, tabulate_confusion
@@ -35,7 +35,7 @@ def render_classifier_report(
         "classifier.html",
         subjects=subjects,
         models=models,
-        limits={"sure": SURE, "accuracy": _HIGH_ACCURACY},
+        limits={"confident": CONFIDENT_SCORE, "accuracy": _HIGH_ACCURACY},
         thresholds=THRESHOLDS,
         choices=[*map(_choose_threshold, models)],
         lines=_plot_accuracy(models),

@@ -1,6 +1,5 @@
 """Rendering the report's templates, and the charts and tables that both kinds of model have."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -107,8 +106,10 @@ def check_replaceable_by_report(path: Path) -> None:
 
 def _format_percent(fraction: float) -> str:
     """Round to a whole percentage, but to 100% only if that is exact."""
-    return f"{min(round(100 * fraction), 99 + math.floor(fraction))}%"
+    return "100%" if fraction == 1 else f"{min(round(100 * fraction), 99)}%"
 
 
 def _format_count(count: int, noun: str = "", plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or (noun and f'{noun}s')}".rstrip()
+    if not noun:
+        return f"{count:,}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or f'{noun}s'}"
