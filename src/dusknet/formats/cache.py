@@ -47,7 +47,9 @@ def download_files(files: Mapping[Path, RemoteFile]) -> None:
             advice = "It was damaged on the way, or the file at that address has changed"
             raise DusknetError(f"{cause} {file.sha256}. {advice}") from error
         except OSError as error:
-            cause = f"cannot be downloaded: {describe_os_error(error.__context__ or error)}"
+            # pooch may wrap the system's error in one of its own, which gives no reason.
+            first = error.__context__ if isinstance(error.__context__, OSError) else error
+            cause = f"cannot be downloaded: {describe_os_error(first)}"
             raise DusknetError(f"{cause}; DUSKNET_CACHE sets the folder", path) from error
         del pending[path]
 
