@@ -91,13 +91,15 @@ def loss_by_definition(net, x, truth):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_equals_a_loop_over_the_definition(tmp_path, any_path, seed):
+def test_equals_a_loop_over_the_definition(tmp_path, any_path, monkeypatch, seed):
     torch.manual_seed(seed)
     net, x, truth = build(tmp_path), torch.rand(2, 3, HEIGHT, WIDTH), random_truth(6)
     for index in 2, 4, 9:
         net.layers[index].weight.data.normal_(std=0.2)
         net.layers[index].bias.data.zero_()
-    expected = loss_by_definition(net, x, truth)
+    with monkeypatch.context() as patch:
+        patch.setenv("DUSKNET_KERNELS", "plain")
+        expected = loss_by_definition(net, x, truth)
     gradients = torch.autograd.grad(expected, list(net.parameters()))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         loss = net.to(any_path).loss(x.to(any_path), truth.to(any_path))

@@ -163,6 +163,7 @@ class Detector:
         return lambda: wait() or select_boxes(*arguments)
 
     def _upload(self, images: Sequence[Pixels]) -> Tensor:
+        self._engine.check_process()
         return upload_images(images, self._net.settings.channels, self._engine.device)
 
 

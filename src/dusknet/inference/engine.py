@@ -74,12 +74,15 @@ class Engine:
         engine.net.set_time_steps(1)
         return engine
 
-    @contextmanager
-    def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
-        """Yield the plan for this input shape, under a lock because all runs share its buffers."""
+    def check_process(self) -> None:
         if self._forked_from_gpu:
             cause = "a model on a GPU cannot run in a forked process; use the spawn start method"
             raise DusknetError(cause)
+
+    @contextmanager
+    def plan(self, shape: Sequence[int]) -> Iterator[Plan]:
+        """Yield the plan for this input shape, under a lock because all runs share its buffers."""
+        self.check_process()
         with self._lock:
             previous = self._stream
             if previous is not None and previous.cuda_stream != get_raw_stream(self.device):
