@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.projects import edit
 
 import dusknet
 from dusknet import DusknetError
@@ -104,3 +105,18 @@ def test_nothing_is_compiled_after_warming_up(model, classifier_project, device,
     classifier.warm_up()
     monkeypatch.delattr(Plan, "walk")
     assert model.detect(IMAGE) and model.detect([IMAGE] * 2) and classifier.classify(IMAGE)
+
+
+def test_size_replaces_the_cfgs(project):
+    dusknet.load("net.cfg", "net.weights", size=(96, 64)).save("large.safetensors")
+    edit(project / "net.cfg", "width=64\nheight=32", "width=96\nheight=64")
+    wanted = list(dusknet.load("net.cfg", "net.weights").detect(IMAGE))
+    assert list(dusknet.load("large.safetensors").detect(IMAGE)) == wanted
+    assert list(dusknet.load("large.safetensors", size=32).detect(IMAGE)) != wanted
+
+
+def test_an_unusable_size_is_refused(classifier_project):
+    edit(classifier_project / "c.cfg", "[avgpool]", "[connected]\noutput=3")
+    for size, cause in (0, "a width and a height"), (20, "depend on its input size"):
+        with pytest.raises(DusknetError, match=cause):
+            dusknet.load("c.cfg", size=size)

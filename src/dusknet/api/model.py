@@ -44,7 +44,7 @@ from dusknet.inference.stream import Predictor, batch_images
 from dusknet.inference.tiling import TiledDetector
 from dusknet.log import log, silence_log
 from dusknet.model.dialect import choose_dialect
-from dusknet.model.loading import load_with_contents
+from dusknet.model.loading import load_with_contents, resize_network
 from dusknet.model.network import Network
 
 _WARM_UP_RUNS = 3  # These build a plan, capture its CUDA graph and replay that.
@@ -55,6 +55,7 @@ def load(
     weights: StrPath | None = None,
     names: StrPath | Sequence[str] | None = None,
     *,
+    size: int | tuple[int, int] | None = None,
     device: DeviceLike = None,
     precision: str | None = None,
     dialect: str | None = None,
@@ -68,6 +69,7 @@ def load(
         weights: A .weights file, or one from `dusknet pack`. The default is random weights.
         names: A names file, a .data file that points to one, or a list of names. By default the
             classes are numbered.
+        size: The input's width and height, in place of the cfg's. One number gives a square.
         device: "cpu", "cuda", "cuda:1" or "mps"; the best one present by default.
         precision: "fp32", "fp16" or "bf16"; fp16 on a GPU and fp32 on a CPU by default.
         dialect: The Darknet fork to follow, "alexeyab" or "pjreddie". By default it is inferred
@@ -77,6 +79,8 @@ def load(
     """
     target = Target.from_options(device, precision, xnor_padding or 0)
     net, contents = load_with_contents(cfg, weights, dialect)
+    if size is not None:
+        net, contents = resize_network(net, contents, size)
     if xnor_padding is None:
         target = replace(target, xnor_padding=contents.xnor_padding)
     if names is not None:

@@ -81,7 +81,7 @@ COMMANDS = {
         (
             *("out", "json", "csv", "labels", "show", "host", "port"),
             *("thresh", "classes", "nms", "agnostic_nms", "letter_box", "tile", "tile_size"),
-            *("track", "line", "s", "t", "names", *_MODEL),
+            *("size", "track", "line", "s", "t", "names", *_MODEL),
         ),
         NAMES_FLAGS | PREDICT_FLAGS,
     ),

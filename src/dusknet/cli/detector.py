@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
 from PIL import Image
 
 from dusknet.api.model import Model
@@ -34,7 +33,6 @@ from dusknet.viz.draw import draw_detections, draw_on
 from dusknet.viz.live import LiveView
 
 _YOLOV1_NMS = 0.4
-_THINNEST_LABEL = 1e-4  # Label files have four decimals, so a thinner box would round to 0.
 _VOC_NAMES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train",
@@ -194,10 +192,7 @@ def _save_labels(image: Path, boxes: Boxes, labelled: dict[Path, Path]) -> None:
     path = find_label_path(image)
     if not (other := labelled.setdefault(path.resolve(), image)).samefile(image):
         raise DusknetError(f"would hold the labels of both {other} and {image}; rename one", path)
-    best = boxes.keep_best_classes()
-    low, high = np.hsplit((best.to_corners() / np.tile(best.image_size, 2)).clip(0, 1), 2)
-    truth = np.column_stack([(low + high) / 2, high - low, best.classes]).astype(np.float32)
     if path.exists():
         with report_write_errors(path):
             keep_copy(path, path.with_suffix(".txt.bak"))
-    write_labels(path, truth[(truth[:, 2:4] >= _THINNEST_LABEL).all(1)])
+    write_labels(path, boxes.to_truth())

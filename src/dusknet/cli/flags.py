@@ -144,6 +144,7 @@ PREDICT_FLAGS = {
     "json": Flag("write each photo's or frame's results as JSON", str, "FILE"),
     "thresh": Flag("the lowest score that counts (the model's own, or 0.25)", Fraction, "X"),
     "t": Flag("how many classes a classifier gives (5)", Positive, "N", "top"),
+    "size": Flag("the input's width and height (the cfg's)", Positive, "N"),
     "show": Flag("serve the annotated frames to a browser"),
 }
 DEMO_FLAGS = {

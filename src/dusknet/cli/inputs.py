@@ -30,6 +30,7 @@ _PROMPT = "Enter Image Path: "
 
 
 class ModelFlags(TypedDict, total=False):
+    size: int
     device: str
     precision: str
     dialect: str

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.cfg import parse_cfg, read_cfg_text
+from dusknet.formats.cfg import CfgText, parse_cfg, read_cfg_text
 from dusknet.formats.model_file import ModelFile, is_model_file, read_model_file, read_weights_bytes
 from dusknet.formats.weights import serialize_weights
 from dusknet.formats.zoo import resolve_model
+from dusknet.log import silence_log
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.layers.class_tree import ClassTree
 from dusknet.model.network import Network
@@ -50,6 +53,26 @@ def load_with_contents(
         net = Network(sections, choose_dialect(dialect or contents.dialect, sections))
     net.load_weights_from_bytes(contents.weights, path)
     return net, contents
+
+
+def resize_network(
+    net: Network, contents: ModelFile, size: int | tuple[int, int]
+) -> tuple[Network, ModelFile]:
+    """Return the network and its contents with another input (width, height) in the cfg."""
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
+        raise DusknetError(f"size is a width and a height in pixels, not {size}")
+    path, text = net.net_section.path, CfgText(contents.cfg)
+    text.set(net.net_section, width=sides[0], height=sides[1])
+    contents = replace(contents, cfg=str(text))
+    with _SkipRandomWeights(), silence_log():  # The cfg's warnings have been given already.
+        resized = Network(parse_cfg(contents.cfg, path, net.net_section.trees), net.dialect)
+        if [x.shape for x in resized.parameters()] != [x.shape for x in net.parameters()]:
+            raise DusknetError(
+                "has weights that depend on its input size, so it takes no other", path
+            )
+        resized.load_weights_from_bytes(contents.weights, path)
+    return resized, contents
 
 
 def _load_darknet_files(
