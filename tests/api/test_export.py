@@ -140,3 +140,9 @@ def test_a_threshold_for_a_classifier_gets_a_warning(project, run):
     Path("mean.cfg").write_text(cfg_text("[net] width=4 height=4 channels=3", "[avgpool]"))
     dusknet.load("mean.cfg").save("mean.safetensors")
     assert "is not a detector" in run("export mean.safetensors a.safetensors -thresh 0.5").err
+
+
+def test_a_dash_exports_random_weights(project, run):
+    assert "the network's are random" in run("export net.cfg - random.safetensors").err
+    assert dusknet.load("random.safetensors").names == ["0", "1"]
+    assert "WEIGHTS or OUT is missing" in run("export net.cfg a.safetensors").err

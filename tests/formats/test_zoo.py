@@ -103,6 +103,10 @@ def test_against_takes_a_name_and_no_output_shows_the_cache(run, first):
     assert ".safetensors" not in result.out + page
 
 
+def test_a_report_in_python_gets_the_name_and_not_the_cache():
+    assert dusknet.load(NAME, device="cpu").evaluate("obj.data").model == NAME
+
+
 def test_listing_the_models_needs_no_torch():
     code = "import sys, dusknet.cli.main as m; m.main(['models']); sys.exit('torch' in sys.modules)"
     _, *lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()

@@ -35,6 +35,7 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import parse_names
 from dusknet.formats.model_file import ModelFile, is_model_file, write_model_file
 from dusknet.formats.reading import read_text
+from dusknet.formats.zoo import describe_model
 from dusknet.graph.compile import Target
 from dusknet.inference.classifier import Classifier, take_top_k
 from dusknet.inference.detector import DetectOptions, Detector
@@ -290,7 +291,7 @@ class Model:
             if net.heads
             else evaluate_classifier(self.classifier, self.names, data, held_out)
         )
-        return replace(report, model=str(net.net_section.path))
+        return replace(report, model=describe_model(str(net.net_section.path)))
 
     def save(self, path: StrPath) -> None:
         """Write a model file, which `dusknet.load` opens with no other file."""

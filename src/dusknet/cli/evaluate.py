@@ -15,7 +15,6 @@ from dusknet.cli.inputs import (
     load_model,
     load_named_model,
     split_weights,
-    warn_if_random,
 )
 from dusknet.data.datasets import read_classified_images
 from dusknet.errors import DusknetError
@@ -49,7 +48,7 @@ def evaluate(
     names: str | None = None,
     **flags: Unpack[ModelFlags],
 ) -> None:
-    weights, data = _split_words(path, words)
+    weights, data = split_weights(path, words, "DATA")
     model = load_named_model(path, weights, names, flags)
     models = [(weights or describe_model(path), model)]
     if against:
@@ -74,15 +73,6 @@ def evaluate(
         if isinstance(first, DetectorReport) and first.best_thresh and not other:
             print(f"The best F1 is {first.f1:.3f}, at -thresh {first.best_thresh:g}")
         print(f"Wrote {page}")
-
-
-def _split_words(path: str, words: tuple[str | None, ...]) -> tuple[str | None, str]:
-    """Return WEIGHTS and DATA. As in the other commands, `-` leaves a cfg's weights random."""
-    match words:
-        case None, str(data) if _is_cfg(path):
-            warn_if_random(None)
-            return None, data
-    return split_weights(path, words, "DATA")
 
 
 def _load_other_model(against: str, path: str, names: str | None, flags: ModelFlags) -> Model:

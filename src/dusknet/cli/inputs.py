@@ -53,13 +53,19 @@ def load_named_model(path: str, weights: str | None, names: str | None, flags: M
 
 
 def split_weights(model: str, words: Sequence[str | None], last: str) -> tuple[str | None, str]:
-    """Split the words after MODEL into WEIGHTS, which only a cfg has, and the argument `last`."""
+    """Split the words after MODEL into WEIGHTS, which only a cfg has, and the argument `last`.
+
+    WEIGHTS is None among `words` if it was given as `-`, which leaves a cfg's weights random.
+    """
     given = [word for word in words if word is not None]
     if len(given) == 2:
         return given[0], given[1]
     if given and is_model_file(model):
         return None, given[0]
     refuse_foreign_model(model)
+    if given and words[0] is None:
+        warn_if_random(None)
+        return None, given[0]
     missing = last if is_model_file(model) else f"WEIGHTS or {last}"
     raise DusknetError(f"{missing} is missing: MODEL is a model file, or a cfg and its weights")
 
