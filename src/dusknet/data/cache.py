@@ -22,7 +22,7 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 _JOB_SIZE = 8  # Images per decoding job. Fewer, larger jobs contend less for the GIL.
 _TIMEOUT_SECONDS = 120
 # Large images are shrunk to this multiple of the input size, leaving detail for crops that zoom in.
-# That is enough for any `zoom`, which enlarges an image by a factor of less than 2.
+# `zoom` alone enlarges an image by less than this. With `stretch`, a few images are upsampled.
 OVERSAMPLING = 2
 
 

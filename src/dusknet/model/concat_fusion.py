@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -110,8 +110,8 @@ class ConcatFusion:
         residual = self._residuals.get(index + 1)
         can_add = residual is not None and (residual.shape, residual.dtype) == (x.shape, x.dtype)
         if can_add and readers.feeds_only_next and not is_kept:
-            arguments = *norm_args, self._layers[index + 1].options.activation
-            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *arguments)
+            norm_args += (cast(Shortcut, self._layers[index + 1]).options.activation,)
+            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *norm_args)
             self._written[index + 1][0] = total
             return total
 

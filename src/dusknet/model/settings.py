@@ -95,7 +95,7 @@ class Settings:
     zoom: Fraction | None = None
     """Zooms a detector's images by 1 ± `zoom` in place of `jitter` and `resize`. It is below 1."""
     stretch: NonNegativeFloat = 0.0
-    """With `zoom`, also scales each image, and then each of its sides, by up to 1 + `stretch`."""
+    """With `zoom`, multiplies or divides each image's size and sides by up to 1 + `stretch`."""
     mixup_prob: Fraction = 0.0
     """With `zoom`, the probability that a training image is blended with a second one."""
     blur: NonNegative = 0

@@ -13,6 +13,7 @@ from dusknet.ops.primitive import primitive
 
 @primitive
 def max_pool(x: Tensor, size: int, stride: tuple[int, int], padding: int) -> Tensor:
+    # Shapes are inferred with empty batches, for which a kernel cannot be launched.
     if x.numel() and x.dtype != torch.float64 and use_triton(x.device):
         from dusknet.kernels.triton.max_pool import LARGEST_WINDOW
 

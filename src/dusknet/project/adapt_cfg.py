@@ -28,7 +28,7 @@ from dusknet.model.settings import Settings, read_settings
 _EPOCHS, _MIN_ITERATIONS, _MIN_ITERATIONS_PER_CLASS = 300, 2000, 500
 _DEFAULT_BATCH, _DEFAULT_SUBDIVISIONS = 64, 16
 # The networks with a pretrained backbone need fewer (epochs, iterations at the least).
-_ALIGNED_LENGTH, _PRETRAINED_CLASSIFIER_LENGTH = (80, 1000), (60, 300)
+_ALIGNED_LENGTH, _PRETRAINED_CLASSIFIER_LENGTH = (80, 1000), (45, 300)
 _MAX_ITERATIONS = 100_000
 _ALIGNED_DEFAULT_BATCH = 16
 _FINE_TUNING_BURN_IN = 100

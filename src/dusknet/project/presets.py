@@ -22,16 +22,18 @@ _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80
 _RECIPE = {
-    "max_batches": 2400, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
+    "max_batches": 2900, "adamw": 1, "learning_rate": 0.003, "decay": 0.05, "policy": "linear",
     "burn_in": 100, "power": 1, "clip_norm": 10, "ema_decay": 0.999, "bn_momentum": 0.1,
     "mosaic": 1, "zoom": 0.65, "stretch": 0.2, "mixup_prob": 0.25, "close_mosaic": 0.1,
     "hue": 0.015, "saturation": 1.5, "exposure": 1.4,
 }  # fmt: skip
-# The recipe's learning rate suits filters with this standard deviation, as timm's A1 ResNets have.
-_FULL_RATE_DEVIATION = 0.2
+# The recipe's learning rate suits filters with this standard deviation. The filters of timm's A1
+# ResNets have twice as much.
+_FULL_RATE_DEVIATION, _MAX_RATE_FACTOR = 0.12, 2
 # A classifier changes these options of the detector's recipe. None removes an option.
 _CLASSIFIER_RECIPE = {
-    "batch": 64, "width": 224, "height": 224, "min_ratio": 1, "max_ratio": 1.5, "aspect": 0.85,
+    "batch": 64, "width": 224, "height": 224, "learning_rate": 0.0015,
+    "min_ratio": 1, "max_ratio": 1.5, "aspect": 0.85, "angle": 15, "hue": 0.05,
     "cutmix": 1, "label_smooth_eps": 0.1, "max_chart_loss": 5,
     "letter_box": None, "mosaic": None, "zoom": None, "stretch": None, "mixup_prob": None,
     "close_mosaic": None,
@@ -129,15 +131,15 @@ def make_timm_detector(name: str, *, size: int = 640, neck_width: int = 128) -> 
 
 
 def _scale_backbone_rate(cfg: CfgBuilder, checkpoint: Checkpoint) -> None:
-    """Lower the learning rate of a backbone whose weights are small.
+    """Scale the backbone's learning rate by the size of its weights.
 
     Adam's steps have the same size whatever the weights are, so they would erase small weights.
     """
     deviation = median(float(each.std()) for each in checkpoint.values() if each.dim() == 4)
-    if deviation < _FULL_RATE_DEVIATION:
-        for _, options in cfg.layers:
-            if "pretrained" in options:
-                options["learning_rate"] = f"{deviation / _FULL_RATE_DEVIATION:.1g}"
+    factor = min(deviation / _FULL_RATE_DEVIATION, _MAX_RATE_FACTOR)
+    for _, options in cfg.layers:
+        if "pretrained" in options:
+            options["learning_rate"] = f"{factor:.1g}"
 
 
 def add_neck_and_heads(

@@ -20,6 +20,7 @@ from dusknet.kernels.backend import launch
 from dusknet.kernels.triton.yolo_delta import atan, measure_spans
 
 _POSITIONS, _MAX_CLASSES = 128, 16  # The sides of a tile of class scores.
+# The next two constants are the reference's: twice its `_MAX_RADIUS`, and its `_MAX_LOG_SIZE`.
 _WINDOW = tl.constexpr(6)  # A truth's candidates in one head lie in a square of this many cells.
 _MAX_LOG_SIZE = tl.constexpr(8.0)
 _FIRST_CLASS = tl.constexpr(5)
@@ -144,7 +145,11 @@ def _bid(
     top_k: int,
     SLOTS: tl.constexpr,
 ) -> None:
-    """A bid holds the IoU's bits above the truth's number from 1, so a tie goes to the later."""
+    """Pick one truth's `top_k` candidates, and bid for each as in an auction.
+
+    A bid has the IoU in its high 32 bits and the truth's number, from 1, in its low bits. So the
+    largest bid is that of the highest IoU, a tie goes to the later truth, and 0 means no bid.
+    """
     number, image = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row, slot = image * tl.num_programs(0) + number, tl.arange(0, SLOTS)
     truth, class_id = _load_truth(truths + 5 * row, size, classes)
@@ -155,7 +160,7 @@ def _bid(
     overlap = _measure_iou(_decode(own, position, allowed, heads, size)[0], truth)[0]
     score = tl.sigmoid(tl.load(own + _FIRST_CLASS + class_id, allowed, 0).to(tl.float32))
     cube = overlap * overlap * overlap
-    alignment = tl.sqrt(score) * cube * cube
+    alignment = tl.sqrt(score) * cube * cube  # This is score ** 0.5 * IoU ** 6.
 
     remaining = tl.where(allowed, alignment, -1)
     for _ in range(top_k):
