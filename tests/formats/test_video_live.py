@@ -86,6 +86,7 @@ def test_a_camera_that_stays_away_is_given_up_or_can_be_stopped(stopped, monkeyp
                 list(video)
 
 
+@pytest.mark.filterwarnings("error")  # PyAV 19 warns of an option that the format does not have.
 def test_a_file_on_a_web_server_is_not_live():
     data = Path(film("a.mkv", make_greys(40), sound=("aac", 4))).read_bytes()
     answer = b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)

@@ -106,7 +106,8 @@ def test_frames_are_upright_with_square_pixels(degrees, mirror):
     ],
 )
 def test_colours_follow_the_tags(settings):
-    (frame,) = read(film("a.mov", [make_quarters()], **settings))
+    # With fewer than three pictures, x265 can give decoding times that the muxer refuses.
+    frame = read(film("a.mov", [make_quarters()] * 3, **settings))[0]
     assert abs(sample_quarters(frame.pixels) - QUARTERS).max() < 6
 
 
@@ -185,3 +186,11 @@ def test_what_holds_no_video_is_refused():
 def test_pyav_loads_on_first_use():
     code = "import sys, dusknet.formats.video; sys.exit('av' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_metadata_need_not_be_utf_8():
+    film("a.mp4", make_greys(3))
+    data = Path("a.mp4").read_bytes()
+    assert b"VideoHandler" in data
+    Path("a.mp4").write_bytes(data.replace(b"VideoHandler", "Caméra vidéo".encode("latin-1")))
+    assert check_greys(read("a.mp4")) == [1, 2, 3]

@@ -94,7 +94,7 @@ def test_a_turned_video_with_wide_pixels_plays_as_its_source_does():
     with av.open(rewrite("a.mp4")) as file:
         frame = next(file.decode(video=0))
         assert (frame.width, frame.height, frame.rotation) == (64, 96, 0)
-        assert file.streams.video[0].sample_aspect_ratio in (None, 1)
+        assert (file.streams.video[0].sample_aspect_ratio or 1) == 1
 
 
 @pytest.mark.parametrize("path", ["out.mp4", "out.mkv", "out.avi"])

@@ -131,7 +131,9 @@ def send_mjpeg(send, pictures, pause=0.005):
 def _encode_tone(file, codec, seconds, layout="mono", rate=48000, start=0):
     audio = file.add_stream(codec, rate, layout=layout)
     wave = np.sin(np.arange(round(rate * seconds), dtype=np.float32) / 20) / 2
-    tone = av.AudioFrame.from_ndarray(np.tile(wave, (audio.channels, 1)), "fltp", layout)
+    tone = av.AudioFrame.from_ndarray(
+        np.tile(wave, (audio.codec_context.channels, 1)), "fltp", layout
+    )
     tone.sample_rate, tone.time_base, tone.pts = rate, Fraction(1, rate), round(start * rate)
     packets = []
     for piece in av.AudioResampler("fltp", layout, rate, 1024).resample(tone):

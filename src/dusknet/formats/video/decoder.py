@@ -22,7 +22,8 @@ from dusknet.formats.video.timeline import Timeline
 
 _DEFAULT_FPS = 25
 _TIMEOUT_SECONDS, _CAMERA_POLL_SECONDS = 10, 0.005
-_NETWORK_OPTIONS = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
+_NETWORK_OPTIONS = {"analyzeduration": "1000000"}
+_RTSP_OPTIONS = _NETWORK_OPTIONS | {"rtsp_flags": "prefer_tcp"}
 _MAX_BROADCAST_GAP = 10  # In MPEG streams, a longer gap in seconds is a jump of the clock.
 _MAX_SOUND_LEAD = 0.25  # Sound that starts less early than this is only the encoder's priming.
 _MIN_FRACTION_READ = 0.95
@@ -200,14 +201,10 @@ def open_container(source: str | int) -> InputContainer:
     if isinstance(source, int):
         return _open_camera(source)
     if is_url(source):
-        return av.open(
-            source,
-            container_options=_NETWORK_OPTIONS,
-            timeout=_TIMEOUT_SECONDS,
-            metadata_errors="replace",
-        )
+        options = _RTSP_OPTIONS if source.startswith("rtsp") else _NETWORK_OPTIONS
+        return _open(source, container_options=options, timeout=_TIMEOUT_SECONDS)
     # FFmpeg would take the start of a relative name such as 12:30.mp4 for a protocol.
-    return av.open(str(Path(source).absolute()), metadata_errors="replace")
+    return _open(str(Path(source).absolute()))
 
 
 def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
@@ -225,6 +222,13 @@ def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[An
 def can_reopen(source: str | int) -> bool:
     """Return whether opening the source again gives the same data, unlike a pipe or a camera."""
     return isinstance(source, str) and (is_url(source) or Path(source).is_file())
+
+
+def _open(location: str, **options: Any) -> InputContainer:
+    # PyAV 18 refuses metadata that is not UTF-8 without this option. PyAV 19 has no such option.
+    if av.__version__.startswith("18."):
+        options["metadata_errors"] = "replace"
+    return av.open(location, "r", **options)
 
 
 def _open_camera(number: int) -> InputContainer:

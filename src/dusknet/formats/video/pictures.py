@@ -63,8 +63,8 @@ class RgbConverter(threading.local):
 
 def read_pictures(decoder: Decoder) -> Iterator[Picture]:
     """Decode, deinterlace and turn the frames. Their size and format may change midway."""
-    stream, seen_interlaced = decoder.stream, False
-    first_size, first_aspect = (stream.width, stream.height), stream.sample_aspect_ratio
+    codec, seen_interlaced = decoder.stream.codec_context, False
+    first_size, first_aspect = (codec.width, codec.height), decoder.stream.sample_aspect_ratio
 
     def describe(decoded: Decoded) -> tuple[int, int, str, bool]:
         nonlocal seen_interlaced
@@ -77,7 +77,7 @@ def read_pictures(decoder: Decoder) -> Iterator[Picture]:
         first = next(run)
         turns = _list_turns(first.frame) if turns is None else turns
         same_size = (width, height) == first_size
-        aspect = first_aspect if same_size else stream.codec_context.sample_aspect_ratio
+        aspect = first_aspect if same_size else codec.sample_aspect_ratio
         if not aspect or not 1 / _MAX_PIXEL_ASPECT <= aspect <= _MAX_PIXEL_ASPECT:
             aspect = Fraction(1)
         if any(name == "transpose" for name, _ in turns):

@@ -36,7 +36,7 @@ class Soundtrack:
             self._stream = output.add_stream_from_template(sound)
             self._packets = self._copy()
         else:
-            layout = "mono" if sound.channels == 1 else "stereo"
+            layout = "mono" if sound.codec_context.channels == 1 else "stereo"
             self._stream = output.add_stream("aac", _SAMPLE_RATE, layout=layout)
             self._packets = self._transcode()
         # A packet just before time 0 primes the decoder, but in AVI it would delay the picture.
@@ -64,7 +64,7 @@ class Soundtrack:
             stamp = None if packet.pts is None else float(packet.pts * packet.time_base)
             time = self._timeline.place(stamp)
             seconds = (packet.duration or 0) * packet.time_base
-            rate = self._sound.sample_rate
+            rate = self._sound.codec_context.sample_rate
             packet.stream, packet.time_base = self._stream, Fraction(1, rate)
             packet.pts = packet.dts = round(time * rate)
             packet.duration = round(seconds * rate)
@@ -85,13 +85,14 @@ class Soundtrack:
     def _decode(self) -> Iterator[tuple[float, av.AudioFrame]]:
         """Yield the sound in the encoder's format. A broadcast can change its own midway."""
         resamplers: dict[tuple[str, str, int], av.AudioResampler] = {}
+        encoder = self._stream.codec_context
+        target = encoder.format, encoder.layout, _SAMPLE_RATE
         for packet in self._read_packets():
             with suppress(av.FFmpegError):  # Skip a damaged packet.
                 for frame in packet.decode():
                     time, frame.pts = self._timeline.place(frame.time), None
                     kind = frame.format.name, frame.layout.name, frame.sample_rate
                     if kind not in resamplers:
-                        target = self._stream.format, self._stream.layout, _SAMPLE_RATE
                         resamplers[kind] = av.AudioResampler(*target)
                     yield from ((time, each) for each in resamplers[kind].resample(frame))
 
@@ -113,4 +114,5 @@ def open_soundtrack(video: VideoReader, output: OutputContainer) -> Soundtrack |
 
 
 def _can_decode(sound: av.AudioStream) -> bool:
-    return bool(sound.codec_context and sound.sample_rate and sound.channels)
+    codec = sound.codec_context
+    return bool(codec and codec.sample_rate and codec.channels)
