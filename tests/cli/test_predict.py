@@ -136,6 +136,8 @@ def test_a_second_run_does_not_read_the_first_ones_output(project, run):
         ("images -out list.txt", "cannot be used as a folder"),
         ("images -classes cat", "no class 'cat'"),
         ("images -line 1,2,3", "four numbers"),
+        ("images -tile 640", "use -tile_size 640"),
+        ("images -out found.json", "give this path to json"),
     ],
 )
 def test_bad_flags_lose_nothing(project, run, flags, cause):
@@ -144,6 +146,11 @@ def test_bad_flags_lose_nothing(project, run, flags, cause):
 
     before, result = read_tree(), run(f"{PREDICT} {flags}")
     assert result.code == 1 and cause in result.err and read_tree() == before
+
+
+def test_random_weights_give_a_warning(project, run):
+    assert "random" in run("predict net.cfg - images/0.png").err
+    assert "random" not in run(f"{PREDICT} images/0.png").err
 
 
 def test_a_users_files_in_the_output_folder_are_backed_up(project, run):

@@ -58,6 +58,10 @@ class Outputs:
         paths = [os.path.realpath(each) for each in self.list_paths()]
         if len(set(paths)) < len(paths):
             raise DusknetError("out, json, csv and labels must each name a path of their own")
+        kind = Path(self.out or "").suffix.lower().removeprefix(".")
+        if kind in ("json", "csv"):  # In Darknet, -out names the JSON file.
+            cause = f"out is for pictures and videos; give this path to {kind} instead"
+            raise DusknetError(cause, self.out)
 
     def list_paths(self) -> list[StrPath]:
         return [each for each in (self.out, self.json, self.csv, self.labels) if each]

@@ -25,7 +25,7 @@ Tile = tuple[int, int, int, int]
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-_MIN_TILE = 32
+MIN_TILE = 32
 # This group of constants is in fractions of a tile's side.
 _OVERLAP = 0.25
 _EDGE = 0.02  # A box that ends this near a seam is taken to be cut by it.
@@ -60,8 +60,8 @@ class TiledDetector:
     def __init__(self, detector: Detector, input_size: Size, tile: int | None = None) -> None:
         if not isinstance(tile, Real | None):
             raise DusknetError(f"tile is True, or the tiles' longer side in pixels, not {tile!r}")
-        if tile is not None and tile < _MIN_TILE:
-            raise DusknetError(f"a tile must be at least {_MIN_TILE} pixels wide, not {tile}")
+        if tile is not None and tile < MIN_TILE:
+            raise DusknetError(f"a tile must be at least {MIN_TILE} pixels wide, not {tile}")
         longer = max(input_size)
         width, height = (math.ceil(side * (tile or longer) / longer) for side in input_size)
         self._detector, self._tile_size = detector, (width, height)
