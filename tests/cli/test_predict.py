@@ -214,6 +214,15 @@ def test_a_line_is_counted(exact, run):
     assert {row["track_id"] for row in read_rows()} == {"1"}
 
 
+def test_a_video_among_photos_does_not_reset_their_count(exact, run):
+    Path("trap").mkdir()
+    for number in range(28):
+        Image.fromarray(draw_frame(number)).save(f"trap/{number}.png")
+    write_clip("trap/25_clip.mp4", 2)
+    result = run(f"{PREDICT} trap -line 40,0,40,60 -csv found.csv")
+    assert result.out.splitlines()[0] == "trap: red: 0 left, 1 right"
+
+
 def test_tiles_find_more_in_a_large_photo(project, run):
     Image.open("images/0.png").resize((400, 300)).save("large.png")
     counts = []

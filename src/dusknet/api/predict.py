@@ -99,7 +99,7 @@ def predict(
             writers.add(frame, result)
             report.frames += 1
             if isinstance(result, Detections) and result.crossings is not None:
-                name = frame.video.name if frame.video else str(frame.sequence or ".")
+                name = frame.video.name if frame.video else frame.folder or "."
                 report.crossings[name] = result.crossings
             if prints_lines and not frame.video:
                 print(replace_controls(f"{result.source}: {_summarize(result)}"))

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from dusknet.inference.tracking import Tracker
 
 Sources = ImageLike | int | Iterable[ImageLike | int]
+_Tracking = tuple["Tracker", LineCounter | None]
 _PHOTOS_A_SECOND = 30  # For tracking, photos count as the frames of a video at this rate.
 _DETECTOR_OPTIONS = "nms", "agnostic_nms", "letter_box", "tile", "track", "line"
 
@@ -83,9 +84,8 @@ class Frame(NamedTuple):
     video: VideoReader | None = None
 
     @property
-    def sequence(self) -> object:
-        """What the frames that objects are tracked through have in common: a video or a folder."""
-        return self.video or (self.source and self.source.name.rpartition(os.sep)[0])
+    def folder(self) -> str | None:
+        return self.source and self.source.name.rpartition(os.sep)[0]
 
 
 class Stream:
@@ -197,30 +197,38 @@ class _Detection:
             given.thresh, given.nms, given.classes, given.agnostic_nms, given.letter_box
         )
         self._names, self._line, self._thresh = model.names, given.line, self.options.thresh
-        self._tracker: Tracker | None = None
-        self._sequence: object = None
-        if given.tracks:
-            self.options = replace(self.options, thresh=self._restart(_PHOTOS_A_SECOND).low_thresh)
+        self._tracks = given.tracks
+        self._by_folder: dict[str | None, _Tracking] = {}
+        self._by_video: dict[VideoReader, _Tracking] = {}  # This holds only the current video.
+        if self._tracks:
+            tracker, _ = self._start_tracking(_PHOTOS_A_SECOND)
+            self.options = replace(self.options, thresh=tracker.low_thresh)
 
     def make_result(self, frame: Frame, origin: Origin, boxes: Boxes) -> Result:
-        if self._tracker is None:
+        if not self._tracks:
             return Detections(origin, boxes, self._names)
-        if frame.sequence != self._sequence:
-            self._sequence = frame.sequence
-            self._restart(frame.video.fps if frame.video else _PHOTOS_A_SECOND)
-        boxes, track_ids = self._tracker.update(boxes, frame.number)
+        tracker, counter = self._find_tracking(frame)
+        boxes, track_ids = tracker.update(boxes, frame.number)
         counts = None
-        if counter := self._counter:
+        if counter:
             counter.update(boxes, track_ids)
             counts = LineCounts(counter.line, {k: v.copy() for k, v in counter.counts.items()})
         return Detections(origin, boxes, self._names, track_ids, counts)
 
-    def _restart(self, fps: float) -> "Tracker":
+    def _find_tracking(self, frame: Frame) -> _Tracking:
+        """A folder keeps its tracker, because videos and subfolders may come between its photos."""
+        if frame.video:
+            if frame.video not in self._by_video:
+                self._by_video = {frame.video: self._start_tracking(frame.video.fps)}
+            return self._by_video[frame.video]
+        if frame.folder not in self._by_folder:
+            self._by_folder[frame.folder] = self._start_tracking(_PHOTOS_A_SECOND)
+        return self._by_folder[frame.folder]
+
+    def _start_tracking(self, fps: float) -> _Tracking:
         from dusknet.inference.tracking import Tracker  # SciPy is slow to import.
 
-        self._tracker = Tracker(fps, self._thresh)
-        self._counter = None if self._line is None else LineCounter(self._line)
-        return self._tracker
+        return Tracker(fps, self._thresh), None if self._line is None else LineCounter(self._line)
 
 
 class _Classification:
