@@ -20,6 +20,19 @@ def model(project, device):
     return dusknet.load("net.cfg", "net.weights", names="obj.names", device=device)
 
 
+def test_a_transparent_array_is_laid_on_white_as_a_file_is(model):
+    pixels = np.array(Image.open(IMAGE).convert("RGBA"))
+    pixels[:, :30, 3] = 0
+    Image.fromarray(pixels).save("transparent.png")
+    array, file, opaque = map(list, model.detect([pixels, "transparent.png", IMAGE]))
+    assert array == file != opaque
+
+
+def test_a_url_is_refused_without_showing_its_password(model):
+    with pytest.raises(dusknet.DusknetError, match=r"^http://localhost/a\.jpg: is a URL"):
+        model.detect("http://me:secret@localhost/a.jpg")
+
+
 def test_a_path_an_array_and_a_pil_image_agree(model):
     picture = Image.open(IMAGE)
     forms = [IMAGE, Path(IMAGE), np.asarray(picture), picture, np.asarray(picture.convert("RGBA"))]

@@ -10,6 +10,7 @@ from PIL import Image
 
 from dusknet.errors import DusknetError, StrPath, suggest_spelling
 from dusknet.formats.images import Pixels, decode_image, from_pillow, read_image
+from dusknet.formats.video import hide_password, is_url
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = StrPath | Pixels | Image.Image | Encoded | BinaryIO
@@ -18,6 +19,8 @@ Classes = str | int | Iterable[str | int]
 
 def open_image(image: ImageLike) -> Pixels:
     """Return an image's RGB pixels. For an array, they may be a view of it."""
+    if isinstance(image, str) and is_url(image):
+        raise DusknetError("is a URL; download it, and pass its bytes", hide_password(image))
     if isinstance(image, str | PathLike):
         return read_image(image)
     if isinstance(image, Image.Image):
@@ -31,7 +34,9 @@ def open_image(image: ImageLike) -> Pixels:
     if pixels.dtype != np.uint8 or not shaped or not pixels.size:
         given = f"{pixels.dtype} of shape {pixels.shape}"
         raise DusknetError(f"an image array is uint8 of shape (height, width, 3), not {given}")
-    colours = np.atleast_3d(pixels)[..., :3]
+    colours = np.atleast_3d(pixels)
+    if colours.shape[2] == 4:
+        return from_pillow(Image.fromarray(pixels))
     return colours if colours.shape[2] == 3 else colours.repeat(3, 2)
 
 
