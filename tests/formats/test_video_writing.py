@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from PIL import Image
 from support.video import (
     QUARTERS,
     film,
@@ -129,7 +130,7 @@ def test_ctrl_c_keeps_a_video_whose_sound_ends_with_it():
     with (
         pytest.raises(KeyboardInterrupt),
         VideoReader(film("a.mp4", make_greys(30), sound=("aac", 3))) as video,
-        VideoWriter("out.mp4", video) as writer,
+        VideoWriter("out.mp4", source=video) as writer,
     ):
         for frame in video:
             writer.write(frame.pixels, frame.time)
@@ -160,3 +161,15 @@ def test_a_bad_frame_is_refused_and_leaves_no_file(pixels, time, cause):
     with pytest.raises(DusknetError, match=cause), VideoWriter("out.mp4") as writer:
         writer.write(pixels, time)
     assert not [*Path().iterdir()]
+
+
+def test_the_writer_takes_any_pil_image_and_can_be_closed_without_a_with_block():
+    writer = VideoWriter("out.mp4", 5)
+    for mode in "RGBA", "P", "L":
+        writer.write(Image.new("RGB", (32, 32), (102, 102, 102)).convert(mode))
+    writer.close()
+    writer.close()
+    with pytest.raises(DusknetError, match="is closed"):
+        writer.write(make_quarters())
+    assert read_times("out.mp4") == pytest.approx([0, 0.2, 0.4])
+    assert [frame.mean() for frame in decode("out.mp4")] == pytest.approx([102] * 3, abs=3)

@@ -80,7 +80,7 @@ def blank_packets(path, indices):
 
 def rewrite(source, path="out.mp4"):
     """Pass a video through dusknet's reader and writer."""
-    with VideoReader(source) as video, VideoWriter(path, video) as writer:
+    with VideoReader(source) as video, VideoWriter(path, source=video) as writer:
         for frame in video:
             writer.write(frame.pixels, frame.time)
     return path

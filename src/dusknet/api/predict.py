@@ -210,7 +210,8 @@ class _Pictures(ExitStack):
             if path.is_file() and not (self._is_ours or self._is_file):
                 keep_backup(path)
             fps = frame.video.fps / self._step if self._step > 1 else None
-            self._writer = self._video_file.enter_context(VideoWriter(path, frame.video, fps))
+            writer = VideoWriter(path, fps, source=frame.video)
+            self._writer = self._video_file.enter_context(writer)
         self._writer.write(frame.pixels, frame.time, copy=False)
 
     def _choose_path(self, source: Source, suffix: str) -> Path:

@@ -48,7 +48,7 @@ def process_video(
         writer = None
         if out_filename:
             fps = reader.fps / step if step > 1 else None
-            writer = stack.enter_context(VideoWriter(out_filename, reader, fps))
+            writer = stack.enter_context(VideoWriter(out_filename, fps, source=reader))
         worker = stack.enter_context(BackgroundWorker(1 if reader.live else predictor.batch_size))
         results = stream_frames(predictor, reader, options, step, overlap)
         stack.enter_context(closing(results))

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from PIL import Image
 
 from dusknet.errors import DusknetError, StrPath
-from dusknet.formats.images import Pixels
+from dusknet.formats.images import Pixels, from_pillow
 from dusknet.formats.overwrite import check_replaceable
 from dusknet.formats.video.reader import VideoReader
 from dusknet.formats.writing import open_draft, publish, report_write_errors
@@ -27,14 +28,14 @@ _FRAMES_BEHIND, _CONVERTER_THREADS = 8, 4
 
 
 class VideoWriter:
-    """Writes H.264 to a temporary file (the draft), and renames that to `path` on exit.
+    """Writes H.264 to a temporary file (the draft), and renames that to `path` when closed.
 
     The suffix of `path` chooses the container. If an error cuts the video short and `path` exists,
     the frames so far go to NAME.partial.EXTENSION instead.
     """
 
     def __init__(
-        self, path: StrPath, source: VideoReader | None = None, fps: float | None = None
+        self, path: StrPath, fps: float | None = None, *, source: VideoReader | None = None
     ) -> None:
         """The video gets the sound of `source`, and its frame rate unless `fps` is given."""
         self._path, self._source = Path(path), source
@@ -51,23 +52,27 @@ class VideoWriter:
         if self._container == "avi" and source and not fps:
             # AVI can only time frames on a fixed grid, which must be fine enough for all of them.
             self._fps = source.decoder.peak_fps
-        self._next_time = 0.0
+        self._next_time, self._closed = 0.0, False
         self._encoder: Encoder | None = None
         self._cleanup = ExitStack()
         self._converters = ThreadPoolExecutor(_CONVERTER_THREADS, "dusknet-yuv")
         self._encoding = ThreadPoolExecutor(1, "dusknet-encoder")
         self._pending: deque[Future[None]] = deque()
 
-    def write(self, pixels: Pixels, time: float | None = None, *, copy: bool = True) -> None:
+    def write(
+        self, image: Pixels | Image.Image, time: float | None = None, *, copy: bool = True
+    ) -> None:
         """Add an RGB frame, to be shown at `time` in seconds or else one frame after the last.
 
         The first frame sets the video's size, and frames of other sizes are letterboxed. Without
         `copy`, which saves time, the caller must not change the array afterwards.
         """
-        pixels = np.asarray(pixels)
+        pixels = from_pillow(image) if isinstance(image, Image.Image) else np.asarray(image)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
             found = f"{pixels.dtype} of shape {pixels.shape}"
             raise DusknetError(f"a frame must be uint8 of shape (height, width, 3), not {found}")
+        if self._closed:
+            raise DusknetError("is closed, and takes no more frames", self._path)
         time = self._next_time if time is None else time
         if not 0 <= time < math.inf:
             raise DusknetError(f"a frame's time must be 0 seconds or more, not {time}")
@@ -82,10 +87,17 @@ class VideoWriter:
         job = self._encoding.submit(lambda: encoder.encode(converted.result(), time))
         self._pending.append(job)
 
+    def close(self) -> None:
+        """Complete the video, as the end of a `with` block does."""
+        self.__exit__(None, None, None)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        if self._closed:
+            return
+        self._closed = True
         with report_write_errors(self._path), self._cleanup:
             self._encoding.shutdown()
             self._converters.shutdown()
