@@ -192,6 +192,12 @@ def test_a_folder_can_be_labelled_in_place(exact, run):
     assert len(list_tree("images")) == 13 and Path("images/1.txt").read_text() == before
 
 
+def test_a_photo_that_is_labelled_in_another_format_gets_no_predicted_labels(exact, run):
+    Path("images/0.txt").rename("images/0.xml")
+    assert run(f"{PREDICT} images -labels images").code == 0
+    assert not Path("images/0.txt").exists()
+
+
 def test_a_classifier_sorts_photos_into_folders(classifier_project, run):
     dusknet.Network.from_cfg("c.cfg").save_weights("c.weights")
     Path("labels.txt").write_text("../up\na/b\n..\n")

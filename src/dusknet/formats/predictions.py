@@ -21,7 +21,7 @@ from dusknet.formats.lists import is_image_name, list_files
 from dusknet.formats.overwrite import DistinctPaths, check_replaceable, check_replaceable_by_json
 from dusknet.formats.reading import read_bytes, read_lines
 from dusknet.formats.results import make_file_name
-from dusknet.formats.sources import is_free_for_output, mark_as_output
+from dusknet.formats.sources import LABEL_SUFFIXES, is_free_for_output, mark_as_output
 from dusknet.formats.writing import (
     keep_copy,
     make_folder,
@@ -170,7 +170,7 @@ class LabelledSet:
                 folder.mkdir(exist_ok=True)
             with write_atomically(path) as file:
                 file.write(data)
-        elif isinstance(label, int) or find_label_path(path).exists():
+        elif isinstance(label, int) or _is_labelled(path):
             self.kept += 1
             return
         if not isinstance(label, int):
@@ -212,6 +212,12 @@ def keep_backup(path: Path) -> None:
     check_replaceable(path)
     with report_write_errors(path):
         log.info(f"{path} is kept as {keep_copy(path, path.with_name(f'{path.name}.bak'))}")
+
+
+def _is_labelled(image: Path) -> bool:
+    """Other formats count too, because training would prefer a newer file of predictions."""
+    beside = (image.with_suffix(suffix) for suffix in LABEL_SUFFIXES)
+    return any(path.exists() for path in (find_label_path(image), *beside))
 
 
 def _format_rows(rows: list[list[Any]]) -> str:

@@ -20,7 +20,7 @@ from dusknet.formats.writing import write_text
 from dusknet.log import log
 
 _OUTPUT_MARKER = ".dusknet-predictions"
-_LABEL_SUFFIXES = ".txt", ".xml", ".json"
+LABEL_SUFFIXES = ".txt", ".xml", ".json"
 _WILDCARD, _DIGITS = re.compile(r"[*?[]"), re.compile(r"\d+")
 _LONGEST_NUMBER = 20
 
@@ -49,7 +49,7 @@ def find_sources(named: Sequence[StrPath | int], outputs: Collection[Path] = ())
     real_outputs = {*map(realpath, outputs)}
     # A shell expands photos/* to the label files too, and to the folder that the last run wrote.
     photos = {splitext(str(each))[0] for each in named if is_image_name(str(each))}
-    labels = {stem + suffix for stem in photos for suffix in _LABEL_SUFFIXES}
+    labels = {stem + suffix for stem in photos for suffix in LABEL_SUFFIXES}
     found = [x for each in named if str(each) not in labels for x in _expand(each, real_outputs)]
     for folder in outputs:
         if (folder / _OUTPUT_MARKER).exists():
