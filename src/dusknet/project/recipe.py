@@ -90,7 +90,8 @@ def make_recipe(
             batch = _CPU_BATCH if net.heads else batch // 2
         if cpu_minutes:
             size = _fit_size_to_time(size, batch, 60 * cpu_minutes)
-            adapted.cfg.set(net.net_section, mixup_prob=None)  # So short a run does not overfit.
+            # Mixup prevents overfitting, and this run is too short to overfit.
+            adapted.cfg.set(net.net_section, mixup_prob=None)
         if cpu_minutes or net.heads:
             _freeze_first_layers(adapted.cfg, net)
     batch = world_size * math.ceil(batch / world_size)
@@ -143,7 +144,7 @@ def _fit_size_to_objects(side: float, dataset: Dataset) -> tuple[int, int]:
 
 
 def _fit_size_to_photos(side: int, dataset: Dataset) -> tuple[int, int]:
-    """Return a classifier's (width, height), which is below its design's if the photos are tiny."""
+    """Return a classifier's (width, height). It is `side`, or less if the photos are smaller."""
     photo_side = np.median([size.max() for size in _sample_photo_sizes(dataset).values()] or side)
     return _round_to_stride(np.full(2, min(side, max(photo_side, _MIN_CLASSIFIER_SIDE))))
 

@@ -29,7 +29,7 @@ _CAPACITY_QUANTILE = 0.99
 class ZoomAugmentation:
     def __init__(self, settings: Settings, zoom: float, box_counts: Sequence[int]) -> None:
         self._settings, self._zoom, self._max_boxes = settings, zoom, max(box_counts)
-        # A mosaic shows only part of its images, so the room for four also holds most mixups.
+        # A mosaic shows only part of its images, so room for four is enough with mixup too.
         images = len(_QUADRANTS) if settings.mosaic else 2 if settings.mixup_prob else 1
         self._capacity = _choose_capacity(box_counts, images)
 
@@ -107,10 +107,10 @@ def _is_visible(clipped_sides: Floats, sides: Floats) -> NDArray[np.bool_]:
 
 
 def _choose_capacity(box_counts: Sequence[int], images: int) -> int:
-    """Return a number of rows that holds the boxes of any one image, and of nearly any `images`.
+    """Return how many boxes a training image may hold, if it combines `images` source images.
 
-    The loss's cost grows with the capacity, and a multiple of the largest count is almost never
-    needed.
+    The capacity holds the boxes of any one source, and of nearly every combination. The loss's
+    cost grows with it, so it does not allow for the rare combination of the most crowded sources.
     """
     one_image = np.bincount(box_counts) / len(box_counts)
     together = reduce(np.convolve, [one_image] * images)
