@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dusknet import Network
-from dusknet.model.layers.base import INPUT
+from dusknet.model.layers.base import INPUT, Shape
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.head import Head
 from dusknet.model.layers.maxpool import MaxPool
 from dusknet.model.layers.route import Route
+from dusknet.model.layers.shortcut import Shortcut
 from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON
 
@@ -22,7 +23,8 @@ class StockNetwork(nn.Module):
     def __init__(self, net: Network, training: bool = False) -> None:
         super().__init__()
         self._sources, self.outputs = [layer.sources for layer in net.layers], net.output_layers
-        self.layers = nn.ModuleList(_convert_layer(layer, training) for layer in net.layers)
+        indices = range(len(net.layers))
+        self.layers = nn.ModuleList(_convert_layer(net, index, training) for index in indices)
         self.train(training).requires_grad_(training)
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -32,14 +34,16 @@ class StockNetwork(nn.Module):
         return [made[index] for index in self.outputs]
 
 
-def _convert_layer(layer: nn.Module, training: bool) -> nn.Module:
-    match layer:
+def _convert_layer(net: Network, index: int, training: bool) -> nn.Module:
+    match layer := net.layers[index]:
         case Convolutional():
             return _Convolution(layer, training)
         case Route():
             return _Route(layer)
-        case MaxPool() if training:  # In inference, dusknet's layer is stock PyTorch already.
-            return _MaxPool(layer)
+        case MaxPool() if not (layer.options.maxpool_depth or layer.options.antialiasing):
+            return _MaxPool(layer, net.shapes[layer.sources[0]], net.shapes[index])
+        case Shortcut() if layer.is_simple_sum and len({net.shapes[i] for i in layer.sources}) == 1:
+            return _Sum(layer)
     return nn.Identity() if isinstance(layer, Head) else deepcopy(layer)
 
 
@@ -74,12 +78,25 @@ class _Route(nn.Module):
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-class _MaxPool(nn.Module):
-    def __init__(self, layer: MaxPool) -> None:
+class _Sum(nn.Module):
+    def __init__(self, layer: Shortcut) -> None:
         super().__init__()
-        self.size, self.stride = layer.size, layer.options.stride
+        self.activation = layer.options.activation
+
+    def forward(self, x: Tensor, other: Tensor) -> Tensor:
+        return activate(x + other, self.activation)
+
+
+class _MaxPool(nn.Module):
+    def __init__(self, layer: MaxPool, before: Shape, after: Shape) -> None:
+        super().__init__()
+        size, stride, first = layer.size, layer.options.window_stride, layer.padding // 2
+        sides = zip(before[1:], stride, after[1:], strict=True)
+        # PyTorch's own padding is symmetric. It saves a copy, if it gives the right output size.
+        fits = all((side + 2 * first - size) // step + 1 == out for side, step, out in sides)
+        is_symmetric = fits and first <= size // 2
+        self.pool = nn.MaxPool2d(size, stride, first if is_symmetric else 0)
+        self.padding = None if is_symmetric else (first, layer.padding - first) * 2
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.size % 2 == 0 and self.stride == 1:
-            x = F.pad(x, (0, 1, 0, 1), value=-torch.inf)
-        return F.max_pool2d(x, self.size, self.stride, (self.size - 1) // 2)
+        return self.pool(F.pad(x, self.padding, value=-torch.inf) if self.padding else x)
