@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from numpy.typing import ArrayLike
@@ -16,15 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from dusknet.api.detections import Classification, Detections, ImageFile, Origin
-from dusknet.api.evaluate import (
-    ClassifierReport,
-    DetectorReport,
-    evaluate_classifier,
-    evaluate_detector,
-)
 from dusknet.api.inputs import Classes, ImageLike, copy_if_borrowed, find_class_ids, open_image
-from dusknet.api.predict import Outputs, PredictReport, predict
-from dusknet.api.stream import Sources, Stream, StreamOptions
 from dusknet.data.resize import as_tensor
 from dusknet.devices import DeviceLike
 from dusknet.errors import DusknetError, StrPath, add_location
@@ -47,6 +39,11 @@ from dusknet.log import log, silence_log
 from dusknet.model.dialect import choose_dialect
 from dusknet.model.loading import load_with_contents, resize_network
 from dusknet.model.network import Network
+
+if TYPE_CHECKING:  # The methods import these on first use, so that `detect` need not wait for them.
+    from dusknet.api.evaluate import ClassifierReport, DetectorReport
+    from dusknet.api.predict import PredictReport
+    from dusknet.api.stream import Sources
 
 _WARM_UP_RUNS = 3  # These build a plan, capture its CUDA graph and replay that.
 
@@ -79,7 +76,7 @@ def load(
             in Darknet's packed inference.
     """
     target = Target.from_options(device, precision, xnor_padding or 0)
-    net, contents = load_with_contents(cfg, weights, dialect)
+    net, contents = load_with_contents(cfg, weights, dialect, target.device)
     if size is not None:
         net, contents = resize_network(net, contents, size)
     if xnor_padding is None:
@@ -210,7 +207,7 @@ class Model:
 
     def stream(
         self,
-        source: Sources,
+        source: "Sources",
         thresh: float | None = None,
         nms: float | None = None,
         *,
@@ -236,6 +233,8 @@ class Model:
             top: The number of classes that a classifier gives.
             step: Use only every `step`th frame of a video.
         """
+        from dusknet.api.stream import Stream, StreamOptions
+
         options = StreamOptions(
             thresh, nms, classes, agnostic_nms, letter_box, tile, track, line, top, step
         )
@@ -254,7 +253,7 @@ class Model:
         port: int = 0,
         quiet: bool = False,
         **options: Any,
-    ) -> PredictReport:
+    ) -> "PredictReport":
         """Run `stream` with these `options`, and write the results, as `dusknet predict` does.
 
         On the main thread, Ctrl-C, SIGTERM and SIGHUP complete the files first, and then raise.
@@ -267,6 +266,9 @@ class Model:
             show: Serve the annotated frames to browsers, at `host` and `port` (0: any free one).
             quiet: Print no progress and no results.
         """
+        from dusknet.api.predict import Outputs, predict
+        from dusknet.api.stream import StreamOptions
+
         outputs = Outputs(out, json, csv, labels, (host, port) if show else None)
         return predict(self, source, StreamOptions(**options), outputs, quiet)
 
@@ -280,11 +282,13 @@ class Model:
         for _ in range(_WARM_UP_RUNS):
             run([photo.getvalue()] * batch_size)
 
-    def evaluate(self, data: StrPath) -> DetectorReport | ClassifierReport:
+    def evaluate(self, data: StrPath) -> "DetectorReport | ClassifierReport":
         """Score the model on a folder of labelled images, a .data file or a data.yaml.
 
         Only the validation images are scored, if there are any. Classes are matched by name.
         """
+        from dusknet.api.evaluate import evaluate_classifier, evaluate_detector
+
         net, held_out = self.engine.net, self._contents.held_out
         report = (
             evaluate_detector(self.detector, self.names, data, self.nms, held_out)

@@ -3,7 +3,7 @@
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from PIL import Image
 
@@ -30,7 +30,9 @@ from dusknet.inference.detector import DetectOptions
 from dusknet.model.dialect import PJREDDIE
 from dusknet.model.layers.class_tree import TREE_THRESHOLD
 from dusknet.viz.draw import draw_detections, draw_on
-from dusknet.viz.live import LiveView
+
+if TYPE_CHECKING:
+    from dusknet.viz.live import LiveView
 
 _YOLOV1_NMS = 0.4
 _VOC_NAMES = (
@@ -146,10 +148,12 @@ def demo(
     print(f"\nAVG_FPS:{fps:.1f}")
 
 
-def _serve(host: str, port: int, as_json: bool) -> AbstractContextManager[LiveView | None]:
+def _serve(host: str, port: int, as_json: bool) -> AbstractContextManager["LiveView | None"]:
     """As in Darknet, a port of 0 or less serves nothing."""
     if port <= 0:
         return nullcontext()
+    from dusknet.viz.live import LiveView
+
     view = LiveView(host, port, json_at_root=as_json)
     print(f"{'JSON' if as_json else 'Watch'} at {view.url}", file=sys.stderr, flush=True)
     return view

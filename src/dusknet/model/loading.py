@@ -35,23 +35,27 @@ def load_network(
 
 
 def load_with_contents(
-    path: StrPath, weights: StrPath | None = None, dialect: str | None = None
+    path: StrPath,
+    weights: StrPath | None = None,
+    dialect: str | None = None,
+    device: torch.device | None = None,
 ) -> tuple[Network, ModelFile]:
     """Load a model file, a published model, or a cfg and its weights.
 
     Return the network and the files' contents. The contents are kept as they were read, so that
-    saving them again loses nothing.
+    saving them again loses nothing. A file's weights go straight to `device`, with no copy in host
+    memory, but the caller must still move the rest of the network there.
     """
     path = resolve_model(path)
     if not is_model_file(path):
-        return _load_darknet_files(path, weights, dialect)
+        return _load_darknet_files(path, weights, dialect, device)
     if weights is not None:
         raise DusknetError(f"is a model file with its own weights, so leave out {weights}", path)
     contents = read_model_file(path)
     sections = parse_cfg(contents.cfg, path, contents.trees)
     with _SkipRandomWeights():
         net = Network(sections, choose_dialect(dialect or contents.dialect, sections))
-    net.load_weights_from_bytes(contents.weights, path)
+    _load_onto(device, net, contents.weights, path)
     return net, contents
 
 
@@ -76,7 +80,7 @@ def resize_network(
 
 
 def _load_darknet_files(
-    cfg: StrPath, weights: StrPath | None, dialect: str | None
+    cfg: StrPath, weights: StrPath | None, dialect: str | None, device: torch.device | None
 ) -> tuple[Network, ModelFile]:
     text = read_cfg_text(cfg, keep_bom=True)
     sections = parse_cfg(text, cfg)
@@ -85,21 +89,29 @@ def _load_darknet_files(
     if weights is None:
         data = b"".join(serialize_weights(net.take_snapshot()))
     else:
-        net.load_weights_from_bytes(data := read_weights_bytes(weights), weights)
+        _load_onto(device, net, data := read_weights_bytes(weights), weights)
     trees = {each.filename: each.text for each in net.modules() if isinstance(each, ClassTree)}
     return net, ModelFile(cfg=text, weights=data, names=[], trees=trees, dialect=net.dialect.name)
 
 
-class _SkipRandomWeights(TorchFunctionMode):
-    """Makes new layers fill their weights with zeros, instead of drawing random numbers.
+def _load_onto(device: torch.device | None, net: Network, weights: bytes, path: StrPath) -> None:
+    """Load all the weights, channels-last as the inference kernels take them, in one pass."""
+    for parameter in net.parameters():
+        layout = torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
+        parameter.data = torch.empty_like(parameter, device=device, memory_format=layout)
+    net.load_weights_from_bytes(weights, path)
 
-    Saving and restoring the random generator's state would not work: if another thread drew numbers
-    in between, it would draw the same ones again afterwards.
+
+class _SkipRandomWeights(TorchFunctionMode):
+    """Makes new layers leave their weights uninitialised, for a weights file to fill.
+
+    Saving and restoring the random generator's state would be slower, and would not work: if
+    another thread drew numbers in between, it would draw the same ones again afterwards.
     """
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         if function is torch.Tensor.uniform_:
-            return arguments[0].zero_()
+            return arguments[0]
         return function(*arguments, **keywords or {})

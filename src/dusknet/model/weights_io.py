@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -80,18 +80,19 @@ def fill_layers(
     if len(weights.values) < ends[-1]:
         held = bisect_right(ends, len(weights.values)) - 1
         raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
-    if not (finite := np.isfinite(weights.values[: ends[-1]])).all():
-        layer = bisect_right(ends, int(finite.argmin())) - 1
-        cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
-        raise DusknetError(cause, path)
-    values = torch.from_numpy(weights.values[: ends[-1]].astype(np.float32))
+    # Work in parts, because touching new memory for all the weights at once is the larger cost.
+    for layer, (start, end) in enumerate(pairwise(ends)):
+        if not np.isfinite(weights.values[start:end]).all():
+            cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"
+            raise DusknetError(cause, path)
     with torch.no_grad():
         if not layout.batchnorm_bias:
             for bias in (each.bias for each in layers if isinstance(each, BatchNorm)):
                 bias.zero_()
         tensors = [tensor for layer in layers for tensor in layer.list_stored(layout)]
-        for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+        parts = np.split(weights.values, list(accumulate(tensor.numel() for tensor in tensors)))
+        for tensor, part in zip(tensors, parts, strict=False):  # The last part is what is left.
+            tensor.copy_(torch.from_numpy(part.astype(np.float32)).view(tensor.shape))
 
 
 def count_floats(layers: Sequence[Layer], layout: WeightsLayout) -> list[int]:
