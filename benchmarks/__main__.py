@@ -17,6 +17,7 @@ from benchmarks import (
     predict_memory,
     recipe,
     scaling,
+    start_up,
     tiling,
     tracking,
 )
@@ -25,7 +26,7 @@ from dusknet.data.prefetch import count_cores
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
-deployment = predict, predict_memory, tracking, tiling
+deployment = start_up, predict, predict_memory, tracking, tiling
 for module in compare, *training, *deployment, binary_layers, adversarial, check, import_labels:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
