@@ -146,3 +146,13 @@ def test_a_dash_exports_random_weights(project, run):
     assert "the network's are random" in run("export net.cfg - random.safetensors").err
     assert dusknet.load("random.safetensors").names == ["0", "1"]
     assert "WEIGHTS or OUT is missing" in run("export net.cfg a.safetensors").err
+
+
+def test_the_folder_is_made_or_refused_before_the_slow_export(project, run, monkeypatch):
+    folders = []
+    monkeypatch.setattr(
+        "dusknet.graph.onnx_export.export_onnx", lambda *_: folders.append(Path("new/er").is_dir())
+    )
+    assert "cannot be used as a folder" in run("export net.cfg net.weights net.cfg/a.onnx").err
+    assert run("export net.cfg net.weights new/er/a.onnx").code == 0 and folders == [True]
+    assert run("export net.cfg net.weights other/a.safetensors").code == 0

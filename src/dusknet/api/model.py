@@ -27,6 +27,7 @@ from dusknet.formats.datafile import DataFile
 from dusknet.formats.lists import parse_names
 from dusknet.formats.model_file import ModelFile, is_model_file, write_model_file
 from dusknet.formats.reading import read_text
+from dusknet.formats.writing import make_folder
 from dusknet.formats.zoo import describe_model
 from dusknet.graph.compile import Target
 from dusknet.inference.classifier import Classifier, take_top_k
@@ -311,6 +312,7 @@ class Model:
         it takes an image's pixels, and outputs what `detect` or `classify` finds.
         """
         check_export(path, raw, end_to_end)
+        make_folder(Path(path).parent)
         if Path(path).suffix.lower() == ".weights":
             contents = self._collect_contents()
             written = write_darknet_files(Path(path), contents)
