@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.inputs.projects import CORPUS
+from support.inputs.project_cases import CORPUS
 
 from dusknet.formats.weights import read_weights
 

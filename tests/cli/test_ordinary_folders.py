@@ -2,7 +2,8 @@
 
 import pytest
 from support.inputs.check import Run, Wrong
-from support.inputs.folders import CORPUS, Folder
+from support.inputs.folder_cases import CORPUS
+from support.inputs.labelled_folder import Folder
 
 
 @pytest.mark.parametrize(

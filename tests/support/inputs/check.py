@@ -1,4 +1,4 @@
-"""Checking a command's outcome against the right results of a case in folders.py.
+"""Checking a command's outcome against the right results of a case in folder_cases.py.
 
 A made project is read through its .data file, wherever that puts the lists, pictures and labels.
 """
