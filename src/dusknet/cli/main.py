@@ -1,5 +1,6 @@
 """The entry point: it prints the help, or runs a command and reports its errors."""
 
+import atexit
 import errno
 import gc
 import io
@@ -37,16 +38,25 @@ class _WarningPrinter(logging.Handler):
 
 
 def program() -> int:
-    """Run `main` as the `dusknet` program, making garbage collection rare.
+    """Run `main` as the `dusknet` program, with little garbage collection and no teardown.
 
-    PyTorch and Numba create many objects. Scanning them during import and again at exit would
-    take a quarter of a short command's time.
+    PyTorch, Numba and Triton create many objects. Scanning them during import and freeing them one
+    by one at exit would take a third of a short command's time.
     """
+    code = None
+
+    def exit_without_teardown() -> None:
+        if code is not None:  # After a traceback, leave the exit to Python.
+            for stream in sys.stdout, sys.stderr:
+                with suppress(OSError):
+                    stream.flush()
+            os._exit(code)
+
+    # Python joins its threads, and then runs the exit handlers in reverse, so this one comes after
+    # those of every library that the command imports.
+    atexit.register(exit_without_teardown)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     code = main()
-    # Triton prints a long report of leaks at exit if its objects have not been collected.
-    if "triton" not in sys.modules:
-        gc.freeze()
     return code
 
 
