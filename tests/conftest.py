@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -17,16 +18,30 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this variable when a kernel is defined.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The xdist workers already occupy every core.
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # This is for the processes that tests start.
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+    # Every validation in training collects garbage. Scanning all that pytest and the libraries keep
+    # alive would take it half a second, so hide what has outlived the earlier tests.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionstart():
+    gc.set_threshold(50_000)  # Importing and exporting create many objects, and little garbage.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports a leak at exit for each object that is not collected.
 
 
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     monkeypatch.delenv("DUSKNET_KERNELS", raising=False)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # No test cuts the power.
     warn_once.cache_clear()
     torch.manual_seed(0)
 

@@ -34,6 +34,7 @@ def test_an_lstm_beats_the_bigram_entropy_of_held_back_prose(run, device):
     bigram = -sum(n * math.log2(n / firsts[a]) for (a, _), n in pairs.items()) / pairs.total()
 
     run("cfg lstm")
+    edit(Path("lstm.cfg"), "time_steps=64", "time_steps=16")  # This takes a quarter of the time.
     assert run(f"rnn train lstm.cfg -file train.txt -b 500 -srand 0 -device {device}").code == 0
     got = bits(run(f"rnn valid lstm.cfg backup/lstm.backup -file held.txt -device {device}"))
     print(f"{got} bits a character against {bigram}")
