@@ -9,6 +9,7 @@ from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 from dusknet.kernels.backend import import_backend
+from dusknet.kernels.cpu import chain
 from dusknet.ops.fused import resample
 
 pytestmark = pytest.mark.skipif(not import_backend("cpu").fuses_floats, reason="needs AVX2")
@@ -18,6 +19,12 @@ SPP_POOL = "[maxpool] stride=1 size={}".format
 ROUTE = "[route] layers={}".format
 SECOND_HALF = "[route] layers=-1 groups=2 group_id=1"
 HEAD = "[convolutional] filters=14 activation={} | [yolo] num=2 classes=2 scale_x_y=1.2".format
+INVERTED_RESIDUAL = [
+    FLOAT(24) + " size=1",
+    FLOAT(24) + " groups=24",
+    FLOAT(8) + " size=1",
+    "[shortcut] from=-4",
+]
 FULLY_FUSED = {
     "csp": [
         FLOAT(64),
@@ -74,12 +81,23 @@ FULLY_FUSED = {
     ],
     "head": [FLOAT(16), *HEAD("linear").split("|")],
     "new head": [FLOAT(16), *(HEAD("logistic") + " new_coords=1").split("|")],
+    "groups": [FLOAT(16), FLOAT(16) + " groups=2", POOL, FLOAT(16) + " dilation=2"],
+    "a multiplier": [FLOAT(16), FLOAT(32) + " groups=16", FLOAT(1) + " size=1"],
+    "resnet": [FLOAT(16), *[FLOAT(16), FLOAT(16), "[shortcut] from=-3 activation=relu"] * 2],
+    "inverted residuals": [FLOAT(8), *INVERTED_RESIDUAL * 2],
+    "a head of two branches": [
+        FLOAT(16),
+        "[convolutional] filters=4 activation=linear",
+        ROUTE(0),
+        "[convolutional] filters=3 activation=linear",
+        ROUTE("1,3"),
+        "[yolo] num=1 classes=2 scale_x_y=8",
+    ],
 }
 MIXED = {
     "odd activation": [FLOAT(16) + " activation=gelu", FLOAT(16), ROUTE("0,1"), FLOAT(16)],
     "a shortcut of PyTorch's": [FLOAT(16) + " activation=elu", FLOAT(16), "[shortcut] from=0"],
-    "groups": [FLOAT(16), FLOAT(16) + " groups=2", POOL, FLOAT(16)],
-    "a multiplier": [FLOAT(16), FLOAT(32) + " groups=16", FLOAT(1) + " size=1"],
+    "few filters": [FLOAT(16), FLOAT(4), POOL, FLOAT(16)],
     "depthwise first": [FLOAT(3) + " groups=3", FLOAT(16)],
     "the image in a concat": ["[empty]", FLOAT(16), ROUTE("0,1"), FLOAT(16)],
     "a head's input read again": [
@@ -154,6 +172,14 @@ def test_routes_copy_nothing_and_the_plan_is_one_call(tmp_path):
 
 
 def test_explain_gives_the_reason_for_a_fallback(tmp_path):
-    assert "no groups of several channels" in compare(
-        make_binary_network(tmp_path, *MIXED["groups"])
-    )
+    assert "too few filters" in compare(make_binary_network(tmp_path, *MIXED["few filters"]))
+
+
+def test_an_inverted_residual_is_one_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        chain._Geometry, "count_chunks", lambda _: 1000
+    )  # As if the maps were large.
+    table = compare(make_binary_network(tmp_path, *FULLY_FUSED["inverted residuals"]))
+    *_, last = table.splitlines()
+    assert last.startswith("5, 6, 7, 8  convolve 1x1/1, 3x3/1 depthwise, 1x1/1 + add")
+    assert last.endswith("in bands")

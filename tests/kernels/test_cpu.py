@@ -16,26 +16,49 @@ from dusknet.kernels.backend import import_backend
 
 PATH = import_backend("cpu"), torch.device("cpu")
 
+# A CPU with NEON has the same vector width as one with AVX2, and so the same LLVM IR.
 FOR_AVX2 = """
-import torch
+import gc, re, torch
+from llvmlite import binding
+from numba.core.registry import CPUDispatcher
 from support.convolutions import check_sums, check_thresholds
 from support.float_layers import CASES, check_convolution
 from dusknet.kernels.backend import import_backend
-from dusknet.kernels.cpu.xnor import convolve
 
+backend = import_backend("cpu")
 for seed in range(36):
     for check in check_sums, check_thresholds:
-        check((import_backend("cpu"), torch.device("cpu")), seed)
+        check((backend, torch.device("cpu")), seed)
 for case in CASES:
-    for seed in range(4):
-        check_convolution(case, seed)
-(code,) = convolve.inspect_asm().values()
-assert "%ymm" in code and "%zmm" not in code and "vpopcnt" not in code
+    for variant in "residual", "slices":
+        check_convolution(case, variant)
+check_convolution("direct, ragged", "head")
+check_convolution("direct, ragged", "bits")
+backend.resample(*torch.zeros(2, 1, 1, 1, 32)[..., :1], 1, (1, 1), 0, 1).run()
+
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+arm = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+neon")
+instructions = {"direct": "fmla", "depthwise": "fmla", "winograd": "fmla", "convolve": "cnt"}
+instructions |= {"resample": "fcmgt", "chain": "blr"}
+seen = set()
+for kernel in [each for each in gc.get_objects() if type(each) is CPUDispatcher]:
+    kind = kernel.py_func.__qualname__.partition("_")[0]
+    if kind in instructions and kernel.overloads:
+        (x86,), (source,) = kernel.inspect_asm().values(), kernel.inspect_llvm().values()
+        assert ("%ymm" in x86 or kind == "chain") and "%zmm" not in x86 and "vpopcnt" not in x86
+        # The x86 compiler has already rewritten an atomic in Numba's own reference counting.
+        source = source.replace("llvm.x86.atomic.", "")
+        module = binding.parse_assembly(source, binding.create_context())
+        module.triple, module.data_layout = arm.triple, str(arm.target_data)
+        assert re.search(rf"\\b{instructions[kind]}\\b", arm.emit_assembly(module)), kind
+        seen.add(kind)
+assert seen == set(instructions)
 """
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
-def test_compiled_for_avx2_alone(tmp_path):
+def test_compiled_for_avx2_alone_and_for_neon(tmp_path):
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2"}
     env = os.environ | haswell | {"NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run(

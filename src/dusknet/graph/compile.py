@@ -11,7 +11,7 @@ from torch.fx import Graph
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.graph.edit import find_calls
-from dusknet.graph.passes import binary, concat, fuse_conv, simplify
+from dusknet.graph.passes import binary, chain, concat, fuse_conv, simplify
 from dusknet.graph.trace import trace
 from dusknet.kernels.backend import Backend, Unavailable, get_backend
 from dusknet.kernels.specs import PadValue
@@ -62,11 +62,12 @@ def compile_network(
     if backend and backend.fuses_floats:
         simplify.cascade_pools(graph)
         fuse_conv.fuse_convolutions(graph, backend)
-        fuse_conv.fuse_head_activations(graph)
+        fuse_conv.fuse_head_activations(graph, backend.channel_alignment)
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     if backend and backend.fuses_floats:
         concat.keep_in_buffers(graph, backend.channel_alignment, reads_image)
+        chain.chain_convolutions(graph, backend)
     simplify.cast_weights(graph, target.dtype)
     return Program(graph, target, backend)
 

@@ -86,7 +86,8 @@ def _describe_work(nodes: list[Node], layer: Layer) -> str:
     first = nodes[0]
     if first.target is fused.fused_convolve:
         _, conv, residual = get_args(first)
-        return f"{'xnor' if conv.binary else 'convolve'} {conv}{' + add' if residual else ''}"
+        windows = ", ".join(map(str, conv.chain))
+        return f"{'xnor' if conv.binary else 'convolve'} {windows}{' + add' if residual else ''}"
     if first.target in (*_BIT_OPS, fused.copy_to_buffer):
         return _describe_call(first)
     if not any(node.target in (convolve, activate) for node in nodes):

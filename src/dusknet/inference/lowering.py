@@ -181,7 +181,8 @@ def _find_halo(node: Node) -> int:
     halo, views = 0, [node]
     while views:
         view = views.pop()
-        halo = max([halo, *(get_args(user)[1].padding for user in view.users if _is_fused(user))])
+        readers = (get_args(user)[1].chain[0] for user in view.users if _is_fused(user))
+        halo = max([halo, *(conv.padding for conv in readers)])
         views += [user for user in view.users if user.target is fused.view_channels]
         views += get_args(view)[0] if view.target is fused.concat_buffers else []
     return halo

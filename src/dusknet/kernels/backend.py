@@ -59,6 +59,7 @@ class Backend(Protocol):
     image_dtype: torch.dtype  # The dtype in which a first layer's kernel can read the input image.
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
+    activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
@@ -76,6 +77,10 @@ class Backend(Protocol):
         if conv.dilation > 1:
             return f"the {'binary' if binary else 'float'} kernels take no dilation"
         return None
+
+    def should_chain(self, convs: Sequence[ConvSpec], size: Sequence[int]) -> bool:
+        """Whether `conv` should run these float layers as one step, on an input of this size."""
+        return False
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
         """Return `wanted` with the halo (zero border) and channel padding that the kernels need."""

@@ -30,9 +30,16 @@ class ConvSpec:
     """The name of an activation to use instead of the default. Binary convolutions have none."""
     head_activation: Floats | None = None
     """Rows a, b and c, one column per filter, of a head's activation a * sigmoid(z) + b * z + c."""
+    slope_after_add: float = 1.0  # With a residual, the sum y then becomes max(y, slope * y).
     depthwise: bool = False
     groups: int = 1
     dilation: int = 1
+    earlier: tuple["ConvSpec", ...] = ()
+    """The convolutions that run before this one, in one step. Their own `earlier` is ignored."""
+
+    @property
+    def chain(self) -> tuple["ConvSpec", ...]:
+        return *self.earlier, self
 
     @property
     def binary(self) -> bool:
@@ -46,6 +53,11 @@ class ConvSpec:
     def size(self) -> int:
         return self.weight.shape[1]
 
+    @property
+    def extent(self) -> int:
+        """The side of the input that one window spans."""
+        return self.dilation * (self.size - 1) + 1
+
     def pack_weights(self) -> Ints:
         """Pack binary weights into (filters, int32 words), in the same bit order as the input."""
         packed = np.packbits(self.weight.astype(np.bool_, copy=False), axis=-1, bitorder="little")
@@ -54,12 +66,13 @@ class ConvSpec:
         return words.reshape(self.count, -1)
 
     def infer_output_size(self, height: int, width: int) -> tuple[int, int]:
-        growth = 2 * self.padding - self.size
+        growth = 2 * self.padding - self.extent
         return (height + growth) // self.stride[0] + 1, (width + growth) // self.stride[1] + 1
 
     def __str__(self) -> str:
         stride = self.stride[0] if self.stride[0] == self.stride[1] else self.stride
-        return f"{self.size}x{self.size}/{stride}{' depthwise' if self.depthwise else ''}"
+        kind = " depthwise" if self.depthwise else " grouped" if self.groups > 1 else ""
+        return f"{self.size}x{self.size}/{stride}{kind}{' dilated' if self.dilation > 1 else ''}"
 
 
 def pad_filters(by_filter: NDArray[Any], multiple: int) -> NDArray[Any]:

@@ -1,5 +1,7 @@
 """PyTorch versions of the fused operations that graph passes insert. Kernels must match them."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,19 +32,22 @@ def concat_buffers(parts: list[Tensor]) -> Tensor:
 
 def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """Convolve, scale, activate and add `residual`. Return the float64 result and its sign bits."""
+    for earlier in conv.earlier:
+        x, _ = fused_convolve(x, replace(earlier, earlier=()), None)
     weight, scale, bias = (
         torch.from_numpy(array).to(x.device, torch.float64)
         for array in (conv.weight, conv.scale, conv.bias)
     )
     if conv.binary:
         x, weight = unpack_bits(x)[:, : weight.shape[-1]], 2 * weight - 1
-    groups = conv.count if conv.depthwise else 1
+    groups = conv.count if conv.depthwise else conv.groups
     padded = F.pad(x.double(), [conv.padding] * 4, value=conv.pad_value)
-    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, conv.stride, groups=groups)
+    sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, conv.stride, 0, conv.dilation, groups)
     z = scale[:, None, None] * sums + bias[:, None, None]
     y = activate(z, conv.activation) if conv.activation else z.maximum(conv.slope * z)  # type: ignore[arg-type]
     if conv.head_activation is not None:
         a, b, c = torch.from_numpy(conv.head_activation).to(z)[:, :, None, None]
         y = a * z.sigmoid() + b * z + c
-    y = y if residual is None else y + residual
+    if residual is not None:
+        y = F.leaky_relu(y + residual, conv.slope_after_add)
     return y, pack_bits(y)

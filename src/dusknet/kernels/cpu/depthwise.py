@@ -1,77 +1,57 @@
-"""Depthwise convolution, in which each vector lane computes one channel."""
+"""Depthwise convolution, in which each vector lane computes one channel.
 
-from typing import Any
+A tile is a few adjacent pixels of one row. Their windows overlap, so each input is loaded once and
+added to every sum that needs it.
+"""
 
 import numpy as np
-from numba import carray
 
-from dusknet.kernels.cpu.epilogue import JOB, Job, apply_epilogue, full
-from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel, locate
-from dusknet.kernels.cpu.vectors import (
-    HAS_AVX512,
-    LANES,
-    alloca,
-    load,
-    maximum,
-    narrow,
-    pointer,
-    splat,
-    store_first,
-)
+from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, divide_up, specialize
+from dusknet.kernels.cpu.epilogue import Job, emit_epilogue, find_address, find_pixel
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, split_into_blocks
+from dusknet.kernels.cpu.threads import count_parts
+from dusknet.kernels.cpu.vectors import LANES
 
-_TAPS_3X3 = 9
-_WIDTH = LANES if HAS_AVX512 else 8  # The 3x3 weights of this many channels fit in registers.
+_TILES = 8, 2, 1  # A row is covered by tiles of these widths.
+_COST = 3  # Loads and stores make a product this many times as slow as in a matrix product.
 
 
-@kernel
-def convolve(address: Any, chunk: int, chunks: int, _: int) -> None:
-    job: Job = carray(address, 1, JOB)[0]
-    has_extras = job.activation or job.residual.address or job.bits.address
-    is_simple_3x3 = job.taps == _TAPS_3X3 and not has_extras
-    for line in get_chunk(job.images * job.height, chunk, chunks):
+def prepare(layer: Layer) -> Prepared:
+    conv, writes_bits = layer.conv, layer.bits is not None
+    is_dense = conv.stride[1] == 1 and layer.x.stride(3) == conv.count
+    pixels = layer.count_pixels_per_vector() if is_dense else 1
+    by_filter = np.tile(conv.weight.reshape(conv.count, -1), (pixels, 1))
+    # Packed bits are written as whole words, so the filters are padded to those.
+    by_filter = np.pad(by_filter, [(0, -len(by_filter) % LANES), (0, 0)])
+    job = layer.make_job(LANES, lambda: split_into_blocks(by_filter, WIDTH), pixels)
+    options = conv.size, conv.stride[1] * pixels, conv.dilation, layer.activation, writes_bits
+    parts = count_parts(_COST * layer.products, job.images * job.height)
+    return Prepared(INSTRUCTIONS, specialize(emit, *options), job, parts)
+
+
+def emit(
+    code: Code, size: int, stride: int, dilation: int, activation: str | None, writes_bits: bool
+) -> None:
+    """Emit the kernel. `stride` is the distance between adjacent windows, in input pixels."""
+    job = code.read_job(Job)
+    column_step = job.windows.column // stride
+    filters = divide_up(job.filters, LANES) * LANES if writes_bits else job.filters
+    for line in code.loop(*code.share(job.images * job.height)):
         image, row = divmod(line, job.height)
-        if is_simple_3x3:
-            for first in range(0, job.filters, _WIDTH):
-                _convolve_row_3x3(job, image, row, first)
-        else:
-            for group in range(-(-job.filters // LANES)):
-                _convolve_row(job, image, row, group)
-
-
-@helper
-def _convolve_row_3x3(job: Job, image: int, row: int, first: int) -> None:
-    """Compute one output row of a 3x3 layer, keeping the weights in registers for speed."""
-    group, lane = divmod(first, LANES)
-    slope = narrow(splat(job.slope), _WIDTH)
-    scale, bias = _load_narrow(job.scale, first), _load_narrow(job.bias, first)
-    weights, offsets = alloca(_TAPS_3X3, bias), alloca(_TAPS_3X3, np.intp(0))
-    for tap in range(_TAPS_3X3):
-        weights[tap] = scale * _load_narrow(job.weights, LANES * (group * _TAPS_3X3 + tap) + lane)
-        offsets[tap] = pointer(job.offsets, np.intp)[tap]
-    source = job.windows.address + 4 * (locate(job.windows, image, row, 0) + first)
-    target = pointer(job.out.address + 4 * (locate(job.out, image, row, 0) + first), np.float32)
-    step, target_step = 4 * job.windows.column, job.out.column
-    valid = job.filters - first
-    for column in range(job.width):
-        z = bias
-        for tap in range(_TAPS_3X3):
-            z = z + _load_narrow(source + column * step, offsets[tap]) * weights[tap]
-        store_first(target, column * target_step, maximum(z, z * slope), valid)
-
-
-@inlined
-def _load_narrow(address: int, index: int) -> Any:
-    return narrow(load(pointer(address, np.float32), index), _WIDTH)
-
-
-@helper
-def _convolve_row(job: Job, image: int, row: int, group: int) -> None:
-    weights = pointer(job.weights + 4 * LANES * job.taps * group, np.float32)
-    offsets, source = pointer(job.offsets, np.intp), pointer(job.windows.address, np.float32)
-    for column in range(job.width):
-        corner, sums = locate(job.windows, image, row, column) + LANES * group, full(0)
-        for tap in range(job.taps):
-            sums = sums + load(source, corner + offsets[tap]) * load(weights, LANES * tap)
-        residual = locate(job.residual, image, row, column)
-        out, bits = locate(job.out, image, row, column), locate(job.bits, image, row, column)
-        apply_epilogue(job, residual, out, bits, group, sums)
+        for left, width in code.cover(job.width, _TILES):
+            corner = find_address(job.windows, image, row, left)
+            pixels = [find_pixel(job, image, row, left + i) for i in range(width)]
+            for first in code.loop(0, filters, WIDTH):
+                sums = [Variable(code.convert(0, FLOATS)) for _ in pixels]
+                for i in code.loop(0, size):
+                    source = corner + 4 * (i * job.row_step + first)
+                    taps = job.weights + 4 * size * (size * first + i * WIDTH)
+                    weights = [code.load(FLOATS, taps, j * WIDTH) for j in range(size)]
+                    for column in range((width - 1) * stride + (size - 1) * dilation + 1):
+                        x = code.load(FLOATS, source, column * column_step)
+                        for j, weight in enumerate(weights):
+                            pixel, remainder = divmod(column - j * dilation, stride)
+                            if 0 <= pixel < width and not remainder:
+                                sums[pixel].value += weight * x
+                totals = [total.value for total in sums]
+                emit_epilogue(code, job, activation, first, pixels, totals, writes_bits)

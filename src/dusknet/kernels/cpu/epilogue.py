@@ -1,27 +1,28 @@
-"""The arguments of the convolution kernels, and the epilogue that the kernels share.
+"""The arguments of the convolution kernels, and the epilogue that the float kernels share.
 
 The epilogue applies the scale, bias, activation and residual, and stores floats or packed bits.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
-from dusknet.kernels.cpu.jobs import Buffer, helper, inlined, to_dtype
-from dusknet.kernels.cpu.vectors import (
-    LANES,
-    compare_ge,
-    load,
-    maximum,
-    pointer,
-    power_of_two,
-    splat,
-    store_first,
-)
+from dusknet.kernels.cpu.codegen import FLOATS, INT, INTS, WIDTH, Code, Operand, Value, Variable
+from dusknet.kernels.cpu.jobs import Buffer, to_dtype
 
-ACTIVATIONS = None, "logistic", "swish", "mish", "head"
-_SWISH, _MISH, _HEAD = range(2, 5)
-_ROUNDER = 1.5 * 2**23  # Adding this to a float32 and subtracting it again rounds to an integer.
+# Adding this to a float32 rounds it to an integer n, and leaves n + 127 in the sum's lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_EXP2 = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef
+
+
+class Lines(NamedTuple):
+    """An array of offsets in bytes, one for each cache line that is to be prefetched."""
+
+    address: int = 0
+    length: int = 0
 
 
 class Job(NamedTuple):
@@ -36,66 +37,104 @@ class Job(NamedTuple):
     residual: Buffer  # The residual may be the same buffer as `out`.
     out: Buffer
     bits: Buffer
-    taps: int  # The size of one input window, in floats or in 32-bit words of packed bits.
+    row_step: int  # The offset from one row of a window to the next.
     slope: float
-    activation: int  # An index into ACTIVATIONS, where 0 means max(z, slope * z).
-    # The remaining fields are the addresses of arrays.
-    offsets: int  # The offset of each tap from the corner of its window.
-    weights: int  # The weights, as [group][tap][filter], where a group is 32 filters.
-    table_rows: int  # The offset of each output pixel's row in `table`. Only XNOR uses it.
-    table: int  # A table from xnor_tables.py, or the coefficients in `ConvSpec.head_activation`.
+    slope_after_add: float
+    # The next four fields are the addresses of arrays. Each kernel has its own order of weights.
+    weights: int
     scale: int
     bias: int
+    table: int  # A table from xnor_tables.py, or `ConvSpec.head_activation` by vector of filters.
+    # The remaining fields are for some of the kernels.
+    taps: int = 0  # The length of one dot product, in floats or in 32-bit words of packed bits.
+    offsets: int = 0  # The address of each tap's offset from the corner of its window.
+    starts: int = 0  # The address of each block of filters' first input channel.
+    table_rows: int = 0  # The address of each output pixel's offset in an XNOR layer's `table`.
+    block_tiles: int = 0  # The most tiles that Winograd's method transforms together.
+    # A tile jumps between pixels, which hardware prefetchers do not follow, so kernels prefetch.
+    window_lines: Lines = Lines()
+    residual_lines: Lines = Lines()
+    out_lines: Lines = Lines()
 
 
 JOB = to_dtype(Job)
 
 
-@inlined
-def apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
-    """Activate and store one pixel's sums. `residual`, `out` and `bits` are its buffer offsets."""
-    first = LANES * group
-    z = sums * load(pointer(job.scale, np.float32), first)
-    z = z + load(pointer(job.bias, np.float32), first)
-    y = _activate(job, z, first) if job.activation else maximum(z, z * splat(job.slope))
-    if job.residual.address:
-        y = y + load(pointer(job.residual.address, np.float32), residual + first)
-    if job.out.address:
-        store_first(pointer(job.out.address, np.float32), out + first, y, job.filters - first)
-    if job.bits.address:
-        store_bits(job, bits, group, compare_ge(y, full(0)))
+class Pixel(NamedTuple):
+    """The addresses of an output pixel's first channel in each of the job's buffers."""
+
+    residual: Value
+    out: Value
+    bits: Value
 
 
-@inlined
-def store_bits(job: Job, bits: int, group: int, word: int) -> None:
-    valid = min(job.filters - LANES * group, LANES)
-    pointer(job.bits.address, np.int32)[bits + group] = word & ((1 << valid) - 1)
+def find_address(buffer: Buffer, image: Any, row: Any, column: Any) -> Value:
+    index: Any = image * buffer.image + row * buffer.row + column * buffer.column
+    return buffer.address + 4 * index
 
 
-@helper
-def full(value: float) -> Any:
-    return splat(np.float32(value))
+def find_pixel(job: Job, image: Value, row: Value, column: Value) -> Pixel:
+    return Pixel(*(find_address(getattr(job, name), image, row, column) for name in Pixel._fields))
 
 
-@helper
-def _activate(job: Job, z: Any, first: int) -> Any:
-    e, activation = _exp(z), job.activation
-    if activation == _MISH:  # tanh(log(1 + e)) equals n / (n + 2), where n = e * (e + 2).
-        e = e * (e + full(2))
-    gate = e / (e + full(2 if activation == _MISH else 1))
-    if activation == _HEAD:
-        rows, width = pointer(job.table + 4 * first, np.float32), -(-job.filters // LANES) * LANES
-        return load(rows, 0) * gate + load(rows, width) * z + load(rows, 2 * width)
-    return z * gate if activation in (_SWISH, _MISH) else gate
+def emit_prefetches(
+    code: Code, lines: Any, base: Value, start: Operand = 0, stop: Operand = 1, parts: int = 1
+) -> None:
+    """Prefetch the lines from `base`. If they are cut into `parts`, take only a range of those."""
+    for i in code.loop(lines.length * start // parts, lines.length * stop // parts):
+        code.prefetch(base + code.load(INT, lines.address, i))
 
 
-@helper
-def _exp(z: Any) -> Any:
+def emit_epilogue(
+    code: Code,
+    job: Any,
+    activation: str | None,
+    first: Value,
+    pixels: Sequence[Pixel],
+    sums: Sequence[Value],
+    writes_bits: bool = False,
+) -> None:
+    """Finish and store each pixel's vector of sums, whose first lane is the filter `first`.
+
+    A pixel may be listed twice, because all residuals are read before any output is written.
+    """
+    scale, bias = code.load(FLOATS, job.scale, first), code.load(FLOATS, job.bias, first)
+    valid, results = job.filters - first, []
+    for total in sums:
+        results.append(Variable(_activate(code, job, activation, first, total * scale + bias)))
+    with code.when((job.residual.address > 0) & (valid > 0)):
+        for pixel, result in zip(pixels, results, strict=True):
+            y = result.value + code.load(FLOATS, pixel.residual, first)
+            result.value = y.max(y * job.slope_after_add)
+    values = [(pixel, result.value) for pixel, result in zip(pixels, results, strict=True)]
+    with code.when((job.out.address > 0) & (valid > 0)):
+        code.store_first([(pixel.out, first, y) for pixel, y in values], valid)
+    if writes_bits:
+        for pixel, y in values:
+            signs = (y >= 0) & code.mask_first(valid)
+            code.store(pixel.bits, first // WIDTH, signs.cast("bitcast", ir.IntType(WIDTH)))
+
+
+def _activate(code: Code, job: Any, activation: str | None, first: Value, z: Value) -> Value:
+    if activation is None:
+        return z.max(z * job.slope)
+    e = _exp(code, z)
+    if activation == "mish":  # tanh(log(1 + e)) equals n / (n + 2), where n = e * (e + 2).
+        n = e * (e + 2)
+        return z * (n / (n + 2))
+    gate = e / (e + 1)
+    if activation == "head":
+        a, b, c = (code.load(FLOATS, job.table, 3 * first + row * WIDTH) for row in range(3))
+        return a * gate + (b * z + c)
+    return z * gate if activation == "swish" else gate
+
+
+def _exp(code: Code, z: Value) -> Value:
     """Approximate exp(z), with z clamped to [-80, 40] so that the result's square is finite."""
-    z = full(0) - maximum(full(-40), full(0) - maximum(full(-80), z))
-    whole = z * full(1 / np.log(2)) + full(_ROUNDER) - full(_ROUNDER)
-    rest = z - whole * full(np.log(2))
-    series = full(1 / 720)
-    for term in 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0:
-        series = series * rest + full(term)
-    return series * power_of_two(whole)
+    z = code.convert(40, FLOATS).min(code.convert(-80, FLOATS).max(z))  # This order keeps a NaN.
+    rounded = z * np.log2(np.e) + _ROUNDER
+    rest = z * np.log2(np.e) - (rounded - _ROUNDER)
+    series = code.convert(_EXP2[-1], FLOATS)
+    for term in _EXP2[-2::-1]:
+        series = series * rest + term
+    return series * (rounded.cast("bitcast", INTS) << 23).cast("bitcast", FLOATS)

@@ -27,7 +27,7 @@ _FILTERS = 8 if HAS_AVX512 else 2  # The number of filters that are computed tog
 
 def supports(job: Job) -> bool:
     """Whether this kernel can run `job`. Input and output must each have a column stride of 1."""
-    bits_only = not (job.activation or job.out.address or job.residual.address)
+    bits_only = not (job.out.address or job.residual.address)
     in_rows = job.windows.column == job.bits.column == 1 and job.width >= LANES
     return bits_only and in_rows and job.slope > 0
 

@@ -1,16 +1,17 @@
 """Max pooling, upsampling and copying of float buffers, in one kernel."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import carray
 from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
-from dusknet.kernels.cpu.epilogue import full
-from dusknet.kernels.cpu.jobs import Buffer, get_chunk, kernel, locate, to_dtype
-from dusknet.kernels.cpu.threads import Calls
-from dusknet.kernels.cpu.vectors import LANES, load, maximum, pointer, store_first
+from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, specialize
+from dusknet.kernels.cpu.epilogue import find_address
+from dusknet.kernels.cpu.jobs import Buffer, to_dtype
+from dusknet.kernels.cpu.threads import Calls, count_parts
+
+_VECTORS = 4  # This many vectors of channels are pooled together, to share the loops' cost.
 
 
 class PoolJob(NamedTuple):
@@ -38,22 +39,26 @@ def resample(
     """Prepare a kernel that max-pools, then upsamples by `repeats`. `padding` counts both sides."""
     sizes = *y.shape, *x.shape[2:], size, *stride, padding // 2, repeats
     job = PoolJob(Buffer.of(x), Buffer.of(y), *sizes)
-    return Launch("Numba", Calls.of(_resample, job, job.images * job.height))
+    parts = count_parts(y.numel() * (size**2 + 4), job.images * job.height)
+    return Launch("Numba", Calls.of(specialize(emit), job, parts))
 
 
-@kernel
-def _resample(address: Any, chunk: int, chunks: int, _: int) -> None:
-    job: PoolJob = carray(address, 1, POOL_JOB)[0]
-    source, target = pointer(job.input.address, np.float32), pointer(job.output.address, np.float32)
-    for line in get_chunk(job.images * job.height, chunk, chunks):
+def emit(code: Code) -> None:
+    job = code.read_job(PoolJob)
+    for line in code.loop(*code.share(job.images * job.height)):
         image, row = divmod(line, job.height)
         top = row // job.repeats * job.row_stride - job.pad
-        for column in range(job.width):
-            left = column // job.repeats * job.column_stride - job.pad
-            for channel in range(0, job.channels, LANES):
-                best = full(-np.inf)
-                for i in range(max(top, 0), min(top + job.size, job.input_height)):
-                    for j in range(max(left, 0), min(left + job.size, job.input_width)):
-                        best = maximum(best, load(source, locate(job.input, image, i, j) + channel))
-                at = locate(job.output, image, row, column) + channel
-                store_first(target, at, best, job.channels - channel)
+        for column in code.loop(0, job.width // job.repeats):
+            left = column * job.column_stride - job.pad
+            for start, vectors in code.cover((job.channels + WIDTH - 1) // WIDTH, (_VECTORS, 1)):
+                channels = [(start + vector) * WIDTH for vector in range(vectors)]
+                maxima = [Variable(code.convert(-np.inf, FLOATS)) for _ in channels]
+                for i in code.loop(top.max(0), job.input_height.min(top + job.size)):
+                    for j in code.loop(left.max(0), job.input_width.min(left + job.size)):
+                        source = find_address(job.input, image, i, j)
+                        for best, channel in zip(maxima, channels, strict=True):
+                            best.value = best.value.max(code.load(FLOATS, source, channel))
+                for copy in code.loop(0, job.repeats):
+                    target = find_address(job.output, image, row, column * job.repeats + copy)
+                    for best, channel in zip(maxima, channels, strict=True):
+                        code.store_first([(target, channel, best.value)], job.channels - channel)

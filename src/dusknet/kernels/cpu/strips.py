@@ -1,4 +1,4 @@
-"""The division of a convolution's output into strips of consecutive pixels.
+"""The division of an XNOR convolution's output into strips of consecutive pixels.
 
 A kernel applies 32 filters to a whole strip before moving on, so their weights stay in L1 cache.
 """
@@ -13,8 +13,6 @@ from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
 
 TILE = 6 if HAS_AVX512 else 2
 """The number of pixels in a tile of 32 filters. Its sums fill 12 AVX-512 or 8 AVX2 registers."""
-WIDE_TILE = 12 if HAS_AVX512 else 6
-"""The number of pixels in a tile of 16 filters. Its sums fill 12 registers."""
 _MAX_PIXELS = 96
 
 
@@ -66,7 +64,7 @@ def fill_strip(job: Job, strip: Strip, number: int) -> int:
         _fill_range(strip.indices, done, run, row * job.width + column, 1)
         done += run
     # The last tile may be incomplete, so give its unused pixels a window that is safe to read.
-    _fill_range(strip.windows, count, -count % WIDE_TILE, strip.windows[0], 0)
+    _fill_range(strip.windows, count, -count % TILE, strip.windows[0], 0)
     return count
 
 

@@ -23,7 +23,8 @@ from dusknet.kernels.cpu.jobs import compile_once, get_address, helper, kernel, 
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
 
 SCRATCH_BYTES = 6 << 20
-_MAX_CHUNKS_PER_THREAD = 4
+_MAX_CHUNKS_PER_THREAD = 8
+_PRODUCTS_PER_CHUNK = 1 << 20  # A core takes about ten microseconds for this many.
 _LINE = 8  # The number of 8-byte counters in a cache line.
 _SPINS_BEFORE_YIELDING = 20_000
 _SYSTEM: Any = getattr(ctypes, "windll", None)
@@ -47,10 +48,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Pool.disable)
 
 
+def count_parts(products: int, most: int) -> int:
+    """Return how many chunks a job is worth, which takes as long as `products` multiplications."""
+    return min(products // _PRODUCTS_PER_CHUNK, most)
+
+
 class _Call(NamedTuple):
     kernel: Any
     job: NDArray[Any]
-    parts: int  # The most chunks that the job can be cut into without repeating work.
+    parts: int  # The most chunks that the job should be cut into.
 
 
 class Calls:
@@ -121,7 +127,7 @@ def _work(
         each = min(max(table[step, 2] // threads, 1), _MAX_CHUNKS_PER_THREAD if threads > 1 else 1)
         done = counters + 8 * _LINE * step * (threads + 1)
         for turn in range(threads):
-            owner = (thread + turn) % threads
+            owner, finished = (thread + turn) % threads, 0
             for _ in range(each):
                 taken = add_atomically(done + 8 * _LINE * (1 + owner), 1)
                 if taken >= each:
@@ -129,7 +135,9 @@ def _work(
                 chunk = owner * each + taken
                 own_scratch = scratch + thread * SCRATCH_BYTES
                 invoke(table[step, 0], table[step, 1], chunk, threads * each, own_scratch)
-                add_atomically(done, 1)
+                finished += 1
+            if finished:
+                add_atomically(done, finished)
         spins = 0
         while read_atomically(done) < threads * each:
             spins += 1

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES, HALF = 32, 16
+LANES = 32
 _AVX2_LANES = 8
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
@@ -156,18 +156,6 @@ def read_atomically(_: Any, address: Any) -> Lowering:
 
 
 @intrinsic
-def power_of_two(_: Any, exponents: Any) -> Lowering:
-    """Return 2 ** exponents. Each exponent must be a whole number from -126 to 127."""
-
-    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        ints = ir.VectorType(cgutils.int32_t, LANES)
-        biased = builder.add(builder.fptosi(value, ints), ints([127] * LANES))
-        return builder.bitcast(builder.shl(biased, ints([23] * LANES)), value.type)
-
-    return _FLOATS(_FLOATS), _codegen(emit)
-
-
-@intrinsic
 def prefetch(_: Any, lanes: Any, index: Any) -> Lowering:
     def emit(builder: ir.IRBuilder, start: ir.Value, index: ir.Value) -> None:
         address = builder.bitcast(builder.gep(start, [index]), cgutils.voidptr_t)
@@ -187,14 +175,6 @@ def splat(_: Any, lane: Any) -> Lowering:
         return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, LANES)(None))
 
     return Vector(lane)(lane), _codegen(emit)
-
-
-@intrinsic(prefer_literal=True)
-def narrow(_: Any, vector: Any, width: Any) -> Lowering:
-    """Return the first `width` lanes of `vector`. `width` must be a compile-time constant."""
-    return Vector(vector.lane, width.literal_value)(vector, width), _codegen(
-        lambda builder, x, _: _narrow(builder, x, width.literal_value)
-    )
 
 
 @intrinsic
@@ -252,7 +232,6 @@ def _define_operator(symbol: Callable[..., Any], for_ints: str, for_floats: str 
 _define_operator(operator.add, "add", "fadd")
 _define_operator(operator.sub, "sub", "fsub")
 _define_operator(operator.mul, "mul", "fmul")
-_define_operator(operator.truediv, "sdiv", "fdiv")
 _define_operator(operator.and_, "and_")
 _define_operator(operator.or_, "or_")
 _define_operator(operator.xor, "xor")

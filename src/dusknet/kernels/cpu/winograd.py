@@ -1,191 +1,292 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3), which takes a quarter of the multiplications.
+"""3x3 convolution by Winograd's minimal filtering, with output tiles of 4x4 pixels.
 
-Each 6x6 input tile is transformed into 36 values, called points. For each block of tiles and each
-group of 32 filters, one small matrix product is then computed per point. A second transform turns
-a tile's 36 results into a 4x4 output tile.
+Each input tile is transformed into points. For each block of tiles and each block of filters, one
+small matrix product is then computed per point. A second transform turns a tile's results into its
+output. With stride 1, that takes 36 multiplications where direct convolution takes 144. With stride
+2, each axis is split into its even and its odd pixels, and a tile takes 81.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import carray
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dusknet.kernels.buffers import allocate
-from dusknet.kernels.cpu.epilogue import JOB, Job, apply_epilogue, full
-from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel, locate
-from dusknet.kernels.cpu.vectors import (
-    HAS_AVX512,
-    LANES,
-    Pointer,
-    alloca,
-    load,
-    pointer,
-    prefetch,
-    splat,
-    store,
+from dusknet.kernels.buffers import allocate, round_up
+from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Value, divide_up, specialize
+from dusknet.kernels.cpu.epilogue import (
+    Job,
+    emit_epilogue,
+    emit_prefetches,
+    find_address,
+    find_pixel,
 )
-from dusknet.kernels.specs import pad_filters
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, list_elements
+from dusknet.kernels.cpu.tiles import ROWS, choose_vectors, emit_product
+from dusknet.kernels.specs import ConvSpec, pad_filters
 
-MAX_CHANNELS = 1024  # The most input channels that fit in the scratch memory.
-_SIDE, _SPAN, _POINTS = 4, 6, 36  # A 4x4 output tile needs a 6x6 input tile, which has 36 points.
-_BLOCK = 32  # The most tiles that are transformed together.
-_AHEAD = 2048  # Weights are rarely in cache, so they are prefetched this many floats ahead.
-_SKEW = 16  # This many floats of padding keep consecutive slabs out of the same cache sets.
-# A slab of scratch memory holds one point of every tile in a block, for 32 channels or filters.
-_SLAB = _BLOCK * LANES + _SKEW
-_ROWS = 8 if HAS_AVX512 else 2  # The number of tiles whose sums are held in registers together.
-_FEW_ROWS = _ROWS // 2
-# Winograd's filter transform G, for the interpolation points 0, 1, -1, 2, -2 and infinity.
-_FROM_TAPS = (
-    np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-)
+SIDE = 4
+CACHED_WEIGHT_BYTES = 600 << 10  # Weights up to this size stay in L2 cache while they are reused.
+_MIN_CHANNELS = 32  # With fewer channels or filters, the transforms cost more than they save.
+_MAX_CHANNELS = 1024
+# The method quadruples the weights' memory, so it is skipped if channels * filters exceeds this.
+_MAX_PRODUCT = 512**2
+_SCRATCH_BYTES = 4 << 20
+_SMALL_BLOCK = 12  # The tiles in a block if the weights stay in cache, so that the points do too.
+# With so few tiles, the weights' memory sets the speed. Narrow blocks prefetch them more evenly.
+_FEW_TILES = 16
+_SKEW = 16  # This many floats of padding keep consecutive tiles out of the same cache sets.
+_MATRICES = 6  # Along one axis, the points use this many different sums of the three weights.
 
-
-def transform_weights(weight: NDArray[Any]) -> Tensor:
-    """Transform weights of shape (filters, 3, 3, channels) to [group][point][channel][filter]."""
-    channels = weight.shape[-1]
-    padded = pad_filters(weight.transpose(1, 2, 3, 0), LANES)
-    by_group = torch.from_numpy(padded).view(9, channels, -1, LANES)
-    both_axes = torch.from_numpy(np.kron(_FROM_TAPS, _FROM_TAPS)).float()
-    points = allocate(4 * by_group.numel(), torch.float32, by_group.device)
-    outputs = points.view(-1, _POINTS, channels * LANES)
-    for group, out in zip(by_group.unbind(2), outputs, strict=True):
-        torch.mm(both_axes, group.flatten(1), out=out)
-    return points
+Line = Sequence[Value]
 
 
-def count_blocks(job: Job) -> int:
-    return -(-job.images * -(-job.height // _SIDE) * -(-job.width // _SIDE) // _BLOCK)
+class _Algorithm(NamedTuple):
+    """Minimal filtering along one axis. It has as many points as inputs."""
+
+    transform_input: Callable[[Line], Line]
+    transform_output: Callable[[Line], Line]
+    from_taps: NDArray[Any]  # The filter transform. Any further points reuse its last row.
+    span: int
+    min_side: int  # On a smaller output, direct convolution is faster.
+    large_block: int  # The tiles in a block if the weights must be read again for every block.
 
 
-@kernel
-def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
-    """Run one chunk of the convolution. For this kernel, `job.taps` is the number of channels."""
-    job: Job = carray(address, 1, JOB)[0]
-    tiles = job.images * _count_tiles(job.height) * _count_tiles(job.width)
-    units, blocks = -(-tiles // _FEW_ROWS), -(-tiles // _BLOCK)
-    groups = -(-job.filters // LANES)
-    plane = -(-job.taps // LANES) * _SLAB + _SKEW
-    sums, inputs = pointer(scratch, np.float32), scratch + 4 * _POINTS * _SLAB
-    prepared = -1
-    for item in get_chunk(blocks * groups, chunk, chunks):
-        block, group = divmod(item, groups)
-        first = units * block // blocks * _FEW_ROWS
-        count = min(units * (block + 1) // blocks * _FEW_ROWS, tiles) - first
-        if block != prepared:
-            prepared = block
-            for tile in range(-(-count // _FEW_ROWS) * _FEW_ROWS):
-                target = pointer(inputs + 4 * tile * LANES, np.float32)
-                _transform_input(job, first + min(tile, count - 1), target, plane)
-        for point in range(_POINTS):
-            weights = job.weights + 4 * LANES * job.taps * (group * _POINTS + point)
-            point_inputs = inputs + 4 * point * plane
-            _multiply(point_inputs, count, weights, job.taps, scratch + 4 * point * _SLAB)
-        for tile in range(count):
-            _transform_output(job, first + tile, group, sums, tile * LANES)
-
-
-@inlined
-def _count_tiles(side: int) -> int:
-    return -(-side // _SIDE)
-
-
-@helper
-def _locate_tile(job: Job, tile: int) -> tuple[int, int, int]:
-    line, column = divmod(tile, _count_tiles(job.width))
-    image, row = divmod(line, _count_tiles(job.height))
-    return image, _SIDE * row, _SIDE * column
-
-
-@helper
-def _transform_input(job: Job, tile: int, target: Pointer, plane: int) -> None:
-    """Transform one input tile. Positions beyond the image are clamped to its border of zeros."""
-    image, top, left = _locate_tile(job, tile)
-    source, line = pointer(job.windows.address, np.float32), alloca(_SPAN, full(0))
-    halfway = alloca(_POINTS, full(0))
-    for channel in range(0, job.taps, LANES):
-        for i in range(_SPAN):
-            row = min(top + i, job.height + 1)
-            for j in range(_SPAN):
-                column = min(left + j, job.width + 1)
-                line[j] = load(source, locate(job.windows, image, row, column) + channel)
-            _transform_input_line(line)
-            for j in range(_SPAN):
-                halfway[_SPAN * j + i] = line[j]
-        for j in range(_SPAN):
-            for i in range(_SPAN):
-                line[i] = halfway[_SPAN * j + i]
-            _transform_input_line(line)
-            for i in range(_SPAN):
-                store(target, (_SPAN * i + j) * plane + channel // LANES * _SLAB, line[i])
-
-
-@inlined
-def _transform_input_line(d: Pointer) -> None:
-    two, four, five = full(2), full(4), full(5)
-    even, odd = d[4] - four * d[2], d[3] - four * d[1]
+def _transform_dense_input(d: Line) -> Line:
+    """F(4, 3), at the interpolation points 0, 1, -1, 2, -2 and infinity."""
+    even, odd = d[4] - 4 * d[2], d[3] - 4 * d[1]
     far_even, far_odd = d[4] - d[2], d[3] - d[1]
-    d[0], d[5] = four * d[0] - five * d[2] + d[4], four * d[1] - five * d[3] + d[5]
-    d[1], d[2] = even + odd, even - odd
-    d[3], d[4] = far_even + two * far_odd, far_even - two * far_odd
+    middle = even + odd, even - odd, far_even + 2 * far_odd, far_even - 2 * far_odd
+    return far_even - 4 * (d[2] - d[0]), *middle, d[5] - d[3] - 4 * far_odd
 
 
-@helper
-def _multiply(inputs: int, count: int, weights: int, channels: int, sums: int) -> None:
-    for start in range(0, count, _ROWS):
-        at = 4 * LANES * start
-        if count - start > _FEW_ROWS:
-            _multiply_rows(_ROWS, inputs + at, weights, channels, sums + at)
-        else:
-            _multiply_rows(_FEW_ROWS, inputs + at, weights, channels, sums + at)
-
-
-@inlined
-def _multiply_rows(count: int, inputs: int, address: int, channels: int, target: int) -> None:
-    sums = alloca(_ROWS, full(0))
-    for row in range(count):
-        sums[row] = full(0)
-    for first in range(0, channels, LANES):
-        rows = pointer(inputs + 4 * (first // LANES) * _SLAB, np.float32)
-        weights = pointer(address + 4 * LANES * first, np.float32)
-        for channel in range(min(LANES, channels - first)):
-            weight = load(weights, LANES * channel)
-            prefetch(weights, LANES * channel + _AHEAD)
-            prefetch(weights, LANES * channel + _AHEAD + LANES // 2)
-            for row in range(count):
-                sums[row] = sums[row] + splat(rows[row * LANES + channel]) * weight
-    for row in range(count):
-        store(pointer(target, np.float32), LANES * row, sums[row])
-
-
-@helper
-def _transform_output(job: Job, tile: int, group: int, sums: Pointer, start: int) -> None:
-    image, top, left = _locate_tile(job, tile)
-    line, halfway = alloca(_SPAN, full(0)), alloca(_POINTS, full(0))
-    for j in range(_SPAN):
-        for i in range(_SPAN):
-            line[i] = load(sums, start + (_SPAN * i + j) * _SLAB)
-        _transform_output_line(line)
-        for i in range(_SIDE):
-            halfway[_SPAN * i + j] = line[i]
-    for row in range(top, min(top + _SIDE, job.height)):
-        at = _SPAN * (row - top)
-        for j in range(_SPAN):
-            line[j] = halfway[at + j]
-        _transform_output_line(line)
-        for j in range(_SIDE):
-            halfway[at + j] = line[j]
-        for column in range(left, min(left + _SIDE, job.width)):
-            residual = locate(job.residual, image, row, column)
-            out = locate(job.out, image, row, column)
-            apply_epilogue(job, residual, out, 0, group, halfway[at + column - left])
-
-
-@inlined
-def _transform_output_line(m: Pointer) -> None:
+def _transform_dense_output(m: Line) -> Line:
     even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    m[0], m[1] = m[0] + even + far_even, odd + full(2) * far_odd
-    m[2], m[3] = even + full(4) * far_even, odd + full(8) * far_odd + m[5]
+    return m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]
+
+
+def _transform_strided_input(line: Line) -> Line:
+    """F(4, 2) on the even pixels, at 0, 1, -1, 2 and infinity. The odd pixels meet only one tap."""
+    d = line[::2]
+    far, near = d[3] - d[1], d[3] - d[2]
+    middle = near - 2 * d[1], near - 2 * (d[2] - d[1]), far
+    return far - 2 * (d[2] - d[0]), *middle, d[4] - d[2] - 2 * far, *line[1::2]
+
+
+def _transform_strided_output(m: Line) -> Line:
+    even, odd = m[1] + m[2], m[1] - m[2]
+    of_even = m[0] + even + m[3], odd + 2 * m[3], even + 4 * m[3], odd + 8 * m[3] + m[4]
+    return [first + second for first, second in zip(of_even, m[5:], strict=True)]
+
+
+_DENSE_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
+_STRIDED_TAPS = np.array([[3, 0, 0], [-3, 0, -3], [-1, 0, 1], [1, 0, 2], [0, 0, 6], [0, 6, 0]])
+_BY_STRIDE = {
+    1: _Algorithm(_transform_dense_input, _transform_dense_output, _DENSE_TAPS / 24, 6, 7, 30),
+    2: _Algorithm(
+        _transform_strided_input, _transform_strided_output, _STRIDED_TAPS / 6, 9, 24, 18
+    ),
+}
+
+
+def is_faster(conv: ConvSpec, height: int, width: int) -> bool:
+    """Whether this method beats direct convolution, for a float layer with this size of output."""
+    channels, stride = conv.weight.shape[-1], conv.stride[0]
+    return (
+        (conv.size, conv.dilation, conv.groups) == (3, 1, 1)
+        and conv.stride in ((1, 1), (2, 2))
+        and min(channels, conv.count) >= _MIN_CHANNELS
+        and channels <= min(_MAX_CHANNELS, _MAX_PRODUCT // conv.count)
+        and min(height, width) >= _BY_STRIDE[stride].min_side
+    )
+
+
+def prepare(layer: Layer) -> Prepared:
+    conv, (_, channels, *_), (_, _, row, column) = layer.conv, layer.x.shape, layer.x.stride()
+    stride, vectors = conv.stride[0], choose_vectors(conv.count)
+    algorithm, fits_in_cache = _BY_STRIDE[stride], count_weight_bytes(conv) <= CACHED_WEIGHT_BYTES
+    if not fits_in_cache and _count_tiles(1, layer.height, layer.width) <= _FEW_TILES:
+        vectors = min(vectors, 2)
+    block = vectors * WIDTH
+    block_tiles = round_up(_SMALL_BLOCK if fits_in_cache else algorithm.large_block, ROWS[vectors])
+    tile_bytes = 4 * (algorithm.span**2 * (round_up(channels, WIDTH) + block) + 2 * _SKEW)
+    block_tiles = min(block_tiles, _SCRATCH_BYTES // (2 * tile_bytes) * 2)
+    job = layer.make_job(block, lambda: _transform_weights(conv.weight, stride, block))
+    job = job._replace(taps=channels, block_tiles=block_tiles)
+    # A tile's first columns are left out of its prefetches, because the previous tile reads them.
+    inputs = list_elements([(algorithm.span, row), (SIDE * stride, column), (channels, 1)])
+    inputs += (algorithm.span - SIDE * stride) * column
+    job = layer.add_prefetches(job, inputs, (SIDE, SIDE, block))
+    parts = divide_up(_count_tiles(job.images, job.height, job.width), block_tiles)
+    kernel = specialize(emit, stride, vectors, layer.activation)
+    return Prepared(f"Winograd {INSTRUCTIONS}", kernel, job, parts)
+
+
+def count_weight_bytes(conv: ConvSpec) -> int:
+    return conv.weight.nbytes * _MATRICES**2 // conv.size**2
+
+
+def _count_tiles(images: Any, height: Any, width: Any) -> Any:
+    return images * divide_up(height, SIDE) * divide_up(width, SIDE)
+
+
+def _transform_weights(weight: NDArray[Any], stride: int, block: int) -> Tensor:
+    """Transform weights of shape (filters, 3, 3, channels) to [block][matrix][channel][filter]."""
+    channels, from_taps = weight.shape[-1], _BY_STRIDE[stride].from_taps
+    padded = pad_filters(weight.transpose(1, 2, 3, 0), block)
+    by_block = torch.from_numpy(padded).view(9, channels, -1, block)
+    both_axes = torch.from_numpy(np.kron(from_taps, from_taps)).float()
+    matrices = allocate(4 * by_block.numel(), torch.float32, by_block.device)
+    outputs = matrices.view(-1, _MATRICES**2, channels * block)
+    for taps, out in zip(by_block.unbind(2), outputs, strict=True):
+        torch.mm(both_axes, taps.flatten(1), out=out)
+    return matrices
+
+
+class _Slabs(NamedTuple):
+    """An array in scratch memory, as [tile][point][channel or filter]."""
+
+    address: Value
+    points: int
+    depth: Any
+
+    def find(self, tile: Any, point: Any = 0) -> Value:
+        return self.address + 4 * (tile * (self.points * self.depth + _SKEW) + point * self.depth)
+
+
+def emit(code: Code, stride: int, vectors: int, activation: str | None) -> None:
+    """Emit the kernel. `job.taps` is the number of channels."""
+    job = code.read_job(Job)
+    points, tiles = _BY_STRIDE[stride].span ** 2, _count_tiles(job.images, job.height, job.width)
+    sums = _Slabs(code.scratch, points, vectors * WIDTH)
+    inputs = _Slabs(sums.find(job.block_tiles), points, divide_up(job.taps, WIDTH) * WIDTH)
+    filter_blocks, blocks = divide_up(job.filters, sums.depth), divide_up(tiles, job.block_tiles)
+    # Give each chunk whole blocks of tiles if there are enough. Chunks that share a block take
+    # different filters, but each of them transforms the block's input.
+    multiple = (2 * blocks > code.chunks).select(code.chunks, divide_up(code.chunks, filter_blocks))
+    pairs = divide_up(tiles, 2)
+    blocks = pairs.min(divide_up(blocks, multiple) * multiple)
+
+    start, stop = code.share(blocks * filter_blocks)
+    for block in code.loop(start // filter_blocks, divide_up(stop, filter_blocks)):
+        first = pairs * block // blocks * 2
+        count = tiles.min(pairs * (block + 1) // blocks * 2) - first
+        for tile in code.loop(0, count):
+            _transform_input(code, job, stride, first + tile, inputs, tile)
+        done = block * filter_blocks
+        for filters in code.loop((start - done).max(0), filter_blocks.min(stop - done)):
+            for point in code.loop(0, points):
+                _prefetch_pixels(code, job, first, count, filters, sums, point)
+                _multiply(code, job, stride, filters, inputs, sums, count, point)
+            for tile in code.loop(0, count):
+                _transform_output(code, job, stride, activation, first + tile, filters, sums, tile)
+
+
+def _locate_tile(job: Any, tile: Value) -> tuple[Value, Value, Value]:
+    line, column = divmod(tile, divide_up(job.width, SIDE))
+    image, row = divmod(line, divide_up(job.height, SIDE))
+    return image, SIDE * row, SIDE * column
+
+
+def _transform_input(
+    code: Code, job: Any, stride: int, tile: Value, inputs: _Slabs, slot: Value
+) -> None:
+    """Transform one input tile. Pixels that no output needs are clamped to the last needed."""
+    algorithm, (image, top, left) = _BY_STRIDE[stride], _locate_tile(job, tile)
+    span, corner = algorithm.span, find_address(job.windows, image, top, left)
+    last_row, last_column = (
+        (side - 1) * stride + 2 for side in (job.height - top, job.width - left)
+    )
+    column_step = job.windows.column // stride
+    columns = [last_column.min(j) * column_step for j in range(span)]
+    for channel in code.loop(0, job.taps, WIDTH):
+        halfway = []
+        for i in range(span):
+            source = corner + 4 * (last_row.min(i) * job.row_step + channel)
+            halfway.append(
+                algorithm.transform_input([code.load(FLOATS, source, j) for j in columns])
+            )
+        for j, line in enumerate(zip(*halfway, strict=True)):
+            for i, point in enumerate(algorithm.transform_input(line)):
+                code.store(inputs.find(slot, span * i + j), channel, point)
+
+
+def _prefetch_pixels(
+    code: Code, job: Any, first: Value, count: Value, filters: Value, sums: _Slabs, point: Value
+) -> None:
+    """Prefetch a point's share of this block's outputs, and of the next block's inputs.
+
+    The transforms would otherwise wait for memory, which is idle during the multiplications.
+    """
+    points, start, stop = sums.points, point * count, (point + 1) * count
+    for tile in code.loop(start // points, divide_up(stop, points)):
+        share = (start - tile * points).max(0), (stop - tile * points).min(points), points
+        pixel = find_pixel(job, *_locate_tile(job, first + tile))
+        emit_prefetches(code, job.residual_lines, pixel.residual + 4 * filters * sums.depth, *share)
+        emit_prefetches(code, job.out_lines, pixel.out + 4 * filters * sums.depth, *share)
+        with code.when((filters + 1) * sums.depth >= job.filters):
+            corner = find_address(job.windows, *_locate_tile(job, first + count + tile))
+            emit_prefetches(code, job.window_lines, corner, *share)
+
+
+def _multiply(
+    code: Code,
+    job: Any,
+    stride: int,
+    filters: Value,
+    inputs: _Slabs,
+    sums: _Slabs,
+    count: Value,
+    point: Value,
+) -> None:
+    """Multiply one point of `count` tiles by its matrix of weights, for one block of filters."""
+    span, vectors = _BY_STRIDE[stride].span, sums.depth // WIDTH
+    tap_bytes, most = 4 * sums.depth, ROWS[vectors]
+    step = divide_up(tap_bytes, divide_up(count, most))
+    i, j = (index.min(_MATRICES - 1) for index in divmod(point, span))
+    weights = job.weights + ((filters * _MATRICES + i) * _MATRICES + j) * job.taps * tap_bytes
+
+    def start_tap(group: Value, tap: Value) -> Value:
+        """Prefetch this group of tiles' share of the next matrix."""
+        for line in range(0, tap_bytes // 2, 64):
+            code.prefetch(weights + job.taps * (tap_bytes + group * step) + tap * step + line)
+        return tap
+
+    for start, size in code.cover(count, sorted({most, 4, 2}, reverse=True)):
+        rows = [inputs.find((start + row).min(count - 1), point) for row in range(size)]
+        start_own_tap = partial(start_tap, divide_up(start, most))
+        products = emit_product(code, rows, vectors, weights, job.taps, start_own_tap)
+        for vector, by_tile in enumerate(products):
+            for row, total in enumerate(by_tile):
+                code.store(sums.find(start + row, point), vector * WIDTH, total)
+
+
+def _transform_output(
+    code: Code,
+    job: Any,
+    stride: int,
+    activation: str | None,
+    tile: Value,
+    filters: Value,
+    sums: _Slabs,
+    slot: Value,
+) -> None:
+    algorithm, (image, top, left) = _BY_STRIDE[stride], _locate_tile(job, tile)
+    span, transform = algorithm.span, algorithm.transform_output
+    for lane in code.loop(0, (job.filters - filters * sums.depth).min(sums.depth), WIDTH):
+        # The first pass leaves its four rows in place of the first four rows of points.
+        for j in code.loop(0, span):
+            column = [sums.find(slot, span * i + j) for i in range(span)]
+            line = transform([code.load(FLOATS, point, lane) for point in column])
+            for point, value in zip(column, line, strict=False):
+                code.store(point, lane, value)
+        for i in code.loop(0, (job.height - top).min(SIDE)):
+            row = [code.load(FLOATS, sums.find(slot, span * i + j), lane) for j in range(span)]
+            # Pixels past the edge go to the last pixel's place, and that pixel overwrites them.
+            columns = [(left + j).min(job.width - 1) for j in reversed(range(SIDE))]
+            pixels = [find_pixel(job, image, top + i, column) for column in columns]
+            first = filters * sums.depth + lane
+            emit_epilogue(code, job, activation, first, pixels, transform(row)[::-1])

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from dusknet.kernels.cpu.epilogue import JOB, Job, apply_epilogue, store_bits
-from dusknet.kernels.cpu.jobs import get_chunk, helper, kernel
+from dusknet.kernels.buffers import count_words
+from dusknet.kernels.cpu.epilogue import JOB, Job
+from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, split_into_blocks
 from dusknet.kernels.cpu.strips import TILE, Strip, count_strips, fill_strip, view_strip
+from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.vectors import (
     HAS_POPCOUNT,
     LANES,
@@ -19,11 +22,34 @@ from dusknet.kernels.cpu.vectors import (
     compare_ge,
     count_bits,
     load,
+    maximum,
     pointer,
     prefetch,
     splat,
+    store_first,
     to_floats,
 )
+from dusknet.kernels.specs import pad_filters
+from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
+
+_SPEED_UP = 8  # A product of bits takes about this many times less time than one of floats.
+
+
+def prepare(layer: Layer) -> Prepared:
+    conv, bits_only = layer.conv, layer.out is None and layer.residual is None
+    tabulate = tabulate_max_mismatches if bits_only else tabulate_base_sums
+    table_rows, table = tabulate(conv, *layer.x.shape[2:])
+    table = pad_filters(table, LANES)
+    taps = layer.list_taps(conv.size, count_words(conv.weight.shape[-1]))
+    job = layer.make_job(LANES, lambda: split_into_blocks(conv.pack_weights(), LANES))._replace(
+        taps=len(taps),
+        offsets=layer.keep(taps),
+        table=layer.keep(table),
+        table_rows=layer.keep(table_rows * table.shape[1]),
+    )
+    lines = job.images * job.height * count_words(job.filters)
+    name = f"{INSTRUCTIONS} VPOPCNTDQ" if HAS_POPCOUNT else INSTRUCTIONS
+    return Prepared(name, convolve, job, count_parts(layer.products // _SPEED_UP, lines))
 
 
 @kernel
@@ -81,6 +107,27 @@ def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
             entries, mismatch = load(table, table_rows[strip.indices[i]]), mismatches[i - start]
             if job.out.address or job.residual.address:
                 sums = to_floats(entries - mismatch - mismatch)
-                apply_epilogue(job, strip.residual[i], strip.out[i], strip.bits[i], group, sums)
+                _apply_epilogue(job, strip.residual[i], strip.out[i], strip.bits[i], group, sums)
             else:
-                store_bits(job, strip.bits[i], group, compare_ge(entries, mismatch))
+                _store_bits(job, strip.bits[i], group, compare_ge(entries, mismatch))
+
+
+@inlined
+def _apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
+    """Activate and store one pixel's sums. `residual`, `out` and `bits` are its buffer offsets."""
+    first = LANES * group
+    z = sums * load(pointer(job.scale, np.float32), first)
+    z = z + load(pointer(job.bias, np.float32), first)
+    y = maximum(z, z * splat(job.slope))
+    if job.residual.address:
+        y = y + load(pointer(job.residual.address, np.float32), residual + first)
+    if job.out.address:
+        store_first(pointer(job.out.address, np.float32), out + first, y, job.filters - first)
+    if job.bits.address:
+        _store_bits(job, bits, group, compare_ge(y, splat(np.float32(0))))
+
+
+@inlined
+def _store_bits(job: Job, bits: int, group: int, word: int) -> None:
+    valid = min(job.filters - LANES * group, LANES)
+    pointer(job.bits.address, np.int32)[bits + group] = word & ((1 << valid) - 1)

@@ -1,0 +1,218 @@
+"""Running a chain of convolutions band by band, so that the maps between them stay in cache.
+
+The usual chain is a pointwise, a depthwise and a pointwise layer. Each chunk takes a range of the
+last layer's rows and works down it in bands. An earlier layer writes only the rows that the band
+needs, to a small buffer in the thread's scratch memory. Rows that two bands need are moved to the
+top of that buffer, so rows are computed twice only where two chunks meet.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dusknet.kernels.buffers import Launch, TensorSpec, round_up
+from dusknet.kernels.cpu import winograd
+from dusknet.kernels.cpu.codegen import (
+    INT,
+    WIDTH,
+    Code,
+    Value,
+    Variable,
+    divide_up,
+    find_offset,
+    specialize,
+)
+from dusknet.kernels.cpu.convolution import prepare
+from dusknet.kernels.cpu.epilogue import JOB, Job, find_address
+from dusknet.kernels.cpu.jobs import get_address, to_dtype
+from dusknet.kernels.cpu.layer import Layer, Prepared, choose_channel_multiple
+from dusknet.kernels.cpu.threads import Calls, count_parts
+from dusknet.kernels.specs import ConvSpec
+
+_MAX_LAYERS = 4
+_BUFFER_BYTES = 256 << 10  # A band is as high as keeps the chain's buffers within this size.
+_MAX_BUFFER_BYTES = 768 << 10
+_LARGE_MAP_BYTES = 1 << 20  # A larger map would leave L2 cache, so even dense layers gain.
+_MAX_REPEATED = 0.08  # The fraction of a chain's work that may be done twice.
+_MARGIN = 64  # Vector loads may pass the end of a buffer by this many bytes.
+
+
+class _Stage(NamedTuple):
+    job: Job
+    kernel: int
+    stride: int
+    padding: int
+    extent: int  # The height of a window.
+    buffer: int  # The offset of the output's buffer in the scratch memory. The last stage has none.
+    halo_bytes: int  # The width of the zeros at each end of that buffer's rows.
+
+
+class _ChainJob(NamedTuple):
+    stages: int
+    band: int
+    row_multiple: int  # Chunks start at multiples of this many rows.
+    buffer_bytes: int
+
+
+class _Geometry:
+    """The shapes and costs of a chain, for an input of this height and width."""
+
+    def __init__(self, convs: Sequence[ConvSpec], size: Sequence[int]) -> None:
+        self.convs, self.sizes = convs, []
+        for conv in convs:
+            self.sizes.append(size := conv.infer_output_size(*size))
+        layers = [*zip(convs, self.sizes, strict=True)]
+        self.is_winograd = [winograd.is_faster(conv, *size) for conv, size in layers]
+        self.row_multiple = winograd.SIDE if self.is_winograd[-1] else 1
+        self.maps = []
+        for (conv, size), reader in zip(layers, convs[1:], strict=False):
+            shape, multiple = (1, conv.count, *size), choose_channel_multiple(conv.count)
+            self.maps.append(TensorSpec(shape, torch.float32, reader.padding, multiple))
+
+    def count_rows(self, band: int) -> list[int]:
+        """Return how many rows of each layer's output `band` rows of the last one's depend on."""
+        rows = [band]
+        for conv in self.convs[:0:-1]:
+            rows.insert(0, max((rows[0] - 1) * conv.stride[0] + conv.extent, 0))
+        return rows
+
+    def measure_buffers(self, band: int) -> list[int]:
+        return [
+            round_up(4 * rows * spec.padded_shape[2] * spec.padded_shape[3], _MARGIN) + _MARGIN
+            for rows, spec in zip(self.count_rows(band), self.maps, strict=False)
+        ]
+
+    def choose_band(self) -> int:
+        least, step = (sum(self.measure_buffers(n * self.row_multiple)) for n in (1, 2))
+        return self.row_multiple * (1 + max(_BUFFER_BYTES - least, 0) // (step - least + 1))
+
+    def count_products(self, rows: Sequence[int]) -> int:
+        layers = zip(self.convs, self.sizes, rows, strict=True)
+        return sum(conv.weight.size * width * count for conv, (_, width), count in layers)
+
+    def count_chunks(self) -> int:
+        """Return the most chunks that one image can be cut into, without much repeated work."""
+        whole = self.count_products([height for height, _ in self.sizes])
+        repeated = self.count_products(self.count_rows(0))
+        by_rows = self.sizes[-1][0] // (2 * self.row_multiple)
+        return min(by_rows, 1 + int(_MAX_REPEATED * whole / max(repeated, 1)))
+
+
+def is_faster(convs: Sequence[ConvSpec], size: Sequence[int]) -> bool:
+    """Whether it pays to add the last of these float layers to a chain of the others."""
+    geometry = _Geometry(convs, size)
+    weight_bytes = sum(
+        winograd.count_weight_bytes(conv) if is_winograd else conv.weight.nbytes
+        for conv, is_winograd in zip(convs, geometry.is_winograd, strict=True)
+    )
+    is_large = 4 * geometry.maps[-1].numel > _LARGE_MAP_BYTES
+    return (
+        len(convs) <= _MAX_LAYERS
+        and (is_large or convs[-1].depthwise or convs[-2].depthwise)
+        and not any(geometry.is_winograd[:-1])
+        and weight_bytes <= winograd.CACHED_WEIGHT_BYTES  # Every band reads all the weights.
+        and sum(geometry.measure_buffers(geometry.row_multiple)) <= _MAX_BUFFER_BYTES
+        and geometry.count_chunks() >= torch.get_num_threads()
+    )
+
+
+def convolve(conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor) -> Launch:
+    """Prepare the chain that ends with `conv`."""
+    geometry = _Geometry(conv.chain, x.shape[2:])
+    band = geometry.choose_band()
+    # These tensors give only the strides of the buffers, whose addresses depend on the thread.
+    maps = [spec.view(torch.empty(spec.numel, device="meta")) for spec in geometry.maps]
+    earlier = zip(conv.earlier, [x, *maps], maps, strict=False)
+    layers = [Layer(each, source, None, target, None) for each, source, target in earlier]
+    layers.append(Layer(conv, maps[-1], residual, out, None))
+    prepared = [prepare(layer) for layer in layers]
+
+    # The scratch memory holds copies of the jobs, the buffers, and the kernels' own scratch memory.
+    job_bytes = round_up(len(layers) * JOB.itemsize, _MARGIN)
+    offsets = [*accumulate(geometry.measure_buffers(band), initial=job_bytes)]
+    halos = [*(4 * spec.halo * spec.padded_shape[3] for spec in geometry.maps), 0]
+    records = [*map(_make_stage, layers, prepared, offsets, halos)]
+    stages = torch.from_numpy(np.array(records, to_dtype(_Stage)).view(np.uint8))
+    job = _ChainJob(stages.data_ptr(), band, geometry.row_multiple, offsets[-1])
+    products = sum(layer.products for layer in layers)
+    parts = count_parts(products, len(x) * geometry.count_chunks())
+    names = " and ".join(dict.fromkeys(each.name for each in prepared))
+    constants = [stages, *(constant for layer in layers for constant in layer.constants)]
+    calls = Calls.of(specialize(emit, len(layers)), job, parts)
+    return Launch(f"Numba {names}, in bands", calls, constants)
+
+
+def _make_stage(layer: Layer, prepared: Prepared, buffer: int, halo_bytes: int) -> _Stage:
+    conv, job = layer.conv, prepared.job
+    if layer.out is not None and layer.out.is_meta:
+        # Fill the channel padding too. Stale denormals there would slow a depthwise reader.
+        job = job._replace(filters=min(round_up(job.filters, WIDTH), job.out.column))
+    kernel = get_address(prepared.kernel)
+    return _Stage(job, kernel, conv.stride[0], conv.padding, conv.extent, buffer, halo_bytes)
+
+
+def emit(code: Code, length: int) -> None:
+    chain = code.read_job(_ChainJob)
+    records = [chain.stages + i * to_dtype(_Stage).itemsize for i in range(length)]
+    stages = [code.read(_Stage, record) for record in records]
+    jobs = [code.scratch + i * JOB.itemsize for i in range(length)]  # This thread's own copies.
+    for job, record in zip(jobs, records, strict=True):
+        code.move_bytes(job, record, JOB.itemsize)
+
+    first, last = stages[0].job, stages[-1].job
+    units = divide_up(last.height, chain.row_multiple)
+    start, stop = code.share(first.images * units)
+    for image in code.loop(start // units, divide_up(stop, units)):
+        top = (start - image * units).max(0) * chain.row_multiple
+        bottom = ((stop - image * units) * chain.row_multiple).min(last.height)
+        buffers = [_RowBuffer(code, stage) for stage in stages[:-1]]
+        for band in code.loop(top, bottom, chain.band):
+            # From the last layer to the first, find the rows that each must compute.
+            rows = [(band, bottom.min(band + chain.band))]
+            for buffer, reader in zip(buffers[::-1], stages[:0:-1], strict=True):
+                begin, end = (row * reader.stride - reader.padding for row in rows[0])
+                rows.insert(0, buffer.scroll(begin, end - reader.stride + reader.extent))
+            for i, (stage, (begin, end)) in enumerate(zip(stages, rows, strict=True)):
+                fields = {"images": code.convert(1, INT), "height": end - begin}
+                if i == 0:
+                    fields["windows"] = find_address(first.windows, image, begin, 0)
+                else:
+                    fields["windows"] = buffers[i - 1].find(begin * stage.stride - stage.padding)
+                if i < len(buffers):
+                    fields["out"] = buffers[i].find(begin) + stage.halo_bytes
+                else:  # Without a residual, its strides are zero, so its address stays zero.
+                    fields["out"] = find_address(last.out, image, begin, 0)
+                    fields["residual"] = find_address(last.residual, image, begin, 0)
+                for name, value in fields.items():  # A `Buffer` starts with its address.
+                    code.store(jobs[i] + find_offset(Job, name), 0, value)
+                with code.when(begin < end):
+                    code.run_kernel(stage.kernel, jobs[i], code.scratch + chain.buffer_bytes)
+
+
+class _RowBuffer:
+    """Holds consecutive rows of a stage's output, including any rows of padding among them."""
+
+    def __init__(self, code: Code, stage: Any) -> None:
+        self._code, self._stage, self._row_bytes = code, stage, 4 * stage.job.out.row
+        self._begin, self._end = (Variable(code.convert(-(2**31), INT)) for _ in range(2))
+
+    def find(self, row: Value) -> Value:
+        return self._code.scratch + self._stage.buffer + (row - self._begin.value) * self._row_bytes
+
+    def scroll(self, begin: Value, end: Value) -> tuple[Value, Value]:
+        """Move down to these rows and zero their padding. Return the rows left to compute."""
+        code, halo, height = self._code, self._stage.halo_bytes, self._stage.job.height
+        kept, missing = self.find(begin), begin.max(self._end.value)
+        self._begin.value, self._end.value = begin, end
+        with code.when(begin < missing):
+            code.move_bytes(self.find(begin), kept, (missing - begin) * self._row_bytes)
+        with code.when(halo > 0):
+            for row in code.loop(missing, end):
+                is_padding = (row < 0) | (row >= height)
+                code.zero_bytes(self.find(row), is_padding.select(self._row_bytes, halo))
+                code.zero_bytes(self.find(row + 1) - halo, halo)
+        return missing.max(0).min(height), end.max(0).min(height)
