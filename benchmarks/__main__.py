@@ -5,6 +5,7 @@ import torch
 from benchmarks import (
     accuracy,
     adversarial,
+    avx2,
     binary_layers,
     check,
     compare,
@@ -27,7 +28,8 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
 deployment = start_up, predict, predict_memory, tracking, tiling
-for module in compare, *training, *deployment, binary_layers, adversarial, check, import_labels:
+others = binary_layers, adversarial, check, import_labels
+for module in compare, avx2, *training, *deployment, *others:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)
     module.add_arguments(command)
