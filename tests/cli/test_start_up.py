@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 DETECT = """
-import sys, dusknet
+import gc, sys, dusknet
 dusknet.load("net.cfg", "net.weights", device="cpu").detect("images/0.png")
+assert gc.isenabled()
 print(*sys.modules)
 """
 UNUSED = {
