@@ -15,7 +15,7 @@ UNUSED = {
 }
 LEAVE_WORK_FOR_THE_EXIT = """
 import atexit, sys, threading, dusknet.cli.main as cli
-def main():
+def main(after_import):
     atexit.register(print, "handler", end="")
     threading.Timer(0.05, print, ["thread"]).start()
     return 3

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from importlib import import_module
 
@@ -40,27 +41,29 @@ class _WarningPrinter(logging.Handler):
 def program() -> int:
     """Run `main` as the `dusknet` program, with little garbage collection and no teardown.
 
-    PyTorch, Numba and Triton create many objects. Scanning them during import and freeing them one
-    by one at exit would take a third of a short command's time.
+    PyTorch, Numba and Triton create many objects. Scanning them during import and at every later
+    collection, and freeing them one by one at exit, would take a third of a short command's time.
     """
     code = None
 
     def exit_without_teardown() -> None:
-        if code is not None:  # After a traceback, leave the exit to Python.
-            for stream in sys.stdout, sys.stderr:
-                with suppress(OSError):
-                    stream.flush()
-            os._exit(code)
+        if code is None:  # After a traceback, leave the exit to Python.
+            gc.unfreeze()  # Triton reports a leak for each object that is not collected.
+            return
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError):
+                stream.flush()
+        os._exit(code)
 
     # Python joins its threads, and then runs the exit handlers in reverse, so this one comes after
     # those of every library that the command imports.
     atexit.register(exit_without_teardown)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    code = main()
+    code = main(after_import=gc.freeze)
     return code
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(argv: list[str] | None = None, after_import: Callable[[], None] = lambda: None) -> int:
     _open_closed_streams()
     printer, level = _WarningPrinter(logging.INFO), log.level
     log.setLevel(logging.INFO)
@@ -71,7 +74,7 @@ def main(argv: list[str] | None = None) -> int:
         encoding = "utf-8" if sys.platform == "win32" else None
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
     try:
-        _run(sys.argv[1:] if argv is None else argv)
+        _run(sys.argv[1:] if argv is None else argv, after_import)
         sys.stdout.flush()
     except DusknetError as error:
         print(f"dusknet: error: {replace_controls(str(error))}", file=sys.stderr)
@@ -114,7 +117,7 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run(argv: list[str]) -> None:
+def _run(argv: list[str], after_import: Callable[[], None]) -> None:
     if argv in (["--version"], ["-version"]):
         print(f"dusknet {__version__}")
     elif not argv or argv[0] == "help" or argv[-1] == "-h" or {"--help", "-help"} & set(argv):
@@ -135,6 +138,7 @@ def _run(argv: list[str]) -> None:
             if call.command.arguments.startswith("MODEL"):
                 call.arguments[0] = os.fspath(resolve_model(call.arguments[0] or ""))
             work = getattr(import_module(f"dusknet.cli.{module}"), function)
+            after_import()
             work(*call.arguments, **call.flags)
 
 
