@@ -18,7 +18,7 @@ from dusknet.ops.nms import select_boxes
 
 pytest.importorskip("cuda.bindings")
 
-from dusknet.kernels.cuda import conv_tma
+from dusknet.kernels.cuda import conv_mma, conv_tma, convolution, driver
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Each shape is channels, filters (0 for depthwise), size, stride, padding, height and width.
@@ -31,7 +31,7 @@ SHAPES = {
     "depthwise": (44, 0, 3, (2, 1), 1, 9, 11),
     "depthwise, large": (8, 0, 5, (1, 1), 2, 6, 7),
 }
-EPILOGUES = "shortcut", "mish", "swish", "logistic", "head", "bits"
+EPILOGUES = "shortcut", "mish", "swish", "logistic", "head", "bits", "activated shortcut"
 
 
 def make_conv(channels, count, size, stride, padding):
@@ -48,6 +48,11 @@ def allocate_slice(shape, dtype, device):
     return parent, parent.narrow(1, 8, shape[1])
 
 
+def assert_only_the_slice_changed(parent, before, channels):
+    for beside in slice(8), slice(8 + (channels + 7) // 8 * 8, None):
+        assert torch.equal(parent[:, beside], before[:, beside]), "wrote outside the slice"
+
+
 def check(path, shape, epilogue, dtype=torch.float16):
     (kernels, device), (channels, *_, height, width) = path, shape
     conv = make_conv(*shape[:5])
@@ -55,12 +60,14 @@ def check(path, shape, epilogue, dtype=torch.float16):
         conv = replace(conv, head_activation=np.random.default_rng(1).random((3, conv.count), "f"))
     elif epilogue in ("mish", "swish", "logistic"):
         conv = replace(conv, activation=epilogue)
+    elif epilogue == "activated shortcut":
+        conv = replace(conv, slope_after_add=0.25)
 
     _, x = allocate_slice((2, channels, height, width), dtype, device)
     size = conv.infer_output_size(height, width)
     output_type = torch.float32 if epilogue == "head" else dtype
     parent, y = allocate_slice((2, conv.count, *size), output_type, device)
-    before, residual = parent.clone(), y if epilogue == "shortcut" else None
+    before, residual = parent.clone(), y if "shortcut" in epilogue else None
     bits = allocate_buffer((2, count_words(conv.count), *size), torch.int32, device, halo=1).fill_(
         -1
     )
@@ -70,16 +77,13 @@ def check(path, shape, epilogue, dtype=torch.float16):
     launch.run()
     assert error(y, want) < TOLERANCE[dtype]
     assert epilogue != "bits" or torch.equal(bits, binary.pack_bits(y))
-    for beside in slice(8), slice(8 + (conv.count + 7) // 8 * 8, None):
-        assert torch.equal(parent[:, beside], before[:, beside]), "wrote outside the slice"
+    assert_only_the_slice_changed(parent, before, conv.count)
     return launch.kernel
 
 
 @pytest.fixture
 def force_tile(cuda_path, monkeypatch):
     """A function that forces a tile shape. The GPU has one SM, so a block reuses its stages."""
-    from dusknet.kernels.cuda import convolution, driver
-
     gpu = driver.get_gpu_info(cuda_path[1])._replace(multiprocessors=1)
     if gpu.capability != 90:
         pytest.skip("needs Hopper")
@@ -109,6 +113,54 @@ def test_each_epilogue(cuda_path, force_tile, epilogue):
     assert "wgmma" in check(cuda_path, SHAPES["strided"], epilogue, dtype)
 
 
+@pytest.fixture
+def force_mma(cuda_path, monkeypatch):
+    """A function that forces a tile of conv_mma.cu, on one SM of this capability or less."""
+    real = driver.get_gpu_info(cuda_path[1])
+
+    def force(tile, capability):
+        gpu = real._replace(capability=min(capability, real.capability), multiprocessors=1)
+        monkeypatch.setattr(driver, "get_gpu_info", lambda _: gpu)
+        monkeypatch.setattr(conv_tma, "_TILES", [])
+        monkeypatch.setattr(conv_mma, "_TILES", [tile])
+        monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
+
+    return force
+
+
+@pytest.mark.parametrize(
+    ("tile", "capability", "shape", "epilogue"),
+    [
+        ((2, 1, 2, 2, 1, 32, 3, 1, 3), 86, SHAPES["ragged"], "activated shortcut"),
+        ((1, 2, 2, 1, 1, 16, 2, 1, 3), 75, (20, 70, 3, (2, 1), 1, 31, 1), "bits"),
+        ((2, 2, 1, 1, 4, 64, 3, 1, 3), 90, (70, 70, 3, (1, 1), 1, 4, 5), "shortcut"),
+        ((2, 1, 2, 1, 2, 32, 2, 1, 1), 75, SHAPES["strided"], "mish"),
+        ((1, 1, 2, 1, 1, 16, 5, 1, 1), 90, (20, 40, 1, (1, 1), 0, 9, 11), "head"),
+        ((2, 1, 1, 1, 4, 128, 2, 1, 1), 86, SHAPES["one pixel"], "shortcut"),
+        ((1, 1, 2, 1, 1, 16, 5, 1, 1), 80, SHAPES["wide padding"], "swish"),
+        ((1, 1, 2, 1, 1, 16, 3, 1, 1), 86, SHAPES["thin, even"], "shortcut"),
+    ],
+)
+def test_mma_on_awkward_shapes(cuda_path, force_mma, tile, capability, shape, epilogue):
+    force_mma(conv_mma.Tile(*tile), capability)
+    has_bf16 = driver.get_gpu_info(cuda_path[1]).capability >= 80
+    dtype = torch.bfloat16 if epilogue == "swish" and has_bf16 else torch.float16
+    assert "CUDA mma" in check(cuda_path, shape, epilogue, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [75, 86])
+@pytest.mark.parametrize("tile", conv_mma._TILES, ids=lambda tile: "-".join(map(str, tile)))
+def test_each_mma_tile(cuda_path, force_mma, tile, capability):
+    force_mma(tile, capability)
+    stride = (1, 1) if tile.taps > 1 else (1, 2)
+    shape = 2 * tile.tile_k + 5, tile.filters + 3, 3, stride, 1, 37, tile.pixels // 8 + 1
+    gpu = driver.get_gpu_info(cuda_path[1])
+    if not conv_mma.shortlist_tiles(make_conv(*shape[:5]), torch.float16, 1, gpu):
+        pytest.skip("the tile does not fit this architecture")
+    assert "CUDA mma" in check(cuda_path, shape, "shortcut")
+
+
 @pytest.mark.parametrize(
     ("name", "epilogue"), [("ragged", "shortcut"), ("one pixel", "bits"), ("thin, even", "head")]
 )
@@ -119,8 +171,6 @@ def test_cudnn_with_our_epilogue(cuda_path, name, epilogue):
 
 @pytest.mark.gpu
 def test_autotuning_preserves_the_residual_and_is_cached(cuda_path, tmp_path, monkeypatch):
-    from dusknet.kernels.cuda import convolution
-
     monkeypatch.setenv("DUSKNET_CACHE", str(tmp_path))
     monkeypatch.setattr(convolution, "_choices", {})
     fastest = check(cuda_path, SHAPES["ragged"], "shortcut")

@@ -13,7 +13,8 @@ from dusknet.kernels.specs import ConvSpec
 
 pytest.importorskip("cuda.bindings")
 
-from dusknet.kernels.cuda import driver, nvrtc
+from dusknet.kernels.cuda import conv_mma, driver, nvrtc
+from dusknet.kernels.cuda.epilogue import Epilogue
 
 BITS = "bits.cu", {"Float": "Half"}
 
@@ -55,6 +56,11 @@ def test_every_kernel_compiles(monkeypatch, capability):
     floats = replace(first, weight=np.ones((8, 3, 3, 8), np.float32), activation="mish")
     for conv in floats, replace(floats, weight=floats.weight[..., :1], depthwise=True):
         path[0].conv(conv, fp16, fp16, fp16, None)
+    epilogue = Epilogue(floats, fp16, fp16, fp16, None)
+    for pixels in 1, 10**6:  # The tiles for small layers split K.
+        gpu = driver.GpuInfo(capability, multiprocessors=80)
+        tile = conv_mma.shortlist_tiles(wide, fp16.dtype, pixels, gpu)[0]
+        conv_mma.convolve(tile, floats, fp16, epilogue)
     path[0].resample(fp16, fp16, 3, (1, 1), 2, 1)
     path[0].detection.make_image_writer(fp16).load(fp16)
     path[0].detection.make_box_selector((1, 1, 1), x.device)

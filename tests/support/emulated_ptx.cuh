@@ -34,6 +34,7 @@ inline unsigned pack_fp16x2(float low, float high) {
 
 struct alignas(16) uint4 { unsigned words[4]; };
 inline uint4 __ldg(const uint4* address) { return *address; }
+inline unsigned keep_in_register(unsigned value) { return value; }
 inline void prefetch(const void*) {}
 inline float fast_exp(float x) { return expf(x); }
 inline float fast_rcp(float x) { return 1 / x; }
@@ -46,6 +47,8 @@ static ucontext_t scheduler, fibers[MAX_THREADS];
 static bool finished[MAX_THREADS];
 static std::function<void()> kernel;
 static std::vector<uint4> shared;
+// Each thread's groups of asynchronous copies. The last group is not yet committed.
+static std::vector<std::vector<std::pair<uint4*, uint4>>> pending_copies[MAX_THREADS];
 
 // Lets every other thread of the block run until its own next yield, and then returns.
 inline void yield() { swapcontext(&fibers[threadIdx.x], &scheduler); }
@@ -64,13 +67,13 @@ inline void launch(unsigned blocks, unsigned threads, unsigned bytes, std::funct
   static char stacks[MAX_THREADS][1 << 14];
   kernel = call, gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    shared.assign(bytes / 16, {});
+    shared.assign(bytes / 16, {~0u, ~0u, ~0u, ~0u});  // These are NaNs in every float type.
     for (int thread = 0; thread < threads; thread++) {
       getcontext(&fibers[thread]);
       fibers[thread].uc_stack = {.ss_sp = stacks[thread], .ss_size = sizeof stacks[thread]};
       fibers[thread].uc_link = &scheduler;
       makecontext(&fibers[thread], [] { kernel(), finished[threadIdx.x] = true; }, 0);
-      finished[thread] = false;
+      finished[thread] = false, pending_copies[thread] = {{}};
     }
     while (memchr(finished, false, threads))
       for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
@@ -105,6 +108,34 @@ template <class... Operands> void mma_fp16(Operands&&... operands) {
   emulate_mma(operands..., [](unsigned a, unsigned b) {
     return fp16_to_float(a) * fp16_to_float(b) + fp16_to_float(a >> 16) * fp16_to_float(b >> 16);
   });
+}
+template <class... Operands> void mma_bf16(Operands&&... operands) {
+  emulate_mma(operands..., [](unsigned a, unsigned b) {
+    return __uint_as_float(a << 16) * __uint_as_float(b << 16) +
+           __uint_as_float(a & 0xffff0000) * __uint_as_float(b & 0xffff0000);
+  });
+}
+
+inline void load_matrices(unsigned (&words)[4], const void* row) {
+  static uint4 rows[MAX_THREADS];
+  rows[threadIdx.x] = *(const uint4*)row;
+  yield();
+  const uint4* own = rows + threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4;
+  for (int i = 0; i < 4; i++) words[i] = own[8 * i].words[threadIdx.x % 4];
+  yield();
+}
+
+// A copy fills its destination with NaNs at once, and with the data as late as cp.async may.
+inline void copy_async(uint4* to, const uint4* from, bool valid) {
+  if (to < shared.data() || to >= shared.data() + shared.size()) __builtin_trap();
+  memset(to, 0xff, sizeof *to);
+  pending_copies[threadIdx.x].back().push_back({to, valid ? *from : uint4{}});
+}
+inline void commit_copies() { pending_copies[threadIdx.x].emplace_back(); }
+template <int PENDING> void wait_for_copies() {
+  auto& groups = pending_copies[threadIdx.x];
+  for (; groups.size() > PENDING + 1; groups.erase(groups.begin()))
+    for (auto [to, value] : groups.front()) *to = value;
 }
 
 template <int TILES, int STEPS>

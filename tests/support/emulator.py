@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.nvrtc import SOURCES
 
 ENTRY = """
@@ -24,7 +25,8 @@ CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
 def bind(kernel, definitions, device, blocks, threads, args, shared_bytes=0, pdl=False):
-    library = build(kernel, tuple(definitions.items()))
+    capability = driver.get_gpu_info(device).capability
+    library = build(kernel, (*definitions.items(), ("CAPABILITY", capability)))
     return lambda: library.run(blocks, threads, shared_bytes, ctypes.byref(args))
 
 

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from dusknet.kernels.backend import Backend, DetectionKernels
 from dusknet.kernels.buffers import TensorSpec, allocate_buffer
-from dusknet.kernels.cuda import bits, convolution, postprocess, preprocess, resample
+from dusknet.kernels.cuda import (
+    bits,
+    convolution,
+    postprocess,
+    preprocess,
+    resample,
+)
 from dusknet.kernels.cuda.conv_direct import IMAGE_CHANNELS
 from dusknet.kernels.cuda.structs import VEC8
 
@@ -13,6 +19,7 @@ from dusknet.kernels.cuda.structs import VEC8
 class CudaBackend(Backend):
     image_dtype = torch.float16
     channel_alignment = VEC8
+    activates_after_add = True
     detection = DetectionKernels(
         preprocess.ImageWriter, postprocess.decode_yolo, postprocess.BoxSelector
     )
@@ -23,7 +30,7 @@ class CudaBackend(Backend):
     pool_bits = staticmethod(bits.pool_bits)
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
-        """Pad the channels to a multiple of 8. Drop the zero border, as TMA and cuDNN need none."""
+        """Pad the channels to a multiple of 8. Drop the zero border, which no kernel needs."""
         return wanted._replace(halo=0, channel_multiple=VEC8)
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:

@@ -43,7 +43,7 @@ struct ConvArgs {
   const float *scale, *bias;
   Pixels pixels;
   unsigned input_row_words;
-  float slope;
+  float slope, slope_after_add;
   unsigned zero;  // Always 0. The kernels use it to block harmful compiler optimisations.
 };
 
@@ -144,6 +144,7 @@ struct Fragment {
       const float z = scale[i] * (PRODUCT == FP16 ? sum : 2 * sum + entries[i]) + bias[i];
       y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 turns -0 into +0, whose sign bit is clear.
       if (ADDS_RESIDUAL) y[i] += residual[i];
+      if (ACTIVATES_SUM) y[i] = fmaxf(y[i], args.slope_after_add * y[i]) + 0.0f;
       const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(y[i]);
       negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }

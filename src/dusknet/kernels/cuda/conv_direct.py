@@ -9,9 +9,8 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch, include_halo
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.driver import GpuInfo
+from dusknet.kernels.cuda.architecture import HOPPER, GpuInfo
 from dusknet.kernels.cuda.epilogue import define_epilogue
-from dusknet.kernels.cuda.nvrtc import HOPPER
 from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, check_int32
 from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
@@ -66,7 +65,8 @@ class _ConvArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("windows", "residual", "out", "out_bits")),
         *((name, c_void_p) for name in ("weights", "table_offsets", "table", "scale", "bias")),
-        *(("pixels", Pixels), ("input_row_words", c_uint), ("slope", c_float), ("zero", c_uint)),
+        *(("pixels", Pixels), ("input_row_words", c_uint)),
+        *(("slope", c_float), ("slope_after_add", c_float), ("zero", c_uint)),
     )
 
 
@@ -92,7 +92,7 @@ def convolve(
     constants = [torch.from_numpy(array).to(x.device) for array in (weights, *tables)]
     buffers = map(Buffer.from_tensor, (residual, out, out_bits))
     addresses = (constant.data_ptr() for constant in constants)
-    args = _ConvArgs(windows, *buffers, *addresses, pixels, row, conv.slope)
+    args = _ConvArgs(windows, *buffers, *addresses, pixels, row, conv.slope, conv.slope_after_add)
     floats = out if residual is None else residual
     definitions: dict[str, int | str] = {
         "PRODUCT": product,
@@ -101,12 +101,12 @@ def convolve(
         "FILTERS": conv.count,
         **{name.upper(): int(value) for name, value in tile._asdict().items()},
         "Float": "float" if floats is None else FLOAT_TYPES[floats.dtype],
-        **define_epilogue(conv.activation, residual, out, out_bits),
+        **define_epilogue(conv, residual, out, out_bits),
     }
     instruction, shared_bytes = ("wgmma", weights[0].nbytes) if tile.wgmma else ("mma", 0)
     kernel = f"conv_direct_{instruction}.cu:convolve"
     grid = tile.count_blocks(pixels.count, conv.count, gpu), 32 * tile.warps
-    call = driver.bind(kernel, definitions, x.device, *grid, args, shared_bytes)
+    call = driver.bind(kernel, definitions, x.device, *grid, args, shared_bytes, pdl=True)
     name = f"CUDA {instruction} {product.lower()}, {tile.pixels}x{tile.filters} tiles"
     return Launch(name, call, constants)
 

@@ -37,6 +37,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
     convolve(const ConvArgs args) {
   const unsigned first_pixel = (blockIdx.x / BLOCKS_N * WARPS + threadIdx.x / 32) * 8 * ROWS;
   const unsigned first_group = blockIdx.x % BLOCKS_N * N_GROUPS;
+  launch_dependents();
+  wait_for_previous_kernels();
   if (first_pixel >= args.pixels.count) return;
 
   Fragment fragment(args, first_pixel, first_group);

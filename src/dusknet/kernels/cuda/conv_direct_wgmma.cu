@@ -13,11 +13,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) convolve(co
   const unsigned block_n = blockIdx.x % BLOCKS_N, block_m = blockIdx.x / BLOCKS_N;
   const unsigned blocks_m = gridDim.x / BLOCKS_N, warp = threadIdx.x / 32;
   uint4* weights = get_shared_memory();
+  launch_dependents();
 #pragma unroll
   for (int first = 0; first < CHUNKS; first += THREADS)
     if (const int chunk = first + threadIdx.x; chunk < CHUNKS)
       weights[chunk] = ((const uint4*)args.weights)[block_n * CHUNKS + chunk];
   sync_with_async_proxy();
+  wait_for_previous_kernels();
 
   for (unsigned start = 64 * (warp / 4 * blocks_m + block_m); start < args.pixels.count;
        start += 16 * WARPS * blocks_m) {

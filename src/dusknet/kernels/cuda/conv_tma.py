@@ -10,15 +10,16 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
+from dusknet.kernels.cuda.architecture import HOPPER, RESERVED_SHARED_BYTES, GpuInfo
 from dusknet.kernels.cuda.cache import upload_weights
 from dusknet.kernels.cuda.epilogue import Epilogue, EpilogueArgs
-from dusknet.kernels.cuda.nvrtc import HOPPER, Definitions
+from dusknet.kernels.cuda.nvrtc import Definitions
 from dusknet.kernels.cuda.structs import Divisor
 from dusknet.kernels.specs import ConvSpec
 
+SOURCE = "conv_tma.cu"
 _SM_SHARED_BYTES, _SM_REGISTERS = 228 << 10, 64 << 10
-# CUDA reserves some of each block's shared memory, and the mbarriers take some more.
-_RESERVED_BYTES, _BARRIER_BYTES = 1024, 512
+_BARRIER_BYTES = 512
 _MAX_STAGES = 24
 _PRODUCER_REGISTERS = 40
 _TMA_MAX_STRIDE, _TMA_MAX_OFFSET = 8, 128
@@ -76,7 +77,7 @@ class Tile(NamedTuple):
 
     @property
     def _stages(self) -> int:
-        available = _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - _BARRIER_BYTES
+        available = _SM_SHARED_BYTES // self.blocks_per_sm - RESERVED_SHARED_BYTES - _BARRIER_BYTES
         return min(available // self._stage_bytes, _MAX_STAGES)
 
 
@@ -98,10 +99,11 @@ class _ConvArgs(Structure):
     )
 
 
-def shortlist_tiles(conv: ConvSpec, pixels: int, gpu: driver.GpuInfo) -> list[Tile]:
+def shortlist_tiles(conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInfo) -> list[Tile]:
     """Return the tiles that a cost model ranks fastest, or none if TMA cannot run the layer."""
     offset = max(conv.size, conv.padding)
-    if gpu.capability != HOPPER or max(conv.stride) > _TMA_MAX_STRIDE or offset > _TMA_MAX_OFFSET:
+    shape_suits = max(conv.stride) <= _TMA_MAX_STRIDE and offset <= _TMA_MAX_OFFSET
+    if gpu.capability != HOPPER or dtype.itemsize != 2 or not shape_suits:
         return []
 
     def estimate_cycles(tile: Tile) -> float:
@@ -132,12 +134,12 @@ def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launc
     )
     blocks = min(args.tiles, driver.get_gpu_info(x.device).multiprocessors * tile.blocks_per_sm)
     config = x.device, blocks, tile.threads, args, tile.shared_bytes
-    call = driver.bind("conv_tma.cu:convolve", define_macros(tile, epilogue), *config, pdl=True)
+    call = driver.bind(f"{SOURCE}:convolve", define_macros(tile, conv, epilogue), *config, pdl=True)
     name = f"CUDA wgmma, {tile.pixels}x{tile.filters} tiles"
     return Launch(name, call, [weights, *epilogue.constants])
 
 
-def define_macros(tile: Tile, epilogue: Epilogue) -> Definitions:
+def define_macros(tile: Tile, conv: ConvSpec, epilogue: Epilogue) -> Definitions:
     return epilogue.define_macros(tile.filters) | tile.definitions
 
 

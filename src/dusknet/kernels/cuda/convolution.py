@@ -1,14 +1,24 @@
-"""Choosing a convolution's kernel, and autotuning among the TMA tile shapes and cuDNN."""
+"""Choosing a convolution's kernel, and autotuning among our kernels' tile shapes and cuDNN."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dusknet.devices import time_on_device
 from dusknet.kernels.buffers import Launch
-from dusknet.kernels.cuda import conv_direct, conv_tma, conv_vec8, driver, nvrtc
+from dusknet.kernels.cuda import (
+    conv_direct,
+    conv_mma,
+    conv_tma,
+    conv_vec8,
+    driver,
+    nvrtc,
+)
+from dusknet.kernels.cuda.architecture import GpuInfo
 from dusknet.kernels.cuda.cache import load_or_compute
 from dusknet.kernels.cuda.epilogue import Epilogue
 from dusknet.kernels.cuda.structs import VEC8
@@ -16,6 +26,7 @@ from dusknet.kernels.specs import ConvSpec
 from dusknet.log import info_once
 
 _RUNS = 3
+_FEW_FILTERS = 32  # With more filters than this, mma.sync seldom beats wgmma.
 _choices: dict[str, str] = {}  # Autotuning results, kept here in case the disk cache is read-only.
 
 
@@ -30,16 +41,18 @@ def convolve(
         return conv_vec8.convolve_depthwise(conv, x, epilogue)
 
     pixels, gpu = epilogue.args.pixels.count, driver.get_gpu_info(x.device)
-    tiles = conv_tma.shortlist_tiles(conv, pixels, gpu) if x.element_size() == 2 else []
+    tiles = _shortlist_tiles(conv, x.dtype, pixels, gpu)
     candidates: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
-        repr(tile): partial(conv_tma.convolve, tile) for tile in tiles
+        repr(tile): partial(kernel.convolve, tile) for kernel, tile in tiles
     }
-    candidates["cuDNN"] = conv_vec8.convolve_cudnn
+    # DUSKNET_GPU_ARCH cannot limit cuDNN, which would win with the newer GPU's instructions.
+    if not (candidates and driver.is_limited(x.device)):
+        candidates["cuDNN"] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
         """Return launches to time. They write to a spare tensor, as `out` may hold the residual."""
-        variants = (conv_tma.define_macros(tile, epilogue) for tile in tiles)
-        driver.preload("conv_tma.cu", variants, x.device)
+        variants = [(each.SOURCE, each.define_macros(tile, conv, epilogue)) for each, tile in tiles]
+        driver.preload(variants, x.device)
         scratch = None if out is None else _allocate_like(out)
         trial = Epilogue(conv, x, residual, scratch, out_bits)
         trial.constants.extend([] if scratch is None else [scratch])
@@ -47,9 +60,19 @@ def convolve(
 
     # Batch sizes that round up to the same power of two use one autotuning result.
     layout = (len(x) - 1).bit_length(), x.shape[1:], x.stride()
-    problem = layout, conv.count, str(conv), conv.padding, epilogue.definitions
+    problem = gpu, layout, conv.count, str(conv), conv.padding, epilogue.definitions
     fastest = choose_fastest(problem, list(candidates), bind_candidates, x.device)
     return candidates[fastest](conv, x, epilogue)
+
+
+def _shortlist_tiles(
+    conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInfo
+) -> list[tuple[ModuleType, NamedTuple]]:
+    """Return the tiles that are worth compiling and timing, each with its kernel's launcher."""
+    tma, mma = (each.shortlist_tiles(conv, dtype, pixels, gpu) for each in (conv_tma, conv_mma))
+    if tma:
+        mma = mma[:1] if conv.count <= _FEW_FILTERS else []
+    return [*((conv_tma, tile) for tile in tma), *((conv_mma, tile) for tile in mma)]
 
 
 def _allocate_like(x: Tensor) -> Tensor:

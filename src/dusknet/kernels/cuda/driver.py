@@ -4,24 +4,30 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import Structure, addressof, c_void_p, string_at
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from cuda.bindings import driver
 from torch import Tensor
 
 from dusknet.devices import get_raw_stream
-from dusknet.kernels.cuda.nvrtc import HOPPER, Definitions, compile_cubin
+from dusknet.kernels.cuda.architecture import HOPPER, GpuInfo, apply_limit
+from dusknet.kernels.cuda.nvrtc import Definitions, compile_cubin
 
 TENSOR_MAP_BYTES = 128
 
 
-class GpuInfo(NamedTuple):
-    capability: int
-    multiprocessors: int
-
-
 def get_gpu_info(device: torch.device) -> GpuInfo:
+    """Return what the kernels may use, which is less than the GPU has under DUSKNET_GPU_ARCH."""
+    return apply_limit(_get_hardware(device))
+
+
+def is_limited(device: torch.device) -> bool:
+    return device.type == "cuda" and get_gpu_info(device) != _get_hardware(device)
+
+
+@cache
+def _get_hardware(device: torch.device) -> GpuInfo:
     properties = torch.cuda.get_device_properties(device)
     return GpuInfo(10 * properties.major + properties.minor, properties.multi_processor_count)
 
@@ -43,15 +49,21 @@ def bind(
     With `pdl` (programmatic dependent launch), the kernel must call `wait_for_previous_kernels`.
     """
     source, name = kernel.split(":")
-    context, module = _load(source, tuple(definitions.items()), device)
+    gpu = get_gpu_info(device)
+    context, module = _load(source, tuple(definitions.items()), gpu.capability, device)
     function = _check(*driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _check(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    if is_limited(device):
+        # Make only as many blocks resident as the older GPU's shared memory would hold.
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        percent = 100 * gpu.shared_bytes // _get_hardware(device).shared_bytes
+        _check(*driver.cuFuncSetAttribute(function, carveout, percent))
 
     config = driver.CUlaunchConfig()
     config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    if pdl and get_gpu_info(device).capability >= HOPPER:
+    if pdl and gpu.capability >= HOPPER:
         attr = driver.CUlaunchAttribute()
         attr.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attr.value.programmaticStreamSerializationAllowed = 1
@@ -68,10 +80,12 @@ def bind(
     return launch
 
 
-def preload(source: str, variants: Iterable[Definitions], device: torch.device) -> None:
-    """Compile and load several variants of `source` in parallel, so `bind` finds them cached."""
+def preload(variants: Iterable[tuple[str, Definitions]], device: torch.device) -> None:
+    """Compile and load several (source, macros) in parallel, so that `bind` finds them cached."""
+    capability = get_gpu_info(device).capability
+    jobs = [(source, tuple(macros.items()), capability, device) for source, macros in variants]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(lambda each: _load(source, tuple(each.items()), device), variants))
+        list(threads.map(lambda each: _load(*each), jobs))
 
 
 def encode_im2col_tensor_map(
@@ -101,10 +115,11 @@ def encode_im2col_tensor_map(
 
 @cache
 def _load(
-    source: str, definitions: tuple[tuple[str, int | str], ...], device: torch.device
+    source: str, macros: tuple[tuple[str, int | str], ...], capability: int, device: torch.device
 ) -> tuple[Any, Any]:
     """Compile and load `source`, and return the device's CUDA context and the module."""
-    code = compile_cubin(source, dict(definitions), get_gpu_info(device).capability)
+    definitions = dict(macros, CAPABILITY=capability)
+    code = compile_cubin(source, definitions, _get_hardware(device).capability)
     with torch.cuda.device(device):
         torch.cuda.current_stream().query()  # A thread gets a context on its first CUDA call.
         return _check(*driver.cuCtxGetCurrent()), _check(*driver.cuModuleLoadData(code))

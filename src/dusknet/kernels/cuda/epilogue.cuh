@@ -14,7 +14,7 @@ struct Epilogue {
   const float* head;  // [filter / 8][a, b or c][filter % 8]
   Pixels pixels;
   unsigned filters;
-  float slope;
+  float slope, slope_after_add;
 
   __device__ bool has_filter(unsigned filter) const { return !CHECKS_FILTERS || filter < filters; }
 
@@ -39,6 +39,7 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       if (ADDS_RESIDUAL) z[i] += addend[i];
+      if (ACTIVATES_SUM) z[i] = fmaxf(z[i], slope_after_add * z[i]);
       bits |= (z[i] >= 0 && first_filter + i < filters) << i;
     }
     if (WRITES_FLOATS && has_filter(first_filter))

@@ -16,7 +16,8 @@ class EpilogueArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("residual", "out", "out_bits")),
         *(("bias", c_void_p), ("head", c_void_p)),
-        *(("pixels", Pixels), ("filters", c_uint), ("slope", c_float)),
+        *(("pixels", Pixels), ("filters", c_uint)),
+        *(("slope", c_float), ("slope_after_add", c_float)),
     )
 
 
@@ -31,16 +32,17 @@ class Epilogue:
     ) -> None:
         output = out_bits if out is None else out
         assert output is not None
-        activation, head = conv.activation, np.zeros((3, 0), np.float32)
-        if conv.head_activation is not None:
-            activation, head = "head", conv.head_activation
+        head = (
+            np.zeros((3, 0), np.float32) if conv.head_activation is None else conv.head_activation
+        )
         by_vec8 = pad_filters(head, _MAX_TILE_FILTERS).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
         bias = pad_filters(conv.bias, _MAX_TILE_FILTERS)
         self.constants = [torch.from_numpy(table).to(x.device) for table in (bias, by_vec8)]
         buffers = map(Buffer.from_tensor, (residual, out, out_bits))
         addresses = (constant.data_ptr() for constant in self.constants)
-        self.args = EpilogueArgs(*buffers, *addresses, Pixels(output), conv.count, conv.slope)
-        self.definitions = define_epilogue(activation, residual, out, out_bits)
+        slopes = conv.slope, conv.slope_after_add
+        self.args = EpilogueArgs(*buffers, *addresses, Pixels(output), conv.count, *slopes)
+        self.definitions = define_epilogue(conv, residual, out, out_bits)
         self.definitions["Float"] = FLOAT_TYPES[x.dtype]
         self.definitions["Output"] = FLOAT_TYPES[(x if out is None else out).dtype]
 
@@ -51,12 +53,13 @@ class Epilogue:
 
 
 def define_epilogue(
-    activation: str | None, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
+    conv: ConvSpec, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> dict[str, int | str]:
     """Return the macros that select the epilogue's steps in epilogue.cuh and conv_direct.cuh."""
     return {
-        "ACTIVATION": activation or "leaky",
+        "ACTIVATION": (conv.activation or "leaky") if conv.head_activation is None else "head",
         "WRITES_FLOATS": int(out is not None),
         "ADDS_RESIDUAL": int(residual is not None),
+        "ACTIVATES_SUM": int(conv.slope_after_add != 1),
         "WRITES_BITS": int(out_bits is not None),
     }

@@ -2,10 +2,6 @@
 #pragma once
 #include "structs.cuh"
 
-__device__ inline unsigned shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
 // An mbarrier. A phase completes when all threads have arrived and all expected bytes are copied.
 struct Barrier {
   unsigned long long state;

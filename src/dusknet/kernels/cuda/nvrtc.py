@@ -7,12 +7,12 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
+from dusknet.kernels.cuda.architecture import HOPPER
 from dusknet.kernels.cuda.cache import load_or_compute
 from dusknet.log import info_once
 
 Definitions = Mapping[str, int | str]
 
-HOPPER = 90
 SOURCES = Path(__file__).parent
 
 
@@ -20,7 +20,8 @@ def compile_cubin(source: str, definitions: Definitions, capability: int) -> byt
     """Return the machine code of the file `source`, compiled with these macro definitions."""
     arch = "sm_90a" if capability == HOPPER else f"sm_{capability}"  # wgmma needs the "a" target.
     options = [f"-arch={arch}", "-std=c++17", "-default-device"]
-    options += [f"-D{name}={value}" for name, value in definitions.items()]
+    macros = {"CAPABILITY": capability, **definitions}
+    options += [f"-D{name}={value}" for name, value in macros.items()]
     key = hash_sources(), source, options
     return load_or_compute(key, ".cubin", lambda: _compile(source, options))
 

@@ -1,4 +1,5 @@
 // The inline PTX that the kernels share. Tests swap in a CPU emulation of this file.
+// The macro CAPABILITY is the compute capability whose instructions may be used, such as 86.
 #pragma once
 
 // Each mma_* function adds the product of A (16 x K) and B (K x 8) to `sums`. K spans 32 bytes.
@@ -7,7 +8,7 @@
 
 __device__ inline void mma_and_popc(int (&sums)[4], const unsigned* upper, const unsigned* lower,
                                     const unsigned* column) {
-#if __CUDA_ARCH__ >= 800
+#if CAPABILITY >= 80
   asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
@@ -28,7 +29,7 @@ __device__ inline void mma_xor_popc(int (&sums)[4], const unsigned* upper, const
 
 __device__ inline void mma_fp16(float (&sums)[4], const unsigned* upper, const unsigned* lower,
                                 const unsigned* column) {
-#if __CUDA_ARCH__ >= 800
+#if CAPABILITY >= 80
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -41,6 +42,47 @@ __device__ inline void mma_fp16(float (&sums)[4], const unsigned* upper, const u
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(upper[word]), "r"(lower[word]), "r"(column[word]));
 #endif
+}
+
+// bf16 needs Ampere or newer.
+__device__ inline void mma_bf16(float (&sums)[4], const unsigned* upper, const unsigned* lower,
+                                const unsigned* column) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(column[0]), "r"(column[1]));
+}
+
+__device__ inline unsigned shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Loads four matrices of 8 rows by 16 bytes from shared memory. Lane 8i + g points to row g of
+// matrix i, and lane 4g + t receives word t of each matrix's row g.
+__device__ inline void load_matrices(unsigned (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// cp.async needs Ampere or newer. copy_queue.cuh describes these three functions.
+__device__ inline void copy_async(uint4* to, const uint4* from, bool valid) {
+  asm volatile(
+      "{.reg .pred zeros; setp.eq.u32 zeros, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}" ::"r"(shared_address(to)),
+      "l"(from), "r"((unsigned)valid)
+      : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> __device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Returns `value`, in a way that stops the compiler from computing it anew at every use in a loop.
+__device__ inline unsigned keep_in_register(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 __device__ inline void prefetch(const void* address) {
@@ -59,13 +101,13 @@ __device__ inline float fast_rcp(float x) {
 
 // Programmatic dependent launch: from Hopper on, a kernel may start before the previous one ends.
 __device__ inline void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
+#if CAPABILITY >= 90
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 __device__ inline void wait_for_previous_kernels() {
-#if __CUDA_ARCH__ >= 900
+#if CAPABILITY >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -6,6 +6,7 @@ struct Half {
   unsigned short bits;
   __device__ operator float() const { return fp16_to_float(bits); }
   __device__ static unsigned pack(float low, float high) { return pack_fp16x2(low, high); }
+  template <class... Operands> __device__ static void mma(Operands&&... all) { mma_fp16(all...); }
 };
 
 struct BFloat {
@@ -16,6 +17,7 @@ struct BFloat {
     unsigned fp32 = __float_as_uint(value);
     return value != value ? 0x7fc0 : (fp32 + 0x7fff + (fp32 >> 16 & 1)) >> 16;  // Ties go to even.
   }
+  template <class... Operands> __device__ static void mma(Operands&&... all) { mma_bf16(all...); }
 };
 
 // N values, aligned so that the compiler moves them with vector loads and stores of up to 16 bytes.
@@ -31,6 +33,15 @@ template <class T>
 __device__ inline Vec<T, 8> load_const8(const T* first) {
   const uint4 chunks[] = {__ldg((const uint4*)first), __ldg((const uint4*)first + 1)};
   return *(const Vec<T, 8>*)chunks;
+}
+
+// Prefetches a layer's weights from DRAM into L2, which speeds up small batches.
+__device__ inline void prefetch_across_grid(const void* first, unsigned bytes) {
+  constexpr unsigned LINE = 128;
+#pragma unroll 1
+  for (unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) * LINE; i < bytes;
+       i += gridDim.x * blockDim.x * LINE)
+    prefetch((const char*)first + i);
 }
 
 // Eight floats of type T, as they lie in memory. 16-bit values are packed in pairs, one per word.
