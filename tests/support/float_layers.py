@@ -43,6 +43,7 @@ CASES = {
     "a multiplier": ((20, 6, 5), Shape(40, 3, groups=20)),
     "depthwise": ((40, 9, 21), Shape(None, 3, 2)),
     "depthwise, large": ((24, 6, 11), Shape(None, 5)),
+    "depthwise, deep": ((201, 4, 21), Shape(None, 3, 2)),
     "depthwise, dilated": ((17, 6, 11), Shape(None, 3, dilation=2)),
     "depthwise, four pixels per vector": ((4, 5, 44), Shape(None, 3)),
     "chain": ((7, 61, 131), Shape(90), Shape(None, 3, 2), Shape(13)),

@@ -48,7 +48,7 @@ class CpuBackend(Backend):
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
         halo = wanted.halo if self.fuses_floats else 0
-        multiple = choose_channel_multiple(wanted.shape[1])
+        multiple = choose_channel_multiple(wanted.shape[1], halo)
         return wanted._replace(halo=halo, channel_multiple=multiple)
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:

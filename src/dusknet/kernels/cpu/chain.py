@@ -70,8 +70,8 @@ class _Geometry:
         self.row_multiple = winograd.SIDE if self.is_winograd[-1] else 1
         self.maps = []
         for (conv, size), reader in zip(layers, convs[1:], strict=False):
-            shape, multiple = (1, conv.count, *size), choose_channel_multiple(conv.count)
-            self.maps.append(TensorSpec(shape, torch.float32, reader.padding, multiple))
+            padding = reader.padding, choose_channel_multiple(conv.count, reader.padding)
+            self.maps.append(TensorSpec((1, conv.count, *size), torch.float32, *padding))
 
     def count_rows(self, band: int) -> list[int]:
         """Return how many rows of each layer's output `band` rows of the last one's depend on."""

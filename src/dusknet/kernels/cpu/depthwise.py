@@ -4,15 +4,20 @@ A tile is a few adjacent pixels of one row. Their windows overlap, so each input
 added to every sum that needs it.
 """
 
+from typing import Any
+
 import numpy as np
 
-from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, divide_up, specialize
+from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Value, Variable, divide_up, specialize
 from dusknet.kernels.cpu.epilogue import Job, emit_epilogue, find_address, find_pixel
-from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, split_into_blocks
+from dusknet.kernels.cpu.layer import CACHE_LINE, INSTRUCTIONS, Layer, Prepared, split_into_blocks
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.vectors import LANES
 
 _TILES = 8, 2, 1  # A row is covered by tiles of these widths.
+# From this many channels on, the rows that windows share would leave L1 cache. The kernel then
+# makes a pass over its rows for each cache line of channels.
+_DEEP = 192
 _COST = 3  # Loads and stores make a product this many times as slow as in a matrix product.
 
 
@@ -34,24 +39,39 @@ def emit(
 ) -> None:
     """Emit the kernel. `stride` is the distance between adjacent windows, in input pixels."""
     job = code.read_job(Job)
-    column_step = job.windows.column // stride
     filters = divide_up(job.filters, LANES) * LANES if writes_bits else job.filters
-    for line in code.loop(*code.share(job.images * job.height)):
-        image, row = divmod(line, job.height)
-        for left, width in code.cover(job.width, _TILES):
-            corner = find_address(job.windows, image, row, left)
-            pixels = [find_pixel(job, image, row, left + i) for i in range(width)]
-            for first in code.loop(0, filters, WIDTH):
-                sums = [Variable(code.convert(0, FLOATS)) for _ in pixels]
-                for i in code.loop(0, size):
-                    source = corner + 4 * (i * job.row_step + first)
-                    taps = job.weights + 4 * size * (size * first + i * WIDTH)
-                    weights = [code.load(FLOATS, taps, j * WIDTH) for j in range(size)]
-                    for column in range((width - 1) * stride + (size - 1) * dilation + 1):
-                        x = code.load(FLOATS, source, column * column_step)
-                        for j, weight in enumerate(weights):
-                            pixel, remainder = divmod(column - j * dilation, stride)
-                            if 0 <= pixel < width and not remainder:
-                                sums[pixel].value += weight * x
-                totals = [total.value for total in sums]
-                emit_epilogue(code, job, activation, first, pixels, totals, writes_bits)
+    span = (filters < _DEEP).select(filters, CACHE_LINE)
+    for start in code.loop(0, filters, span):
+        for line in code.loop(*code.share(job.images * job.height)):
+            image, row = divmod(line, job.height)
+            for left, width in code.cover(job.width, _TILES):
+                corner = find_address(job.windows, image, row, left)
+                pixels = [find_pixel(job, image, row, left + i) for i in range(width)]
+                for first in code.loop(start, filters.min(start + span), WIDTH):
+                    sums = _multiply(code, job, corner, first, width, size, stride, dilation)
+                    emit_epilogue(code, job, activation, first, pixels, sums, writes_bits)
+
+
+def _multiply(
+    code: Code,
+    job: Any,
+    corner: Value,
+    first: Value,
+    width: int,
+    size: int,
+    stride: int,
+    dilation: int,
+) -> list[Value]:
+    """Return the sums of a tile of `width` pixels, for the vector of channels from `first` on."""
+    sums = [Variable(code.convert(0, FLOATS)) for _ in range(width)]
+    for i in code.loop(0, size):
+        source = corner + 4 * (i * job.row_step + first)
+        taps = job.weights + 4 * size * (size * first + i * WIDTH)
+        weights = [code.load(FLOATS, taps, j * WIDTH) for j in range(size)]
+        for column in range((width - 1) * stride + (size - 1) * dilation + 1):
+            x = code.load(FLOATS, source, column * (job.windows.column // stride))
+            for j, weight in enumerate(weights):
+                pixel, remainder = divmod(column - j * dilation, stride)
+                if 0 <= pixel < width and not remainder:
+                    sums[pixel].value += weight * x
+    return [total.value for total in sums]

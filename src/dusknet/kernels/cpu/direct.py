@@ -21,7 +21,7 @@ from dusknet.kernels.cpu.vectors import LANES
 from dusknet.kernels.specs import ConvSpec
 
 _STRIP = 144  # The most pixels in a strip.
-_PREFETCH_DISTANCE = 3000  # Pixels are prefetched this many vector multiplications ahead.
+_PREFETCH_DISTANCE = 9000  # Pixels are prefetched this many vector multiplications ahead.
 _ADDRESSES = ir.VectorType(INT, 8)
 _TABLE_BYTES = 8 * (_STRIP + _ADDRESSES.count)
 

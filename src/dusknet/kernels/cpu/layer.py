@@ -19,7 +19,8 @@ from dusknet.kernels.specs import ConvSpec, pad_filters
 
 _NAMES = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
-_CACHE_LINE = 16  # In floats.
+CACHE_LINE = 16  # In floats.
+_ALIASING_CHANNELS = 128
 # A network that is compiled for several batch sizes keeps one copy of its rearranged weights.
 _weight_cache: WeakKeyDictionary[ConvSpec, dict[Hashable, Tensor]] = WeakKeyDictionary()
 
@@ -117,8 +118,8 @@ class Layer:
             if offsets is None:
                 offsets = list_elements(zip(tile, (buffer.row, buffer.column, 1), strict=True))
             offsets = offsets + ahead[0] * buffer.row + ahead[1] * buffer.column
-            lines = np.unique(offsets // _CACHE_LINE)
-            return Lines(self.keep(4 * _CACHE_LINE * lines), len(lines))
+            lines = np.unique(offsets // CACHE_LINE)
+            return Lines(self.keep(4 * CACHE_LINE * lines), len(lines))
 
         return job._replace(
             window_lines=list_lines(self.x, job.windows, inputs),
@@ -127,9 +128,12 @@ class Layer:
         )
 
 
-def choose_channel_multiple(channels: int) -> int:
+def choose_channel_multiple(channels: int, halo: int) -> int:
     """Pad a buffer's pixels to whole cache lines, unless several pixels can share one."""
-    return _CACHE_LINE if channels > _CACHE_LINE else 4
+    # The pixels of a window would share a few cache sets, so add a line to each pixel.
+    if halo and channels > _ALIASING_CHANNELS and channels % _ALIASING_CHANNELS == 0:
+        return channels + CACHE_LINE
+    return CACHE_LINE if channels > CACHE_LINE else 4
 
 
 def list_elements(axes: Iterable[tuple[int, int]]) -> Offsets:

@@ -8,6 +8,7 @@ output. With stride 1, that takes 36 multiplications where direct convolution ta
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ _MIN_CHANNELS = 32  # With fewer channels or filters, the transforms cost more t
 _MAX_CHANNELS = 1024
 # The method quadruples the weights' memory, so it is skipped if channels * filters exceeds this.
 _MAX_PRODUCT = 512**2
-_SCRATCH_BYTES = 4 << 20
+_SCRATCH_BYTES = 5 << 20  # A chain needs the rest of a thread's scratch memory.
 _SMALL_BLOCK = 12  # The tiles in a block if the weights stay in cache, so that the points do too.
 # With so few tiles, the weights' memory sets the speed. Narrow blocks prefetch them more evenly.
 _FEW_TILES = 16
@@ -47,7 +48,8 @@ Line = Sequence[Value]
 class _Algorithm(NamedTuple):
     """Minimal filtering along one axis. It has as many points as inputs."""
 
-    transform_input: Callable[[Line], Line]
+    # There is one input transform for each phase, which is every stride-th pixel.
+    transform_phases: Sequence[Callable[[Line], Line]]
     transform_output: Callable[[Line], Line]
     from_taps: NDArray[Any]  # The filter transform. Any further points reuse its last row.
     span: int
@@ -68,12 +70,11 @@ def _transform_dense_output(m: Line) -> Line:
     return m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]
 
 
-def _transform_strided_input(line: Line) -> Line:
-    """F(4, 2) on the even pixels, at 0, 1, -1, 2 and infinity. The odd pixels meet only one tap."""
-    d = line[::2]
+def _transform_even_input(d: Line) -> Line:
+    """F(4, 2), at 0, 1, -1, 2 and infinity. Odd pixels meet one tap, and need no transform."""
     far, near = d[3] - d[1], d[3] - d[2]
     middle = near - 2 * d[1], near - 2 * (d[2] - d[1]), far
-    return far - 2 * (d[2] - d[0]), *middle, d[4] - d[2] - 2 * far, *line[1::2]
+    return far - 2 * (d[2] - d[0]), *middle, d[4] - d[2] - 2 * far
 
 
 def _transform_strided_output(m: Line) -> Line:
@@ -85,9 +86,9 @@ def _transform_strided_output(m: Line) -> Line:
 _DENSE_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
 _STRIDED_TAPS = np.array([[3, 0, 0], [-3, 0, -3], [-1, 0, 1], [1, 0, 2], [0, 0, 6], [0, 6, 0]])
 _BY_STRIDE = {
-    1: _Algorithm(_transform_dense_input, _transform_dense_output, _DENSE_TAPS / 24, 6, 7, 30),
+    1: _Algorithm([_transform_dense_input], _transform_dense_output, _DENSE_TAPS / 24, 6, 7, 30),
     2: _Algorithm(
-        _transform_strided_input, _transform_strided_output, _STRIDED_TAPS / 6, 9, 24, 18
+        [_transform_even_input, list], _transform_strided_output, _STRIDED_TAPS / 6, 9, 24, 18
     ),
 }
 
@@ -111,9 +112,10 @@ def prepare(layer: Layer) -> Prepared:
     if not fits_in_cache and _count_tiles(1, layer.height, layer.width) <= _FEW_TILES:
         vectors = min(vectors, 2)
     block = vectors * WIDTH
-    block_tiles = round_up(_SMALL_BLOCK if fits_in_cache else algorithm.large_block, ROWS[vectors])
     tile_bytes = 4 * (algorithm.span**2 * (round_up(channels, WIDTH) + block) + 2 * _SKEW)
-    block_tiles = min(block_tiles, _SCRATCH_BYTES // (2 * tile_bytes) * 2)
+    wanted = _SMALL_BLOCK if fits_in_cache else algorithm.large_block
+    rows = ROWS[vectors]
+    block_tiles = rows * min(divide_up(wanted, rows), _SCRATCH_BYTES // (rows * tile_bytes))
     job = layer.make_job(block, lambda: _transform_weights(conv.weight, stride, block))
     job = job._replace(taps=channels, block_tiles=block_tiles)
     # A tile's first columns are left out of its prefetches, because the previous tile reads them.
@@ -161,19 +163,20 @@ def emit(code: Code, stride: int, vectors: int, activation: str | None) -> None:
     """Emit the kernel. `job.taps` is the number of channels."""
     job = code.read_job(Job)
     points, tiles = _BY_STRIDE[stride].span ** 2, _count_tiles(job.images, job.height, job.width)
-    sums = _Slabs(code.scratch, points, vectors * WIDTH)
+    sums = _Slabs(code.scratch + 4 * SIDE**2 * WIDTH, points, vectors * WIDTH)
     inputs = _Slabs(sums.find(job.block_tiles), points, divide_up(job.taps, WIDTH) * WIDTH)
     filter_blocks, blocks = divide_up(job.filters, sums.depth), divide_up(tiles, job.block_tiles)
     # Give each chunk whole blocks of tiles if there are enough. Chunks that share a block take
     # different filters, but each of them transforms the block's input.
     multiple = (2 * blocks > code.chunks).select(code.chunks, divide_up(code.chunks, filter_blocks))
-    pairs = divide_up(tiles, 2)
-    blocks = pairs.min(divide_up(blocks, multiple) * multiple)
+    rows = ROWS[vectors]
+    groups = divide_up(tiles, rows)  # A group of tiles fills the registers.
+    blocks = groups.min(divide_up(blocks, multiple) * multiple)
 
     start, stop = code.share(blocks * filter_blocks)
     for block in code.loop(start // filter_blocks, divide_up(stop, filter_blocks)):
-        first = pairs * block // blocks * 2
-        count = tiles.min(pairs * (block + 1) // blocks * 2) - first
+        first = groups * block // blocks * rows
+        count = tiles.min(groups * (block + 1) // blocks * rows) - first
         for tile in code.loop(0, count):
             _transform_input(code, job, stride, first + tile, inputs, tile)
         done = block * filter_blocks
@@ -201,17 +204,18 @@ def _transform_input(
         (side - 1) * stride + 2 for side in (job.height - top, job.width - left)
     )
     column_step = job.windows.column // stride
-    columns = [last_column.min(j) * column_step for j in range(span)]
+    phases, start = [], 0  # Each phase has its pixels, its first point and its transform.
+    for phase, transform in enumerate(algorithm.transform_phases):
+        phases.append((range(phase, span, stride), start, transform))
+        start += len(phases[-1][0])
     for channel in code.loop(0, job.taps, WIDTH):
-        halfway = []
-        for i in range(span):
-            source = corner + 4 * (last_row.min(i) * job.row_step + channel)
-            halfway.append(
-                algorithm.transform_input([code.load(FLOATS, source, j) for j in columns])
-            )
-        for j, line in enumerate(zip(*halfway, strict=True)):
-            for i, point in enumerate(algorithm.transform_input(line)):
-                code.store(inputs.find(slot, span * i + j), channel, point)
+        for (rows, top_point, down), (columns, left_point, across) in product(phases, repeat=2):
+            offsets = [last_column.min(j) * column_step for j in columns]
+            sources = [corner + 4 * (last_row.min(i) * job.row_step + channel) for i in rows]
+            halfway = [across([code.load(FLOATS, at, j) for j in offsets]) for at in sources]
+            for j, line in enumerate(zip(*halfway, strict=True), left_point):
+                for i, point in enumerate(down(line), top_point):
+                    code.store(inputs.find(slot, span * i + j), channel, point)
 
 
 def _prefetch_pixels(
@@ -277,16 +281,18 @@ def _transform_output(
     algorithm, (image, top, left) = _BY_STRIDE[stride], _locate_tile(job, tile)
     span, transform = algorithm.span, algorithm.transform_output
     for lane in code.loop(0, (job.filters - filters * sums.depth).min(sums.depth), WIDTH):
-        # The first pass leaves its four rows in place of the first four rows of points.
-        for j in code.loop(0, span):
-            column = [sums.find(slot, span * i + j) for i in range(span)]
-            line = transform([code.load(FLOATS, point, lane) for point in column])
-            for point, value in zip(column, line, strict=False):
-                code.store(point, lane, value)
+        halfway = [
+            transform([code.load(FLOATS, sums.find(slot, span * i + j), lane) for j in range(span)])
+            for i in range(span)
+        ]
+        # The tile goes through memory, so that one loop can apply the epilogue to its rows.
+        for j, column in enumerate(zip(*halfway, strict=True)):
+            for i, total in enumerate(transform(column)):
+                code.store(code.scratch, (SIDE * i + j) * WIDTH, total)
         for i in code.loop(0, (job.height - top).min(SIDE)):
-            row = [code.load(FLOATS, sums.find(slot, span * i + j), lane) for j in range(span)]
+            row = [code.load(FLOATS, code.scratch, (SIDE * i + j) * WIDTH) for j in range(SIDE)]
             # Pixels past the edge go to the last pixel's place, and that pixel overwrites them.
             columns = [(left + j).min(job.width - 1) for j in reversed(range(SIDE))]
             pixels = [find_pixel(job, image, top + i, column) for column in columns]
             first = filters * sums.depth + lane
-            emit_epilogue(code, job, activation, first, pixels, transform(row)[::-1])
+            emit_epilogue(code, job, activation, first, pixels, row[::-1])
