@@ -33,7 +33,7 @@ _FULL_RATE_DEVIATION, _MAX_RATE_FACTOR = 0.12, 2
 # A classifier changes these options of the detector's recipe. None removes an option.
 _CLASSIFIER_RECIPE = {
     "batch": 64, "width": 224, "height": 224, "learning_rate": 0.0015,
-    "min_ratio": 1, "max_ratio": 1.5, "aspect": 0.85, "angle": 15, "hue": 0.05,
+    "min_ratio": 0.85, "max_ratio": 1.15, "aspect": 0.85, "hue": 0.05,
     "cutmix": 1, "label_smooth_eps": 0.1, "max_chart_loss": 5,
     "letter_box": None, "mosaic": None, "zoom": None, "stretch": None, "mixup_prob": None,
     "close_mosaic": None,
