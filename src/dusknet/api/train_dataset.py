@@ -91,14 +91,16 @@ def train_on_dataset(
         say(_describe_run(net, len(dataset.train), model, minutes))
 
         job = _make_job(net, dataset, folder, device)
-        trainer, nms, scores = session.make_trainer(net), _choose_nms(template), list[_Score]()
+        trainer, nms = session.make_trainer(net), _choose_nms(template)
+        scorer = _Scorer(trainer, dataset, nms)
         job = replace(
             job,
-            validation=_make_validation(trainer, dataset, nms, scores, limit),
+            validation=scorer.make_validation(limit),
             reschedule=_make_rescheduler(net, folder, limit, minutes) if minutes else None,
         )
         session.train(trainer, job, callback)
-        best = scores[0].report
+        assert scorer.best is not None  # Every run ends with a validation.
+        best = scorer.best.report
         if group.is_rank_zero:
             held_out = [] if given.is_split else take_fingerprints(dataset.valid)
             _save_model(folder, template, dataset.names, choose_thresh(best), nms, held_out)
@@ -202,36 +204,39 @@ def _make_job(net: Network, dataset: Dataset, folder: RunFolder, device: torch.d
     return make_classifier_job(net, ClassifiedImages(dataset.train, classes), checkpoints)
 
 
-def _make_validation(
-    trainer: Trainer, dataset: Dataset, nms: float, scores: list[_Score], limit: TimeLimit
-) -> Validation:
-    """Score the validation images as `Model.evaluate` does, and keep the best in `scores`."""
-    same_ids = np.arange(len(dataset.names))
+class _Scorer:
+    """Scores the validation images as `Model.evaluate` does, and keeps the best score."""
 
-    @limit.time_validation()
-    def measure(shard: Shard) -> Any:
-        engine, images = make_engine(trainer), dataset.valid[shard.get_slice(len(dataset.valid))]
+    best: _Score | None = None  # A report holds every image's detections, so no other is kept.
+
+    def __init__(self, trainer: Trainer, dataset: Dataset, nms: float) -> None:
+        self._trainer, self._dataset, self._nms = trainer, dataset, nms
+
+    def make_validation(self, limit: TimeLimit) -> Validation:
+        epoch = math.ceil(len(self._dataset.train) / self._trainer.net.settings.batch)
+        name = "AP" if self._dataset.task == "detector" else "top1"
+        measure = limit.time_validation()(self._measure)
+        interval = max(epoch, _MIN_VALIDATION_INTERVAL)
+        return Validation(name, interval, measure, self._combine, _MIN_VALIDATIONS)
+
+    def _measure(self, shard: Shard) -> Any:
+        dataset, engine = self._dataset, make_engine(self._trainer)
+        images = dataset.valid[shard.get_slice(len(dataset.valid))]
+        same_ids = np.arange(len(dataset.names))
         if dataset.task == "detector":
-            return evaluate.match_detections(Detector(engine), dataset, images, same_ids, nms)
+            return evaluate.match_detections(Detector(engine), dataset, images, same_ids, self._nms)
         return evaluate.count_hits(Classifier(engine), dataset, images, same_ids)
 
-    def combine(shards: list[Any]) -> _Score:
+    def _combine(self, shards: list[Any]) -> _Score:
         total = reduce(lambda first, second: first.merge(second), shards)
-        if dataset.task == "detector":
-            report = evaluate.make_detector_report(total, dataset.names)
-            scores.append(_Score(report.ap, report))
+        if self._dataset.task == "detector":
+            report = evaluate.make_detector_report(total, self._dataset.names)
+            score = _Score(report.ap, report)
         else:
-            scores.append(_Score(total.value, evaluate.make_classifier_report(total)))
-        latest = scores[-1]
-        # A report holds every image's detections, so the others must not pile up.
-        scores[:] = [max(reversed(scores), key=lambda score: score.value)]
-        return latest
-
-    epoch = math.ceil(len(dataset.train) / trainer.net.settings.batch)
-    name = "AP" if dataset.task == "detector" else "top1"
-    return Validation(
-        name, max(epoch, _MIN_VALIDATION_INTERVAL), measure, combine, _MIN_VALIDATIONS
-    )
+            score = _Score(total.value, evaluate.make_classifier_report(total))
+        if self.best is None or score.value >= self.best.value:
+            self.best = score
+        return score
 
 
 def _make_rescheduler(
