@@ -8,7 +8,7 @@ from torch import Tensor
 from dusknet.kernels.backend import launch
 from dusknet.kernels.triton.rows import empty_channels_last
 
-_PIXELS = 512
+_ROWS, _COLUMNS = 16, 32
 
 
 @triton.jit
@@ -70,11 +70,14 @@ def _render(
     width: int,
     FIELDS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    PIXELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    image = tl.program_id(1)
-    pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
-    x, y = (pixel % width).to(tl.float32), (pixel // width).to(tl.float32)
+    PIXELS: tl.constexpr = ROWS * COLUMNS
+    first_x, first_y, image = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
+    column = first_x + tl.arange(0, PIXELS) % COLUMNS
+    row = first_y + tl.arange(0, PIXELS) // COLUMNS
+    x, y = column.to(tl.float32), row.to(tl.float32)
     red = tl.zeros((PIXELS,), tl.float32) + background
     green = tl.zeros((PIXELS,), tl.float32) + background
     blue = tl.zeros((PIXELS,), tl.float32) + background
@@ -83,33 +86,37 @@ def _render(
     while index < end:
         # A patch is a record of how to draw one source image. `ops.augment.PATCH` has its fields.
         patch, source = patches + index * FIELDS, sources + index * 3
-        rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
-        shown = (x >= tl.load(patch + 4)) & (y >= tl.load(patch + 5))
-        shown &= (x < tl.load(patch + 6)) & (y < tl.load(patch + 7))
-        across = x * tl.load(patch) + y * tl.load(patch + 15) + tl.load(patch + 2)
-        along = y * tl.load(patch + 1) + x * tl.load(patch + 16) + tl.load(patch + 3)
-        j, left, right = _find_taps(across, columns)
-        i, top, bottom = _find_taps(along, rows)
-        top, bottom = tl.where(shown, top, 0.0), tl.where(shown, bottom, 0.0)
-        weights = (top * left, top * right, bottom * left, bottom * right)
-        corner = pixels + tl.load(source) + (i * columns + j) * CHANNELS
-        down = columns * CHANNELS
+        west, north = tl.load(patch + 4), tl.load(patch + 5)
+        east, south = tl.load(patch + 6), tl.load(patch + 7)
+        meets_columns = (west < first_x + COLUMNS) & (east > first_x)
+        # Most of a mosaic's patches lie wholly outside this tile.
+        if meets_columns & (north < first_y + ROWS) & (south > first_y):
+            rows, columns = tl.load(source + 1).to(tl.int32), tl.load(source + 2).to(tl.int32)
+            shown = (x >= west) & (y >= north) & (x < east) & (y < south)
+            across = x * tl.load(patch) + y * tl.load(patch + 15) + tl.load(patch + 2)
+            along = y * tl.load(patch + 1) + x * tl.load(patch + 16) + tl.load(patch + 3)
+            j, left, right = _find_taps(across, columns)
+            i, top, bottom = _find_taps(along, rows)
+            top, bottom = tl.where(shown, top, 0.0), tl.where(shown, bottom, 0.0)
+            weights = (top * left, top * right, bottom * left, bottom * right)
+            corner = pixels + tl.load(source) + (i * columns + j) * CHANNELS
+            down = columns * CHANNELS
 
-        opacity, exposure = tl.where(shown, tl.load(patch + 14), 0.0), tl.load(patch + 13)
-        r = _sample(corner, CHANNELS, down, weights, tl.load(patch + 8))
-        if CHANNELS == 3:
-            g = _sample(corner + 1, CHANNELS, down, weights, tl.load(patch + 9))
-            b = _sample(corner + 2, CHANNELS, down, weights, tl.load(patch + 10))
-            r, g, b = _recolour(r, g, b, tl.load(patch + 11), tl.load(patch + 12), exposure)
-            green += opacity * (g - green)
-            blue += opacity * (b - blue)
-        else:
-            r = tl.minimum(r * exposure, 1.0)
-        red += opacity * (r - red)
+            opacity, exposure = tl.where(shown, tl.load(patch + 14), 0.0), tl.load(patch + 13)
+            r = _sample(corner, CHANNELS, down, weights, tl.load(patch + 8))
+            if CHANNELS == 3:
+                g = _sample(corner + 1, CHANNELS, down, weights, tl.load(patch + 9))
+                b = _sample(corner + 2, CHANNELS, down, weights, tl.load(patch + 10))
+                r, g, b = _recolour(r, g, b, tl.load(patch + 11), tl.load(patch + 12), exposure)
+                green += opacity * (g - green)
+                blue += opacity * (b - blue)
+            else:
+                r = tl.minimum(r * exposure, 1.0)
+            red += opacity * (r - red)
         index += 1
 
-    at = out + (image.to(tl.int64) * height * width + pixel) * CHANNELS
-    inside = pixel < height * width
+    at = out + ((image.to(tl.int64) * height + row) * width + column) * CHANNELS
+    inside = (row < height) & (column < width)
     tl.store(at, red, inside)
     if CHANNELS == 3:
         tl.store(at + 1, green, inside)
@@ -129,8 +136,8 @@ def render(
     count, channels, height, width = shape
     out = empty_channels_last(shape, dtype, pixels.device)
     launch(
-        _render, (triton.cdiv(height * width, _PIXELS), count),
+        _render, (triton.cdiv(width, _COLUMNS), triton.cdiv(height, _ROWS), count),
         pixels, sources, patches, first_patch, out, background, height, width,
-        patches.shape[1], channels, _PIXELS,
+        patches.shape[1], channels, _ROWS, _COLUMNS,
     )  # fmt: skip
     return out
