@@ -11,7 +11,7 @@ from dusknet.kernels.backend import launch
 
 
 @triton.jit
-def _take_gradient(
+def _load_block(
     weights: tl.tensor,
     gradients: tl.tensor,
     rules: tl.tensor,
@@ -20,7 +20,7 @@ def _take_gradient(
     DECOUPLED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Clear a block's gradient, and apply the weight decay to the returned gradient or weights."""
+    """Load a block, and apply the weight decay to the returned gradient or weights."""
     block = tl.program_id(0)
     at = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scale = tl.load(gradient_scale)
@@ -31,7 +31,6 @@ def _take_gradient(
         weight *= 1 - block_rate * decay
     else:
         gradient += decay * weight
-    tl.store(gradients + at, 0.0)
     return at, weight, gradient, block_rate, scale != 0
 
 
@@ -46,13 +45,14 @@ def _sgd(
     momentum: float,
     BLOCK: tl.constexpr,
 ) -> None:
-    at, weight, gradient, block_rate, enabled = _take_gradient(
+    at, weight, gradient, block_rate, enabled = _load_block(
         weights, gradients, rules, rate, gradient_scale, False, BLOCK
     )
+    velocity = momentum * tl.load(velocities + at) + gradient
     if enabled:
-        velocity = momentum * tl.load(velocities + at) + gradient
         tl.store(velocities + at, velocity)
         tl.store(weights + at, weight - block_rate * velocity)
+    tl.store(gradients + at, 0.0)
 
 
 @triton.jit
@@ -71,17 +71,19 @@ def _adam(
     DECOUPLED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at, weight, gradient, block_rate, enabled = _take_gradient(
+    at, weight, gradient, block_rate, enabled = _load_block(
         weights, gradients, rules, rate, gradient_scale, DECOUPLED, BLOCK
     )
+    mean, square = tl.load(means + at), tl.load(squares + at)
+    mean += mean_rate * (gradient - mean)
+    square += square_rate * (gradient * gradient - square)
+    denominator = tl.sqrt(square / tl.load(corrections + 1)) + epsilon
+    weight -= block_rate * mean / tl.load(corrections) / denominator
     if enabled:
-        mean, square = tl.load(means + at), tl.load(squares + at)
-        mean += mean_rate * (gradient - mean)
-        square += square_rate * (gradient * gradient - square)
         tl.store(means + at, mean)
         tl.store(squares + at, square)
-        denominator = tl.sqrt(square / tl.load(corrections + 1)) + epsilon
-        tl.store(weights + at, weight - block_rate * mean / tl.load(corrections) / denominator)
+        tl.store(weights + at, weight)
+    tl.store(gradients + at, 0.0)
 
 
 @triton.jit
