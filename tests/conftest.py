@@ -84,6 +84,7 @@ def cuda_path(monkeypatch):
 
     monkeypatch.setattr(driver, "bind", emulator.bind)
     monkeypatch.setattr(driver, "encode_im2col_tensor_map", emulator.encode_im2col_tensor_map)
+    monkeypatch.setattr(driver, "encode_weight_tensor_map", emulator.encode_weight_tensor_map)
     monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
     monkeypatch.setattr(
         driver, "get_gpu_info", lambda _: driver.GpuInfo(capability=90, multiprocessors=2)

@@ -17,7 +17,7 @@ struct Barrier {
   }
 };
 
-// encode_im2col_tensor_map in emulator.py packs these fields in the same order.
+// The encode functions in emulator.py pack these fields in the same order.
 struct TensorMap {
   const unsigned short* data;
   long images, channels, height, width, image_step, row_step, column_step;
@@ -37,6 +37,15 @@ struct TensorMap {
     }
     barrier.complete_tx(2 * pixels * depth);
   }
+
+  // For weights, `channels` counts a filter's terms, and `pixels` counts a tile's filters.
+  void load_weights(void* to, Barrier& barrier, int term, int group) const {
+    for (int row = 0; row < pixels; row++) {
+      const int filter = 32 * (group + row / 32) + row / 2 % 4 * 8 + row / 8 % 4 * 2 + row % 2;
+      memcpy((unsigned short*)to + row * depth, data + filter * channels + term, 2 * depth);
+    }
+    barrier.complete_tx(2 * pixels * depth);
+  }
 };
 
 inline void load_bulk(void* to, Barrier& barrier, const void* from, unsigned bytes) {
@@ -45,16 +54,32 @@ inline void load_bulk(void* to, Barrier& barrier, const void* from, unsigned byt
 
 template <int> void decrease_registers() {}
 template <int> void increase_registers() {}
+template <int WARPS> void sync_first_warps() {
+  static unsigned arrivals;
+  for (const unsigned end = (arrivals++ / (32 * WARPS) + 1) * 32 * WARPS; arrivals < end;) yield();
+}
+
+// A warp's lanes may have drifted apart while they waited for barriers, so each waits for its peer.
+inline float __shfl_xor_sync(unsigned, float value, int mask) {
+  static struct { unsigned count; float values[64]; } sent[MAX_THREADS];
+  auto &own = sent[threadIdx.x], &peer = sent[threadIdx.x ^ mask];
+  const unsigned turn = own.count++;
+  own.values[turn % 64] = value;
+  while (peer.count <= turn) yield();
+  return peer.values[turn % 64];
+}
 inline unsigned get_warp_index() { return threadIdx.x / 32; }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
 
-template <int depth, class T, int COUNT>
+template <int depth, bool SWIZZLED_COLUMNS, class T, int COUNT>
 void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {
   const int g = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < COUNT; i++)
-    for (int k = 0; k < depth; k++)
-      sums[i] += float(rows[(g + i / 2 % 2 * 8) * depth + k]) *
-                 float(columns[i / 4 * 8 * depth + k / 8 * 64 + (2 * t + i % 2) * 8 + k % 8]);
+    for (int k = 0; k < depth; k++) {
+      const int column = 2 * t + i % 2;
+      const int at = SWIZZLED_COLUMNS ? column * depth + k : k / 8 * 64 + column * 8 + k % 8;
+      sums[i] += float(rows[(g + i / 2 % 2 * 8) * depth + k]) * float(columns[i / 4 * 8 * depth + at]);
+    }
 }
 
 template <class Sums> void fence_registers(Sums&) {}

@@ -36,6 +36,10 @@ def encode_im2col_tensor_map(x, size, stride, padding, pixels, tile_k):
     return struct.pack("14q16x", *fields)
 
 
+def encode_weight_tensor_map(weight, tile_n, tile_k):
+    return struct.pack("q8xq72x2q16x", weight.data_ptr(), weight[0].numel(), tile_n, tile_k)
+
+
 @cache
 def build(kernel, definitions):
     source, name = kernel.split(":")

@@ -8,17 +8,22 @@
 //
 // The weight layout is [tap][channel / TILE_K][filter tile], unswizzled, with N permuted so that
 // each lane accumulates eight adjacent filters. The macros come from Tile in conv_tma.py.
+//
+// With TRAINING, the weights change at every step, so TMA reads them as PyTorch stores them and
+// permutes N on the way. The epilogue then stores the bare convolution, and sums it for batch norm.
 #include "epilogue.cuh"
 #include "hopper.cuh"
+#include "moments.cuh"
 
 constexpr int TILE_M = 64 * M_TILES * WARPGROUPS, TILE_N = 32 * N_GROUPS;
 constexpr int CONSUMER_THREADS = 128 * WARPGROUPS * CONSUMERS;
 constexpr int PRODUCER_THREADS = REGISTERS ? 128 : 32;  // setmaxnreg needs a whole warpgroup.
 
 struct ConvArgs {
-  TensorMap input;
+  TensorMap input, weight_map;  // `weight_map` and `partials` are only for TRAINING.
   Epilogue epilogue;
   const Float* weights;
+  float* partials;  // [block / tiles_n][values or squares][filter]
   Divisor tiles_n;
   unsigned tiles;
   int channels, size, stride_y, stride_x, padding;
@@ -60,7 +65,12 @@ __device__ inline void run_producer(const ConvArgs& args, Shared& shared) {
       shared.empty[next.stage].wait(next.phase ^ 1);
       full.arrive_expect_tx(sizeof stage);
       args.input.load_im2col(stage.a, full, first.image, top, left, channel, ky, kx);
-      load_bulk(stage.b, full, weights, sizeof stage.b);
+      if constexpr (TRAINING) {
+        const int term = (ky * args.size + kx) * args.channels + channel;
+        args.weight_map.load_weights(stage.b, full, term, args.first_filter(tile) / 32);
+      } else {
+        load_bulk(stage.b, full, weights, sizeof stage.b);
+      }
       weights += args.tiles_n.value * TILE_N * TILE_K;
       if ((channel += TILE_K) >= args.channels) channel = 0, kx++;
       if (kx == args.size) kx = 0, ky++;
@@ -84,7 +94,8 @@ struct Fragment {
   __device__ void init() {
 #pragma unroll
     for (int group = 0; group < N_GROUPS; group++) {
-      const auto bias = load_const8(epilogue.bias + first_filter + 32 * group);
+      const auto bias =
+          TRAINING ? Vec<float, 8>{} : load_const8(epilogue.bias + first_filter + 32 * group);
 #pragma unroll
       for (int row = 0; row < 2 * M_TILES; row++) {
 #pragma unroll
@@ -109,6 +120,27 @@ struct Fragment {
       }
     }
   }
+
+  // Batch norm sees the rounded outputs, so those are what is summed.
+  __device__ void store_and_sum(Moments<N_GROUPS>& moments) {
+#pragma unroll
+    for (int group = 0; group < N_GROUPS; group++) {
+      float parts[8][2] = {};
+#pragma unroll
+      for (int row = 0; row < 2 * M_TILES; row++) {
+        if (index(row) >= epilogue.pixels.count) continue;
+        Vec<float, 8> z;
+#pragma unroll
+        for (int i = 0; i < 8; i++) z[i] = sum(row, group, i);
+        const auto rounded = Packed8<Output>::pack(z);
+        const auto at = (unsigned long long)index(row) * epilogue.filters + first_filter;
+        *(Packed8<Output>*)(epilogue.out.data + at + 32 * group) = rounded;
+#pragma unroll
+        for (int i = 0; i < 8; i++) parts[i][0] += rounded[i], parts[i][1] += rounded[i] * rounded[i];
+      }
+      moments.add(group, parts);
+    }
+  }
 };
 
 __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsigned warpgroup) {
@@ -116,6 +148,7 @@ __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsign
   const unsigned first_row = warpgroup % WARPGROUPS * 64 * M_TILES;
   const unsigned lane = threadIdx.x % 32, row = first_row + threadIdx.x % 128 / 32 * 16 + lane / 4;
   const int steps = args.k_steps();
+  Moments<N_GROUPS> moments;
   for (unsigned turn = consumer, tile; (tile = blockIdx.x + turn * gridDim.x) < args.tiles;
        turn += CONSUMERS) {
     Fragment fragment{args.epilogue, args.first_pixel(tile) + row,
@@ -134,7 +167,8 @@ __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsign
       wgmma_fence();
 #pragma unroll
       for (int m = 0; m < M_TILES; m++)
-        wgmma_async<TILE_K>(fragment.sums[m], stage.a + (first_row + 64 * m) * TILE_K, stage.b);
+        wgmma_async<TILE_K, TRAINING>(fragment.sums[m], stage.a + (first_row + 64 * m) * TILE_K,
+                                      stage.b);
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0 && lane == 0) shared.empty[in_use].arrive();
@@ -144,7 +178,15 @@ __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsign
     wgmma_wait<0>();
     fence_registers(fragment.sums);
     if (lane == 0) shared.empty[in_use].arrive();
-    fragment.run_epilogue();
+    if constexpr (TRAINING) fragment.store_and_sum(moments);
+    else fragment.run_epilogue();
+  }
+  if constexpr (TRAINING) {
+    constexpr int WARPS = CONSUMER_THREADS / 32;
+    const unsigned filters = args.epilogue.filters, part = args.tiles_n.divide(blockIdx.x);
+    float* out = args.partials + 2 * part * filters + args.first_filter(blockIdx.x);
+    sync_first_warps<WARPS>();  // After this, no warp reads the stages, so they can hold the sums.
+    moments.template store<WARPS>(out, filters, (float*)shared.stages);
   }
 }
 
@@ -174,7 +216,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
     if (warp == CONSUMER_THREADS / 32 && elect_one()) run_producer(args, shared);
   } else {
     if constexpr (REGISTERS) increase_registers<REGISTERS>();
-    prefetch_weights(args);
+    if (!TRAINING) prefetch_weights(args);
     wait_for_previous_kernels();
     run_consumer(args, shared, warp / 4);
   }

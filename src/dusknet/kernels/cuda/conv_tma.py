@@ -90,20 +90,26 @@ _TILES = [
 ]
 
 
-class _ConvArgs(Structure):
+class ConvArgs(Structure):
     _fields_ = (
-        *(("input", _TensorMap), ("epilogue", EpilogueArgs), ("weights", c_void_p)),
+        *(("input", _TensorMap), ("weight_map", _TensorMap), ("epilogue", EpilogueArgs)),
+        *(("weights", c_void_p), ("partials", c_void_p)),
         *(("tiles_n", Divisor), ("tiles", c_uint)),
         *((name, c_int) for name in ("channels", "size", "stride_y", "stride_x", "padding")),
         ("tail", c_ubyte * 64),  # The C++ struct is padded to a multiple of 64 bytes.
     )
 
 
+def can_run(
+    gpu: GpuInfo, dtype: torch.dtype, size: int, stride: tuple[int, int], padding: int
+) -> bool:
+    shape_suits = max(stride) <= _TMA_MAX_STRIDE and max(size, padding) <= _TMA_MAX_OFFSET
+    return gpu.capability == HOPPER and dtype.itemsize == 2 and shape_suits
+
+
 def shortlist_tiles(conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInfo) -> list[Tile]:
     """Return the tiles that a cost model ranks fastest, or none if TMA cannot run the layer."""
-    offset = max(conv.size, conv.padding)
-    shape_suits = max(conv.stride) <= _TMA_MAX_STRIDE and offset <= _TMA_MAX_OFFSET
-    if gpu.capability != HOPPER or dtype.itemsize != 2 or not shape_suits:
+    if not can_run(gpu, dtype, conv.size, conv.stride, conv.padding):
         return []
 
     def estimate_cycles(tile: Tile) -> float:
@@ -124,14 +130,9 @@ def shortlist_tiles(conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInf
 
 
 def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:
-    geometry = conv.size, conv.stride, conv.padding
-    tensor_map = driver.encode_im2col_tensor_map(x, *geometry, tile.pixels, tile.tile_k)
     weights = upload_weights(conv, x.device, _permute_weights, x.dtype, tile.filters, tile.tile_k)
-    tiles_m, tiles_n = tile.count_tiles(epilogue.args.pixels.count, conv.count)
-    args = _ConvArgs(
-        *(_TensorMap(*tensor_map), epilogue.args, weights.data_ptr()),
-        *(Divisor(tiles_n), tiles_m * tiles_n, x.shape[1], conv.size, *conv.stride, conv.padding),
-    )
+    args = make_args(tile, x, conv.size, conv.stride, conv.padding, epilogue.args)
+    args.weights = weights.data_ptr()
     blocks = min(args.tiles, driver.get_gpu_info(x.device).multiprocessors * tile.blocks_per_sm)
     config = x.device, blocks, tile.threads, args, tile.shared_bytes
     call = driver.bind(f"{SOURCE}:convolve", define_macros(tile, conv, epilogue), *config, pdl=True)
@@ -139,8 +140,22 @@ def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launc
     return Launch(name, call, [weights, *epilogue.constants])
 
 
+def make_args(
+    tile: Tile, x: Tensor, size: int, stride: tuple[int, int], padding: int, epilogue: EpilogueArgs
+) -> ConvArgs:
+    """Return the kernel's arguments, except for the weights."""
+    tiles_m, tiles_n = tile.count_tiles(epilogue.pixels.count, epilogue.filters)
+    args = ConvArgs(epilogue=epilogue, tiles_n=Divisor(tiles_n), tiles=tiles_m * tiles_n)
+    args.channels, args.size, args.padding = x.shape[1], size, padding
+    args.stride_y, args.stride_x = stride
+    args.input[:] = driver.encode_im2col_tensor_map(
+        x, size, stride, padding, tile.pixels, tile.tile_k
+    )
+    return args
+
+
 def define_macros(tile: Tile, conv: ConvSpec, epilogue: Epilogue) -> Definitions:
-    return epilogue.define_macros(tile.filters) | tile.definitions
+    return epilogue.define_macros(tile.filters) | tile.definitions | {"TRAINING": 0}
 
 
 def _permute_weights(weight: Tensor, dtype: torch.dtype, tile_n: int, tile_k: int) -> Tensor:

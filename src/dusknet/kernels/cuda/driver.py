@@ -105,12 +105,38 @@ def encode_im2col_tensor_map(
         tile_k,
         pixels,
         [*map(driver.cuuint32_t, (1, stride[1], stride[0], 1))],
+        *_list_tensor_map_modes(tile_k),
+    )
+    return string_at(_check(*result).getPtr(), TENSOR_MAP_BYTES)
+
+
+def encode_weight_tensor_map(weight: Tensor, tile_n: int, tile_k: int) -> bytes:
+    """Return a TMA descriptor for loads from channels-last weights, `tile_n` filters at a time.
+
+    In each group of 32 filters, filter 8a + 2b + c becomes the tile's row 8b + 2a + c.
+    """
+    filters, terms = len(weight), weight[0].numel()
+    byte_strides = (step * terms * weight.element_size() for step in (1, 8, 2, 32))
+    result = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        5,
+        weight.data_ptr(),
+        [*map(driver.cuuint64_t, (terms, 2, 4, 4, filters // 32))],
+        [*map(driver.cuuint64_t, byte_strides)],
+        [*map(driver.cuuint32_t, (tile_k, 2, 4, 4, tile_n // 32))],
+        [driver.cuuint32_t(1)] * 5,
+        *_list_tensor_map_modes(tile_k),
+    )
+    return string_at(_check(*result).getPtr(), TENSOR_MAP_BYTES)
+
+
+def _list_tensor_map_modes(tile_k: int) -> tuple[Any, ...]:
+    return (
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * tile_k}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return string_at(_check(*result).getPtr(), TENSOR_MAP_BYTES)
 
 
 @cache
@@ -121,7 +147,7 @@ def _load(
     definitions = dict(macros, CAPABILITY=capability)
     code = compile_cubin(source, definitions, _get_hardware(device).capability)
     with torch.cuda.device(device):
-        torch.cuda.current_stream().query()  # A thread gets a context on its first CUDA call.
+        torch.cuda.mem_get_info()  # A thread gets a context on its first CUDA call.
         return _check(*driver.cuCtxGetCurrent()), _check(*driver.cuModuleLoadData(code))
 
 

@@ -28,7 +28,7 @@ struct Barrier {
   }
 };
 
-// The TMA descriptor of a convolution's input, which cuTensorMapEncodeIm2col fills on the host.
+// The TMA descriptor of a convolution's input or weights, which driver.py fills on the host.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 
@@ -42,6 +42,15 @@ struct alignas(64) TensorMap {
         "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(to)),
         "l"(this), "r"(channel), "r"(column), "r"(row), "r"(image), "r"(shared_address(&barrier)),
         "h"(kx), "h"(ky)
+        : "memory");
+  }
+
+  // Loads a tile of weights that starts at this term of each filter, and this group of 32 filters.
+  __device__ void load_weights(void* to, Barrier& barrier, int term, int group) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %3, %3, %4}], [%5];" ::"r"(shared_address(to)),
+        "l"(this), "r"(term), "r"(0), "r"(group), "r"(shared_address(&barrier))
         : "memory");
   }
 };
@@ -59,6 +68,11 @@ template <int COUNT> __device__ inline void decrease_registers() {
 }
 template <int COUNT> __device__ inline void increase_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// A barrier for the block's first WARPS warps.
+template <int WARPS> __device__ inline void sync_first_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
 }
 
 // Returns the warp's index. The shuffle lets the compiler keep it in a uniform register.
@@ -95,15 +109,17 @@ template <> constexpr bool IS_HALF<Half> = true;
 
 // Starts adding the product of `rows` (64 x K) and `columns` (K x 2 COUNT) to `sums`. Lane 4g + t
 // of warp w holds result rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every eight.
-// `rows` is swizzled as TMA wrote it. `columns` is unswizzled: [8 columns][16 bytes of K][column].
-template <int K, class T, int COUNT>
+// `rows` is swizzled as TMA wrote it. So is `columns` if SWIZZLED_COLUMNS, and otherwise its layout
+// is [8 columns][16 bytes of K][column].
+template <int K, bool SWIZZLED_COLUMNS, class T, int COUNT>
 __device__ inline void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {
   constexpr unsigned long long STRIDE = K;  // The size of 8 rows or columns, in 16-byte units.
   constexpr unsigned long long SWIZZLE = K == 64 ? 1 : K == 32 ? 2 : 3;
 #pragma unroll
   for (int step = 0; step < K / 16; step++) {
     unsigned long long a = shared_address(rows) / 16 + 2 * step | STRIDE << 32 | SWIZZLE << 62;
-    unsigned long long b = shared_address(columns) / 16 + 16 * step + (8 << 16) | STRIDE << 32;
+    unsigned long long b = shared_address(columns) / 16 | STRIDE << 32;
+    b += SWIZZLED_COLUMNS ? 2 * step | SWIZZLE << 62 : 16 * step + (8 << 16);
     if constexpr (IS_HALF<T>) {
       WGMMA_ANY("f16");
     } else {
