@@ -36,18 +36,19 @@ def test_the_probe_runs_on_the_device_in_question(launches, monkeypatch):
 
 
 def test_every_kernel_runs_where_its_tensors_are(launches, monkeypatch):
-    from dusknet.kernels.triton import batch_norm, max_pool, optim, render, yolo_delta
+    from dusknet.kernels.triton import batch_norm, optim, render, resample, yolo_delta
 
     def ones(*shape):
         return torch.ones(shape).as_subclass(OnSecondGpu)
 
-    for module in max_pool, render:
+    for module in render, resample:
         monkeypatch.setattr(module, "empty_channels_last", lambda shape, *_: ones(*shape))
     x, row, matrix = ones(2, 6, 4, 4), ones(6), ones(1, 6)
-    batch_norm.measure_statistics(x, row, row, (row, row), 0.1, 1e-5)
+    batch_norm.finish_statistics(batch_norm.sum_moments(x), row, row, (row, row), 0.1, 1e-5)
     batch_norm.normalize(x, ones(4, 6), "leaky", None, [(0, x)])
-    batch_norm.batch_norm_backward([(0, x)], x, ones(4, 6), "leaky")
-    max_pool.max_pool_backward(*max_pool.max_pool_forward(x, 2, 2, 0), x.shape, 2, 2, 0)
+    batch_norm.sum_gradients(x, [(0, x)], ones(4, 6), "leaky").materialize()
+    windows = (resample.Window(2, 2, 0),) * 2
+    resample.max_pool_backward(*resample.max_pool_forward(x, windows), x.shape, windows)
     yolo_delta.yolo_delta(x, ones(2, 1, 5), ones(2, 1, 1), ones(1, 2), ones(1))
     render.render(row, matrix, matrix, row, 0.0, (1, 3, 4, 4), x.dtype)
     optim.scale_and_clip(row, row, False, ())

@@ -13,8 +13,9 @@ KERNELS = {
     *("_sum_moments", "_finish_moments", "_normalize"),
     *("_sum_gradients", "_finish_gradients", "_input_gradient"),
     *("_pool", "_unpool", "_sgd", "_adam", "_render", "_yolo_delta", "_scale_and_clip"),
-    *("_bid", "_scale_targets", "_compute_loss"),
+    *("_assign", "_scale_targets", "_compute_loss"),
 }
+FIRST_LAYER = {"_pad_image", "_sum_image_moments", "_convolve_image", "_correlate_image"}
 
 
 # The most shared memory that one block may use, by compute capability.
@@ -25,7 +26,11 @@ def compile_kernels(capability, *arguments):
     """Return the name of each launch's kernel, and the shared memory that it needs."""
     script = Path(__file__).parents[1] / "support/compile_kernels.py"
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, script, *map(str, (capability, *arguments))]
+    command = [
+        sys.executable,
+        script,
+        *map(str, (capability, SHARED_BYTES[capability], *arguments)),
+    ]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [(name, int(size)) for name, size in map(str.split, done.stdout.splitlines())]
@@ -34,7 +39,14 @@ def compile_kernels(capability, *arguments):
 @pytest.mark.parametrize("capability", [75, 90])
 def test_every_kernel_compiles_once_for_all_sizes(project, triton_device, capability):
     names, sizes = zip(*compile_kernels(capability, "fp16"), strict=True)
-    assert set(names) == KERNELS and max(sizes) <= SHARED_BYTES[capability]
+    assert set(names) == KERNELS | (FIRST_LAYER if capability >= 80 else set())
+    assert max(sizes) <= SHARED_BYTES[capability]
+
+
+def test_the_largest_convolution_tiles_fit_in_shared_memory(triton_device):
+    names, sizes = zip(*compile_kernels(86, "fp16", "blocks"), strict=True)
+    assert set(names) > FIRST_LAYER | {"_pointwise", "_pointwise_gradients", "_strided_gradient"}
+    assert max(sizes) <= SHARED_BYTES[86]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ NETWORKS = {
     "csp": ([CONV(8), HALF, CONV(4), CONV(4), ROUTE("-1,-2"), CONV(8), ROUTE("0,-1"), CONV(3)], 0),
     "residual": ([CONV(8), CONV(4), CONV(8), ADD(-3), CONV(8), ADD(-2), CONV(3)], 0),
     "resnet": ([CONV(4), CONV(4), ADD(0) + " activation=relu", CONV(3)], 0),
+    "three readers": ([CONV(4), CONV(4), ADD(0), CONV(4), ADD(2), ROUTE("4,2"), CONV(3)], 0),
     "aliases": ([CONV(5), ROUTE(0), CONV(3), ROUTE("1,2,0"), CONV(3)], 0),
     "a part from a maxpool": ([CONV(4), "[maxpool] size=3 stride=1", ROUTE("0,1"), CONV(3)], 0),
     "a group alone": ([CONV(4), HALF, CONV(3)], 0),
@@ -98,7 +99,7 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
     sections = NETWORKS["csp"][0]
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 4, 6)
     inputs = []
-    for index in 2, 3:  # Layer 2 reads a channel group, and layer 3 a whole output.
+    for index in 2, 3:  # Layer 3 reads a whole output. Layer 2's channel group is always kept.
         net.layers[index].register_forward_pre_hook(lambda _, xs: inputs.append(weakref.ref(xs[0])))
 
     def kept_and_gradients():
@@ -110,7 +111,7 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
     kept, wanted = kept_and_gradients()
     monkeypatch.setattr("dusknet.model.concat_fusion._BYTES_WORTH_RECOMPUTING", 0)
     still_kept, got = kept_and_gradients()
-    assert kept == [True, True] and still_kept == [False, False]
+    assert kept == [True, True] and still_kept == [True, False]
     assert all(error(*pair) < 1e-4 for pair in zip(got, wanted, strict=True))
 
 
@@ -146,5 +147,5 @@ def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_de
 
     stale = net.compute_loss_and_output(*given)[1]
     net.layers[1].weight.detach().zero_()
-    with pytest.raises(RuntimeError, match="in place"):
+    with pytest.raises(RuntimeError, match="inplace"):
         stale.sum().backward()

@@ -41,7 +41,7 @@ def test_awkward_shapes(triton_device, shape):
 
 
 def test_more_tiles_than_summing_programs(triton_device, monkeypatch):
-    monkeypatch.setattr("dusknet.kernels.triton.batch_norm._SUMMING_PROGRAMS", 2)
+    monkeypatch.setattr("dusknet.kernels.triton.batch_norm.MAX_PARTIAL_SUMS", 2)
     check(*torch.randn(2, 2, 64, 13, 13, device=triton_device), "swish", 1e-5)
 
 

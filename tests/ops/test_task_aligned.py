@@ -136,7 +136,7 @@ def test_the_triton_kernels_equal_the_reference(triton_device, kind, classes, dt
         loss = task_aligned_loss(heads, truth.to(device, precision), (72, 104), rules)
         return loss, *torch.autograd.grad(3 * loss, inputs)
 
-    with launching(kernels._bid, kernels._scale_targets, kernels._compute_loss):
+    with launching(kernels._assign, kernels._scale_targets, kernels._compute_loss):
         got = compute(triton_device, torch.float32)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-3
     pairs = zip(got, compute("cpu", torch.float64), strict=True)

@@ -4,10 +4,11 @@ Triton's interpreter accepts code that its compiler refuses, so interpreted test
 This script prints each launch's kernel and its bytes of shared memory. It fails if a new input
 size, as with `random=1`, compiles anything more.
 
-Usage: compile_kernels.py CAPABILITY PRECISION [READERS...]
+Usage: compile_kernels.py CAPABILITY SHARED_BYTES PRECISION [blocks | READERS...]
 
-Run it in a tiny project, with DUSKNET_KERNELS=triton. With READERS, it compiles only batch norm's
-backward pass, for an output that is read by that many layers.
+Run it in a tiny project, with DUSKNET_KERNELS=triton. With `blocks`, it compiles only the largest
+tiles of the convolutions. With READERS, it compiles only batch norm's backward pass, for an output
+that is read by that many layers.
 """
 
 import sys
@@ -23,7 +24,9 @@ from dusknet import Trainer
 from dusknet.data.datasets import read_labelled_images
 from dusknet.data.loader import LoaderConfig, load_detection_batches
 from dusknet.devices import PRECISIONS
-from dusknet.kernels.triton.batch_norm import batch_norm_backward
+from dusknet.kernels.triton import hardware
+from dusknet.kernels.triton.batch_norm import sum_gradients
+from dusknet.ops.convolve import ConvBlock, Geometry
 
 VARIANTS = [
     ("", ""),
@@ -33,6 +36,9 @@ VARIANTS = [
     ("", "assigner=task_aligned iou_loss=ciou"),
 ]
 
+# Each row has a layer's channels, filters, size and stride.
+LARGEST_BLOCKS = [(3, 64, 7, 2), (64, 128, 1, 1), (128, 128, 1, 1), (32, 64, 3, 2)]
+
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -41,6 +47,7 @@ triton.runtime.driver.set_active(
         get_current_target=lambda: target,
     )
 )
+hardware.INTERPRETER = hardware.Gpu(target.arch, 2, int(sys.argv[2]))
 launch, compiled = triton.JITFunction.run, set()
 
 
@@ -69,12 +76,27 @@ def compile_training(precision):
 
 def compile_batch_norm_backward(precision, readers):
     x = torch.zeros(2, 8, 8, 64, dtype=PRECISIONS[precision]).permute(0, 3, 1, 2)
-    batch_norm_backward([(0, x)] * readers, x, torch.zeros(4, 64), "leaky")
+    sum_gradients(x, [(0, x)] * readers, torch.zeros(4, 64), "leaky").materialize()
+
+
+def compile_largest_blocks(precision):
+    from dusknet.ops.conv_block import run_conv_block
+
+    for channels, filters, size, stride in LARGEST_BLOCKS:
+        x = torch.zeros(2, channels, 8, 8, dtype=PRECISIONS[precision], requires_grad=channels > 3)
+        weight = torch.zeros(filters, channels, size, size, requires_grad=True)
+        row, geometry = torch.zeros(filters), Geometry((stride, stride), size // 2)
+        block = ConvBlock(x, weight, row, row, geometry, "leaky", (row, row), 0.1, False)
+        (y,), _ = run_conv_block(block, [(0, block.allocate(filters))])
+        y.sum().backward()
 
 
 triton.JITFunction.run = compile_only
-precision, *reader_counts = sys.argv[2:]
-for readers in reader_counts:
-    compile_batch_norm_backward(precision, int(readers))
-if not reader_counts:
+precision, *rest = sys.argv[3:]
+if rest == ["blocks"]:
+    compile_largest_blocks(precision)
+elif rest:
+    for readers in rest:
+        compile_batch_norm_backward(precision, int(readers))
+else:
     compile_training(precision)

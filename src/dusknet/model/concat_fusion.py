@@ -1,26 +1,27 @@
 """Concat fusion in training: the batch norm kernel does the work of routes and shortcuts.
 
 The kernel writes a convolution's output straight into its slice of each route that concatenates it.
-The backward kernel reads the gradient from the same slices. If a shortcut comes next, the kernel
-adds its residual and applies its ReLU. The largest outputs are recomputed in the backward pass
-instead of being saved.
+If a shortcut comes next, the kernel adds its residual and applies its ReLU. Each reader gets its
+own alias of the output, so that the backward kernel adds up their gradients and autograd need not.
+The largest outputs are recomputed in the backward pass instead of being saved.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from dusknet.model.layers.base import Layer, Shape
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.route import Route
 from dusknet.model.layers.shortcut import Shortcut
-from dusknet.ops.batch_norm import batch_norm_into, recompute_in_backward
+from dusknet.model.layers.weighted import Normalization
 from dusknet.ops.concat import concat_into
+from dusknet.ops.convolve import ConvBlock
 
 _BYTES_WORTH_RECOMPUTING = 128 << 20
 
@@ -41,8 +42,8 @@ class Readers(NamedTuple):
 
     feeds_only_next: bool
     aliases: set[int]  # The layer itself, and the routes that pass its output on unchanged.
-    # For each layer that reads the output: the slice to write to, or None if it cannot be fused.
-    slices: list[ConcatSlice | None]
+    slices: list[ConcatSlice]  # The routes whose outputs the kernel can write.
+    others: list[tuple[int, int]]  # Each other reader, and this layer's position in its sources.
     shortcuts: list[int]  # The shortcuts that add the output as their residual.
 
 
@@ -54,14 +55,17 @@ def find_readers(layers: Sequence[Layer], shapes: dict[int, Shape]) -> dict[int,
             direct[source].append((index, position))
     table: dict[int, Readers] = {}
     for index in reversed(range(len(layers))):
-        readers = table[index] = Readers(direct[index] == [(index + 1, 0)], {index}, [], [])
+        readers = table[index] = Readers(direct[index] == [(index + 1, 0)], {index}, [], [], [])
         for reader, position in direct[index]:
             layer = layers[reader]
             if isinstance(layer, Route) and len(layer.sources) == layer.options.groups == 1:
                 readers.aliases.update(table[reader].aliases)
                 readers.slices.extend(table[reader].slices)
+                readers.others.extend(table[reader].others)
+            elif target := _find_slice(layer, reader, position, shapes):
+                readers.slices.append(target)
             else:
-                readers.slices.append(_find_slice(layer, reader, position, shapes))
+                readers.others.append((reader, position))
             if position == 1 and isinstance(layer, Shortcut) and layer.is_simple_sum:
                 readers.shortcuts.append(reader)
     return table
@@ -77,66 +81,89 @@ class ConcatFusion:
     def __init__(self, layers: list[Layer], table: dict[int, Readers], kept: Sequence[int]) -> None:
         self._layers, self._table, self._kept = layers, table, kept
         self._has_hooks = _has_hooks(layers)
-        # These dicts map the index of a route or shortcut that has not run yet to its tensors.
+        # These dicts map the index of a layer that has not run yet to its tensors.
+        self._inputs: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        self._outputs: dict[int, Tensor] = {}
         self._residuals: dict[int, Tensor] = {}
         self._concats: dict[int, Tensor] = {}
-        self._written: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        # This maps a large output to what it can be recomputed from.
+        self._origins = WeakTensorKeyDictionary()
 
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
         """Return the layer's output, skipping any work that a batch norm kernel has done for it."""
         if self._has_hooks:
             return layer(*inputs)
-        written = self._written.pop(index, {})
-        if isinstance(layer, Convolutional) and not layer.options.antialiasing:
-            is_large = inputs[0].nbytes >= _BYTES_WORTH_RECOMPUTING
-            with recompute_in_backward(inputs[0]) if is_large else nullcontext():
-                output = layer(*inputs, writer=partial(self._write_destinations, index))
-        elif (concat := self._concats.pop(index, None)) is not None:
-            parts = [written.get(position, x) for position, x in enumerate(inputs)]
-            can_concat = all(_can_concat(part, concat) for part in parts)
-            output = concat_into(concat, parts) if can_concat else layer(*parts)
+        own = self._inputs.pop(index, {})
+        inputs = [own.get(position, x) for position, x in enumerate(inputs)]
+        concat = self._concats.pop(index, None)
+        if index in self._outputs:
+            output = self._outputs.pop(index)
+        elif isinstance(layer, Convolutional):
+            output = layer(*inputs, run_block=partial(self._run_block, index))
+        elif concat is not None and all(_fits(x.shape, x.dtype, concat) for x in inputs):
+            output = concat_into(concat, inputs)
         else:
-            output = written[0] if written else layer(*inputs)
+            output = layer(*inputs)
 
         self._residuals.pop(index, None)
         for shortcut in self._table[index].shortcuts:
-            self._residuals[shortcut] = output
+            self._residuals[shortcut] = self._inputs[shortcut].get(1, output)
         return output
 
-    def _write_destinations(self, index: int, x: Tensor, *norm_args: Any) -> Tensor:
-        """Return layer `index`'s batch norm of `x`, and write it where later layers need it."""
-        readers, channels = self._table[index], x.shape[1]
-        is_kept = not readers.aliases.isdisjoint(self._kept)
-        residual = self._residuals.get(index + 1)
-        can_add = residual is not None and (residual.shape, residual.dtype) == (x.shape, x.dtype)
-        if can_add and readers.feeds_only_next and not is_kept:
-            norm_args += (cast(Shortcut, self._layers[index + 1]).options.activation,)
-            (total,) = batch_norm_into([(0, _allocate(x, channels))], residual, x, *norm_args)
-            self._written[index + 1][0] = total
-            return total
+    def _run_block(self, index: int, block: ConvBlock) -> Tensor:
+        """Run layer `index`, and write its output wherever later layers need it."""
+        from dusknet.ops.conv_block import run_conv_block  # This imports Triton.
 
-        fused = {each: out for each in readers.slices if each and (out := self._locate(each, x))}
+        residual = self._find_residual(index, block)
+        last = index if residual is None else index + 1  # The last layer whose work the block does.
+        if residual is not None:
+            activation = cast(Shortcut, self._layers[last]).options.activation
+            block = block._replace(residual=residual, sum_activation=activation)
+
+        readers = self._table[last]
+        fused = {each: out for each in readers.slices if (out := self._locate(each, block))}
         outputs = list(fused.values())
         # The last of `outputs` is returned as the layer's result, so it must have every channel.
-        serves_all = 0 < len(outputs) == len(readers.slices) and outputs[-1][1].shape == x.shape
-        if is_kept or not serves_all:
-            outputs.append((0, _allocate(x, channels)))
-        results = batch_norm_into(outputs, None, x, *norm_args)
-        for each, result in zip(fused, results, strict=False):
-            self._written[each.route][each.position] = result
+        serves_all = 0 < len(fused) == len(readers.slices) and outputs[-1][1].shape == block.shape
+        if readers.others or self._is_kept(last) or not serves_all:
+            outputs += [(0, block.allocate(block.shape[1]))] * max(len(readers.others), 1)
+        results, origin = run_conv_block(block, outputs, self._origins.get(block.x))
+
+        for target, result in zip(fused, results, strict=False):
+            if target.group_start is None:
+                self._inputs[target.route][target.position] = result
+            else:
+                self._outputs[target.route] = result
+        for (reader, position), result in zip(readers.others, results[len(fused) :], strict=False):
+            self._inputs[reader][position] = result
+        if residual is not None:
+            self._outputs[last] = results[-1]
+        if origin and results[-1].requires_grad and results[-1].nbytes >= _BYTES_WORTH_RECOMPUTING:
+            self._origins.update((each, origin) for each in results if each.shape == block.shape)
         return results[-1]
 
-    def _locate(self, target: ConcatSlice, x: Tensor) -> tuple[int, Tensor] | None:
-        """Return (index of the first channel to copy, destination), or None if `x` does not fit."""
-        if target.group_start is not None:
-            return target.group_start, _allocate(x, target.route_channels)
-        if target.route not in self._concats:
-            self._concats[target.route] = _allocate(x, target.route_channels)
-        concat = self._concats[target.route]
-        if not _can_concat(x, concat):
+    def _is_kept(self, index: int) -> bool:
+        return not self._table[index].aliases.isdisjoint(self._kept)
+
+    def _find_residual(self, index: int, block: ConvBlock) -> Tensor | None:
+        """Return the next layer's residual, if that is a shortcut whose work the block can do."""
+        residual = self._residuals.get(index + 1)
+        if residual is None or self._is_kept(index) or not self._table[index].feeds_only_next:
             return None
-        # `.data` hides this view from autograd, which would refuse writes to the other slices.
-        return 0, concat.narrow(1, target.route_start, x.shape[1]).data
+        return (
+            residual if (residual.shape, residual.dtype) == (block.shape, block.x.dtype) else None
+        )
+
+    def _locate(self, target: ConcatSlice, block: ConvBlock) -> tuple[int, Tensor] | None:
+        """Return (index of the first channel to copy, destination), or None if it does not fit."""
+        if target.group_start is not None:
+            return target.group_start, block.allocate(target.route_channels)
+        if target.route not in self._concats:
+            self._concats[target.route] = block.allocate(target.route_channels)
+        concat = self._concats[target.route]
+        if not _fits(block.shape, block.x.dtype, concat):
+            return None
+        return 0, concat.narrow(1, target.route_start, block.shape[1])
 
 
 def _find_slice(
@@ -158,15 +185,10 @@ def _has_hooks(layers: Sequence[Layer]) -> bool:
         each._forward_hooks
         or each._backward_hooks
         or each._backward_pre_hooks
-        or (each._forward_pre_hooks and isinstance(each, Route | Shortcut))
+        or (each._forward_pre_hooks and isinstance(each, Route | Shortcut | Normalization))
         for each in modules
     )
 
 
-def _allocate(like: Tensor, channels: int) -> Tensor:
-    shape, layout = (len(like), channels, *like.shape[2:]), torch.channels_last
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
-
-
-def _can_concat(a: Tensor, b: Tensor) -> bool:
-    return (len(a), a.shape[2:], a.dtype) == (len(b), b.shape[2:], b.dtype)
+def _fits(shape: Sequence[int], dtype: torch.dtype, concat: Tensor) -> bool:
+    return (shape[0], *shape[2:], dtype) == (len(concat), *concat.shape[2:], concat.dtype)

@@ -1,6 +1,7 @@
 """One training iteration: forward and backward on each micro-batch, all-reduce, and update."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -14,10 +15,13 @@ from dusknet.data.resize import as_tensor
 from dusknet.data.rng import RngStream, reseed
 from dusknet.devices import capture_graph, choose_dtype, compute_on
 from dusknet.errors import DusknetError, add_location
+from dusknet.kernels.backend import use_triton
 from dusknet.kernels.cpu.openmp import SpinLimiter
 from dusknet.log import log
+from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.network import Network
 from dusknet.model.weights_io import list_stored_tensors
+from dusknet.ops.master_weights import MasterWeights
 from dusknet.training import microbatch
 from dusknet.training.distributed.group import SINGLE_PROCESS, ProcessGroup
 from dusknet.training.distributed.sync import GradientAllReduce
@@ -48,9 +52,10 @@ class Trainer:
         self._micro_batches = microbatch.count_micro_batches(net, process_group.size)
         self._shard_size = net.settings.batch // process_group.size
         self._optimizer = Optimizer(net)
-        self._all_reduce = GradientAllReduce(process_group, net, self._optimizer)
         self.device = device = self._optimizer.weights.device
         self.dtype = choose_dtype(precision, device)
+        self._master = _make_master_weights(net, self._optimizer, self.dtype)
+        self._all_reduce = GradientAllReduce(process_group, net, self._optimizer, self._master)
         self._loss = _LossModule(net, self._compute_loss).bind(self._optimizer.leaves)
         # The scaler sees the sum of the batch's gradients, but `clip_norm` limits their mean.
         max_norm = net.settings.clip_norm * net.settings.batch
@@ -185,6 +190,7 @@ class Trainer:
 
     def _run_micro_batches(self, images: Tensor, truth: Tensor) -> None:
         self._cost.zero_()
+        self._master.update_casts()
         stopped, size = self.net.count_layers_without_gradient(), self.micro_batch_size
         # Derive the seed and `seen` from a micro-batch's position in the whole batch, so that they
         # do not depend on which rank runs it.
@@ -202,7 +208,7 @@ class Trainer:
         self._optimizer.gradients.zero_()
 
     def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
-        with self._all_reduce.track_backward():
+        with self._all_reduce.track_backward(), self._master.activate():
             cost = self._loss(images, truth, self._seen)
             if cost.requires_grad:  # `stopbackward` can leave no layer that needs a gradient.
                 # Passing the scale to `backward` would import SymPy, which takes half a second.
@@ -212,6 +218,21 @@ class Trainer:
     def _apply_gradients(self) -> None:
         scale = self._scaler.compute_scale(self._optimizer.gradients)
         self._optimizer.step(scale / self.net.settings.batch)
+
+
+def _make_master_weights(net: Network, optimizer: Optimizer, dtype: torch.dtype) -> MasterWeights:
+    """Hand the parameters of the float convolutions to a `MasterWeights`, if Triton is in use."""
+    # If layers share a parameter, one of them might add to its gradient on the main stream.
+    uses = Counter(parameter for layer in net.layers for parameter in layer.parameters())
+    leaves = [
+        optimizer.leaves[parameter]
+        for layer in net.layers
+        if isinstance(layer, Convolutional) and not layer.binary_weights
+        if all(each in optimizer.leaves and uses[each] == 1 for each in layer.parameters())
+        for parameter in layer.parameters()
+    ]
+    wanted = leaves if use_triton(optimizer.weights.device) else []
+    return MasterWeights(optimizer.weights, dtype, wanted)
 
 
 class CudaGraphRunner:

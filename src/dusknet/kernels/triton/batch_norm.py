@@ -2,6 +2,9 @@
 
 Forward and backward each take three launches: partial sums over the pixels, the total of those
 sums, and an elementwise kernel. The totals are taken in a fixed order, so results repeat exactly.
+A convolution's kernel may do the forward pass's first launch in its epilogue, and the backward
+pass's last launch as it loads its operands.
+
 Only one large tensor is saved: the convolution's output. Backward recomputes the rest from it.
 
 The summing kernels read the pixels last to first, because the end of their input was just written
@@ -9,6 +12,7 @@ and is still in the L2 cache. That order also leaves the start in L2 for the ele
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +20,9 @@ import triton.language as tl
 from torch import Tensor
 
 from dusknet.kernels.backend import launch
+from dusknet.kernels.triton.activations import activate
 from dusknet.kernels.triton.rows import (
+    Slice,
     choose_tile,
     load_slices,
     load_tile,
@@ -26,43 +32,13 @@ from dusknet.kernels.triton.rows import (
     to_slices,
 )
 
-_SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES, _SUMMING_PROGRAMS = 2048, 4, 3, 512
+MAX_PARTIAL_SUMS = 512
+_SUM_ELEMENTS, _SUM_WARPS, _SUM_STAGES = 2048, 4, 3
 _APPLY_ELEMENTS, _APPLY_WARPS = 2048, 4
 _TOTAL_COLUMNS = 4
 # Prefetched tiles may use this much shared memory. A block has only 99 KB on sm_86, sm_89 and
 # sm_120. Turing has even less, but Triton does not prefetch there.
 _PREFETCH_BYTES = 96 << 10
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _activate(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the activation's value and derivative at `z`. The compiler drops an unused one."""
-    if NAME == "leaky":
-        slope = tl.where(z > 0, 1.0, 0.1)
-        value = z * slope
-    elif NAME == "relu":
-        slope = tl.where(z > 0, 1.0, 0.0)
-        value = z * slope
-    elif NAME == "logistic":
-        value = tl.sigmoid(z)
-        slope = value * (1 - value)
-    elif NAME == "swish":
-        gate = tl.sigmoid(z)
-        value = z * gate
-        slope = gate + value * (1 - gate)
-    elif NAME == "mish":
-        # With e = exp(z) and n = e * (e + 2), tanh(softplus(z)) is n / (n + 2).
-        e = tl.exp2(tl.minimum(z, 20.0) * _LOG2_E)
-        n = e * (e + 2)
-        root = tl.rsqrt(n + 2)  # rsqrt is one instruction, whereas a division takes several.
-        inverse = root * root
-        value = z * n * inverse
-        slope = (n + 4 * tl.minimum(z, 20.0) * (n - e) * inverse) * inverse
-    else:
-        value = z
-        slope = tl.full(z.shape, 1.0, tl.float32)
-    return value, slope
 
 
 @triton.jit
@@ -71,7 +47,7 @@ def _load_row(vector: tl.tensor, column: tl.tensor, channels: int) -> tl.tensor:
 
 
 @triton.jit
-def _load_affine(
+def load_affine(
     statistics: tl.tensor, column: tl.tensor, channels: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Load the mean, gain and bias. The activation's input is (x - mean) * gain + bias."""
@@ -83,12 +59,19 @@ def _load_affine(
 
 
 @triton.jit
-def _store_partials(
+def compute_output(x: tl.tensor, affine: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+    mean, gain, bias = affine
+    return activate((x - mean) * gain + bias, ACTIVATION)[0]
+
+
+@triton.jit
+def store_partials(
     partials: tl.tensor, first: tl.tensor, second: tl.tensor, column: tl.tensor, channels: int
 ) -> None:
+    """Store a program's two sums for each channel. The grid's second axis divides the pixels."""
     at = partials + tl.program_id(1) * 2 * channels + column
-    tl.store(at, tl.sum(first, 0), column < channels)
-    tl.store(at + channels, tl.sum(second, 0), column < channels)
+    tl.store(at, first, column < channels)
+    tl.store(at + channels, second, column < channels)
 
 
 @triton.jit
@@ -124,13 +107,13 @@ def _sum_moments(
         offset = tl.where(inside, load_tile(x, channels, row, column, inside) - pivot, 0.0)
         first += offset
         second += offset * offset
-    _store_partials(partials, first, second, column, channels)
+    store_partials(partials, tl.sum(first, 0), tl.sum(second, 0), column, channels)
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
 def _finish_moments(
-    x: tl.tensor,
     partials: tl.tensor,
+    pivots: tl.tensor,
     statistics: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
@@ -148,7 +131,9 @@ def _finish_moments(
     inside = column < channels
     first, second = _total_partials(partials, parts, column, channels, PARTS)
     offset = first / rows
-    mean = tl.load(x + column, inside).to(tl.float32) + offset
+    mean = offset
+    if pivots is not None:
+        mean += tl.load(pivots + column, inside).to(tl.float32)
     variance = tl.maximum(second / rows - offset * offset, 0.0)
     inverse_deviation = tl.rsqrt(variance + epsilon)
     at = statistics + column
@@ -180,11 +165,10 @@ def _normalize(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = locate_tile(rows, channels, ROWS, COLUMNS)
-    mean, gain, bias = _load_affine(statistics, column, channels)
-    centred = load_tile(x, channels, row, column, inside) - mean
-    value, _ = _activate(centred * gain + bias, ACTIVATION)
+    affine = load_affine(statistics, column, channels)
+    value = compute_output(load_tile(x, channels, row, column, inside), affine, ACTIVATION)
     if residuals is not None:
-        value, _ = _activate(value + load_slices(residuals, row, column, inside), SUM_ACTIVATION)
+        value, _ = activate(value + load_slices(residuals, row, column, inside), SUM_ACTIVATION)
     store_slices(outputs, row, column, inside, value)
 
 
@@ -192,6 +176,8 @@ def _normalize(
 def _sum_gradients(
     x: tl.tensor,
     dys: tl.tuple,
+    rectified: tl.tuple,
+    merged: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
     rows: int,
@@ -202,7 +188,7 @@ def _sum_gradients(
     STAGES: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    mean, gain, bias = _load_affine(statistics, column, channels)
+    mean, gain, bias = load_affine(statistics, column, channels)
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = tl.zeros((ROWS, COLUMNS), tl.float32)
     tiles = tl.cdiv(rows, ROWS)
@@ -210,11 +196,16 @@ def _sum_gradients(
         row = (tiles - 1 - back) * ROWS + tl.arange(0, ROWS)
         inside = (row < rows)[:, None] & (column < channels)[None, :]
         centred = load_tile(x, channels, row, column, inside) - mean
-        _, slope = _activate(centred * gain + bias, ACTIVATION)
-        dz = load_slices(dys, row, column, inside) * slope
+        _, slope = activate(centred * gain + bias, ACTIVATION)
+        dy = load_slices(dys, row, column, inside)
+        if rectified is not None:
+            dy = tl.where(load_slices(rectified, row, column, inside) > 0, dy, 0.0)
+        if merged is not None:
+            store_tile(merged, channels, row, column, inside, dy)
+        dz = dy * slope
         first += dz
         second += dz * centred
-    _store_partials(partials, first, second, column, channels)
+    store_partials(partials, tl.sum(first, 0), tl.sum(second, 0), column, channels)
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
@@ -241,13 +232,34 @@ def _finish_gradients(
     tl.store(totals + 3 * channels + column, gain_per_row * dscale * inverse_deviation, inside)
 
 
+@triton.jit
+def load_gradient_terms(
+    statistics: tl.tensor, totals: tl.tensor, column: tl.tensor, channels: int
+) -> tl.tuple:
+    """Load the constants of each channel that `compute_input_gradient` takes."""
+    mean, gain, bias = load_affine(statistics, column, channels)
+    through_mean = _load_row(totals + 2 * channels, column, channels)
+    through_variance = _load_row(totals + 3 * channels, column, channels)
+    return mean, gain, bias, through_mean, through_variance
+
+
+@triton.jit
+def compute_input_gradient(
+    x: tl.tensor, dy: tl.tensor, terms: tl.tuple, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    mean, gain, bias, through_mean, through_variance = terms
+    centred = x - mean
+    _, slope = activate(centred * gain + bias, ACTIVATION)
+    return gain * dy * slope - (through_mean + centred * through_variance)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _input_gradient(
     x: tl.tensor,
     dys: tl.tuple,
-    dx: tl.tensor,
-    totals: tl.tensor,
     statistics: tl.tensor,
+    totals: tl.tensor,
+    dx: tl.tensor,
     rows: int,
     channels: int,
     ACTIVATION: tl.constexpr,
@@ -255,26 +267,22 @@ def _input_gradient(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = locate_tile(rows, channels, ROWS, COLUMNS)
-    mean, gain, bias = _load_affine(statistics, column, channels)
-    through_mean = _load_row(totals + 2 * channels, column, channels)
-    through_variance = _load_row(totals + 3 * channels, column, channels)
-    centred = load_tile(x, channels, row, column, inside) - mean
-    _, slope = _activate(centred * gain + bias, ACTIVATION)
-    dz = load_slices(dys, row, column, inside) * slope
-    gradient = gain * dz - (through_mean + centred * through_variance)
+    terms = load_gradient_terms(statistics, totals, column, channels)
+    tile, dy = load_tile(x, channels, row, column, inside), load_slices(dys, row, column, inside)
+    gradient = compute_input_gradient(tile, dy, terms, ACTIVATION)
     store_tile(dx, channels, row, column, inside, gradient)
 
 
 class _Tiling:
-    def __init__(self, x: Tensor, gradients: Sequence[Tensor] = ()) -> None:
+    def __init__(self, x: Tensor, other_inputs: int = 0) -> None:
         channels = x.shape[1]
         self.rows = rows = x.numel() // channels
         height, width = choose_tile(channels, _SUM_ELEMENTS)
         across = triton.cdiv(channels, width)
-        self.parts = min(triton.cdiv(rows, height), triton.cdiv(_SUMMING_PROGRAMS, across))
+        self.parts = min(triton.cdiv(rows, height), triton.cdiv(MAX_PARTIAL_SUMS, across))
         self.sum_grid = across, self.parts
         # Each pipeline stage after the first holds one tile of every input in shared memory.
-        stage_bytes = _SUM_ELEMENTS * sum(each.element_size() for each in (x, *gradients))
+        stage_bytes = _SUM_ELEMENTS * x.element_size() * (1 + other_inputs)
         self.sum_tile = {
             "ROWS": height,
             "COLUMNS": width,
@@ -282,19 +290,71 @@ class _Tiling:
             "num_warps": _SUM_WARPS,
         }
 
-        self.total_grid = (triton.cdiv(channels, _TOTAL_COLUMNS),)
-        self.total_tile = {
-            "PARTS": triton.next_power_of_2(_SUMMING_PROGRAMS),
-            "COLUMNS": _TOTAL_COLUMNS,
-        }
-
         height, width = choose_tile(channels, _APPLY_ELEMENTS)
         self.apply_grid = (triton.cdiv(rows, height) * across,)
         self.apply_tile = {"ROWS": height, "COLUMNS": width, "num_warps": _APPLY_WARPS}
 
 
-def measure_statistics(
-    x: Tensor,
+class Moments(NamedTuple):
+    """Partial sums over the pixels of each channel's values, and of their squares."""
+
+    partials: Tensor  # The shape is (parts, 2, channels).
+    pixels: int
+    pivots: Tensor | None = None  # Its first pixel, if given, was subtracted from the values.
+
+
+class Normalized(NamedTuple):
+    """Batch norm's output, as the values that a kernel computes it from."""
+
+    x: Tensor
+    statistics: Tensor
+    activation: str
+
+    def materialize(self) -> Tensor:
+        y = torch.empty_like(self.x)
+        normalize(*self, None, [(0, y)])
+        return y
+
+
+class NormGradient(NamedTuple):
+    """The gradient of batch norm's input `x`, as the values that a kernel computes it from."""
+
+    x: Tensor
+    dys: Sequence[tuple[int, Tensor]]  # The gradients of the outputs, each with its first channel.
+    statistics: Tensor
+    totals: Tensor
+    activation: str
+
+    @property
+    def dbias(self) -> Tensor:
+        return self.totals[0]
+
+    @property
+    def dscale(self) -> Tensor:
+        return self.totals[1]
+
+    @property
+    def arguments(self) -> tuple[Tensor, tuple[Slice, ...], Tensor, Tensor]:
+        return self.x, to_slices(self.dys), self.statistics, self.totals
+
+    def materialize(self) -> Tensor:
+        t, dx = _Tiling(self.x), torch.empty_like(self.x)
+        launch(
+            _input_gradient, t.apply_grid,
+            *self.arguments, dx, t.rows, dx.shape[1], self.activation, **t.apply_tile,
+        )  # fmt: skip
+        return dx
+
+
+def sum_moments(x: Tensor) -> Moments:
+    t, channels = _Tiling(x), x.shape[1]
+    partials = x.new_empty((t.parts, 2, channels), dtype=torch.float32)
+    launch(_sum_moments, t.sum_grid, x, partials, t.rows, channels, **t.sum_tile)
+    return Moments(partials, t.rows, x)
+
+
+def finish_statistics(
+    moments: Moments,
     scale: Tensor,
     bias: Tensor,
     running: tuple[Tensor, Tensor],
@@ -302,14 +362,12 @@ def measure_statistics(
     epsilon: float,
 ) -> Tensor:
     """Return the batch's (mean, gain, bias, 1 / std), and update the running statistics."""
-    t, channels = _Tiling(x), x.shape[1]
-    statistics = x.new_empty((4, channels), dtype=torch.float32)
-    partials = statistics.new_empty((t.parts, 2, channels))
-    launch(_sum_moments, t.sum_grid, x, partials, t.rows, channels, **t.sum_tile)
+    (partials, pixels, pivots), channels = moments, len(scale)
+    statistics = partials.new_empty((4, channels))
     launch(
-        _finish_moments, t.total_grid,
-        x, partials, statistics, scale, bias, *running, t.rows, t.parts, channels,
-        momentum, epsilon, **t.total_tile,
+        _finish_moments, (triton.cdiv(channels, _TOTAL_COLUMNS),),
+        partials, pivots, statistics, scale, bias, *running, pixels, len(partials), channels,
+        momentum, epsilon, MAX_PARTIAL_SUMS, _TOTAL_COLUMNS,
     )  # fmt: skip
     return statistics
 
@@ -331,19 +389,31 @@ def normalize(
     )  # fmt: skip
 
 
-def batch_norm_backward(
-    gradients: Sequence[tuple[int, Tensor]], x: Tensor, statistics: Tensor, activation: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return dx, dscale and dbias. `gradients` has a (first channel, dy) pair for each output."""
-    t = _Tiling(x, [dy for _, dy in gradients])
-    channels, dys = x.shape[1], to_slices(gradients)
-    dx, totals = torch.empty_like(x), torch.empty_like(statistics)
-    shared = statistics, t.rows, channels, activation
-    partials = statistics.new_empty((t.parts, 2, channels))
-    launch(_sum_gradients, t.sum_grid, x, dys, partials, *shared, **t.sum_tile)
+def sum_gradients(
+    x: Tensor,
+    dys: Sequence[tuple[int, Tensor]],
+    statistics: Tensor,
+    activation: str,
+    merge: bool = False,
+    rectified: Tensor | None = None,
+) -> NormGradient:
+    """Run the part of the backward pass that sums over the pixels.
+
+    With `merge`, the result has a single `dy`, which is the sum of `dys`. If a ReLU followed the
+    batch norm, `rectified` is its output, and the result's single `dy` is its input's gradient.
+    """
+    t, channels = _Tiling(x, len(dys) + (rectified is not None)), x.shape[1]
+    is_whole = len(dys) == 1 and dys[0][1].shape == x.shape
+    merged = torch.empty_like(x) if rectified is not None or (merge and not is_whole) else None
+    relu_output = None if rectified is None else to_slices([(0, rectified)])
+    totals, partials = torch.empty_like(statistics), statistics.new_empty((t.parts, 2, channels))
     launch(
-        _finish_gradients, t.total_grid,
-        partials, statistics, totals, t.rows, t.parts, channels, **t.total_tile,
+        _sum_gradients, t.sum_grid,
+        x, to_slices(dys), relu_output, merged, partials, statistics, t.rows, channels, activation,
+        **t.sum_tile,
     )  # fmt: skip
-    launch(_input_gradient, t.apply_grid, x, dys, dx, totals, *shared, **t.apply_tile)
-    return dx, totals[1], totals[0]
+    launch(
+        _finish_gradients, (triton.cdiv(channels, _TOTAL_COLUMNS),),
+        partials, statistics, totals, t.rows, t.parts, channels, MAX_PARTIAL_SUMS, _TOTAL_COLUMNS,
+    )  # fmt: skip
+    return NormGradient(x, dys if merged is None else [(0, merged)], statistics, totals, activation)

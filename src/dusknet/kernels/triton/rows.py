@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 _WIDEST_TILE = 64  # 64 fp16 values fill a cache line of 128 bytes.
+_SHORTEST_DOT_SIDE = 16
 
 Slice = tuple[Tensor, int, int, int]
 """A tensor that holds a range of channels: (tensor, stride between pixels, first channel, end)."""
@@ -34,6 +35,11 @@ def choose_tile(channels: int, elements: int) -> tuple[int, int]:
     """Return the height (pixels) and width (channels) of a tile that holds `elements` values."""
     columns = min(triton.next_power_of_2(channels), _WIDEST_TILE)
     return elements // columns, columns
+
+
+def pad_side(count: int) -> int:
+    """Return the shortest side of a `tl.dot` operand that holds `count` values."""
+    return max(triton.next_power_of_2(count), _SHORTEST_DOT_SIDE)
 
 
 @triton.jit

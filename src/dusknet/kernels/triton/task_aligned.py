@@ -2,7 +2,7 @@
 
 `dusknet.ops.losses.task_aligned` has the PyTorch equivalent and explains the method.
 
-1. `_bid` runs once for each truth. It picks the truth's best candidates and bids for each of them
+1. `_assign` runs once for each truth. It picks the truth's best candidates and marks each of them
    with an atomic maximum, so a contested position goes to the higher IoU.
 2. `_scale_targets` runs once for each truth too, and sets the quality of the positions that it won.
 3. `_compute_loss` runs on blocks of positions, and writes their loss and gradient.
@@ -46,7 +46,7 @@ def _decode(
 ) -> tuple[Box, Box]:
     """Return the boxes that `logits` point to, and each coordinate's derivative by its logit."""
     zero = tl.zeros(position.shape, tl.float32)
-    x, y, reach_x, reach_y, anchor_w, anchor_h = zero, zero, zero, zero, zero + 1, zero + 1
+    x, y, range_x, range_y, anchor_w, anchor_h = zero, zero, zero, zero, zero + 1, zero + 1
     own = position
     for i in tl.static_range(len(heads)):
         head = heads[i]
@@ -57,22 +57,22 @@ def _decode(
         stride_x, stride_y = size[0] / head.columns, size[1] / head.rows
         x = tl.where(here, (cell % columns + 0.5) * stride_x, x)
         y = tl.where(here, (cell // columns + 0.5) * stride_y, y)
-        reach_x = tl.where(here, head.scale_x_y * stride_x, reach_x)
-        reach_y = tl.where(here, head.scale_x_y * stride_y, reach_y)
+        range_x = tl.where(here, head.scale_x_y * stride_x, range_x)
+        range_y = tl.where(here, head.scale_x_y * stride_y, range_y)
         anchor_w = tl.where(here, tl.load(anchor, here, 0) * size[0], anchor_w)
         anchor_h = tl.where(here, tl.load(anchor + 1, here, 0) * size[1], anchor_h)
         own -= positions
-    x, slope_x = _decode_centre(tl.load(logits, wanted, 0).to(tl.float32), x, reach_x)
-    y, slope_y = _decode_centre(tl.load(logits + 1, wanted, 0).to(tl.float32), y, reach_y)
+    x, slope_x = _decode_centre(tl.load(logits, wanted, 0).to(tl.float32), x, range_x)
+    y, slope_y = _decode_centre(tl.load(logits + 1, wanted, 0).to(tl.float32), y, range_y)
     w, slope_w = _decode_side(tl.load(logits + 2, wanted, 0).to(tl.float32), anchor_w)
     h, slope_h = _decode_side(tl.load(logits + 3, wanted, 0).to(tl.float32), anchor_h)
     return (x, y, w, h), (slope_x, slope_y, slope_w, slope_h)
 
 
 @triton.jit
-def _decode_centre(logit: tl.tensor, cell: tl.tensor, reach: tl.tensor) -> tuple[tl.tensor, ...]:
+def _decode_centre(logit: tl.tensor, cell: tl.tensor, extent: tl.tensor) -> tuple[tl.tensor, ...]:
     offset = tl.sigmoid(logit)
-    return cell + (offset - 0.5) * reach, offset * (1 - offset) * reach
+    return cell + (offset - 0.5) * extent, offset * (1 - offset) * extent
 
 
 @triton.jit
@@ -130,11 +130,11 @@ def _measure_iou(box: Box, truth: Box) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit(do_not_specialize=["positions"])
-def _bid(
+def _assign(
     logits: tl.tensor,
     truths: tl.tensor,
     is_listed: tl.tensor,
-    bids: tl.tensor,
+    keys: tl.tensor,
     picks: tl.tensor,
     alignments: tl.tensor,
     heads: tl.tuple,
@@ -145,10 +145,10 @@ def _bid(
     top_k: int,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Pick one truth's `top_k` candidates, and bid for each as in an auction.
+    """Pick one truth's `top_k` candidates, and write its key to those that have no larger one.
 
-    A bid has the IoU in its high 32 bits and the truth's number, from 1, in its low bits. So the
-    largest bid is that of the highest IoU, a tie goes to the later truth, and 0 means no bid.
+    A key has the IoU in its high 32 bits and the truth's number, from 1, in its low bits. So the
+    largest key is that of the highest IoU, a tie goes to the later truth, and 0 means no truth.
     """
     number, image = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row, slot = image * tl.num_programs(0) + number, tl.arange(0, SLOTS)
@@ -166,15 +166,15 @@ def _bid(
     for _ in range(top_k):
         remaining = tl.where(slot == tl.argmax(remaining, 0), -1, remaining)
     is_picked = allowed & (remaining < 0)
-    bid = (overlap.to(tl.int32, bitcast=True).to(tl.int64) << 32) + number + 1
-    tl.atomic_max(bids + image * positions + position, bid, is_picked, sem="relaxed")
+    key = (overlap.to(tl.int32, bitcast=True).to(tl.int64) << 32) + number + 1
+    tl.atomic_max(keys + image * positions + position, key, is_picked, sem="relaxed")
     tl.store(picks + row * SLOTS + slot, tl.where(is_picked, position, -1))
     tl.store(alignments + row * SLOTS + slot, alignment)
 
 
 @triton.jit(do_not_specialize=["positions"])
 def _scale_targets(
-    bids: tl.tensor,
+    keys: tl.tensor,
     picks: tl.tensor,
     alignments: tl.tensor,
     qualities: tl.tensor,
@@ -185,9 +185,9 @@ def _scale_targets(
     number, image = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row, slot = image * tl.num_programs(0) + number, tl.arange(0, SLOTS)
     position = tl.load(picks + row * SLOTS + slot)
-    bid = tl.load(bids + image * positions + position, position >= 0, 0)
-    won = bid.to(tl.int32) == number + 1
-    overlap = tl.where(won, (bid >> 32).to(tl.int32).to(tl.float32, bitcast=True), 0)
+    key = tl.load(keys + image * positions + position, position >= 0, 0)
+    won = key.to(tl.int32) == number + 1
+    overlap = tl.where(won, (key >> 32).to(tl.int32).to(tl.float32, bitcast=True), 0)
     alignment = tl.load(alignments + row * SLOTS + slot, won, 0)
     quality = alignment * (tl.max(overlap, 0) / tl.maximum(tl.max(alignment, 0), 1e-30))
     tl.store(qualities + image * positions + position, quality, won)
@@ -220,18 +220,18 @@ def _measure_overlap(box: Box, truth: Box, KIND: tl.constexpr) -> tuple[tl.tenso
         aspect = 0.4052847346 * angle * angle  # The constant is 4 / pi ** 2.
         weight = aspect / (1 - iou + aspect + 1e-6)
         value -= weight * aspect
-        turn = 2 * 0.4052847346 * weight * angle / (box[2] * box[2] + box[3] * box[3])
-        by_w, by_h = turn * box[3], -turn * box[2]
+        by_ratio = 2 * 0.4052847346 * weight * angle / (box[2] * box[2] + box[3] * box[3])
+        by_w, by_h = by_ratio * box[3], -by_ratio * box[2]
     by_intersection = tl.where(across * down > 0, 1 / union - by_union, 0)
-    edges_x = _pull_edges(before_x, after_x, by_intersection * down, by_hull_w)
-    edges_y = _pull_edges(before_y, after_y, by_intersection * across, by_hull_h)
+    edges_x = _differentiate_edges(before_x, after_x, by_intersection * down, by_hull_w)
+    edges_y = _differentiate_edges(before_y, after_y, by_intersection * across, by_hull_h)
     by_w += edges_x[1] + by_union * box[3]
     by_h += edges_y[1] + by_union * box[2]
     return value, (by_x + edges_x[0], by_y + edges_y[0], by_w, by_h)
 
 
 @triton.jit
-def _pull_edges(
+def _differentiate_edges(
     before: tl.tensor, after: tl.tensor, by_overlap: tl.tensor, by_hull: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Along one axis, return the derivatives by the centre and the side that come from the edges.
@@ -251,7 +251,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 def _compute_loss(
     logits: tl.tensor,
     truths: tl.tensor,
-    bids: tl.tensor,
+    keys: tl.tensor,
     qualities: tl.tensor,
     total_quality: tl.tensor,
     gradients: tl.tensor,
@@ -270,7 +270,7 @@ def _compute_loss(
     position = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
     image, inside = tl.program_id(1).to(tl.int64), position < positions
     at = (image * positions + position) * (_FIRST_CLASS + classes)
-    number = tl.load(bids + image * positions + position, inside, 0).to(tl.int32) - 1
+    number = tl.load(keys + image * positions + position, inside, 0).to(tl.int32) - 1
     is_assigned = number >= 0
     quality = tl.load(qualities + image * positions + position, is_assigned, 0)
     row = truths + 5 * (image * capacity + tl.maximum(number, 0))
@@ -319,23 +319,23 @@ def compute_loss_and_gradient(
     (images, positions, entries), capacity = logits.shape, truth.shape[1]
     classes, truth, heads = entries - _FIRST_CLASS.value, truth.contiguous(), tuple(heads)
     slots = triton.next_power_of_2(_WINDOW.value**2 * sum(len(head.anchors) for head in heads))
-    bids = truth.new_zeros(images, positions, dtype=torch.int64)
+    keys = truth.new_zeros(images, positions, dtype=torch.int64)
     picks = truth.new_empty(images, capacity, slots, dtype=torch.int32)
     alignments, totals = truth.new_empty(picks.shape), truth.new_empty(images, capacity)
-    qualities, gradients = truth.new_empty(bids.shape), truth.new_empty(logits.shape)
+    qualities, gradients = truth.new_empty(keys.shape), truth.new_empty(logits.shape)
     losses = truth.new_empty(images, blocks := triton.cdiv(positions, _POSITIONS))
     launch(
-        _bid, (capacity, images),
-        logits, truth, is_listed, bids, picks, alignments, heads, size, least_side, positions,
+        _assign, (capacity, images),
+        logits, truth, is_listed, keys, picks, alignments, heads, size, least_side, positions,
         classes, top_k, slots,
     )  # fmt: skip
     launch(
         _scale_targets, (capacity, images),
-        bids, picks, alignments, qualities, totals, positions, slots,
+        keys, picks, alignments, qualities, totals, positions, slots,
     )  # fmt: skip
     launch(
         _compute_loss, (blocks, images),
-        logits, truth, bids, qualities, totals.sum(), gradients, losses, heads, size, positions,
+        logits, truth, keys, qualities, totals.sum(), gradients, losses, heads, size, positions,
         classes, capacity, float(iou_normalizer), float(cls_normalizer), iou_loss, _POSITIONS,
         min(triton.next_power_of_2(classes), _MAX_CLASSES),
     )  # fmt: skip

@@ -1,14 +1,17 @@
 """[convolutional]: a float or binary convolution, with batch norm and an activation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
 from dusknet.model.layers.base import BuildContext, StridedOptions, WeightsLayout
-from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions, Writer
+from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions
+from dusknet.ops.batch_norm import is_fused
 from dusknet.ops.binary import binarize_inputs, binarize_weights
-from dusknet.ops.convolve import Geometry, convolve
+from dusknet.ops.convolve import ConvBlock, Geometry, convolve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,15 +60,28 @@ class Convolutional(WeightedLayer):
         if o.share_index is not None:
             self._share_with(context.earlier[context.resolve("share_index", o.share_index)])
 
-    def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
-        o = self.options
-        return o.blur(super().forward(binarize_inputs(x) if o.xnor else x, writer))
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    @property
+    def geometry(self) -> Geometry:
         o = self.options
         dilation = o.dilation if o.size > 1 else 1
         padding = dilation * (o.size // 2 if o.pad else o.padding)
-        return convolve(x, weight, bias, Geometry(o.window_stride, padding, dilation, o.groups))
+        return Geometry(o.window_stride, padding, dilation, o.groups)
+
+    def forward(self, x: Tensor, run_block: Callable[[ConvBlock], Tensor] | None = None) -> Tensor:
+        """Run the layer. In training, `run_block` takes over if Triton can fuse the batch norm."""
+        o, norm = self.options, self.norm
+        x = binarize_inputs(x) if o.xnor else x
+        if run_block and norm and not o.antialiasing:
+            frozen = not (norm.training or torch.is_grad_enabled())
+            if is_fused(x, self.activation, norm.training or frozen):
+                parameters = self.get_effective_weight(), norm.scale, self.bias
+                statistics = (norm.mean, norm.variance), norm.momentum, frozen
+                block = ConvBlock(x, *parameters, self.geometry, self.activation, *statistics)
+                return run_block(block)
+        return o.blur(super().forward(x))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return convolve(x, weight, bias, self.geometry)
 
     def get_effective_weight(self) -> Tensor:
         return binarize_weights(self.weight) if self.binary_weights else self.weight

@@ -1,7 +1,6 @@
 """The base class of convolutional and connected layers, with weights, bias and batch norm."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +8,7 @@ from torch import Tensor, nn
 
 from dusknet.model.layers.base import BuildContext, Layer, Shape
 from dusknet.ops.activations import Activation, activate
-from dusknet.ops.batch_norm import MOMENTUM, batch_norm, is_fused
-
-Writer = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor], Activation, float | None], Tensor]
-"""A `batch_norm` that writes its result where later layers need it. See model/concat_fusion.py."""
+from dusknet.ops.batch_norm import MOMENTUM, batch_norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +30,8 @@ class Normalization(nn.Module):
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("variance", torch.ones(channels))
 
-    def forward(
-        self, x: Tensor, bias: Tensor, activation: Activation, writer: Writer | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         running = self.mean, self.variance
-        is_frozen = not (self.training or torch.is_grad_enabled())
-        if writer is not None and is_fused(x, activation, self.training or is_frozen):
-            momentum = None if is_frozen else self.momentum
-            return writer(x, self.scale, bias, running, activation, momentum)
         return batch_norm(
             x, self.scale, bias, running, activation, self.training, momentum=self.momentum
         )
@@ -73,11 +63,11 @@ class WeightedLayer(Layer):
     def get_effective_weight(self) -> Tensor:
         return self.weight
 
-    def forward(self, x: Tensor, writer: Writer | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         weight = self.get_effective_weight()
         if self.norm is None:
             return activate(self.linear(x, weight, self.bias), self.activation)
-        return self.norm(self.linear(x, weight, None), self.bias, self.activation, writer=writer)
+        return self.norm(self.linear(x, weight, None), self.bias, self.activation)
 
     def list_norm_tensors(self) -> list[Tensor]:
         return self.norm.list_stored() if self.norm else []

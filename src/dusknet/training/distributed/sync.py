@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dusknet.model.layers.weighted import Normalization
 from dusknet.model.network import Network
+from dusknet.ops.master_weights import MasterWeights
 from dusknet.training.distributed.group import ProcessGroup, Work
 from dusknet.training.optimizer import Optimizer
 
@@ -36,8 +37,10 @@ class GradientAllReduce:
     starts the all-reduces outside the graph, so one rank can recapture without the other ranks.
     """
 
-    def __init__(self, group: ProcessGroup, net: Network, optimizer: Optimizer) -> None:
-        self._group, device = group, optimizer.gradients.device
+    def __init__(
+        self, group: ProcessGroup, net: Network, optimizer: Optimizer, master: MasterWeights
+    ) -> None:
+        self._group, self._master, device = group, master, optimizer.gradients.device
         on_gpu = group.is_connected and device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if on_gpu else None
         self._buckets = [
@@ -76,6 +79,7 @@ class GradientAllReduce:
             inputs[0].register_hook(lambda _: self._mark_ready(count))
 
     def _mark_ready(self, count: int) -> None:
+        self._master.wait()
         for bucket in self._buckets[self._ready_count : count]:
             if bucket.ready is not None:
                 bucket.ready.record()

@@ -1,0 +1,131 @@
+"""A convolution, its batch norm and its activation as one operation, for training with Triton.
+
+The reference is `convolve` followed by `batch_norm`. As one operation, the convolution can gather
+batch norm's statistics in its epilogue, and finish batch norm's backward pass as it loads.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from dusknet.kernels.triton import batch_norm as kernels
+from dusknet.kernels.triton.batch_norm import Moments, Normalized
+from dusknet.kernels.triton.first_layer import FirstLayer
+from dusknet.ops import conv_kernels
+from dusknet.ops.batch_norm import EPSILON
+from dusknet.ops.convolve import ConvBlock
+from dusknet.ops.master_weights import find_master
+
+Outputs = Sequence[tuple[int, Tensor]]
+"""Channels-last tensors, each with the index of the first of the block's channels that it holds."""
+Gradients = tuple[Tensor | None, ...]
+
+
+def run_conv_block(
+    block: ConvBlock, outputs: Outputs, origin: Normalized | None = None
+) -> tuple[Sequence[Tensor], Normalized | None]:
+    """Write the block's result to `outputs`. Return them attached to autograd, and their origin.
+
+    The last output must hold every channel. A tensor that is listed several times is written once,
+    and returned as several tensors whose gradients are added inside the backward kernel.
+
+    A result's origin is what it can be recomputed from. Given the `origin` of its input, the block
+    does not keep that input for the backward pass.
+    """
+    parameters = block.weight, block.scale, block.bias
+    if conv_kernels.is_first_layer(block, len(outputs)):
+        return _FirstBlock.apply(*parameters, block, outputs), None
+    inputs = block.x, block.residual, *parameters
+    z, statistics, *results = _Block.apply(*inputs, block, outputs, origin)
+    return results, Normalized(z, statistics, block.activation) if block.residual is None else None
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *_, block, outputs, origin = arguments
+        weight, distinct, results = _set_up(ctx, block, outputs)
+        z, moments = conv_kernels.convolve_and_sum(block, weight)
+        statistics = _find_statistics(block, lambda: moments or kernels.sum_moments(z))
+        kernels.normalize(
+            z, statistics, block.activation, block.residual, distinct, block.sum_activation
+        )
+        rectified = results[-1] if block.sum_activation == "relu" else None
+        x, x_statistics, ctx.x_activation = origin or (block.x, None, None)
+        ctx.save_for_backward(x, x_statistics, weight, z, statistics, rectified)
+        ctx.mark_non_differentiable(z, statistics)
+        return z, statistics, *results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        x, x_statistics, weight, z, statistics, rectified = ctx.saved_tensors
+        if x_statistics is not None:
+            x = Normalized(x, x_statistics, ctx.x_activation)
+        needs_dx, needs_dresidual = ctx.needs_input_grad[:2]
+        merge = needs_dresidual or conv_kernels.fuses_backward(weight, ctx.geometry)
+        dys = _list_given(ctx.starts, gradients[2:]) or [(0, torch.zeros_like(z))]
+        dz = kernels.sum_gradients(z, dys, statistics, ctx.activation, merge, rectified)
+        dx, compute_dweight = conv_kernels.convolve_backward(dz, x, weight, ctx.geometry, needs_dx)
+        dresidual, dscale, dbias = dz.dys[0][1] if needs_dresidual else None, dz.dscale, dz.dbias
+        dparameters = _deliver(ctx, lambda: (compute_dweight(), dscale, dbias))
+        return dx, dresidual, *dparameters, None, None, None
+
+
+class _FirstBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *_, block, outputs = arguments
+        weight, distinct, results = _set_up(ctx, block, outputs)
+        stride, padding = block.geometry.stride[0], block.geometry.padding
+        layer = FirstLayer.prepare(block.x, weight, stride, padding)
+        statistics = _find_statistics(block, layer.sum_moments)
+        layer.normalize(statistics, block.activation, distinct)
+        ctx.save_for_backward(layer.padded, layer.weight, statistics)
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        padded, weight, statistics = ctx.saved_tensors
+        if not (dys := _list_given(ctx.starts, gradients)):
+            return (None,) * 5
+        layer = FirstLayer(padded, weight, ctx.geometry.stride[0])
+        compute = partial(layer.compute_gradients, statistics, ctx.activation, dys)
+        return *_deliver(ctx, compute), None, None
+
+
+def _set_up(ctx: Any, block: ConvBlock, outputs: Outputs) -> tuple[Tensor, Outputs, list[Tensor]]:
+    """Fill in `ctx`. Return the cast weights, the distinct outputs, and the tensors to return."""
+    ctx.set_materialize_grads(False)
+    ctx.geometry, ctx.activation = block.geometry, block.activation
+    ctx.starts, ctx.master = [start for start, _ in outputs], find_master(block.weight)
+    ctx.parameters = (block.weight, block.scale, block.bias) if ctx.master else ()
+    weight = ctx.master.get_cast(block.weight) if ctx.master else block.weight
+    distinct = list({id(out): (start, out) for start, out in outputs}.values())
+    # `.data` hides a concat's slice from autograd, which would refuse writes to the other slices.
+    return weight.to(block.x.dtype), distinct, [out.data for _, out in outputs]
+
+
+def _find_statistics(block: ConvBlock, sum_moments: Callable[[], Moments]) -> Tensor:
+    scale, bias, running = block.scale, block.bias, block.running
+    if block.frozen:
+        mean, variance = running
+        return torch.stack([mean, scale * (variance + EPSILON).rsqrt(), bias])
+    return kernels.finish_statistics(sum_moments(), scale, bias, running, block.momentum, EPSILON)
+
+
+def _list_given(starts: list[int], gradients: Gradients) -> Outputs:
+    return [(start, dy) for start, dy in zip(starts, gradients, strict=True) if dy is not None]
+
+
+def _deliver(ctx: Any, compute: Callable[[], Gradients]) -> Gradients:
+    """Return the parameters' gradients for autograd, unless master weights accumulate them."""
+    if not ctx.master:
+        return compute()
+    ctx.master.accumulate(ctx.parameters, compute)
+    return None, None, None
