@@ -136,7 +136,8 @@ def use_triton(device: torch.device) -> bool:
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
     """Launch a Triton kernel on the device of `first`, even if another device is current."""
     with use_device(first.device):
-        kernel[grid](first, *rest, **options)
+        # Triton 3.9 warns unless it is told whether to fuse multiplications and additions.
+        kernel[grid](first, *rest, enable_fp_fusion=True, **options)
 
 
 @cache
