@@ -149,3 +149,13 @@ def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_de
     net.layers[1].weight.detach().zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         stale.sum().backward()
+
+
+def test_autocast_sets_the_precision_of_fused_layers(tmp_path, triton_device):
+    net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
+    x = torch.rand(2, 3, 4, 6, device=triton_device, requires_grad=True)
+    (want,) = torch.autograd.grad(net(x)[0].square().sum(), x)
+    with torch.autocast(triton_device.type, torch.float16):
+        _, y = net.compute_loss_and_output(x, None, None, 1)
+    (got,) = torch.autograd.grad(y.square().sum(), x)
+    assert y.dtype == torch.float16 and error(got, want) < 0.05

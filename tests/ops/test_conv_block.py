@@ -57,10 +57,10 @@ def run_reference(block, x):
     return y, [weight, scale, bias], running
 
 
-def run(block, origin=None, readers=1):
+def run(block, recompute_from=None, readers=1):
     from dusknet.ops.conv_block import run_conv_block
 
-    return run_conv_block(block, [(0, block.allocate(block.shape[1]))] * readers, origin)
+    return run_conv_block(block, [(0, block.allocate(block.shape[1]))] * readers, recompute_from)
 
 
 def check(kernels, shape, filters, size, stride, device, dtype, tolerance):
@@ -76,7 +76,8 @@ def check(kernels, shape, filters, size, stride, device, dtype, tolerance):
         results, _ = run(block, readers=2)
         gradients = torch.autograd.grad(results, [*block[1:4], *inputs], list(dys))
     pairs = zip((results[0], *block.running, *gradients), (want, *running, *wanted), strict=False)
-    assert max(error(*pair) for pair in pairs) < tolerance
+    errors = [error(*pair) for pair in pairs]
+    assert all(each < tolerance for each in errors), errors
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
@@ -87,18 +88,26 @@ def test_awkward_shapes(triton_device, layer):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layer", REAL_LAYERS, ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
-def test_real_sizes_on_a_gpu(layer, dtype, tolerance):
+def test_real_sizes_on_a_gpu(monkeypatch, layer, dtype, tolerance):
+    monkeypatch.setattr("dusknet.ops.conv_kernels._suits_tma", lambda *_: False)
     check(*layer, "cuda", dtype, tolerance)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 32, 1, 1), (2, 96, 31, 1), (3, 64, 40, 50)])
 @pytest.mark.parametrize("size", [1, 3])
-def test_an_input_is_recomputed_from_its_origin(triton_device, size):
+def test_the_gpus_own_choice_of_forward_kernel(shape, size):
+    check("batch_norm: _finish_moments", shape, 64, size, 1, "cuda", torch.float16, 3e-3)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_input_is_recomputed_from_the_layer_before(triton_device, size):
     x = torch.randn(2, 16, 5, 7, device=triton_device).half()
-    (y,), origin = run(make_block(x, 48, 1, 1))
+    (y,), normalized = run(make_block(x, 48, 1, 1))
     block = make_block(y, 16, size, 1)
     dy = torch.randn(block.shape, device=triton_device).half()
     saved, recomputed = (
-        torch.autograd.grad(run(block, given)[0], block[:4], dy) for given in (None, origin)
+        torch.autograd.grad(run(block, given)[0], block[:4], dy) for given in (None, normalized)
     )
     assert max(error(*pair) for pair in zip(recomputed, saved, strict=True)) < 1e-3
 

@@ -38,11 +38,11 @@ struct TensorMap {
     barrier.complete_tx(2 * pixels * depth);
   }
 
-  // For weights, `channels` counts a filter's terms, and `pixels` counts a tile's filters.
-  void load_weights(void* to, Barrier& barrier, int term, int group) const {
+  // For weights, `channels` counts a filter's weights, and `pixels` counts a tile's filters.
+  void load_weights(void* to, Barrier& barrier, int k, int group) const {
     for (int row = 0; row < pixels; row++) {
       const int filter = 32 * (group + row / 32) + row / 2 % 4 * 8 + row / 8 % 4 * 2 + row % 2;
-      memcpy((unsigned short*)to + row * depth, data + filter * channels + term, 2 * depth);
+      memcpy((unsigned short*)to + row * depth, data + filter * channels + k, 2 * depth);
     }
     barrier.complete_tx(2 * pixels * depth);
   }

@@ -87,7 +87,7 @@ class ConcatFusion:
         self._residuals: dict[int, Tensor] = {}
         self._concats: dict[int, Tensor] = {}
         # This maps a large output to what it can be recomputed from.
-        self._origins = WeakTensorKeyDictionary()
+        self._recompute_from = WeakTensorKeyDictionary()
 
     def call(self, index: int, layer: Layer, inputs: list[Tensor]) -> Tensor:
         """Return the layer's output, skipping any work that a batch norm kernel has done for it."""
@@ -127,7 +127,7 @@ class ConcatFusion:
         serves_all = 0 < len(fused) == len(readers.slices) and outputs[-1][1].shape == block.shape
         if readers.others or self._is_kept(last) or not serves_all:
             outputs += [(0, block.allocate(block.shape[1]))] * max(len(readers.others), 1)
-        results, origin = run_conv_block(block, outputs, self._origins.get(block.x))
+        results, normalized = run_conv_block(block, outputs, self._recompute_from.get(block.x))
 
         for target, result in zip(fused, results, strict=False):
             if target.group_start is None:
@@ -138,8 +138,14 @@ class ConcatFusion:
             self._inputs[reader][position] = result
         if residual is not None:
             self._outputs[last] = results[-1]
-        if origin and results[-1].requires_grad and results[-1].nbytes >= _BYTES_WORTH_RECOMPUTING:
-            self._origins.update((each, origin) for each in results if each.shape == block.shape)
+        if (
+            normalized
+            and results[-1].requires_grad
+            and results[-1].nbytes >= _BYTES_WORTH_RECOMPUTING
+        ):
+            self._recompute_from.update(
+                (each, normalized) for each in results if each.shape == block.shape
+            )
         return results[-1]
 
     def _is_kept(self, index: int) -> bool:

@@ -26,36 +26,40 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def run_conv_block(
-    block: ConvBlock, outputs: Outputs, origin: Normalized | None = None
+    block: ConvBlock, outputs: Outputs, recompute_from: Normalized | None = None
 ) -> tuple[Sequence[Tensor], Normalized | None]:
-    """Write the block's result to `outputs`. Return them attached to autograd, and their origin.
+    """Write the block's result to `outputs`, and return them attached to autograd.
 
     The last output must hold every channel. A tensor that is listed several times is written once,
     and returned as several tensors whose gradients are added inside the backward kernel.
 
-    A result's origin is what it can be recomputed from. Given the `origin` of its input, the block
-    does not keep that input for the backward pass.
+    It also returns what the result can be recomputed from, if it can be. A later block that gets
+    this as `recompute_from` does not keep its input for the backward pass.
     """
+    # The block's tensors are passed again one by one, because autograd sees only those arguments.
     parameters = block.weight, block.scale, block.bias
     if conv_kernels.is_first_layer(block, len(outputs)):
-        return _FirstBlock.apply(*parameters, block, outputs), None
-    inputs = block.x, block.residual, *parameters
-    z, statistics, *results = _Block.apply(*inputs, block, outputs, origin)
+        return _FirstBlock.apply(block, outputs, *parameters), None
+    tensors = block.x, block.residual, *parameters
+    z, statistics, *results = _Block.apply(block, outputs, recompute_from, *tensors)
     return results, Normalized(z, statistics, block.activation) if block.residual is None else None
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *_, block, outputs, origin = arguments
-        weight, distinct, results = _set_up(ctx, block, outputs)
+    def forward(
+        ctx: Any, block: ConvBlock, outputs: Outputs, recompute_from: Normalized | None, *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        _save_options(ctx, block, outputs)
+        weight = _cast_weight(block)
         z, moments = conv_kernels.convolve_and_sum(block, weight)
         statistics = _find_statistics(block, lambda: moments or kernels.sum_moments(z))
+        distinct, results = _drop_repeats(outputs), _make_aliases(outputs)
         kernels.normalize(
             z, statistics, block.activation, block.residual, distinct, block.sum_activation
         )
         rectified = results[-1] if block.sum_activation == "relu" else None
-        x, x_statistics, ctx.x_activation = origin or (block.x, None, None)
+        x, x_statistics, ctx.x_activation = recompute_from or (block.x, None, None)
         ctx.save_for_backward(x, x_statistics, weight, z, statistics, rectified)
         ctx.mark_non_differentiable(z, statistics)
         return z, statistics, *results
@@ -66,49 +70,59 @@ class _Block(torch.autograd.Function):
         x, x_statistics, weight, z, statistics, rectified = ctx.saved_tensors
         if x_statistics is not None:
             x = Normalized(x, x_statistics, ctx.x_activation)
-        needs_dx, needs_dresidual = ctx.needs_input_grad[:2]
+        needs_dx, needs_dresidual, needs_dweight = ctx.needs_input_grad[3:6]
         merge = needs_dresidual or conv_kernels.fuses_backward(weight, ctx.geometry)
-        dys = _list_given(ctx.starts, gradients[2:]) or [(0, torch.zeros_like(z))]
+        dys = _list_used_outputs(ctx.starts, gradients[2:]) or [(0, torch.zeros_like(z))]
         dz = kernels.sum_gradients(z, dys, statistics, ctx.activation, merge, rectified)
         dx, compute_dweight = conv_kernels.convolve_backward(dz, x, weight, ctx.geometry, needs_dx)
         dresidual, dscale, dbias = dz.dys[0][1] if needs_dresidual else None, dz.dscale, dz.dbias
-        dparameters = _deliver(ctx, lambda: (compute_dweight(), dscale, dbias))
-        return dx, dresidual, *dparameters, None, None, None
+        dparameters = _accumulate_or_return(
+            ctx, lambda: (compute_dweight() if needs_dweight else None, dscale, dbias)
+        )
+        return None, None, None, dx, dresidual, *dparameters
 
 
 class _FirstBlock(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *_, block, outputs = arguments
-        weight, distinct, results = _set_up(ctx, block, outputs)
+    def forward(ctx: Any, block: ConvBlock, outputs: Outputs, *_: Tensor) -> tuple[Tensor, ...]:
+        _save_options(ctx, block, outputs)
         stride, padding = block.geometry.stride[0], block.geometry.padding
-        layer = FirstLayer.prepare(block.x, weight, stride, padding)
+        layer = FirstLayer.prepare(block.x, _cast_weight(block), stride, padding)
         statistics = _find_statistics(block, layer.sum_moments)
-        layer.normalize(statistics, block.activation, distinct)
+        layer.normalize(statistics, block.activation, _drop_repeats(outputs))
         ctx.save_for_backward(layer.padded, layer.weight, statistics)
-        return tuple(results)
+        return _make_aliases(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         padded, weight, statistics = ctx.saved_tensors
-        if not (dys := _list_given(ctx.starts, gradients)):
+        if not (dys := _list_used_outputs(ctx.starts, gradients)):
             return (None,) * 5
         layer = FirstLayer(padded, weight, ctx.geometry.stride[0])
         compute = partial(layer.compute_gradients, statistics, ctx.activation, dys)
-        return *_deliver(ctx, compute), None, None
+        return None, None, *_accumulate_or_return(ctx, compute)
 
 
-def _set_up(ctx: Any, block: ConvBlock, outputs: Outputs) -> tuple[Tensor, Outputs, list[Tensor]]:
-    """Fill in `ctx`. Return the cast weights, the distinct outputs, and the tensors to return."""
+def _save_options(ctx: Any, block: ConvBlock, outputs: Outputs) -> None:
     ctx.set_materialize_grads(False)
     ctx.geometry, ctx.activation = block.geometry, block.activation
     ctx.starts, ctx.master = [start for start, _ in outputs], find_master(block.weight)
     ctx.parameters = (block.weight, block.scale, block.bias) if ctx.master else ()
-    weight = ctx.master.get_cast(block.weight) if ctx.master else block.weight
-    distinct = list({id(out): (start, out) for start, out in outputs}.values())
+
+
+def _cast_weight(block: ConvBlock) -> Tensor:
+    master = find_master(block.weight)
+    return (master.get_cast(block.weight) if master else block.weight).to(block.x.dtype)
+
+
+def _drop_repeats(outputs: Outputs) -> Outputs:
+    return list({id(out): (start, out) for start, out in outputs}.values())
+
+
+def _make_aliases(outputs: Outputs) -> tuple[Tensor, ...]:
     # `.data` hides a concat's slice from autograd, which would refuse writes to the other slices.
-    return weight.to(block.x.dtype), distinct, [out.data for _, out in outputs]
+    return tuple(out.data for _, out in outputs)
 
 
 def _find_statistics(block: ConvBlock, sum_moments: Callable[[], Moments]) -> Tensor:
@@ -119,11 +133,11 @@ def _find_statistics(block: ConvBlock, sum_moments: Callable[[], Moments]) -> Te
     return kernels.finish_statistics(sum_moments(), scale, bias, running, block.momentum, EPSILON)
 
 
-def _list_given(starts: list[int], gradients: Gradients) -> Outputs:
+def _list_used_outputs(starts: list[int], gradients: Gradients) -> Outputs:
     return [(start, dy) for start, dy in zip(starts, gradients, strict=True) if dy is not None]
 
 
-def _deliver(ctx: Any, compute: Callable[[], Gradients]) -> Gradients:
+def _accumulate_or_return(ctx: Any, compute: Callable[[], Gradients]) -> Gradients:
     """Return the parameters' gradients for autograd, unless master weights accumulate them."""
     if not ctx.master:
         return compute()

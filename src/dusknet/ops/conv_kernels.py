@@ -1,4 +1,4 @@
-"""Choosing between dusknet's kernels and cuDNN's for the convolution in a training block.
+"""The convolution in a training block, run by whichever of our kernels and cuDNN is faster.
 
 The choice depends only on the shapes and the GPU, and never on a timing, so runs repeat exactly.
 """
@@ -26,15 +26,16 @@ _ALIGNMENT = 16  # Triton loads whole vectors only if the channels are a multipl
 # With more weights than this, cuDNN's faster 1x1 convolution makes up for a pass over its output.
 _MAX_POINTWISE_WEIGHTS = 1 << 19
 _PAIRED_CHANNELS = 32
-_POINTWISE, _PLAIN, _STRIDED = Geometry((1, 1), 0), Geometry((1, 1), 1), Geometry((2, 2), 1)
+_POINTWISE, _SAME_PADDING = Geometry((1, 1), 0), Geometry((1, 1), 1)
+_STRIDED = Geometry((2, 2), 1)
 
 
 def is_first_layer(block: ConvBlock, outputs: int) -> bool:
     """Whether `FirstLayer` can run this block, whose result goes to this many tensors."""
     (down, across), _, dilation, groups = block.geometry
-    is_plain = down == across and dilation == groups == 1 and block.residual is None
+    is_dense = down == across and dilation == groups == 1 and block.residual is None
     fits = first_layer.fits(block.weight, outputs)
-    return is_plain and fits and not block.x.requires_grad and _has_tensor_cores(block.x)
+    return is_dense and fits and not block.x.requires_grad and _has_tensor_cores(block.x)
 
 
 def convolve_and_sum(block: ConvBlock, weight: Tensor) -> tuple[Tensor, Moments | None]:
@@ -80,7 +81,7 @@ def _input_gradient(dz: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -
 def _weight_gradient(dz: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     filters, channels, *_ = weight.shape
     can_pair = channels == _PAIRED_CHANNELS and x.shape[3] % 2 == 0
-    if not (can_pair and _matches(weight, geometry, 3, _PLAIN)):
+    if not (can_pair and _matches(weight, geometry, 3, _SAME_PADDING)):
         return compute_weight_gradient(dz, x, weight, geometry)
     # cuDNN is twice as fast if two neighbouring pixels are viewed as one with twice the channels,
     # although that doubles the arithmetic. The paired layer's window is six pixels wide, and each

@@ -1,4 +1,4 @@
-"""Float convolution."""
+"""Float convolution, its two gradients, and the description of one fused with batch norm."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -67,9 +67,9 @@ class MasterWeights:
             self._pending.append((self._stream.record_event(), job))
         self.wait(_MAX_PENDING)
 
-    def wait(self, but: int = 0) -> None:
-        """Make the current stream wait for all the jobs, except the last `but`."""
-        while len(self._pending) > but:
+    def wait(self, keep_pending: int = 0) -> None:
+        """Make the current stream wait for all the jobs, except the last `keep_pending`."""
+        while len(self._pending) > keep_pending:
             finished, _ = self._pending.popleft()
             finished.wait()
 

@@ -66,8 +66,8 @@ __device__ inline void run_producer(const ConvArgs& args, Shared& shared) {
       full.arrive_expect_tx(sizeof stage);
       args.input.load_im2col(stage.a, full, first.image, top, left, channel, ky, kx);
       if constexpr (TRAINING) {
-        const int term = (ky * args.size + kx) * args.channels + channel;
-        args.weight_map.load_weights(stage.b, full, term, args.first_filter(tile) / 32);
+        const int k = (ky * args.size + kx) * args.channels + channel;
+        args.weight_map.load_weights(stage.b, full, k, args.first_filter(tile) / 32);
       } else {
         load_bulk(stage.b, full, weights, sizeof stage.b);
       }

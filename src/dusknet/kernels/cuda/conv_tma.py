@@ -96,7 +96,7 @@ class ConvArgs(Structure):
         *(("weights", c_void_p), ("partials", c_void_p)),
         *(("tiles_n", Divisor), ("tiles", c_uint)),
         *((name, c_int) for name in ("channels", "size", "stride_y", "stride_x", "padding")),
-        ("tail", c_ubyte * 64),  # The C++ struct is padded to a multiple of 64 bytes.
+        ("tail", c_ubyte * 64),  # This covers the padding at the end of the C++ struct.
     )
 
 

@@ -30,6 +30,8 @@ def convolve(x: Tensor, weight: Tensor, z: Tensor, stride: tuple[int, int], padd
     All three tensors must be channels-last, with no gaps.
     """
     (filters, channels, size, _), pixels = weight.shape, Pixels(z)
+    # PyTorch leaves the stride of an axis of length 1 arbitrary, but TMA checks every stride.
+    x = x.permute(0, 2, 3, 1).flatten().view(len(x), *x.shape[2:], channels).permute(0, 3, 1, 2)
     multiprocessors = driver.get_gpu_info(x.device).multiprocessors
     tile = _choose_tile(pixels.count, filters, multiprocessors)
     tile = tile._replace(tile_k=_ALIGNMENT) if channels % tile.tile_k else tile

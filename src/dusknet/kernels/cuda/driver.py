@@ -115,13 +115,13 @@ def encode_weight_tensor_map(weight: Tensor, tile_n: int, tile_k: int) -> bytes:
 
     In each group of 32 filters, filter 8a + 2b + c becomes the tile's row 8b + 2a + c.
     """
-    filters, terms = len(weight), weight[0].numel()
-    byte_strides = (step * terms * weight.element_size() for step in (1, 8, 2, 32))
+    filters, depth = len(weight), weight[0].numel()
+    byte_strides = (step * depth * weight.element_size() for step in (1, 8, 2, 32))
     result = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         5,
         weight.data_ptr(),
-        [*map(driver.cuuint64_t, (terms, 2, 4, 4, filters // 32))],
+        [*map(driver.cuuint64_t, (depth, 2, 4, 4, filters // 32))],
         [*map(driver.cuuint64_t, byte_strides)],
         [*map(driver.cuuint32_t, (tile_k, 2, 4, 4, tile_n // 32))],
         [driver.cuuint32_t(1)] * 5,
@@ -147,7 +147,8 @@ def _load(
     definitions = dict(macros, CAPABILITY=capability)
     code = compile_cubin(source, definitions, _get_hardware(device).capability)
     with torch.cuda.device(device):
-        torch.cuda.mem_get_info()  # A thread gets a context on its first CUDA call.
+        # A thread gets a context on its first CUDA call. This call is legal in a graph's capture.
+        torch.cuda.mem_get_info()
         return _check(*driver.cuCtxGetCurrent()), _check(*driver.cuModuleLoadData(code))
 
 

@@ -45,12 +45,12 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // Loads a tile of weights that starts at this term of each filter, and this group of 32 filters.
-  __device__ void load_weights(void* to, Barrier& barrier, int term, int group) const {
+  // Loads a tile of weights that starts at index k of each filter, and this group of 32 filters.
+  __device__ void load_weights(void* to, Barrier& barrier, int k, int group) const {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, %3, %3, %3, %4}], [%5];" ::"r"(shared_address(to)),
-        "l"(this), "r"(term), "r"(0), "r"(group), "r"(shared_address(&barrier))
+        "l"(this), "r"(k), "r"(0), "r"(group), "r"(shared_address(&barrier))
         : "memory");
   }
 };

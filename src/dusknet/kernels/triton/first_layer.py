@@ -5,9 +5,9 @@ less than storing it. One pass over the image gathers batch norm's statistics, a
 the result. The backward pass is a third, which reads only the image and the result's gradient.
 
 The kernels read a copy of the image with a border of zeros and a fourth channel of ones, so that
-each row of a window is one aligned run of values. A window's runs, side by side, form a row of the
-GEMM's input. Its terms are split into chunks of 64. `SHAPE` holds the image's channels, the
-window's size, the pixels in a run, and the stride.
+each row of a window is aligned. The rows are widened to a power of two pixels, and laid side by
+side to form the GEMM's K axis, which is split into chunks of 64. `SHAPE` holds the image's
+channels, the window's size, its widened size, and the stride.
 """
 
 import math
@@ -80,16 +80,16 @@ def _pad_image(
 def _load_weights(
     weight: tl.tensor, filters: int, SHAPE: tl.constexpr, FILTERS: tl.constexpr
 ) -> tl.tuple:
-    """Return a matrix of terms by filters for each chunk. Terms that are only padding get zeros."""
+    """Return each chunk of K by the filters, with zeros where the window was widened."""
     CHANNELS: tl.constexpr = SHAPE[0]
     SIZE: tl.constexpr = SHAPE[1]
-    SPAN: tl.constexpr = SHAPE[2]
+    WIDENED: tl.constexpr = SHAPE[2]
     filter = tl.arange(0, FILTERS)[None, :]
     chunks: tl.tuple = ()
-    for start in tl.static_range(0, SIZE * SPAN * _CHANNELS, _CHUNK):
-        term = start + tl.arange(0, _CHUNK)[:, None]
-        down, across = term // _CHANNELS // SPAN, term // _CHANNELS % SPAN
-        channel = term % _CHANNELS
+    for start in tl.static_range(0, SIZE * WIDENED * _CHANNELS, _CHUNK):
+        k = start + tl.arange(0, _CHUNK)[:, None]
+        down, across = k // _CHANNELS // WIDENED, k // _CHANNELS % WIDENED
+        channel = k % _CHANNELS
         exists = (filter < filters) & (down < SIZE) & (across < SIZE) & (channel < CHANNELS)
         at = weight + ((filter * SIZE + down) * SIZE + across) * CHANNELS + channel
         chunks += (tl.load(at, exists, other=0),)
@@ -113,7 +113,7 @@ def _convolve_tile(
 ) -> tl.tuple:
     """Return a tile's convolution, its windows, its pixels' indices, and which pixels exist."""
     SIZE: tl.constexpr = SHAPE[1]
-    RUN: tl.constexpr = SHAPE[2] * _CHANNELS
+    ROW_VALUES: tl.constexpr = SHAPE[2] * _CHANNELS
     STRIDE: tl.constexpr = SHAPE[3]
     _, height, width, out_height, out_width = sizes
     down, across = tl.cdiv(out_height, ROWS), tl.cdiv(out_width, _COLUMNS)
@@ -133,9 +133,13 @@ def _convolve_tile(
     z = tl.zeros((ROWS * _COLUMNS, weights[0].shape[1]), tl.float32)
     windows: tl.tuple = ()
     for i in tl.static_range(len(weights)):
-        term = i * _CHUNK + tl.arange(0, _CHUNK)[None, :]
-        at = padded + corner * _CHANNELS + (starts + term // RUN * width * _CHANNELS + term % RUN)
-        windows += (tl.load(at, exists[:, None] & (term < SIZE * RUN), other=0),)
+        k = i * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+        at = (
+            padded
+            + corner * _CHANNELS
+            + (starts + k // ROW_VALUES * width * _CHANNELS + k % ROW_VALUES)
+        )
+        windows += (tl.load(at, exists[:, None] & (k < SIZE * ROW_VALUES), other=0),)
         z = tl.dot(windows[i], weights[i], z)
     pixel = (image * out_height + top) * out_width + left + (row * out_width + column)
     return z, windows, pixel, exists
@@ -212,14 +216,14 @@ def _correlate_image(
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Sum each term of the windows times three values: the norm's `dy`, z - mean, and 1."""
+    """Sum the windows over the pixels, weighted by the norm's `dy`, by z - mean, and by 1."""
     sizes, filter = (images, height, width, out_height, out_width), tl.arange(0, FILTERS)
     weights = _load_weights(weight, filters, SHAPE, FILTERS)
     mean, gain, bias = load_affine(statistics, filter, filters)
     half: tl.constexpr = padded.dtype.element_ty
     ones = tl.full((ROWS * _COLUMNS, 16), 1, half)  # A product has at least 16 columns.
     with_dy, with_z = _make_sums(weights, FILTERS), _make_sums(weights, FILTERS)
-    alone = _make_sums(weights, 16)
+    window_sums = _make_sums(weights, 16)
     tiles = _count_tiles(sizes, ROWS)
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
         z, windows, pixel, exists = _convolve_tile(padded, weights, tile, sizes, SHAPE, ROWS)
@@ -228,15 +232,15 @@ def _correlate_image(
         dy = load_slices(dys, pixel, filter, exists[:, None]) * slope
         with_dy = _accumulate(windows, dy.to(half), with_dy)
         with_z = _accumulate(windows, centred.to(half), with_z)
-        alone = _accumulate(windows, ones, alone)
-    TERMS: tl.constexpr = len(weights) * _CHUNK
-    own = partials + tl.program_id(1) * (2 * filters + 1) * TERMS
+        window_sums = _accumulate(windows, ones, window_sums)
+    DEPTH: tl.constexpr = len(weights) * _CHUNK
+    own = partials + tl.program_id(1) * (2 * filters + 1) * DEPTH
     for i in tl.static_range(len(weights)):
-        term = i * _CHUNK + tl.arange(0, _CHUNK)
-        at = own + filter[None, :] * TERMS + term[:, None]
+        k = i * _CHUNK + tl.arange(0, _CHUNK)
+        at = own + filter[None, :] * DEPTH + k[:, None]
         tl.store(at, with_dy[i], (filter < filters)[None, :])
-        tl.store(at + filters * TERMS, with_z[i], (filter < filters)[None, :])
-        tl.store(own + 2 * filters * TERMS + term, tl.max(alone[i], 1))
+        tl.store(at + filters * DEPTH, with_z[i], (filter < filters)[None, :])
+        tl.store(own + 2 * filters * DEPTH + k, tl.max(window_sums[i], 1))
 
 
 @triton.jit
@@ -270,7 +274,7 @@ class FirstLayer(NamedTuple):
     def prepare(cls, x: Tensor, weight: Tensor, stride: int, padding: int) -> Self:
         x, weight = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight))
         (images, channels, height, width), size = x.shape, weight.shape[2]
-        # A run of values goes on past its window, so the right border is wider.
+        # The right border also holds the pixels by which the windows are widened.
         sides = height + 2 * padding, width + 2 * padding + triton.next_power_of_2(size) - size
         padded = x.new_empty((images, *sides, _CHANNELS.value))
         pixels = padded.numel() // _CHANNELS.value
@@ -300,36 +304,37 @@ class FirstLayer(NamedTuple):
         """Return the gradients of the weights, the scale and the bias.
 
         Batch norm's input gradient is linear in the three values that the kernel multiplies the
-        windows by. So its coefficients, which depend on all the pixels, can be applied afterwards.
+        windows by. So its coefficients, which depend on all the pixels, can be applied afterwards:
+
+            dweight = gain * (with_dy - (dbias * window_sums + dscale / std * with_z) / pixels)
         """
         (filters, channels, size, _), tiling = self.weight.shape, _BACKWARD[self._is_large]
-        parts, terms = self._count_programs(tiling), size * self._span * _CHANNELS.value
-        partials = statistics.new_empty((parts, 2 * filters + 1, round_up(terms, _CHUNK.value)))
+        parts, depth = self._count_programs(tiling), size * self._widened * _CHANNELS.value
+        partials = statistics.new_empty((parts, 2 * filters + 1, round_up(depth, _CHUNK.value)))
         arguments = statistics, to_slices(dys), partials, activation
         self._launch(_correlate_image, tiling, parts, *arguments, STAGES=tiling.stages)
-        sums = partials.sum(0)[:, :terms].view(-1, size, self._span, _CHANNELS.value)
+        sums = partials.sum(0)[:, :depth].view(-1, size, self._widened, _CHANNELS.value)
         sums = sums.permute(0, 3, 1, 2)
         dbias = sums[:filters, -1:, :1, :1]  # The last channel of every pixel is 1.
-        with_dy, with_z, alone = sums[:, :channels, :, :size].split(filters)
+        with_dy, with_z, window_sums = sums[:, :channels, :, :size].split(filters)
         mean, gain, _, inverse_deviation = statistics[..., None, None, None]
         dscale = ((with_dy * self.weight).sum((1, 2, 3), True) - mean * dbias) * inverse_deviation
-        through_statistics = dbias * alone + dscale * inverse_deviation * with_z
+        through_statistics = dbias * window_sums + dscale * inverse_deviation * with_z
         dweight = gain * (with_dy - through_statistics / self._count_pixels())
         return dweight, dscale.flatten(), dbias.flatten()
 
     @property
-    def _span(self) -> int:
-        """The number of pixels in a run."""
+    def _widened(self) -> int:
         return triton.next_power_of_2(self.weight.shape[2])
 
     @property
     def _is_large(self) -> bool:
-        return self.weight.shape[2] * self._span * _CHANNELS.value > _CHUNK.value
+        return self.weight.shape[2] * self._widened * _CHANNELS.value > _CHUNK.value
 
     @property
     def _out_size(self) -> tuple[int, int]:
         (_, height, width, _), size = self.padded.shape, self.weight.shape[2]
-        return (height - size) // self.stride + 1, (width - self._span) // self.stride + 1
+        return (height - size) // self.stride + 1, (width - self._widened) // self.stride + 1
 
     def _count_pixels(self) -> int:
         return len(self.padded) * math.prod(self._out_size)
@@ -345,6 +350,6 @@ class FirstLayer(NamedTuple):
         launch(
             kernel, (1, programs),
             self.padded, self.weight, *arguments, filters, *self.padded.shape[:3], *self._out_size,
-            (channels, size, self._span, self.stride), pad_side(filters), tiling.rows,
+            (channels, size, self._widened, self.stride), pad_side(filters), tiling.rows,
             num_stages=tiling.stages, **tiling.occupancy.options, **options,
         )  # fmt: skip

@@ -14,7 +14,8 @@ class Gpu(NamedTuple):
     shared_bytes: int  # One program may use this much shared memory.
 
 
-INTERPRETER = Gpu(86, 2, 99 << 10)  # Triton's interpreter counts as a small Ampere GPU.
+# On a CPU, the kernels run in Triton's interpreter, which counts as a small Ampere GPU.
+INTERPRETER = Gpu(86, 2, 99 << 10)
 
 
 class Occupancy(NamedTuple):

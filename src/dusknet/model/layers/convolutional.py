@@ -72,6 +72,8 @@ class Convolutional(WeightedLayer):
         o, norm = self.options, self.norm
         x = binarize_inputs(x) if o.xnor else x
         if run_block and norm and not o.antialiasing:
+            if torch.is_autocast_enabled(x.device.type):  # Autocast does not reach into the block.
+                x = x.to(torch.get_autocast_dtype(x.device.type))
             frozen = not (norm.training or torch.is_grad_enabled())
             if is_fused(x, self.activation, norm.training or frozen):
                 parameters = self.get_effective_weight(), norm.scale, self.bias
