@@ -187,6 +187,39 @@ def test_a_first_layer_with_mish(cuda_path):
 
 
 @pytest.mark.parametrize(
+    ("shape", "pool_size"),
+    [
+        ((3, 40, 7, (2, 2), 3, 13, 33), 3),
+        ((1, 16, 3, (1, 1), 1, 51, 19), 2),
+        ((4, 9, 2, (1, 1), 0, 53, 15), 3),
+    ],
+)
+def test_mma_on_a_first_layer_with_its_pool(cuda_path, shape, pool_size):
+    (kernels, device), conv = cuda_path, replace(make_conv(*shape[:5]), pool_size=pool_size)
+    images = torch.randn(2, shape[0], *shape[5:])
+    x = kernels.allocate_input(images.shape, device, conv.padding).copy_(images)
+    want, _ = fused.fused_convolve(x, conv, None)
+    parent, y = allocate_slice(want.shape, x.dtype, device)
+    before = parent.clone()
+    kernels.conv(conv, x, None, y, None).run()
+    assert error(y, want) < TOLERANCE[x.dtype]
+    assert_only_the_slice_changed(parent, before, conv.count)
+
+
+def test_copying_outputs(cuda_path):
+    kernels, device = cuda_path
+    shapes = (2, 255, 3, 5), (2, 8, 1, 1), (2, 7, 9, 11)
+    heads = [allocate_slice(shape, torch.float32, device)[1] for shape in shapes]
+    copy = kernels.make_output_copier(heads)
+    first, wanted = copy(), [head.clone() for head in heads]
+    for head in heads:
+        head.neg_()
+    assert all(map(torch.equal, [*copy(), *first], [*heads, *wanted]))
+    unsuitable = heads[0].half(), heads[0][..., :4], heads[0].flatten(1)
+    assert not any(kernels.make_output_copier([x]) for x in unsuitable)
+
+
+@pytest.mark.parametrize(
     "geometry", [(2, (2, 2), 1, 1), (2, (1, 1), 1, 1), (7, (1, 2), 6, 1), (1, (1, 1), 0, 3)]
 )
 def test_resampling(cuda_path, geometry):

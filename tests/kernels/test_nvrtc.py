@@ -61,6 +61,14 @@ def test_every_kernel_compiles(monkeypatch, capability):
         gpu = driver.GpuInfo(capability, multiprocessors=80)
         tile = conv_mma.shortlist_tiles(wide, fp16.dtype, pixels, gpu)[0]
         conv_mma.convolve(tile, floats, fp16, epilogue)
+    path[0].conv(
+        replace(first, pool_size=3),
+        path[0].allocate_input((1, 3, 8, 8), x.device, 1),
+        None,
+        fp16,
+        None,
+    )
+    path[0].make_output_copier([fp16.float()])
     path[0].resample(fp16, fp16, 3, (1, 1), 2, 1)
     path[0].detection.make_image_writer(fp16).load(fp16)
     path[0].detection.make_box_selector((1, 1, 1), x.device)

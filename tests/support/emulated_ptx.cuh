@@ -61,6 +61,14 @@ inline bool __syncthreads_or(bool own) {
   if (threadIdx.x == 0) any = memchr(votes, true, blockDim.x);
   return any;
 }
+inline float __shfl_up_sync(unsigned, float own, unsigned lanes) {
+  static float values[MAX_THREADS];
+  values[threadIdx.x] = own;
+  yield();
+  const float other = values[threadIdx.x - (threadIdx.x % 32 < lanes ? 0 : lanes)];
+  yield();
+  return other;
+}
 inline uint4* get_shared_memory() { return shared.data(); }
 
 inline void launch(unsigned blocks, unsigned threads, unsigned bytes, std::function<void()> call) {

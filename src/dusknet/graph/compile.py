@@ -11,7 +11,7 @@ from torch.fx import Graph
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.graph.edit import find_calls
-from dusknet.graph.passes import binary, chain, concat, fuse_conv, simplify
+from dusknet.graph.passes import binary, chain, concat, fuse_conv, merge, simplify
 from dusknet.graph.trace import trace
 from dusknet.kernels.backend import Backend, Unavailable, get_backend
 from dusknet.kernels.specs import PadValue
@@ -61,11 +61,17 @@ def compile_network(
     simplify.pad_binary_inputs(graph, target.xnor_padding)
     if backend and backend.fuses_floats:
         simplify.cascade_pools(graph)
+        if backend.merges_layers:
+            merge.merge_head_branches(graph)
         fuse_conv.fuse_convolutions(graph, backend)
         fuse_conv.fuse_head_activations(graph, backend.channel_alignment)
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     if backend and backend.fuses_floats:
+        if backend.merges_layers:
+            merge.merge_siblings(graph, backend.channel_alignment)
+        if reads_image:
+            merge.merge_first_pool(graph, backend)
         concat.keep_in_buffers(graph, backend.channel_alignment, reads_image)
         chain.chain_convolutions(graph, backend)
     simplify.cast_weights(graph, target.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch.fx import Node
 from dusknet.devices import CAPTURE_LOCK, capture_graph, compute_on, use_device
 from dusknet.graph.compile import Program
 from dusknet.graph.edit import get_args
+from dusknet.inference.branches import BranchStreams, find_ancestors, should_overlap
 from dusknet.inference.lowering import Lowering, Step, Values
 
 Visit = Callable[[Step, Values], object]
@@ -49,6 +50,8 @@ class Plan:
         self._dying = {
             node: [x for x in node.all_input_nodes if last_user[x] is node] for node in self._nodes
         }
+        overlaps = should_overlap(program.graph, self.input)
+        self._ancestors = find_ancestors(program.graph) if overlaps else {}
         self._lowered = self._calls_pytorch = False
         self._captured: dict[object, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._merged: list[Callable[[Values], None]] = []
@@ -57,7 +60,17 @@ class Plan:
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Run the network on `x`, and return fp32 copies of its outputs."""
         (self.writer.load if self.writer else self.input.copy_)(x)
-        return [output.to(torch.float32, copy=True) for output in self.run(list)]
+        is_replay = list in self._captured  # Only then do all outputs have fixed addresses.
+        outputs = self.run(list)
+        if is_replay and self._copy_replayed:
+            return self._copy_replayed()
+        return [output.to(torch.float32, copy=True) for output in outputs]
+
+    @cached_property
+    def _copy_replayed(self) -> Callable[[], list[Tensor]] | None:
+        _, outputs = self._captured[list]
+        with CAPTURE_LOCK:
+            return self.backend.make_output_copier(outputs) if self.backend else None
 
     def run(self, finish: Callable[[list[Tensor]], Result]) -> Result:
         """Run the network on `self.input`, and return `finish(outputs)`.
@@ -73,7 +86,7 @@ class Plan:
             with CAPTURE_LOCK, use_device(self.input.device):
                 result = finish(self.walk())
                 if self._lowered:
-                    self._captured[finish] = capture_graph(lambda: finish(self.walk()))
+                    self._captured[finish] = capture_graph(lambda: finish(self._walk_branches()))
         else:
             merges = self._lowered and self.input.is_cpu
             result = finish(self._walk_merged() if merges else self.walk())
@@ -86,9 +99,25 @@ class Plan:
         with reset_torch_modes(self.input.device):
             for node in self._nodes:
                 if node not in self.steps:
-                    self.steps[node] = self._lowering.lower(node, values, self._dying[node])
+                    in_use = self._find_concurrent_buffers(node) | values
+                    self.steps[node] = self._lowering.lower(node, in_use, self._dying[node])
                 self._visit_step(self.steps[node], visit, values)
         return [values[node] for node in self._outputs]
+
+    def _find_concurrent_buffers(self, node: Node) -> Values:
+        """Return the buffers that other branches read, as reusing one would make `node` wait."""
+        if not self._ancestors:
+            return {}
+        before, steps = self._ancestors[node], self.steps.values()
+        return {step.node: step.result for step in steps if not step.node.users.keys() <= before}
+
+    def _walk_branches(self) -> list[Tensor]:
+        if not self._ancestors:
+            return self.walk()
+        streams = BranchStreams()
+        outputs = self.walk(streams.run_step)
+        streams.join()
+        return outputs
 
     def _visit_step(self, step: Step, visit: Visit, values: Values) -> None:
         values[step.node] = visit(step, values)

@@ -60,6 +60,7 @@ class Backend(Protocol):
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
+    merges_layers: bool = False  # Whether the passes of graph/passes/merge.py gain any time.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
@@ -82,6 +83,10 @@ class Backend(Protocol):
         """Whether `conv` should run these float layers as one step, on an input of this size."""
         return False
 
+    def can_pool(self, conv: ConvSpec, /) -> bool:
+        """Whether a convolution of the input image can run together with its `pool_size`."""
+        return False
+
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
         """Return `wanted` with the halo (zero border) and channel padding that the kernels need."""
 
@@ -100,6 +105,10 @@ class Backend(Protocol):
     def pool_bits(
         self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, /
     ) -> Launch: ...
+
+    def make_output_copier(self, outputs: list[Tensor], /) -> Callable[[], list[Tensor]] | None:
+        """Return a function that makes fp32 copies of `outputs`, or None to leave it to PyTorch."""
+        return None
 
     def merge(self, launches: list[Launch]) -> Launch | None:
         """Combine consecutive launches into one call, or return None if the backend cannot."""

@@ -32,6 +32,8 @@ class ConvSpec:
     """Rows a, b and c, one column per filter, of a head's activation a * sigmoid(z) + b * z + c."""
     slope_after_add: float = 1.0  # With a residual, the sum y then becomes max(y, slope * y).
     depthwise: bool = False
+    pool_size: int = 1
+    """The size of a max pool after the activation, with stride 2 and Darknet's default padding."""
     groups: int = 1
     dilation: int = 1
     earlier: tuple["ConvSpec", ...] = ()

@@ -48,6 +48,8 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
     if conv.head_activation is not None:
         a, b, c = torch.from_numpy(conv.head_activation).to(z)[:, :, None, None]
         y = a * z.sigmoid() + b * z + c
+    if conv.pool_size > 1:
+        y = max_pool(y, conv.pool_size, (2, 2), conv.pool_size - 1)
     if residual is not None:
         y = F.leaky_relu(y + residual, conv.slope_after_add)
     return y, pack_bits(y)

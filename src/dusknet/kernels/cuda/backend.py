@@ -7,7 +7,9 @@ from dusknet.kernels.backend import Backend, DetectionKernels
 from dusknet.kernels.buffers import TensorSpec, allocate_buffer
 from dusknet.kernels.cuda import (
     bits,
+    conv_stem,
     convolution,
+    outputs,
     postprocess,
     preprocess,
     resample,
@@ -20,11 +22,14 @@ class CudaBackend(Backend):
     image_dtype = torch.float16
     channel_alignment = VEC8
     activates_after_add = True
+    merges_layers = True
     detection = DetectionKernels(
         preprocess.ImageWriter, postprocess.decode_yolo, postprocess.BoxSelector
     )
 
     conv = staticmethod(convolution.convolve)
+    can_pool = staticmethod(conv_stem.can_pool)
+    make_output_copier = staticmethod(outputs.make_output_copier)
     resample = staticmethod(resample.resample)
     pack_bits = staticmethod(bits.pack_bits)
     pool_bits = staticmethod(bits.pool_bits)

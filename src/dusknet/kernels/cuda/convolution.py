@@ -13,6 +13,7 @@ from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import (
     conv_direct,
     conv_mma,
+    conv_stem,
     conv_tma,
     conv_vec8,
     driver,
@@ -34,6 +35,9 @@ def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> Launch:
     """Prepare the fastest kernel for a convolution that writes `out`, `out_bits` or both."""
+    if conv.pool_size > 1:
+        assert out is not None
+        return conv_stem.convolve(conv, x, out)
     if conv.binary or x.stride(3) < VEC8:  # Only the input image has under 8 floats per pixel.
         return conv_direct.convolve(conv, x, residual, out, out_bits)
     epilogue = Epilogue(conv, x, residual, out, out_bits)

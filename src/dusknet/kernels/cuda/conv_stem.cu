@@ -1,0 +1,91 @@
+// An fp16 first layer and the POOL x POOL max pool of stride 2 that follows it, on mma.sync. The
+// convolution's own output, which is usually a network's largest tensor, never reaches memory.
+//
+// A warp keeps 32 filters in registers, and walks down a strip of 16 columns, two rows at a time.
+// Lane 4g + t holds columns 2g and 2g + 1, so a 2x2 pool stays within a lane. A 3x3 pool also takes
+// the row above, which is carried along, and the column to the left, from the neighbouring lanes.
+// The activation never decreases, so it can be applied after the pool.
+//
+// The input has four channels per pixel, and a border of zeros provides its padding. Along K, a
+// slice is four adjacent pixels of one kernel row. conv_stem.py defines the macros.
+#include "epilogue.cuh"
+
+constexpr int SLICES = (SIZE + 3) / 4;
+// Adjacent windows of the pool share OVERLAP columns. The lanes with g < OVERLAP only supply those.
+constexpr int OVERLAP = POOL - 2, STRIP_WIDTH = 8 - OVERLAP;
+constexpr int INPUT_ROWS = SIZE + STRIDE;  // Two rows of the convolution read this many.
+
+using Words = Vec<unsigned, 2>;
+
+struct ConvArgs {
+  Epilogue epilogue;
+  Buffer<const Words> input;  // This includes the border. The strides count pixels.
+  const Words* weights;       // [32 filters][kernel row][slice][8 filters][lane]
+  Divisor groups;             // The number of groups of 32 filters.
+  Pixels tiles;               // A tile is a strip of `tile_rows` pooled rows, for one group.
+  int tile_rows, pooled_height;
+  int input_height, height, width;  // `height` and `width` are those of the convolution's output.
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs args) {
+  const unsigned warp = (blockIdx.x * THREADS + threadIdx.x) / 32, index = args.groups.divide(warp);
+  const int group = warp - index * args.groups.value, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  launch_dependents();
+  Words weights[SIZE][SLICES][4];
+#pragma unroll
+  for (int i = 0; i < SIZE * SLICES * 4; i++)
+    weights[i / 4 / SLICES][i / 4 % SLICES][i % 4] =
+        args.weights[(group * SIZE * SLICES * 4 + i) * 32 + threadIdx.x % 32];
+  const auto bias = load_const8(args.epilogue.bias + 32 * group + 8 * t);
+  wait_for_previous_kernels();
+  if (index >= args.tiles.count) return;
+
+  const Pixel tile = args.tiles[index];
+  const int first_row = tile.row * args.tile_rows;
+  const int end_row = min(first_row + args.tile_rows, args.pooled_height);
+  const int column = tile.column * STRIP_WIDTH + g - OVERLAP;
+  // A column beyond the edge repeats the nearest one, which leaves the maximum as it is.
+  auto find_window = [&](int x) {
+    return args.input.at({tile.image, 0, (unsigned)min(max(x, 0), args.width - 1) * STRIDE + t});
+  };
+  const Words *left = find_window(2 * column), *right = find_window(2 * column + 1);
+  auto find_row = [&](int y) { return min(y, args.input_height - 1) * args.input.row; };
+
+  Vec<float, 8> above;
+#pragma unroll
+  for (int i = 0; i < 8; i++) above[i] = __uint_as_float(0xff800000);  // -infinity
+#pragma unroll 1
+  for (int row = max(first_row - OVERLAP, 0); row < end_row; row++) {
+    prefetch(left + find_row(2 * STRIDE * (row + 1) + INPUT_ROWS - 1 - t));
+    float sums[2][4][4] = {};
+#pragma unroll
+    for (int y = 0; y < INPUT_ROWS; y++)
+#pragma unroll
+      for (int slice = 0; slice < SLICES; slice++) {
+        const unsigned offset = find_row(2 * STRIDE * row + y);
+        const Words upper = (left + offset)[4 * slice], lower = (right + offset)[4 * slice];
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+          if (const int ky = y - half * STRIDE; ky >= 0 && ky < SIZE)
+#pragma unroll
+            for (int n = 0; n < 4; n++)
+              mma_fp16(sums[half][n], upper.values, lower.values, weights[ky][slice][n].values);
+      }
+
+    Vec<float, 8> z;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      auto pool_row = [&](const float* sum) {
+        const float own = fmaxf(sum[0], sum[2]);
+        return OVERLAP ? fmaxf(own, __shfl_up_sync(~0u, sum[2], 4)) : own;
+      };
+      const float first = pool_row(sums[0][i / 2] + i % 2);
+      const float second = pool_row(sums[1][i / 2] + i % 2);
+      z[i] = fmaxf(fmaxf(above[i], first), 2 * row + 1 < args.height ? second : first) + bias[i];
+      if (OVERLAP) above[i] = second;
+    }
+    if (row >= first_row && g >= OVERLAP && 2 * column < args.width)
+      args.epilogue.activate_and_store({tile.image, (unsigned)row, (unsigned)column},
+                                       32 * group + 8 * t, z, {});
+  }
+}
