@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import dusknet
+
 DETECT = """
 import gc, sys, dusknet
 dusknet.load("net.cfg", "net.weights", device="cpu").detect("images/0.png")
@@ -10,6 +12,7 @@ assert gc.isenabled()
 print(*sys.modules)
 """
 UNUSED = {
+    *("numba.np.linalg", "scipy.linalg"),  # Only compiling a kernel needs these.
     *("av", "cv2", "jinja2", "matplotlib", "rich", "sympy", "torch._dynamo", "triton"),
     *("dusknet.api.evaluate", "dusknet.api.predict", "dusknet.project", "dusknet.training"),
 }
@@ -25,6 +28,7 @@ sys.exit(cli.program())
 
 
 def test_detecting_imports_only_what_it_uses(project):
+    dusknet.load("net.cfg", "net.weights", device="cpu").detect("images/0.png")  # Fill the cache.
     imported = set(subprocess.check_output([sys.executable, "-c", DETECT], text=True).split())
     assert "torch" in imported and not imported & UNUSED
 

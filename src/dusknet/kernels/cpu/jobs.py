@@ -6,6 +6,7 @@ arguments, from `address`. It cuts the work into `chunks` equal pieces and does 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from numba.core import event
 from torch import Tensor
 
+from dusknet.kernels.cpu.cache import KernelCache
 from dusknet.log import info_once
 
 if numba.config.DISABLE_JIT:
@@ -40,10 +42,10 @@ def kernel(function: Callable[..., object], **options: bool) -> Any:
     # imports. Cache files are named after the function, so put a hash of all the sources in its
     # name. Any edit then makes Numba compile afresh.
     function.__qualname__ += f"_{_hash_sources()}"
-    try:
-        return numba.njit(function, cache=True, error_model="numpy", **options)
-    except RuntimeError:  # Numba found no writable folder for its cache.
-        return numba.njit(function, error_model="numpy", **options)
+    dispatcher = numba.njit(function, error_model="numpy", **options)
+    with suppress(RuntimeError):  # Numba may find no writable folder for its cache.
+        dispatcher._cache = KernelCache(function)
+    return dispatcher
 
 
 class Buffer(NamedTuple):
