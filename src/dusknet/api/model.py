@@ -88,7 +88,7 @@ def load(
     elif len(contents.names) not in (0, classes := _count_classes(net)):
         cause = f"has {len(contents.names)} names, but its network has {classes} classes"
         raise DusknetError(cause, cfg)
-    return Model(Engine(net, target), contents)
+    return Model(Engine.adopt(net, target), contents)
 
 
 class Model:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache, partial
 from threading import Lock
+from typing import Self
 from weakref import WeakSet
 
 import torch
@@ -27,7 +28,14 @@ class Engine:
     """Compiles a private copy of a network for each shape of input that it is given."""
 
     def __init__(self, net: Network, target: Target, outputs: Sequence[int] = ()) -> None:
-        self._set_up(deepcopy(net).eval().requires_grad_(False).to(target.device), target, outputs)
+        self._set_up(deepcopy(net), target, outputs)
+
+    @classmethod
+    def adopt(cls, net: Network, target: Target) -> Self:
+        """Make an engine without copying `net`, which the caller must not use again."""
+        engine = cls.__new__(cls)
+        engine._set_up(net, target, ())
+        return engine
 
     def __getstate__(self) -> tuple[bytes, Target, Sequence[int]]:
         """Pickle the engine without its plans, which hold raw memory addresses.
@@ -42,6 +50,7 @@ class Engine:
         self._set_up(pickle.loads(pickled_net), target, outputs)
 
     def _set_up(self, net: Network, target: Target, outputs: Sequence[int]) -> None:
+        net.eval().requires_grad_(False).to(target.device)
         self.device, self.dtype = target.device, target.dtype
         self.net, self.target, self._outputs = net, target, outputs
         compile_for = partial(compile_network, net, target, outputs or net.output_layers)
