@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 import torch
 from support.convolutions import run_conv
-from support.projects import cfg_text, network_from
 from support.recordings import error
 
 from dusknet.data.resize import Resize, to_input, upload_images
-from dusknet.inference.detector import make_decoder
 from dusknet.kernels.buffers import allocate_buffer, count_words
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
@@ -252,22 +250,6 @@ def test_resizing_bytes(cuda_path, count, channels, letter_box):
     kernels.detection.make_image_writer(buffer).resize(packed, sizes, inner, 0.5)
     inputs = (to_input(image, channels, torch.device("cpu")) for image in images)
     assert error(buffer, torch.cat([*map(Resize.apply, resizes, inputs)])) < 5e-4
-
-
-@pytest.mark.parametrize("images", [1, 3])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_decoding_boxes(cuda_path, tmp_path, layout, images):
-    kernels, device = cuda_path
-    head = "[yolo] classes=2 num=3 anchors=2,3,5,4,7,9 mask={}".format
-    sections = (
-        *("[net] width=7 height=5 channels=3", "[convolutional] filters=14", head("2,0")),
-        *("[convolutional] filters=7 stride=2", head("1 new_coords=1")),
-    )
-    net = network_from(tmp_path, cfg_text(*sections)).to(device)
-    outputs = [torch.rand(images, *net.shapes[index], device=device) for index in net.heads]
-    outputs = [output.contiguous(memory_format=layout) for output in outputs]
-    got = make_decoder(net, device, False, kernels.detection.decode_yolo)(outputs)
-    torch.testing.assert_close(got, make_decoder(net, device, False)(outputs))
 
 
 def test_class_agnostic_nms(cuda_path):

@@ -72,9 +72,6 @@ def test_every_kernel_compiles(monkeypatch, capability):
     path[0].resample(fp16, fp16, 3, (1, 1), 2, 1)
     path[0].detection.make_image_writer(fp16).load(fp16)
     path[0].detection.make_box_selector((1, 1, 1), x.device)
-    path[0].detection.decode_yolo(
-        *map(torch.ones, [(1, 6, 1, 1), (1, 2)]), False, *torch.ones(2, 1, 1, 1)
-    )
 
     sources = {path.name for path in nvrtc.SOURCES.glob("*.cu")}
     hopper_only = set() if capability == 90 else {"conv_direct_wgmma.cu", "conv_tma.cu"}

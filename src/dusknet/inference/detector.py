@@ -24,12 +24,10 @@ from dusknet.graph.trace import fold_constants
 from dusknet.inference.engine import Engine
 from dusknet.inference.plan import Plan, reset_torch_modes
 from dusknet.inference.stream import choose_batch_size
-from dusknet.kernels.backend import BoxSelector, YoloKernel
+from dusknet.kernels.backend import BoxSelector, DecodeKernel
 from dusknet.model.layers.base import INPUT
 from dusknet.model.layers.head import HeadOptions
-from dusknet.model.layers.yolo import Yolo
 from dusknet.model.network import Network
-from dusknet.ops.grid import normalize_anchors
 from dusknet.ops.nms import select_boxes
 
 DEFAULT_NMS = 0.45
@@ -137,7 +135,7 @@ class Detector:
     def forward(self, plan: Plan, options: DetectOptions) -> list[Tensor]:
         """Run the network and decode its boxes and scores. On a GPU this is one CUDA graph."""
         kernels = plan.backend.detection if plan.backend else None
-        return plan.run(self._get_decoder(options.proposals, kernels and kernels.decode_yolo))
+        return plan.run(self._get_decoder(options.proposals, kernels and kernels.decode_head))
 
     def postprocess(
         self, plan: Plan, boxes: Tensor, scores: Tensor, options: DetectOptions
@@ -172,12 +170,11 @@ def _make_class_mask(count: int, device: torch.device, classes: frozenset[int]) 
 
 
 def make_decoder(
-    net: Network, device: torch.device, proposals: bool, kernel: YoloKernel | None = None
+    net: Network, device: torch.device, proposals: bool, kernel: DecodeKernel | None = None
 ) -> Decoder:
     """Make a function that decodes the heads. With `proposals`, objectness is the only score."""
-    yolos = [head for head in net.heads.values() if type(head) is Yolo]
-    if kernel and not proposals and len(yolos) == len(net.heads):
-        decode = _make_kernel_decoder(yolos, net.shapes[INPUT][1:], kernel)
+    if kernel and not proposals:
+        decode = _make_kernel_decoder(net, device, kernel)
     else:
         decode = _make_pytorch_decoder(net, device, proposals)
     return lambda outputs: decode([output.float() for output in outputs])
@@ -193,20 +190,29 @@ def _make_pytorch_decoder(net: Network, device: torch.device, proposals: bool) -
     return fold_constants(decode, empty_batches)
 
 
-def _make_kernel_decoder(
-    heads: list[Yolo], input_size: tuple[int, int], kernel: YoloKernel
-) -> Decoder:
-    """Decode each head in one kernel launch, where PyTorch would take about ten."""
-    anchors = [normalize_anchors(head.anchors.float(), input_size)[head.mask] for head in heads]
+def _make_kernel_decoder(net: Network, device: torch.device, kernel: DecodeKernel) -> Decoder:
+    """Decode each head in one kernel launch, where PyTorch would take ten or more."""
+    anchors = [_upload_anchors(net, index, device) for index in net.heads]
 
     def decode(outputs: list[Tensor]) -> list[Tensor]:
-        counts = [len(own) * x.shape[2:].numel() for own, x in zip(anchors, outputs, strict=True)]
+        heads = [head.split_output(x) for head, x in zip(net.heads.values(), outputs, strict=True)]
+        counts = [head.objectness.shape[1:].numel() for head in heads]
         shape = len(outputs[0]), sum(counts)
         boxes = outputs[0].new_empty(*shape, 4)
-        scores = outputs[0].new_empty(*shape, heads[0].options.classes)
+        scores = outputs[0].new_empty(*shape, heads[0].classes.shape[2])
         slices = boxes.split(counts, 1), scores.split(counts, 1)
-        for head, own, output, *results in zip(heads, anchors, outputs, *slices, strict=True):
-            kernel(output, own, head.options.new_coords, *results)
+        for arguments in zip(heads, anchors, *slices, strict=True):
+            kernel(*arguments)
         return [boxes, scores]
 
     return decode
+
+
+def _upload_anchors(net: Network, index: int, device: torch.device) -> Tensor | None:
+    """Return a head's anchors as fractions of the image, or None if it has none."""
+    head = net.heads[index]
+    if not (anchors := head.list_own_anchors()):
+        return None
+    width, height = head.get_anchor_units(net.shapes[index], net.shapes[INPUT][1:])
+    fractions = [(w / width, h / height) for w, h in anchors]
+    return torch.tensor(fractions, dtype=torch.float32, device=device)

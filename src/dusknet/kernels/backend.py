@@ -15,6 +15,7 @@ from dusknet.errors import DusknetError
 from dusknet.formats.boxes import BoxArrays
 from dusknet.formats.images import Pixels
 from dusknet.kernels.buffers import Launch, TensorSpec
+from dusknet.kernels.heads import HeadOutput
 from dusknet.kernels.specs import ConvSpec
 from dusknet.log import warn_once
 
@@ -32,8 +33,8 @@ ResizeKernel = Callable[[Pixels, Tensor, tuple[int, int], float], None]
 """Resizes an image in host memory into a slot of the input: (image, out, size, background)."""
 RenderKernel = Callable[[Sequence[Pixels], NDArray[Any], Pixels], None]
 """Draws an augmented training image in host memory: (sources, patches, out)."""
-YoloKernel = Callable[[Tensor, Tensor, bool, Tensor, Tensor], None]
-"""Decodes a [yolo] head into boxes and scores: (output, anchors, new_coords, boxes, scores)."""
+DecodeKernel = Callable[[HeadOutput, MaybeTensor, Tensor, Tensor], None]
+"""Decodes a detection head into boxes and scores: (output, anchors, boxes, scores)."""
 
 
 class Unavailable(Exception):
@@ -49,7 +50,7 @@ class ImageWriter(Protocol):
 
 class DetectionKernels(NamedTuple):
     make_image_writer: Callable[[Tensor], ImageWriter]
-    decode_yolo: YoloKernel
+    decode_head: DecodeKernel
     make_box_selector: Callable[[tuple[int, ...], torch.device], BoxSelector]
 
 

@@ -24,7 +24,7 @@ class CudaBackend(Backend):
     activates_after_add = True
     merges_layers = True
     detection = DetectionKernels(
-        preprocess.ImageWriter, postprocess.decode_yolo, postprocess.BoxSelector
+        preprocess.ImageWriter, postprocess.decode_head, postprocess.BoxSelector
     )
 
     conv = staticmethod(convolution.convolve)

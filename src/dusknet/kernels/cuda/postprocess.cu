@@ -1,18 +1,29 @@
 // Box decoding, thresholding and greedy NMS, for up to CAPACITY candidates per image.
 #include "structs.cuh"
 
+// A strided view of an (N, anchors, entries, H, W) tensor.
+struct Entries {
+  Buffer<const float> first_anchor;
+  unsigned anchor_stride;
+  __device__ float get(Pixel cell, unsigned anchor, unsigned entry) const {
+    return first_anchor.at(cell)[anchor * anchor_stride + entry * first_anchor.channel];
+  }
+};
+
+enum SizeFormula { EXPONENTIAL, NEW_COORDS, SQUARE, LINEAR };  // As in kernels/heads.py.
+
 struct DecodeArgs {
-  Buffer<const float> head;
-  const float* anchors;   // [anchor][width, height], as fractions of the image
+  Entries box_entries, objectness, probabilities, deviations;  // `deviations` may be null.
+  const float* anchors;   // [anchor][width, height], as fractions of the image. It may be null.
   float *boxes, *scores;  // This head's first entries in two arrays that all heads share.
   Pixels cells;
   Divisor classes, per_cell;
   unsigned per_image;  // The number of boxes that all heads together predict for an image.
   float rows, columns;
-  int new_coords;
+  SizeFormula size_formula;
 };
 
-// Decodes a [yolo] layer's output. A thread writes one score; class 0's thread also writes the box.
+// Decodes a detection head. A thread writes one score, and class 0's thread also writes the box.
 extern "C" __global__ void decode(const DecodeArgs args) {
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
   const unsigned in_head = args.classes.divide(thread);
@@ -22,16 +33,26 @@ extern "C" __global__ void decode(const DecodeArgs args) {
   if (index >= args.cells.count) return;
 
   const Pixel cell = args.cells[index];
-  auto entry = [&](unsigned i) {
-    return args.head.at(cell)[(anchor * (5 + args.classes.value) + i) * args.head.channel];
-  };
+  float probability = args.probabilities.get(cell, anchor, class_id);
+  if (args.deviations.first_anchor.data) {
+    float sum = 0;
+    for (int i = 0; i < 4; i++) sum += args.deviations.get(cell, anchor, i);
+    probability *= 1 - sum / 4;
+  }
   const unsigned box = cell.image * args.per_image + cell.in_image * args.per_cell.value + anchor;
-  args.scores[box * args.classes.value + class_id] = entry(4) * entry(5 + class_id);
+  const float objectness = args.objectness.get(cell, anchor, 0);
+  args.scores[box * args.classes.value + class_id] = objectness * probability;
   if (class_id) return;
 
+  auto entry = [&](unsigned i) { return args.box_entries.get(cell, anchor, i); };
   auto side = [&](int axis) {
-    const float raw = entry(2 + axis);
-    return (args.new_coords ? 4 * raw * raw : expf(raw)) * args.anchors[2 * anchor + axis];
+    const float t = entry(2 + axis), unit = args.anchors ? args.anchors[2 * anchor + axis] : 1;
+    switch (args.size_formula) {
+      case EXPONENTIAL: return expf(t) * unit;
+      case NEW_COORDS: return 4 * t * t * unit;
+      case SQUARE: return t * t * unit;
+      default: return t * unit;
+    }
   };
   const float x = (cell.column + entry(0)) / args.columns, y = (cell.row + entry(1)) / args.rows;
   ((Vec<float, 4>*)args.boxes)[box] = {x, y, side(0), side(1)};

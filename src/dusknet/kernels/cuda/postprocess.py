@@ -11,6 +11,7 @@ from torch import Tensor
 from dusknet.formats.boxes import BoxArrays
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.structs import Buffer, Divisor, Pixels, make_grid
+from dusknet.kernels.heads import HeadOutput
 
 _CAPACITY = 1024  # NMS runs one thread per candidate, and a block has at most 1024 threads.
 _DEFINITIONS = {"CAPACITY": _CAPACITY}
@@ -19,26 +20,35 @@ _ROW = [("box", "f4", 4), ("score", "f4"), ("class", "u4"), ("index", "u4"), ("p
 _LIST = np.dtype([("passed", "u4"), ("kept", "u4"), ("pad", "u4", 2), ("rows", _ROW, _CAPACITY)])
 
 
+class _Entries(Structure):
+    _fields_ = (("first_anchor", Buffer), ("anchor_stride", c_uint))
+
+    def __init__(self, x: Tensor | None) -> None:
+        if x is not None:
+            super().__init__(Buffer.from_tensor(x[:, 0]), x.stride(1))
+
+
 class _DecodeArgs(Structure):
     _fields_ = (
-        *(("head", Buffer), ("anchors", c_void_p), ("boxes", c_void_p), ("scores", c_void_p)),
+        *(("box_entries", _Entries), ("objectness", _Entries)),
+        *(("probabilities", _Entries), ("deviations", _Entries)),
+        *(("anchors", c_void_p), ("boxes", c_void_p), ("scores", c_void_p)),
         *(("cells", Pixels), ("classes", Divisor), ("per_cell", Divisor), ("per_image", c_uint)),
-        *(("rows", c_float), ("columns", c_float), ("new_coords", c_int)),
+        *(("rows", c_float), ("columns", c_float), ("size_formula", c_int)),
     )
 
 
-def decode_yolo(
-    head: Tensor, anchors: Tensor, new_coords: bool, boxes: Tensor, scores: Tensor
-) -> None:
+def decode_head(head: HeadOutput, anchors: Tensor | None, boxes: Tensor, scores: Tensor) -> None:
     """Decode an fp32 `head` into `boxes` and `scores`, both slices of contiguous fp32 tensors."""
-    classes = scores.shape[2]
+    _, per_cell, classes, rows, columns = head.classes.shape
     args = _DecodeArgs(
-        *(Buffer.from_tensor(head), anchors.data_ptr(), boxes.data_ptr(), scores.data_ptr()),
-        *(Pixels(head), Divisor(classes), Divisor(len(anchors))),
-        *(scores.stride(0) // classes, *head.shape[2:], new_coords),
+        *map(_Entries, (head.boxes, head.objectness, head.classes, head.deviations)),
+        *(None if x is None else x.data_ptr() for x in (anchors, boxes, scores)),
+        *(Pixels(head.boxes[:, 0]), Divisor(classes), Divisor(per_cell)),
+        *(scores.stride(0) // classes, rows, columns, head.size_formula),
     )
     grid = make_grid(scores.numel())
-    driver.bind("postprocess.cu:decode", _DEFINITIONS, head.device, *grid, args)()
+    driver.bind("postprocess.cu:decode", _DEFINITIONS, boxes.device, *grid, args)()
 
 
 class _NmsArgs(Structure):

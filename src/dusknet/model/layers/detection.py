@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dusknet.devices import to_full_precision
 from dusknet.formats.options import UnsupportedInTraining
+from dusknet.kernels.heads import HeadOutput, SizeFormula
 from dusknet.model.layers.base import BuildContext, LossContext
 from dusknet.model.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.losses.detection import Cells, DetectionRules, detection_delta
@@ -52,6 +53,16 @@ class Detection(Head):
         boxes = torch.cat([(corner + centre) / o.side, size.square() if o.sqrt else size], -1)
         probabilities = cells.classes.repeat_interleave(o.num, 1)
         return Predictions(boxes.flatten(1, 2), cells.objectness.flatten(1), probabilities)
+
+    def split_output(self, output: Tensor) -> HeadOutput:
+        o, cells = self.options, self._split_cells(output)
+        shared_classes = cells.classes[:, :, None].expand(-1, -1, o.num, -1)
+        boxes, objectness, classes = (
+            part.movedim(1, -1).unflatten(-1, (o.side, o.side))
+            for part in (cells.boxes, cells.objectness[..., None], shared_classes)
+        )
+        formula = SizeFormula.SQUARE if o.sqrt else SizeFormula.LINEAR
+        return HeadOutput(boxes, objectness, classes, formula)
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         delta = detection_delta(self._split_cells(self.forward(x)), truth, self.options).flatten()

@@ -6,10 +6,11 @@ from typing import Literal
 from torch import Tensor
 
 from dusknet.formats.options import UnsupportedInTraining
+from dusknet.kernels.heads import HeadOutput
 from dusknet.model.layers.base import BuildContext, LossContext
 from dusknet.model.layers.head import Predictions
 from dusknet.model.layers.yolo import Yolo
-from dusknet.ops.losses.gaussian import gaussian_delta, gaussian_outputs, split_deviations
+from dusknet.ops.losses.gaussian import gaussian_delta, split_deviations
 
 # Darknet reads these options only in [yolo], so they have no effect in [Gaussian_yolo].
 _NOT_SUPPORTED = "new_coords", "focal_loss"
@@ -24,7 +25,8 @@ class GaussianOptions:
 
 
 class GaussianYolo(Yolo):
-    box_entries = 8
+    box_entries = 8  # Each of x, y, w and h is followed by its standard deviation.
+    supports_new_coords = False
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
@@ -42,16 +44,16 @@ class GaussianYolo(Yolo):
             average_boxes=True,
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        entries = x.unflatten(1, (len(self.mask), x.shape[1] // len(self.mask))).movedim(2, -1)
-        return gaussian_outputs(entries, self.rules.scale_x_y).movedim(-1, 2).flatten(1, 2)
-
     def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._make_grid(output, input_size)
         positions, deviations = split_deviations(grid.to_positions(output))
         certainty = 1 - deviations.mean(-1, keepdim=True)
         probabilities = positions[..., 5:] * certainty
         return Predictions(grid.decode(positions), positions[..., 4], probabilities)
+
+    def split_output(self, output: Tensor) -> HeadOutput:
+        box, objectness, classes = self.split_entries(output)
+        return HeadOutput(box[:, :, ::2], objectness, classes, deviations=box[:, :, 1::2])
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         grid, matches = self._make_grid(x, context.input_size), self._match_anchors(truth, context)

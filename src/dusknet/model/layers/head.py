@@ -8,6 +8,7 @@ from torch import Tensor
 from dusknet import limits
 from dusknet.errors import DusknetError
 from dusknet.formats.options import NonNegativeFloat, Positive, PositiveFloat, Range
+from dusknet.kernels.heads import HeadOutput
 from dusknet.model.layers.base import BuildContext, LossLayer, Shape
 from dusknet.model.layers.convolutional import Convolutional
 
@@ -48,6 +49,15 @@ class Head(LossLayer):
     def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         """Decode this layer's output. `input_size` is the network input's (height, width)."""
         raise NotImplementedError
+
+    def split_output(self, output: Tensor) -> HeadOutput:
+        """Describe this layer's output to the kernel that does the work of `decode`."""
+        raise NotImplementedError
+
+    def split_entries(self, output: Tensor) -> tuple[Tensor, ...]:
+        """Return (N, anchors, entries, H, W) views of the box, the objectness and the classes."""
+        sizes = self.box_entries, 1, self.options.classes
+        return output.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
 
     def check_input(self, context: BuildContext, anchors: int) -> None:
         classes, others = self.options.classes, self.box_entries + 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dusknet.devices import to_full_precision
 from dusknet.formats.options import Refused, Unsupported, UnsupportedInTraining
+from dusknet.kernels.heads import HeadOutput
 from dusknet.model.layers.base import BuildContext, LossContext, Shape
 from dusknet.model.layers.class_tree import ClassTree
 from dusknet.model.layers.head import Head, HeadOptions, Predictions
@@ -54,11 +55,13 @@ class Region(Head):
     def decode(self, output: Tensor, input_size: tuple[int, int]) -> Predictions:
         grid = self._make_grid(output)
         positions = grid.to_positions(output)
-        probabilities = positions[..., 5:]
-        if self.tree is not None:
-            chosen = self.tree.pick_most_specific(probabilities)
-            probabilities = one_hot(chosen, self.options.classes).float()
+        probabilities = self._apply_tree(positions[..., 5:])
         return Predictions(grid.decode(positions), positions[..., 4], probabilities)
+
+    def split_output(self, output: Tensor) -> HeadOutput:
+        boxes, objectness, classes = self.split_entries(output)
+        classes = self._apply_tree(classes.movedim(2, -1)).movedim(-1, 2)
+        return HeadOutput(boxes, objectness, classes)
 
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         grid = self._make_grid(x)
@@ -71,6 +74,12 @@ class Region(Head):
 
     def get_anchor_units(self, output: Shape, input_size: tuple[int, int]) -> tuple[int, int]:
         return output.width, output.height
+
+    def _apply_tree(self, probabilities: Tensor) -> Tensor:
+        """With a class tree, give all the probability to the most specific likely class."""
+        if self.tree is None:
+            return probabilities
+        return one_hot(self.tree.pick_most_specific(probabilities), self.options.classes).float()
 
     def _make_grid(self, x: Tensor) -> Grid:
         rows, columns = x.shape[2:]  # [region] measures its anchors in grid cells.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, PositiveFloat, UnsupportedInTraining
+from dusknet.kernels.heads import HeadOutput, SizeFormula
 from dusknet.model.layers.base import BuildContext, LossContext
 from dusknet.model.layers.head import Head, HeadOptions, Predictions
 from dusknet.ops.activations import activate_head
@@ -57,6 +58,7 @@ _DARKNET_LOSS_ONLY = (
 
 class Yolo(Head):
     ignored_options = ("max",)  # Darknet's `max` limits an image's boxes. dusknet uses all.
+    supports_new_coords = True
 
     options: YoloOptions
     anchors: Tensor
@@ -79,11 +81,11 @@ class Yolo(Head):
         self.register_buffer("mask", torch.tensor(mask), persistent=False)
         self.register_buffer("class_weights", self._weigh_classes(), persistent=False)
 
-        # For each channel, `pair` is 0 for x and y, 1 for w and h, and higher for the scores.
-        entries = torch.arange(context.input.channels // len(mask))
-        pair = (entries // 2).tile(len(mask))[:, None, None]
-        gain = torch.where(pair == 0, o.scale_x_y, 1.0)
-        self.register_buffer("sigmoid_mask", None if o.new_coords else pair != 1, persistent=False)
+        entry = torch.arange(context.input.channels // len(mask)).tile(len(mask))[:, None, None]
+        x, y, w, h = (entry == index for index in range(0, self.box_entries, self.box_entries // 4))
+        gain = torch.where(x | y, o.scale_x_y, 1.0)
+        sigmoid_mask = None if o.new_coords and self.supports_new_coords else ~(w | h)
+        self.register_buffer("sigmoid_mask", sigmoid_mask, persistent=False)
         self.register_buffer("gain", None if o.scale_x_y == 1 else gain, persistent=False)
         self.register_buffer("offset", (1 - gain) / 2, persistent=False)
 
@@ -110,6 +112,11 @@ class Yolo(Head):
         boxes = grid.decode(positions, self.options.new_coords)
         return Predictions(boxes, positions[..., 4], positions[..., 5:])
 
+    def split_output(self, output: Tensor) -> HeadOutput:
+        boxes, objectness, classes = self.split_entries(output)
+        formula = SizeFormula.NEW_COORDS if self.options.new_coords else SizeFormula.EXPONENTIAL
+        return HeadOutput(boxes, objectness, classes, formula)
+
     def delta(self, x: Tensor, truth: Tensor, context: LossContext) -> tuple[Tensor, Tensor]:
         grid, matches = self._make_grid(x, context.input_size), self._match_anchors(truth, context)
         delta, sums = yolo_delta(x, truth, matches, grid, self.class_weights, self.rules)
@@ -127,7 +134,7 @@ class Yolo(Head):
                 raise self.section.make_error(cause, key)
 
     def list_own_anchors(self) -> list[tuple[float, float]]:
-        return self.anchors[self.mask].tolist()
+        return self.anchors.cpu()[self.mask.cpu()].tolist()  # A GPU would load a kernel to index.
 
     def _make_grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
         return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
