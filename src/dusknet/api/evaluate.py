@@ -213,7 +213,7 @@ def evaluate_classifier(
     dataset, images = _read_scored_images(source, "classifier", names, held_out, notes)
     labelled = {dataset.classes[image] for image in images}
     to_dataset = _match_classes(names, dataset.names, labelled, source, notes)
-    report = make_classifier_report(count_hits(classifier, dataset, images, to_dataset), names)
+    report = make_classifier_report(collect_answers(classifier, dataset, images, to_dataset), names)
     return replace(report, data=str(source), _notes=tuple(notes))
 
 
@@ -245,7 +245,7 @@ def make_detector_report(matches: Matches, names: list[str]) -> DetectorReport:
     return DetectorReport(len(matches.images), *figures, _analyse=analyse)
 
 
-def count_hits(
+def collect_answers(
     classifier: Classifier, dataset: Dataset, images: list[Path], to_dataset: ClassIds
 ) -> Answers:
     answers = Answers(dataset.names)

@@ -225,7 +225,7 @@ class _Scorer:
         same_ids = np.arange(len(dataset.names))
         if dataset.task == "detector":
             return evaluate.match_detections(Detector(engine), dataset, images, same_ids, self._nms)
-        return evaluate.count_hits(Classifier(engine), dataset, images, same_ids)
+        return evaluate.collect_answers(Classifier(engine), dataset, images, same_ids)
 
     def _combine(self, shards: list[Any]) -> _Score:
         total = reduce(lambda first, second: first.merge(second), shards)
