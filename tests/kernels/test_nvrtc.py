@@ -13,7 +13,7 @@ from dusknet.kernels.specs import ConvSpec
 
 pytest.importorskip("cuda.bindings")
 
-from dusknet.kernels.cuda import conv_mma, driver, nvrtc
+from dusknet.kernels.cuda import conv_mma, conv_training, driver, nvrtc
 from dusknet.kernels.cuda.epilogue import Epilogue
 
 BITS = "bits.cu", {"Float": "Half"}
@@ -39,7 +39,8 @@ def test_every_kernel_compiles(monkeypatch, capability):
         driver, "get_gpu_info", lambda _: driver.GpuInfo(capability, multiprocessors=1)
     )
     monkeypatch.setattr(driver, "bind", compile_only)
-    monkeypatch.setattr(driver, "encode_im2col_tensor_map", lambda *_: b"")
+    for encode in "encode_im2col_tensor_map", "encode_weight_tensor_map":
+        monkeypatch.setattr(driver, encode, lambda *_: bytes(driver.TENSOR_MAP_BYTES))
     monkeypatch.setattr(
         "dusknet.kernels.cuda.convolution.choose_fastest", lambda _, names, *rest: names[0]
     )
@@ -68,6 +69,9 @@ def test_every_kernel_compiles(monkeypatch, capability):
         fp16,
         None,
     )
+    square = torch.ones(32, 32, 1, 1).half()
+    if conv_training.can_convolve(square, (1, 1), 0):
+        conv_training.convolve(square, square, square, (1, 1), 0)
     path[0].make_output_copier([fp16.float()])
     path[0].resample(fp16, fp16, 3, (1, 1), 2, 1)
     path[0].detection.make_image_writer(fp16).load(fp16)
