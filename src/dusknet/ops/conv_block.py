@@ -90,16 +90,16 @@ class _FirstBlock(torch.autograd.Function):
         layer = FirstLayer.prepare(block.x, _cast_weight(block), stride, padding)
         statistics = _find_statistics(block, layer.sum_moments)
         layer.normalize(statistics, block.activation, _drop_repeats(outputs))
-        ctx.save_for_backward(layer.padded, layer.weight, statistics)
+        ctx.save_for_backward(block.x, layer.weight, statistics)  # Padding again saves memory.
         return _make_aliases(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        padded, weight, statistics = ctx.saved_tensors
+        x, weight, statistics = ctx.saved_tensors
         if not (dys := _list_used_outputs(ctx.starts, gradients)):
             return (None,) * 5
-        layer = FirstLayer(padded, weight, ctx.geometry.stride[0])
+        layer = FirstLayer.prepare(x, weight, ctx.geometry.stride[0], ctx.geometry.padding)
         compute = partial(layer.compute_gradients, statistics, ctx.activation, dys)
         return None, None, *_accumulate_or_return(ctx, compute)
 

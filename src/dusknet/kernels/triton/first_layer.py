@@ -49,7 +49,10 @@ class _Tiling(NamedTuple):
 # Each kernel has a tiling for windows of one chunk, and another for larger windows.
 _SUM = _Tiling(8, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(4, 2))
 _OUTPUT = _Tiling(8, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(4, 2))
-_BACKWARD = _Tiling(4, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(8, 1))
+_BACKWARD = _Tiling(4, 3, Occupancy(4, 3)), _Tiling(2, 3, Occupancy(8, 1))
+# Tensor cores truncate as they accumulate, and the backward pass subtracts large sums from each
+# other. So it divides a small window's work among this many waves of programs, to shorten the sums.
+_BACKWARD_WAVES = 3
 
 
 @triton.jit(do_not_specialize=["pixels", "height", "width", "padded_height", "padded_width"])
@@ -309,7 +312,8 @@ class FirstLayer(NamedTuple):
             dweight = gain * (with_dy - (dbias * window_sums + dscale / std * with_z) / pixels)
         """
         (filters, channels, size, _), tiling = self.weight.shape, _BACKWARD[self._is_large]
-        parts, depth = self._count_programs(tiling), size * self._widened * _CHANNELS.value
+        waves = 1 if self._is_large else _BACKWARD_WAVES
+        parts, depth = self._count_programs(tiling, waves), size * self._widened * _CHANNELS.value
         partials = statistics.new_empty((parts, 2 * filters + 1, round_up(depth, _CHUNK.value)))
         arguments = statistics, to_slices(dys), partials, activation
         self._launch(_correlate_image, tiling, parts, *arguments, STAGES=tiling.stages)
@@ -339,9 +343,9 @@ class FirstLayer(NamedTuple):
     def _count_pixels(self) -> int:
         return len(self.padded) * math.prod(self._out_size)
 
-    def _count_programs(self, tiling: _Tiling) -> int:
+    def _count_programs(self, tiling: _Tiling, waves: int = 1) -> int:
         tiles = triton.cdiv(self._count_pixels(), tiling.rows * _COLUMNS.value)
-        return min(tiles, tiling.occupancy.count_programs(self.padded.device))
+        return min(tiles, waves * tiling.occupancy.count_programs(self.padded.device))
 
     def _launch(
         self, kernel: Any, tiling: _Tiling, programs: int, *arguments: object, **options: int

@@ -14,7 +14,7 @@ from dusknet.kernels.triton.hardware import Occupancy
 from dusknet.kernels.triton.rows import empty_channels_last, pad_side
 
 MAX_CHANNELS, MAX_FILTERS = 32, 64
-_PIXELS, _STAGES, _OCCUPANCY = 64, 2, Occupancy(4, 2)
+_PIXELS, _STAGES, _OCCUPANCY = 64, 1, Occupancy(4, 3)
 
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
