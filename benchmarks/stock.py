@@ -13,6 +13,7 @@ from dusknet.model.layers.head import Head
 from dusknet.model.layers.maxpool import MaxPool
 from dusknet.model.layers.route import Route
 from dusknet.model.layers.shortcut import Shortcut
+from dusknet.model.layers.upsample import Upsample
 from dusknet.ops.activations import activate
 from dusknet.ops.batch_norm import EPSILON
 
@@ -44,6 +45,8 @@ def _convert_layer(net: Network, index: int, training: bool) -> nn.Module:
             return _MaxPool(layer, net.shapes[layer.sources[0]], net.shapes[index])
         case Shortcut() if layer.is_simple_sum and len({net.shapes[i] for i in layer.sources}) == 1:
             return _Sum(layer)
+        case Upsample() if layer.options.stride > 0 and layer.options.scale == 1:
+            return nn.Upsample(scale_factor=layer.options.stride)
     return nn.Identity() if isinstance(layer, Head) else deepcopy(layer)
 
 
