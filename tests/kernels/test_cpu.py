@@ -18,8 +18,8 @@ PATH = import_backend("cpu"), torch.device("cpu")
 
 # A CPU with NEON has the same vector width as one with AVX2, and so the same LLVM IR.
 FOR_AVX2 = """
-import gc, re, torch
-from llvmlite import binding
+import gc, sys, torch
+from pathlib import Path
 from numba.core.registry import CPUDispatcher
 from support.convolutions import check_sums, check_thresholds
 from support.float_layers import CASES, check_convolution
@@ -34,36 +34,44 @@ for case in CASES:
         check_convolution(case, variant)
 check_convolution("direct, ragged", "head")
 check_convolution("direct, ragged", "bits")
-backend.resample(*torch.zeros(2, 1, 1, 1, 32)[..., :1], 1, (1, 1), 0, 1).run()
+x, y = torch.zeros(2, 1, 1, 1, 32)[..., :1]  # A launch does not keep its buffers alive.
+backend.resample(x, y, 1, (1, 1), 0, 1).run()
+
+for kernel in [each for each in gc.get_objects() if type(each) is CPUDispatcher]:
+    name = kernel.py_func.__qualname__
+    if kernel.overloads and name.partition("_")[0] in sys.argv[2:]:
+        (x86,), (source,) = kernel.inspect_asm().values(), kernel.inspect_llvm().values()
+        assert ("%ymm" in x86 or "chain" in name) and "%zmm" not in x86 and "vpopcnt" not in x86
+        # The x86 compiler has already rewritten an atomic in Numba's own reference counting.
+        Path(sys.argv[1], f"{name}.ll").write_text(source.replace("llvm.x86.atomic.", ""))
+"""
+FOR_NEON = """
+import sys
+from pathlib import Path
+from llvmlite import binding
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+neon")
-instructions = {"direct": "fmla", "depthwise": "fmla", "winograd": "fmla", "convolve": "cnt"}
-instructions |= {"resample": "fcmgt", "chain": "blr"}
-seen = set()
-for kernel in [each for each in gc.get_objects() if type(each) is CPUDispatcher]:
-    kind = kernel.py_func.__qualname__.partition("_")[0]
-    if kind in instructions and kernel.overloads:
-        (x86,), (source,) = kernel.inspect_asm().values(), kernel.inspect_llvm().values()
-        assert ("%ymm" in x86 or kind == "chain") and "%zmm" not in x86 and "vpopcnt" not in x86
-        # The x86 compiler has already rewritten an atomic in Numba's own reference counting.
-        source = source.replace("llvm.x86.atomic.", "")
-        module = binding.parse_assembly(source, binding.create_context())
+for path in Path(sys.argv[1]).glob("*.ll"):
+    with binding.parse_assembly(path.read_text()) as module:
         module.triple, module.data_layout = arm.triple, str(arm.target_data)
-        assert re.search(rf"\\b{instructions[kind]}\\b", arm.emit_assembly(module)), kind
-        seen.add(kind)
-assert seen == set(instructions)
+        path.with_suffix(".s").write_text(arm.emit_assembly(module))
 """
+NEON_INSTRUCTIONS = {"direct": "fmla", "depthwise": "fmla", "winograd": "fmla", "convolve": "cnt"}
+NEON_INSTRUCTIONS |= {"resample": "fcmgt", "chain": "blr"}
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
 def test_compiled_for_avx2_alone_and_for_neon(tmp_path):
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2"}
     env = os.environ | haswell | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run(
-        [sys.executable, "-c", FOR_AVX2], cwd=Path(__file__).parents[1], env=env, check=True
-    )
+    for script in FOR_AVX2, FOR_NEON:
+        command = sys.executable, "-c", script, tmp_path, *NEON_INSTRUCTIONS
+        subprocess.run(command, cwd=Path(__file__).parents[1], env=env, check=True)
+    for kind, instruction in NEON_INSTRUCTIONS.items():
+        listings = [path.read_text().split() for path in tmp_path.glob(f"{kind}_*.s")]
+        assert listings and all(instruction in words for words in listings), kind
     assert list(tmp_path.rglob("*.nbc")), "nothing was cached"
 
 

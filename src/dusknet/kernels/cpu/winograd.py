@@ -289,10 +289,10 @@ def _transform_output(
         for j, column in enumerate(zip(*halfway, strict=True)):
             for i, total in enumerate(transform(column)):
                 code.store(code.scratch, (SIDE * i + j) * WIDTH, total)
-        for i in code.loop(0, (job.height - top).min(SIDE)):
-            row = [code.load(FLOATS, code.scratch, (SIDE * i + j) * WIDTH) for j in range(SIDE)]
+        for y in code.loop(0, (job.height - top).min(SIDE)):
+            row = [code.load(FLOATS, code.scratch, (SIDE * y + j) * WIDTH) for j in range(SIDE)]
             # Pixels past the edge go to the last pixel's place, and that pixel overwrites them.
             columns = [(left + j).min(job.width - 1) for j in reversed(range(SIDE))]
-            pixels = [find_pixel(job, image, top + i, column) for column in columns]
+            pixels = [find_pixel(job, image, top + y, column) for column in columns]
             first = filters * sums.depth + lane
             emit_epilogue(code, job, activation, first, pixels, row[::-1])
