@@ -341,7 +341,7 @@ class NormGradient(NamedTuple):
         t, dx = _Tiling(self.x), torch.empty_like(self.x)
         launch(
             _input_gradient, t.apply_grid,
-            *self.arguments, dx, t.rows, dx.shape[1], self.activation, **t.apply_tile,
+            *self.arguments, dx, t.rows, dx.shape[1], self.activation, **t.apply_tile,  # type: ignore[arg-type]
         )  # fmt: skip
         return dx
 
