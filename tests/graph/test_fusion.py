@@ -9,7 +9,7 @@ from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 from dusknet.kernels.backend import import_backend
-from dusknet.kernels.cpu import chain
+from dusknet.kernels.cpu.chain_cost import ChainShape
 from dusknet.ops.fused import resample
 
 pytestmark = pytest.mark.skipif(not import_backend("cpu").fuses_floats, reason="needs AVX2")
@@ -176,9 +176,7 @@ def test_explain_gives_the_reason_for_a_fallback(tmp_path):
 
 
 def test_an_inverted_residual_is_one_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        chain._Geometry, "count_chunks", lambda _: 1000
-    )  # As if the maps were large.
+    monkeypatch.setattr(ChainShape, "count_chunks", lambda _: 1000)  # As if the image were large.
     table = compare(make_binary_network(tmp_path, *FULLY_FUSED["inverted residuals"]))
     *_, last = table.splitlines()
     assert last.startswith("5, 6, 7, 8  convolve 1x1/1, 3x3/1 depthwise, 1x1/1 + add")

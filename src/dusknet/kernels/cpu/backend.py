@@ -9,7 +9,16 @@ from torch import Tensor
 
 from dusknet.kernels.backend import Backend, MaybeTensor
 from dusknet.kernels.buffers import Launch, TensorSpec, allocate
-from dusknet.kernels.cpu import bits, chain, convolution, render, resample, resize, suppress
+from dusknet.kernels.cpu import (
+    bits,
+    chain,
+    chain_cost,
+    convolution,
+    render,
+    resample,
+    resize,
+    suppress,
+)
 from dusknet.kernels.cpu.layer import choose_channel_multiple
 from dusknet.kernels.cpu.vectors import FEATURES
 from dusknet.kernels.specs import ConvSpec
@@ -25,7 +34,7 @@ class CpuBackend(Backend):
     fuses_floats = "+avx2" in FEATURES
     activates_after_add = True
 
-    should_chain = staticmethod(chain.is_faster)
+    should_chain = staticmethod(chain_cost.is_faster)
     resample = staticmethod(resample.resample)
     pack_bits = staticmethod(bits.pack_bits)
     pool_bits = staticmethod(bits.pool_bits)

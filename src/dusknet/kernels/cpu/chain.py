@@ -1,4 +1,4 @@
-"""Running a chain of convolutions band by band, so that the maps between them stay in cache.
+"""Running a chain of convolutions band by band, so that the buffers between them stay in cache.
 
 The usual chain is a pointwise, a depthwise and a pointwise layer. Each chunk takes a range of the
 last layer's rows and works down it in bands. An earlier layer writes only the rows that the band
@@ -6,7 +6,6 @@ needs, to a small buffer in the thread's scratch memory. Rows that two bands nee
 top of that buffer, so rows are computed twice only where two chunks meet.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.buffers import Launch, TensorSpec, round_up
-from dusknet.kernels.cpu import winograd
+from dusknet.kernels.buffers import Launch, round_up
+from dusknet.kernels.cpu.chain_cost import MARGIN, ChainShape
 from dusknet.kernels.cpu.codegen import (
     INT,
     WIDTH,
@@ -26,19 +25,12 @@ from dusknet.kernels.cpu.codegen import (
     find_offset,
     specialize,
 )
+from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.convolution import prepare
-from dusknet.kernels.cpu.epilogue import JOB, Job, find_address
-from dusknet.kernels.cpu.jobs import get_address, to_dtype
-from dusknet.kernels.cpu.layer import Layer, Prepared, choose_channel_multiple
+from dusknet.kernels.cpu.jobs import find_address, get_address, to_dtype
+from dusknet.kernels.cpu.layer import BoundConv, Prepared
 from dusknet.kernels.cpu.threads import Calls, count_parts
 from dusknet.kernels.specs import ConvSpec
-
-_MAX_LAYERS = 4
-_BUFFER_BYTES = 256 << 10  # A band is as high as keeps the chain's buffers within this size.
-_MAX_BUFFER_BYTES = 768 << 10
-_LARGE_MAP_BYTES = 1 << 20  # A larger map would leave L2 cache, so even dense layers gain.
-_MAX_REPEATED = 0.08  # The fraction of a chain's work that may be done twice.
-_MARGIN = 64  # Vector loads may pass the end of a buffer by this many bytes.
 
 
 class _Stage(NamedTuple):
@@ -58,95 +50,33 @@ class _ChainJob(NamedTuple):
     buffer_bytes: int
 
 
-class _Geometry:
-    """The shapes and costs of a chain, for an input of this height and width."""
-
-    def __init__(self, convs: Sequence[ConvSpec], size: Sequence[int]) -> None:
-        self.convs, self.sizes = convs, []
-        for conv in convs:
-            self.sizes.append(size := conv.infer_output_size(*size))
-        layers = [*zip(convs, self.sizes, strict=True)]
-        self.is_winograd = [winograd.is_faster(conv, *size) for conv, size in layers]
-        self.row_multiple = winograd.SIDE if self.is_winograd[-1] else 1
-        self.maps = []
-        for (conv, size), reader in zip(layers, convs[1:], strict=False):
-            padding = reader.padding, choose_channel_multiple(conv.count, reader.padding)
-            self.maps.append(TensorSpec((1, conv.count, *size), torch.float32, *padding))
-
-    def count_rows(self, band: int) -> list[int]:
-        """Return how many rows of each layer's output `band` rows of the last one's depend on."""
-        rows = [band]
-        for conv in self.convs[:0:-1]:
-            rows.insert(0, max((rows[0] - 1) * conv.stride[0] + conv.extent, 0))
-        return rows
-
-    def measure_buffers(self, band: int) -> list[int]:
-        return [
-            round_up(4 * rows * spec.padded_shape[2] * spec.padded_shape[3], _MARGIN) + _MARGIN
-            for rows, spec in zip(self.count_rows(band), self.maps, strict=False)
-        ]
-
-    def choose_band(self) -> int:
-        least, step = (sum(self.measure_buffers(n * self.row_multiple)) for n in (1, 2))
-        return self.row_multiple * (1 + max(_BUFFER_BYTES - least, 0) // (step - least + 1))
-
-    def count_products(self, rows: Sequence[int]) -> int:
-        layers = zip(self.convs, self.sizes, rows, strict=True)
-        return sum(conv.weight.size * width * count for conv, (_, width), count in layers)
-
-    def count_chunks(self) -> int:
-        """Return the most chunks that one image can be cut into, without much repeated work."""
-        whole = self.count_products([height for height, _ in self.sizes])
-        repeated = self.count_products(self.count_rows(0))
-        by_rows = self.sizes[-1][0] // (2 * self.row_multiple)
-        return min(by_rows, 1 + int(_MAX_REPEATED * whole / max(repeated, 1)))
-
-
-def is_faster(convs: Sequence[ConvSpec], size: Sequence[int]) -> bool:
-    """Whether it pays to add the last of these float layers to a chain of the others."""
-    geometry = _Geometry(convs, size)
-    weight_bytes = sum(
-        winograd.count_weight_bytes(conv) if is_winograd else conv.weight.nbytes
-        for conv, is_winograd in zip(convs, geometry.is_winograd, strict=True)
-    )
-    is_large = 4 * geometry.maps[-1].numel > _LARGE_MAP_BYTES
-    return (
-        len(convs) <= _MAX_LAYERS
-        and (is_large or convs[-1].depthwise or convs[-2].depthwise)
-        and not any(geometry.is_winograd[:-1])
-        and weight_bytes <= winograd.CACHED_WEIGHT_BYTES  # Every band reads all the weights.
-        and sum(geometry.measure_buffers(geometry.row_multiple)) <= _MAX_BUFFER_BYTES
-        and geometry.count_chunks() >= torch.get_num_threads()
-    )
-
-
 def convolve(conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor) -> Launch:
     """Prepare the chain that ends with `conv`."""
-    geometry = _Geometry(conv.chain, x.shape[2:])
-    band = geometry.choose_band()
+    shape = ChainShape(conv.chain, x.shape[2:])
+    band = shape.choose_band()
     # These tensors give only the strides of the buffers, whose addresses depend on the thread.
-    maps = [spec.view(torch.empty(spec.numel, device="meta")) for spec in geometry.maps]
-    earlier = zip(conv.earlier, [x, *maps], maps, strict=False)
-    layers = [Layer(each, source, None, target, None) for each, source, target in earlier]
-    layers.append(Layer(conv, maps[-1], residual, out, None))
+    buffers = [spec.view(torch.empty(spec.numel, device="meta")) for spec in shape.buffers]
+    earlier = zip(conv.earlier, [x, *buffers], buffers, strict=False)
+    layers = [BoundConv(each, source, None, target, None) for each, source, target in earlier]
+    layers.append(BoundConv(conv, buffers[-1], residual, out, None))
     prepared = [prepare(layer) for layer in layers]
 
     # The scratch memory holds copies of the jobs, the buffers, and the kernels' own scratch memory.
-    job_bytes = round_up(len(layers) * JOB.itemsize, _MARGIN)
-    offsets = [*accumulate(geometry.measure_buffers(band), initial=job_bytes)]
-    halos = [*(4 * spec.halo * spec.padded_shape[3] for spec in geometry.maps), 0]
+    job_bytes = round_up(len(layers) * JOB.itemsize, MARGIN)
+    offsets = [*accumulate(shape.measure_buffers(band), initial=job_bytes)]
+    halos = [*(4 * spec.halo * spec.padded_shape[3] for spec in shape.buffers), 0]
     records = [*map(_make_stage, layers, prepared, offsets, halos)]
     stages = torch.from_numpy(np.array(records, to_dtype(_Stage)).view(np.uint8))
-    job = _ChainJob(stages.data_ptr(), band, geometry.row_multiple, offsets[-1])
+    job = _ChainJob(stages.data_ptr(), band, shape.row_multiple, offsets[-1])
     products = sum(layer.products for layer in layers)
-    parts = count_parts(products, len(x) * geometry.count_chunks())
+    parts = count_parts(products, len(x) * shape.count_chunks())
     names = " and ".join(dict.fromkeys(each.name for each in prepared))
     constants = [stages, *(constant for layer in layers for constant in layer.constants)]
     calls = Calls.of(specialize(emit, len(layers)), job, parts)
     return Launch(f"Numba {names}, in bands", calls, constants)
 
 
-def _make_stage(layer: Layer, prepared: Prepared, buffer: int, halo_bytes: int) -> _Stage:
+def _make_stage(layer: BoundConv, prepared: Prepared, buffer: int, halo_bytes: int) -> _Stage:
     conv, job = layer.conv, prepared.job
     if layer.out is not None and layer.out.is_meta:
         # Fill the channel padding too. Stale denormals there would slow a depthwise reader.

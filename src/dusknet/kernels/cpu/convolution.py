@@ -4,7 +4,7 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cpu import depthwise, direct, winograd, xnor
-from dusknet.kernels.cpu.layer import Layer, Prepared
+from dusknet.kernels.cpu.layer import BoundConv, Prepared
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.specs import ConvSpec
 
@@ -13,12 +13,12 @@ def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, bits: Tensor | None
 ) -> Launch:
     """Prepare a convolution that writes floats to `out`, packed bits to `bits`, or both."""
-    layer = Layer(conv, x, residual, out, bits)
+    layer = BoundConv(conv, x, residual, out, bits)
     name, kernel, job, parts = prepare(layer)
     return Launch(f"Numba {name}", Calls.of(kernel, job, parts), layer.constants)
 
 
-def prepare(layer: Layer) -> Prepared:
+def prepare(layer: BoundConv) -> Prepared:
     if layer.conv.binary:
         return xnor.prepare(layer)
     if layer.conv.depthwise:

@@ -8,27 +8,35 @@ from typing import Any
 
 import numpy as np
 
+from dusknet.kernels.buffers import WORD
 from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Value, Variable, divide_up, specialize
-from dusknet.kernels.cpu.epilogue import Job, emit_epilogue, find_address, find_pixel
-from dusknet.kernels.cpu.layer import CACHE_LINE, INSTRUCTIONS, Layer, Prepared, split_into_blocks
+from dusknet.kernels.cpu.conv_job import Job, find_pixel
+from dusknet.kernels.cpu.epilogue import emit_epilogue
+from dusknet.kernels.cpu.jobs import find_address
+from dusknet.kernels.cpu.layer import (
+    CACHE_LINE,
+    INSTRUCTIONS,
+    BoundConv,
+    Prepared,
+    split_into_blocks,
+)
 from dusknet.kernels.cpu.threads import count_parts
-from dusknet.kernels.cpu.vectors import LANES
 
 _TILES = 8, 2, 1  # A row is covered by tiles of these widths.
 # From this many channels on, the rows that windows share would leave L1 cache. The kernel then
 # makes a pass over its rows for each cache line of channels.
-_DEEP = 192
+_MANY_CHANNELS = 192
 _COST = 3  # Loads and stores make a product this many times as slow as in a matrix product.
 
 
-def prepare(layer: Layer) -> Prepared:
+def prepare(layer: BoundConv) -> Prepared:
     conv, writes_bits = layer.conv, layer.bits is not None
     is_dense = conv.stride[1] == 1 and layer.x.stride(3) == conv.count
     pixels = layer.count_pixels_per_vector() if is_dense else 1
     by_filter = np.tile(conv.weight.reshape(conv.count, -1), (pixels, 1))
     # Packed bits are written as whole words, so the filters are padded to those.
-    by_filter = np.pad(by_filter, [(0, -len(by_filter) % LANES), (0, 0)])
-    job = layer.make_job(LANES, lambda: split_into_blocks(by_filter, WIDTH), pixels)
+    by_filter = np.pad(by_filter, [(0, -len(by_filter) % WORD), (0, 0)])
+    job = layer.make_job("depthwise", WORD, lambda: split_into_blocks(by_filter, WIDTH), pixels)
     options = conv.size, conv.stride[1] * pixels, conv.dilation, layer.activation, writes_bits
     parts = count_parts(_COST * layer.products, job.images * job.height)
     return Prepared(INSTRUCTIONS, specialize(emit, *options), job, parts)
@@ -39,8 +47,8 @@ def emit(
 ) -> None:
     """Emit the kernel. `stride` is the distance between adjacent windows, in input pixels."""
     job = code.read_job(Job)
-    filters = divide_up(job.filters, LANES) * LANES if writes_bits else job.filters
-    span = (filters < _DEEP).select(filters, CACHE_LINE)
+    filters = divide_up(job.filters, WORD) * WORD if writes_bits else job.filters
+    span = (filters < _MANY_CHANNELS).select(filters, CACHE_LINE)
     for start in code.loop(0, filters, span):
         for line in code.loop(*code.share(job.images * job.height)):
             image, row = divmod(line, job.height)

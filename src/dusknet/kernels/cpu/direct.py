@@ -11,13 +11,15 @@ from llvmlite import ir
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dusknet.kernels.buffers import WORD
 from dusknet.kernels.cpu import first_layer
 from dusknet.kernels.cpu.codegen import INT, WIDTH, Code, Value, divide_up, specialize
-from dusknet.kernels.cpu.epilogue import Job, Pixel, emit_epilogue, emit_prefetches, find_address
-from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Offsets, Prepared, split_into_blocks
+from dusknet.kernels.cpu.conv_job import Job, Pixel, emit_prefetches
+from dusknet.kernels.cpu.epilogue import emit_epilogue
+from dusknet.kernels.cpu.jobs import find_address
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Offsets, Prepared, split_into_blocks
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.tiles import ROWS, choose_vectors, emit_product
-from dusknet.kernels.cpu.vectors import LANES
 from dusknet.kernels.specs import ConvSpec
 
 _STRIP = 144  # The most pixels in a strip.
@@ -26,14 +28,14 @@ _ADDRESSES = ir.VectorType(INT, 8)
 _TABLE_BYTES = 8 * (_STRIP + _ADDRESSES.count)
 
 
-def prepare(layer: Layer) -> Prepared:
+def prepare(layer: BoundConv) -> Prepared:
     conv, writes_bits = layer.conv, layer.bits is not None
     pixels = layer.count_pixels_per_vector() if conv.groups == conv.dilation == 1 else 1
-    vectors = LANES // WIDTH if writes_bits else choose_vectors(conv.count // conv.groups)
+    vectors = WORD // WIDTH if writes_bits else choose_vectors(conv.count // conv.groups)
     block, rows = vectors * WIDTH, _count_rows(vectors)
     starts, depth = _find_channels(conv, block)
     taps = layer.list_taps(conv.size + (pixels - 1) * conv.stride[1], depth)
-    job = layer.make_job(block, lambda: _lay_out(conv, block, pixels), pixels)._replace(
+    job = layer.make_job("direct", block, lambda: _lay_out(conv, block, pixels), pixels)._replace(
         taps=len(taps), offsets=layer.keep(taps), starts=layer.keep(starts * layer.x.stride(1))
     )
     parts = count_parts(layer.products, job.images * job.height * job.width)
@@ -135,9 +137,8 @@ def _multiply(
     with code.when((block < 1) | (channel > 0)):  # Other blocks find their inputs in cache.
         emit_prefetches(code, job.window_lines, rows[0])
     weights, step = job.weights + block * job.taps * tap_bytes, divide_up(tap_bytes, tiles)
-    upcoming = weights + job.taps * (
-        tap_bytes + tile * step
-    )  # This tile's share of the next block.
+    # Each tile prefetches its share of the next block's weights.
+    upcoming = weights + job.taps * (tap_bytes + tile * step)
 
     def start_tap(tap: Value) -> Value:
         code.prefetch(upcoming + tap * step)

@@ -1,88 +1,21 @@
-"""The arguments of the convolution kernels, and the epilogue that the float kernels share.
+"""The epilogue that the float convolution kernels share.
 
-The epilogue applies the scale, bias, activation and residual, and stores floats or packed bits.
+It applies the scale, bias, activation and residual, and stores floats or packed bits.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from dusknet.kernels.cpu.codegen import FLOATS, INT, INTS, WIDTH, Code, Operand, Value, Variable
-from dusknet.kernels.cpu.jobs import Buffer, to_dtype
+from dusknet.kernels.cpu.codegen import FLOATS, INTS, WIDTH, Code, Value, Variable
+from dusknet.kernels.cpu.conv_job import Pixel
 
 # Adding this to a float32 rounds it to an integer n, and leaves n + 127 in the sum's lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _EXP2 = Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef
-
-
-class Lines(NamedTuple):
-    """An array of offsets in bytes, one for each cache line that is to be prefetched."""
-
-    address: int = 0
-    length: int = 0
-
-
-class Job(NamedTuple):
-    """The arguments of a CPU convolution kernel, which reads them as a C struct."""
-
-    images: int
-    height: int
-    width: int
-    filters: int
-    # The input. Indexing it by an output pixel gives the top left corner of that pixel's window.
-    windows: Buffer
-    residual: Buffer  # The residual may be the same buffer as `out`.
-    out: Buffer
-    bits: Buffer
-    row_step: int  # The offset from one row of a window to the next.
-    slope: float
-    slope_after_add: float
-    # The next four fields are the addresses of arrays. Each kernel has its own order of weights.
-    weights: int
-    scale: int
-    bias: int
-    table: int  # A table from xnor_tables.py, or `ConvSpec.head_activation` by vector of filters.
-    # The remaining fields are for some of the kernels.
-    taps: int = 0  # The length of one dot product, in floats or in 32-bit words of packed bits.
-    offsets: int = 0  # The address of each tap's offset from the corner of its window.
-    starts: int = 0  # The address of each block of filters' first input channel.
-    table_rows: int = 0  # The address of each output pixel's offset in an XNOR layer's `table`.
-    block_tiles: int = 0  # The most tiles that Winograd's method transforms together.
-    # A tile jumps between pixels, which hardware prefetchers do not follow, so kernels prefetch.
-    window_lines: Lines = Lines()
-    residual_lines: Lines = Lines()
-    out_lines: Lines = Lines()
-
-
-JOB = to_dtype(Job)
-
-
-class Pixel(NamedTuple):
-    """The addresses of an output pixel's first channel in each of the job's buffers."""
-
-    residual: Value
-    out: Value
-    bits: Value
-
-
-def find_address(buffer: Buffer, image: Any, row: Any, column: Any) -> Value:
-    index: Any = image * buffer.image + row * buffer.row + column * buffer.column
-    return buffer.address + 4 * index
-
-
-def find_pixel(job: Job, image: Value, row: Value, column: Value) -> Pixel:
-    return Pixel(*(find_address(getattr(job, name), image, row, column) for name in Pixel._fields))
-
-
-def emit_prefetches(
-    code: Code, lines: Any, base: Value, start: Operand = 0, stop: Operand = 1, parts: int = 1
-) -> None:
-    """Prefetch the lines from `base`. If they are cut into `parts`, take only a range of those."""
-    for i in code.loop(lines.length * start // parts, lines.length * stop // parts):
-        code.prefetch(base + code.load(INT, lines.address, i))
 
 
 def emit_epilogue(

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from dusknet.kernels.cpu.epilogue import JOB, Job
+from dusknet.kernels.buffers import WORD
+from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.jobs import get_chunk, helper, kernel, locate
 from dusknet.kernels.cpu.vectors import (
     HAS_AVX512,
-    LANES,
     alloca,
     load,
     pointer,
@@ -28,7 +28,7 @@ _FILTERS = 8 if HAS_AVX512 else 2  # The number of filters that are computed tog
 def supports(job: Job) -> bool:
     """Whether this kernel can run `job`. Input and output must each have a column stride of 1."""
     bits_only = not (job.out.address or job.residual.address)
-    in_rows = job.windows.column == job.bits.column == 1 and job.width >= LANES
+    in_rows = job.windows.column == job.bits.column == 1 and job.width >= WORD
     return bits_only and in_rows and job.slope > 0
 
 
@@ -46,8 +46,8 @@ def _convolve_line(job: Job, line: int) -> None:
     scale, bias = pointer(job.scale, np.float32), pointer(job.bias, np.float32)
     zeros, valid = splat(np.float32(0)), splat(np.int32((1 << job.filters) - 1))
     sums = alloca(_FILTERS, zeros)
-    for start in range(0, job.width, LANES):
-        column = min(start, job.width - LANES)  # The last vector may overlap the previous one.
+    for start in range(0, job.width, WORD):
+        column = min(start, job.width - WORD)  # The last vector may overlap the previous one.
         corner = locate(job.windows, image, row, column)
         window = pointer(job.windows.address + 4 * corner, np.float32)
         words = splat(np.int32(0))
@@ -57,7 +57,7 @@ def _convolve_line(job: Job, line: int) -> None:
             for tap in range(job.taps):
                 pixels = load(window, offsets[tap])
                 for i in range(_FILTERS):
-                    sums[i] = sums[i] + pixels * splat(weights[LANES * tap + first + i])
+                    sums[i] = sums[i] + pixels * splat(weights[WORD * tap + first + i])
             for i in range(_FILTERS):
                 z = sums[i] * splat(scale[first + i]) + splat(bias[first + i])
                 words = words | zero_if_negative(z, splat(np.int32(1 << (first + i))))

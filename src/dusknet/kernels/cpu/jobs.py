@@ -62,6 +62,11 @@ class Buffer(NamedTuple):
         return cls() if x is None else cls(x.data_ptr(), *x.stride())
 
 
+def find_address(buffer: Buffer, image: Any, row: Any, column: Any) -> Any:
+    """Return a pixel's address in generated code, where the arguments hold `Value`s."""
+    return buffer.address + 4 * (image * buffer.image + row * buffer.row + column * buffer.column)
+
+
 @inlined
 def locate(buffer: Buffer, image: int, row: int, column: int) -> int:
     """Return a pixel's offset in `buffer`, in elements."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import allocate, include_halo
 from dusknet.kernels.cpu.codegen import WIDTH
-from dusknet.kernels.cpu.epilogue import Job, Lines
+from dusknet.kernels.cpu.conv_job import Job, Lines
 from dusknet.kernels.cpu.jobs import Buffer
 from dusknet.kernels.cpu.vectors import FEATURES
 from dusknet.kernels.specs import ConvSpec, pad_filters
@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
     parts: int  # The most chunks that the job should be cut into.
 
 
-class Layer:
+class BoundConv:
     """A convolution and its buffers. A buffer on the meta device is one inside a chain."""
 
     def __init__(
@@ -61,13 +61,19 @@ class Layer:
             return 1
         return WIDTH // count if all(y is None or y.stride(3) == count for y in outputs) else 1
 
-    def make_job(self, block: int, lay_out: Callable[[], Tensor], pixels: int = 1) -> Job:
+    def make_job(
+        self, name: str, block: int, lay_out: Callable[[], Tensor], pixels: int = 1
+    ) -> Job:
         """Set up a kernel that takes `block` filters at a time, and `pixels` pixels in a vector.
 
-        `lay_out` arranges the weights for it.
+        `lay_out` arranges the weights for it, and the result is cached under the kernel's `name`.
         """
+
+        def widen(buffer: Buffer) -> Buffer:
+            return buffer._replace(column=buffer.column * pixels)
+
         conv, x = self.conv, self.x
-        layouts, key = _weight_cache.setdefault(conv, {}), (lay_out.__module__, block, pixels)
+        layouts, key = _weight_cache.setdefault(conv, {}), (name, block, pixels)
         if key not in layouts:
             layouts[key] = lay_out()
         self.constants.append(layouts[key])
@@ -75,7 +81,6 @@ class Layer:
         image, channel, row, column = x.stride()
         corner = include_halo(x, conv.padding).data_ptr()
         windows = Buffer(corner, image, channel, row * conv.stride[0], column * conv.stride[1])
-        buffers = windows, *map(Buffer.of, (self.residual, self.out, self.bits))
         scale, bias = (
             pad_filters(np.tile(each, pixels), block) for each in (conv.scale, conv.bias)
         )
@@ -83,14 +88,22 @@ class Layer:
         if conv.head_activation is not None:
             rows = pad_filters(np.tile(conv.head_activation, pixels), block)
             table = self.keep(rows.reshape(3, -1, WIDTH).swapaxes(0, 1))
-        return Job._make(
-            (
-                *(len(x), self.height, self.width // pixels, conv.count * pixels),
-                *(each._replace(column=each.column * pixels) for each in buffers),
-                *(conv.dilation * row, conv.slope, conv.slope_after_add),
-                *(layouts[key].data_ptr(), self.keep(scale), self.keep(bias), table),
-                *Job._field_defaults.values(),
-            )
+        return Job(
+            images=len(x),
+            height=self.height,
+            width=self.width // pixels,
+            filters=conv.count * pixels,
+            windows=widen(windows),
+            residual=widen(Buffer.of(self.residual)),
+            out=widen(Buffer.of(self.out)),
+            bits=widen(Buffer.of(self.bits)),
+            row_step=conv.dilation * row,
+            slope=conv.slope,
+            slope_after_add=conv.slope_after_add,
+            weights=layouts[key].data_ptr(),
+            scale=self.keep(scale),
+            bias=self.keep(bias),
+            table=table,
         )
 
     def keep(self, array: NDArray[Any]) -> int:
@@ -130,7 +143,8 @@ class Layer:
 
 def choose_channel_multiple(channels: int, halo: int) -> int:
     """Pad a buffer's pixels to whole cache lines, unless several pixels can share one."""
-    # The pixels of a window would share a few cache sets, so add a line to each pixel.
+    # If pixels lie a multiple of 512 bytes apart, those of a window map to the same few cache sets
+    # and evict each other. One cache line of padding after each pixel spreads them over all sets.
     if halo and channels > _ALIASING_CHANNELS and channels % _ALIASING_CHANNELS == 0:
         return channels + CACHE_LINE
     return CACHE_LINE if channels > CACHE_LINE else 4

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, specialize
-from dusknet.kernels.cpu.epilogue import find_address
-from dusknet.kernels.cpu.jobs import Buffer, to_dtype
+from dusknet.kernels.cpu.jobs import Buffer, find_address, to_dtype
 from dusknet.kernels.cpu.threads import Calls, count_parts
 
 _VECTORS = 4  # This many vectors of channels are pooled together, to share the loops' cost.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dusknet.kernels.cpu.epilogue import Job
+from dusknet.kernels.cpu.conv_job import Job
 from dusknet.kernels.cpu.jobs import helper, inlined, locate
 from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
 

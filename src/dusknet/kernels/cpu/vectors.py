@@ -1,7 +1,8 @@
 """Numba intrinsics for SIMD vectors of 32 lanes, raw pointers and atomics.
 
-LLVM splits a vector over as many registers as it takes: two with AVX-512, four with AVX2, eight
-with NEON. Loads and stores need only the alignment of one lane.
+A vector has one lane for each bit of a `WORD` of packed bits. LLVM splits it over as many registers
+as it takes: two with AVX-512, four with AVX2, eight with NEON. Loads and stores need only the
+alignment of one lane.
 """
 
 import operator
@@ -14,7 +15,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 32
+from dusknet.kernels.buffers import WORD
+
 _AVX2_LANES = 8
 FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(","))
 HAS_AVX512 = "+avx512f" in FEATURES
@@ -26,7 +28,7 @@ Lowering = tuple[Any, Emit]
 
 
 class Vector(types.Type):
-    def __init__(self, lane: types.Number, width: int = LANES) -> None:
+    def __init__(self, lane: types.Number, width: int = WORD) -> None:
         self.lane, self.width = lane, width
         super().__init__(f"Vector({lane}, {width})")
 
@@ -170,16 +172,16 @@ def prefetch(_: Any, lanes: Any, index: Any) -> Lowering:
 @intrinsic
 def splat(_: Any, lane: Any) -> Lowering:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        blank = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+        blank = ir.Constant(ir.VectorType(value.type, WORD), ir.Undefined)
         first = builder.insert_element(blank, value, cgutils.int32_t(0))
-        return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, LANES)(None))
+        return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, WORD)(None))
 
     return Vector(lane)(lane), _codegen(emit)
 
 
 @intrinsic
 def to_floats(_: Any, ints: Any) -> Lowering:
-    kind = ir.VectorType(ir.FloatType(), LANES)
+    kind = ir.VectorType(ir.FloatType(), WORD)
     return _FLOATS(_INTS), _codegen(lambda builder, value: builder.sitofp(value, kind))
 
 
@@ -196,7 +198,7 @@ def compare_ge(_: Any, first: Any, second: Any) -> Lowering:
 
     def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         compare = builder.fcmp_ordered if first == _FLOATS else builder.icmp_signed
-        return builder.bitcast(compare(">=", a, b), ir.IntType(LANES))
+        return builder.bitcast(compare(">=", a, b), ir.IntType(WORD))
 
     return types.int32(first, first), _codegen(emit)
 
@@ -214,7 +216,7 @@ def zero_if_negative(_: Any, floats: Any, ints: Any) -> Lowering:
 @intrinsic
 def count_bits(_: Any, ints: Any) -> Lowering:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        kind, name = ir.FunctionType(value.type, [value.type]), f"llvm.ctpop.v{LANES}i32"
+        kind, name = ir.FunctionType(value.type, [value.type]), f"llvm.ctpop.v{WORD}i32"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
 
     return _INTS(_INTS), _codegen(emit)

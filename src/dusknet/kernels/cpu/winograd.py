@@ -18,14 +18,10 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import allocate, round_up
 from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Value, divide_up, specialize
-from dusknet.kernels.cpu.epilogue import (
-    Job,
-    emit_epilogue,
-    emit_prefetches,
-    find_address,
-    find_pixel,
-)
-from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, list_elements
+from dusknet.kernels.cpu.conv_job import Job, emit_prefetches, find_pixel
+from dusknet.kernels.cpu.epilogue import emit_epilogue
+from dusknet.kernels.cpu.jobs import find_address
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Prepared, list_elements
 from dusknet.kernels.cpu.tiles import ROWS, choose_vectors, emit_product
 from dusknet.kernels.specs import ConvSpec, pad_filters
 
@@ -86,9 +82,21 @@ def _transform_strided_output(m: Line) -> Line:
 _DENSE_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
 _STRIDED_TAPS = np.array([[3, 0, 0], [-3, 0, -3], [-1, 0, 1], [1, 0, 2], [0, 0, 6], [0, 6, 0]])
 _BY_STRIDE = {
-    1: _Algorithm([_transform_dense_input], _transform_dense_output, _DENSE_TAPS / 24, 6, 7, 30),
+    1: _Algorithm(
+        transform_phases=[_transform_dense_input],
+        transform_output=_transform_dense_output,
+        from_taps=_DENSE_TAPS / 24,
+        span=6,
+        min_side=7,
+        large_block=30,
+    ),
     2: _Algorithm(
-        [_transform_even_input, list], _transform_strided_output, _STRIDED_TAPS / 6, 9, 24, 18
+        transform_phases=[_transform_even_input, list],
+        transform_output=_transform_strided_output,
+        from_taps=_STRIDED_TAPS / 6,
+        span=9,
+        min_side=24,
+        large_block=18,
     ),
 }
 
@@ -105,7 +113,7 @@ def is_faster(conv: ConvSpec, height: int, width: int) -> bool:
     )
 
 
-def prepare(layer: Layer) -> Prepared:
+def prepare(layer: BoundConv) -> Prepared:
     conv, (_, channels, *_), (_, _, row, column) = layer.conv, layer.x.shape, layer.x.stride()
     stride, vectors = conv.stride[0], choose_vectors(conv.count)
     algorithm, fits_in_cache = _BY_STRIDE[stride], count_weight_bytes(conv) <= CACHED_WEIGHT_BYTES
@@ -116,7 +124,7 @@ def prepare(layer: Layer) -> Prepared:
     wanted = _SMALL_BLOCK if fits_in_cache else algorithm.large_block
     rows = ROWS[vectors]
     block_tiles = rows * min(divide_up(wanted, rows), _SCRATCH_BYTES // (rows * tile_bytes))
-    job = layer.make_job(block, lambda: _transform_weights(conv.weight, stride, block))
+    job = layer.make_job("winograd", block, lambda: _transform_weights(conv.weight, stride, block))
     job = job._replace(taps=channels, block_tiles=block_tiles)
     # A tile's first columns are left out of its prefetches, because the previous tile reads them.
     inputs = list_elements([(algorithm.span, row), (SIDE * stride, column), (channels, 1)])
@@ -148,7 +156,7 @@ def _transform_weights(weight: NDArray[Any], stride: int, block: int) -> Tensor:
     return matrices
 
 
-class _Slabs(NamedTuple):
+class _TileArray(NamedTuple):
     """An array in scratch memory, as [tile][point][channel or filter]."""
 
     address: Value
@@ -163,8 +171,8 @@ def emit(code: Code, stride: int, vectors: int, activation: str | None) -> None:
     """Emit the kernel. `job.taps` is the number of channels."""
     job = code.read_job(Job)
     points, tiles = _BY_STRIDE[stride].span ** 2, _count_tiles(job.images, job.height, job.width)
-    sums = _Slabs(code.scratch + 4 * SIDE**2 * WIDTH, points, vectors * WIDTH)
-    inputs = _Slabs(sums.find(job.block_tiles), points, divide_up(job.taps, WIDTH) * WIDTH)
+    sums = _TileArray(code.scratch + 4 * SIDE**2 * WIDTH, points, vectors * WIDTH)
+    inputs = _TileArray(sums.find(job.block_tiles), points, divide_up(job.taps, WIDTH) * WIDTH)
     filter_blocks, blocks = divide_up(job.filters, sums.depth), divide_up(tiles, job.block_tiles)
     # Give each chunk whole blocks of tiles if there are enough. Chunks that share a block take
     # different filters, but each of them transforms the block's input.
@@ -195,7 +203,7 @@ def _locate_tile(job: Any, tile: Value) -> tuple[Value, Value, Value]:
 
 
 def _transform_input(
-    code: Code, job: Any, stride: int, tile: Value, inputs: _Slabs, slot: Value
+    code: Code, job: Any, stride: int, tile: Value, inputs: _TileArray, slot: Value
 ) -> None:
     """Transform one input tile. Pixels that no output needs are clamped to the last needed."""
     algorithm, (image, top, left) = _BY_STRIDE[stride], _locate_tile(job, tile)
@@ -219,7 +227,7 @@ def _transform_input(
 
 
 def _prefetch_pixels(
-    code: Code, job: Any, first: Value, count: Value, filters: Value, sums: _Slabs, point: Value
+    code: Code, job: Any, first: Value, count: Value, filters: Value, sums: _TileArray, point: Value
 ) -> None:
     """Prefetch a point's share of this block's outputs, and of the next block's inputs.
 
@@ -241,8 +249,8 @@ def _multiply(
     job: Any,
     stride: int,
     filters: Value,
-    inputs: _Slabs,
-    sums: _Slabs,
+    inputs: _TileArray,
+    sums: _TileArray,
     count: Value,
     point: Value,
 ) -> None:
@@ -275,7 +283,7 @@ def _transform_output(
     activation: str | None,
     tile: Value,
     filters: Value,
-    sums: _Slabs,
+    sums: _TileArray,
     slot: Value,
 ) -> None:
     algorithm, (image, top, left) = _BY_STRIDE[stride], _locate_tile(job, tile)
@@ -291,7 +299,8 @@ def _transform_output(
                 code.store(code.scratch, (SIDE * i + j) * WIDTH, total)
         for y in code.loop(0, (job.height - top).min(SIDE)):
             row = [code.load(FLOATS, code.scratch, (SIDE * y + j) * WIDTH) for j in range(SIDE)]
-            # Pixels past the edge go to the last pixel's place, and that pixel overwrites them.
+            # A tile may pass the right edge. Its columns beyond the edge are stored at the last
+            # valid column. Storing from right to left makes the valid result overwrite them.
             columns = [(left + j).min(job.width - 1) for j in reversed(range(SIDE))]
             pixels = [find_pixel(job, image, top + y, column) for column in columns]
             first = filters * sums.depth + lane

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from dusknet.kernels.buffers import count_words
-from dusknet.kernels.cpu.epilogue import JOB, Job
+from dusknet.kernels.buffers import WORD, count_words
+from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel
-from dusknet.kernels.cpu.layer import INSTRUCTIONS, Layer, Prepared, split_into_blocks
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Prepared, split_into_blocks
 from dusknet.kernels.cpu.strips import TILE, Strip, count_strips, fill_strip, view_strip
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.vectors import (
     HAS_POPCOUNT,
-    LANES,
     alloca,
     compare_ge,
     count_bits,
@@ -35,13 +34,15 @@ from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatc
 _SPEED_UP = 8  # A product of bits takes about this many times less time than one of floats.
 
 
-def prepare(layer: Layer) -> Prepared:
+def prepare(layer: BoundConv) -> Prepared:
     conv, bits_only = layer.conv, layer.out is None and layer.residual is None
     tabulate = tabulate_max_mismatches if bits_only else tabulate_base_sums
     table_rows, table = tabulate(conv, *layer.x.shape[2:])
-    table = pad_filters(table, LANES)
+    table = pad_filters(table, WORD)
     taps = layer.list_taps(conv.size, count_words(conv.weight.shape[-1]))
-    job = layer.make_job(LANES, lambda: split_into_blocks(conv.pack_weights(), LANES))._replace(
+    job = layer.make_job(
+        "xnor", WORD, lambda: split_into_blocks(conv.pack_weights(), WORD)
+    )._replace(
         taps=len(taps),
         offsets=layer.keep(taps),
         table=layer.keep(table),
@@ -56,7 +57,7 @@ def prepare(layer: Layer) -> Prepared:
 def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
     job: Job = carray(address, 1, JOB)[0]
     strip, count = view_strip(scratch), 0
-    groups = -(-job.filters // LANES)
+    groups = -(-job.filters // WORD)
     for item in get_chunk(count_strips(job) * groups, chunk, chunks):
         if item % groups == 0 or count == 0:
             count = fill_strip(job, strip, item // groups)
@@ -66,8 +67,8 @@ def convolve(address: Any, chunk: int, chunks: int, scratch: int) -> None:
 @helper
 def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
     offsets, zeros = pointer(job.offsets, np.intp), splat(np.int32(0))
-    weights = pointer(job.weights + 4 * LANES * job.taps * group, np.int32)
-    table = pointer(job.table + 4 * LANES * group, np.int32)
+    weights = pointer(job.weights + 4 * WORD * job.taps * group, np.int32)
+    table = pointer(job.table + 4 * WORD * group, np.int32)
     table_rows = pointer(job.table_rows, np.int32)
     ones, twos = alloca(TILE, zeros), alloca(TILE, zeros)
     counts, mismatches = alloca(TILE, zeros), alloca(TILE, zeros)
@@ -77,14 +78,14 @@ def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
 
     def compare(pixel: int, tap: int) -> Any:
         word = pointer(strip.windows[pixel], np.int32)[offsets[tap]]
-        return splat(word) ^ load(weights, LANES * tap)
+        return splat(word) ^ load(weights, WORD * tap)
 
     for start in range(0, count, TILE):
         if job.residual.address:
             for pixel in range(start, min(start + TILE, count)):
-                at = strip.residual[pixel] + LANES * group
+                at = strip.residual[pixel] + WORD * group
                 prefetch(pointer(job.residual.address, np.float32), at)
-                prefetch(pointer(job.residual.address, np.float32), at + LANES // 2)
+                prefetch(pointer(job.residual.address, np.float32), at + WORD // 2)
         for pixel in range(TILE):
             ones[pixel] = twos[pixel] = zeros
         for pair in range(pairs):
@@ -115,7 +116,7 @@ def _convolve_strip(job: Job, strip: Strip, count: int, group: int) -> None:
 @inlined
 def _apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, sums: Any) -> None:
     """Activate and store one pixel's sums. `residual`, `out` and `bits` are its buffer offsets."""
-    first = LANES * group
+    first = WORD * group
     z = sums * load(pointer(job.scale, np.float32), first)
     z = z + load(pointer(job.bias, np.float32), first)
     y = maximum(z, z * splat(job.slope))
@@ -129,5 +130,5 @@ def _apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, su
 
 @inlined
 def _store_bits(job: Job, bits: int, group: int, word: int) -> None:
-    valid = min(job.filters - LANES * group, LANES)
+    valid = min(job.filters - WORD * group, WORD)
     pointer(job.bits.address, np.int32)[bits + group] = word & ((1 << valid) - 1)
