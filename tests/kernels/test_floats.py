@@ -5,14 +5,14 @@ import ctypes
 import numpy as np
 import pytest
 import torch
-from support.float_layers import CASES, check_convolution
+from support.float_layers import CASES, Shape, check_convolution
 from support.recordings import error
 
 from dusknet.kernels.buffers import allocate, allocate_buffer
 from dusknet.kernels.cpu.convolution import convolve
 from dusknet.kernels.cpu.jobs import get_address
 from dusknet.kernels.cpu.resample import resample
-from dusknet.kernels.cpu.threads import SCRATCH_BYTES, Calls
+from dusknet.kernels.cpu.threads import KERNEL_SCRATCH_BYTES, SCRATCH_BYTES, Calls
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import fused
 from dusknet.ops.activations import activate
@@ -35,22 +35,47 @@ def test_packed_bits_beside_the_floats(case):
     check_convolution(case, "bits")
 
 
+def run_in_chunks(monkeypatch, chunks, scratch_bytes=SCRATCH_BYTES):
+    """Make every job run as this many chunks, and fail if one writes past `scratch_bytes`."""
+    scratch = allocate(2 * SCRATCH_BYTES, torch.uint8, torch.device("cpu")).fill_(255)
+
+    def run_all(calls):
+        for kernel, job, _ in calls._calls:
+            run = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(get_address(kernel))
+            for chunk in reversed(range(chunks)):
+                # These are NaNs, which show any use of another chunk's leftovers.
+                scratch[:scratch_bytes] = 255
+                run(job.ctypes.data, chunk, chunks, scratch.data_ptr())
+        assert scratch[scratch_bytes:].min() == 255, "a kernel overran its scratch memory"
+
+    monkeypatch.setattr(Calls, "__call__", run_all)
+
+
 @pytest.mark.parametrize(
     "case", ["winograd, large weights", "direct, ragged", "chain, two windows"]
 )
 @pytest.mark.parametrize("chunks", [1, 7, 150])
 def test_any_number_of_chunks(case, chunks, monkeypatch):
     """A machine with many cores cuts a job into more chunks than it has tiles or rows."""
-    scratch = allocate(SCRATCH_BYTES, torch.uint8, torch.device("cpu"))
+    run_in_chunks(monkeypatch, chunks)
+    check_convolution(case, "residual")
 
-    def run_in_chunks(calls):
-        ((kernel, job, _),) = calls._calls
-        run = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 4)(get_address(kernel))
-        for chunk in reversed(range(chunks)):
-            scratch.fill_(255)  # These are NaNs, which show any use of another chunk's leftovers.
-            run(job.ctypes.data, chunk, chunks, scratch.data_ptr())
 
-    monkeypatch.setattr(Calls, "__call__", run_in_chunks)
+# These are named and described like `CASES`, so only those named "chain" must run in bands.
+EXTREMES = {
+    "chain of short rows": ((8, 16, 1), Shape(None, 3), Shape(16)),
+    "chain of many short rows": ((4, 40_000, 1), Shape(None, 3), Shape(16)),
+    "chain of long rows": ((3, 5, 3500), Shape(16), Shape(None, 3)),
+    "rows too long for bands": ((3, 4, 40_000), Shape(16), Shape(None, 3), Shape(16)),
+    "winograd, deepest": ((1024, 48, 48), Shape(64, 3, 2)),
+    "direct, deep": ((5000, 13, 13), Shape(16, 3)),
+}
+
+
+@pytest.mark.parametrize("case", EXTREMES)
+def test_extreme_shapes_stay_within_the_scratch_memory(case, monkeypatch):
+    monkeypatch.setitem(CASES, case, EXTREMES[case])
+    run_in_chunks(monkeypatch, 1, SCRATCH_BYTES if "chain" in case else KERNEL_SCRATCH_BYTES)
     check_convolution(case, "residual")
 
 

@@ -6,14 +6,16 @@ needs, to a small buffer in the thread's scratch memory. Rows that two bands nee
 top of that buffer, so rows are computed twice only where two chunks meet.
 """
 
+from functools import reduce
 from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.buffers import Launch, round_up
+from dusknet.kernels.buffers import Launch, allocate, round_up
 from dusknet.kernels.cpu.chain_cost import MARGIN, ChainShape
 from dusknet.kernels.cpu.codegen import (
     INT,
@@ -29,7 +31,7 @@ from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.convolution import prepare
 from dusknet.kernels.cpu.jobs import find_address, get_address, to_dtype
 from dusknet.kernels.cpu.layer import BoundConv, Prepared
-from dusknet.kernels.cpu.threads import Calls, count_parts
+from dusknet.kernels.cpu.threads import KERNEL_SCRATCH_BYTES, SCRATCH_BYTES, Calls, count_parts
 from dusknet.kernels.specs import ConvSpec
 
 
@@ -51,29 +53,38 @@ class _ChainJob(NamedTuple):
 
 
 def convolve(conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor) -> Launch:
-    """Prepare the chain that ends with `conv`."""
+    """Prepare the chain that ends with `conv`.
+
+    If even the lowest band would overrun the scratch memory, the layers run one after another.
+    """
     shape = ChainShape(conv.chain, x.shape[2:])
     band = shape.choose_band()
-    # These tensors give only the strides of the buffers, whose addresses depend on the thread.
-    buffers = [spec.view(torch.empty(spec.numel, device="meta")) for spec in shape.buffers]
+    # The scratch memory holds copies of the jobs, the buffers, and the kernels' own scratch memory.
+    job_bytes = round_up(len(conv.chain) * JOB.itemsize, MARGIN)
+    offsets = [*accumulate(shape.measure_buffers(band), initial=job_bytes)]
+    fits = offsets[-1] + KERNEL_SCRATCH_BYTES <= SCRATCH_BYTES
+    # Meta tensors give only the strides of the buffers, whose addresses depend on the thread.
+    device = torch.device("meta") if fits else x.device
+    specs = [spec._replace(shape=(len(x), *spec.shape[1:])) for spec in shape.buffers]
+    buffers = [spec.view(allocate(spec.numel, spec.dtype, device)) for spec in specs]
     earlier = zip(conv.earlier, [x, *buffers], buffers, strict=False)
     layers = [BoundConv(each, source, None, target, None) for each, source, target in earlier]
     layers.append(BoundConv(conv, buffers[-1], residual, out, None))
     prepared = [prepare(layer) for layer in layers]
+    names = " and ".join(dict.fromkeys(each.name for each in prepared))
+    constants = [constant for layer in layers for constant in layer.constants]
+    if not fits:
+        calls = reduce(add, (Calls.of(each.kernel, each.job, each.parts) for each in prepared))
+        return Launch(f"Numba {names}", calls, [*buffers, *constants])
 
-    # The scratch memory holds copies of the jobs, the buffers, and the kernels' own scratch memory.
-    job_bytes = round_up(len(layers) * JOB.itemsize, MARGIN)
-    offsets = [*accumulate(shape.measure_buffers(band), initial=job_bytes)]
     halos = [*(4 * spec.halo * spec.padded_shape[3] for spec in shape.buffers), 0]
     records = [*map(_make_stage, layers, prepared, offsets, halos)]
     stages = torch.from_numpy(np.array(records, to_dtype(_Stage)).view(np.uint8))
     job = _ChainJob(stages.data_ptr(), band, shape.row_multiple, offsets[-1])
     products = sum(layer.products for layer in layers)
     parts = count_parts(products, len(x) * shape.count_chunks())
-    names = " and ".join(dict.fromkeys(each.name for each in prepared))
-    constants = [stages, *(constant for layer in layers for constant in layer.constants)]
     calls = Calls.of(specialize(emit, len(layers)), job, parts)
-    return Launch(f"Numba {names}, in bands", calls, constants)
+    return Launch(f"Numba {names}, in bands", calls, [stages, *constants])
 
 
 def _make_stage(layer: BoundConv, prepared: Prepared, buffer: int, halo_bytes: int) -> _Stage:

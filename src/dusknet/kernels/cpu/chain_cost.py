@@ -1,5 +1,6 @@
 """The cost model of chain.py: which convolutions to chain, and how many rows a band has."""
 
+from bisect import bisect
 from collections.abc import Sequence
 
 import torch
@@ -46,8 +47,10 @@ class ChainShape:
         ]
 
     def choose_band(self) -> int:
-        least, step = (sum(self.measure_buffers(n * self.row_multiple)) for n in (1, 2))
-        return self.row_multiple * (1 + max(_BUFFER_BYTES - least, 0) // (step - least + 1))
+        """Return the highest band whose buffers stay in cache, or else the lowest possible band."""
+        bands = range(self.row_multiple, self.sizes[-1][0] + self.row_multiple, self.row_multiple)
+        fitting = bisect(bands, _BUFFER_BYTES, key=lambda band: sum(self.measure_buffers(band)))
+        return self.row_multiple * max(fitting, 1)
 
     def count_products(self, rows: Sequence[int]) -> int:
         layers = zip(self.convs, self.sizes, rows, strict=True)

@@ -23,6 +23,7 @@ from dusknet.kernels.cpu.jobs import compile_once, get_address, helper, kernel, 
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
 
 SCRATCH_BYTES = 6 << 20
+KERNEL_SCRATCH_BYTES = 5 << 20  # The most that one kernel may use. A chain's buffers get the rest.
 _MAX_CHUNKS_PER_THREAD = 16
 _PRODUCTS_PER_CHUNK = 1 << 20  # A core takes about ten microseconds for this many.
 _LINE = 8  # The number of 8-byte counters in a cache line.

@@ -22,6 +22,7 @@ from dusknet.kernels.cpu.conv_job import Job, emit_prefetches, find_pixel
 from dusknet.kernels.cpu.epilogue import emit_epilogue
 from dusknet.kernels.cpu.jobs import find_address
 from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Prepared, list_elements
+from dusknet.kernels.cpu.threads import KERNEL_SCRATCH_BYTES
 from dusknet.kernels.cpu.tiles import ROWS, choose_vectors, emit_product
 from dusknet.kernels.specs import ConvSpec, pad_filters
 
@@ -31,7 +32,7 @@ _MIN_CHANNELS = 32  # With fewer channels or filters, the transforms cost more t
 _MAX_CHANNELS = 1024
 # The method quadruples the weights' memory, so it is skipped if channels * filters exceeds this.
 _MAX_PRODUCT = 512**2
-_SCRATCH_BYTES = 5 << 20  # A chain needs the rest of a thread's scratch memory.
+_OUTPUT_TILE_BYTES = 4 * SIDE**2 * WIDTH  # The scratch memory starts with one tile of outputs.
 _SMALL_BLOCK = 12  # The tiles in a block if the weights stay in cache, so that the points do too.
 # With so few tiles, the weights' memory sets the speed. Narrow blocks prefetch them more evenly.
 _FEW_TILES = 16
@@ -123,7 +124,8 @@ def prepare(layer: BoundConv) -> Prepared:
     tile_bytes = 4 * (algorithm.span**2 * (round_up(channels, WIDTH) + block) + 2 * _SKEW)
     wanted = _SMALL_BLOCK if fits_in_cache else algorithm.large_block
     rows = ROWS[vectors]
-    block_tiles = rows * min(divide_up(wanted, rows), _SCRATCH_BYTES // (rows * tile_bytes))
+    most = (KERNEL_SCRATCH_BYTES - _OUTPUT_TILE_BYTES) // tile_bytes
+    block_tiles = rows * min(divide_up(wanted, rows), most // rows)
     job = layer.make_job("winograd", block, lambda: _transform_weights(conv.weight, stride, block))
     job = job._replace(taps=channels, block_tiles=block_tiles)
     # A tile's first columns are left out of its prefetches, because the previous tile reads them.
@@ -171,7 +173,7 @@ def emit(code: Code, stride: int, vectors: int, activation: str | None) -> None:
     """Emit the kernel. `job.taps` is the number of channels."""
     job = code.read_job(Job)
     points, tiles = _BY_STRIDE[stride].span ** 2, _count_tiles(job.images, job.height, job.width)
-    sums = _TileArray(code.scratch + 4 * SIDE**2 * WIDTH, points, vectors * WIDTH)
+    sums = _TileArray(code.scratch + _OUTPUT_TILE_BYTES, points, vectors * WIDTH)
     inputs = _TileArray(sums.find(job.block_tiles), points, divide_up(job.taps, WIDTH) * WIDTH)
     filter_blocks, blocks = divide_up(job.filters, sums.depth), divide_up(tiles, job.block_tiles)
     # Give each chunk whole blocks of tiles if there are enough. Chunks that share a block take
