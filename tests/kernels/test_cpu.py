@@ -114,6 +114,39 @@ def test_survives_a_fork_and_a_damaged_cache(tmp_path):
     subprocess.run([sys.executable, "-c", POOLING], env=env, check=True)
 
 
+FORKING_WHILE_COMPILING = """
+import os, signal, threading, time, torch
+from numba.core.compiler_lock import global_compiler_lock
+from dusknet.kernels.cpu.bits import pool_bits
+from dusknet.kernels.cpu.cache import KernelCache
+
+def load_slowly(*arguments):
+    KernelCache.load_overload = load
+    assert global_compiler_lock.is_locked()
+    compiling.set()
+    time.sleep(0.3)
+    return load(*arguments)
+
+load, KernelCache.load_overload = KernelCache.load_overload, load_slowly
+compiling = threading.Event()
+x, pooled = torch.ones(1, 1, 8, 8).int(), torch.zeros(1, 1, 4, 4).int()
+launch = pool_bits(x, pooled, 2, (2, 2), 0)
+threading.Thread(target=launch.run).start()
+assert compiling.wait(60)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    pooled.zero_()
+    launch.run()
+    os._exit(int(not pooled.all()))
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_survives_a_fork_while_another_thread_compiles():
+    subprocess.run([sys.executable, "-c", FORKING_WHILE_COMPILING], check=True)
+
+
 # Numba 0.61 has no setting that removes every cache folder, so the script clears its locators.
 WITHOUT_A_CACHE = """
 from numba.core.caching import CacheImpl

@@ -5,11 +5,13 @@ arguments, from `address`. It cuts the work into `chunks` equal pieces and does 
 `scratch` is the address of the calling thread's scratch memory.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from threading import RLock
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import numba
@@ -27,6 +29,15 @@ _SIGNATURE = numba.types.voidptr, numba.intp, numba.intp, numba.intp
 
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inlined = numba.njit(inline="always")
+
+fork_lock = RLock()
+"""A fork waits for this lock. Hold it while Numba holds its own, which would hang the child."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=fork_lock.acquire,
+        after_in_parent=fork_lock.release,
+        after_in_child=fork_lock.release,
+    )
 
 
 @cache
@@ -91,11 +102,12 @@ def to_dtype(cls: type) -> np.dtype[Any]:
 def get_address(function: Any) -> int:
     """Return the address of a kernel's machine code, compiling the kernel if necessary."""
     compile_once(function, _SIGNATURE)
-    return numba.types.CompileResultWAP(function.overloads[_SIGNATURE]).__wrapper_address__()
+    with fork_lock:
+        return numba.types.CompileResultWAP(function.overloads[_SIGNATURE]).__wrapper_address__()
 
 
 def compile_once(function: Any, signature: tuple[Any, ...]) -> None:
-    with event.install_listener("numba:compile", _CompileListener()):
+    with fork_lock, event.install_listener("numba:compile", _CompileListener()):
         try:
             function.compile(signature)
         except Exception:  # A damaged cache can raise any error. Recompiling discards the cache.

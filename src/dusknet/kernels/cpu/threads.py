@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from dusknet.kernels.buffers import allocate
-from dusknet.kernels.cpu.jobs import compile_once, get_address, helper, kernel, to_dtype
+from dusknet.kernels.cpu.jobs import compile_once, fork_lock, get_address, helper, kernel, to_dtype
 from dusknet.kernels.cpu.vectors import add_atomically, invoke, read_atomically
 
 SCRATCH_BYTES = 6 << 20
@@ -81,12 +81,14 @@ class Calls:
                 rows = [(get_address(c.kernel), c.job.ctypes.data, c.parts) for c in self._calls]
                 self._table = np.array(rows, np.intp)
             if not _run.overloads:
-                _start_threads()
+                with fork_lock:
+                    _start_threads()
                 compile_once(_run, (numba.typeof(self._table), *[numba.intp] * 4))
             if len(_Pool.scratch) < threads * SCRATCH_BYTES:
                 _Pool.scratch = allocate(threads * SCRATCH_BYTES, torch.uint8, torch.device("cpu"))
             counters = np.zeros((len(self._table), threads + 1, _LINE), np.intp)
-            numba.set_num_threads(threads)
+            with fork_lock:
+                numba.set_num_threads(threads)
             scratch = _Pool.scratch.data_ptr()
             _run(self._table, threads, counters.ctypes.data, scratch, _YIELD_ADDRESS)
         # Numba also changes PyTorch's thread count if the two share an OpenMP library. Restore it.
