@@ -99,3 +99,14 @@ def test_resampling(channels, geometry):
     got = allocate_buffer(want.shape, torch.float32, x.device)
     resample(x, got, *geometry).run()
     assert error(got, want) == 0
+
+
+@pytest.mark.parametrize("channels", [3, 85])
+def test_pooling_propagates_nan_from_anywhere_in_the_window(channels):
+    x = allocate_buffer((1, channels, 7, 9), torch.float32, torch.device("cpu")).normal_()
+    x[:, ::2, 3, 4], x[:, 1, 3, 4], x[:, 1, 5:, 7:] = np.nan, np.inf, -np.inf
+    want = fused.resample(x, 3, (1, 1), 2, 1)
+    got = allocate_buffer(want.shape, torch.float32, x.device)
+    resample(x, got, 3, (1, 1), 2, 1).run()
+    assert got[0, 0].isnan().sum() == 9
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

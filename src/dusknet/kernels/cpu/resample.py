@@ -56,7 +56,9 @@ def emit(code: Code) -> None:
                     for j in code.loop(left.max(0), job.input_width.min(left + job.size)):
                         source = find_address(job.input, image, i, j)
                         for best, channel in zip(maxima, channels, strict=True):
-                            best.value = best.value.max(code.load(FLOATS, source, channel))
+                            x = code.load(FLOATS, source, channel)
+                            # Only a NaN fails this comparison, and `max` keeps it from then on.
+                            best.value = (x >= -np.inf).select(x.max(best.value), x)
                 for copy in code.loop(0, job.repeats):
                     target = find_address(job.output, image, row, column * job.repeats + copy)
                     for best, channel in zip(maxima, channels, strict=True):
