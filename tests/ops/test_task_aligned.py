@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support.launches import launching
 from support.projects import cfg_text
 from support.recordings import error
+from torch._subclasses import FakeTensorMode
 
 import dusknet
 from dusknet.errors import DusknetError
@@ -180,10 +181,10 @@ def test_learns_to_find_a_box(tmp_path, device):
 
 
 def test_never_reads_a_tensor_on_the_host(tmp_path):
-    """A meta tensor has no values, so any host sync or data-dependent shape would raise."""
-    net = build(tmp_path).to("meta")
-    x, truth = torch.empty(2, 3, HEIGHT, WIDTH), torch.empty(2, 4, 5)
-    net.loss(x.to("meta"), truth.to("meta")).backward()
+    """A fake tensor has no values, so any host sync or data-dependent shape would raise."""
+    net = build(tmp_path)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        net.loss(torch.empty(2, 3, HEIGHT, WIDTH), torch.empty(2, 4, 5)).backward()
     assert all(parameter.grad is not None for parameter in net.parameters())
 
 
