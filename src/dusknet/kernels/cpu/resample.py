@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
-from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, specialize
+from dusknet.kernels.cpu.codegen import FLOATS, WIDTH, Code, Variable, divide_up, specialize
 from dusknet.kernels.cpu.jobs import Buffer, find_address, to_dtype
 from dusknet.kernels.cpu.threads import Calls, count_parts
 
@@ -49,7 +49,7 @@ def emit(code: Code) -> None:
         top = row // job.repeats * job.row_stride - job.pad
         for column in code.loop(0, job.width // job.repeats):
             left = column * job.column_stride - job.pad
-            for start, vectors in code.cover((job.channels + WIDTH - 1) // WIDTH, (_VECTORS, 1)):
+            for start, vectors in code.cover(divide_up(job.channels, WIDTH), (_VECTORS, 1)):
                 channels = [(start + vector) * WIDTH for vector in range(vectors)]
                 maxima = [Variable(code.convert(-np.inf, FLOATS)) for _ in channels]
                 for i in code.loop(top.max(0), job.input_height.min(top + job.size)):
