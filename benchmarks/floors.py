@@ -18,8 +18,8 @@ _WINOGRAD_BY_STRIDE = {(1, 1): 36 / 144, (2, 2): 81 / 144}
 def estimate_floor_seconds(net: Network, batch: int, device: torch.device) -> float:
     """Sum each convolution's least time.
 
-    On a GPU that is the longer of its memory traffic and its arithmetic. A CPU can keep maps in
-    cache and use Winograd's method, so only the multiplications that it cannot avoid are counted.
+    On a GPU that is the longer of its memory traffic and its arithmetic. A CPU can keep activations
+    in cache and use Winograd's method, so only the multiplications that it cannot avoid count.
     """
     total = 0.0
     for index, layer in enumerate(net.layers):

@@ -101,7 +101,7 @@ class BranchStreams:
         self._launched, self._forked = [], None
 
     def _choose_stream(self, follows: set[int]) -> torch.cuda.Stream:
-        """Continue the latest stream that adds no wait, or else take the one idle for longest."""
+        """Prefer a stream whose last launch is in `follows`, or else the least recently used."""
         last = {launched.stream: index for index, launched in enumerate(self._launched)}
         if continued := follows.intersection(last.values()):
             return self._launched[max(continued)].stream

@@ -61,7 +61,7 @@ class Backend(Protocol):
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
-    merges_layers: bool = False  # Whether the passes of graph/passes/merge.py gain any time.
+    merges_layers: bool = False  # Whether to merge sibling convolutions and a head's branches.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
@@ -81,7 +81,7 @@ class Backend(Protocol):
         return None
 
     def should_chain(self, convs: Sequence[ConvSpec], size: Sequence[int]) -> bool:
-        """Whether `conv` should run these float layers as one step, on an input of this size."""
+        """Whether these float layers run faster as one step, on an input of this size."""
         return False
 
     def can_pool(self, conv: ConvSpec, /) -> bool:

@@ -80,7 +80,7 @@ def fill_layers(
     if len(weights.values) < ends[-1]:
         held = bisect_right(ends, len(weights.values)) - 1
         raise DusknetError(f"holds only the first {held} layers, not {len(layers)}", path)
-    # Work in parts, because touching new memory for all the weights at once is the larger cost.
+    # Check and copy the weights in parts, because a temporary array of them all is slow to fill.
     for layer, (start, end) in enumerate(pairwise(ends)):
         if not np.isfinite(weights.values[start:end]).all():
             cause = f"layer {layer} holds NaN or infinity: these weights were saved after diverging"

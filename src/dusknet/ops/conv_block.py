@@ -90,7 +90,8 @@ class _FirstBlock(torch.autograd.Function):
         layer = FirstLayer.prepare(block.x, _cast_weight(block), stride, padding)
         statistics = _find_statistics(block, layer.sum_moments)
         layer.normalize(statistics, block.activation, _drop_repeats(outputs))
-        ctx.save_for_backward(block.x, layer.weight, statistics)  # Padding again saves memory.
+        # The backward pass pads the image again, because keeping the padded copy costs memory.
+        ctx.save_for_backward(block.x, layer.weight, statistics)
         return _make_aliases(outputs)
 
     @staticmethod

@@ -134,7 +134,8 @@ class Yolo(Head):
                 raise self.section.make_error(cause, key)
 
     def list_own_anchors(self) -> list[tuple[float, float]]:
-        return self.anchors.cpu()[self.mask.cpu()].tolist()  # A GPU would load a kernel to index.
+        # Index on the CPU, because loading PyTorch's GPU kernel for it would slow start-up.
+        return self.anchors.cpu()[self.mask.cpu()].tolist()
 
     def _make_grid(self, x: Tensor, input_size: tuple[int, int]) -> Grid:
         return Grid(x.shape[2], x.shape[3], normalize_anchors(self.anchors, input_size)[self.mask])
