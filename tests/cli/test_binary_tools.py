@@ -46,7 +46,7 @@ def test_version_1_still_opens():
         (lambda data: data[:-1], "damaged or cut short"),
         (lambda data: data[:10], "damaged or cut short"),
         (lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:], "damaged or cut short"),
-        (lambda data: data[:8] + b"\2" + data[9:], "format 2.*upgrade"),
+        (lambda data: data[:8] + b"\3" + data[9:], "format 3.*upgrade"),
     ],
 )
 def test_a_bad_file_is_refused(packed, damage, cause):

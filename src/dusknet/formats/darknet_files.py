@@ -5,8 +5,8 @@ from pathlib import Path, PureWindowsPath
 
 from dusknet.errors import DusknetError, add_location
 from dusknet.formats.model_file import ModelFile
-from dusknet.formats.packed import MAGIC
 from dusknet.formats.reading import split_lines
+from dusknet.formats.weights import parse_weights, serialize_weights
 from dusknet.formats.writing import make_folder, report_write_errors, write_atomically, write_text
 from dusknet.log import log
 
@@ -27,12 +27,15 @@ def write_darknet_files(path: Path, model: ModelFile) -> list[Path]:
     texts |= trees
     missing = [each for each, text in texts.items() if not _is_written(each, text)]
 
+    weights = parse_weights(model.weights, path)
+    # int8 weights are expanded to floats, which Darknet reads and which round to the same bytes.
+    expands = any(record.kind.is_int8 for record in weights.records or [])
     with write_atomically(path) as file:
-        file.write(model.weights)
+        file.writelines(serialize_weights(weights) if expands else [model.weights])
     for each in missing:
         make_folder(each.parent)
         write_text(each, texts[each])
-    if model.weights.startswith(MAGIC):
+    if weights.records is not None and not expands:
         log.warning(add_location("holds packed weights, which only dusknet reads", path))
     return [path, *texts]
 

@@ -11,7 +11,7 @@ from torch.fx import Graph
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.graph.edit import find_calls
-from dusknet.graph.passes import binary, chain, concat, fuse_conv, merge, simplify
+from dusknet.graph.passes import binary, chain, concat, fuse_conv, int8, merge, simplify
 from dusknet.graph.trace import trace
 from dusknet.kernels.backend import Backend, Unavailable, get_backend
 from dusknet.kernels.specs import PadValue
@@ -19,6 +19,7 @@ from dusknet.log import warn_once
 from dusknet.model.layers.base import INPUT, Shape
 from dusknet.model.network import Network
 from dusknet.ops.convolve import convolve
+from dusknet.ops.int8 import fake_quantize
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ def compile_network(
             merge.merge_head_branches(graph)
         fuse_conv.fuse_convolutions(graph, backend)
         fuse_conv.fuse_head_activations(graph, backend.channel_alignment)
+    if backend and backend.has_int8:
+        int8.quantize_convolutions(graph)
+    elif find_calls(graph, fake_quantize):
+        warn_once(
+            "int8 layers compute in floats here, which is slower than the float model. Their "
+            "kernels need fp32 precision on an x86 CPU with AVX2"
+        )
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     if backend and backend.fuses_floats:

@@ -6,11 +6,17 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from dusknet.ops import fused
+from dusknet.ops import fused, int8
 
-FLOATS, BITS = 0, 1  # `fused_convolve` returns its floats and its packed bits at these indices.
+FLOATS, BITS = 0, 1  # `fused_convolve` returns floats or bytes, and then packed bits.
 _MAX_IMAGE_CHANNELS = 4
-_BUFFER_OPS = fused.copy_to_buffer, fused.resample, fused.view_channels, fused.concat_buffers
+_BUFFER_OPS = (
+    fused.copy_to_buffer,
+    fused.resample,
+    fused.view_channels,
+    fused.concat_buffers,
+    int8.quantize,
+)
 
 
 def find_calls(graph: Graph, target: Callable[..., Any]) -> list[Node]:

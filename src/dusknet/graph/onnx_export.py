@@ -15,6 +15,7 @@ from torch.onnx import ONNXProgram
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.writing import write_atomically
 from dusknet.graph.compile import Target, trace_float_graph
+from dusknet.graph.onnx_int8 import convert_to_qdq
 from dusknet.kernels.specs import PadValue
 from dusknet.model.layers.base import INPUT
 from dusknet.model.layers.recurrent.base import Recurrent
@@ -31,6 +32,7 @@ class _Exported(nn.Module):
         target = Target(torch.device("cpu"), torch.float32, xnor_padding)
         self.net, self._raw = net, raw
         self._graph = trace_float_graph(net, target)
+        convert_to_qdq(self._graph)
         for node in self._graph.nodes:
             if isinstance(node.args[-1] if node.args else None, Recurrent):
                 node.target = _take_first_step

@@ -15,7 +15,7 @@ from dusknet.graph.edit import BITS, FLOATS, get_args
 from dusknet.inference.engine import Engine
 from dusknet.inference.lowering import Step, Values
 from dusknet.model.layers.base import INPUT, Layer
-from dusknet.ops import binary, fused
+from dusknet.ops import binary, fused, int8
 from dusknet.ops.activations import activate
 from dusknet.ops.convolve import convolve
 
@@ -87,8 +87,9 @@ def _describe_work(nodes: list[Node], layer: Layer) -> str:
     if first.target is fused.fused_convolve:
         _, conv, residual = get_args(first)
         windows = ", ".join(map(str, conv.chain))
-        return f"{'xnor' if conv.binary else 'convolve'} {windows}{' + add' if residual else ''}"
-    if first.target in (*_BIT_OPS, fused.copy_to_buffer):
+        kind = "xnor" if conv.binary else "int8" if conv.int8 else "convolve"
+        return f"{kind} {windows}{' + add' if residual else ''}"
+    if first.target in (*_BIT_OPS, fused.copy_to_buffer, int8.quantize):
         return _describe_call(first)
     if not any(node.target in (convolve, activate) for node in nodes):
         return layer.section.name
@@ -106,6 +107,9 @@ def _describe_call(node: Node) -> str:
 
 def _describe_output(node: Node) -> str:
     if node.target is fused.fused_convolve:
-        names = {FLOATS: "floats", BITS: "bits"}
+        values = "bytes" if get_args(node)[1].output_quantization else "floats"
+        names = {FLOATS: values, BITS: "bits"}
         return " and ".join(names[index] for index in sorted(get_args(u)[1] for u in node.users))
+    if "quantization" in node.meta:
+        return "bytes"
     return "words of bits" if node.target in _BIT_OPS else "floats"

@@ -14,7 +14,7 @@ from dusknet.graph.compile import Program
 from dusknet.graph.edit import BITS, FLOATS, get_args, is_buffer, is_kernel_output
 from dusknet.kernels.backend import Backend, ImageWriter
 from dusknet.kernels.buffers import Launch, TensorSpec, allocate, allocate_buffer
-from dusknet.ops import binary, fused
+from dusknet.ops import binary, fused, int8
 
 Values = dict[Node, Any]
 
@@ -38,7 +38,8 @@ class Lowering:
 
     def allocate_input(self, node: Node) -> tuple[Tensor, ImageWriter | None]:
         shape, target = self._get_shape(node), self._program.target
-        if not any(_is_fused(user) and user.args[0] is node for user in node.users):
+        kernels = (user for user in node.users if _is_fused(user) or user.target is int8.quantize)
+        if not any(user.args[0] is node for user in kernels):
             return allocate_buffer(shape, target.dtype, target.device), None
         buffer = self._backend.allocate_input(shape, target.device, _find_halo(node))
         detection = self._backend.detection
@@ -70,11 +71,14 @@ class Lowering:
                 copy = Launch("PyTorch", lambda: [*map(Tensor.copy_, slices, parts)])
                 return Step(node, copy.kernel, lambda _: _launch(copy, out))
             case fused.copy_to_buffer:
-                (x,), out = get_args(node), self._allocate_floats(node, values.values())
+                (x,), out = get_args(node), self._allocate_output(node, values.values())
                 return Step(node, "PyTorch", lambda live: out.copy_(live[x]))
             case fused.resample:
-                out = self._allocate_floats(node, values.values())
+                out = self._allocate_output(node, values.values())
                 return _make_static(node, self._backend.resample(args[0], out, *args[1:]), out)
+            case int8.quantize:
+                out = self._allocate_output(node, values.values())
+                return _make_static(node, self._backend.quantize(args[0], out, args[1]), out)
             case fused.view_channels:
                 return _make_view(node, fused.view_channels(*args))
             case fused.concat_buffers:
@@ -100,9 +104,9 @@ class Lowering:
         in_place = in_buffer and residual in dying and residual is not x and not is_slice
         live = [value for owner, value in values.items() if not (in_place and owner is residual)]
         addend = values[residual] if in_buffer else None
-        floats = self._allocate_floats(outputs[FLOATS], live, addend) if FLOATS in outputs else None
+        floats = self._allocate_output(outputs[FLOATS], live, addend) if FLOATS in outputs else None
         if residual and not in_buffer:
-            addend = self._allocate_floats(node, live) if floats is None else floats
+            addend = self._allocate_output(node, live) if floats is None else floats
         launch = self._backend.conv(conv, values[x], addend, floats, bits)
         if addend is None or in_buffer:
             return _make_static(node, launch, (floats, bits))
@@ -113,7 +117,7 @@ class Lowering:
 
         return Step(node, launch.kernel, copy_and_launch)
 
-    def _allocate_floats(
+    def _allocate_output(
         self, node: Node, live: Iterable[object], reuse: Tensor | None = None
     ) -> Tensor:
         if "concat_slice" in node.meta:
@@ -122,6 +126,9 @@ class Lowering:
         is_head = conv and conv.head_activation is not None
         dtype = torch.float32 if is_head else self._program.target.dtype
         wanted = TensorSpec(self._get_shape(node), dtype, _find_halo(node))
+        if quantization := node.meta.get("quantization"):
+            zero_point = quantization.zero_point if wanted.halo else 0
+            wanted = wanted._replace(dtype=torch.uint8, zero_point=zero_point)
         return self._arena.take(self._backend.buffer_spec(wanted), live, reuse)
 
     def _slice_concat(self, node: Node, live: Iterable[object]) -> Tensor:
@@ -130,7 +137,7 @@ class Lowering:
         while "concat_slice" in nested[-1].meta and nested[-1] not in self._concats:
             nested.append(nested[-1].meta["concat_slice"][0])
         if (outermost := nested.pop()) not in self._concats:
-            self._concats[outermost] = self._allocate_floats(outermost, live)
+            self._concats[outermost] = self._allocate_output(outermost, live)
         for part in reversed(nested):
             concat, start = part.meta["concat_slice"]
             view = self._concats[concat].narrow(1, start, part.meta["shape"][0])
@@ -169,6 +176,8 @@ class _Arena:
                 if reuse is None or _get_base(reuse) != _get_base(block) or free.is_set_to(reuse):
                     return free
         blocks.append(allocate(spec.numel, spec.dtype, self._device))
+        if spec.zero_point:
+            blocks[-1].fill_(spec.zero_point)
         return spec.view(blocks[-1])
 
 

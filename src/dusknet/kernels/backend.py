@@ -16,7 +16,7 @@ from dusknet.formats.boxes import BoxArrays
 from dusknet.formats.images import Pixels
 from dusknet.kernels.buffers import Launch, TensorSpec
 from dusknet.kernels.heads import HeadOutput
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.specs import ConvSpec, Quantization
 from dusknet.log import warn_once
 
 _TURING = (7, 5)
@@ -62,6 +62,7 @@ class Backend(Protocol):
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
     merges_layers: bool = False  # Whether to merge sibling convolutions and a head's branches.
+    has_int8: bool = False  # If False, int8 layers compute in floats that are rounded alike.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
@@ -102,6 +103,10 @@ class Backend(Protocol):
     def resample(
         self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, repeats: int, /
     ) -> Launch: ...
+    def quantize(self, x: Tensor, y: Tensor, quantization: Quantization, /) -> Launch:
+        """Prepare a kernel that rounds floats to bytes. Only a backend that `has_int8` needs it."""
+        raise Unavailable("this device has no int8 kernels")
+
     def pack_bits(self, x: Tensor, y: Tensor, /) -> Launch: ...
     def pool_bits(
         self, x: Tensor, y: Tensor, size: int, stride: tuple[int, int], pad: int, /

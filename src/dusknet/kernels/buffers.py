@@ -3,6 +3,7 @@
 A buffer is an (N, C, H, W) view of channels-last memory. It may have a halo, a border of zeros that
 saves a convolution from testing for the image's edge. In a buffer of packed bits, C counts int32
 words. Bit b of word w is set where channel 32w + b is not negative, and unused bits are clear.
+In a buffer of bytes, each pixel is a whole number of words, and the halo holds the zero point.
 """
 
 import math
@@ -16,6 +17,7 @@ from torch import Tensor
 
 WORD = 32
 _HUGE_PAGE = 2 << 20
+_BYTES_MARGIN = 128
 
 
 class TensorSpec(NamedTuple):
@@ -23,6 +25,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     halo: int = 0  # The width of the border of zeros around each image, in pixels.
     channel_multiple: int = 1  # Each pixel's channels are padded to a multiple of this number.
+    zero_point: int = 0  # The value that stands for zero in the padding.
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
@@ -34,7 +37,7 @@ class TensorSpec(NamedTuple):
     @property
     def numel(self) -> int:
         """The number of elements to allocate. It includes a margin, as SIMD loads pass the end."""
-        return math.prod(self.padded_shape) + WORD
+        return math.prod(self.padded_shape) + (_BYTES_MARGIN if self.dtype == torch.uint8 else WORD)
 
     def view(self, memory: Tensor) -> Tensor:
         (_, channels, height, width), halo = self.shape, self.halo

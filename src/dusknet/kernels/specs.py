@@ -1,7 +1,7 @@
 """`ConvSpec`, which describes a fused convolution to the kernels."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +11,21 @@ from dusknet.kernels.buffers import round_up
 PadValue = Literal[0, -1]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+MAX_ACTIVATION, MAX_WEIGHT = 255, 127  # The largest integers of an int8 layer.
+
+
+class Quantization(NamedTuple):
+    """How unsigned bytes stand for floats: x = scale * (byte - zero_point)."""
+
+    scale: float
+    zero_point: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class ConvSpec:
     """A convolution and its epilogue: y = activation(scale * convolution + bias) + residual."""
 
-    weight: NDArray[np.bool_] | Floats
+    weight: NDArray[np.bool_ | np.int8 | np.float32]
     """The shape is (filters, size, size, channels). A binary convolution has Boolean weights."""
     scale: Floats
     """A factor for each filter. It is never negative, because its sign is moved into `weight`."""
@@ -38,6 +46,11 @@ class ConvSpec:
     dilation: int = 1
     earlier: tuple["ConvSpec", ...] = ()
     """The convolutions that run before this one, in one step. Their own `earlier` is ignored."""
+    input_quantization: Quantization | None = None
+    """Set for an int8 convolution, which convolves bytes less their zero point with int8 weights.
+    Its `scale` includes the scales of both."""
+    residual_quantization: Quantization | None = None  # Set if an int8 layer adds bytes.
+    output_quantization: Quantization | None = None  # Set if a float or int8 layer writes bytes.
 
     @property
     def chain(self) -> tuple["ConvSpec", ...]:
@@ -46,6 +59,10 @@ class ConvSpec:
     @property
     def binary(self) -> bool:
         return self.weight.dtype == np.bool_
+
+    @property
+    def int8(self) -> bool:
+        return self.weight.dtype == np.int8
 
     @property
     def count(self) -> int:

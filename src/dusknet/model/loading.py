@@ -52,11 +52,21 @@ def load_with_contents(
     if weights is not None:
         raise DusknetError(f"is a model file with its own weights, so leave out {weights}", path)
     contents = read_model_file(path)
+    return load_contents(contents, path, dialect, device), contents
+
+
+def load_contents(
+    contents: ModelFile,
+    path: StrPath,
+    dialect: str | None = None,
+    device: torch.device | None = None,
+) -> Network:
+    """Build the network of a model file that has been read already. Messages name `path`."""
     sections = parse_cfg(contents.cfg, path, contents.trees)
     with _SkipRandomWeights():
         net = Network(sections, choose_dialect(dialect or contents.dialect, sections))
     _load_onto(device, net, contents.weights, path)
-    return net, contents
+    return net
 
 
 def resize_network(
@@ -69,14 +79,25 @@ def resize_network(
     path, text = net.net_section.path, CfgText(contents.cfg)
     text.set(net.net_section, width=sides[0], height=sides[1])
     contents = replace(contents, cfg=str(text))
-    with _SkipRandomWeights(), silence_log():  # The cfg's warnings have been given already.
-        resized = Network(parse_cfg(contents.cfg, path, net.net_section.trees), net.dialect)
-        if [x.shape for x in resized.parameters()] != [x.shape for x in net.parameters()]:
-            raise DusknetError(
-                "has weights that depend on its input size, so it takes no other", path
-            )
+    resized = _build_edited(net, contents.cfg)
+    if [x.shape for x in resized.parameters()] != [x.shape for x in net.parameters()]:
+        raise DusknetError("has weights that depend on its input size, so it takes no other", path)
+    with silence_log():
         resized.load_weights_from_bytes(contents.weights, path)
     return resized, contents
+
+
+def copy_network(net: Network, cfg: str) -> Network:
+    """Build an edited cfg on the CPU with the weights of `net`, in evaluation mode and frozen."""
+    copy = _build_edited(net, cfg)
+    copy.load_state_dict(net.state_dict())
+    copy.seen = net.seen
+    return copy.eval().requires_grad_(False)
+
+
+def _build_edited(net: Network, cfg: str) -> Network:
+    with _SkipRandomWeights(), silence_log():  # The cfg's warnings have been given already.
+        return Network(parse_cfg(cfg, net.net_section.path, net.net_section.trees), net.dialect)
 
 
 def _load_darknet_files(

@@ -1,6 +1,7 @@
 """Copying a network's tensors to and from the flat array of floats in a weights file."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -18,6 +19,7 @@ from dusknet.model.layers.base import Layer, WeightsLayout
 from dusknet.model.layers.batchnorm import BatchNorm
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.ops.binary import binarize_weights
+from dusknet.ops.int8 import fake_quantize_weights, quantize_weights
 
 LOST_BY_PACKING = (
     "is packed, and has lost the real weights that training and editing need; give the .weights "
@@ -127,17 +129,16 @@ def list_stored_tensors(layers: Sequence[Layer], dialect: Dialect) -> list[Tenso
 
 
 def pack_records(layers: Sequence[Layer]) -> list[Record]:
-    """Make the records of a packed file, in which binary weights take one bit each."""
-    records = []
-    for kind, tensor in _plan_packing(layers):
-        rows = (
-            tensor.reshape(1, -1)
-            if kind == RecordKind.FLOATS
-            else binarize_weights(tensor).flatten(1)
-        )
-        values = rows.detach().cpu().numpy()
-        records.append(Record(kind, values.T if kind == RecordKind.BITS_BY_COLUMN else values))
-    return records
+    """Make the records of a packed file: a bit for each binary weight, a byte for each int8 one."""
+    return [_make_record(kind, tensor) for kind, tensor in _plan_packing(layers)]
+
+
+def _make_record(kind: RecordKind, tensor: Tensor) -> Record:
+    if kind == RecordKind.FLOATS:
+        return Record(kind, tensor.reshape(1, -1).numpy(force=True))
+    rows = (fake_quantize_weights if kind.is_int8 else binarize_weights)(tensor).flatten(1)
+    scales = quantize_weights(tensor)[1].numpy(force=True) if kind.is_int8 else None
+    return Record(kind, (rows if kind.is_by_row else rows.T).numpy(force=True), scales)
 
 
 def _choose_layout(layers: Sequence[Layer], dialect: Dialect) -> WeightsLayout:
@@ -149,19 +150,29 @@ def _gate_order_matters(layers: Sequence[Layer]) -> bool:
 
 
 def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]]:
-    """Yield (encoding, tensor) pairs. Weights shared with a non-binary layer are kept as floats."""
-    convolutions = [layer for layer in layers if isinstance(layer, Convolutional)]
-    float_weights = {layer.weight for layer in convolutions if not layer.binary_weights}
+    """Yield (encoding, tensor) pairs. Weights that layers of two kinds share are kept as floats."""
+    encodings = defaultdict(set)
+    for layer in layers:
+        if isinstance(layer, Convolutional):
+            encodings[layer.weight].add(_list_encodings(layer))
     for layer in layers:
         tensors = layer.list_stored(WeightsLayout())
-        if not tensors or not isinstance(layer, Convolutional) or layer.weight in float_weights:
-            yield from ((RecordKind.FLOATS, tensor) for tensor in tensors)
-            continue
-        yield from ((RecordKind.FLOATS, tensor) for tensor in tensors[:-1])
-        yield (
-            RecordKind.BITS_BY_COLUMN if layer.options.flipped else RecordKind.BITS_BY_ROW,
-            layer.weight,
-        )
+        if tensors and isinstance(layer, Convolutional) and len(encodings[layer.weight]) == 1:
+            kind = _list_encodings(layer)[layer.options.flipped]
+            if kind != RecordKind.FLOATS:
+                yield from ((RecordKind.FLOATS, tensor) for tensor in tensors[:-1])
+                yield kind, layer.weight
+                continue
+        yield from ((RecordKind.FLOATS, tensor) for tensor in tensors)
+
+
+def _list_encodings(layer: Convolutional) -> tuple[RecordKind, RecordKind]:
+    """Return how the layer's weights are packed, and how they are if they are stored flipped."""
+    if layer.binary_weights:
+        return RecordKind.BITS_BY_ROW, RecordKind.BITS_BY_COLUMN
+    if layer.options.quantization:
+        return RecordKind.INT8_BY_ROW, RecordKind.INT8_BY_COLUMN
+    return RecordKind.FLOATS, RecordKind.FLOATS
 
 
 def _check_packed(

@@ -9,6 +9,7 @@ from torch import Tensor
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops.activations import activate
 from dusknet.ops.binary import pack_bits, unpack_bits
+from dusknet.ops.int8 import dequantize, quantize
 from dusknet.ops.resample import max_pool, upsample
 
 
@@ -31,7 +32,10 @@ def concat_buffers(parts: list[Tensor]) -> Tensor:
 
 
 def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Convolve, scale, activate and add `residual`. Return the float64 result and its sign bits."""
+    """Convolve, scale, activate and add `residual`. Return the float64 result and its sign bits.
+
+    With an `output_quantization`, the result is bytes instead.
+    """
     for earlier in conv.earlier:
         x, _ = fused_convolve(x, replace(earlier, earlier=()), None)
     weight, scale, bias = (
@@ -40,6 +44,10 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
     )
     if conv.binary:
         x, weight = unpack_bits(x)[:, : weight.shape[-1]], 2 * weight - 1
+    if conv.input_quantization:
+        x = x.double() - conv.input_quantization.zero_point
+    if conv.residual_quantization and residual is not None:
+        residual = dequantize(residual, conv.residual_quantization)
     groups = conv.count if conv.depthwise else conv.groups
     padded = F.pad(x.double(), [conv.padding] * 4, value=conv.pad_value)
     sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, conv.stride, 0, conv.dilation, groups)
@@ -52,4 +60,4 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
         y = max_pool(y, conv.pool_size, (2, 2), conv.pool_size - 1)
     if residual is not None:
         y = F.leaky_relu(y + residual, conv.slope_after_add)
-    return y, pack_bits(y)
+    return quantize(y, conv.output_quantization) if conv.output_quantization else y, pack_bits(y)

@@ -64,7 +64,7 @@ def average_weights(net: Network, paths: Sequence[StrPath]) -> Weights:
 def save_packed(net: Network, path: StrPath) -> None:
     records = weights_io.pack_records(net.layers)
     if all(record.kind == RecordKind.FLOATS for record in records):
-        cause = "has no layer with binary=1 or xnor=1, so there is nothing to pack"
+        cause = "has no binary or int8 layer, so there is nothing to pack"
         raise DusknetError(cause, net.net_section.path)
     write_packed(path, records, net.seen)
 

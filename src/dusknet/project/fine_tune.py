@@ -44,6 +44,8 @@ def prepare_fine_tuning(
     cfg = adapt_cfg.open_cfg(old)
     adapt_cfg.set_classes(cfg, old, len(new_names))
     adapt_cfg.remove_unused_anchors(cfg, old)
+    for layer in old.layers:  # An int8 model trains in floats, and can be quantised again after.
+        cfg.set(layer.section, int8_scale=None, int8_zero_point=None)
     new = adapt_cfg.build_checked(cfg, old)
 
     by_head = [_pair_rows(old, new, index, class_map) for index in old.heads or [len(old.layers)]]

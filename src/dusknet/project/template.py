@@ -45,7 +45,8 @@ def load_template(path: Path, weights: StrPath | None = None) -> Template:
     """Load a model file, or a cfg with any weights and the .names file that is beside it."""
     if is_model_file(path):
         net, contents = load_with_contents(path, weights)
-        if parse_weights(contents.weights, path).records is not None:
+        records = parse_weights(contents.weights, path).records or []
+        if any(record.kind.is_bits for record in records):
             raise DusknetError(LOST_BY_PACKING, path)
         if len(contents.names) not in (0, classes := count_own_classes(net)):
             cause = f"has {len(contents.names)} names, but its network has {classes} classes"

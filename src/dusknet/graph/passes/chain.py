@@ -27,6 +27,6 @@ def chain_convolutions(graph: Graph, backend: Backend) -> None:
 
 
 def _is_float_convolution(node: Node) -> bool:
-    if node.target is not fused_convolve or get_args(node)[1].binary:
+    if node.target is not fused_convolve or (conv := get_args(node)[1]).binary or conv.int8:
         return False
     return all(get_args(user)[1] != BITS for user in node.users)

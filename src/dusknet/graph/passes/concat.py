@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dusknet.graph.edit import add_after, get_args, is_buffer, is_image, replace_node
-from dusknet.ops import fused
+from dusknet.ops import fused, int8
 from dusknet.ops.resample import max_pool, upsample
 
 _NO_POOL = 1, (1, 1), 0  # With this size, stride and padding, `resample` does no pooling.
@@ -33,6 +33,9 @@ def keep_in_buffers(graph: Graph, alignment: int, reads_image: bool) -> None:
             conv, residual = rest
             direct = conv.binary or (reads_image and is_image(x) and not conv.depthwise)
             node.args = x if direct else to_buffer(x), conv, residual and to_buffer(residual)
+        elif node.target is int8.quantize:
+            for_convolutions = all(user.target is fused.fused_convolve for user in node.users)
+            node.update_arg(0, x if is_image(x) and for_convolutions else to_buffer(x))
         elif node.target is torch.cat and rest == [1] and any(map(is_buffer, x)):
             if all(part.meta["shape"][0] % alignment == 0 for part in x[:-1]):
                 _fuse_concat(node, [to_buffer(part) for part in x])

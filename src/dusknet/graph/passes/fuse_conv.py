@@ -25,6 +25,7 @@ from dusknet.kernels.specs import ConvSpec
 from dusknet.ops.activations import SLOPES, activate, activate_head, to_head_coefficients
 from dusknet.ops.convolve import Geometry, convolve
 from dusknet.ops.fused import fused_convolve
+from dusknet.ops.int8 import fake_quantize
 
 _SMOOTH_ACTIVATIONS = "logistic", "swish", "mish"
 
@@ -33,7 +34,8 @@ def fuse_convolutions(graph: Graph, backend: Backend) -> None:
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         conv = make_conv_spec(weight, torch.ones(len(weight)), bias, geometry)
-        if reason := backend.unsupported(conv):
+        is_int8 = backend.has_int8 and x.target is fake_quantize
+        if not is_int8 and (reason := backend.unsupported(conv)):
             node.meta.setdefault("fallback", reason)
             continue
         fused = fuse_epilogue(node, x, conv, allow_smooth=True)

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from dusknet.kernels.backend import Backend, MaybeTensor
-from dusknet.kernels.buffers import Launch, TensorSpec, allocate
+from dusknet.kernels.buffers import WORD, Launch, TensorSpec, allocate
 from dusknet.kernels.cpu import (
     bits,
     chain,
     chain_cost,
     convolution,
+    int8,
+    quantize,
     render,
     resample,
     resize,
     suppress,
 )
-from dusknet.kernels.cpu.layer import choose_channel_multiple
+from dusknet.kernels.cpu.layer import choose_byte_multiple, choose_channel_multiple
 from dusknet.kernels.cpu.vectors import FEATURES
 from dusknet.kernels.specs import ConvSpec
 
@@ -33,9 +35,11 @@ class CpuBackend(Backend):
     # The float kernels are used only with AVX2. Other CPUs have not been timed against PyTorch.
     fuses_floats = "+avx2" in FEATURES
     activates_after_add = True
+    has_int8 = int8.IS_SUPPORTED
 
     should_chain = staticmethod(chain_cost.is_faster)
     resample = staticmethod(resample.resample)
+    quantize = staticmethod(quantize.quantize)
     pack_bits = staticmethod(bits.pack_bits)
     pool_bits = staticmethod(bits.pool_bits)
     suppress = staticmethod(suppress.suppress)
@@ -57,14 +61,15 @@ class CpuBackend(Backend):
 
     def buffer_spec(self, wanted: TensorSpec) -> TensorSpec:
         halo = wanted.halo if self.fuses_floats else 0
-        multiple = choose_channel_multiple(wanted.shape[1], halo)
-        return wanted._replace(halo=halo, channel_multiple=multiple)
+        choose = choose_byte_multiple if wanted.dtype == torch.uint8 else choose_channel_multiple
+        return wanted._replace(halo=halo, channel_multiple=choose(wanted.shape[1], halo))
 
     def allocate_input(self, shape: tuple[int, ...], device: torch.device, halo: int) -> Tensor:
         """Allocate the input channels-first, so that one vector loads neighbouring pixels."""
         images, channels, height, width = shape
         padded_shape = images, channels, height + 2 * halo, width + 2 * halo
-        padded = allocate(math.prod(padded_shape), self.image_dtype, device).view(padded_shape)
+        count = math.prod(padded_shape)  # A margin follows, as SIMD loads pass the end.
+        padded = allocate(count + WORD, self.image_dtype, device)[:count].view(padded_shape)
         return padded[..., halo : halo + height, halo : halo + width]
 
     def merge(self, launches: list[Launch]) -> Launch:

@@ -8,6 +8,7 @@ import torch
 from dusknet.kernels.buffers import TensorSpec, round_up
 from dusknet.kernels.cpu import winograd
 from dusknet.kernels.cpu.layer import choose_channel_multiple
+from dusknet.kernels.cpu.winograd_transforms import SIDE
 from dusknet.kernels.specs import ConvSpec
 
 _MAX_LAYERS = 4
@@ -27,7 +28,7 @@ class ChainShape:
             self.sizes.append(size := conv.infer_output_size(*size))
         layers = [*zip(convs, self.sizes, strict=True)]
         self.is_winograd = [winograd.is_faster(conv, *size) for conv, size in layers]
-        self.row_multiple = winograd.SIDE if self.is_winograd[-1] else 1
+        self.row_multiple = SIDE if self.is_winograd[-1] else 1
         self.buffers = []
         for (conv, size), reader in zip(layers, convs[1:], strict=False):
             padding = reader.padding, choose_channel_multiple(conv.count, reader.padding)

@@ -23,7 +23,7 @@ from dusknet.kernels.cpu.vectors import HAS_AVX512, Lowering
 
 WIDTH, REGISTERS = (16, 32) if HAS_AVX512 else (8, 16)
 """The floats in a vector, and the vectors that fit in registers. A vector is two NEON registers."""
-INT, FLOAT = cgutils.intp_t, ir.FloatType()
+INT, FLOAT, VOID = cgutils.intp_t, ir.FloatType(), ir.VoidType()
 FLOATS, INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(cgutils.int32_t, WIDTH)
 
 Operand: TypeAlias = "Value | float"
@@ -32,7 +32,8 @@ Operand: TypeAlias = "Value | float"
 class Value:
     """A scalar or vector of the generated code. Python's operators on it emit instructions.
 
-    A scalar operand is broadcast to match a vector. Integer division rounds towards zero.
+    A scalar operand is broadcast to match a vector. Integer division rounds towards zero, and
+    a shift to the right fills with zeros.
     """
 
     def __init__(self, code: "Code", llvm: ir.Value) -> None:
@@ -59,6 +60,7 @@ class Value:
     __truediv__ = __floordiv__ = partialmethod(_compute, "sdiv", "fdiv")
     __mod__ = partialmethod(_compute, "srem", "frem")
     __lshift__ = partialmethod(_compute, "shl", "")
+    __rshift__ = partialmethod(_compute, "lshr", "")
     __and__ = partialmethod(_compute, "and_", "")
     __or__ = partialmethod(_compute, "or_", "")
     __lt__ = partialmethod(_compare, "<")
@@ -71,6 +73,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only when the kernel runs, so test it with Code.when")
 
+    def shift_right_signed(self, bits: int) -> "Value":
+        return self._compute("ashr", "", bits)
+
     def select(self, chosen: "Value", otherwise: Operand) -> "Value":
         """Return `chosen` where this condition holds, and `otherwise` elsewhere."""
         other = self.code.convert(otherwise, chosen.llvm.type)
@@ -82,6 +87,12 @@ class Value:
 
     def min(self, other: Operand) -> "Value":
         return (self < other).select(self, other)
+
+    def repeat(self, times: int) -> "Value":
+        """Return a longer vector that holds this one several times."""
+        lanes = [*range(self.llvm.type.count)] * times
+        order = ir.VectorType(cgutils.int32_t, len(lanes))(lanes)
+        return Value(self.code, self.code.builder.shuffle_vector(self.llvm, self.llvm, order))
 
     def cast(self, instruction: str, kind: ir.Type) -> "Value":
         return Value(self.code, getattr(self.code.builder, instruction)(self.llvm, kind))
@@ -176,6 +187,10 @@ class Code:
         """Return a context whose code runs only if `condition` holds."""
         return self.builder.if_then(condition.llvm)
 
+    def choose(self, condition: Value) -> Any:
+        """Return a context that gives two more, for the code to run if `condition` holds or not."""
+        return self.builder.if_else(condition.llvm)
+
     def load(self, kind: ir.Type, address: Value, index: Operand = 0) -> Value:
         return Value(self, self.builder.load(self._point(kind, address, index), align=1))
 
@@ -183,26 +198,34 @@ class Code:
         self.builder.store(value.llvm, self._point(value.llvm.type, address, index), 1)
 
     def store_first(self, stores: Sequence[tuple[Value, Operand, Value]], count: Value) -> None:
-        """Do each (address, index, vector) store, of only the vector's first `count` floats."""
+        """Do each (address, index, vector) store, of only the vector's first `count` lanes."""
         # AVX2's masked stores are very slow on AMD, so they are used only for a partial vector.
-        with self.builder.if_else((count >= WIDTH).llvm) as (whole, partial):
+        with self.choose(count >= WIDTH) as (whole, partial):
             with whole:
                 for store in stores:
                     self.store(*store)
             with partial:
-                mask = self.mask_first(count).llvm
+                mask, alignment = self.mask_first(count), self.convert(1, cgutils.int32_t)
                 for address, index, value in stores:
-                    arguments = value.llvm, self._point(FLOATS, address, index), cgutils.int32_t(4)
-                    self._call(f"llvm.masked.store.v{WIDTH}f32.p0", *arguments, mask)
+                    kind = value.llvm.type
+                    name = f"llvm.masked.store.v{WIDTH}{kind.element.intrinsic_name}.p0"
+                    target = Value(self, self._point(kind, address, index))
+                    self.call(name, VOID, value, target, alignment, mask)
 
     def mask_first(self, count: Value) -> Value:
         return self.convert([*range(WIDTH)], INTS) < count.cast("trunc", cgutils.int32_t)
 
     def prefetch(self, address: Value) -> None:
         """Start to bring the cache line at `address` into L2. The address may be invalid."""
-        read, into_l2, data = map(cgutils.int32_t, (0, 2, 1))
-        line = address.cast("inttoptr", cgutils.voidptr_t).llvm
-        self._call("llvm.prefetch.p0", line, read, into_l2, data)
+        read, into_l2, data = (self.convert(flag, cgutils.int32_t) for flag in (0, 2, 1))
+        line = address.cast("inttoptr", cgutils.voidptr_t)
+        self.call("llvm.prefetch.p0", VOID, line, read, into_l2, data)
+
+    def call(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+        """Call one of LLVM's intrinsics."""
+        kind = ir.FunctionType(result, [each.llvm.type for each in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return Value(self, self.builder.call(function, [each.llvm for each in arguments]))
 
     def move_bytes(self, target: Value, source: Value, count: Operand) -> None:
         pointers = (each.cast("inttoptr", cgutils.voidptr_t).llvm for each in (target, source))
@@ -213,18 +236,13 @@ class Code:
 
     def run_kernel(self, address: Value, job: Value, scratch: Value) -> None:
         """Run the whole of another kernel's job, as one chunk."""
-        function = address.cast("inttoptr", ir.FunctionType(ir.VoidType(), [INT] * 4).as_pointer())
+        function = address.cast("inttoptr", ir.FunctionType(VOID, [INT] * 4).as_pointer())
         self.builder.call(function.llvm, [job.llvm, INT(0), INT(1), scratch.llvm])
 
     def _point(self, kind: ir.Type, address: Value, index: Operand) -> ir.Value:
         start = address.cast("inttoptr", getattr(kind, "element", kind).as_pointer())
         element = self.builder.gep(start.llvm, [self.convert(index, INT).llvm])
         return self.builder.bitcast(element, kind.as_pointer())
-
-    def _call(self, name: str, *arguments: ir.Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        self.builder.call(function, arguments)
 
 
 def find_offset(cls: type, field: str) -> int:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from dusknet.kernels.cpu.codegen import INT, Code, Operand, Value
+from dusknet.kernels.cpu.int8 import Rounding
 from dusknet.kernels.cpu.jobs import Buffer, find_address, to_dtype
 
 
@@ -11,6 +12,7 @@ class Lines(NamedTuple):
 
     address: int = 0
     length: int = 0
+    itemsize: int = 4  # The bytes from one channel of the buffer to the next.
 
 
 class Job(NamedTuple):
@@ -34,11 +36,14 @@ class Job(NamedTuple):
     bias: int
     table: int  # A table from xnor_tables.py, or `ConvSpec.head_activation` by vector of filters.
     # The remaining fields are for some of the kernels.
-    taps: int = 0  # The length of one dot product, in floats or in 32-bit words of packed bits.
+    taps: int = 0  # The length of one dot product, in floats or in 32-bit words of bits or bytes.
     offsets: int = 0  # The address of each tap's offset from the corner of its window.
     starts: int = 0  # The address of each block of filters' first input channel.
     table_rows: int = 0  # The address of each output pixel's offset in an XNOR layer's `table`.
+    lookup_tables: int = 0  # The address of the tables of xnor_lookup.py.
     block_tiles: int = 0  # The most tiles that Winograd's method transforms together.
+    residual_rounding: Rounding = Rounding()
+    out_rounding: Rounding = Rounding()
     # A tile jumps between pixels, which hardware prefetchers do not follow, so kernels prefetch.
     window_lines: Lines = Lines()
     residual_lines: Lines = Lines()

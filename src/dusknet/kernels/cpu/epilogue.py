@@ -1,15 +1,16 @@
-"""The epilogue that the float convolution kernels share.
+"""The epilogue that the float and int8 convolution kernels share.
 
-It applies the scale, bias, activation and residual, and stores floats or packed bits.
+It applies the scale, bias, activation and residual, and stores floats, bytes or packed bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
+from dusknet.kernels.cpu import int8
 from dusknet.kernels.cpu.codegen import FLOATS, INTS, WIDTH, Code, Value, Variable
 from dusknet.kernels.cpu.conv_job import Pixel
 
@@ -26,26 +27,54 @@ def emit_epilogue(
     pixels: Sequence[Pixel],
     sums: Sequence[Value],
     writes_bits: bool = False,
+    has_bytes: bool = False,
 ) -> None:
     """Finish and store each pixel's vector of sums, whose first lane is the filter `first`.
 
     A pixel may be listed twice, because all residuals are read before any output is written.
+    The sums may be integers. With `has_bytes`, the residual and the output may each be bytes.
     """
     scale, bias = code.load(FLOATS, job.scale, first), code.load(FLOATS, job.bias, first)
     valid, results = job.filters - first, []
     for total in sums:
+        total = total.cast("sitofp", FLOATS) if total.llvm.type == INTS else total
         results.append(Variable(_activate(code, job, activation, first, total * scale + bias)))
     with code.when((job.residual.address > 0) & (valid > 0)):
-        for pixel, result in zip(pixels, results, strict=True):
-            y = result.value + code.load(FLOATS, pixel.residual, first)
-            result.value = y.max(y * job.slope_after_add)
+        for rounding in _branch_on_format(code, job.residual_rounding, has_bytes):
+            for pixel, result in zip(pixels, results, strict=True):
+                y = result.value + _load_floats(code, pixel.residual, first, rounding)
+                result.value = y.max(y * job.slope_after_add)
     values = [(pixel, result.value) for pixel, result in zip(pixels, results, strict=True)]
     with code.when((job.out.address > 0) & (valid > 0)):
-        code.store_first([(pixel.out, first, y) for pixel, y in values], valid)
+        for rounding in _branch_on_format(code, job.out_rounding, has_bytes):
+            stores = [(pixel.out, first, _convert_output(y, rounding)) for pixel, y in values]
+            code.store_first(stores, valid)
     if writes_bits:
         for pixel, y in values:
             signs = (y >= 0) & code.mask_first(valid)
             code.store(pixel.bits, first // WIDTH, signs.cast("bitcast", ir.IntType(WIDTH)))
+
+
+def _branch_on_format(code: Code, rounding: Any, may_be_bytes: bool) -> Iterator[Any]:
+    """Emit a `for` statement's body with `rounding` for bytes, and with None for floats."""
+    if not may_be_bytes:
+        yield None
+        return
+    with code.choose(rounding.scale > 0) as (for_bytes, for_floats):
+        with for_bytes:
+            yield rounding
+        with for_floats:
+            yield None
+
+
+def _load_floats(code: Code, address: Value, first: Value, rounding: Any) -> Value:
+    if rounding is None:
+        return code.load(FLOATS, address, first)
+    return int8.dequantize(int8.load_bytes(INTS, address, first), rounding)
+
+
+def _convert_output(y: Value, rounding: Any) -> Value:
+    return y if rounding is None else int8.quantize(y, rounding)
 
 
 def _activate(code: Code, job: Any, activation: str | None, first: Value, z: Value) -> Value:

@@ -60,7 +60,10 @@ def kernel(function: Callable[..., object], **options: bool) -> Any:
 
 
 class Buffer(NamedTuple):
-    """A tensor's address (0 for no tensor), followed by its four strides in elements."""
+    """A tensor's address (0 for no tensor), followed by its four strides in 4-byte elements.
+
+    In a tensor of bytes, an element is a word of four channels.
+    """
 
     address: int = 0
     image: int = 0
@@ -70,7 +73,12 @@ class Buffer(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor | None) -> Self:
-        return cls() if x is None else cls(x.data_ptr(), *x.stride())
+        if x is None:
+            return cls()
+        image, channel, row, column = x.stride()
+        if x.itemsize == 1:
+            image, row, column = image // 4, row // 4, column // 4
+        return cls(x.data_ptr(), image, channel, row, column)
 
 
 def find_address(buffer: Buffer, image: Any, row: Any, column: Any) -> Any:

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dusknet.kernels.buffers import allocate, include_halo
-from dusknet.kernels.cpu.codegen import WIDTH
+from dusknet.kernels.cpu.codegen import WIDTH, divide_up
 from dusknet.kernels.cpu.conv_job import Job, Lines
+from dusknet.kernels.cpu.int8 import HAS_VNNI, Rounding
 from dusknet.kernels.cpu.jobs import Buffer
 from dusknet.kernels.cpu.vectors import FEATURES
-from dusknet.kernels.specs import ConvSpec, pad_filters
+from dusknet.kernels.specs import ConvSpec, Floats, pad_filters
 
 _NAMES = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
 INSTRUCTIONS = next((name for flag, name in _NAMES.items() if flag in FEATURES), "baseline")
@@ -47,8 +48,12 @@ class BoundConv:
     ) -> None:
         self.conv, self.x, self.residual, self.out, self.bits = conv, x, residual, out, bits
         self.height, self.width = conv.infer_output_size(*x.shape[2:])
-        self.products = len(x) * self.height * self.width * conv.weight.size
+        # A word of four bytes is multiplied in the time that a float is.
+        per_pixel = conv.weight.size if conv.depthwise or not conv.int8 else conv.weight.size // 4
+        self.products = len(x) * self.height * self.width * per_pixel
+        self.instructions = f"{INSTRUCTIONS} VNNI" if conv.int8 and HAS_VNNI else INSTRUCTIONS
         self.activation = conv.activation if conv.head_activation is None else "head"
+        self.has_bytes = conv.int8 or conv.output_quantization is not None
         self.constants: list[Tensor] = []  # The arrays whose addresses the job holds.
 
     def count_pixels_per_vector(self) -> int:
@@ -57,7 +62,8 @@ class BoundConv:
         A kernel can treat those n pixels as one pixel with n times the filters.
         """
         count, outputs = self.conv.count, (self.residual, self.out)
-        if self.bits is not None or WIDTH % count or self.width % (WIDTH // count):
+        is_float = self.bits is None and not self.has_bytes
+        if not is_float or WIDTH % count or self.width % (WIDTH // count):
             return 1
         return WIDTH // count if all(y is None or y.stride(3) == count for y in outputs) else 1
 
@@ -78,11 +84,11 @@ class BoundConv:
             layouts[key] = lay_out()
         self.constants.append(layouts[key])
 
-        image, channel, row, column = x.stride()
-        corner = include_halo(x, conv.padding).data_ptr()
+        corner, image, channel, row, column = Buffer.of(include_halo(x, conv.padding))
         windows = Buffer(corner, image, channel, row * conv.stride[0], column * conv.stride[1])
         scale, bias = (
-            pad_filters(np.tile(each, pixels), block) for each in (conv.scale, conv.bias)
+            pad_filters(np.tile(each, pixels), block)
+            for each in (conv.scale, _fold_zero_point(conv))
         )
         table = 0
         if conv.head_activation is not None:
@@ -104,6 +110,8 @@ class BoundConv:
             scale=self.keep(scale),
             bias=self.keep(bias),
             table=table,
+            residual_rounding=Rounding.of(conv.residual_quantization),
+            out_rounding=Rounding.of(conv.output_quantization),
         )
 
     def keep(self, array: NDArray[Any]) -> int:
@@ -113,7 +121,7 @@ class BoundConv:
 
     def list_taps(self, width: int, depth: int) -> Offsets:
         """Return each tap's offset from the corner of a window of this width and depth."""
-        (_, channel, row, column), dilation = self.x.stride(), self.conv.dilation
+        (*_, channel, row, column), dilation = Buffer.of(self.x), self.conv.dilation
         axes = (self.conv.size, dilation * row), (width, dilation * column), (depth, channel)
         return list_elements(axes)
 
@@ -129,16 +137,31 @@ class BoundConv:
             if tensor is None or tensor.is_meta:  # A chain's own buffers are in cache already.
                 return Lines()
             if offsets is None:
-                offsets = list_elements(zip(tile, (buffer.row, buffer.column, 1), strict=True))
+                rows, columns, filters = tile
+                words = divide_up(filters * tensor.itemsize, 4)
+                offsets = list_elements([(rows, buffer.row), (columns, buffer.column), (words, 1)])
             offsets = offsets + ahead[0] * buffer.row + ahead[1] * buffer.column
             lines = np.unique(offsets // CACHE_LINE)
-            return Lines(self.keep(4 * CACHE_LINE * lines), len(lines))
+            return Lines(self.keep(4 * CACHE_LINE * lines), len(lines), tensor.itemsize)
 
         return job._replace(
             window_lines=list_lines(self.x, job.windows, inputs),
             residual_lines=list_lines(self.residual, job.residual, None),
             out_lines=list_lines(self.out, job.out, None),
         )
+
+
+def _fold_zero_point(conv: ConvSpec) -> Floats:
+    """Return the bias for a kernel that does not subtract the zero point from its input."""
+    if conv.input_quantization is None:
+        return conv.bias
+    excess = conv.input_quantization.zero_point * conv.weight.sum((1, 2, 3), np.float64)
+    return (conv.bias - conv.scale * excess).astype(np.float32)
+
+
+def choose_byte_multiple(channels: int, halo: int) -> int:
+    """Pad a buffer of bytes as one of floats with as many words. An image's pixel is one word."""
+    return 4 if channels <= 4 else 4 * choose_channel_multiple(divide_up(channels, 4), halo)
 
 
 def choose_channel_multiple(channels: int, halo: int) -> int:

@@ -1,74 +1,87 @@
-"""The division of an XNOR convolution's output into strips of consecutive pixels.
+"""The loops of a generated kernel that works through its output in strips of consecutive pixels.
 
-A kernel applies 32 filters to a whole strip before moving on, so their weights stay in L1 cache.
+A strip may span rows and images. One block of filters is applied to every tile of a strip before
+the next block, so its weights stay in cache.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
+from llvmlite import ir
 
-from dusknet.kernels.cpu.conv_job import Job
-from dusknet.kernels.cpu.jobs import helper, inlined, locate
-from dusknet.kernels.cpu.vectors import HAS_AVX512, Pointer, pointer
+from dusknet.kernels.cpu.codegen import INT, Code, Value, divide_up
+from dusknet.kernels.cpu.conv_job import Pixel, emit_prefetches
+from dusknet.kernels.cpu.jobs import find_address
 
-TILE = 6 if HAS_AVX512 else 2
-"""The number of pixels in a tile of 32 filters. Its sums fill 12 AVX-512 or 8 AVX2 registers."""
-_MAX_PIXELS = 96
-
-
-class Strip(NamedTuple):
-    """A run of consecutive output pixels. Each field is an array with one entry per pixel."""
-
-    windows: Pointer  # The address of each pixel's input window.
-    residual: Pointer  # `residual`, `out` and `bits` hold each pixel's offset in those buffers.
-    out: Pointer
-    bits: Pointer
-    indices: Pointer  # The index of each pixel within its image.
+MAX_PIXELS = 144
+_ADDRESSES = ir.VectorType(INT, 8)
+_BUFFERS = "windows", *Pixel._fields
+_TABLE_BYTES = 8 * (MAX_PIXELS + _ADDRESSES.count)
+SCRATCH_BYTES = len(_BUFFERS) * _TABLE_BYTES  # The scratch memory starts with a table per buffer.
 
 
-@helper
-def view_strip(scratch: int) -> Strip:
-    size = 8 * _MAX_PIXELS
-    return Strip(
-        pointer(scratch, np.intp),
-        pointer(scratch + size, np.intp),
-        pointer(scratch + 2 * size, np.intp),
-        pointer(scratch + 3 * size, np.intp),
-        pointer(scratch + 4 * size, np.intp),
-    )
+class Strips:
+    """This chunk's share of a job whose tiles have `rows` pixels and `block` filters.
 
+    The methods and attributes refer to the current strip of `loop`.
+    """
 
-@inlined
-def count_strips(job: Job) -> int:
-    return -(-job.images * job.height * job.width // _MAX_PIXELS)
+    first_pixel: Value
+    tiles: Value
 
+    def __init__(self, code: Code, job: Any, rows: int, block: int, writes_bits: bool) -> None:
+        self._code, self._job, self._rows, self._block = code, job, rows, block
+        self._tables = {name: code.scratch + i * _TABLE_BYTES for i, name in enumerate(_BUFFERS)}
+        self._used = [name for name in _BUFFERS if writes_bits or name != "bits"]
+        self.pixels = job.images * job.height * job.width
+        self._all_tiles, self._blocks = divide_up(self.pixels, rows), divide_up(job.filters, block)
+        # The chunks share out the pairs of a block and a tile, in the order of the loops.
+        self._start, self._stop = code.share(self._all_tiles * self._blocks)
 
-@helper
-def fill_strip(job: Job, strip: Strip, number: int) -> int:
-    """Fill `strip` with the pixels of strip `number`, and return how many pixels it has."""
-    pixels = job.images * job.height * job.width
-    tiles, strips = -(-pixels // TILE), count_strips(job)
-    first = tiles * number // strips * TILE
-    count = min(tiles * (number + 1) // strips * TILE, pixels) - first
-    done = 0
-    while done < count:
-        line, column = divmod(first + done, job.width)
-        image, row = divmod(line, job.height)
-        run = min(count - done, job.width - column)
-        corner = job.windows.address + 4 * locate(job.windows, image, row, column)
-        residual = locate(job.residual, image, row, column)
-        _fill_range(strip.windows, done, run, corner, 4 * job.windows.column)
-        _fill_range(strip.residual, done, run, residual, job.residual.column)
-        _fill_range(strip.out, done, run, locate(job.out, image, row, column), job.out.column)
-        _fill_range(strip.bits, done, run, locate(job.bits, image, row, column), job.bits.column)
-        _fill_range(strip.indices, done, run, row * job.width + column, 1)
-        done += run
-    # The last tile may be incomplete, so give its unused pixels a window that is safe to read.
-    _fill_range(strip.windows, count, -count % TILE, strip.windows[0], 0)
-    return count
+    def loop(self) -> Iterator[None]:
+        """Emit a `for` statement's body as a loop over the strips."""
+        tiles, blocks = self._all_tiles, self._blocks
+        step = divide_up(tiles, divide_up(tiles, MAX_PIXELS // self._rows))
+        start, stop = self._start // (step * blocks) * step, divide_up(self._stop, blocks)
+        for first in self._code.loop(start, stop, step):
+            self._first_tile, self.tiles = first, step.min(tiles - first)
+            self.first_pixel = first * self._rows
+            self._list_addresses(self.pixels.min((first + self.tiles) * self._rows))
+            yield
 
+    def loop_over_tiles(self) -> Iterator[tuple[Value, Value]]:
+        """Emit the loops over a strip's blocks and tiles. Each tile prefetches its outputs."""
+        code, job = self._code, self._job
+        for block in code.loop(0, self._blocks):
+            done = self._first_tile * self._blocks + block * self.tiles
+            for tile in code.loop((self._start - done).max(0), self.tiles.min(self._stop - done)):
+                for name, lines in ("residual", job.residual_lines), ("out", job.out_lines):
+                    pixel = code.load(INT, self._tables[name], tile * self._rows)
+                    emit_prefetches(code, lines, pixel + block * self._block * lines.itemsize)
+                yield block, tile
 
-@helper
-def _fill_range(values: Pointer, at: int, count: int, start: int, step: int) -> None:
-    for i in range(count):
-        values[at + i] = start + i * step
+    def find_windows(self, tile: Value) -> list[Value]:
+        return self._find("windows", tile)
+
+    def find_outputs(self, tile: Value) -> list[Pixel]:
+        return [*map(Pixel, *(self._find(name, tile) for name in Pixel._fields))]
+
+    def _find(self, name: str, tile: Value) -> list[Value]:
+        table, rows = self._tables[name], self._rows
+        return [self._code.load(INT, table, tile * rows + row) for row in range(rows)]
+
+    def _list_addresses(self, stop: Value) -> None:
+        """Fill each buffer's table with the addresses of the strip's pixels, up to `stop`."""
+        code, job, start = self._code, self._job, self.first_pixel
+        lanes = code.convert([*range(_ADDRESSES.count)], _ADDRESSES)
+        tables = {name: self._tables[name] for name in self._used}
+        for line in code.loop(start // job.width, divide_up(stop, job.width)):
+            (image, row), left = divmod(line, job.height), line * job.width
+            for pixel in code.loop(start.max(left), stop.min(left + job.width), _ADDRESSES.count):
+                for name, table in tables.items():
+                    buffer = getattr(job, name)
+                    address = find_address(buffer, image, row, pixel - left)
+                    code.store(table, pixel - start, lanes * (4 * buffer.column) + address)
+        for table in tables.values():  # An incomplete tile computes its last pixel several times.
+            last = code.load(INT, table, stop - start - 1)
+            code.store(table, stop - start, code.convert(last, _ADDRESSES))

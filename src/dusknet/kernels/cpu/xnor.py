@@ -13,7 +13,7 @@ from dusknet.kernels.buffers import WORD, count_words
 from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel
 from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Prepared, split_into_blocks
-from dusknet.kernels.cpu.strips import TILE, Strip, count_strips, fill_strip, view_strip
+from dusknet.kernels.cpu.xnor_strips import TILE, Strip, count_strips, fill_strip, view_strip
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.vectors import (
     HAS_POPCOUNT,

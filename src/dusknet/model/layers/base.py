@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,11 @@ from dusknet.formats.options import (
     NonNegativeFloat,
     Positive,
     PositiveFloat,
+    Range,
     Unsupported,
     UnsupportedInTraining,
 )
+from dusknet.kernels.specs import MAX_ACTIVATION, Quantization
 from dusknet.model.dialect import Dialect
 from dusknet.ops.batch_norm import EPSILON
 from dusknet.ops.resample import antialias
@@ -159,6 +161,18 @@ class LossLayer(Layer):
             cause = f"gets {x[0].numel()} values an input, but the truth has {truth[0].numel()}"
             raise self.section.make_error(f"[{self.section.name}] {cause}")
         return truth.reshape(x.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Options:
+    int8_scale: UnsupportedInTraining[NonNegativeFloat] = 0
+    """If set, round the input to multiples of this. `dusknet quantize` chooses it."""
+    int8_zero_point: Annotated[int, Range(0, most=MAX_ACTIVATION)] = 0
+    """The byte that stands for an input of 0. It is the number of negative multiples."""
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return Quantization(self.int8_scale, self.int8_zero_point) if self.int8_scale else None
 
 
 @dataclass(frozen=True, kw_only=True)

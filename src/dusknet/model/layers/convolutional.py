@@ -1,4 +1,4 @@
-"""[convolutional]: a float or binary convolution, with batch norm and an activation."""
+"""[convolutional]: a float, int8 or binary convolution, with batch norm and an activation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from dusknet.formats.options import NonNegative, Positive, Unsupported, UnsupportedInTraining
-from dusknet.model.layers.base import BuildContext, StridedOptions, WeightsLayout
+from dusknet.model.layers.base import BuildContext, Int8Options, StridedOptions, WeightsLayout
 from dusknet.model.layers.weighted import WeightedLayer, WeightedOptions
 from dusknet.ops.batch_norm import is_fused
 from dusknet.ops.binary import binarize_inputs, binarize_weights
 from dusknet.ops.convolve import ConvBlock, Geometry, convolve
+from dusknet.ops.int8 import fake_quantize, fake_quantize_weights
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvolutionalOptions(WeightedOptions, StridedOptions):
+class ConvolutionalOptions(Int8Options, WeightedOptions, StridedOptions):
     filters: Positive = 1
     size: Positive = 1
     groups: Positive = 1
@@ -57,8 +58,21 @@ class Convolutional(WeightedLayer):
         super().__init__(context, o, (o.filters, channels // o.groups, o.size, o.size))
         self.options = o
         self.binary_weights = o.binary or o.xnor
+        if o.quantization and not self.can_be_int8:
+            cause = (
+                "int8_scale is not supported in a binary layer, or in groups of several channels"
+            )
+            raise context.section.make_error(cause, "int8_scale")
         if o.share_index is not None:
             self._share_with(context.earlier[context.resolve("share_index", o.share_index)])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.options.groups == len(self.weight) * self.weight.shape[1]
+
+    @property
+    def can_be_int8(self) -> bool:
+        return not self.binary_weights and (self.options.groups == 1 or self.is_depthwise)
 
     @property
     def geometry(self) -> Geometry:
@@ -71,6 +85,7 @@ class Convolutional(WeightedLayer):
         """Run the layer. In training, `run_block` takes over if Triton can fuse the batch norm."""
         o, norm = self.options, self.norm
         x = binarize_inputs(x) if o.xnor else x
+        x = fake_quantize(x, o.quantization) if o.quantization else x
         if run_block and norm and not o.antialiasing:
             if torch.is_autocast_enabled(x.device.type):  # Autocast does not reach into the block.
                 x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -86,6 +101,8 @@ class Convolutional(WeightedLayer):
         return convolve(x, weight, bias, self.geometry)
 
     def get_effective_weight(self) -> Tensor:
+        if self.options.quantization:
+            return fake_quantize_weights(self.weight)
         return binarize_weights(self.weight) if self.binary_weights else self.weight
 
     def check_trainable(self, subdivisions: int) -> None:
@@ -106,8 +123,8 @@ class Convolutional(WeightedLayer):
     def extra_repr(self) -> str:
         o = self.options
         groups = f"/{o.groups}" if o.groups > 1 else ""
-        binary = " xnor" if o.xnor else " binary" if o.binary else ""
-        return f"{o.filters}{groups}{binary} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
+        kind = " xnor" if o.xnor else " binary" if o.binary else " int8" if o.quantization else ""
+        return f"{o.filters}{groups}{kind} filters, {o.size}x{o.size}/{o.stride}, {o.activation}"
 
     def _share_with(self, owner: object) -> None:
         if not (

@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from dusknet.model.layers.base import BuildContext, Layer, WeightsLayout
+from dusknet.model.layers.base import BuildContext, Int8Options, Layer, WeightsLayout
 from dusknet.ops.activations import Activation, activate, normalize_exponential, normalize_positive
+from dusknet.ops.int8 import fake_quantize
 from dusknet.ops.primitive import primitive
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShortcutOptions:
+class ShortcutOptions(Int8Options):
     from_: tuple[int, ...]
     activation: Activation = "linear"
     alpha: float = 1.0
@@ -32,10 +33,13 @@ class Shortcut(Layer):
         weight = nn.Parameter(torch.ones(len(self.sources), columns))
         self.weight = None if o.weights_type == "none" else weight
         unscaled = self.weight is None and o.alpha == o.beta == 1
-        self.is_simple_sum = unscaled and len(o.from_) == 1 and o.activation in ("linear", "relu")
+        self.adds_one_residual = unscaled and len(o.from_) == 1
+        self.is_simple_sum = self.adds_one_residual and o.activation in ("linear", "relu")
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         o = self.options
+        if o.quantization:  # The previous layer's output is added before it is ever stored.
+            others = tuple(fake_quantize(other, o.quantization) for other in others)
         if self.weight is not None:
             weights = self._normalize(self.weight).to(x.dtype)[:, :, None, None]
             x = x * weights[0]
