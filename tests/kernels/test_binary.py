@@ -15,6 +15,7 @@ from support.convolutions import (
 )
 from support.recordings import error
 
+from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
@@ -30,6 +31,16 @@ def test_sums_are_exact(binary_path, seed):
 @pytest.mark.parametrize("seed", range(CASES, CASES * 3 // 2))
 def test_integer_thresholds_give_the_same_bits_as_floats(binary_path, seed):
     check_thresholds(binary_path, seed)
+
+
+@pytest.mark.parametrize("words", [15, 2047, 2048])
+def test_the_cpu_counts_a_mismatch_in_every_bit(words):
+    """On AVX2, the counts pass through nibbles, bytes and 16-bit numbers, and none may overflow."""
+    weight = np.arange(3).reshape(3, 1, 1, 1).repeat(32 * words, 3) > 0
+    conv = ConvSpec(weight, np.ones(3, np.float32), np.zeros(3, np.float32), (1, 1), 0)
+    x = -torch.randint(2, (1, 1, 12, 12), dtype=torch.int32).expand(-1, words, -1, -1)
+    sums, _ = run_conv((import_backend("cpu"), x.device), conv, x, torch.float32)
+    assert torch.equal(sums.double(), fused.fused_convolve(x, conv, None)[0])
 
 
 @pytest.mark.parametrize("writes_floats", [False, True])

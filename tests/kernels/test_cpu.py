@@ -21,14 +21,17 @@ FOR_AVX2 = """
 import gc, sys, torch
 from pathlib import Path
 from numba.core.registry import CPUDispatcher
+from support import int8_layers
 from support.convolutions import check_sums, check_thresholds
 from support.float_layers import CASES, check_convolution
 from dusknet.kernels.backend import import_backend
+from dusknet.kernels.cpu import xnor_lookup
 
 backend = import_backend("cpu")
-for seed in range(36):
-    for check in check_sums, check_thresholds:
-        check((backend, torch.device("cpu")), seed)
+for xnor_lookup._MAX_WORDS in xnor_lookup._MAX_WORDS, 0:  # NEON runs the kernel with popcounts.
+    for seed in range(36):
+        for check in check_sums, check_thresholds:
+            check((backend, torch.device("cpu")), seed)
 for case in CASES:
     for variant in "residual", "slices":
         check_convolution(case, variant)
@@ -44,6 +47,10 @@ for kernel in [each for each in gc.get_objects() if type(each) is CPUDispatcher]
         assert ("%ymm" in x86 or "chain" in name) and "%zmm" not in x86 and "vpopcnt" not in x86
         # The x86 compiler has already rewritten an atomic in Numba's own reference counting.
         Path(sys.argv[1], f"{name}.ll").write_text(source.replace("llvm.x86.atomic.", ""))
+
+for case in "winograd, ragged", "direct, ragged", "depthwise":  # These kernels are only for x86.
+    int8_layers.check_sums(*int8_layers.make_layer(case, 131))
+    int8_layers.check_epilogue(case, reads_bytes=True, writes_bytes=True)
 """
 FOR_NEON = """
 import sys

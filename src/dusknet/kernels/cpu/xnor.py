@@ -10,10 +10,11 @@ import numpy as np
 from numba import carray
 
 from dusknet.kernels.buffers import WORD, count_words
+from dusknet.kernels.cpu import xnor_lookup
+from dusknet.kernels.cpu.codegen import specialize
 from dusknet.kernels.cpu.conv_job import JOB, Job
 from dusknet.kernels.cpu.jobs import get_chunk, helper, inlined, kernel
 from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Prepared, split_into_blocks
-from dusknet.kernels.cpu.xnor_strips import TILE, Strip, count_strips, fill_strip, view_strip
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.vectors import (
     HAS_POPCOUNT,
@@ -28,6 +29,7 @@ from dusknet.kernels.cpu.vectors import (
     store_first,
     to_floats,
 )
+from dusknet.kernels.cpu.xnor_strips import TILE, Strip, count_strips, fill_strip, view_strip
 from dusknet.kernels.specs import pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
@@ -40,17 +42,20 @@ def prepare(layer: BoundConv) -> Prepared:
     table_rows, table = tabulate(conv, *layer.x.shape[2:])
     table = pad_filters(table, WORD)
     taps = layer.list_taps(conv.size, count_words(conv.weight.shape[-1]))
-    job = layer.make_job(
-        "xnor", WORD, lambda: split_into_blocks(conv.pack_weights(), WORD)
-    )._replace(
+    if xnor_lookup.is_faster(len(taps)):
+        name, job = f"{INSTRUCTIONS} lookup", xnor_lookup.make_job(layer)
+        function = specialize(xnor_lookup.emit, layer.bits is not None, bits_only)
+    else:
+        name, function = f"{INSTRUCTIONS} VPOPCNTDQ" if HAS_POPCOUNT else INSTRUCTIONS, convolve
+        job = layer.make_job("xnor", WORD, lambda: split_into_blocks(conv.pack_weights(), WORD))
+    job = job._replace(
         taps=len(taps),
         offsets=layer.keep(taps),
         table=layer.keep(table),
-        table_rows=layer.keep(table_rows * table.shape[1]),
+        table_rows=layer.keep(np.tile(table_rows * table.shape[1], job.images)),
     )
     lines = job.images * job.height * count_words(job.filters)
-    name = f"{INSTRUCTIONS} VPOPCNTDQ" if HAS_POPCOUNT else INSTRUCTIONS
-    return Prepared(name, convolve, job, count_parts(layer.products // _SPEED_UP, lines))
+    return Prepared(name, function, job, count_parts(layer.products // _SPEED_UP, lines))
 
 
 @kernel
