@@ -38,7 +38,7 @@ from dusknet.inference.stream import Predictor, batch_images
 from dusknet.inference.tiling import TiledDetector
 from dusknet.log import log, silence_log
 from dusknet.model.dialect import choose_dialect
-from dusknet.model.loading import load_with_contents, resize_network
+from dusknet.model.loading import load_contents, load_with_contents, resize_network
 from dusknet.model.network import Network
 
 if TYPE_CHECKING:  # The methods import these on first use, so that `detect` need not wait for them.
@@ -297,6 +297,19 @@ class Model:
             else evaluate_classifier(self.classifier, self.names, data, held_out)
         )
         return replace(report, model=describe_model(str(net.net_section.path)))
+
+    def quantize(self, data: StrPath) -> "Model":
+        """Return an int8 model, calibrated on up to 200 images, which need no labels.
+
+        `data` is a folder, a glob, a .txt list, a .data file or a data.yaml.
+        """
+        from dusknet.api.quantize import quantize
+
+        net, target = self.engine.net, self.engine.target
+        contents = quantize(net, self._collect_contents(), data)
+        with silence_log():  # The cfg's warnings have been given already.
+            int8_net = load_contents(contents, net.net_section.path, device=target.device)
+        return Model(Engine.adopt(int8_net, target), contents)
 
     def save(self, path: StrPath) -> None:
         """Write a model file, which `dusknet.load` opens with no other file."""

@@ -110,6 +110,13 @@ COMMANDS = {
         ("out", "against", "json", "names", *_MODEL),
         NAMES_FLAGS | {"out": Flag("write an HTML report, as DIR/report.html", str, "DIR")},
     ),
+    "quantize": Command(
+        "MODEL [WEIGHTS] DATA OUT",
+        "make an int8 model file, calibrated on the images of DATA, which need no labels",
+        "quantize.quantize",
+        ("names", "size", "dialect", "xnor_padding"),
+        NAMES_FLAGS | {"size": PREDICT_FLAGS["size"]},
+    ),
     "detector train": Command(
         "DATA CFG [WEIGHTS]",
         "train a detector, from scratch or from whole or partial weights",

@@ -1,0 +1,114 @@
+"""Making the cfg and the packed weights of an int8 model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from scipy.cluster.hierarchy import DisjointSet
+from torch import Tensor
+
+from dusknet.formats.cfg import CfgText
+from dusknet.formats.model_file import ModelFile
+from dusknet.formats.packed import serialize_packed
+from dusknet.graph.compile import Target
+from dusknet.kernels.specs import Quantization
+from dusknet.log import log
+from dusknet.model.layers.base import Layer
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.model.layers.dropout import Dropout
+from dusknet.model.layers.empty import Empty
+from dusknet.model.layers.maxpool import MaxPool
+from dusknet.model.layers.route import Route
+from dusknet.model.layers.upsample import Upsample
+from dusknet.model.loading import copy_network
+from dusknet.model.network import Network
+from dusknet.model.weights_io import pack_records
+from dusknet.project.quantize.calibration import Statistics, choose_quantization, measure_outputs
+from dusknet.project.quantize.selection import choose_blocks, find_convolutions, list_candidates
+from dusknet.project.quantize.sensitivity import estimate_errors
+
+_SENSITIVITY_IMAGES = 8
+
+Roundings = Mapping[int, Quantization]
+"""How each int8 convolution rounds its input, and each shortcut after one its residual."""
+
+
+@torch.inference_mode(
+    False
+)  # The estimate of the errors needs gradients, whatever the caller does.
+@torch.autocast("cpu", enabled=False)
+def convert_to_int8(net: Network, contents: ModelFile, inputs: Iterable[Tensor]) -> ModelFile:
+    """Return the contents of the int8 model. Each of `inputs` is a batch of one image."""
+    net = copy_network(net, contents.cfg)
+    blocks = list_candidates(net)
+    rounded = {index: net.layers[index].sources[-1] for block in blocks for index in block}
+    remaining = iter(inputs)
+    first = list(islice(remaining, _SENSITIVITY_IMAGES))
+    target = Target(torch.device("cpu"), torch.float32, contents.xnor_padding)
+    statistics = measure_outputs(net, target, sorted({*rounded.values()}), chain(first, remaining))
+    roundings = _choose_roundings(net, rounded, statistics)
+
+    all_int8, _ = _build_int8_network(net, contents.cfg, roundings, statistics)
+    errors = estimate_errors(net, {index: all_int8.layers[index] for index in roundings}, first)
+    blocks = choose_blocks(net, blocks, errors)
+    log.info(f"{len(blocks)} of the {len(find_convolutions(net))} convolutions become int8")
+    chosen = {index: roundings[index] for block in blocks for index in block}
+    int8_net, cfg = _build_int8_network(net, contents.cfg, chosen, statistics)
+    weights = serialize_packed(pack_records(int8_net.layers), net.seen)
+    return replace(contents, cfg=cfg, weights=weights)
+
+
+def _choose_roundings(
+    net: Network, rounded: Mapping[int, int], statistics: Mapping[int, Statistics]
+) -> Roundings:
+    """`rounded` maps each layer to the layer whose output it rounds.
+
+    Outputs that are joined by routes, pools and upsampling share a scale, so they can stay bytes.
+    """
+    groups = DisjointSet(net.shapes)
+    for index, layer in enumerate(net.layers):
+        if isinstance(layer, Route | MaxPool | Upsample | Dropout | Empty):
+            for source in layer.sources:
+                groups.merge(index, source)
+    # The rare, large inputs of a layer that computes logits are the objects, so none is clipped.
+    unclipped = {source for index, source in rounded.items() if _computes_logits(net.layers[index])}
+    by_source: dict[int, Quantization] = {}
+    for group in groups.subsets():
+        if histograms := [statistics[index].histogram for index in group if index in statistics]:
+            quantization = choose_quantization(np.sum(histograms, 0), group.isdisjoint(unclipped))
+            by_source |= dict.fromkeys(group, quantization)
+    return {index: by_source[source] for index, source in rounded.items()}
+
+
+def _computes_logits(layer: Layer) -> bool:
+    is_plain = isinstance(layer, Convolutional) and layer.norm is None
+    return is_plain and layer.activation in ("linear", "logistic")
+
+
+@torch.no_grad()
+def _build_int8_network(
+    net: Network, cfg: str, roundings: Roundings, statistics: Mapping[int, Statistics]
+) -> tuple[Network, str]:
+    """Return a copy of `net` with these roundings, and its cfg."""
+    text = CfgText(cfg)
+    for index, (scale, zero_point) in roundings.items():
+        text.set(net.layers[index].section, int8_scale=scale, int8_zero_point=zero_point or None)
+    int8_net = copy_network(net, str(text))
+    for index in roundings:
+        if isinstance(layer := int8_net.layers[index], Convolutional):
+            _correct_bias(layer, statistics[layer.sources[0]].channel_means)
+    return int8_net, str(text)
+
+
+def _correct_bias(layer: Convolutional, input_mean: Tensor) -> None:
+    """Cancel the shift that rounding the weights gives each filter's mean output."""
+    rounding_errors = (layer.get_effective_weight() - layer.weight).sum((2, 3))
+    shift = (
+        rounding_errors[:, 0] * input_mean if layer.is_depthwise else rounding_errors @ input_mean
+    )
+    if layer.norm is None:
+        layer.bias.sub_(shift)
+    else:
+        layer.norm.mean.add_(shift)

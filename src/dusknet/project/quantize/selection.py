@@ -1,0 +1,90 @@
+"""Choosing the layers that become int8, and those that stay in floats."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from dusknet.errors import DusknetError
+from dusknet.model.layers.base import INPUT
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.model.layers.dropout import Dropout
+from dusknet.model.layers.shortcut import Shortcut
+from dusknet.model.network import Network
+
+_MAX_ERROR = 0.015  # The most that the int8 layers may change the results, as a root mean square.
+# With less work than this, a layer's time goes to its epilogue, which int8 makes no faster.
+_MIN_CHANNELS, _MIN_FLOPS_PER_INPUT = 8, 128
+
+Block = list[int]
+"""The index of a convolution, and then that of any shortcut that its epilogue adds."""
+
+
+def find_convolutions(net: Network) -> dict[int, Convolutional]:
+    return {i: layer for i, layer in enumerate(net.layers) if isinstance(layer, Convolutional)}
+
+
+def list_candidates(net: Network) -> list[Block]:
+    """List the blocks that can be int8, and that would be faster for it."""
+    convs = find_convolutions(net)
+    if any(layer.options.quantization for layer in convs.values()):
+        raise DusknetError("is an int8 model already", net.net_section.path)
+    owners = Counter(layer.weight for layer in convs.values())
+    # Rounding before a binary layer would flip signs, which changes far more than the rounding.
+    last_xnor = max((i for i, layer in convs.items() if layer.options.xnor), default=INPUT)
+    blocks = [
+        _make_block(net, index)
+        for index, layer in convs.items()
+        if layer.can_be_int8 and owners[layer.weight] == 1 and index > last_xnor
+    ]
+    if not (blocks := _keep_faster(net, blocks)):
+        raise DusknetError("has no convolution that would be faster in int8", net.net_section.path)
+    return blocks
+
+
+def choose_blocks(
+    net: Network, candidates: list[Block], errors: Mapping[int, float]
+) -> list[Block]:
+    """Take the blocks with the least squared error for their work, while the total is allowed."""
+
+    def add_errors(block: Block) -> float:
+        return sum(errors[index] for index in block)
+
+    chosen, total = [], 0.0
+    for block in sorted(candidates, key=lambda each: add_errors(each) / _count_flops(net, each[0])):
+        if total + add_errors(block) <= _MAX_ERROR**2:
+            chosen.append(block)
+            total += add_errors(block)
+    if not (chosen := _keep_faster(net, chosen)):
+        cause = "has no convolution that is both accurate enough and faster in int8"
+        raise DusknetError(cause, net.net_section.path)
+    return chosen
+
+
+def _make_block(net: Network, index: int) -> Block:
+    for last, layer in enumerate(net.layers[index + 1 :], index):
+        readers = sum(each.sources.count(last) for each in net.layers)
+        if readers == 1 and isinstance(layer, Dropout):
+            continue
+        adds_residual = readers == 1 and isinstance(layer, Shortcut) and layer.adds_one_residual
+        if adds_residual and net.shapes[layer.sources[1]] == net.shapes[last]:
+            return [index, last + 1]
+        break
+    return [index]
+
+
+def _keep_faster(net: Network, blocks: list[Block]) -> list[Block]:
+    """Leave out each block that follows a float convolution, and has too little work."""
+    by_index, kept = {block[0]: block for block in blocks}, []
+    reads_bytes = False
+    for index, layer in find_convolutions(net).items():
+        shape = net.shapes[layer.sources[0]]
+        flops_per_input = _count_flops(net, index) / math.prod(shape)
+        has_work = shape.channels >= _MIN_CHANNELS and flops_per_input >= _MIN_FLOPS_PER_INPUT
+        reads_bytes = index in by_index and (reads_bytes or has_work)
+        if reads_bytes:
+            kept.append(by_index[index])
+    return kept
+
+
+def _count_flops(net: Network, index: int) -> float:
+    return net.layers[index].count_flops(net.shapes[index])

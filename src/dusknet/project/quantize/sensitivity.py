@@ -1,0 +1,70 @@
+"""Estimating how much the int8 version of each layer would change the network's results.
+
+Running the network once for each layer would take minutes. To first order, a layer changes a result
+by the dot product of its own error and that result's gradient. If the results are summed with
+random signs, one backward pass gives every layer a number whose square is, on average, the sum of
+its squared changes to all the results (Hutchinson's estimator).
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dusknet.model.layers.base import Layer
+from dusknet.model.network import Network
+
+# Distant parts of a layer's output change different results. Squaring the dot products of this many
+# parts a side separately leaves the estimate the same on average, and makes it less noisy.
+_PARTS = 4
+_TINY = 1e-12
+
+
+def estimate_errors(
+    net: Network, int8_layers: Mapping[int, Layer], inputs: Iterable[Tensor]
+) -> dict[int, float]:
+    """Return the mean squared change of the results that each of `int8_layers` would cause alone.
+
+    The results are the scores and, for a detector, the boxes' sides and centres as parts of their
+    size. Each counts in proportion to its score, since no one looks at the others.
+    """
+    errors, total_weight = dict.fromkeys(int8_layers, 0.0), _TINY
+    generator = torch.Generator()
+
+    def add_error(index: int, difference: Tensor, gradient: Tensor) -> None:
+        changes = (difference * gradient).sum(1)
+        rows, columns = (min(_PARTS, side) for side in changes.shape[1:])
+        means = F.adaptive_avg_pool2d(changes, (rows, columns))
+        errors[index] += float((means * (changes.numel() / means.numel())).square().sum())
+
+    def visit(index: int, layer: Layer, sources: list[Tensor]) -> Tensor:
+        output = layer(*sources)
+        if index in int8_layers:
+            with torch.no_grad():
+                difference = int8_layers[index](*sources) - output
+            output = output.view_as(output)  # A hook on the output itself could outlive this pass.
+            output.register_hook(partial(add_error, index, difference))
+        return output
+
+    for x in inputs:
+        with torch.enable_grad():
+            outputs = net.run_layers(x.clone().requires_grad_(), net.output_layers, visit)
+            results, weights = _list_results(net, outputs)
+            signs = torch.randint(2, results.shape, generator=generator) * 2 - 1
+            (results * weights.sqrt() * signs).sum().backward()
+        total_weight += float(weights.sum())
+    return {index: error / total_weight for index, error in errors.items()}
+
+
+def _list_results(net: Network, outputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the results, and the weight of each."""
+    if not net.heads:
+        probabilities = net.to_class_probabilities(outputs[0])
+        return probabilities, probabilities.detach().abs()
+    boxes, objectness, probabilities = net.decode(outputs)
+    scores = objectness[..., None] * probabilities.amax(2, keepdim=True)
+    sizes = boxes[..., 2:].detach().abs().clamp(min=_TINY).tile(2)
+    results = torch.cat([boxes / sizes, scores], 2)
+    return results, scores.detach().square().expand_as(results)
