@@ -11,6 +11,7 @@ from benchmarks import (
     compare,
     endurance,
     import_labels,
+    int8,
     iteration,
     kills,
     loader,
@@ -28,7 +29,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
 deployment = start_up, predict, predict_memory, tracking, tiling
-others = binary_layers, adversarial, check, import_labels
+others = int8, binary_layers, adversarial, check, import_labels
 for module in compare, avx2, *training, *deployment, *others:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)

@@ -43,7 +43,7 @@ _PASSES_TO_TRAIN = 3  # One is forward, and two give the inputs' and the weights
 class Comparison:
     def __init__(self, cfg: Path, device: torch.device, folder: Path, alone: bool) -> None:
         self._cfg, self._device, self._alone = cfg, device, alone
-        self._net, self._weights = _calibrate(Network.from_cfg(cfg)), folder / "net.weights"
+        self._net, self._weights = make_random_network(cfg), folder / "net.weights"
         self._net.save_weights(self._weights)
         self._title = f"{'CPU' if device.type == 'cpu' else 'GPU'}, {cfg.stem}"
         convolutions = (layer for layer in self._net.layers if isinstance(layer, Convolutional))
@@ -54,9 +54,11 @@ class Comparison:
         net, device = self._net, self._device
         x = torch.rand(batch, *net.shapes[INPUT], device=device)
         makers: dict[str, Callable[[], Work]] = {"dusknet": lambda: partial(self._load(), x)}
-        others = {_GPU_PEER: peers.compile_inference} if x.is_cuda else _CPU_PEERS
-        if not self._alone:
-            makers |= {name: partial(peer, StockNetwork(net), x) for name, peer in others.items()}
+        if x.is_cuda and not self._alone:
+            makers[_GPU_PEER] = partial(peers.compile_inference, StockNetwork(net), x)
+        elif not self._alone:
+            onnx = peers.export_onnx(StockNetwork(net), x)
+            makers |= {name: partial(load, onnx, x) for name, load in _CPU_PEERS.items()}
         measurements, works = zip(*(self._start(*each) for each in makers.items()), strict=True)
         for measurement, seconds in zip(
             measurements, time_in_turns(time_on_host, works, device), strict=True
@@ -161,8 +163,8 @@ def _measure_memory(device: torch.device) -> int:
 
 
 @torch.no_grad()
-def _calibrate(net: Network) -> Network:
-    """Set batch norm to scale a random image's activations to 1, so none fade or overflow.
+def make_random_network(cfg: Path) -> Network:
+    """Build a network whose batch norm keeps a random image's activations near 1 in size.
 
     No mean is subtracted, because in a deep random network that would amplify rounding errors.
     """
@@ -173,5 +175,6 @@ def _calibrate(net: Network) -> Network:
             layer.norm.variance.fill_(float(sums.square().mean()))
         return layer(*inputs)
 
-    net.eval().run_layers(torch.rand(1, *net.shapes[INPUT]), net.output_layers, visit)
+    net = Network.from_cfg(cfg).eval()
+    net.run_layers(torch.rand(1, *net.shapes[INPUT]), net.output_layers, visit)
     return net

@@ -82,30 +82,33 @@ def keep_alive(work: Work, *addressed: object) -> Work:
     return lambda: (work(), addressed)[0]
 
 
-def load_in_onnx_runtime(stock: StockNetwork, x: Tensor) -> Work:
+def load_in_onnx_runtime(onnx: bytes, x: Tensor) -> Work:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_export_onnx(stock, x), options)
-    return lambda: session.run(None, {"x": x.numpy()})
+    session = onnxruntime.InferenceSession(onnx, options)
+    inputs = {session.get_inputs()[0].name: x.numpy()}
+    return lambda: session.run(None, inputs)
 
 
-def load_in_openvino(stock: StockNetwork, x: Tensor) -> Work:
+def load_in_openvino(onnx: bytes, x: Tensor) -> Work:
     os.environ.setdefault("CI", "true")  # This turns OpenVINO's telemetry off.
     from openvino import Core
 
     core, threads = Core(), torch.get_num_threads()
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    model = core.read_model(BytesIO(_export_onnx(stock, x)))
+    model = core.read_model(BytesIO(onnx))
     compiled = core.compile_model(model, "CPU", options | {"INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
     return lambda: list(request.infer([x.numpy()], share_inputs=True, share_outputs=True).values())
 
 
-def load_in_opencv(stock: StockNetwork, x: Tensor) -> Work:
-    net = cv2.dnn.readNetFromONNX(np.frombuffer(_export_onnx(stock, x), np.uint8))
-    names = _name_outputs(stock)
+def load_in_opencv(onnx: bytes, x: Tensor) -> Work:
+    from onnx import load_from_string
+
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(onnx, np.uint8))
+    names = [output.name for output in load_from_string(onnx).graph.output]
 
     def run() -> object:
         net.setInput(x.numpy())
@@ -119,12 +122,8 @@ def _compile(stock: StockNetwork) -> Callable[[Tensor], list[Tensor]]:
     return torch.compile(stock, dynamic=False, fullgraph=True)
 
 
-def _name_outputs(stock: StockNetwork) -> list[str]:
-    return [f"layer{index}" for index in stock.outputs]
-
-
-def _export_onnx(stock: StockNetwork, x: Tensor) -> bytes:
-    file, outputs = BytesIO(), _name_outputs(stock)
+def export_onnx(stock: StockNetwork, x: Tensor) -> bytes:
+    file, outputs = BytesIO(), [f"layer{index}" for index in stock.outputs]
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(stock, (x,), file, input_names=["x"], output_names=outputs, dynamo=False)  # type: ignore[arg-type]
     return file.getvalue()

@@ -1,0 +1,88 @@
+"""Quantise models, and compare each on a CPU with its float self and with the runtimes' int8."""
+
+from argparse import ArgumentParser
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+
+import dusknet
+from benchmarks import peers
+from benchmarks.comparison import make_random_network
+from benchmarks.results import Measurement, Result
+from dusknet.api.quantize import find_images, prepare_input
+from dusknet.devices import time_on_host
+from dusknet.formats.images import read_image
+from dusknet.formats.model_file import is_model_file
+from dusknet.model.layers.convolutional import Convolutional
+from dusknet.project.presets import open_template
+
+_PEERS = {"ONNX Runtime": peers.load_in_onnx_runtime, "OpenVINO": peers.load_in_openvino}
+_MAX_SPREAD = 4  # The runtimes round in more places, so their errors may be this many times ours.
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", help="the images to calibrate on")
+    parser.add_argument(
+        "models", nargs="+", help="model files, or cfgs or presets for random weights"
+    )
+    parser.add_argument("--score", metavar="DATA", help="labelled images to score both models on")
+
+
+def measure(data: str, models: list[str], score: str | None) -> None:
+    for name in models:
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            model, began = _load(name, folder), perf_counter()
+            int8_model = model.quantize(data)
+            remarks = [
+                f"quantised in {perf_counter() - began:.1f} s",
+                _count_int8_layers(int8_model),
+            ]
+            for kind, each in ("float", model), ("int8", int8_model):
+                each.save(path := folder / f"{kind}.safetensors")
+                remarks.append(f"{kind}: {path.stat().st_size / 1e6:.2f} MB")
+                if score:
+                    remarks[-1] += f", {str(each.evaluate(score)).splitlines()[-1]}"
+            ours, *others = _time(model, int8_model, data, folder)
+            print(Result(f"CPU, {name}", ours, others, remarks), flush=True)
+
+
+def _load(name: str, folder: Path) -> dusknet.Model:
+    if is_model_file(name):
+        return dusknet.load(name, device="cpu")
+    with open_template(name) as cfg:
+        make_random_network(cfg).save_weights(weights := folder / "net.weights")
+        return dusknet.load(cfg, weights, device="cpu")
+
+
+def _count_int8_layers(model: dusknet.Model) -> str:
+    convs = [layer for layer in model.engine.net.layers if isinstance(layer, Convolutional)]
+    return (
+        f"{sum(bool(x.options.quantization) for x in convs)} of {len(convs)} convolutions in int8"
+    )
+
+
+def _time(
+    model: dusknet.Model, int8_model: dusknet.Model, data: str, folder: Path
+) -> list[Measurement]:
+    """Time one image. An error here is the root mean square difference from the float model."""
+    net = model.engine.net
+    x = prepare_input(read_image(find_images(data, net, [], [])[0]), net)
+    (path,) = int8_model.export(folder / "int8.onnx", raw=True)
+    works: dict[str, peers.Work] = {
+        "dusknet int8": partial(int8_model, x),
+        "dusknet fp32": partial(model, x),
+    }
+    works |= {f"{name} int8": load(path.read_bytes(), x) for name, load in _PEERS.items()}
+    outputs = [np.concatenate([np.ravel(y) for y in work()]) for work in works.values()]
+    errors = [float(np.linalg.norm(y - outputs[1]) / np.linalg.norm(outputs[1])) for y in outputs]
+    if not all(error <= _MAX_SPREAD * errors[0] for error in errors):
+        raise SystemExit(f"the outputs disagree: {dict(zip(works, errors, strict=True))}")
+    seconds = peers.time_in_turns(time_on_host, [*works.values()], x.device)
+    return [
+        Measurement(name, time, error=error)
+        for name, time, error in zip(works, seconds, errors, strict=True)
+    ]
