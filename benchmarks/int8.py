@@ -12,12 +12,13 @@ import dusknet
 from benchmarks import peers
 from benchmarks.comparison import make_random_network
 from benchmarks.results import Measurement, Result
-from dusknet.api.quantize import find_images, prepare_input
+from dusknet.api.quantize import prepare_input
 from dusknet.devices import time_on_host
 from dusknet.formats.images import read_image
 from dusknet.formats.model_file import is_model_file
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.project.presets import open_template
+from dusknet.project.quantize.images import find_images
 
 _PEERS = {"ONNX Runtime": peers.load_in_onnx_runtime, "OpenVINO": peers.load_in_openvino}
 _MAX_SPREAD = 4  # The runtimes round in more places, so their errors may be this many times ours.
@@ -70,7 +71,7 @@ def _time(
 ) -> list[Measurement]:
     """Time one image. An error here is the root mean square difference from the float model."""
     net = model.engine.net
-    x = prepare_input(read_image(find_images(data, net, [], [])[0]), net)
+    x = prepare_input(read_image(find_images(data)[0]), net)
     (path,) = int8_model.export(folder / "int8.onnx", raw=True)
     works: dict[str, peers.Work] = {
         "dusknet int8": partial(int8_model, x),

@@ -92,8 +92,7 @@ def _make_table(schemas: list[Any]) -> list[str]:
             if when := find_refusal(option.type):
                 rows.pop(option.name, None)
                 refused[when].append(option.name)
-                if option.name not in notes:  # Only an option that works in inference has a note.
-                    continue
+                continue
             cells = (
                 _describe_type(option.type),
                 _format_default(option.default),

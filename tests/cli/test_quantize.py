@@ -12,7 +12,7 @@ from support.projects import edit, write_tiny_project
 
 import dusknet
 from dusknet import Network
-from dusknet.api import quantize
+from dusknet.project.quantize import images
 
 SAMPLES = Path(__file__).parents[1] / "formats/samples"
 QUANTIZE = "quantize net.cfg net.weights {} int8.safetensors -names obj.names".format
@@ -58,7 +58,7 @@ def test_other_commands_take_the_result(run):
         assert run(line.format("int8.safetensors")).code == 0, line
     assert Path("a.weights").stat().st_size == Path("net.weights").stat().st_size
     torch.testing.assert_close(run_on_noise("a.cfg", "a.weights"), run_on_noise("int8.safetensors"))
-    assert "int8_scale" in run("detector train obj.data a.cfg a.weights").err
+    assert "train -model" in run("detector train obj.data a.cfg a.weights").err
     assert "int8 model already" in run("quantize int8.safetensors obj.data b.safetensors").err
 
     result = run("train images -model int8.safetensors -epochs 1 -names obj.names -out again")
@@ -83,15 +83,45 @@ def test_validation_images_are_not_calibrated_on(run, monkeypatch):
     edit(Path("obj.data"), "train=list.txt", "train=train.txt")
     result = run(QUANTIZE("obj.data"))
     assert "on 11 images" in result.out + result.err and "on 3 images" in result.out
-    monkeypatch.setattr(quantize, "_MAX_IMAGES", 10)
+    monkeypatch.setattr(images, "_MAX_IMAGES", 10)
     assert "on 10 images" in "".join(run(QUANTIZE("obj.data").replace("int8", "b"))[1:])
+
+
+@pytest.mark.parametrize("data", ["set", "set/data.yaml"])
+@pytest.mark.parametrize("labelled", ["", "0", "0 11 12 13", "11 12 13"])
+def test_the_split_counts_and_the_labels_do_not(data, labelled):
+    for number in range(14):
+        folder = Path("set", "train" if number < 11 else "val")
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix in "png", *(["txt"] if str(number) in labelled.split() else []):
+            shutil.copy(f"images/{number}.{suffix}", folder)
+    if data != "set":
+        Path(data).write_text("train: train\nval: val\nnames: [red, green]\n")
+    assert sorted(int(path.stem) for path in images.find_images(data)) == [*range(11)]
+
+
+def test_a_missing_training_list_is_not_replaced_by_the_validation_list(run):
+    edit(Path("obj.data"), "train=list.txt", "train=lost.txt")
+    assert "lost.txt" in run(QUANTIZE("obj.data")).err and not Path("int8.safetensors").exists()
+
+
+def test_a_recurrent_detector_is_calibrated_on_still_images():
+    edit(Path("net.cfg"), "[net]", "[net]\ntime_steps=2")
+    edit(Path("net.cfg"), "[maxpool]", "[crnn]\noutput=32\nhidden=8\nsize=1\n[maxpool]")
+    assert "int8" in dusknet.load("net.cfg").quantize("images").engine.net.layers[3].extra_repr()
+
+
+def test_binary_weights_stay_packed_beside_int8_ones(run):
+    edit(Path("net.cfg"), "filters=32", "filters=32\nxnor=1")
+    assert run(QUANTIZE("images")).code == 0
+    assert "holds packed weights" in run("export int8.safetensors a.weights").err
 
 
 @pytest.mark.parametrize(
     ("make_pixels", "cause"),
     [
-        (lambda n: np.full((20, 20, 3), n, np.uint8), "0 different images .* and 12 blank ones"),
-        (lambda n: np.eye(20, k=n % 3, dtype=np.uint8) * 255, "3 different images .* at least 10"),
+        (lambda n: np.full((20, 20, 3), n, np.uint8), "0, besides 12 blank"),
+        (lambda n: np.eye(20, k=n % 3, dtype=np.uint8) * 255, "3"),
     ],
 )
 def test_too_few_usable_images_are_refused(run, make_pixels, cause):
@@ -99,7 +129,10 @@ def test_too_few_usable_images_are_refused(run, make_pixels, cause):
     for number in range(12):
         Image.fromarray(make_pixels(number)).save(f"photos/{number}.png")
     result = run(QUANTIZE("photos"))
-    assert result.code == 1 and re.search(f"photos: has {cause}", result.err)
+    assert (
+        result.code == 1
+        and f"photos: has too few distinct images to calibrate on ({cause})" in result.err
+    )
     assert not Path("int8.safetensors").exists()
 
 
@@ -108,7 +141,9 @@ def test_too_few_usable_images_are_refused(run, make_pixels, cause):
     [
         ("a.safetensors obj.data a.safetensors", "a.safetensors"),
         ("a.safetensors obj.data a.onnx", "ends in .safetensors"),
-        ("a.safetensors absent b.safetensors", "absent"),
+        ("a.safetensors absent b.safetensors", "absent: does not exist"),
+        ("a.safetensors clip.mp4 b.safetensors", "is a video"),
+        ("a.safetensors images/0.png images/1.png b.safetensors", "glob in quotes"),
         ("net.cfg obj.data b.safetensors", "WEIGHTS or DATA is missing"),
     ],
 )

@@ -15,9 +15,9 @@ from dusknet.project.quantize.sensitivity import estimate_errors
 
 
 def calibrate(values, may_clip=True):
-    statistics = Statistics(Shape(1, 1, len(values)))
+    statistics = Statistics(Shape(1, 1, len(values)), may_clip)
     statistics.add(values.view(1, 1, 1, -1), np.random.default_rng(0))
-    return choose_quantization(statistics.histogram, may_clip)
+    return choose_quantization([statistics])
 
 
 @pytest.mark.parametrize("slope", [0, 0.1, 1])
@@ -35,8 +35,11 @@ def test_no_other_range_has_much_less_squared_error(slope):
 
 def test_outliers_are_clipped_unless_that_is_forbidden():
     x = torch.cat([torch.rand(30_000), torch.tensor([20.0])])
-    clipped, whole = (float(fake_quantize(x, calibrate(x, may)).max()) for may in (True, False))
-    assert clipped < 19.5 and whole == pytest.approx(20, abs=0.01)
+    assert fake_quantize(x, calibrate(x)).max() < 19.5
+    x = torch.cat([torch.rand(3_000_000), x])  # Only one value in a hundred is sampled.
+    assert float(fake_quantize(x, calibrate(x, may_clip=False)).max()) == pytest.approx(
+        20, abs=0.01
+    )
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-30, -2.0, 1e15])

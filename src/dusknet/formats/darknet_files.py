@@ -29,7 +29,9 @@ def write_darknet_files(path: Path, model: ModelFile) -> list[Path]:
 
     weights = parse_weights(model.weights, path)
     # int8 weights are expanded to floats, which Darknet reads and which round to the same bytes.
-    expands = any(record.kind.is_int8 for record in weights.records or [])
+    # Binary weights stay packed, so that they are not mistaken for weights that can be trained.
+    kinds = [record.kind for record in weights.records or []]
+    expands = any(kind.is_int8 for kind in kinds) and not any(kind.is_bits for kind in kinds)
     with write_atomically(path) as file:
         file.writelines(serialize_weights(weights) if expands else [model.weights])
     for each in missing:

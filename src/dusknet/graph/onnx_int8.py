@@ -27,7 +27,10 @@ def convert_to_qdq(graph: Graph) -> None:
     spread_fake_quantizers(graph)
     for node in graph.nodes:
         if node.target is fake_quantize:
-            node.args, node.target = (node.args[0], *_to_tensors(get_args(node)[1])), _round
+            node.args, node.target = (
+                (node.args[0], *_to_tensors(get_args(node)[1])),
+                _quantize_dequantize,
+            )
 
 
 def _to_tensors(quantization: Quantization) -> tuple[Tensor, Tensor]:
@@ -35,7 +38,7 @@ def _to_tensors(quantization: Quantization) -> tuple[Tensor, Tensor]:
     return torch.tensor(scale, dtype=torch.float32), torch.tensor(zero_point, dtype=torch.uint8)
 
 
-def _round(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+def _quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     levels = symbolic("QuantizeLinear", (x, scale, zero_point), dtype=torch.uint8, shape=x.shape)
     return symbolic("DequantizeLinear", (levels, scale, zero_point), dtype=x.dtype, shape=x.shape)
 

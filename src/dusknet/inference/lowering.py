@@ -156,8 +156,8 @@ class Lowering:
 class _Arena:
     """A pool of memory blocks. An unpadded buffer may reuse any free block that is large enough.
 
-    Padding (a border of pixels, or extra channels) must stay zero, so a padded buffer may only
-    reuse a block that has the same `TensorSpec`.
+    Padding (a border of pixels, or extra channels) must keep its zero point, so a padded buffer may
+    only reuse a block that has the same `TensorSpec`.
     """
 
     def __init__(self, device: torch.device) -> None:

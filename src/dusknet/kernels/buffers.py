@@ -23,7 +23,7 @@ _BYTES_MARGIN = 128
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    halo: int = 0  # The width of the border of zeros around each image, in pixels.
+    halo: int = 0  # The width of the padding around each image, in pixels.
     channel_multiple: int = 1  # Each pixel's channels are padded to a multiple of this number.
     zero_point: int = 0  # The value that stands for zero in the padding.
 

@@ -154,11 +154,11 @@ def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]
     encodings = defaultdict(set)
     for layer in layers:
         if isinstance(layer, Convolutional):
-            encodings[layer.weight].add(_list_encodings(layer))
+            encodings[layer.weight].add(_choose_encoding(layer, flipped=False))
     for layer in layers:
         tensors = layer.list_stored(WeightsLayout())
         if tensors and isinstance(layer, Convolutional) and len(encodings[layer.weight]) == 1:
-            kind = _list_encodings(layer)[layer.options.flipped]
+            kind = _choose_encoding(layer, layer.options.flipped)
             if kind != RecordKind.FLOATS:
                 yield from ((RecordKind.FLOATS, tensor) for tensor in tensors[:-1])
                 yield kind, layer.weight
@@ -166,13 +166,12 @@ def _plan_packing(layers: Sequence[Layer]) -> Iterator[tuple[RecordKind, Tensor]
         yield from ((RecordKind.FLOATS, tensor) for tensor in tensors)
 
 
-def _list_encodings(layer: Convolutional) -> tuple[RecordKind, RecordKind]:
-    """Return how the layer's weights are packed, and how they are if they are stored flipped."""
+def _choose_encoding(layer: Convolutional, flipped: bool) -> RecordKind:
     if layer.binary_weights:
-        return RecordKind.BITS_BY_ROW, RecordKind.BITS_BY_COLUMN
+        return RecordKind.BITS_BY_COLUMN if flipped else RecordKind.BITS_BY_ROW
     if layer.options.quantization:
-        return RecordKind.INT8_BY_ROW, RecordKind.INT8_BY_COLUMN
-    return RecordKind.FLOATS, RecordKind.FLOATS
+        return RecordKind.INT8_BY_COLUMN if flipped else RecordKind.INT8_BY_ROW
+    return RecordKind.FLOATS
 
 
 def _check_packed(

@@ -276,17 +276,17 @@ def _read_yaml_file(
 ) -> Dataset:
     path = document.path
     known = replace(known, by_file={path: read_class_names(path)})
-    lists = {"val": [*_read_yaml_entries(document, "val")]}
+    lists = {"val": [*read_yaml_entries(document, "val")]}
     if not (lists["val"] and valid_only):
-        lists["train"] = [*_read_yaml_entries(document, "train")]
+        lists["train"] = [*read_yaml_entries(document, "train")]
         if not lists["train"]:
             raise DusknetError("needs `train:` with a folder or a list of images", path)
         with suppress(DusknetError):  # Roboflow names a test folder even if it exports none.
-            lists["test"] = [*_read_yaml_entries(document, "test")]
+            lists["test"] = [*read_yaml_entries(document, "test")]
     return _read_listed(path, lists, task, known)
 
 
-def _read_yaml_entries(document: DataYaml, split: str) -> Iterator[Entry]:
+def read_yaml_entries(document: DataYaml, split: str) -> Iterator[Entry]:
     for place in document.find_split(split):
         if place.is_dir():
             yield from _make_entries(layout.scan_folder(place).images, place)

@@ -31,7 +31,7 @@ from dusknet.ops.batch_norm import EPSILON
 
 
 def load_editable_weights(net: Network, path: StrPath) -> None:
-    """Load weights that cover every layer. Raise for a partial or a bit-packed file."""
+    """Load weights that cover every layer. Raise for a partial or a packed file."""
     if (layers := net.load_weights(path, partial=True)) < len(net.layers):
         raise DusknetError(f"holds only the first {layers} layers of {net.net_section.path}", path)
 

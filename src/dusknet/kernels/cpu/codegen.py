@@ -187,8 +187,8 @@ class Code:
         """Return a context whose code runs only if `condition` holds."""
         return self.builder.if_then(condition.llvm)
 
-    def choose(self, condition: Value) -> Any:
-        """Return a context that gives two more, for the code to run if `condition` holds or not."""
+    def if_else(self, condition: Value) -> Any:
+        """Return a context that yields the contexts of the then branch and the else branch."""
         return self.builder.if_else(condition.llvm)
 
     def load(self, kind: ir.Type, address: Value, index: Operand = 0) -> Value:
@@ -200,7 +200,7 @@ class Code:
     def store_first(self, stores: Sequence[tuple[Value, Operand, Value]], count: Value) -> None:
         """Do each (address, index, vector) store, of only the vector's first `count` lanes."""
         # AVX2's masked stores are very slow on AMD, so they are used only for a partial vector.
-        with self.choose(count >= WIDTH) as (whole, partial):
+        with self.if_else(count >= WIDTH) as (whole, partial):
             with whole:
                 for store in stores:
                     self.store(*store)

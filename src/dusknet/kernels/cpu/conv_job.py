@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from dusknet.kernels.cpu.codegen import INT, Code, Operand, Value
-from dusknet.kernels.cpu.int8 import Rounding
+from dusknet.kernels.cpu.int8 import QuantizationParams
 from dusknet.kernels.cpu.jobs import Buffer, find_address, to_dtype
 
 
@@ -42,8 +42,8 @@ class Job(NamedTuple):
     table_rows: int = 0  # The address of each output pixel's offset in an XNOR layer's `table`.
     lookup_tables: int = 0  # The address of the tables of xnor_lookup.py.
     block_tiles: int = 0  # The most tiles that Winograd's method transforms together.
-    residual_rounding: Rounding = Rounding()
-    out_rounding: Rounding = Rounding()
+    residual_quantization: QuantizationParams = QuantizationParams()
+    out_quantization: QuantizationParams = QuantizationParams()
     # A tile jumps between pixels, which hardware prefetchers do not follow, so kernels prefetch.
     window_lines: Lines = Lines()
     residual_lines: Lines = Lines()

@@ -12,7 +12,7 @@ from dusknet.kernels.specs import ConvSpec
 def convolve(
     conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, bits: Tensor | None
 ) -> Launch:
-    """Prepare a convolution that writes floats to `out`, packed bits to `bits`, or both."""
+    """Prepare a convolution that writes floats or bytes to `out`, bits to `bits`, or both."""
     layer = BoundConv(conv, x, residual, out, bits)
     name, kernel, job, parts = prepare(layer)
     return Launch(f"Numba {name}", Calls.of(kernel, job, parts), layer.constants)

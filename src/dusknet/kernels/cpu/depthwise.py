@@ -26,6 +26,7 @@ from dusknet.kernels.cpu.epilogue import emit_epilogue
 from dusknet.kernels.cpu.jobs import find_address
 from dusknet.kernels.cpu.layer import (
     CACHE_LINE,
+    INSTRUCTIONS,
     BoundConv,
     Prepared,
     split_into_blocks,
@@ -50,7 +51,7 @@ def prepare(layer: BoundConv) -> Prepared:
     window = conv.size, conv.stride[1] * pixels, conv.dilation
     kernel = specialize(emit, *window, layer.activation, writes_bits, conv.int8, layer.has_bytes)
     parts = count_parts(_COST * layer.products, job.images * job.height)
-    return Prepared(layer.instructions, kernel, job, parts)
+    return Prepared(INSTRUCTIONS, kernel, job, parts)
 
 
 def emit(

@@ -11,7 +11,7 @@ from dusknet.kernels.cpu import first_layer, int8
 from dusknet.kernels.cpu.codegen import INT, WIDTH, Code, Value, divide_up, specialize
 from dusknet.kernels.cpu.conv_job import Job, emit_prefetches
 from dusknet.kernels.cpu.epilogue import emit_epilogue
-from dusknet.kernels.cpu.layer import BoundConv, Offsets, Prepared, split_into_blocks
+from dusknet.kernels.cpu.layer import INSTRUCTIONS, BoundConv, Offsets, Prepared, split_into_blocks
 from dusknet.kernels.cpu.strips import Strips
 from dusknet.kernels.cpu.threads import count_parts
 from dusknet.kernels.cpu.tiles import (
@@ -39,7 +39,7 @@ def prepare(layer: BoundConv) -> Prepared:
     )
     parts = count_parts(layer.products, job.images * job.height * job.width)
     if conv.groups == 1 and not layer.activation and first_layer.supports(job):
-        return Prepared(layer.instructions, first_layer.convolve, job, parts)
+        return Prepared(INSTRUCTIONS, first_layer.convolve, job, parts)
 
     distance = rows * divide_up(_PREFETCH_DISTANCE, rows * vectors * job.taps)
     # With a stride, going right past the end of a row would not lead to the next row's windows.
@@ -47,7 +47,8 @@ def prepare(layer: BoundConv) -> Prepared:
     inputs = np.add.outer(job.windows.column * np.arange(rows), taps)
     job = layer.add_prefetches(job, inputs, (1, rows, min(block, job.filters)), ahead)
     kernel = specialize(emit, vectors, layer.activation, writes_bits, operands, layer.has_bytes)
-    return Prepared(layer.instructions, kernel, job, parts)
+    name = f"{INSTRUCTIONS} VNNI" if conv.int8 and int8.HAS_VNNI else INSTRUCTIONS
+    return Prepared(name, kernel, job, parts)
 
 
 def _count_rows(vectors: int, operands: Operands) -> int:

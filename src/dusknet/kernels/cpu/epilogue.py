@@ -40,14 +40,14 @@ def emit_epilogue(
         total = total.cast("sitofp", FLOATS) if total.llvm.type == INTS else total
         results.append(Variable(_activate(code, job, activation, first, total * scale + bias)))
     with code.when((job.residual.address > 0) & (valid > 0)):
-        for rounding in _branch_on_format(code, job.residual_rounding, has_bytes):
+        for params in _branch_on_format(code, job.residual_quantization, has_bytes):
             for pixel, result in zip(pixels, results, strict=True):
-                y = result.value + _load_floats(code, pixel.residual, first, rounding)
+                y = result.value + _load_floats(code, pixel.residual, first, params)
                 result.value = y.max(y * job.slope_after_add)
     values = [(pixel, result.value) for pixel, result in zip(pixels, results, strict=True)]
     with code.when((job.out.address > 0) & (valid > 0)):
-        for rounding in _branch_on_format(code, job.out_rounding, has_bytes):
-            stores = [(pixel.out, first, _convert_output(y, rounding)) for pixel, y in values]
+        for params in _branch_on_format(code, job.out_quantization, has_bytes):
+            stores = [(pixel.out, first, _convert_output(y, params)) for pixel, y in values]
             code.store_first(stores, valid)
     if writes_bits:
         for pixel, y in values:
@@ -55,26 +55,26 @@ def emit_epilogue(
             code.store(pixel.bits, first // WIDTH, signs.cast("bitcast", ir.IntType(WIDTH)))
 
 
-def _branch_on_format(code: Code, rounding: Any, may_be_bytes: bool) -> Iterator[Any]:
-    """Emit a `for` statement's body with `rounding` for bytes, and with None for floats."""
+def _branch_on_format(code: Code, params: Any, may_be_bytes: bool) -> Iterator[Any]:
+    """Emit a `for` statement's body with `params` for bytes, and with None for floats."""
     if not may_be_bytes:
         yield None
         return
-    with code.choose(rounding.scale > 0) as (for_bytes, for_floats):
+    with code.if_else(params.scale > 0) as (for_bytes, for_floats):
         with for_bytes:
-            yield rounding
+            yield params
         with for_floats:
             yield None
 
 
-def _load_floats(code: Code, address: Value, first: Value, rounding: Any) -> Value:
-    if rounding is None:
+def _load_floats(code: Code, address: Value, first: Value, params: Any) -> Value:
+    if params is None:
         return code.load(FLOATS, address, first)
-    return int8.dequantize(int8.load_bytes(INTS, address, first), rounding)
+    return int8.dequantize(int8.load_bytes(INTS, address, first), params)
 
 
-def _convert_output(y: Value, rounding: Any) -> Value:
-    return y if rounding is None else int8.quantize(y, rounding)
+def _convert_output(y: Value, params: Any) -> Value:
+    return y if params is None else int8.quantize(y, params)
 
 
 def _activate(code: Code, job: Any, activation: str | None, first: Value, z: Value) -> Value:

@@ -24,7 +24,7 @@ SHORTS = ir.VectorType(ir.IntType(16), 2 * WIDTH)
 _ROUNDER = np.float32(1.5 * 2**23)
 
 
-class Rounding(NamedTuple):
+class QuantizationParams(NamedTuple):
     """A `Quantization` as a part of a job. A buffer of floats has a scale of 0."""
 
     scale: float = 0
@@ -65,17 +65,17 @@ def load_bytes(kind: ir.VectorType, address: Value, index: Operand = 0) -> Value
     return address.code.load(narrow, address, index).cast("zext", kind)
 
 
-def dequantize(levels: Value, rounding: Any) -> Value:
-    return (levels - _get_zero_point(rounding)).cast("sitofp", FLOATS) * rounding.scale
+def dequantize(levels: Value, params: Any) -> Value:
+    return (levels - _get_zero_point(params)).cast("sitofp", FLOATS) * params.scale
 
 
-def quantize(y: Value, rounding: Any) -> Value:
+def quantize(y: Value, params: Any) -> Value:
     """Round a vector of floats to as many bytes."""
-    rounded = (y * rounding.inverse_scale + float(_ROUNDER)).max(0).cast("bitcast", INTS)
-    lowest = y.code.convert(int(_ROUNDER.view(np.int32)), INTS) - _get_zero_point(rounding)
+    rounded = (y * params.inverse_scale + float(_ROUNDER)).max(0).cast("bitcast", INTS)
+    lowest = y.code.convert(int(_ROUNDER.view(np.int32)), INTS) - _get_zero_point(params)
     levels = (rounded - lowest).max(0).min(MAX_ACTIVATION)  # LLVM makes saturating packs of this.
     return levels.cast("trunc", ir.VectorType(BYTES.element, WIDTH))
 
 
-def _get_zero_point(rounding: Any) -> Value:
-    return rounding.zero_point.cast("trunc", INTS.element)
+def _get_zero_point(params: Any) -> Value:
+    return params.zero_point.cast("trunc", INTS.element)

@@ -13,7 +13,7 @@ from torch import Tensor
 from dusknet.kernels.buffers import allocate, include_halo
 from dusknet.kernels.cpu.codegen import WIDTH, divide_up
 from dusknet.kernels.cpu.conv_job import Job, Lines
-from dusknet.kernels.cpu.int8 import HAS_VNNI, Rounding
+from dusknet.kernels.cpu.int8 import QuantizationParams
 from dusknet.kernels.cpu.jobs import Buffer
 from dusknet.kernels.cpu.vectors import FEATURES
 from dusknet.kernels.specs import ConvSpec, Floats, pad_filters
@@ -51,7 +51,6 @@ class BoundConv:
         # A word of four bytes is multiplied in the time that a float is.
         per_pixel = conv.weight.size if conv.depthwise or not conv.int8 else conv.weight.size // 4
         self.products = len(x) * self.height * self.width * per_pixel
-        self.instructions = f"{INSTRUCTIONS} VNNI" if conv.int8 and HAS_VNNI else INSTRUCTIONS
         self.activation = conv.activation if conv.head_activation is None else "head"
         self.has_bytes = conv.int8 or conv.output_quantization is not None
         self.constants: list[Tensor] = []  # The arrays whose addresses the job holds.
@@ -110,8 +109,8 @@ class BoundConv:
             scale=self.keep(scale),
             bias=self.keep(bias),
             table=table,
-            residual_rounding=Rounding.of(conv.residual_quantization),
-            out_rounding=Rounding.of(conv.output_quantization),
+            residual_quantization=QuantizationParams.of(conv.residual_quantization),
+            out_quantization=QuantizationParams.of(conv.output_quantization),
         )
 
     def keep(self, array: NDArray[Any]) -> int:

@@ -1,4 +1,4 @@
-"""Rounding a buffer of floats to bytes, for an int8 layer whose input no int8 layer writes."""
+"""Quantising floats to bytes, where no convolution's epilogue can."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,12 @@ from torch import Tensor
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cpu import int8
 from dusknet.kernels.cpu.codegen import FLOATS, INTS, WIDTH, Code, Value, specialize
-from dusknet.kernels.cpu.int8 import Rounding
+from dusknet.kernels.cpu.int8 import QuantizationParams
 from dusknet.kernels.cpu.jobs import Buffer, find_address
 from dusknet.kernels.cpu.threads import Calls, count_parts
 from dusknet.kernels.specs import Quantization
 
-_COST = 16  # Rounding a value takes as long as this many multiplications of a matrix product.
+_COST = 16  # Quantising a value takes as long as this many multiplications of a matrix product.
 
 
 class _Job(NamedTuple):
@@ -22,14 +22,17 @@ class _Job(NamedTuple):
     channels: int
     height: int
     width: int
-    rounding: Rounding
+    params: QuantizationParams
 
 
 def quantize(x: Tensor, y: Tensor, quantization: Quantization) -> Launch:
-    """Prepare the kernel. A channels-first `x` is the input image, and a pixel of `y` one word."""
+    """Prepare the kernel. If `x` is the channels-first image, each pixel of `y` is one word."""
     images, channels, height, width = x.shape
     job = _Job(
-        Buffer.of(x), Buffer.of(y), *(images, channels, height, width), Rounding.of(quantization)
+        Buffer.of(x),
+        Buffer.of(y),
+        *(images, channels, height, width),
+        QuantizationParams.of(quantization),
     )
     kernel = specialize(emit, x.stride(3) == 1)
     return Launch("Numba", Calls.of(kernel, job, count_parts(_COST * x.numel(), images * height)))
@@ -46,7 +49,7 @@ def emit(code: Code, channels_first: bool) -> None:
                 code.store_first([(target, 0, words)], job.width - column)
                 continue
             for channel in code.loop(0, job.channels, WIDTH):
-                levels = int8.quantize(code.load(FLOATS, source, channel), job.rounding)
+                levels = int8.quantize(code.load(FLOATS, source, channel), job.params)
                 code.store_first([(target, channel, levels)], job.channels - channel)
 
 
@@ -55,5 +58,5 @@ def _interleave_channels(code: Code, job: Any, source: Value) -> Value:
     words = code.convert(0, INTS)
     for byte in range(4):
         x = code.load(FLOATS, source, (job.channels - 1).min(byte) * job.input.channel)
-        words |= int8.quantize(x, job.rounding).cast("zext", INTS) << 8 * byte
+        words |= int8.quantize(x, job.params).cast("zext", INTS) << 8 * byte
     return words

@@ -42,7 +42,7 @@ def prepare(layer: BoundConv) -> Prepared:
     table_rows, table = tabulate(conv, *layer.x.shape[2:])
     table = pad_filters(table, WORD)
     taps = layer.list_taps(conv.size, count_words(conv.weight.shape[-1]))
-    if xnor_lookup.is_faster(len(taps)):
+    if xnor_lookup.is_suitable(len(taps)):
         name, job = f"{INSTRUCTIONS} lookup", xnor_lookup.make_job(layer)
         function = specialize(xnor_lookup.emit, layer.bits is not None, bits_only)
     else:

@@ -38,7 +38,7 @@ _COUNTS, _THRESHOLDS = ir.VectorType(_INT16, WORD), ir.VectorType(_INT32, WORD)
 _TABLE, _OFFSETS = ir.VectorType(_INT8, 16), ir.VectorType(_INT16, _NIBBLES)
 
 
-def is_faster(taps: int) -> bool:
+def is_suitable(taps: int) -> bool:
     """Whether to use this kernel on this CPU, for a window of this many words."""
     return "+avx2" in FEATURES and not HAS_AVX512 and taps <= _MAX_WORDS
 
@@ -126,8 +126,9 @@ def _shift_right(x: Value) -> Value:
 def _separate(low: Value, high: Value) -> tuple[Value, Value]:
     """Return the two pixels' counts, from sums of bytes from which no nibble was masked off.
 
-    A byte of each sum is too large by 16 times the count of the next nibble. Modulo 256 that
-    depends only on the lowest four bits of that count, and those are right in the other sum.
+    With counts a and b, a byte of `low` is a + 16 * b. A byte of `high` is b, plus 16 times the
+    next byte's a if it is an even byte. Modulo 256, those surplus terms depend only on the lowest
+    four bits of b and of a, which `high` and `low` hold unchanged.
     """
     crossed = _shift_right(low) & low.code.convert([0xF0, 0] * (WORD // 2), _BYTES)
     return low - (high << 4), high - crossed

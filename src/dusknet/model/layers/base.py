@@ -165,14 +165,22 @@ class LossLayer(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Int8Options:
-    int8_scale: UnsupportedInTraining[NonNegativeFloat] = 0
-    """If set, round the input to multiples of this. `dusknet quantize` chooses it."""
+    int8_scale: NonNegativeFloat = 0
+    """If set, quantise the input, or a shortcut's `from`, to bytes. It is for inference only."""
     int8_zero_point: Annotated[int, Range(0, most=MAX_ACTIVATION)] = 0
-    """The byte that stands for an input of 0. It is the number of negative multiples."""
+    """A byte stands for `int8_scale` * (byte - `int8_zero_point`). `dusknet quantize` sets both."""
 
     @property
     def quantization(self) -> Quantization | None:
         return Quantization(self.int8_scale, self.int8_zero_point) if self.int8_scale else None
+
+    def check_trainable(self, section: Section) -> None:
+        if self.int8_scale:
+            cause = (
+                "an int8 layer cannot be trained. Give the int8 model file to `train -model` or "
+                "`new -from`, which remove the int8 options"
+            )
+            raise section.make_error(cause, "int8_scale")
 
 
 @dataclass(frozen=True, kw_only=True)

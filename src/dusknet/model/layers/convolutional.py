@@ -60,7 +60,7 @@ class Convolutional(WeightedLayer):
         self.binary_weights = o.binary or o.xnor
         if o.quantization and not self.can_be_int8:
             cause = (
-                "int8_scale is not supported in a binary layer, or in groups of several channels"
+                "int8_scale is not supported in binary layers, or in groups that are not depthwise"
             )
             raise context.section.make_error(cause, "int8_scale")
         if o.share_index is not None:
@@ -106,6 +106,7 @@ class Convolutional(WeightedLayer):
         return binarize_weights(self.weight) if self.binary_weights else self.weight
 
     def check_trainable(self, subdivisions: int) -> None:
+        self.options.check_trainable(self.section)
         super().check_trainable(subdivisions)
         if self.options.cbn and subdivisions > 1:
             cause = (

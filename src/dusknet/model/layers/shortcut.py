@@ -36,9 +36,14 @@ class Shortcut(Layer):
         self.adds_one_residual = unscaled and len(o.from_) == 1
         self.is_simple_sum = self.adds_one_residual and o.activation in ("linear", "relu")
 
+    def check_trainable(self, subdivisions: int) -> None:
+        self.options.check_trainable(self.section)
+        super().check_trainable(subdivisions)
+
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         o = self.options
-        if o.quantization:  # The previous layer's output is added before it is ever stored.
+        # Only the residual is quantised, because an epilogue adds it to sums that are still floats.
+        if o.quantization:
             others = tuple(fake_quantize(other, o.quantization) for other in others)
         if self.weight is not None:
             weights = self._normalize(self.weight).to(x.dtype)[:, :, None, None]

@@ -1,6 +1,6 @@
 """Measuring a network's activations, and choosing how to round them for the least squared error."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -25,7 +25,8 @@ _CLIP_FRACTIONS = 2 ** -np.linspace(0, 6, 97)
 class Statistics:
     """What calibration has seen of one layer's output."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, may_clip: bool) -> None:
+        self.may_clip = may_clip
         self._pixels, self._width = shape.height * shape.width, shape.width
         self._sampled = min(self._pixels, max(1, _VALUES_PER_IMAGE // shape.channels))
         self._counts, self._sums = np.zeros(_BINS, np.int64), np.zeros(shape.channels)
@@ -34,10 +35,14 @@ class Statistics:
     def add(self, output: Tensor, rng: np.random.Generator) -> None:
         rows, columns = np.divmod(rng.choice(self._pixels, self._sampled, False), self._width)
         sample = output[0].permute(1, 2, 0).numpy()[rows, columns]
-        bins = torch.from_numpy(sample).bfloat16().view(torch.uint16).numpy()
-        np.add.at(self._counts, bins.ravel(), 1)
+        self._count(torch.from_numpy(sample))
+        if not self.may_clip:  # The sample is likely to miss the extremes.
+            self._count(torch.stack([output.amin(), output.amax()]))
         self._sums += sample.mean(0)
         self._images += 1
+
+    def _count(self, values: Tensor) -> None:
+        np.add.at(self._counts, values.bfloat16().view(torch.uint16).numpy().ravel(), 1)
 
     @property
     def histogram(self) -> NDArray[np.float64]:
@@ -50,11 +55,10 @@ class Statistics:
 
 
 def measure_outputs(
-    net: Network, target: Target, layers: Sequence[int], inputs: Iterable[Tensor]
-) -> dict[int, Statistics]:
-    """Run the float network on each input, and gather the statistics of these layers' outputs."""
-    statistics = {index: Statistics(net.shapes[index]) for index in layers}
-    engine, rng = Engine(net, target, layers).for_still_images(), np.random.default_rng(0)
+    net: Network, target: Target, statistics: Mapping[int, Statistics], inputs: Iterable[Tensor]
+) -> None:
+    """Run the float network on each input, and add to the statistics of these layers' outputs."""
+    engine, rng = Engine(net, target, [*statistics]), np.random.default_rng(0)
     for x in inputs:
         with engine.plan(x.shape) as plan:
             plan.input.copy_(x)
@@ -64,16 +68,16 @@ def measure_outputs(
         if each.histogram[~np.isfinite(_BIN_VALUES)].any():
             name = "the input" if index == INPUT else f"layer {index}"
             raise DusknetError(f"{name} gives NaN or infinity", net.net_section.path)
-    return statistics
 
 
-def choose_quantization(histogram: NDArray[np.float64], may_clip: bool) -> Quantization:
-    """Choose the range of the bytes so that rounding and clipping have the least squared error."""
+def choose_quantization(outputs: Sequence[Statistics]) -> Quantization:
+    """Choose one range for these outputs, with the least squared error of rounding and clipping."""
+    histogram = np.sum([each.histogram for each in outputs], 0)
     is_rounded = (histogram > 0) & (_BIN_VALUES != 0)  # A zero is always exact.
     values, counts = _BIN_VALUES[is_rounded].astype(np.float64), histogram[is_rounded]
     if not len(values):
         return Quantization(1.0)
-    fractions = _CLIP_FRACTIONS if may_clip else _CLIP_FRACTIONS[:1]
+    fractions = _CLIP_FRACTIONS if all(each.may_clip for each in outputs) else _CLIP_FRACTIONS[:1]
     lows, highs = min(values.min(), 0) * fractions, max(values.max(), 0) * fractions
     clipped_below = (lows[:, None] - values).clip(0) ** 2 @ counts
     clipped_above = (values - highs[:, None]).clip(0) ** 2 @ counts

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 
-import numpy as np
 import torch
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
@@ -31,39 +30,38 @@ from dusknet.project.quantize.sensitivity import estimate_errors
 
 _SENSITIVITY_IMAGES = 8
 
-Roundings = Mapping[int, Quantization]
-"""How each int8 convolution rounds its input, and each shortcut after one its residual."""
+Quantizations = Mapping[int, Quantization]
+"""By layer: how a convolution quantises its input, or a shortcut its residual."""
 
 
-@torch.inference_mode(
-    False
-)  # The estimate of the errors needs gradients, whatever the caller does.
-@torch.autocast("cpu", enabled=False)
 def convert_to_int8(net: Network, contents: ModelFile, inputs: Iterable[Tensor]) -> ModelFile:
     """Return the contents of the int8 model. Each of `inputs` is a batch of one image."""
-    net = copy_network(net, contents.cfg)
+    net = _copy_for_still_images(net, contents.cfg)
     blocks = list_candidates(net)
-    rounded = {index: net.layers[index].sources[-1] for block in blocks for index in block}
+    input_layers = {index: net.layers[index].sources[-1] for block in blocks for index in block}
     remaining = iter(inputs)
     first = list(islice(remaining, _SENSITIVITY_IMAGES))
     target = Target(torch.device("cpu"), torch.float32, contents.xnor_padding)
-    statistics = measure_outputs(net, target, sorted({*rounded.values()}), chain(first, remaining))
-    roundings = _choose_roundings(net, rounded, statistics)
+    # The rare, large inputs of a layer that computes logits are the objects, so none is clipped.
+    unclipped = {x for index, x in input_layers.items() if _computes_logits(net.layers[index])}
+    statistics = {x: Statistics(net.shapes[x], x not in unclipped) for x in input_layers.values()}
+    measure_outputs(net, target, statistics, chain(first, remaining))
+    quantizations = _choose_quantizations(net, input_layers, statistics)
 
-    all_int8, _ = _build_int8_network(net, contents.cfg, roundings, statistics)
-    errors = estimate_errors(net, {index: all_int8.layers[index] for index in roundings}, first)
+    all_int8, _ = _build_int8_network(net, contents.cfg, quantizations, statistics)
+    errors = estimate_errors(net, {index: all_int8.layers[index] for index in quantizations}, first)
     blocks = choose_blocks(net, blocks, errors)
     log.info(f"{len(blocks)} of the {len(find_convolutions(net))} convolutions become int8")
-    chosen = {index: roundings[index] for block in blocks for index in block}
+    chosen = {index: quantizations[index] for block in blocks for index in block}
     int8_net, cfg = _build_int8_network(net, contents.cfg, chosen, statistics)
     weights = serialize_packed(pack_records(int8_net.layers), net.seen)
     return replace(contents, cfg=cfg, weights=weights)
 
 
-def _choose_roundings(
-    net: Network, rounded: Mapping[int, int], statistics: Mapping[int, Statistics]
-) -> Roundings:
-    """`rounded` maps each layer to the layer whose output it rounds.
+def _choose_quantizations(
+    net: Network, input_layers: Mapping[int, int], statistics: Mapping[int, Statistics]
+) -> Quantizations:
+    """`input_layers` maps each int8 layer to the layer whose output it quantises.
 
     Outputs that are joined by routes, pools and upsampling share a scale, so they can stay bytes.
     """
@@ -72,14 +70,11 @@ def _choose_roundings(
         if isinstance(layer, Route | MaxPool | Upsample | Dropout | Empty):
             for source in layer.sources:
                 groups.merge(index, source)
-    # The rare, large inputs of a layer that computes logits are the objects, so none is clipped.
-    unclipped = {source for index, source in rounded.items() if _computes_logits(net.layers[index])}
     by_source: dict[int, Quantization] = {}
     for group in groups.subsets():
-        if histograms := [statistics[index].histogram for index in group if index in statistics]:
-            quantization = choose_quantization(np.sum(histograms, 0), group.isdisjoint(unclipped))
-            by_source |= dict.fromkeys(group, quantization)
-    return {index: by_source[source] for index, source in rounded.items()}
+        if measured := [statistics[index] for index in group if index in statistics]:
+            by_source |= dict.fromkeys(group, choose_quantization(measured))
+    return {index: by_source[source] for index, source in input_layers.items()}
 
 
 def _computes_logits(layer: Layer) -> bool:
@@ -89,17 +84,23 @@ def _computes_logits(layer: Layer) -> bool:
 
 @torch.no_grad()
 def _build_int8_network(
-    net: Network, cfg: str, roundings: Roundings, statistics: Mapping[int, Statistics]
+    net: Network, cfg: str, quantizations: Quantizations, statistics: Mapping[int, Statistics]
 ) -> tuple[Network, str]:
-    """Return a copy of `net` with these roundings, and its cfg."""
+    """Return a copy of `net` with these quantizations, and its cfg."""
     text = CfgText(cfg)
-    for index, (scale, zero_point) in roundings.items():
+    for index, (scale, zero_point) in quantizations.items():
         text.set(net.layers[index].section, int8_scale=scale, int8_zero_point=zero_point or None)
-    int8_net = copy_network(net, str(text))
-    for index in roundings:
+    int8_net = _copy_for_still_images(net, str(text))
+    for index in quantizations:
         if isinstance(layer := int8_net.layers[index], Convolutional):
             _correct_bias(layer, statistics[layer.sources[0]].channel_means)
     return int8_net, str(text)
+
+
+def _copy_for_still_images(net: Network, cfg: str) -> Network:
+    copy = copy_network(net, cfg)
+    copy.set_time_steps(1)
+    return copy
 
 
 def _correct_bias(layer: Convolutional, input_mean: Tensor) -> None:

@@ -36,7 +36,7 @@ def list_candidates(net: Network) -> list[Block]:
         for index, layer in convs.items()
         if layer.can_be_int8 and owners[layer.weight] == 1 and index > last_xnor
     ]
-    if not (blocks := _keep_faster(net, blocks)):
+    if not (blocks := _drop_small_layers(net, blocks)):
         raise DusknetError("has no convolution that would be faster in int8", net.net_section.path)
     return blocks
 
@@ -44,17 +44,17 @@ def list_candidates(net: Network) -> list[Block]:
 def choose_blocks(
     net: Network, candidates: list[Block], errors: Mapping[int, float]
 ) -> list[Block]:
-    """Take the blocks with the least squared error for their work, while the total is allowed."""
+    """Greedily take the blocks with the least squared error per FLOP, within the error budget."""
 
-    def add_errors(block: Block) -> float:
+    def sum_errors(block: Block) -> float:
         return sum(errors[index] for index in block)
 
     chosen, total = [], 0.0
-    for block in sorted(candidates, key=lambda each: add_errors(each) / _count_flops(net, each[0])):
-        if total + add_errors(block) <= _MAX_ERROR**2:
+    for block in sorted(candidates, key=lambda each: sum_errors(each) / _count_flops(net, each[0])):
+        if total + sum_errors(block) <= _MAX_ERROR**2:
             chosen.append(block)
-            total += add_errors(block)
-    if not (chosen := _keep_faster(net, chosen)):
+            total += sum_errors(block)
+    if not (chosen := _drop_small_layers(net, chosen)):
         cause = "has no convolution that is both accurate enough and faster in int8"
         raise DusknetError(cause, net.net_section.path)
     return chosen
@@ -72,7 +72,7 @@ def _make_block(net: Network, index: int) -> Block:
     return [index]
 
 
-def _keep_faster(net: Network, blocks: list[Block]) -> list[Block]:
+def _drop_small_layers(net: Network, blocks: list[Block]) -> list[Block]:
     """Leave out each block that follows a float convolution, and has too little work."""
     by_index, kept = {block[0]: block for block in blocks}, []
     reads_bytes = False

@@ -16,9 +16,9 @@ from torch import Tensor
 from dusknet.model.layers.base import Layer
 from dusknet.model.network import Network
 
-# Distant parts of a layer's output change different results. Squaring the dot products of this many
-# parts a side separately leaves the estimate the same on average, and makes it less noisy.
-_PARTS = 4
+# Distant parts of a layer's output change different results. So it is split into a grid, and each
+# cell's dot product is squared. That keeps the estimate's mean, and lowers its variance.
+_GRID_SIDE = 4
 _TINY = 1e-12
 
 
@@ -27,15 +27,16 @@ def estimate_errors(
 ) -> dict[int, float]:
     """Return the mean squared change of the results that each of `int8_layers` would cause alone.
 
-    The results are the scores and, for a detector, the boxes' sides and centres as parts of their
-    size. Each counts in proportion to its score, since no one looks at the others.
+    The results are the scores and, for a detector, the boxes' centres and sides relative to their
+    size. Results with low scores are discarded in use, so each is weighted by its probability, or
+    for a detector by the square of its score.
     """
     errors, total_weight = dict.fromkeys(int8_layers, 0.0), _TINY
     generator = torch.Generator()
 
     def add_error(index: int, difference: Tensor, gradient: Tensor) -> None:
         changes = (difference * gradient).sum(1)
-        rows, columns = (min(_PARTS, side) for side in changes.shape[1:])
+        rows, columns = (min(_GRID_SIDE, side) for side in changes.shape[1:])
         means = F.adaptive_avg_pool2d(changes, (rows, columns))
         errors[index] += float((means * (changes.numel() / means.numel())).square().sum())
 
