@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support import float_layers
 from support.float_layers import CPU, Shape
 from support.int8_layers import (
     CASES,
@@ -12,6 +13,7 @@ from support.int8_layers import (
     check_epilogue,
     check_sums,
     make_layer,
+    run_layer,
     to_int8,
 )
 
@@ -56,6 +58,24 @@ def test_winograd_is_used_only_where_no_input_can_overflow_it(channels, fits, mo
 @pytest.mark.parametrize("case", ["winograd, ragged", "direct, ragged", "depthwise, large"])
 def test_epilogue(case, reads_bytes, writes_bytes):
     check_epilogue(case, reads_bytes, writes_bytes)
+
+
+@pytest.mark.parametrize(
+    "case", ["winograd, strided", "two pixels per vector", "chain, narrow", "depthwise"]
+)
+def test_a_float_layer_writes_bytes(case):
+    (channels, *sides), *shapes = float_layers.CASES[case]
+    rng, convs = np.random.default_rng(0), []
+    for shape in shapes:
+        convs.append(float_layers.make_conv(rng, convs[-1].count if convs else channels, shape))
+    quantization = Quantization(0.02, 30)
+    conv = replace(convs[-1], earlier=tuple(convs[:-1]), output_quantization=quantization)
+    x = allocate_like_a_plan((2, channels, *sides), None, convs[0].padding)[0].normal_()
+    want, _ = fused.fused_convolve(x, conv, None)
+    y, _ = allocate_like_a_plan(want.shape, quantization, 1)
+    run_layer(conv, x, y)
+    differences = (y.int() - want).abs()  # The floats' own rounding can decide a near tie.
+    assert differences.max() <= 1 and differences.count_nonzero() < 0.002 * y.numel()
 
 
 def test_packed_bits_beside_the_floats():
