@@ -1,6 +1,5 @@
 """Choosing the layers that become int8, and those that stay in floats."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -12,8 +11,8 @@ from dusknet.model.layers.shortcut import Shortcut
 from dusknet.model.network import Network
 
 _MAX_ERROR = 0.015  # The most that the int8 layers may change the results, as a root mean square.
-# With less work than this, a layer's time goes to its epilogue, which int8 makes no faster.
-_MIN_CHANNELS, _MIN_FLOPS_PER_INPUT = 8, 128
+# With fewer weights in a filter, much of a layer's time goes to its epilogue, which int8 lengthens.
+_MIN_FILTER_WEIGHTS = 64
 
 Block = list[int]
 """The index of a convolution, and then that of any shortcut that its epilogue adds."""
@@ -73,13 +72,11 @@ def _make_block(net: Network, index: int) -> Block:
 
 
 def _drop_small_layers(net: Network, blocks: list[Block]) -> list[Block]:
-    """Leave out each block that follows a float convolution, and has too little work."""
+    """Leave out each block that follows a float convolution, and has small filters."""
     by_index, kept = {block[0]: block for block in blocks}, []
     reads_bytes = False
     for index, layer in find_convolutions(net).items():
-        shape = net.shapes[layer.sources[0]]
-        flops_per_input = _count_flops(net, index) / math.prod(shape)
-        has_work = shape.channels >= _MIN_CHANNELS and flops_per_input >= _MIN_FLOPS_PER_INPUT
+        has_work = layer.weight[0].numel() >= _MIN_FILTER_WEIGHTS
         reads_bytes = index in by_index and (reads_bytes or has_work)
         if reads_bytes:
             kept.append(by_index[index])
