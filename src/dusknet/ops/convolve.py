@@ -58,12 +58,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     """Convolve in the dtype of `x`, casting the weight and bias to it."""
     if master := find_master(weight):
         return _Convolve.apply(x, weight, bias, geometry, master)
-    # oneDNN's backward pass corrupts memory for a strided 1x1 convolution of under 16 channels,
-    # so the stride is applied by slicing instead.
-    thin = weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2:] == (1, 1) and not geometry.padding
-    if thin and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
-        down, across = geometry.stride
-        x, geometry = x[..., ::down, ::across], geometry._replace(stride=(1, 1))
+    if weight.requires_grad and torch.is_grad_enabled():
+        x, geometry = _avoid_onednn_overrun(x, weight, geometry)
     return F.conv2d(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), *geometry)
 
 
@@ -72,7 +68,20 @@ def compute_input_gradient(dy: Tensor, x: Tensor, weight: Tensor, geometry: Geom
 
 
 def compute_weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    x, geometry = _avoid_onednn_overrun(x, weight, geometry)
     return _convolve_backward(dy, x, weight, geometry, (False, True, False))[1]
+
+
+def _avoid_onednn_overrun(x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    """On a CPU, apply the stride of a 1x1 convolution of under 16 channels by slicing.
+
+    oneDNN corrupts memory when it computes the weight gradient of such a layer with a stride.
+    """
+    thin = weight.shape[1] < _ONEDNN_BLOCK and weight.shape[2:] == (1, 1) and not geometry.padding
+    if not (thin and x.is_cpu):
+        return x, geometry
+    down, across = geometry.stride
+    return x[..., ::down, ::across], geometry._replace(stride=(1, 1))
 
 
 def _convolve_backward(
