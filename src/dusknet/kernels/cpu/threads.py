@@ -81,9 +81,9 @@ class Calls:
                 rows = [(get_address(c.kernel), c.job.ctypes.data, c.parts) for c in self._calls]
                 self._table = np.array(rows, np.intp)
             if not _run.overloads:
-                with fork_lock:
+                with fork_lock:  # `typeof` imports a module, whose lock would hang a child too.
                     _start_threads()
-                compile_once(_run, (numba.typeof(self._table), *[numba.intp] * 4))
+                    compile_once(_run, (numba.typeof(self._table), *[numba.intp] * 4))
             if len(_Pool.scratch) < threads * SCRATCH_BYTES:
                 _Pool.scratch = allocate(threads * SCRATCH_BYTES, torch.uint8, torch.device("cpu"))
             counters = np.zeros((len(self._table), threads + 1, _LINE), np.intp)
