@@ -78,9 +78,17 @@ def test_a_classifier_is_smaller_for_tiny_photos(tmp_path, photo_size, side):
     assert read_settings(parse_cfg(recipe.cfg, "")[0]).width == side
 
 
-def test_only_a_classifier_on_a_gpu_defaults_to_large():
+@pytest.mark.parametrize(("has_bf16", "on_a_cpu"), [(True, "small"), (False, "nano")])
+def test_only_a_classifier_on_a_gpu_defaults_to_large(has_bf16, on_a_cpu, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     cases = product(["detector", "classifier"], map(torch.device, ["cpu", "cuda"]))
-    assert [RecipeOptions().choose_model(*case) for case in cases] == [*["small"] * 3, "large"]
+    assert [RecipeOptions().choose_model(*case) for case in cases] == [
+        on_a_cpu,
+        "small",
+        "small",
+        "large",
+    ]
+    assert RecipeOptions(epochs=3).choose_model("detector", torch.device("cpu")) == "small"
 
 
 @pytest.mark.parametrize(

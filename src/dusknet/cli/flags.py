@@ -39,7 +39,7 @@ FLAGS = {
     "xnor_padding": Flag("0 as in training (the default), or -1 as in Darknet", int, "N"),
     "batch": Flag("images in one forward pass (1)", Positive, "N"),
     "seed": Flag("make the random choices repeatable", NonNegative, "N"),
-    "model": Flag("nano, small, large, timm/NAME, a cfg, or a trained MODEL (small)", str, "NAME"),
+    "model": Flag("nano, small, large, timm/NAME, a cfg, or a trained MODEL", str, "NAME"),
     "epochs": Flag("passes over the training images (chosen for the data)", Positive, "N"),
     "minutes": Flag("fit the whole schedule into this time (on a CPU, 10)", PositiveFloat, "X"),
     "size": Flag("the input's width and height (chosen for the data)", Positive, "N"),

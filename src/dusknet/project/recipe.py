@@ -55,8 +55,13 @@ class RecipeOptions:
             raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
 
     def choose_model(self, task: Task, device: torch.device) -> str:
-        # A classifier's input is small, so a GPU trains even the large one within a minute.
-        return self.model or ("large" if task == "classifier" and device.type != "cpu" else "small")
+        if self.model:
+            return self.model
+        if task == "classifier":  # Its input is small, so a GPU trains even `large` in a minute.
+            return "small" if device.type == "cpu" else "large"
+        # In fp32, a CPU gets through too few iterations of `small` within a time limit.
+        is_slow = device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+        return "nano" if is_slow and not self.epochs else "small"
 
     def choose_minutes(self, device: torch.device) -> float | None:
         return self.minutes or (_CPU_MINUTES if device.type == "cpu" and not self.epochs else None)
