@@ -79,7 +79,7 @@ def test_a_classifier_is_smaller_for_tiny_photos(tmp_path, photo_size, side):
 
 
 @pytest.mark.parametrize(("has_bf16", "on_a_cpu"), [(True, "small"), (False, "nano")])
-def test_only_a_classifier_on_a_gpu_defaults_to_large(has_bf16, on_a_cpu, monkeypatch):
+def test_the_default_preset_suits_the_task_and_the_device(has_bf16, on_a_cpu, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     cases = product(["detector", "classifier"], map(torch.device, ["cpu", "cuda"]))
     assert [RecipeOptions().choose_model(*case) for case in cases] == [
