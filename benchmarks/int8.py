@@ -16,9 +16,9 @@ from dusknet.api.quantize import prepare_input
 from dusknet.devices import time_on_host
 from dusknet.formats.images import read_image
 from dusknet.formats.model_file import is_model_file
-from dusknet.model.layers.convolutional import Convolutional
 from dusknet.project.presets import open_template
 from dusknet.project.quantize.images import find_images
+from dusknet.project.quantize.selection import find_convolutions
 
 _PEERS = {"ONNX Runtime": peers.load_in_onnx_runtime, "OpenVINO": peers.load_in_openvino}
 _MAX_SPREAD = 4  # The runtimes round in more places, so their errors may be this many times ours.
@@ -60,7 +60,7 @@ def _load(name: str, folder: Path) -> dusknet.Model:
 
 
 def _count_int8_layers(model: dusknet.Model) -> str:
-    convs = [layer for layer in model.engine.net.layers if isinstance(layer, Convolutional)]
+    convs = find_convolutions(model.engine.net).values()
     return (
         f"{sum(bool(x.options.quantization) for x in convs)} of {len(convs)} convolutions in int8"
     )

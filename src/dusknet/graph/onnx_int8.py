@@ -27,10 +27,8 @@ def convert_to_qdq(graph: Graph) -> None:
     spread_fake_quantizers(graph)
     for node in graph.nodes:
         if node.target is fake_quantize:
-            node.args, node.target = (
-                (node.args[0], *_to_tensors(get_args(node)[1])),
-                _quantize_dequantize,
-            )
+            x, quantization = get_args(node)
+            node.target, node.args = _quantize_dequantize, (x, *_to_tensors(quantization))
 
 
 def _to_tensors(quantization: Quantization) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from dusknet.ops.int8 import fake_quantize, quantize, quantize_weights
 from dusknet.ops.resample import max_pool, upsample
 
 Quantizer = Callable[[Tensor, Quantization], Tensor]
-_WORD = 4  # Pools and copies move bytes in words of this many channels.
+_CHANNELS_PER_WORD = 4  # Pools and copies move bytes as whole 32-bit words.
 
 
 def quantize_convolutions(graph: Graph) -> None:
@@ -95,7 +95,8 @@ def _only_selects_values(node: Node) -> bool:
 
 
 def _has_whole_words(node: Node) -> bool:
-    return all(each.meta["shape"][0] % _WORD == 0 for each in (node, *node.all_input_nodes))
+    channels = (each.meta["shape"][0] for each in (node, *node.all_input_nodes))
+    return all(count % _CHANNELS_PER_WORD == 0 for count in channels)
 
 
 def _fuse_quantizers(graph: Graph) -> None:

@@ -1,4 +1,7 @@
-"""Direct float or int8 convolution, of any size, stride and dilation. Floats may be grouped."""
+"""Direct float or int8 convolution, of any size, stride and dilation.
+
+Only a float convolution may have groups.
+"""
 
 from typing import Any
 

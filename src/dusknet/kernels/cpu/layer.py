@@ -159,7 +159,7 @@ def _fold_zero_point(conv: ConvSpec) -> Floats:
 
 
 def choose_byte_multiple(channels: int, halo: int) -> int:
-    """Pad a buffer of bytes as one of floats with as many words. An image's pixel is one word."""
+    """Apply `choose_channel_multiple` to a pixel's 32-bit words, unless it has only one word."""
     return 4 if channels <= 4 else 4 * choose_channel_multiple(divide_up(channels, 4), halo)
 
 

@@ -28,12 +28,8 @@ class _Job(NamedTuple):
 def quantize(x: Tensor, y: Tensor, quantization: Quantization) -> Launch:
     """Prepare the kernel. If `x` is the channels-first image, each pixel of `y` is one word."""
     images, channels, height, width = x.shape
-    job = _Job(
-        Buffer.of(x),
-        Buffer.of(y),
-        *(images, channels, height, width),
-        QuantizationParams.of(quantization),
-    )
+    params = QuantizationParams.of(quantization)
+    job = _Job(Buffer.of(x), Buffer.of(y), images, channels, height, width, params)
     kernel = specialize(emit, x.stride(3) == 1)
     return Launch("Numba", Calls.of(kernel, job, count_parts(_COST * x.numel(), images * height)))
 

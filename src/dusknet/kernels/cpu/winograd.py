@@ -51,7 +51,8 @@ def is_faster(conv: ConvSpec, height: int, width: int) -> bool:
         and channels <= _MAX_CHANNELS
         and _count_words(conv) * conv.count <= _MAX_PRODUCT
         and min(height, width) >= BY_STRIDE[stride].min_side
-        # With stride 2 or with VNNI, little is left to save, because bytes multiply faster.
+        # Direct int8 convolution multiplies bytes, at a higher rate than 16-bit points. That makes
+        # it as fast with stride 2. With VNNI its rate is higher still, and this method is untimed.
         and (not conv.int8 or (stride == 1 and not int8.HAS_VNNI and is_exact(conv)))
     )
 
@@ -100,7 +101,7 @@ class _TileArray(NamedTuple):
     address: Value
     points: int
     depth: Any
-    operands: Operands  # Those of the matrix products that read or write this array.
+    operands: Operands  # The type of the operands of the kernel's matrix products.
 
     def find(self, tile: Any, point: Any = 0) -> Value:
         return self.address + 4 * (tile * (self.points * self.depth + _SKEW) + point * self.depth)

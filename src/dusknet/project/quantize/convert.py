@@ -42,7 +42,8 @@ def convert_to_int8(net: Network, contents: ModelFile, inputs: Iterable[Tensor])
     remaining = iter(inputs)
     first = list(islice(remaining, _SENSITIVITY_IMAGES))
     target = Target(torch.device("cpu"), torch.float32, contents.xnor_padding)
-    # The rare, large inputs of a layer that computes logits are the objects, so none is clipped.
+    # A layer that computes logits gets its rare, large inputs where the objects are. Clipping those
+    # would cost little squared error, but would lower the objects' scores.
     unclipped = {x for index, x in input_layers.items() if _computes_logits(net.layers[index])}
     statistics = {x: Statistics(net.shapes[x], x not in unclipped) for x in input_layers.values()}
     measure_outputs(net, target, statistics, chain(first, remaining))
@@ -61,8 +62,9 @@ def convert_to_int8(net: Network, contents: ModelFile, inputs: Iterable[Tensor])
 def _choose_quantizations(
     net: Network, input_layers: Mapping[int, int], statistics: Mapping[int, Statistics]
 ) -> Quantizations:
-    """`input_layers` maps each int8 layer to the layer whose output it quantises.
+    """Choose each int8 layer's scale and zero point.
 
+    `input_layers` maps each int8 layer to the layer whose output it quantises.
     Outputs that are joined by routes, pools and upsampling share a scale, so they can stay bytes.
     """
     groups = DisjointSet(net.shapes)

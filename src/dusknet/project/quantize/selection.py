@@ -30,8 +30,9 @@ def list_candidates(net: Network) -> list[Block]:
     owners = Counter(layer.weight for layer in convs.values())
     # Rounding before a binary layer would flip signs, which changes far more than the rounding.
     last_xnor = max((i for i, layer in convs.items() if layer.options.xnor), default=INPUT)
+    readers = Counter(source for layer in net.layers for source in layer.sources)
     blocks = [
-        _make_block(net, index)
+        _make_block(net, index, readers)
         for index, layer in convs.items()
         if layer.can_be_int8 and owners[layer.weight] == 1 and index > last_xnor
     ]
@@ -59,12 +60,13 @@ def choose_blocks(
     return chosen
 
 
-def _make_block(net: Network, index: int) -> Block:
+def _make_block(net: Network, index: int, readers: Counter[int]) -> Block:
+    """`readers` holds the number of times that each layer's output is read."""
     for last, layer in enumerate(net.layers[index + 1 :], index):
-        readers = sum(each.sources.count(last) for each in net.layers)
-        if readers == 1 and isinstance(layer, Dropout):
+        is_sole_reader = readers[last] == 1
+        if is_sole_reader and isinstance(layer, Dropout):
             continue
-        adds_residual = readers == 1 and isinstance(layer, Shortcut) and layer.adds_one_residual
+        adds_residual = is_sole_reader and isinstance(layer, Shortcut) and layer.adds_one_residual
         if adds_residual and net.shapes[layer.sources[1]] == net.shapes[last]:
             return [index, last + 1]
         break

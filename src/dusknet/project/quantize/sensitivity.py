@@ -45,7 +45,8 @@ def estimate_errors(
         if index in int8_layers:
             with torch.no_grad():
                 difference = int8_layers[index](*sources) - output
-            output = output.view_as(output)  # A hook on the output itself could outlive this pass.
+            # The hook goes on a new view, so that no other layer's output shares it.
+            output = output.view_as(output)
             output.register_hook(partial(add_error, index, difference))
         return output
 
