@@ -38,6 +38,14 @@ IN_BYTES = {
         *("[maxpool] stride=1 size=9", ROUTE("2,3,5"), FLOAT(32), "[upsample]", ROUTE("0,-1")),
         FLOAT(32),
     ],
+    "siblings": [
+        *(FLOAT(32), FLOAT(32), POINTWISE, ROUTE(1), POINTWISE, ROUTE("2,4"), FLOAT(32), ROUTE(4)),
+        *(FLOAT(32), ROUTE("6,8"), LAST),
+    ],
+    "a decoupled head": [
+        *(FLOAT(32), FLOAT(32), FLOAT(32), LAST + " filters=4", ROUTE(1), FLOAT(32)),
+        *(LAST + " filters=3", ROUTE("3,6"), "[yolo] num=1 classes=2"),
+    ],
     "a grouped layer in floats": [FLOAT(32), FLOAT(32), FLOAT(32) + " groups=2", FLOAT(32)],
 }
 PARTLY_IN_FLOATS = {
@@ -83,6 +91,29 @@ def test_kernels(make_networks, name):
         assert "PyTorch" not in table and "quantize" not in table
 
 
+EMULATED = ["resnet", "pyramid", "siblings", "odd channels", "a decoupled head"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in EMULATED else pytest.mark.gpu)
+        for name in IN_BYTES | PARTLY_IN_FLOATS
+    ],
+)
+def test_the_cuda_backend_runs_the_plan(make_networks, name, cuda_path, monkeypatch):
+    net, int8_net = make_networks((IN_BYTES | PARTLY_IN_FLOATS)[name])
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: cuda_path[0])
+    engine, x = Engine(int8_net, Target(cuda_path[1], torch.float16)), torch.rand(1, 3, 12, 20)
+    # fp16 tips many near ties the other way, so the result is only as close to the exact one.
+    ((got,), (want,), (exact,)) = engine(x), int8_net(x), net(x)
+    assert (got.cpu() - exact).norm() < 1.2 * (want - exact).norm()
+    table = explain(engine, 1)
+    assert "int8" in table
+    if name in IN_BYTES and "grouped" not in name:
+        assert "PyTorch" not in table and "quantize" not in table
+
+
 def test_a_cfg_may_round_the_image_and_read_one_tensor_in_two_ways(tmp_path):
     sections = FLOAT(32), FLOAT(32), ROUTE(0), FLOAT(32), ROUTE("1,3")
     rounding = " int8_scale={} int8_zero_point={}".format
@@ -98,7 +129,6 @@ def test_a_cfg_may_round_the_image_and_read_one_tensor_in_two_ways(tmp_path):
 def test_without_int8_kernels_the_layers_round_in_floats(
     make_networks, kernels, monkeypatch, caplog
 ):
-    """A GPU has float kernels and no int8 ones."""
     net, int8_net = make_networks(IN_BYTES["resnet"])
     if kernels == "plain":
         monkeypatch.setenv("DUSKNET_KERNELS", "plain")

@@ -79,17 +79,6 @@ def check(path, shape, epilogue, dtype=torch.float16):
     return launch.kernel
 
 
-@pytest.fixture
-def force_tile(cuda_path, monkeypatch):
-    """A function that forces a tile shape. The GPU has one SM, so a block reuses its stages."""
-    gpu = driver.get_gpu_info(cuda_path[1])._replace(multiprocessors=1)
-    if gpu.capability != 90:
-        pytest.skip("needs Hopper")
-    monkeypatch.setattr(driver, "get_gpu_info", lambda _: gpu)
-    monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
-    return lambda tile: monkeypatch.setattr(conv_tma, "_TILES", [tile])
-
-
 @pytest.mark.parametrize(("index", "tile"), list(enumerate(conv_tma._TILES)))
 def test_each_tile(cuda_path, force_tile, index, tile):
     force_tile(tile)
@@ -109,21 +98,6 @@ def test_each_epilogue(cuda_path, force_tile, epilogue):
     force_tile(conv_tma.Tile(1, 2, 1, 1))
     dtype = torch.bfloat16 if epilogue == "swish" else torch.float16
     assert "wgmma" in check(cuda_path, SHAPES["strided"], epilogue, dtype)
-
-
-@pytest.fixture
-def force_mma(cuda_path, monkeypatch):
-    """A function that forces a tile of conv_mma.cu, on one SM of this capability or less."""
-    real = driver.get_gpu_info(cuda_path[1])
-
-    def force(tile, capability):
-        gpu = real._replace(capability=min(capability, real.capability), multiprocessors=1)
-        monkeypatch.setattr(driver, "get_gpu_info", lambda _: gpu)
-        monkeypatch.setattr(conv_tma, "_TILES", [])
-        monkeypatch.setattr(conv_mma, "_TILES", [tile])
-        monkeypatch.setattr(convolution, "choose_fastest", lambda _, names, *rest: names[0])
-
-    return force
 
 
 @pytest.mark.parametrize(

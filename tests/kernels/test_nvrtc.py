@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support import int8_layers
 from support.convolutions import random_case, run_conv
 
 from dusknet.kernels.backend import import_backend
@@ -62,6 +63,9 @@ def test_every_kernel_compiles(monkeypatch, capability):
         gpu = driver.GpuInfo(capability, multiprocessors=80)
         tile = conv_mma.shortlist_tiles(wide, fp16.dtype, pixels, gpu)[0]
         conv_mma.convolve(tile, floats, fp16, epilogue)
+    for case in "direct", "depthwise":
+        int8, levels = int8_layers.make_layer(case, 3, path)
+        int8_layers.run_layer(int8, levels, levels, levels, path=path)
     path[0].conv(
         replace(first, pool_size=3),
         path[0].allocate_input((1, 3, 8, 8), x.device, 1),

@@ -1,6 +1,6 @@
 // A CPU emulation of hopper.cuh. TMA loads and wgmmas complete at once, and nothing is swizzled.
 #pragma once
-#include "structs.cuh"
+#include "int8.cuh"
 
 struct Barrier {
   unsigned char arrivals, pending, parity;
@@ -71,14 +71,17 @@ inline float __shfl_xor_sync(unsigned, float value, int mask) {
 inline unsigned get_warp_index() { return threadIdx.x / 32; }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
 
-template <int depth, bool SWIZZLED_COLUMNS, class T, int COUNT>
-void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {
+template <class T> float multiply(T a, T b) { return float(a) * float(b); }
+inline int multiply(BytePair a, BytePair b) { return dot_bytes(a.bits, b.bits); }
+
+template <int depth, bool SWIZZLED_COLUMNS, class Sum, class T, int COUNT>
+void wgmma_async(Sum (&sums)[COUNT], const T* rows, const T* columns) {
   const int g = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < COUNT; i++)
     for (int k = 0; k < depth; k++) {
       const int column = 2 * t + i % 2;
       const int at = SWIZZLED_COLUMNS ? column * depth + k : k / 8 * 64 + column * 8 + k % 8;
-      sums[i] += float(rows[(g + i / 2 % 2 * 8) * depth + k]) * float(columns[i / 4 * 8 * depth + at]);
+      sums[i] += multiply(rows[(g + i / 2 % 2 * 8) * depth + k], columns[i / 4 * 8 * depth + at]);
     }
 }
 

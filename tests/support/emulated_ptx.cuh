@@ -31,6 +31,19 @@ inline float fp16_to_float(unsigned short bits) { return bit_cast<_Float16>(bits
 inline unsigned pack_fp16x2(float low, float high) {
   return bit_cast<unsigned short>((_Float16)low) | bit_cast<unsigned short>((_Float16)high) << 16;
 }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; i++) {
+    const unsigned byte = selector >> 4 * i & 7;
+    word |= ((byte < 4 ? low : high) >> byte % 4 * 8 & 255) << 8 * i;
+  }
+  return word;
+}
+inline unsigned pack_bytes(const float* x) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; i++) word |= (unsigned)fminf(fmaxf(x[i], 0), 255) << 8 * i;
+  return word;
+}
 
 struct alignas(16) uint4 { unsigned words[4]; };
 inline uint4 __ldg(const uint4* address) { return *address; }
@@ -122,6 +135,13 @@ template <class... Operands> void mma_bf16(Operands&&... operands) {
     return __uint_as_float(a << 16) * __uint_as_float(b << 16) +
            __uint_as_float(a & 0xffff0000) * __uint_as_float(b & 0xffff0000);
   });
+}
+
+inline int dot_bytes(unsigned a, unsigned b) {
+  return a ? (int)(a & 255) * (signed char)b + dot_bytes(a >> 8, b >> 8) : 0;
+}
+template <class... Operands> void mma_int8(Operands&&... operands) {
+  emulate_mma(operands..., dot_bytes);
 }
 
 inline void load_matrices(unsigned (&words)[4], const void* row) {

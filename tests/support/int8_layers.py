@@ -1,4 +1,4 @@
-"""int8 convolutions that reach each of the CPU's kernels, and their exact integer references."""
+"""int8 convolutions that reach each of the kernels, and their exact integer references."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support.float_layers import CPU, Shape
 
 from dusknet.kernels.backend import import_backend
-from dusknet.kernels.buffers import TensorSpec, allocate, count_words
+from dusknet.kernels.buffers import TensorSpec, allocate, count_words, round_up
 from dusknet.kernels.specs import ConvSpec, Quantization
 from dusknet.ops.fused import fused_convolve
 from dusknet.ops.int8 import quantize_weights
@@ -29,12 +29,16 @@ CASES = {
 }
 
 
-def allocate_like_a_plan(shape, quantization, halo=0):
+ON_CPU = import_backend("cpu"), CPU
+
+
+def allocate_like_a_plan(shape, quantization, halo=0, path=ON_CPU):
     """Return a buffer of bytes, or of floats if there is no quantization, and all of its memory."""
-    wanted = TensorSpec(shape, torch.uint8 if quantization else torch.float32, halo)
-    spec = import_backend("cpu").buffer_spec(wanted)
-    memory = allocate(spec.numel, spec.dtype, CPU)
-    return spec.view(memory.fill_(quantization.zero_point if quantization else 0)), memory
+    (backend, device), zero_point = path, quantization.zero_point if quantization else 0
+    dtype = torch.uint8 if quantization else torch.float32
+    spec = backend.buffer_spec(TensorSpec(shape, dtype, halo, zero_point=zero_point))
+    memory = allocate(spec.numel, spec.dtype, device)
+    return spec.view(memory.fill_(zero_point)), memory
 
 
 def to_int8(weight):
@@ -42,7 +46,7 @@ def to_int8(weight):
     return integers.permute(0, 2, 3, 1).contiguous().numpy()
 
 
-def make_layer(case, zero_point):
+def make_layer(case, zero_point, path=ON_CPU):
     """Return a convolution with no epilogue, and random bytes for it."""
     (channels, *sides), (filters, size, stride, _, dilation, padding) = CASES[case]
     rng, count = np.random.default_rng(0), filters or channels
@@ -56,31 +60,31 @@ def make_layer(case, zero_point):
         dilation=dilation,
         input_quantization=Quantization(1, zero_point),
     )
-    x, _ = allocate_like_a_plan((2, channels, *sides), conv.input_quantization, conv.padding)
+    x, _ = allocate_like_a_plan((2, channels, *sides), conv.input_quantization, conv.padding, path)
     return conv, x.copy_(torch.from_numpy(rng.integers(256, size=x.shape)))
 
 
-def run_layer(conv, x, y, residual=None, bits=None):
-    launch = import_backend("cpu").conv(conv, x, residual, y, bits)
+def run_layer(conv, x, y, residual=None, bits=None, path=ON_CPU):
+    launch = path[0].conv(conv, x, residual, y, bits)
     launch.run()
     return launch.kernel
 
 
-def check_sums(conv, x):
+def check_sums(conv, x, path=ON_CPU):
     """Compare the sums with those of PyTorch's 64-bit integers. Return the kernel's name."""
-    levels = x.long() - conv.input_quantization.zero_point
+    levels = x.cpu().long() - conv.input_quantization.zero_point
     weight = torch.from_numpy(conv.weight).long().permute(0, 3, 1, 2)
     groups = conv.count if conv.depthwise else 1
     want = F.conv2d(levels, weight, None, conv.stride, conv.padding, conv.dilation, groups)
-    y, _ = allocate_like_a_plan(want.shape, None)
-    kernel = run_layer(conv, x, y)
-    assert torch.equal(y, want.float())
+    y, _ = allocate_like_a_plan(want.shape, None, path=path)
+    kernel = run_layer(conv, x, y, path=path)
+    assert torch.equal(y.cpu(), want.float())
     return kernel
 
 
-def check_epilogue(case, reads_bytes, writes_bytes, writes_bits=False):
+def check_epilogue(case, reads_bytes, writes_bytes, writes_bits=False, path=ON_CPU):
     """Add a residual of bytes or floats. Every factor is a power of 2, so that fp32 is exact."""
-    (conv, x), rng = make_layer(case, 100), np.random.default_rng(1)
+    (conv, x), rng = make_layer(case, 100, path), np.random.default_rng(1)
     conv = replace(
         conv,
         scale=2 ** rng.integers(-11, -8, conv.count).astype(np.float32),
@@ -91,14 +95,18 @@ def check_epilogue(case, reads_bytes, writes_bytes, writes_bits=False):
         output_quantization=Quantization(0.5, 30) if writes_bytes else None,
     )
     sides = conv.infer_output_size(*x.shape[2:])
-    whole, memory = allocate_like_a_plan((2, conv.count + 8, *sides), conv.output_quantization, 1)
-    y, untouched = whole.narrow(1, 4, conv.count), memory.clone()
-    in_place = reads_bytes == writes_bytes
-    residual = y if in_place else allocate_like_a_plan(y.shape, conv.residual_quantization)[0]
+    margin = path[0].byte_alignment
+    shape = 2, conv.count + 3 * margin, *sides
+    whole, memory = allocate_like_a_plan(shape, conv.output_quantization, 1, path)
+    y, untouched = whole.narrow(1, margin, conv.count), memory.clone()
+    separate, _ = allocate_like_a_plan(y.shape, conv.residual_quantization, path=path)
+    residual = y if reads_bytes == writes_bytes else separate
     residual.copy_(torch.from_numpy(rng.integers(256, size=y.shape)))
-    bits = torch.zeros(2, *sides, count_words(conv.count)).int().permute(0, 3, 1, 2)
-    want, want_bits = fused_convolve(x, conv, residual)
-    run_layer(conv, x, y, residual, bits if writes_bits else None)
+    bits = (
+        torch.zeros(2, *sides, count_words(conv.count), device=x.device).int().permute(0, 3, 1, 2)
+    )
+    want, want_bits = (each.to(x.device) for each in fused_convolve(x.cpu(), conv, residual.cpu()))
+    run_layer(conv, x, y, residual, bits if writes_bits else None, path)
     assert torch.equal(y, want.to(y.dtype)) and (not writes_bits or torch.equal(bits, want_bits))
-    y.fill_(untouched[0])
+    whole.narrow(1, margin, round_up(conv.count, path[0].channel_alignment)).fill_(untouched[0])
     assert torch.equal(memory, untouched), "the kernel wrote outside its output"

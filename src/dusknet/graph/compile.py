@@ -62,22 +62,24 @@ def compile_network(
     simplify.pad_binary_inputs(graph, target.xnor_padding)
     if backend and backend.fuses_floats:
         simplify.cascade_pools(graph)
+        if not backend.quantizes_image:
+            int8.skip_rounding_the_image(graph)
         if backend.merges_layers:
             merge.merge_head_branches(graph)
         fuse_conv.fuse_convolutions(graph, backend)
         fuse_conv.fuse_head_activations(graph, backend.channel_alignment)
     if backend and backend.has_int8:
-        int8.quantize_convolutions(graph)
+        int8.quantize_convolutions(graph, backend.byte_alignment)
     elif find_calls(graph, fake_quantize):
         warn_once(
             "int8 layers compute in floats here, which is slower than the float model. Their "
-            "kernels need fp32 precision on an x86 CPU with AVX2"
+            "kernels need an NVIDIA GPU, or fp32 precision on an x86 CPU with AVX2"
         )
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     if backend and backend.fuses_floats:
         if backend.merges_layers:
-            merge.merge_siblings(graph, backend.channel_alignment)
+            merge.merge_siblings(graph, backend)
         if reads_image:
             merge.merge_first_pool(graph, backend)
         concat.keep_in_buffers(graph, backend.channel_alignment, reads_image)

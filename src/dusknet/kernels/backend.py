@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from dusknet.kernels.specs import ConvSpec, Quantization
 from dusknet.log import warn_once
 
 _TURING = (7, 5)
+ConvKind = Literal["float", "int8", "binary"]
 MaybeTensor = Tensor | None
 Sizes = Sequence[tuple[int, int]]
 BoxSelector = Callable[
@@ -59,26 +60,28 @@ class Backend(Protocol):
 
     image_dtype: torch.dtype  # The dtype in which a first layer's kernel can read the input image.
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
+    byte_alignment: int  # This is the same for a tensor of bytes.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
     merges_layers: bool = False  # Whether to merge sibling convolutions and a head's branches.
     has_int8: bool = False  # If False, int8 layers compute in floats that are rounded alike.
+    quantizes_image: bool = False  # If False, an int8 first layer reads the image as floats.
     detection: DetectionKernels | None = None
     suppress: NmsKernel | None = None  # For a backend whose thresholding is left to PyTorch.
     resize: ResizeKernel | None = None  # For a backend that has no `ImageWriter`.
     render: RenderKernel | None = None  # For the CPU. A GPU augments with Triton.
 
-    def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
+    def unsupported(self, conv: ConvSpec, kind: ConvKind) -> str | None:
         """Return the reason why PyTorch must run `conv`, or None if a kernel can.
 
-        `binary` means an XNOR convolution, or a float first layer that writes packed bits.
+        The kind "binary" means an XNOR convolution, or a float first layer that writes packed bits.
         """
-        if conv.groups > 1 and binary:
+        if conv.groups > 1 and kind == "binary":
             return "the binary kernels take no groups"
         if conv.groups > 1 and not conv.depthwise:
-            return "the float kernels take no groups of several channels"
+            return f"the {kind} kernels take no groups of several channels"
         if conv.dilation > 1:
-            return f"the {'binary' if binary else 'float'} kernels take no dilation"
+            return f"the {kind} kernels take no dilation"
         return None
 
     def should_chain(self, convs: Sequence[ConvSpec], size: Sequence[int]) -> bool:

@@ -25,7 +25,7 @@ class Quantization(NamedTuple):
 class ConvSpec:
     """A convolution and its epilogue: y = activation(scale * convolution + bias) + residual."""
 
-    weight: NDArray[np.bool_ | np.int8 | np.float32]
+    weight: NDArray[np.bool_ | np.int8 | np.int16 | np.float32]
     """The shape is (filters, size, size, channels). A binary convolution has Boolean weights."""
     scale: Floats
     """A factor for each filter. It is never negative, because its sign is moved into `weight`."""

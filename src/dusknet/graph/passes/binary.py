@@ -68,7 +68,7 @@ def pack_convolutions(graph: Graph, backend: Backend, pad_value: PadValue) -> No
         magnitudes = weight.abs().flatten(1)
         scale = magnitudes.amax(1)
         conv = replace(make_conv_spec(weight > 0, scale, bias, geometry), pad_value=pad_value)
-        if reason := backend.unsupported(conv, binary=True):
+        if reason := backend.unsupported(conv, "binary"):
             node.meta["fallback"] = reason
         elif not (magnitudes == scale[:, None]).all():
             node.meta["fallback"] = "the weights are not finite"
@@ -87,7 +87,7 @@ def fuse_first_layer(graph: Graph, backend: Backend) -> None:
             gain = node.meta.get("gain", torch.ones_like(bias)).abs()
             unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
             conv = make_conv_spec(unfolded, gain, bias, geometry)
-            if not backend.unsupported(conv, binary=True):
+            if not backend.unsupported(conv, "binary"):
                 fuse_epilogue(node, x, conv)
 
 

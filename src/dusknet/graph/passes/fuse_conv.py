@@ -35,7 +35,7 @@ def fuse_convolutions(graph: Graph, backend: Backend) -> None:
         x, weight, bias, geometry = get_args(node)
         conv = make_conv_spec(weight, torch.ones(len(weight)), bias, geometry)
         is_int8 = backend.has_int8 and x.target is fake_quantize
-        if not is_int8 and (reason := backend.unsupported(conv)):
+        if reason := backend.unsupported(conv, "int8" if is_int8 else "float"):
             node.meta.setdefault("fallback", reason)
             continue
         fused = fuse_epilogue(node, x, conv, allow_smooth=True)

@@ -11,17 +11,33 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dusknet.graph.edit import add_after, find_calls, get_args, is_kernel_output, replace_node
+from dusknet.graph.edit import (
+    add_after,
+    find_calls,
+    get_args,
+    is_image,
+    is_kernel_output,
+    replace_node,
+)
 from dusknet.kernels.specs import ConvSpec, Quantization
 from dusknet.ops.fused import fused_convolve
 from dusknet.ops.int8 import fake_quantize, quantize, quantize_weights
 from dusknet.ops.resample import max_pool, upsample
 
 Quantizer = Callable[[Tensor, Quantization], Tensor]
-_CHANNELS_PER_WORD = 4  # Pools and copies move bytes as whole 32-bit words.
 
 
-def quantize_convolutions(graph: Graph) -> None:
+def skip_rounding_the_image(graph: Graph) -> None:
+    """Let an int8 first layer run as a float one. An image has too few channels for tensor cores.
+
+    Its weights stay rounded, and the image itself came from bytes, so the result hardly changes.
+    """
+    for node in find_calls(graph, fake_quantize):
+        if is_image(image := get_args(node)[0]):
+            replace_node(node, image)
+
+
+def quantize_convolutions(graph: Graph, alignment: int) -> None:
     """Make each fused convolution after a `fake_quantize` read bytes, and write them if it can."""
     for node in find_calls(graph, fused_convolve):
         x, conv, residual = get_args(node)
@@ -35,7 +51,7 @@ def quantize_convolutions(graph: Graph) -> None:
             conv = replace(conv, residual_quantization=quantization)
         node.args = x, conv, residual  # type: ignore[assignment]
     graph.eliminate_dead_code()
-    _hoist_quantizers(graph, quantize)
+    _hoist_quantizers(graph, quantize, alignment)
     _fuse_quantizers(graph)
 
 
@@ -45,7 +61,7 @@ def spread_fake_quantizers(graph: Graph) -> None:
         source, quantization = get_args(node)
         node.args = ()  # The node is replaced, so it must not be found as a user of `source`.
         replace_node(node, _add_quantizer(fake_quantize, source, quantization))
-    for node in _hoist_quantizers(graph, fake_quantize):
+    for node in _hoist_quantizers(graph, fake_quantize, 1):
         replace_node(node, add_after(node, fake_quantize, node, node.meta["quantization"]))
 
 
@@ -64,7 +80,7 @@ def _add_quantizer(quantizer: Quantizer, x: Node, quantization: Quantization) ->
     return add_after(x, quantizer, x, quantization, quantization=quantization)
 
 
-def _hoist_quantizers(graph: Graph, quantizer: Quantizer) -> list[Node]:
+def _hoist_quantizers(graph: Graph, quantizer: Quantizer, alignment: int) -> list[Node]:
     """Round the inputs of pools, concats and slices instead of their outputs. Return those nodes.
 
     The result is the same, because rounding keeps the order of the values.
@@ -73,7 +89,7 @@ def _hoist_quantizers(graph: Graph, quantizer: Quantizer) -> list[Node]:
     for node in reversed(list(graph.nodes)):
         if [user.target for user in node.users] != [quantizer]:
             continue
-        if not (_only_selects_values(node) and _has_whole_words(node)):
+        if not (_only_selects_values(node) and _is_aligned(node, alignment)):
             continue
         (user,) = node.users
         _, quantization = get_args(user)
@@ -94,9 +110,9 @@ def _only_selects_values(node: Node) -> bool:
     return node.target in (max_pool, upsample)
 
 
-def _has_whole_words(node: Node) -> bool:
+def _is_aligned(node: Node, alignment: int) -> bool:
     channels = (each.meta["shape"][0] for each in (node, *node.all_input_nodes))
-    return all(count % _CHANNELS_PER_WORD == 0 for count in channels)
+    return all(count % alignment == 0 for count in channels)
 
 
 def _fuse_quantizers(graph: Graph) -> None:

@@ -74,22 +74,26 @@ def _is_pointwise_branch(node: Node) -> bool:
     return weight.shape[2:] == (1, 1) and geometry == _POINTWISE
 
 
-def merge_siblings(graph: Graph, alignment: int) -> None:
+def merge_siblings(graph: Graph, backend: Backend) -> None:
     """Run fused convolutions that differ only in their filters as one, and slice its output.
 
     Outputs that a concat reads must stay in its buffer, so they merge only if they are adjacent.
     """
-    families: dict[Hashable, list[Node]] = defaultdict(list)
+    siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for node in find_calls(graph, fused_convolve):
         x, conv, residual = get_args(node)
         is_special = conv.binary or conv.groups > 1 or conv.head_activation is not None
         output, *others = node.users
         writes_bits = others or get_args(output)[1] != FLOATS
+        alignment = (
+            backend.byte_alignment if conv.output_quantization else backend.channel_alignment
+        )
         if not (is_special or writes_bits or residual or is_image(x) or conv.count % alignment):
             concats = tuple(user for user in output.users if user.target is torch.cat)
             geometry = conv.size, conv.stride, conv.padding, conv.dilation
-            families[x, geometry, conv.activation, conv.slope, *concats].append(output)
-    for outputs in families.values():
+            epilogue = conv.activation, conv.slope, conv.output_quantization
+            siblings[x, geometry, epilogue, *concats].append(output)
+    for outputs in siblings.values():
         concats = tuple(user for user in outputs[0].users if user.target is torch.cat)
         if len(outputs) == 1 or len(concats) > 1:
             continue
@@ -97,8 +101,8 @@ def merge_siblings(graph: Graph, alignment: int) -> None:
             _merge(outputs)
             continue
         parts, axis = get_args(concats[0])
-        places = [index for index, part in enumerate(parts) if part in outputs]
-        first, end = places[0], places[-1] + 1
+        positions = [index for index, part in enumerate(parts) if part in outputs]
+        first, end = positions[0], positions[-1] + 1
         if axis == 1 and end - first == len(outputs):
             concats[0].update_arg(0, [*parts[:first], _merge(parts[first:end]), *parts[end:]])
 
@@ -120,6 +124,8 @@ def _merge(outputs: list[Node]) -> Node:
     }
     merged = add_after(earliest, fused_convolve, earliest.args[0], conv, None, **meta)
     whole, start = add_after(merged, getitem, merged, FLOATS), 0
+    if conv.output_quantization:
+        whole.meta["quantization"] = conv.output_quantization
     for node, output, each in zip(nodes, outputs, convs, strict=True):
         view = add_after(output, view_channels, whole, start, start + each.count)
         replace_node(output, view)

@@ -7,7 +7,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-from dusknet.kernels.backend import Backend, MaybeTensor
+from dusknet.kernels.backend import Backend, ConvKind, MaybeTensor
 from dusknet.kernels.buffers import WORD, Launch, TensorSpec, allocate
 from dusknet.kernels.cpu import (
     bits,
@@ -32,10 +32,12 @@ _MIN_FILTERS, _SMALL_WINDOW = 16, 72
 class CpuBackend(Backend):
     image_dtype = torch.float32
     channel_alignment = 1
+    byte_alignment = 4  # Pools and copies move bytes as whole 32-bit words.
     # The float kernels are used only with AVX2. Other CPUs have not been timed against PyTorch.
     fuses_floats = "+avx2" in FEATURES
     activates_after_add = True
     has_int8 = int8.IS_SUPPORTED
+    quantizes_image = True
 
     should_chain = staticmethod(chain_cost.is_faster)
     resample = staticmethod(resample.resample)
@@ -46,11 +48,11 @@ class CpuBackend(Backend):
     resize = staticmethod(resize.resize)
     render = staticmethod(render.render)
 
-    def unsupported(self, conv: ConvSpec, binary: bool = False) -> str | None:
-        if binary:
-            return super().unsupported(conv, binary)
+    def unsupported(self, conv: ConvSpec, kind: ConvKind) -> str | None:
+        if kind == "binary":
+            return super().unsupported(conv, kind)
         is_slow = conv.count < _MIN_FILTERS and conv.weight[0].size > _SMALL_WINDOW
-        return "too few filters to fill a SIMD vector" if is_slow else None
+        return "too few filters to fill a SIMD vector" if is_slow and kind == "float" else None
 
     def conv(
         self, conv: ConvSpec, x: Tensor, residual: MaybeTensor, y: MaybeTensor, bits: MaybeTensor, /

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
 from dusknet.kernels.cuda import driver
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Divisor, Pixels, make_grid
+from dusknet.kernels.cuda.structs import CUDA_TYPES, Buffer, Divisor, Pixels, make_grid
 
 
 class _PackArgs(Structure):
@@ -41,6 +41,6 @@ def pool_bits(x: Tensor, out: Tensor, size: int, stride: tuple[int, int], paddin
 def _bind(
     name: str, args: Structure, threads: int, dtype: torch.dtype, device: torch.device
 ) -> Launch:
-    definitions = {"Float": FLOAT_TYPES[dtype]}
+    definitions = {"Float": CUDA_TYPES[dtype]}
     call = driver.bind(f"bits.cu:{name}", definitions, device, *make_grid(threads), args)
     return Launch("CUDA", call)

@@ -6,13 +6,12 @@
 // global memory, and the host permutes the weights along K to match. The host also permutes N, so
 // that each lane accumulates eight adjacent filters: one byte of packed bits, or 16 bytes of fp16.
 //
-// conv_direct.py defines macros for the fields of its Tile, for the epilogue's steps, and for:
+// conv_direct.py defines macros for the fields of its Tile, for the epilogue, and for:
 //   PRODUCT               how to multiply: AND or XOR (then a popcount) for packed bits, or FP16
-//   Float                 the type of the residual and of the float output
 //   SIZE, WORDS, FILTERS  the kernel size, the words per input pixel, and the number of filters
 #pragma once
 #include "activations.cuh"
-#include "structs.cuh"
+#include "int8.cuh"
 
 enum Product { AND, XOR, FP16 };
 
@@ -25,15 +24,13 @@ constexpr bool WHOLE_TILES = FILTERS % (32 * N_GROUPS) == 0;
 constexpr bool INTEGER_THRESHOLD = PRODUCT != FP16 && !WRITES_FLOATS && !ADDS_RESIDUAL;
 constexpr bool MEMORY_BOUND = WINDOW_WORDS < 64;
 
-template <Product> struct SumOf { using Type = int; };
-template <> struct SumOf<FP16> { using Type = float; };
-using Sum = SumOf<PRODUCT>::Type;
+using Sum = Conditional<PRODUCT == FP16, float, int>::Type;
 using Words = Vec<unsigned, LOAD_WORDS>;
 
 struct ConvArgs {
-  Buffer<const unsigned> windows;  // The top left word of each output pixel's input window.
-  Buffer<const Float> residual;    // The residual may alias `out`.
-  Buffer<Float> out;
+  Buffer<const unsigned> windows;   // The top left word of each output pixel's input window.
+  Buffer<const Residual> residual;  // The residual may alias `out`.
+  Buffer<Output> out;
   Buffer<unsigned> out_bits;
   const Words* weights;
   const int* table_offsets;  // The offset of each output pixel's row in `table`.
@@ -45,6 +42,7 @@ struct ConvArgs {
   unsigned input_row_words;
   float slope, slope_after_add;
   unsigned zero;  // Always 0. The kernels use it to block harmful compiler optimisations.
+  Quantization out_quantization;  // A first layer may write bytes.
 };
 
 // One lane's fragment of a warp's output tile: its input addresses, accumulators and epilogue.
@@ -110,19 +108,19 @@ struct Fragment {
   }
 
   __device__ void run_epilogue() const {
-    Float* out[ROWS];
+    Output* out[ROWS];
     unsigned char* out_bits[ROWS];
     // Load all residuals first: the compiler cannot move a load above a store that may alias it.
-    Packed8<Float> residuals[ROWS][N_GROUPS] = {};
+    Packed8<Residual> residuals[ROWS][N_GROUPS] = {};
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       out[row] = args.out.at(pixel(row)) + first_filter;
       out_bits[row] = (unsigned char*)args.out_bits.at(pixel(row)) + first_filter / 8;
-      const Float* residual = args.residual.at(pixel(row)) + first_filter;
+      const Residual* residual = args.residual.at(pixel(row)) + first_filter;
 #pragma unroll
       for (int group = 0; group < N_GROUPS; group++)
         if (ADDS_RESIDUAL && may_store(row) && count_filters(group))
-          residuals[row][group] = *(const Packed8<Float>*)(residual + 32 * group);
+          residuals[row][group] = *(const Packed8<Residual>*)(residual + 32 * group);
     }
 #pragma unroll
     for (int group = 0; group < N_GROUPS; group++)
@@ -131,8 +129,8 @@ struct Fragment {
         activate_and_store(row, group, residuals[row][group], out[row], out_bits[row]);
   }
 
-  __device__ void activate_and_store(int row, int group, const Packed8<Float>& residual, Float* out,
-                                     unsigned char* out_bits) const {
+  __device__ void activate_and_store(int row, int group, const Packed8<Residual>& residual,
+                                     Output* out, unsigned char* out_bits) const {
     const auto scale = load_const8(args.scale + first_filter + 32 * group);
     const auto bias = load_const8(args.bias + first_filter + 32 * group);
     const auto entries = load_const8(args.table + (table_offsets[row] + first_filter) + 32 * group);
@@ -149,7 +147,7 @@ struct Fragment {
       negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }
     if (WRITES_FLOATS && may_store(row) && count_filters(group))
-      *(Packed8<Float>*)(out + 32 * group) = Packed8<Float>::pack(y);
+      *(Packed8<Output>*)(out + 32 * group) = args.out_quantization.quantize<Output>(y);
     if (WRITES_BITS && may_store(row) && (WHOLE_TILES || 32 * (first_group + group) < FILTERS))
       out_bits[4 * group] = ~negatives & (1 << count_filters(group)) - 1;
   }

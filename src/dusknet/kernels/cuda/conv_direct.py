@@ -11,7 +11,7 @@ from dusknet.kernels.buffers import Launch, include_halo
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.architecture import HOPPER, GpuInfo
 from dusknet.kernels.cuda.epilogue import define_epilogue
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, check_int32
+from dusknet.kernels.cuda.structs import Buffer, Pixels, QuantizationArgs, check_int32
 from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 from dusknet.kernels.xnor_tables import tabulate_base_sums, tabulate_max_mismatches
 
@@ -67,6 +67,7 @@ class _ConvArgs(Structure):
         *((name, c_void_p) for name in ("weights", "table_offsets", "table", "scale", "bias")),
         *(("pixels", Pixels), ("input_row_words", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float), ("zero", c_uint)),
+        ("out_quantization", QuantizationArgs),
     )
 
 
@@ -93,14 +94,13 @@ def convolve(
     buffers = map(Buffer.from_tensor, (residual, out, out_bits))
     addresses = (constant.data_ptr() for constant in constants)
     args = _ConvArgs(windows, *buffers, *addresses, pixels, row, conv.slope, conv.slope_after_add)
-    floats = out if residual is None else residual
+    args.out_quantization = QuantizationArgs(conv.output_quantization)
     definitions: dict[str, int | str] = {
         "PRODUCT": product,
         "SIZE": conv.size,
         "WORDS": words,
         "FILTERS": conv.count,
         **{name.upper(): int(value) for name, value in tile._asdict().items()},
-        "Float": "float" if floats is None else FLOAT_TYPES[floats.dtype],
         **define_epilogue(conv, residual, out, out_bits),
     }
     instruction, shared_bytes = ("wgmma", weights[0].nbytes) if tile.wgmma else ("mma", 0)

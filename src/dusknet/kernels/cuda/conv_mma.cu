@@ -1,5 +1,6 @@
-// fp16 and bf16 convolution from Turing on, as a persistent implicit GEMM on mma.sync: M is the
-// output pixels, N the filters, and K the kernel taps times the channels of a channels-last input.
+// fp16, bf16 and int8 convolution from Turing on, as a persistent implicit GEMM on mma.sync: M is
+// the output pixels, N the filters, and K the kernel taps times the channels of a channels-last
+// input. In int8, what is called a channel here is a BytePair.
 //
 // All threads copy operands into a ring of STAGES shared-memory stages, and run ahead into the
 // block's next tile. A stage holds TILE_K channels of TAPS adjacent taps. With a stride of 1, a
@@ -149,9 +150,9 @@ struct Fragment {
   const unsigned warp_filter = warp / WARPS_M % WARPS_N * 32 * N_GROUPS;
   const unsigned warp_k = warp / (WARPS_M * WARPS_N) % WARPS_K;
   unsigned row_bytes[TAPS][M_TILES];  // Where in the strip this lane points ldmatrix.
-  float sums[M_TILES][4 * N_GROUPS][4] = {};
-  Vec<float, 8> biases[N_GROUPS];  // Starting `sums` at these makes ptxas copy them in each step.
-  Packed8<Float> residuals[OWN_VEC8S];
+  Sum sums[M_TILES][4 * N_GROUPS][4] = {};
+  Vec<Sum, 8> biases[N_GROUPS];  // Starting `sums` at these makes ptxas copy them in each step.
+  Packed8<Residual> residuals[OWN_VEC8S];
 
   __device__ unsigned index(unsigned vec8) const {
     return tile_pixel + warp_pixel + vec8 / N_GROUPS * 8 + lane / 4;
@@ -159,7 +160,7 @@ struct Fragment {
   __device__ unsigned filter(unsigned vec8) const {
     return tile_filter + warp_filter + vec8 % N_GROUPS * 32 + lane % 4 * 8;
   }
-  __device__ float& sum(int vec8, int i) {
+  __device__ Sum& sum(int vec8, int i) {
     const int row = vec8 / N_GROUPS;
     return sums[row / 2][vec8 % N_GROUPS * 4 + i / 2][row % 2 * 2 + i % 2];
   }
@@ -212,15 +213,15 @@ struct Fragment {
       const unsigned upper[] = {rows[0], rows[2]}, lower[] = {rows[1], rows[3]};
 #pragma unroll
       for (int n = 0; n < 4 * N_GROUPS; n++)
-        Float::mma(sums[m][n], upper, lower, &operands.columns[n / 2][n % 2 * 2]);
+        Input::mma(sums[m][n], upper, lower, &operands.columns[n / 2][n % 2 * 2]);
     }
   }
 
   // Adds up the warps' partial sums through `shared`, into each lane's first OWN_VEC8S.
   __device__ void reduce(uint4* shared) {
     constexpr int LANES = THREADS / WARPS_K;
-    auto partials = (Vec<float, 4>(*)[VEC8S][2][LANES])shared;
-    auto partial = [&](unsigned k, unsigned vec8, int i) -> float& {
+    auto partials = (Vec<Sum, 4>(*)[VEC8S][2][LANES])shared;
+    auto partial = [&](unsigned k, unsigned vec8, int i) -> Sum& {
       return partials[k][vec8][i / 4][threadIdx.x % LANES][i % 4];
     };
     __syncthreads();
@@ -236,14 +237,20 @@ struct Fragment {
 
   __device__ void run_epilogue() {
     if (!EARLY_ADDENDS) load_addends();
+    Vec<float, 8> z[OWN_VEC8S];
+#pragma unroll
+    for (int own = 0; own < OWN_VEC8S; own++) {
+      Vec<Sum, 8> biased;
+#pragma unroll
+      for (int i = 0; i < 8; i++) biased[i] = sum(own, i) + biases[own % N_GROUPS][i];
+      z[own] = epilogue.to_floats(filter(own_vec8(own % N_GROUPS)), biased);
+    }
 #pragma unroll
     for (int own = 0; own < OWN_VEC8S; own++) {
       const unsigned vec8 = own_vec8(own);
       if (index(vec8) >= epilogue.pixels.count) return;
-      Vec<float, 8> z;
-#pragma unroll
-      for (int i = 0; i < 8; i++) z[i] = sum(own, i) + biases[own % N_GROUPS][i];
-      epilogue.activate_and_store(epilogue.pixels[index(vec8)], filter(vec8), z, residuals[own]);
+      const Pixel pixel = epilogue.pixels[index(vec8)];
+      epilogue.activate_and_store(pixel, filter(vec8), z[own], residuals[own]);
     }
   }
 };
@@ -252,7 +259,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     convolve(const __grid_constant__ ConvArgs args) {
   Stage* stages = (Stage*)get_shared_memory();
   launch_dependents();
-  prefetch_across_grid(args.weights, args.tiles_n.value * args.k_steps * sizeof stages->weights);
+  const unsigned weight_bytes = args.tiles_n.value * args.k_steps * sizeof stages->weights;
+  prefetch_across_grid(args.weights, weight_bytes, THREADS);
   Loader loader{args};
   loader.fill(stages);
 

@@ -1,4 +1,4 @@
-"""The launcher and the tile shapes of conv_mma.cu, the fp16 and bf16 convolution from Turing on."""
+"""The launcher and the tile shapes of conv_mma.cu, the convolution for Turing and later GPUs."""
 
 import math
 from ctypes import Structure, c_int, c_uint, c_void_p
@@ -92,7 +92,7 @@ class _ConvArgs(Structure):
 
 def shortlist_tiles(conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInfo) -> list[Tile]:
     """Return the tiles that a cost model ranks fastest, or none if mma.sync lacks the dtype."""
-    if dtype != torch.float16 and (dtype != torch.bfloat16 or gpu.capability < AMPERE):
+    if dtype.itemsize != 2 or (dtype == torch.bfloat16 and gpu.capability < AMPERE):
         return []
     # Adjacent pixels share their taps if the output's rows are as long as the input's.
     taps = 3 if (conv.size, conv.stride[1], conv.padding) == (3, 1, 1) else 1

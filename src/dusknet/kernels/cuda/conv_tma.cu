@@ -1,5 +1,6 @@
-// fp16 and bf16 convolution on Hopper, as a persistent, warp-specialised implicit GEMM: M is the
-// output pixels, N the filters, and K the kernel taps times the channels of a channels-last input.
+// fp16, bf16 and int8 convolution on Hopper, as a persistent, warp-specialised implicit GEMM: M is
+// the output pixels, N the filters, and K the kernel taps times the channels of a channels-last
+// input. In int8, what is called a channel here is a BytePair.
 //
 // One producer thread issues TMA loads into a ring of STAGES shared-memory stages: swizzled im2col
 // loads for the input, and bulk copies for the weights. Consumers, each of one or more warpgroups,
@@ -22,7 +23,7 @@ constexpr int PRODUCER_THREADS = REGISTERS ? 128 : 32;  // setmaxnreg needs a wh
 struct ConvArgs {
   TensorMap input, weight_map;  // `weight_map` and `partials` are only for TRAINING.
   Epilogue epilogue;
-  const Float* weights;
+  const Input* weights;
   float* partials;  // [block / tiles_n][values or squares][filter]
   Divisor tiles_n;
   unsigned tiles;
@@ -37,7 +38,7 @@ struct ConvArgs {
 
 struct Shared {
   struct Stage {
-    Float a[TILE_M * TILE_K], b[TILE_N * TILE_K];
+    Input a[TILE_M * TILE_K], b[TILE_N * TILE_K];
   } stages[STAGES];
   Barrier full[STAGES], empty[STAGES], turns[CONSUMERS];
 };
@@ -57,7 +58,7 @@ __device__ inline void run_producer(const ConvArgs& args, Shared& shared) {
     const Pixel first = args.epilogue.pixels[args.first_pixel(tile)];
     const int top = first.row * args.stride_y - args.padding;
     const int left = first.column * args.stride_x - args.padding;
-    const Float* weights = args.weights + args.first_filter(tile) * TILE_K;
+    const Input* weights = args.weights + args.first_filter(tile) * TILE_K;
     int ky = 0, kx = 0, channel = 0;
     for (int step = args.k_steps(); step > 0; step--, next.advance()) {
       auto& stage = shared.stages[next.stage];
@@ -82,11 +83,11 @@ __device__ inline void run_producer(const ConvArgs& args, Shared& shared) {
 struct Fragment {
   const Epilogue& epilogue;
   const unsigned first_pixel, first_filter;
-  float sums[M_TILES][16 * N_GROUPS];
-  Packed8<Float> residuals[2 * M_TILES][N_GROUPS];
+  Sum sums[M_TILES][16 * N_GROUPS];
+  Packed8<Residual> residuals[2 * M_TILES][N_GROUPS];
 
   __device__ unsigned index(int row) const { return first_pixel + row / 2 * 64 + row % 2 * 8; }
-  __device__ float& sum(int row, int group, int filter) {
+  __device__ Sum& sum(int row, int group, int filter) {
     return sums[row / 2][16 * group + filter / 2 * 4 + row % 2 * 2 + filter % 2];
   }
 
@@ -95,7 +96,7 @@ struct Fragment {
 #pragma unroll
     for (int group = 0; group < N_GROUPS; group++) {
       const auto bias =
-          TRAINING ? Vec<float, 8>{} : load_const8(epilogue.bias + first_filter + 32 * group);
+          TRAINING ? Vec<Sum, 8>{} : load_const8(epilogue.bias + first_filter + 32 * group);
 #pragma unroll
       for (int row = 0; row < 2 * M_TILES; row++) {
 #pragma unroll
@@ -106,18 +107,29 @@ struct Fragment {
     }
   }
 
+  __device__ Vec<Sum, 8> get_sums(int row, int group) {
+    Vec<Sum, 8> vec8;
+#pragma unroll
+    for (int i = 0; i < 8; i++) vec8[i] = sum(row, group, i);
+    return vec8;
+  }
+
   __device__ void run_epilogue() {
+    // An int8 layer converts all rows of a group together, so that it loads their scales only once.
+    Vec<float, 8> z[2 * M_TILES][N_GROUPS];
+#pragma unroll
+    for (int group = 0; group < N_GROUPS; group++)
+#pragma unroll
+      for (int row = 0; row < 2 * M_TILES; row++)
+        z[row][group] = epilogue.to_floats(first_filter + 32 * group, get_sums(row, group));
 #pragma unroll
     for (int row = 0; row < 2 * M_TILES; row++) {
       if (index(row) >= epilogue.pixels.count) return;
       const Pixel pixel = epilogue.pixels[index(row)];
 #pragma unroll
-      for (int group = 0; group < N_GROUPS; group++) {
-        Vec<float, 8> z;
-#pragma unroll
-        for (int i = 0; i < 8; i++) z[i] = sum(row, group, i);
-        epilogue.activate_and_store(pixel, first_filter + 32 * group, z, residuals[row][group]);
-      }
+      for (int group = 0; group < N_GROUPS; group++)
+        epilogue.activate_and_store(pixel, first_filter + 32 * group, z[row][group],
+                                    residuals[row][group]);
     }
   }
 
@@ -129,10 +141,8 @@ struct Fragment {
 #pragma unroll
       for (int row = 0; row < 2 * M_TILES; row++) {
         if (index(row) >= epilogue.pixels.count) continue;
-        Vec<float, 8> z;
-#pragma unroll
-        for (int i = 0; i < 8; i++) z[i] = sum(row, group, i);
-        const auto rounded = Packed8<Output>::pack(z);
+        const auto z = epilogue.to_floats(first_filter + 32 * group, get_sums(row, group));
+        const auto rounded = epilogue.out_quantization.quantize<Output>(z);
         const auto at = (unsigned long long)index(row) * epilogue.filters + first_filter;
         *(Packed8<Output>*)(epilogue.out.data + at + 32 * group) = rounded;
 #pragma unroll
@@ -190,14 +200,6 @@ __device__ inline void run_consumer(const ConvArgs& args, Shared& shared, unsign
   }
 }
 
-// Prefetches the weights from DRAM into L2 during the previous layer, to speed up small batches.
-__device__ inline void prefetch_weights(const ConvArgs& args) {
-  const unsigned count = args.k_steps() * args.tiles_n.value * TILE_N * TILE_K, LINE = 64;
-  for (unsigned i = (blockIdx.x * CONSUMER_THREADS + threadIdx.x) * LINE; i < count;
-       i += gridDim.x * CONSUMER_THREADS * LINE)
-    prefetch(args.weights + i);
-}
-
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS, BLOCKS_PER_SM)
     convolve(const __grid_constant__ ConvArgs args) {
   Shared& shared = *(Shared*)get_shared_memory();
@@ -216,7 +218,8 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + PRODUCER_THREADS
     if (warp == CONSUMER_THREADS / 32 && elect_one()) run_producer(args, shared);
   } else {
     if constexpr (REGISTERS) increase_registers<REGISTERS>();
-    if (!TRAINING) prefetch_weights(args);
+    const unsigned weight_bytes = args.k_steps() * args.tiles_n.value * sizeof shared.stages->b;
+    if (!TRAINING) prefetch_across_grid(args.weights, weight_bytes, CONSUMER_THREADS);
     wait_for_previous_kernels();
     run_consumer(args, shared, warp / 4);
   }

@@ -1,4 +1,4 @@
-"""The launcher and the tile shapes of conv_tma.cu, the fp16 and bf16 convolution for Hopper."""
+"""The launcher and the tile shapes of conv_tma.cu, the convolution for Hopper."""
 
 import math
 from ctypes import Structure, c_int, c_ubyte, c_uint, c_void_p

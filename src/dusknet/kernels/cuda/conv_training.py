@@ -9,7 +9,7 @@ from dusknet.kernels.cuda import conv_tma, driver
 from dusknet.kernels.cuda.conv_tma import Tile
 from dusknet.kernels.cuda.epilogue import EpilogueArgs
 from dusknet.kernels.cuda.nvrtc import Definitions
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels
+from dusknet.kernels.cuda.structs import CUDA_TYPES, Buffer, Pixels
 
 _ALIGNMENT = 32
 # These are the tiles for large layers, from the widest to the narrowest, and for small layers.
@@ -49,7 +49,7 @@ def convolve(x: Tensor, weight: Tensor, z: Tensor, stride: tuple[int, int], padd
 
 
 def define_macros(tile: Tile, dtype: torch.dtype) -> Definitions:
-    types = dict.fromkeys(("Float", "Output"), FLOAT_TYPES[dtype])
+    types = dict.fromkeys(("Input", "Residual", "Output"), CUDA_TYPES[dtype])
     unused = dict.fromkeys(
         ("ADDS_RESIDUAL", "ACTIVATES_SUM", "WRITES_BITS", "WRITES_FLOATS", "CHECKS_FILTERS"), 0
     )

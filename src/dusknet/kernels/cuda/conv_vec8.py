@@ -59,7 +59,8 @@ def _bind(
 
 def _arrange_depthwise(weight: Tensor) -> Tensor:
     padded = F.pad(weight.flatten(1), (0, 0, 0, -len(weight) % WORD))
-    return padded.unflatten(0, (-1, VEC8)).mT.contiguous()
+    dtype = torch.float32 if weight.is_floating_point() else torch.int32
+    return padded.to(dtype).unflatten(0, (-1, VEC8)).mT.contiguous()
 
 
 def _arrange_for_cudnn(weight: Tensor, dtype: torch.dtype) -> Tensor:

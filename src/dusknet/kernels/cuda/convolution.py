@@ -1,15 +1,17 @@
 """Choosing a convolution's kernel, and autotuning among our kernels' tile shapes and cuDNN."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dusknet.devices import time_on_device
-from dusknet.kernels.buffers import Launch
+from dusknet.kernels.buffers import Launch, include_halo
 from dusknet.kernels.cuda import (
     conv_direct,
     conv_mma,
@@ -40,17 +42,26 @@ def convolve(
         return conv_stem.convolve(conv, x, out)
     if conv.binary or x.stride(3) < VEC8:  # Only the input image has under 8 floats per pixel.
         return conv_direct.convolve(conv, x, residual, out, out_bits)
-    epilogue = Epilogue(conv, x, residual, out, out_bits)
+    if conv.input_quantization and conv.input_quantization.zero_point:
+        # The kernels would pad with zeros, so read the halo instead, which holds the zero point.
+        conv, x = replace(conv, padding=0), include_halo(x, conv.padding)
     if conv.depthwise:
-        return conv_vec8.convolve_depthwise(conv, x, epilogue)
+        return conv_vec8.convolve_depthwise(conv, x, Epilogue(conv, x, residual, out, out_bits))
+    return _convolve_dense(conv, x, residual, out, out_bits)
 
+
+def _convolve_dense(
+    layer: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
+) -> Launch:
+    conv, x = _pair_channels(layer, x) if layer.int8 else (layer, x)
+    epilogue = Epilogue(layer, x, residual, out, out_bits)
     pixels, gpu = epilogue.args.pixels.count, driver.get_gpu_info(x.device)
     tiles = _shortlist_tiles(conv, x.dtype, pixels, gpu)
     candidates: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
         repr(tile): partial(kernel.convolve, tile) for kernel, tile in tiles
     }
     # DUSKNET_GPU_ARCH cannot limit cuDNN, which would win with the newer GPU's instructions.
-    if not (candidates and driver.is_limited(x.device)):
+    if not (layer.int8 or (candidates and driver.is_limited(x.device))):
         candidates["cuDNN"] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
@@ -58,7 +69,7 @@ def convolve(
         variants = [(each.SOURCE, each.define_macros(tile, conv, epilogue)) for each, tile in tiles]
         driver.preload(variants, x.device)
         scratch = None if out is None else _allocate_like(out)
-        trial = Epilogue(conv, x, residual, scratch, out_bits)
+        trial = Epilogue(layer, x, residual, scratch, out_bits)
         trial.constants.extend([] if scratch is None else [scratch])
         return {name: bind(conv, x, trial) for name, bind in candidates.items()}
 
@@ -67,6 +78,15 @@ def convolve(
     problem = gpu, layout, conv.count, str(conv), conv.padding, epilogue.definitions
     fastest = choose_fastest(problem, list(candidates), bind_candidates, x.device)
     return candidates[fastest](conv, x, epilogue)
+
+
+def _pair_channels(conv: ConvSpec, x: Tensor) -> tuple[ConvSpec, Tensor]:
+    """View an int8 layer's weights and input as 16-bit numbers, each of two adjacent channels."""
+    images, channels, height, width = x.shape
+    weight = np.pad(conv.weight, [(0, 0)] * 3 + [(0, channels % 2)])
+    even = x.as_strided((images, weight.shape[3], height, width), x.stride())
+    pairs = even.permute(0, 2, 3, 1).view(torch.int16).permute(0, 3, 1, 2)
+    return replace(conv, weight=np.ascontiguousarray(weight).view(np.int16)), pairs
 
 
 def _shortlist_tiles(

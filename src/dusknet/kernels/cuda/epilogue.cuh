@@ -1,31 +1,47 @@
-// The fused epilogue of the float convolutions. For eight adjacent filters of one pixel, it applies
-// the activation, adds the residual, and stores floats, packed bits or both. epilogue.py defines
-// the input type Float, the output type Output, and the upper-case switches.
+// The fused epilogue of the float and int8 convolutions. For eight adjacent filters of one pixel, it
+// applies the activation, adds the residual, and stores floats or bytes, packed bits, or both.
+// epilogue.py defines the types Input, Residual and Output, and the upper-case switches.
 #pragma once
 #include "activations.cuh"
-#include "structs.cuh"
+#include "int8.cuh"
+
+using Sum = Conditional<IS_INT8<Input>, int, float>::Type;
 
 struct Epilogue {
-  Buffer<const Float> residual;  // The residual may alias `out`.
+  Buffer<const Residual> residual;  // The residual may alias `out`.
   Buffer<Output> out;
   Buffer<unsigned> out_bits;
-  const float* bias;
+  const Sum* bias;  // An int8 layer's bias cancels the zero point of its input.
+  const float *scale, *shift;  // These turn an int8 layer's sums into floats.
   // A detection head's activation is a * sigmoid(z) + b * z + c, with coefficients for each filter.
   const float* head;  // [filter / 8][a, b or c][filter % 8]
   Pixels pixels;
   unsigned filters;
   float slope, slope_after_add;
+  Quantization residual_quantization, out_quantization;
 
   __device__ bool has_filter(unsigned filter) const { return !CHECKS_FILTERS || filter < filters; }
 
-  __device__ Packed8<Float> load_residual(Pixel pixel, unsigned first_filter) const {
+  __device__ Packed8<Residual> load_residual(Pixel pixel, unsigned first_filter) const {
     if (!ADDS_RESIDUAL || !has_filter(first_filter)) return {};
-    return *(const Packed8<Float>*)(residual.at(pixel) + first_filter);
+    return *(const Packed8<Residual>*)(residual.at(pixel) + first_filter);
+  }
+
+  __device__ Vec<float, 8> to_floats(unsigned first_filter, const Vec<Sum, 8>& sums) const {
+    Vec<float, 8> z;
+#pragma unroll
+    for (int i = 0; i < 8; i++) z[i] = sums[i];
+    if constexpr (IS_INT8<Input>) {
+      const auto a = load_const8(scale + first_filter), b = load_const8(shift + first_filter);
+#pragma unroll
+      for (int i = 0; i < 8; i++) z[i] = a[i] * z[i] + b[i];
+    }
+    return z;
   }
 
   // Applies the epilogue to `z`, the convolution's output with the bias already added.
   __device__ void activate_and_store(Pixel pixel, unsigned first_filter, Vec<float, 8> z,
-                                     const Packed8<Float>& addend) const {
+                                     const Packed8<Residual>& addend) const {
     if constexpr (Activation::ACTIVATION == Activation::head) {
       const float* abc = head + 3 * first_filter;
       const auto a = load_const8(abc), b = load_const8(abc + 8), c = load_const8(abc + 16);
@@ -38,12 +54,12 @@ struct Epilogue {
     unsigned bits = 0;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-      if (ADDS_RESIDUAL) z[i] += addend[i];
+      if (ADDS_RESIDUAL) z[i] += residual_quantization.dequantize(addend, i);
       if (ACTIVATES_SUM) z[i] = fmaxf(z[i], slope_after_add * z[i]);
       bits |= (z[i] >= 0 && first_filter + i < filters) << i;
     }
     if (WRITES_FLOATS && has_filter(first_filter))
-      *(Packed8<Output>*)(out.at(pixel) + first_filter) = Packed8<Output>::pack(z);
+      *(Packed8<Output>*)(out.at(pixel) + first_filter) = out_quantization.quantize<Output>(z);
     if (WRITES_BITS && has_filter(first_filter / 32 * 32))
       ((unsigned char*)out_bits.at(pixel))[first_filter / 8] = bits;
   }

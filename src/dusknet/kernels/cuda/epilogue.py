@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, VEC8, Buffer, Pixels
-from dusknet.kernels.specs import ConvSpec, pad_filters
+from dusknet.kernels.cuda.structs import CUDA_TYPES, VEC8, Buffer, Pixels, QuantizationArgs
+from dusknet.kernels.specs import ConvSpec, Floats, Ints, pad_filters
 
 _MAX_TILE_FILTERS = 256
 
@@ -15,9 +15,10 @@ _MAX_TILE_FILTERS = 256
 class EpilogueArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("residual", "out", "out_bits")),
-        *(("bias", c_void_p), ("head", c_void_p)),
+        *((name, c_void_p) for name in ("bias", "scale", "shift", "head")),
         *(("pixels", Pixels), ("filters", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float)),
+        *((name, QuantizationArgs) for name in ("residual_quantization", "out_quantization")),
     )
 
 
@@ -36,15 +37,16 @@ class Epilogue:
             np.zeros((3, 0), np.float32) if conv.head_activation is None else conv.head_activation
         )
         by_vec8 = pad_filters(head, _MAX_TILE_FILTERS).reshape(3, -1, VEC8).swapaxes(0, 1).copy()
-        bias = pad_filters(conv.bias, _MAX_TILE_FILTERS)
-        self.constants = [torch.from_numpy(table).to(x.device) for table in (bias, by_vec8)]
+        tables = [*(pad_filters(each, _MAX_TILE_FILTERS) for each in _make_tables(conv)), by_vec8]
+        self.constants = [torch.from_numpy(table).to(x.device) for table in tables]
         buffers = map(Buffer.from_tensor, (residual, out, out_bits))
         addresses = (constant.data_ptr() for constant in self.constants)
-        slopes = conv.slope, conv.slope_after_add
-        self.args = EpilogueArgs(*buffers, *addresses, Pixels(output), conv.count, *slopes)
+        self.args = EpilogueArgs(
+            *(*buffers, *addresses, Pixels(output), conv.count, conv.slope, conv.slope_after_add),
+            *map(QuantizationArgs, (conv.residual_quantization, conv.output_quantization)),
+        )
         self.definitions = define_epilogue(conv, residual, out, out_bits)
-        self.definitions["Float"] = FLOAT_TYPES[x.dtype]
-        self.definitions["Output"] = FLOAT_TYPES[(x if out is None else out).dtype]
+        self.definitions["Input"] = CUDA_TYPES[x.dtype]
 
     def define_macros(self, tile_filters: int) -> dict[str, int | str]:
         """Return the macros. CHECKS_FILTERS is 1 if the last tile has 8 or more unused filters."""
@@ -55,11 +57,21 @@ class Epilogue:
 def define_epilogue(
     conv: ConvSpec, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> dict[str, int | str]:
-    """Return the macros that select the epilogue's steps in epilogue.cuh and conv_direct.cuh."""
+    """Return the macros of the epilogue's types and steps, for epilogue.cuh and conv_direct.cuh."""
     return {
+        "Residual": "float" if residual is None else CUDA_TYPES[residual.dtype],
+        "Output": "float" if out is None else CUDA_TYPES[out.dtype],
         "ACTIVATION": (conv.activation or "leaky") if conv.head_activation is None else "head",
         "WRITES_FLOATS": int(out is not None),
         "ADDS_RESIDUAL": int(residual is not None),
         "ACTIVATES_SUM": int(conv.slope_after_add != 1),
         "WRITES_BITS": int(out_bits is not None),
     }
+
+
+def _make_tables(conv: ConvSpec) -> tuple[Floats | Ints, Floats, Floats]:
+    """Return the kernel's `bias`, `scale` and `shift`. A float layer's weights hold its scale."""
+    if not conv.input_quantization:
+        return conv.bias, conv.scale[:0], conv.bias[:0]
+    totals = conv.weight.sum((1, 2, 3), dtype=np.int32)
+    return -conv.input_quantization.zero_point * totals, conv.scale, conv.bias

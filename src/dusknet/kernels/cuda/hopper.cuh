@@ -1,6 +1,6 @@
 // Inline PTX for conv_tma.cu: mbarrier, TMA and wgmma. Tests swap in a CPU emulation of this file.
 #pragma once
-#include "structs.cuh"
+#include "int8.cuh"
 
 // An mbarrier. A phase completes when all threads have arrived and all expected bytes are copied.
 struct Barrier {
@@ -89,20 +89,21 @@ __device__ inline bool elect_one() {
 #define SUMS_64 SUMS_32 ",%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63,%64,%65"
 #define SUMS_128 SUMS_64 ",%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12)
 #define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define FROM_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define FROM_16(i) FROM_4(i), FROM_4(i + 4), FROM_4(i + 8), FROM_4(i + 12)
-#define FROM_32(i) FROM_16(i), FROM_16(i + 16)
-#define FROM_64(i) FROM_32(i), FROM_32(i + 32)
-#define FROM_128(i) FROM_64(i), FROM_64(i + 64)
-#define WGMMA(columns, count, type)                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {"       \
-               SUMS_##count "}, %0, %1, 1, 1, 1, 0, 0;"                                         \
-               : "+l"(a), "+l"(b), FROM_##count(0))
-#define WGMMA_ANY(type)                             \
-  if constexpr (COUNT == 16) WGMMA(32, 16, type);   \
-  if constexpr (COUNT == 32) WGMMA(64, 32, type);   \
-  if constexpr (COUNT == 64) WGMMA(128, 64, type);  \
-  if constexpr (COUNT == 128) WGMMA(256, 128, type)
+// `kind` is the sums' register constraint.
+#define FROM_4(kind, i) kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3])
+#define FROM_16(kind, i) FROM_4(kind, i), FROM_4(kind, i + 4), FROM_4(kind, i + 8), FROM_4(kind, i + 12)
+#define FROM_32(kind, i) FROM_16(kind, i), FROM_16(kind, i + 16)
+#define FROM_64(kind, i) FROM_32(kind, i), FROM_32(kind, i + 32)
+#define FROM_128(kind, i) FROM_64(kind, i), FROM_64(kind, i + 64)
+#define WGMMA(columns, count, types, options, kind)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" SUMS_##count \
+               "}, %0, %1, 1" options ";"                                           \
+               : "+l"(a), "+l"(b), FROM_##count(kind, 0))
+#define WGMMA_ANY(...)                                     \
+  if constexpr (COUNT == 16) WGMMA(32, 16, __VA_ARGS__);   \
+  if constexpr (COUNT == 32) WGMMA(64, 32, __VA_ARGS__);   \
+  if constexpr (COUNT == 64) WGMMA(128, 64, __VA_ARGS__);  \
+  if constexpr (COUNT == 128) WGMMA(256, 128, __VA_ARGS__)
 
 template <class T> constexpr bool IS_HALF = false;
 template <> constexpr bool IS_HALF<Half> = true;
@@ -111,8 +112,8 @@ template <> constexpr bool IS_HALF<Half> = true;
 // of warp w holds result rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every eight.
 // `rows` is swizzled as TMA wrote it. So is `columns` if SWIZZLED_COLUMNS, and otherwise its layout
 // is [8 columns][16 bytes of K][column].
-template <int K, bool SWIZZLED_COLUMNS, class T, int COUNT>
-__device__ inline void wgmma_async(float (&sums)[COUNT], const T* rows, const T* columns) {
+template <int K, bool SWIZZLED_COLUMNS, class Sum, class T, int COUNT>
+__device__ inline void wgmma_async(Sum (&sums)[COUNT], const T* rows, const T* columns) {
   constexpr unsigned long long STRIDE = K;  // The size of 8 rows or columns, in 16-byte units.
   constexpr unsigned long long SWIZZLE = K == 64 ? 1 : K == 32 ? 2 : 3;
 #pragma unroll
@@ -120,19 +121,22 @@ __device__ inline void wgmma_async(float (&sums)[COUNT], const T* rows, const T*
     unsigned long long a = shared_address(rows) / 16 + 2 * step | STRIDE << 32 | SWIZZLE << 62;
     unsigned long long b = shared_address(columns) / 16 | STRIDE << 32;
     b += SWIZZLED_COLUMNS ? 2 * step | SWIZZLE << 62 : 16 * step + (8 << 16);
-    if constexpr (IS_HALF<T>) {
-      WGMMA_ANY("f16");
+    if constexpr (IS_INT8<T>) {
+      WGMMA_ANY("k32.s32.u8.s8", "", "+r");
+    } else if constexpr (IS_HALF<T>) {
+      WGMMA_ANY("k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");
     } else {
-      WGMMA_ANY("bf16");
+      WGMMA_ANY("k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f");
     }
   }
 }
 
 // Emits empty asm statements so that the compiler cannot put a use of `sums` between two wgmmas.
-template <int TILES, int COUNT>
-__device__ inline void fence_registers(float (&sums)[TILES][COUNT]) {
+__device__ inline void fence_registers(float& sum) { asm volatile("" : "+f"(sum)); }
+__device__ inline void fence_registers(int& sum) { asm volatile("" : "+r"(sum)); }
+template <class T, int COUNT> __device__ inline void fence_registers(T (&sums)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < TILES * COUNT; i++) asm volatile("" : "+f"(sums[i / COUNT][i % COUNT]));
+  for (int i = 0; i < COUNT; i++) fence_registers(sums[i]);
 }
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() {

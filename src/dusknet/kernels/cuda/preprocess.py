@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.nvrtc import Definitions
-from dusknet.kernels.cuda.structs import FLOAT_TYPES, Buffer, Pixels, make_grid
+from dusknet.kernels.cuda.structs import CUDA_TYPES, Buffer, Pixels, make_grid
 
 _MAX_IMAGES = 64  # One launch resizes this many, since its arguments must fit in 4 KiB.
 Size = tuple[int, int]
@@ -53,7 +53,7 @@ class ImageWriter:
 
     def load(self, x: Tensor) -> None:
         """Copy in a float batch of the buffer's shape, from any device and with any strides."""
-        x = x.to(self._device, None if x.dtype in FLOAT_TYPES else torch.float32)
+        x = x.to(self._device, None if x.dtype in CUDA_TYPES else torch.float32)
         self._load_args.source = Buffer.from_tensor(x)
         self._get_kernel("load_images", x.dtype)()
 
@@ -76,7 +76,7 @@ class ImageWriter:
 
     def _bind(self, name: str, dtype: torch.dtype, part: int = 0) -> Callable[[], None]:
         args = self._resize_args[part] if name == "resize_images" else self._load_args
-        definitions: Definitions = {"Float": FLOAT_TYPES[dtype], "MAX_IMAGES": _MAX_IMAGES}
+        definitions: Definitions = {"Float": CUDA_TYPES[dtype], "MAX_IMAGES": _MAX_IMAGES}
         grid = make_grid(args.input.pixels.count)
         return driver.bind(f"preprocess.cu:{name}", definitions, self._device, *grid, args)
 

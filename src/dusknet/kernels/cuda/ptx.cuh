@@ -53,6 +53,36 @@ __device__ inline void mma_bf16(float (&sums)[4], const unsigned* upper, const u
       : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(column[0]), "r"(column[1]));
 }
 
+// A is unsigned, and B is signed.
+__device__ inline void mma_int8(int (&sums)[4], const unsigned* upper, const unsigned* lower,
+                                const unsigned* column) {
+#if CAPABILITY >= 80
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(column[0]), "r"(column[1]));
+#else
+#pragma unroll
+  for (int part = 0; part < 4; part++) {
+    int half = part % 2, word = part / 2;
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(sums[2 * half]), "+r"(sums[2 * half + 1])
+        : "r"((half ? lower : upper)[word]), "r"(column[word]));
+  }
+#endif
+}
+
+// Packs four whole numbers into the bytes of a word. Those outside 0 to 255 saturate.
+__device__ inline unsigned pack_bytes(const float* x) {
+  unsigned word = 0;
+#pragma unroll
+  for (int i = 2; i >= 0; i -= 2)
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(word)
+        : "r"(__float2int_rn(x[i + 1])), "r"(__float2int_rn(x[i])));
+  return word;
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }

@@ -1,12 +1,14 @@
 // A SIZE x SIZE max pool, then nearest-neighbour upsampling. A thread does 8 channels of one pixel.
-#include "structs.cuh"
+// If Input is a float type and Output is Byte, it also quantises.
+#include "int8.cuh"
 
 struct ResampleArgs {
-  Buffer<const Float> input;
-  Buffer<Float> output;
+  Buffer<const Input> input;
+  Buffer<Output> output;
   Pixels pixels;
   Divisor vec8s, repeats;
   int height, width, stride_y, stride_x, padding;
+  Quantization quantization;
 };
 
 extern "C" __global__ void resample(const ResampleArgs args) {
@@ -22,16 +24,17 @@ extern "C" __global__ void resample(const ResampleArgs args) {
   Vec<float, 8> largest;
 #pragma unroll
   for (int i = 0; i < 8; i++) largest[i] = __uint_as_float(0xff800000);  // -infinity
-  const auto lowest = Packed8<Float>::pack(largest);
+  const Quantization identity;
+  const auto lowest = identity.quantize<Input>(largest);
 #pragma unroll(SIZE <= 5 ? SIZE : 1)
   for (int ky = 0; ky < SIZE; ky++)
 #pragma unroll
     for (int kx = 0; kx < SIZE; kx++) {
       auto x = lowest;
       if (top + ky < args.height && left + kx < args.width)
-        x = *(const Packed8<Float>*)(args.input.at({pixel.image, top + ky, left + kx}) + first);
+        x = *(const Packed8<Input>*)(args.input.at({pixel.image, top + ky, left + kx}) + first);
 #pragma unroll
-      for (int i = 0; i < 8; i++) largest[i] = fmaxf(largest[i], x[i]);
+      for (int i = 0; i < 8; i++) largest[i] = fmaxf(largest[i], identity.dequantize(x, i));
     }
-  *(Packed8<Float>*)(args.output.at(pixel) + first) = Packed8<Float>::pack(largest);
+  *(Packed8<Output>*)(args.output.at(pixel) + first) = args.quantization.quantize<Output>(largest);
 }

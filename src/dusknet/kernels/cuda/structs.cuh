@@ -20,6 +20,11 @@ struct BFloat {
   template <class... Operands> __device__ static void mma(Operands&&... all) { mma_bf16(all...); }
 };
 
+template <bool, class IfTrue, class IfFalse> struct Conditional { using Type = IfTrue; };
+template <class IfTrue, class IfFalse> struct Conditional<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+
 // N values, aligned so that the compiler moves them with vector loads and stores of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
@@ -35,12 +40,13 @@ __device__ inline Vec<T, 8> load_const8(const T* first) {
   return *(const Vec<T, 8>*)chunks;
 }
 
-// Prefetches a layer's weights from DRAM into L2, which speeds up small batches.
-__device__ inline void prefetch_across_grid(const void* first, unsigned bytes) {
+// Prefetches a layer's weights from DRAM into L2, which speeds up small batches. The first
+// `threads` threads of each block must call it.
+__device__ inline void prefetch_across_grid(const void* first, unsigned bytes, unsigned threads) {
   constexpr unsigned LINE = 128;
 #pragma unroll 1
-  for (unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) * LINE; i < bytes;
-       i += gridDim.x * blockDim.x * LINE)
+  for (unsigned i = (blockIdx.x * threads + threadIdx.x) * LINE; i < bytes;
+       i += gridDim.x * threads * LINE)
     prefetch((const char*)first + i);
 }
 

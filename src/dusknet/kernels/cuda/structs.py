@@ -1,14 +1,21 @@
-"""The ctypes mirrors of the structs in structs.cuh, and the size of a one-dimensional grid."""
+"""The ctypes mirrors of the structs in structs.cuh and int8.cuh, and the size of a 1-D grid."""
 
-from ctypes import Structure, c_uint, c_void_p
+from ctypes import Structure, c_float, c_uint, c_void_p
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from dusknet.errors import DusknetError
+from dusknet.kernels.specs import Quantization
 
-FLOAT_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat"}
+CUDA_TYPES = {
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.uint8: "Byte",
+    torch.int16: "BytePair",
+}
 VEC8 = 8  # A thread loads or stores this many adjacent channels at once.
 _BLOCK_THREADS = 256
 
@@ -38,6 +45,14 @@ class Buffer(Structure):
     @classmethod
     def from_tensor(cls, x: Tensor | None) -> Self:
         return cls() if x is None else cls(x.data_ptr(), *map(check_int32, x.stride()))
+
+
+class QuantizationArgs(Structure):
+    _fields_ = (("scale", c_float), ("inverse_scale", c_float), ("zero_point", c_float))
+
+    def __init__(self, quantization: Quantization | None) -> None:
+        scale, zero_point = quantization or Quantization(1)
+        super().__init__(scale, 1 / scale, zero_point)
 
 
 def check_int32(count: int) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dusknet.errors import DusknetError
+from dusknet.model.head_filters import find_head_filters
 from dusknet.model.layers.base import INPUT
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.dropout import Dropout
@@ -31,10 +32,16 @@ def list_candidates(net: Network) -> list[Block]:
     # Rounding before a binary layer would flip signs, which changes far more than the rounding.
     last_xnor = max((i for i, layer in convs.items() if layer.options.xnor), default=INPUT)
     readers = Counter(source for layer in net.layers for source in layer.sources)
+    # A GPU runs the last layers of a head's branches as one, which cannot read bytes of two scales.
+    by_head = ({layer for layer, _ in find_head_filters(net.layers, head)} for head in net.heads)
+    merged = {layer for branches in by_head if len(branches) > 1 for layer in branches}
     blocks = [
         _make_block(net, index, readers)
         for index, layer in convs.items()
-        if layer.can_be_int8 and owners[layer.weight] == 1 and index > last_xnor
+        if layer.can_be_int8
+        and owners[layer.weight] == 1
+        and index > last_xnor
+        and layer not in merged
     ]
     if not (blocks := _drop_small_layers(net, blocks)):
         raise DusknetError("has no convolution that would be faster in int8", net.net_section.path)
