@@ -18,7 +18,6 @@ from dusknet.formats.images import read_image
 from dusknet.formats.model_file import is_model_file
 from dusknet.project.presets import open_template
 from dusknet.project.quantize.images import find_images
-from dusknet.project.quantize.selection import find_convolutions
 
 _PEERS = {"ONNX Runtime": peers.load_in_onnx_runtime, "OpenVINO": peers.load_in_openvino}
 _MAX_SPREAD = 4  # The runtimes round in more places, so their errors may be this many times ours.
@@ -60,7 +59,7 @@ def _load(name: str, folder: Path) -> dusknet.Model:
 
 
 def _count_int8_layers(model: dusknet.Model) -> str:
-    convs = find_convolutions(model.engine.net).values()
+    convs = model.engine.net.convolutions.values()
     return (
         f"{sum(bool(x.options.quantization) for x in convs)} of {len(convs)} convolutions in int8"
     )

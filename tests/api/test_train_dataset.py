@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
-from support.projects import TINY_CFG, cfg_text
+from support.projects import ALIGNED_CFG, TINY_CFG
 from support.runs import before_steps, spawn
 
 import dusknet
@@ -18,25 +17,7 @@ from dusknet.formats.model_file import read_model_file
 from dusknet.training import time_limit
 from dusknet.training.trainer import Trainer
 
-ALIGNED_CFG = cfg_text(
-    "[net] batch=4 width=64 height=64 channels=3 letter_box=1 adamw=1 learning_rate=0.02",
-    *["[convolutional] batch_normalize=1 filters=16 size=3 stride=2 pad=1 activation=swish"] * 3,
-    "[convolutional] batch_normalize=1 filters=16 size=3 pad=1 activation=swish",
-    "[convolutional] filters=6 activation=linear",
-    "[yolo] anchors=24,24 num=1 classes=1 scale_x_y=8 assigner=task_aligned",
-).replace("[net]", "[net]\npolicy=linear\nema_decay=0.99\nbn_momentum=0.1\nmosaic=1\nzoom=0.2")
 TRAIN = "train photos -model aligned.cfg -seed 1"
-
-
-@pytest.fixture
-def photos(project):
-    (project / "aligned.cfg").write_text(ALIGNED_CFG.replace("zoom", "close_mosaic=0.5\nzoom"))
-    for split in "train", "valid":
-        shutil.copytree("images", f"photos/{split}")
-    for image in Path("photos/valid").glob("*.png"):  # The same pixels are no longer a copy.
-        Image.open(image).save(image, compress_level=0)
-    shutil.copy("obj.names", "photos")
-    return project / "photos"
 
 
 def read_tree(folder):

@@ -37,6 +37,10 @@ NETWORKS = {
 }
 
 
+def run_fused(net, x, layer):
+    return net.compute_loss_and_outputs(x, None, None, [layer])[1][0]
+
+
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -59,7 +63,7 @@ def test_outputs_and_gradients(tmp_path, triton_device, name):
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 4, 6)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         with Calls() as calls:
-            _, got = net.compute_loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
+            got = run_fused(net, x.to(triton_device), len(sections) - 1)
         dy = torch.randn_like(got)
         gradients = torch.autograd.grad(got, list(net.parameters()), dy)
 
@@ -76,7 +80,7 @@ def test_frozen_layers_are_fused_and_keep_their_statistics(tmp_path, triton_devi
         buffer.uniform_(0.5, 2)
     x, reference = torch.rand(2, 3, 4, 6), deepcopy(net).cpu().double()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), Calls() as calls:
-        _, got = net.compute_loss_and_output(x.to(triton_device), None, None, 5)
+        got = run_fused(net, x.to(triton_device), 5)
     assert error(got, reference(x.double())[0]) < 1e-4
     assert all(error(*pair) < 1e-4 for pair in zip(net.buffers(), reference.buffers(), strict=True))
     assert calls.counts["add"] == calls.counts["max_pool2d_with_indices"] == 0
@@ -85,14 +89,14 @@ def test_frozen_layers_are_fused_and_keep_their_statistics(tmp_path, triton_devi
 def test_a_wanted_layer_gives_its_own_output(tmp_path, triton_device):
     net = network(tmp_path, NETWORKS["residual"][0], triton_device)
     x = torch.rand(2, 3, 4, 6, device=triton_device)
-    assert error(net.compute_loss_and_output(x, None, None, 2)[1], net.layer_outputs(x)[2]) < 1e-3
+    assert error(run_fused(net, x, 2), net.layer_outputs(x)[2]) < 1e-3
 
 
 def test_parts_of_different_sizes_get_the_routes_error(tmp_path, triton_device):
     sections = CONV(4), CONV(4) + " stride=2", "[upsample]", CONV(4), ROUTE("0,3")
     net, x = network(tmp_path, sections, triton_device), torch.rand(2, 3, 5, 6)
     with pytest.raises(DusknetError, match="cannot concatenate"):
-        net.compute_loss_and_output(x.to(triton_device), None, None, 4)
+        run_fused(net, x.to(triton_device), 4)
 
 
 def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, monkeypatch):
@@ -104,7 +108,7 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
 
     def kept_and_gradients():
         inputs.clear()
-        _, y = net.compute_loss_and_output(x.to(triton_device), None, None, len(sections) - 1)
+        y = run_fused(net, x.to(triton_device), len(sections) - 1)
         kept = [each() is not None for each in inputs]
         return kept, torch.autograd.grad(y.square().sum(), list(net.parameters()))
 
@@ -119,33 +123,31 @@ def test_large_outputs_are_recomputed_and_not_saved(tmp_path, triton_device, mon
 def test_a_hook_sees_and_changes_its_layers_own_output(tmp_path, triton_device, index):
     net = network(tmp_path, NETWORKS["residual"][0], triton_device)
     x = torch.rand(2, 3, 4, 6, device=triton_device)
-    net.compute_loss_and_output(
-        x, None, None, 6
-    )  # The hook is added after the table of readers is built.
+    run_fused(net, x, 6)  # The hook is added after the table of readers is built.
     net.layers[index].register_forward_hook(lambda _, __, y: y.flip(1))
-    assert error(net.compute_loss_and_output(x, None, None, 6)[1], net.layer_outputs(x)[6]) < 1e-3
+    assert error(run_fused(net, x, 6), net.layer_outputs(x)[6]) < 1e-3
 
 
 def test_a_network_that_has_trained_can_be_copied_and_pickled(tmp_path, triton_device):
     net = network(tmp_path, NETWORKS["aliases"][0], triton_device)
-    arguments = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 4
-    _, want = net.compute_loss_and_output(*arguments)
+    arguments = torch.rand(2, 3, 4, 6, device=triton_device), 4
+    want = run_fused(net, *arguments)
     for copy in deepcopy(net), pickle.loads(pickle.dumps(net)):
-        assert error(copy.compute_loss_and_output(*arguments)[1], want) < 1e-3
+        assert error(run_fused(copy, *arguments), want) < 1e-3
 
 
 def test_recomputing_keeps_checkpointing_and_in_place_checks(tmp_path, triton_device, monkeypatch):
     monkeypatch.setattr("dusknet.model.concat_fusion._BYTES_WORTH_RECOMPUTING", 0)
     net = network(tmp_path, [CONV(4), CONV(3)], triton_device)
-    given = torch.rand(2, 3, 4, 6, device=triton_device), None, None, 1
-    direct = net.compute_loss_and_output(*given)[1]
-    checkpointed = checkpoint(net.compute_loss_and_output, *given, use_reentrant=False)[1]
+    given = torch.rand(2, 3, 4, 6, device=triton_device), 1
+    direct = run_fused(net, *given)
+    checkpointed = checkpoint(run_fused, net, *given, use_reentrant=False)
     got, want = (
         torch.autograd.grad(y.sum(), net.layers[0].weight)[0] for y in (checkpointed, direct)
     )
     assert error(got, want) < 1e-3
 
-    stale = net.compute_loss_and_output(*given)[1]
+    stale = run_fused(net, *given)
     net.layers[1].weight.detach().zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         stale.sum().backward()
@@ -156,6 +158,6 @@ def test_autocast_sets_the_precision_of_fused_layers(tmp_path, triton_device):
     x = torch.rand(2, 3, 4, 6, device=triton_device, requires_grad=True)
     (want,) = torch.autograd.grad(net(x)[0].square().sum(), x)
     with torch.autocast(triton_device.type, torch.float16):
-        _, y = net.compute_loss_and_output(x, None, None, 1)
+        y = run_fused(net, x, 1)
     (got,) = torch.autograd.grad(y.square().sum(), x)
     assert y.dtype == torch.float16 and error(got, want) < 0.05

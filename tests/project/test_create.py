@@ -36,7 +36,7 @@ def unlabelled(project):
     return boxes
 
 
-@pytest.mark.parametrize("preset", ["tiny", "binary", "net.cfg"])
+@pytest.mark.parametrize("preset", ["tiny", "tiny_xnor", "net.cfg"])
 def test_darknet_labels(project, run, preset):
     shutil.copy("obj.names", "images/classes.txt")
     before = contents("images")

@@ -75,6 +75,15 @@ def cfg_text(*sections):
     return text
 
 
+ALIGNED_CFG = cfg_text(
+    "[net] batch=4 width=64 height=64 channels=3 letter_box=1 adamw=1 learning_rate=0.02",
+    *["[convolutional] batch_normalize=1 filters=16 size=3 stride=2 pad=1 activation=swish"] * 3,
+    "[convolutional] batch_normalize=1 filters=16 size=3 pad=1 activation=swish",
+    "[convolutional] filters=6 activation=linear",
+    "[yolo] anchors=24,24 num=1 classes=1 scale_x_y=8 assigner=task_aligned",
+).replace("[net]", "[net]\npolicy=linear\nema_decay=0.99\nbn_momentum=0.1\nmosaic=1\nzoom=0.2")
+
+
 def write_classifier_project(folder):
     """Write a classifier and noisy images of three colours, in a folder for each colour."""
     rng, paths = np.random.default_rng(0), []

@@ -15,10 +15,9 @@ from dusknet.model.layers import LAYERS
 from dusknet.model.layers.head import Head
 from dusknet.model.network import Network
 from dusknet.project.recipe import RecipeOptions
-from dusknet.tasks.base import TrainOptions
+from dusknet.tasks.base import TrainOptions, make_trainer
 from dusknet.tasks.classifier import ClassifierTrainOptions, train_classifier
 from dusknet.tasks.detector import DetectorTrainOptions, train_detector
-from dusknet.training import trainer
 from dusknet.training.callbacks.base import Callback
 
 
@@ -28,6 +27,8 @@ def train(
     weights: StrPath | None = None,
     *,
     model: StrPath | None = None,
+    teacher: StrPath | None = None,
+    unlabelled: StrPath | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
     size: int | None = None,
@@ -49,7 +50,9 @@ def train(
     `classifier train` does with a .data file, and return the final weights' path.
 
     Args without a cfg:
-        model: "nano", "small", "large", "timm/NAME", a cfg, or a model file to fine-tune.
+        model: "nano", "small", "large", "binary", "timm/NAME", a cfg, or a model file to fine-tune.
+        teacher: A model file that was trained on the same classes, for the model to imitate.
+        unlabelled: A folder, glob or list of more images, which the teacher labels.
         epochs: The length of the run. Give this or `minutes`, or neither.
         minutes: Fit the whole schedule into this time.
         size: The input's width and height, a multiple of 32.
@@ -79,12 +82,20 @@ def train(
     callback = Callback() if quiet else _make_progress(brief=cfg is None)
     if cfg is not None:
         _refuse("with a cfg", model=model, epochs=epochs, minutes=minutes, size=size, out=out)
+        _refuse("with a cfg", teacher=teacher, unlabelled=unlabelled)
         if is_model_file(cfg):
             raise DusknetError("is a model file, so pass it as `model=` to fine-tune it", cfg)
         return train_with_callback(data, cfg, weights, options, map, callback)
     _refuse("without a cfg", weights=weights, clear=clear, dialect=dialect)
-    name = None if model is None else str(model)
-    wanted = RecipeOptions(model=name, epochs=epochs, minutes=minutes, size=size)
+    model, teacher, unlabelled = (str(x) if x else None for x in (model, teacher, unlabelled))
+    wanted = RecipeOptions(
+        model=model,
+        epochs=epochs,
+        minutes=minutes,
+        size=size,
+        teacher=teacher,
+        unlabelled=unlabelled,
+    )
     return train_on_dataset(data, out, wanted, options, callback)
 
 
@@ -127,7 +138,7 @@ class Trainer:
     """
 
     def __init__(self, net: Network, *, precision: str | None = None) -> None:
-        self._trainer = trainer.Trainer(net, precision=precision)
+        self._trainer = make_trainer(net, precision)
 
     @property
     def iteration(self) -> int:

@@ -70,7 +70,7 @@ COMMANDS = {
         "train.run_on_dataset",
         (
             *("model", "epochs", "minutes", "size", "out", "seed", "cache_mb", "tensorboard"),
-            *(*DEVICE_FLAGS, "precision"),
+            *("teacher", "unlabelled", *DEVICE_FLAGS, "precision"),
         ),
         {"out": Flag("the folder to write to (runs/NAME)", str, "DIR")},
     ),

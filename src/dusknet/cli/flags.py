@@ -39,7 +39,9 @@ FLAGS = {
     "xnor_padding": Flag("0 as in training (the default), or -1 as in Darknet", int, "N"),
     "batch": Flag("images in one forward pass (1)", Positive, "N"),
     "seed": Flag("make the random choices repeatable", NonNegative, "N"),
-    "model": Flag("nano, small, large, timm/NAME, a cfg, or a trained MODEL", str, "NAME"),
+    "model": Flag("nano, small, large, binary, timm/NAME, a cfg, or a trained MODEL", str, "NAME"),
+    "teacher": Flag("a trained model of the same classes, for this one to imitate", str, "MODEL"),
+    "unlabelled": Flag("more images to train on, which the teacher labels", str, "DIR"),
     "epochs": Flag("passes over the training images (chosen for the data)", Positive, "N"),
     "minutes": Flag("fit the whole schedule into this time (on a CPU, 10)", PositiveFloat, "X"),
     "size": Flag("the input's width and height (chosen for the data)", Positive, "N"),
@@ -84,8 +86,8 @@ FLAGS = {
     "json_port": Flag("serve the detections as JSON on this port", int, "N"),
     "dontdraw_bbox": Flag("write the frames without their boxes"),
     "from": Flag(
-        "a cfg, a model file, timm/NAME, or a preset: small (the default), nano, large, tiny, "
-        "binary, classifier",
+        "a cfg, a model file, timm/NAME, or a preset: small (the default), nano, large, binary, "
+        "tiny, tiny_xnor, classifier",
         str,
         "CFG",
         "template",

@@ -59,12 +59,15 @@ class Plan:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Run the network on `x`, and return fp32 copies of its outputs."""
-        (self.writer.load if self.writer else self.input.copy_)(x)
+        self.load(x)
         is_replay = list in self._captured  # Only then do all outputs have fixed addresses.
         outputs = self.run(list)
         if is_replay and self._copy_replayed:
             return self._copy_replayed()
         return [output.to(torch.float32, copy=True) for output in outputs]
+
+    def load(self, x: Tensor) -> None:
+        (self.writer.load if self.writer else self.input.copy_)(x)
 
     @cached_property
     def _copy_replayed(self) -> Callable[[], list[Tensor]] | None:

@@ -30,6 +30,7 @@ from dusknet.model.layers.base import (
     WeightBudget,
 )
 from dusknet.model.layers.class_tree import TREE_THRESHOLD, ClassTree
+from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.head import Head, Predictions
 from dusknet.model.layers.recurrent.base import Recurrent
 from dusknet.model.layers.softmax import Softmax
@@ -69,9 +70,12 @@ class Network(nn.Module):
                 module.momentum = s.bn_momentum
 
         self.heads = {i: layer for i, layer in enumerate(self.layers) if isinstance(layer, Head)}
-        self._task_aligned = _find_task_aligned_rules(list(self.heads.values()))
-        for index, head in self.heads.items() if self._task_aligned else ():
+        self.task_aligned = _find_task_aligned_rules(list(self.heads.values()))
+        for index, head in self.heads.items() if self.task_aligned else ():
             init_task_aligned_head(self.layers, index, head.options.classes)
+        self.convolutions = {
+            i: x for i, x in enumerate(self.layers) if isinstance(x, Convolutional)
+        }
         self.recurrent = [layer for layer in self.layers if isinstance(layer, Recurrent)]
         self.output_layers = list(self.heads) or [len(self.layers) - 1]
         self._last_reader = {
@@ -100,9 +104,9 @@ class Network(nn.Module):
         """Return the output of every layer, in the cfg's order."""
         return self.run_layers(x, keep=range(len(self.layers)))
 
-    def decode(self, outputs: list[Tensor]) -> Predictions:
-        """Decode the heads' outputs into boxes. The network's input must have the cfg's size."""
-        size, heads = self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
+    def decode(self, outputs: list[Tensor], size: tuple[int, int] | None = None) -> Predictions:
+        """Decode the heads' outputs into boxes. `size` is the input's, if that is not the cfg's."""
+        size, heads = size or self.shapes[INPUT][1:], zip(self.heads.values(), outputs, strict=True)
         by_head = [head.decode(output, size) for head, output in heads]
         return Predictions(*(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
 
@@ -128,21 +132,26 @@ class Network(nn.Module):
         advance. In a CUDA graph, also pass that count as `seen`, a tensor on the device.
         """
         self.check_trainable()
-        cost, _ = self.compute_loss_and_output(x, truth, seen, len(self.layers) - 1)
+        cost, _ = self.compute_loss_and_outputs(x, truth, seen, [])
         if cost is None:
             raise DusknetError("has no layer with a loss to train on", self.net_section.path)
         return cost
 
-    def compute_loss_and_output(
-        self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: int
-    ) -> tuple[Tensor | None, Tensor]:
-        """Return (loss, layer `wanted`'s output). With no truth or loss layer, the loss is None."""
+    def compute_loss_and_outputs(
+        self, x: Tensor, truth: Tensor | None, seen: Tensor | None, wanted: Sequence[int]
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """Return the loss, or None with no truth or loss layer, and the `wanted` layers' outputs.
+
+        Given a truth, a loss layer that no later layer reads outputs its logits.
+        """
         self.check_input(x)
         if seen is None:
             seen = torch.full((), self.seen, device=x.device)
         context = LossContext((x.shape[2], x.shape[3]), seen)
         first_trained = self.count_layers_without_gradient()
-        costs, kept = [], (wanted, len(self.layers) - 1)
+        for layer in self.convolutions.values():
+            layer.trains_real_weights = self.trains_real_weights
+        costs, kept = [], (*wanted, len(self.layers) - 1)
         head_logits: list[HeadLogits] = []
         fusion = ConcatFusion(self.layers, self._readers, kept)
 
@@ -161,15 +170,15 @@ class Network(nn.Module):
             output = layer(logits.detach())
             return straight_through(output, logits.reshape(output.shape))
 
-        output, _ = self.run_layers(x, kept, visit)
-        if self._task_aligned and truth is not None:
+        *outputs, _ = self.run_layers(x, kept, visit)
+        if self.task_aligned and truth is not None:
             size = context.input_size
-            costs.append(task_aligned_loss(head_logits, truth, size, self._task_aligned))
+            costs.append(task_aligned_loss(head_logits, truth, size, self.task_aligned))
         if not costs:
-            return None, output
+            return None, outputs
         total = torch.stack(costs).sum()
         # As in Darknet, the loss layers' costs are averaged but their deltas are summed.
-        return straight_through(total / len(costs), total), output
+        return straight_through(total / len(costs), total), outputs
 
     def check_trainable(self) -> None:
         """Raise if the cfg uses a training feature that dusknet does not implement."""
@@ -211,6 +220,11 @@ class Network(nn.Module):
         iteration = self.seen // self.settings.batch
         stops = (layer.common.stopbackward for layer in self.layers)
         return max((i + 1 for i, s in enumerate(stops) if s == 1 or s > iteration), default=0)
+
+    @property
+    def trains_real_weights(self) -> bool:
+        """Whether `binarize_after` still keeps the binary layers' weights real in training."""
+        return self.seen // self.settings.batch < self.settings.first_binary_iteration
 
     def set_time_steps(self, steps: int, *, stateful: bool = False) -> None:
         """Set the number of time steps in a batch, and whether RNN state carries across batches."""

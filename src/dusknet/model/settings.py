@@ -46,6 +46,11 @@ class Settings:
     pretrained_std: tuple[PositiveFloat, ...] = ()
     """The standard deviation by which it then divides. Both are folded into the first layer."""
 
+    teacher: str | None = None
+    """A model file whose scores, boxes and features the network learns to imitate."""
+    binarize_after: Fraction = 0.0
+    """Binary layers train with their real weights for this first fraction of `max_batches`."""
+
     batch: Positive = 1
     """The number of inputs per iteration. dusknet multiplies the cfg's value by `time_steps`."""
     subdivisions: Positive = 1
@@ -121,6 +126,11 @@ class Settings:
         low = self.min_ratio * self.width if self.min_ratio else self.min_crop or self.width
         high = self.max_ratio * self.width if self.max_ratio else self.max_crop or 2 * self.width
         return max(1, int(min(low, high))), max(1, int(max(low, high)))
+
+    @property
+    def first_binary_iteration(self) -> int:
+        """The number of iterations after which `binarize_after` lets weights be binarised."""
+        return round(self.binarize_after * self.max_batches)
 
     def is_mosaic_closed(self, iteration: int) -> bool:
         """Return whether `close_mosaic` applies to this iteration. The first iteration is 1."""

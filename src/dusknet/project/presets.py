@@ -16,8 +16,8 @@ from dusknet.log import log
 from dusknet.model.pretrained import Checkpoint, download_checkpoint, read_checkpoint
 from dusknet.project.import_backbone import CfgBuilder, format_section, import_backbone
 
-_PRETRAINED_PRESETS = "nano", "small", "large"
-PRESETS = *_PRETRAINED_PRESETS, "tiny", "binary", "classifier"
+_PRETRAINED_PRESETS = "nano", "small", "large", "binary"
+PRESETS = *_PRETRAINED_PRESETS, "tiny", "tiny_xnor", "classifier"
 _PRESET_FOLDER = Path(__file__).parents[1] / "cfg"
 _STRIDES = 8, 16, 32
 _CLASSES = 80

@@ -14,10 +14,10 @@ from dusknet.errors import DusknetError
 from dusknet.formats.cfg import CfgText, parse_cfg
 from dusknet.formats.images import inspect_image
 from dusknet.formats.weights import Weights
-from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.network import Network
 from dusknet.project import adapt_cfg
 from dusknet.project.dataset import Dataset, Task
+from dusknet.project.float_twin import BINARY_PRESET
 from dusknet.project.presets import has_pretrained_backbone
 from dusknet.project.template import Template, adapt_template
 
@@ -44,6 +44,8 @@ class RecipeOptions:
     epochs: int | None = None
     minutes: float | None = None
     size: int | None = None
+    teacher: str | None = None
+    unlabelled: str | None = None
 
     def __post_init__(self) -> None:
         for name in "epochs", "minutes", "size":
@@ -53,6 +55,8 @@ class RecipeOptions:
             raise DusknetError("give either epochs or minutes, because each sets the run's length")
         if self.size and self.size % _STRIDE:
             raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
+        if self.unlabelled and not (self.teacher or self.model == BINARY_PRESET):
+            raise DusknetError("unlabelled images need a teacher, to label them")
 
     def choose_model(self, task: Task, device: torch.device) -> str:
         if self.model:
@@ -97,8 +101,11 @@ def make_recipe(
             size = _fit_size_to_time(size, batch, 60 * cpu_minutes)
             # Mixup prevents overfitting, and this run is too short to overfit.
             adapted.cfg.set(net.net_section, mixup_prob=None)
-        if cpu_minutes or net.heads:
+        # A binary network has little use for the pretrained first layers as they are.
+        if (cpu_minutes or net.heads) and options.model != BINARY_PRESET:
             _freeze_first_layers(adapted.cfg, net)
+    if options.teacher:
+        adapted.cfg.set(net.net_section, teacher=Path(options.teacher).resolve())
     batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
@@ -115,17 +122,16 @@ def make_recipe(
 def choose_precision(net: Network, device: torch.device) -> str | None:
     """Return bf16 where it trains a preset faster than a CPU's default of fp32, or else None."""
     # oneDNN has no fast backward pass for depthwise convolutions in bf16.
-    is_dense = all(
-        each.options.groups == 1 for each in net.layers if isinstance(each, Convolutional)
-    )
+    is_dense = all(each.options.groups == 1 for each in net.convolutions.values())
     is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if net.settings.pretrained and is_dense and is_native else None
 
 
-def unfreeze(text: str) -> str:
-    """Undo a recipe's freezing in a cfg, so that fine-tuning the model later trains all of it."""
-    cfg = CfgText(text)
-    for section in parse_cfg(text, ""):
+def undo_recipe(text: str, *, unfreeze: bool) -> str:
+    """Remove from a finished run's cfg what should not apply when its model is fine-tuned."""
+    cfg, (net, *layers) = CfgText(text), parse_cfg(text, "")
+    cfg.set(net, teacher=None, binarize_after=None)
+    for section in layers if unfreeze else ():
         if "stopbackward" in section.values and section.values["stopbackward"].text == "1":
             cfg.set(section, stopbackward=None)
     return str(cfg)

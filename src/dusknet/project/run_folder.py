@@ -18,7 +18,10 @@ from dusknet.formats.weights import Weights, serialize_weights
 from dusknet.formats.writing import make_folder, write_together
 from dusknet.project.class_names import read_class_names
 
-_FILES = "model.cfg", "model.names", "valid.txt", "chart.png", "report.html", "checkpoints"
+_FILES = (
+    *("model.cfg", "model.names", "valid.txt", "chart.png", "report.html", "checkpoints"),
+    *("trainable.safetensors", "float_twin"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,16 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def trainable_model(self) -> Path:
+        """A binary model with its real weights, which `model` lacks because it is packed."""
+        return self.path / "trainable.safetensors"
+
+    @property
+    def twin(self) -> "RunFolder":
+        """The folder of the run that trains a binary network's float twin."""
+        return RunFolder(self.path / "float_twin")
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -67,7 +80,8 @@ class RunFolder:
         if not (self.path / "command.txt").exists():
             taken = [name for name in _FILES if (self.path / name).exists()]
             return f"has a {taken[0]} that would be lost" if taken else None
-        if not self.get_weights("last").exists():  # The earlier run saved no checkpoint.
+        progress = self.get_weights("last"), self.twin.get_weights("last"), self.twin.model
+        if not any(path.exists() for path in progress):  # The earlier run saved no checkpoint.
             return None
         command, *rest = read_all_lines(self.path / "command.txt")
         if command != record.lines[0]:

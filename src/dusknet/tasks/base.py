@@ -11,18 +11,19 @@ import torch
 from dusknet.data.cache import choose_cache_bytes
 from dusknet.data.loader import Batches, LoaderConfig
 from dusknet.data.rng import preserve_generators
-from dusknet.devices import DeviceLike
+from dusknet.devices import DeviceLike, choose_dtype
 from dusknet.errors import DusknetError, StrPath, add_location
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
 from dusknet.log import log
 from dusknet.model.network import Network
 from dusknet.model.settings import Settings
+from dusknet.tasks.distillation import Teacher
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.callbacks.chart import Chart
 from dusknet.training.callbacks.loggers import MetricsLogger, TensorBoardLogger
 from dusknet.training.checkpoint.resume import ResumeOptions
-from dusknet.training.distributed.group import ProcessGroup, open_process_group
+from dusknet.training.distributed.group import SINGLE_PROCESS, ProcessGroup, open_process_group
 from dusknet.training.job import TrainJob
 from dusknet.training.loop import run_training
 from dusknet.training.trainer import Trainer
@@ -69,7 +70,7 @@ class TrainSession:
         return net.to(self.device)
 
     def make_trainer(self, net: Network) -> Trainer:
-        return Trainer(net, precision=self.options.precision, process_group=self.process_group)
+        return make_trainer(net, self.options.precision, self.process_group)
 
     def train(self, trainer: Trainer, job: TrainJob, callback: Callback) -> Path:
         options = self.options
@@ -84,6 +85,7 @@ class TrainSession:
         if options.tensorboard:
             callbacks.append(TensorBoardLogger())
         start = ResumeOptions(self._weights, self._seed, seed_is_given=options.seed is not None)
+        self._weights = []  # The session may go on to train another network.
         return run_training(trainer, replace(job, load_batches=load_batches), start, callbacks)
 
 
@@ -136,8 +138,22 @@ def refuse_detector_augmentation(net: Network) -> None:
             raise net.net_section.make_error(cause, key)
 
 
+def make_trainer(
+    net: Network, precision: str | None, group: ProcessGroup = SINGLE_PROCESS
+) -> Trainer:
+    """Make a trainer for the device that `net` is on, with the teacher that its cfg names."""
+    teacher = None
+    if net.settings.teacher:
+        device = next(net.parameters()).device
+        teacher = Teacher(net, _choose_target(device, choose_dtype(precision, device)))
+    return Trainer(net, precision=precision, process_group=group, teacher=teacher)
+
+
 def make_engine(trainer: Trainer) -> Engine:
     gc.collect()  # Free the previous engine, whose reference cycles keep a copy of the weights.
+    return Engine(trainer.net, _choose_target(trainer.device, trainer.dtype))
+
+
+def _choose_target(device: torch.device, training_dtype: torch.dtype) -> Target:
     # The CPU's inference kernels take only fp32, and are faster than PyTorch is in half precision.
-    dtype = torch.float32 if trainer.device.type == "cpu" else trainer.dtype
-    return Engine(trainer.net, Target(trainer.device, dtype))
+    return Target(device, torch.float32 if device.type == "cpu" else training_dtype)

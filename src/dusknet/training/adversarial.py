@@ -89,10 +89,12 @@ class AdversarialTrainer(Trainer):
     def members(self) -> list[Trainer]:
         return [self, self._discriminator]
 
-    def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
+    def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor, *_: Tensor) -> Tensor:
         rule = self._rule
         own_truth = truth if rule.own_loss else None
-        cost, image = self.net.compute_loss_and_output(images, own_truth, seen, self._image_layer)
+        cost, (image,) = self.net.compute_loss_and_outputs(
+            images, own_truth, seen, [self._image_layer]
+        )
         # Append this micro-batch's images to `_generated` and drop the oldest ones. Writing at a
         # moving offset instead would need a different CUDA graph for each micro-batch.
         self._generated.copy_(torch.cat([self._generated[len(image) :], image.detach()]))

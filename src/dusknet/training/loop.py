@@ -244,7 +244,9 @@ class _Loop:
             return
         interval = min(validation.interval, math.ceil(self._end / validation.min_count))
         interval = max(interval, _MIN_VALIDATION_INTERVAL)
-        if done < min(max(previous + interval, self._trainer.net.settings.burn_in), self._end):
+        settings = self._trainer.net.settings
+        earliest = settings.first_binary_iteration + settings.burn_in
+        if done < min(max(previous + interval, earliest), self._end):
             return
         self._check_iterations(wait=True)  # Save due checkpoints first, in case validation fails.
         if not self._is_healthy:

@@ -2,9 +2,10 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from numpy.typing import ArrayLike
@@ -18,7 +19,7 @@ from dusknet.errors import DusknetError, add_location
 from dusknet.kernels.backend import use_triton
 from dusknet.kernels.cpu.openmp import SpinLimiter
 from dusknet.log import log
-from dusknet.model.layers.convolutional import Convolutional
+from dusknet.model.layers.base import LossContext
 from dusknet.model.network import Network
 from dusknet.model.weights_io import list_stored_tensors
 from dusknet.ops.master_weights import MasterWeights
@@ -29,6 +30,17 @@ from dusknet.training.ema import MovingAverage
 from dusknet.training.microbatch import retry_on_out_of_memory
 from dusknet.training.optimizer import GradScaler, Optimizer
 from dusknet.training.schedule import compute_learning_rate
+
+
+class Teacher(Protocol):
+    """Adds a distillation loss. `tasks/distillation.py` has the implementation."""
+
+    student_layers: list[int]
+
+    def predict(self, images: Tensor) -> list[Tensor]: ...
+    def compute_loss(
+        self, outputs: Sequence[Tensor], targets: Sequence[Tensor], context: LossContext
+    ) -> Tensor: ...
 
 
 class Trainer:
@@ -43,9 +55,12 @@ class Trainer:
         *,
         precision: str | None = None,
         process_group: ProcessGroup = SINGLE_PROCESS,
+        teacher: Teacher | None = None,
     ) -> None:
         net.check_trainable()
-        self.net, self.process_group = net, process_group
+        if net.settings.teacher and not teacher:
+            raise net.net_section.make_error("this kind of training takes no teacher", "teacher")
+        self.net, self.process_group, self._teacher = net, process_group, teacher
         self.seed: int | None = None
         self.rate_factor = 1.0
         self.other_costs: dict[str, Tensor] = {}
@@ -185,13 +200,23 @@ class Trainer:
         images = images.to(self.device, self.dtype, memory_format=torch.channels_last)
         return images, truth.to(self.device, torch.float32)
 
-    def _compute_loss(self, images: Tensor, truth: Tensor, seen: Tensor) -> Tensor:
-        return self.net.loss(images, truth, seen)
+    def _compute_loss(
+        self, images: Tensor, truth: Tensor, seen: Tensor, *targets: Tensor
+    ) -> Tensor:
+        if not (teacher := self._teacher):
+            return self.net.loss(images, truth, seen)
+        cost, outputs = self.net.compute_loss_and_outputs(
+            images, truth, seen, teacher.student_layers
+        )
+        assert cost is not None  # A student has a detection head or a softmax.
+        context = LossContext((images.shape[2], images.shape[3]), seen)
+        return cost + len(images) * teacher.compute_loss(outputs, targets, context)
 
     def _run_micro_batches(self, images: Tensor, truth: Tensor) -> None:
         self._cost.zero_()
         self._master.update_casts()
-        stopped, size = self.net.count_layers_without_gradient(), self.micro_batch_size
+        variant = self.net.count_layers_without_gradient(), self.net.trains_real_weights
+        size = self.micro_batch_size
         # Derive the seed and `seen` from a micro-batch's position in the whole batch, so that they
         # do not depend on which rank runs it.
         first = self.net.seen + self.process_group.shard.get_slice(self.net.settings.batch).start
@@ -201,15 +226,16 @@ class Trainer:
             end = start + size
             self._seen.fill_(first + end)
             self._all_reduce.is_last_micro_batch = end == len(images)
-            self._accumulate(images[start:end], truth[start:end], variant=stopped)
+            targets = self._teacher.predict(images[start:end]) if self._teacher else []
+            self._accumulate(images[start:end], truth[start:end], *targets, variant=variant)
 
     def _start_over(self) -> None:
         self.subdivide()
         self._optimizer.gradients.zero_()
 
-    def _forward_and_backward(self, images: Tensor, truth: Tensor) -> None:
+    def _forward_and_backward(self, images: Tensor, truth: Tensor, *targets: Tensor) -> None:
         with self._all_reduce.track_backward(), self._master.activate():
-            cost = self._loss(images, truth, self._seen)
+            cost = self._loss(images, truth, self._seen, *targets)
             if cost.requires_grad:  # `stopbackward` can leave no layer that needs a gradient.
                 # Passing the scale to `backward` would import SymPy, which takes half a second.
                 (cost * self._scaler.loss_scale).backward()
@@ -226,8 +252,8 @@ def _make_master_weights(net: Network, optimizer: Optimizer, dtype: torch.dtype)
     uses = Counter(parameter for layer in net.layers for parameter in layer.parameters())
     leaves = [
         optimizer.leaves[parameter]
-        for layer in net.layers
-        if isinstance(layer, Convolutional) and not layer.binary_weights
+        for layer in net.convolutions.values()
+        if not layer.binary_weights
         if all(each in optimizer.leaves and uses[each] == 1 for each in layer.parameters())
         for parameter in layer.parameters()
     ]

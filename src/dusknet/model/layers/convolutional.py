@@ -58,6 +58,7 @@ class Convolutional(WeightedLayer):
         super().__init__(context, o, (o.filters, channels // o.groups, o.size, o.size))
         self.options = o
         self.binary_weights = o.binary or o.xnor
+        self.trains_real_weights = False  # The network sets this, for `binarize_after`.
         if o.quantization and not self.can_be_int8:
             cause = (
                 "int8_scale is not supported in binary layers, or in groups that are not depthwise"
@@ -103,7 +104,8 @@ class Convolutional(WeightedLayer):
     def get_effective_weight(self) -> Tensor:
         if self.options.quantization:
             return fake_quantize_weights(self.weight)
-        return binarize_weights(self.weight) if self.binary_weights else self.weight
+        is_binary = self.binary_weights and not (self.trains_real_weights and self.training)
+        return binarize_weights(self.weight) if is_binary else self.weight
 
     def check_trainable(self, subdivisions: int) -> None:
         self.options.check_trainable(self.section)

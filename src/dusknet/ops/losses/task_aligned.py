@@ -67,10 +67,8 @@ def task_aligned_loss(
     """Return the loss, summed over the images. `input_size` is the input's (height, width)."""
     if truth.dtype == torch.float32 and truth.numel() and use_triton(truth.device):
         return _compute_in_triton(heads, truth, input_size, rules)
-    logits = [head.grid.to_positions(head.x.to(truth.dtype)) for head in heads]
-    boxes = torch.cat([_decode(*each) for each in zip(heads, logits, strict=True)], 1)
+    boxes, scores = decode_heads(heads, truth.dtype)
     boxes, truth = _to_pixels(boxes, input_size), _to_pixels(truth, input_size)
-    scores = torch.cat([each[..., 4:] for each in logits], 1)
     objectness, classes = scores[..., 0], scores[..., 1:]
 
     with torch.no_grad():
@@ -85,6 +83,13 @@ def task_aligned_loss(
     total = rules.iou_normalizer * box_loss + rules.cls_normalizer * class_loss
     mean = total / targets.quality.sum().clamp(min=1) - F.logsigmoid(objectness).mean()
     return len(truth) * mean
+
+
+def decode_heads(heads: Sequence[HeadLogits], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return all boxes as fractions of the image, and the logits of objectness and the classes."""
+    logits = [head.grid.to_positions(head.x.to(dtype)) for head in heads]
+    boxes = torch.cat([_decode(*each) for each in zip(heads, logits, strict=True)], 1)
+    return boxes, torch.cat([each[..., 4:] for each in logits], 1)
 
 
 def _compute_in_triton(

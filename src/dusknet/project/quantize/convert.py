@@ -25,7 +25,7 @@ from dusknet.model.loading import copy_network
 from dusknet.model.network import Network
 from dusknet.model.weights_io import pack_records
 from dusknet.project.quantize.calibration import Statistics, choose_quantization, measure_outputs
-from dusknet.project.quantize.selection import choose_blocks, find_convolutions, list_candidates
+from dusknet.project.quantize.selection import choose_blocks, list_candidates
 from dusknet.project.quantize.sensitivity import estimate_errors
 
 _SENSITIVITY_IMAGES = 8
@@ -52,7 +52,7 @@ def convert_to_int8(net: Network, contents: ModelFile, inputs: Iterable[Tensor])
     all_int8, _ = _build_int8_network(net, contents.cfg, quantizations, statistics)
     errors = estimate_errors(net, {index: all_int8.layers[index] for index in quantizations}, first)
     blocks = choose_blocks(net, blocks, errors)
-    log.info(f"{len(blocks)} of the {len(find_convolutions(net))} convolutions become int8")
+    log.info(f"{len(blocks)} of the {len(net.convolutions)} convolutions become int8")
     chosen = {index: quantizations[index] for block in blocks for index in block}
     int8_net, cfg = _build_int8_network(net, contents.cfg, chosen, statistics)
     weights = serialize_packed(pack_records(int8_net.layers), net.seen)

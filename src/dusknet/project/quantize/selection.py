@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dusknet.errors import DusknetError
 from dusknet.model.head_filters import find_head_filters
 from dusknet.model.layers.base import INPUT
-from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.dropout import Dropout
 from dusknet.model.layers.shortcut import Shortcut
 from dusknet.model.network import Network
@@ -19,13 +18,9 @@ Block = list[int]
 """The index of a convolution, and then that of any shortcut that its epilogue adds."""
 
 
-def find_convolutions(net: Network) -> dict[int, Convolutional]:
-    return {i: layer for i, layer in enumerate(net.layers) if isinstance(layer, Convolutional)}
-
-
 def list_candidates(net: Network) -> list[Block]:
     """List the blocks that can be int8, and that would be faster for it."""
-    convs = find_convolutions(net)
+    convs = net.convolutions
     if any(layer.options.quantization for layer in convs.values()):
         raise DusknetError("is an int8 model already", net.net_section.path)
     owners = Counter(layer.weight for layer in convs.values())
@@ -84,7 +79,7 @@ def _drop_small_layers(net: Network, blocks: list[Block]) -> list[Block]:
     """Leave out each block that follows a float convolution, and has small filters."""
     by_index, kept = {block[0]: block for block in blocks}, []
     reads_bytes = False
-    for index, layer in find_convolutions(net).items():
+    for index, layer in net.convolutions.items():
         has_work = layer.weight[0].numel() >= _MIN_FILTER_WEIGHTS
         reads_bytes = index in by_index and (reads_bytes or has_work)
         if reads_bytes:
