@@ -23,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         about = f"time {work} with these cfg files or presets"
         parser.add_argument(f"--{name}", nargs="+", default=[], metavar="CFG", help=about)
     parser.add_argument("--batches", type=int, nargs="+", default=[1], help="for --forward")
+    parser.add_argument("--limit", metavar="sm_N", help="also time --forward with DUSKNET_GPU_ARCH")
     parser.add_argument("--data", type=Path, help="the .data file, for --train")
     parser.add_argument("--darknet", type=Path, help="its program, for --detect")
     parser.add_argument("--device")
@@ -36,6 +37,7 @@ def measure(
     detect: list[str],
     train: list[str],
     batches: list[int],
+    limit: str | None,
     data: Path | None,
     darknet: Path | None,
     device: str | None,
@@ -53,7 +55,7 @@ def measure(
             if name in forward + detect:
                 comparison = Comparison(cfg, chosen, folder, alone)
             if name in forward:
-                yield from map(comparison.forward, batches)
+                yield from (comparison.forward(batch, limit) for batch in batches)
             if name in detect:
                 yield comparison.detect(darknet)
             if name in train and data:

@@ -1,11 +1,13 @@
 """Measuring dusknet and its peers on one network."""
 
 import gc
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from time import perf_counter
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -49,11 +51,14 @@ class Comparison:
         convolutions = (layer for layer in self._net.layers if isinstance(layer, Convolutional))
         self._is_binary = any(layer.options.xnor for layer in convolutions)
 
-    def forward(self, batch: int) -> Result:
+    def forward(self, batch: int, limit: str | None) -> Result:
         """Time `model(x)` from the call until the device has finished, with `x` on the device."""
         net, device = self._net, self._device
         x = torch.rand(batch, *net.shapes[INPUT], device=device)
         makers: dict[str, Callable[[], Work]] = {"dusknet": lambda: partial(self._load(), x)}
+        if limit:
+            makers[f"dusknet for {limit}"] = partial(self._load_limited, limit, x)
+        count = len(makers)
         if x.is_cuda and not self._alone:
             makers[_GPU_PEER] = partial(peers.compile_inference, StockNetwork(net), x)
         elif not self._alone:
@@ -65,13 +70,18 @@ class Comparison:
         ):
             measurement.seconds = seconds
 
-        result = Result(f"{self._title}, batch {batch}", measurements[0], list(measurements[1:]))
+        result = Result(
+            f"{self._title}, batch {batch}", measurements[0], list(measurements[count:])
+        )
         if self._is_binary:  # The peers compute another function, so outputs cannot be compared.
             for peer in result.peers:
                 peer.name += " on the float network"
         else:
             self._check_outputs(measurements, works, x)
             result.remarks.append(_format_floor(estimate_floor_seconds(net, batch, device), result))
+        for limited in measurements[1:count]:
+            ratios = (f"{peer.seconds / limited.seconds:.2f}x {peer.name}" for peer in result.peers)
+            result.remarks.append("; ".join([str(limited), *ratios]))
         return result
 
     def detect(self, darknet: Path | None) -> Result:
@@ -117,6 +127,13 @@ class Comparison:
     def _load(self) -> dusknet.Model:
         return dusknet.load(self._cfg, self._weights, device=self._device)
 
+    def _load_limited(self, architecture: str, x: Tensor) -> Work:
+        """The limit is read while the kernels are chosen, which the first run does."""
+        with patch.dict(os.environ, DUSKNET_GPU_ARCH=architecture):
+            work = partial(self._load(), x)
+            work()
+        return work
+
     def _steps(self) -> Work:
         net = Network.from_cfg(self._cfg).to(self._device)
         images = torch.rand(net.settings.batch, *net.shapes[INPUT], dtype=torch.float16)
@@ -142,7 +159,7 @@ class Comparison:
             errors = []
             for index, output, want in zip(net.output_layers, work(), wanted, strict=True):
                 got = torch.as_tensor(output)[-1:].float().cpu()
-                if measurement is not measurements[0] and index in net.heads:
+                if not measurement.name.startswith("dusknet") and index in net.heads:
                     got = net.layers[index](got)
                 errors.append(float((got - want).abs().max() / want.abs().max()))
             measurement.error = float(np.max(errors))  # Unlike `max`, this keeps a NaN.

@@ -1,12 +1,13 @@
-"""Quantise models, and compare each on a CPU with its float self and with the runtimes' int8."""
+"""Quantise models, and compare each with its float self and, on a CPU, with the runtimes' int8."""
 
 from argparse import ArgumentParser
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-import numpy as np
+import torch
 
 import dusknet
 from benchmarks import peers
@@ -29,13 +30,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         "models", nargs="+", help="model files, or cfgs or presets for random weights"
     )
     parser.add_argument("--score", metavar="DATA", help="labelled images to score both models on")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--batch", type=int, default=1)
 
 
-def measure(data: str, models: list[str], score: str | None) -> None:
+def measure(data: str, models: list[str], score: str | None, device: str, batch: int) -> None:
     for name in models:
         with TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            model, began = _load(name, folder), perf_counter()
+            model, began = _load(name, device, folder), perf_counter()
             int8_model = model.quantize(data)
             remarks = [
                 f"quantised in {perf_counter() - began:.1f} s",
@@ -46,16 +49,16 @@ def measure(data: str, models: list[str], score: str | None) -> None:
                 remarks.append(f"{kind}: {path.stat().st_size / 1e6:.2f} MB")
                 if score:
                     remarks[-1] += f", {str(each.evaluate(score)).splitlines()[-1]}"
-            ours, *others = _time(model, int8_model, data, folder)
-            print(Result(f"CPU, {name}", ours, others, remarks), flush=True)
+            ours, *others = _time(model, int8_model, data, batch, folder)
+            print(Result(f"{device}, {name}, batch {batch}", ours, others, remarks), flush=True)
 
 
-def _load(name: str, folder: Path) -> dusknet.Model:
+def _load(name: str, device: str, folder: Path) -> dusknet.Model:
     if is_model_file(name):
-        return dusknet.load(name, device="cpu")
+        return dusknet.load(name, device=device)
     with open_template(name) as cfg:
         make_random_network(cfg).save_weights(weights := folder / "net.weights")
-        return dusknet.load(cfg, weights, device="cpu")
+        return dusknet.load(cfg, weights, device=device)
 
 
 def _count_int8_layers(model: dusknet.Model) -> str:
@@ -66,19 +69,22 @@ def _count_int8_layers(model: dusknet.Model) -> str:
 
 
 def _time(
-    model: dusknet.Model, int8_model: dusknet.Model, data: str, folder: Path
+    model: dusknet.Model, int8_model: dusknet.Model, data: str, batch: int, folder: Path
 ) -> list[Measurement]:
-    """Time one image. An error here is the root mean square difference from the float model."""
-    net = model.engine.net
-    x = prepare_input(read_image(find_images(data)[0]), net)
-    (path,) = int8_model.export(folder / "int8.onnx", raw=True)
+    """Time one batch. An error here is the root mean square difference from the float model."""
+    images = map(read_image, islice(cycle(find_images(data)), batch))
+    x = torch.cat([prepare_input(each, model.engine.net) for each in images]).to(
+        model.engine.device
+    )
     works: dict[str, peers.Work] = {
         "dusknet int8": partial(int8_model, x),
-        "dusknet fp32": partial(model, x),
+        "dusknet float": partial(model, x),
     }
-    works |= {f"{name} int8": load(path.read_bytes(), x) for name, load in _PEERS.items()}
-    outputs = [np.concatenate([np.ravel(y) for y in work()]) for work in works.values()]
-    errors = [float(np.linalg.norm(y - outputs[1]) / np.linalg.norm(outputs[1])) for y in outputs]
+    if x.is_cpu:
+        (path,) = int8_model.export(folder / "int8.onnx", raw=True)
+        works |= {f"{name} int8": load(path.read_bytes(), x) for name, load in _PEERS.items()}
+    outputs = [torch.cat([torch.as_tensor(y).flatten() for y in work()]) for work in works.values()]
+    errors = [float((y - outputs[1]).norm() / outputs[1].norm()) for y in outputs]
     if not all(error <= _MAX_SPREAD * errors[0] for error in errors):
         raise SystemExit(f"the outputs disagree: {dict(zip(works, errors, strict=True))}")
     seconds = peers.time_in_turns(time_on_host, [*works.values()], x.device)

@@ -26,6 +26,7 @@ from dusknet.ops.activations import SIGN_KEEPING, activate
 from dusknet.ops.batch_norm import EPSILON, batch_norm
 from dusknet.ops.binary import binarize_inputs, concat_bits, pack_bits, pool_bits, upsample_bits
 from dusknet.ops.convolve import convolve
+from dusknet.ops.fused import fused_convolve
 from dusknet.ops.resample import max_pool, upsample
 
 _BIT_OPS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
@@ -111,11 +112,18 @@ def hoist_bit_packing(graph: Graph) -> None:
 def _find_bit_sources(floats: Node) -> list[Node]:
     """Return the node's inputs if their signs alone determine its output's signs, or else []."""
     source, *rest = get_args(floats) or (None,)
+    if _is_pooled_as_floats(floats):
+        return []
     if floats.target in _BIT_OPS or (floats.target is activate and rest[0] in SIGN_KEEPING):
         return [source]
     if floats.target is torch.cat and rest == [1]:
         return [] if any(part.meta["shape"][0] % WORD for part in source[:-1]) else list(source)
     return []
+
+
+def _is_pooled_as_floats(node: Node) -> bool:
+    """If a kernel needs a pool's floats anyway, packing those is cheaper than pooling bits too."""
+    return node.target is max_pool and any(user.target is fused_convolve for user in node.users)
 
 
 def _derive_bits(floats: Node, source_bits: list[Node]) -> Node:
@@ -146,7 +154,7 @@ def _is_packed_later(node: Node) -> bool:
         user = users.pop()
         if user.target is pack_bits:
             return True
-        if user.target in (activate, max_pool):
+        if user.target in (activate, max_pool) and not _is_pooled_as_floats(user):
             users += user.users
     return False
 
