@@ -20,6 +20,8 @@ from dusknet.model.network import Network
 # cell's dot product is squared. That keeps the estimate's mean, and lowers its variance.
 _GRID_SIDE = 4
 _TINY = 1e-12
+# No loss acts on the boxes of the background, so their sizes can vanish or overflow.
+_MIN_BOX_SIDE, _MAX_LOG_SIZE = 0.01, 20
 
 
 def estimate_errors(
@@ -65,8 +67,8 @@ def _list_results(net: Network, outputs: list[Tensor]) -> tuple[Tensor, Tensor]:
     if not net.heads:
         probabilities = net.to_class_probabilities(outputs[0])
         return probabilities, probabilities.detach().abs()
-    boxes, objectness, probabilities = net.decode(outputs)
+    boxes, objectness, probabilities = net.decode([x.clamp(max=_MAX_LOG_SIZE) for x in outputs])
     scores = objectness[..., None] * probabilities.amax(2, keepdim=True)
-    sizes = boxes[..., 2:].detach().abs().clamp(min=_TINY).tile(2)
+    sizes = boxes[..., 2:].detach().abs().clamp(min=_MIN_BOX_SIDE).tile(2)
     results = torch.cat([boxes / sizes, scores], 2)
     return results, scores.detach().square().expand_as(results)
