@@ -20,6 +20,10 @@ NETWORKS = {
         [FLOAT(32), XNOR(40), *[XNOR(20) + " size=1", XNOR(40), ADD] * 2, XNOR(8) + " stride=2"],
         ["floats and bits", "bits", "floats and bits", "bits", "bits", "floats"],
     ),
+    "learned thresholds": (
+        [FLOAT(40), XNOR(40), "[shortcut] from=-2", *["[batchnorm]", XNOR(40), ADD] * 2, XNOR(8)],
+        ["floats and bits", "floats and bits", "bits", "floats"],
+    ),
     "concat": (
         [FLOAT(8), XNOR(45), POOL, XNOR(32), "[upsample]", "[route] layers=-1,1", XNOR(8)],
         ["bits", "bits", "bits", "bits", "bits", "floats"],
@@ -39,6 +43,12 @@ ODD_NETWORKS = {
         "[shortcut] from=3",
     ],
     "a shortcut of the input": [FLOAT(8), XNOR(32), XNOR(32), "[shortcut] from=-2", XNOR(8)],
+    "signs before and after a batch norm": [
+        *(FLOAT(9), XNOR(9), "[shortcut] from=-2", XNOR(9), "[route] layers=2", "[batchnorm]"),
+        *(XNOR(9), "[route] layers=3,6"),
+    ],
+    "a batch norm with no shortcut": [FLOAT(8), XNOR(9), "[batchnorm]", XNOR(8)],
+    "a pool as a shortcut": [FLOAT(32), POOL, XNOR(32), "[shortcut] from=-2", XNOR(8)],
     "two halos": [
         FLOAT(8),
         XNOR(9) + " size=5",
@@ -89,7 +99,7 @@ def test_odd_networks(tmp_path, device, name):
     compare(make_binary_network(tmp_path, *ODD_NETWORKS[name]), device)
 
 
-@pytest.mark.parametrize("name", ["residual", "concat", "a float shortcut"])
+@pytest.mark.parametrize("name", ["residual", "learned thresholds", "concat", "a float shortcut"])
 def test_the_cuda_backend_runs_the_plan(tmp_path, cuda_path, monkeypatch, name):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)

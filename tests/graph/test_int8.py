@@ -1,5 +1,7 @@
 """int8 inference and its QDQ export, compared with the network's own forward in rounded floats."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -43,8 +45,8 @@ IN_BYTES = {
         *(FLOAT(32), ROUTE("6,8"), LAST),
     ],
     "a decoupled head": [
-        *(FLOAT(32), FLOAT(32), FLOAT(32), LAST + " filters=4", ROUTE(1), FLOAT(32)),
-        *(LAST + " filters=3", ROUTE("3,6"), "[yolo] num=1 classes=2"),
+        *(FLOAT(32), FLOAT(32), FLOAT(32), FLOAT(32), LAST + " filters=4", ROUTE(1), FLOAT(32)),
+        *(FLOAT(32), LAST + " filters=3", ROUTE("4,8"), "[yolo] num=1 classes=2"),
     ],
     "a grouped layer in floats": [FLOAT(32), FLOAT(32), FLOAT(32) + " groups=2", FLOAT(32)],
 }
@@ -112,6 +114,8 @@ def test_the_cuda_backend_runs_the_plan(make_networks, name, cuda_path, monkeypa
     assert "int8" in table
     if name in IN_BYTES and "grouped" not in name:
         assert "PyTorch" not in table and "quantize" not in table
+    if name in ("siblings", "a decoupled head"):
+        assert re.search(r"^2, [46] +int8", table, re.MULTILINE), "the branches are not merged"
 
 
 def test_a_cfg_may_round_the_image_and_read_one_tensor_in_two_ways(tmp_path):

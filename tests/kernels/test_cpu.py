@@ -82,6 +82,26 @@ def test_compiled_for_avx2_alone_and_for_neon(tmp_path):
     assert list(tmp_path.rglob("*.nbc")), "nothing was cached"
 
 
+FOR_AMX = """
+from dusknet.kernels.cpu import amx, direct
+from dusknet.kernels.cpu.codegen import specialize
+from dusknet.kernels.cpu.jobs import get_address
+
+for_vnni = specialize(direct.emit, 4, None, False, "bytes", True)
+for instruction, kernel in ("tdpbusd", specialize(amx.emit, "swish")), ("vpdpbusd", for_vnni):
+    get_address(kernel)
+    assert instruction in next(iter(kernel.inspect_asm().values())).split(), instruction
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+def test_compiled_for_vnni_and_amx(tmp_path):
+    features = "+avx2,+avx512f,+avx512bw,+avx512vnni,+amx-tile,+amx-int8"
+    xeon = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features}
+    env = os.environ | xeon | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", FOR_AMX], env=env, check=True)
+
+
 def test_obeys_pytorchs_number_of_threads():
     before = torch.get_num_threads()
     try:

@@ -18,6 +18,7 @@ from support.int8_layers import (
 )
 
 from dusknet.kernels.backend import import_backend
+from dusknet.kernels.cpu import amx
 from dusknet.kernels.cpu.int8 import HAS_VNNI
 from dusknet.kernels.specs import Quantization
 from dusknet.ops import fused
@@ -27,11 +28,19 @@ BACKEND = import_backend("cpu")
 pytestmark = pytest.mark.skipif(not BACKEND.has_int8, reason="needs AVX2")
 
 
+@pytest.fixture(autouse=True, params=["vectors", "AMX"] if amx.is_available() else ["vectors"])
+def units(request, monkeypatch):
+    """A CPU with AMX runs every test without it too."""
+    monkeypatch.setattr(amx, "is_available", lambda: request.param == "AMX")
+    return request.param
+
+
 @pytest.mark.parametrize("zero_point", [0, 131])
 @pytest.mark.parametrize("case", CASES)
-def test_sums(case, zero_point):
+def test_sums(case, zero_point, units):
     kernel = check_sums(*make_layer(case, zero_point))
     assert ("Winograd" in kernel) == ("winograd" in case and not HAS_VNNI)
+    assert ("AMX" in kernel) == (units == "AMX" and not case.startswith(("depth", "direct, one")))
 
 
 @pytest.mark.parametrize("case", ["winograd", "direct", "depthwise, large"])
@@ -55,7 +64,9 @@ def test_winograd_is_used_only_where_no_input_can_overflow_it(channels, fits, mo
 
 @pytest.mark.parametrize("writes_bytes", [False, True])
 @pytest.mark.parametrize("reads_bytes", [False, True])
-@pytest.mark.parametrize("case", ["winograd, ragged", "direct, ragged", "depthwise, large"])
+@pytest.mark.parametrize(
+    "case", ["winograd, ragged", "direct, ragged", "direct, long rows", "depthwise, large"]
+)
 def test_epilogue(case, reads_bytes, writes_bytes):
     check_epilogue(case, reads_bytes, writes_bytes)
 

@@ -21,6 +21,7 @@ CASES = {
     "direct": ((19, 21, 19), Shape(64, 3, 2)),
     "direct, an image": ((3, 12, 25), Shape(32, 3, 2)),
     "direct, ragged": ((7, 11, 13), Shape(61)),
+    "direct, long rows": ((130, 3, 37), Shape(40)),
     "direct, one pixel": ((50, 1, 1), Shape(30)),
     "direct, dilated": ((5, 11, 16), Shape(7, 3, dilation=3)),
     "depthwise": ((40, 9, 21), Shape(None, 3, 2)),

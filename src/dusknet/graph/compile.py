@@ -77,6 +77,8 @@ def compile_network(
         )
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
+    binary.fuse_thresholds(graph)
+    graph.eliminate_dead_code()
     if backend and backend.fuses_floats:
         if backend.merges_layers:
             merge.merge_siblings(graph, backend)

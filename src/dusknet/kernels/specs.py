@@ -39,6 +39,8 @@ class ConvSpec:
     head_activation: Floats | None = None
     """Rows a, b and c, one column per filter, of a head's activation a * sigmoid(z) + b * z + c."""
     slope_after_add: float = 1.0  # With a residual, the sum y then becomes max(y, slope * y).
+    bits_affine: Floats | None = None
+    """Rows a and b, one column per filter. A binary layer with a residual then packs a * y + b."""
     depthwise: bool = False
     pool_size: int = 1
     """The size of a max pool after the activation, with stride 2 and Darknet's default padding."""

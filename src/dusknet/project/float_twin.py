@@ -24,8 +24,8 @@ def copy_from_twin(twin: Network, binary: Network) -> Weights:
     """Return weights for `binary` to start from.
 
     A binary layer takes only the filters. The twin's batch norm was fitted to a ReLU after it, and
-    would leave most of the next layer's inputs with one sign. The twin's last layers would give wild
-    outputs on these new features, so they start at zero.
+    would leave most of the next layer's inputs with one sign. The twin's last layers would give
+    wild outputs on these new features, so they start at zero.
     """
     pairs = zip(twin.convolutions.values(), binary.convolutions.values(), strict=True)
     for source, target in pairs:

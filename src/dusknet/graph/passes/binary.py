@@ -109,6 +109,27 @@ def hoist_bit_packing(graph: Graph) -> None:
         replace_node(packing, packed[floats])
 
 
+def fuse_thresholds(graph: Graph) -> None:
+    """Let an XNOR layer with a shortcut apply the batch norm that only the next ones' bits need.
+
+    Such a batch norm learns the thresholds at which the next layers binarise the shortcut's sum.
+    """
+    for norm in find_calls(graph, batch_norm):
+        floats, scale, shift, (mean, variance), activation, _ = get_args(norm)
+        packing = find_sole_user(norm, pack_bits)
+        if not (packing and activation == "linear" and is_kernel_output(floats)):
+            continue
+        kernel, _ = get_args(floats)
+        _, conv, residual = get_args(kernel)
+        if conv.binary and residual and len(kernel.users) == 1:
+            gain = scale * (variance + EPSILON).rsqrt()
+            affine = torch.stack([gain, shift - gain * mean]).float().numpy(force=True)
+            kernel.update_arg(1, replace(conv, bits_affine=affine))
+            kernel.meta["layers"] = kernel.meta["layers"] | norm.meta["layers"]
+            bits = add_after(floats, getitem, kernel, BITS, shape=packing.meta["shape"])
+            replace_node(packing, bits)
+
+
 def _find_bit_sources(floats: Node) -> list[Node]:
     """Return the node's inputs if their signs alone determine its output's signs, or else []."""
     source, *rest = get_args(floats) or (None,)

@@ -15,6 +15,15 @@ class Lines(NamedTuple):
     itemsize: int = 4  # The bytes from one channel of the buffer to the next.
 
 
+class AmxParams(NamedTuple):
+    """The shapes that amx.py works in."""
+
+    config: int = 0  # The address of the tiles' configuration.
+    segment_pixels: int = 0
+    step_words: int = 0
+    strip_pairs: int = 0
+
+
 class Job(NamedTuple):
     """The arguments of a CPU convolution kernel, which reads them as a C struct."""
 
@@ -42,6 +51,8 @@ class Job(NamedTuple):
     table_rows: int = 0  # The address of each output pixel's offset in an XNOR layer's `table`.
     lookup_tables: int = 0  # The address of the tables of xnor_lookup.py.
     block_tiles: int = 0  # The most tiles that Winograd's method transforms together.
+    amx: AmxParams = AmxParams()
+    bits_affine: int = 0  # The address of `ConvSpec.bits_affine`, as [word][scale or bias][filter].
     residual_quantization: QuantizationParams = QuantizationParams()
     out_quantization: QuantizationParams = QuantizationParams()
     # A tile jumps between pixels, which hardware prefetchers do not follow, so kernels prefetch.

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from dusknet.kernels.buffers import Launch
-from dusknet.kernels.cpu import depthwise, direct, winograd, xnor
+from dusknet.kernels.cpu import amx, depthwise, direct, winograd, xnor
 from dusknet.kernels.cpu.layer import BoundConv, Prepared
 from dusknet.kernels.cpu.threads import Calls
 from dusknet.kernels.specs import ConvSpec
@@ -23,6 +23,8 @@ def prepare(layer: BoundConv) -> Prepared:
         return xnor.prepare(layer)
     if layer.conv.depthwise:
         return depthwise.prepare(layer)
+    if amx.is_faster(layer):
+        return amx.prepare(layer)
     if layer.bits is None and winograd.is_faster(layer.conv, layer.height, layer.width):
         return winograd.prepare(layer)
     return direct.prepare(layer)

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
+from dusknet.kernels.buffers import WORD
 from dusknet.kernels.cpu import int8
 from dusknet.kernels.cpu.codegen import FLOATS, INTS, WIDTH, Code, Value, Variable
 from dusknet.kernels.cpu.conv_job import Pixel
@@ -50,8 +51,13 @@ def emit_epilogue(
             stores = [(pixel.out, first, _convert_output(y, params)) for pixel, y in values]
             code.store_first(stores, valid)
     if writes_bits:
-        for pixel, y in values:
-            signs = (y >= 0) & code.mask_first(valid)
+        with code.when(job.bits_affine > 0):
+            at = first + first // WORD * WORD
+            a, b = (code.load(FLOATS, job.bits_affine, at + row * WORD) for row in range(2))
+            for result in results:
+                result.value = a * result.value + b
+        for pixel, result in zip(pixels, results, strict=True):
+            signs = (result.value >= 0) & code.mask_first(valid)
             code.store(pixel.bits, first // WIDTH, signs.cast("bitcast", ir.IntType(WIDTH)))
 
 

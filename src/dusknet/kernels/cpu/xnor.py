@@ -48,6 +48,9 @@ def prepare(layer: BoundConv) -> Prepared:
     else:
         name, function = f"{INSTRUCTIONS} VPOPCNTDQ" if HAS_POPCOUNT else INSTRUCTIONS, convolve
         job = layer.make_job("xnor", WORD, lambda: split_into_blocks(conv.pack_weights(), WORD))
+    if conv.bits_affine is not None:
+        by_word = pad_filters(conv.bits_affine, WORD).reshape(2, -1, WORD).swapaxes(0, 1)
+        job = job._replace(bits_affine=layer.keep(by_word))
     job = job._replace(
         taps=len(taps),
         offsets=layer.keep(taps),
@@ -129,6 +132,9 @@ def _apply_epilogue(job: Job, residual: int, out: int, bits: int, group: int, su
         y = y + load(pointer(job.residual.address, np.float32), residual + first)
     if job.out.address:
         store_first(pointer(job.out.address, np.float32), out + first, y, job.filters - first)
+    if job.bits_affine:
+        affine = pointer(job.bits_affine, np.float32)
+        y = y * load(affine, 2 * first) + load(affine, 2 * first + WORD)
     if job.bits.address:
         _store_bits(job, bits, group, compare_ge(y, splat(np.float32(0))))
 

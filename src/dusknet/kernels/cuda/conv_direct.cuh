@@ -8,6 +8,7 @@
 //
 // conv_direct.py defines macros for the fields of its Tile, for the epilogue, and for:
 //   PRODUCT               how to multiply: AND or XOR (then a popcount) for packed bits, or FP16
+//   BITS_AFFINE           whether a batch norm lies between the output and its packed bits
 //   SIZE, WORDS, FILTERS  the kernel size, the words per input pixel, and the number of filters
 #pragma once
 #include "activations.cuh"
@@ -38,6 +39,7 @@ struct ConvArgs {
   // Otherwise it holds each filter's dot product at zero mismatches. See xnor_tables.py.
   const int* table;
   const float *scale, *bias;
+  const float *bits_scale, *bits_bias;  // With BITS_AFFINE, these apply before the signs are taken.
   Pixels pixels;
   unsigned input_row_words;
   float slope, slope_after_add;
@@ -134,7 +136,11 @@ struct Fragment {
     const auto scale = load_const8(args.scale + first_filter + 32 * group);
     const auto bias = load_const8(args.bias + first_filter + 32 * group);
     const auto entries = load_const8(args.table + (table_offsets[row] + first_filter) + 32 * group);
-    Vec<float, 8> y;
+    Vec<float, 8> y, bits_scale, bits_bias;
+    if constexpr (BITS_AFFINE) {
+      bits_scale = load_const8(args.bits_scale + first_filter + 32 * group);
+      bits_bias = load_const8(args.bits_bias + first_filter + 32 * group);
+    }
     unsigned negatives = 0;
 #pragma unroll
     for (int i = 7; i >= 0; i--) {
@@ -143,7 +149,8 @@ struct Fragment {
       y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 turns -0 into +0, whose sign bit is clear.
       if (ADDS_RESIDUAL) y[i] += residual[i];
       if (ACTIVATES_SUM) y[i] = fmaxf(y[i], args.slope_after_add * y[i]) + 0.0f;
-      const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(y[i]);
+      const float to_pack = BITS_AFFINE ? bits_scale[i] * y[i] + bits_bias[i] + 0.0f : y[i];
+      const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(to_pack);
       negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }
     if (WRITES_FLOATS && may_store(row) && count_filters(group))

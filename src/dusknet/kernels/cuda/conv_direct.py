@@ -65,6 +65,7 @@ class _ConvArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("windows", "residual", "out", "out_bits")),
         *((name, c_void_p) for name in ("weights", "table_offsets", "table", "scale", "bias")),
+        *(("bits_scale", c_void_p), ("bits_bias", c_void_p)),
         *(("pixels", Pixels), ("input_row_words", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float), ("zero", c_uint)),
         ("out_quantization", QuantizationArgs),
@@ -97,6 +98,7 @@ def convolve(
     args.out_quantization = QuantizationArgs(conv.output_quantization)
     definitions: dict[str, int | str] = {
         "PRODUCT": product,
+        "BITS_AFFINE": int(conv.bits_affine is not None),
         "SIZE": conv.size,
         "WORDS": words,
         "FILTERS": conv.count,
@@ -141,15 +143,16 @@ def _suits_wgmma(problem: Problem, window: int, gpu: GpuInfo) -> bool:
 
 def _make_tables(
     conv: ConvSpec, problem: Problem, tile: Tile, height: int, width: int
-) -> tuple[Ints, Ints, Floats, Floats]:
-    """Return the kernel's `table_offsets`, `table`, `scale` and `bias`, padded to whole tiles."""
+) -> list[Ints | Floats]:
+    """Return the kernel's arrays from `table_offsets` to `bits_bias`, padded to whole tiles."""
     tabulate = tabulate_max_mismatches if problem.bits_only else tabulate_base_sums
     table_rows, table = tabulate(conv, height, width)
     if problem.product == "AND":
         popcounts = np.count_nonzero(conv.weight.reshape(conv.count, -1), axis=1)
         table = table - (popcounts if problem.bits_only else 2 * popcounts).astype(np.int32)
-    table, scale, bias = (pad_filters(x, tile.filters) for x in (table, conv.scale, conv.bias))
-    return table_rows * table.shape[1], table, scale, bias
+    affine = np.zeros((2, 0), np.float32) if conv.bits_affine is None else conv.bits_affine
+    padded = [pad_filters(x, tile.filters) for x in (table, conv.scale, conv.bias, *affine)]
+    return [table_rows * padded[0].shape[1], *padded]
 
 
 def _permute_weights(conv: ConvSpec, tile: Tile) -> Ints:

@@ -26,7 +26,8 @@ _TMA_MAX_STRIDE, _TMA_MAX_OFFSET = 8, 128
 # The cost model assumes that in one cycle an SM does _MMA_RATE multiply-adds and loads _LOAD_RATE
 # values, and that a warpgroup's epilogue finishes _EPILOGUE_RATE outputs.
 _MMA_RATE, _LOAD_RATE, _EPILOGUE_RATE = 2048, 32, 8
-_TILES_TO_TIME = 4
+# The cost model was fitted to floats, and ranks the best int8 tiles lower than they deserve.
+_TILES_TO_TIME, _INT8_TILES_TO_TIME = 4, 7
 _TensorMap = c_ubyte * driver.TENSOR_MAP_BYTES
 
 
@@ -126,7 +127,8 @@ def shortlist_tiles(conv: ConvSpec, dtype: torch.dtype, pixels: int, gpu: GpuInf
     tile_k = 16 if channels <= 16 else 32 if -channels % 64 >= 32 else 64
     narrow_enough = (tile for tile in _TILES if tile.filters < 2 * max(conv.count, 32))
     ranked = sorted(narrow_enough, key=estimate_cycles)
-    return [tile._replace(tile_k=tile_k) for tile in ranked[:_TILES_TO_TIME]]
+    count = _TILES_TO_TIME if dtype.is_floating_point else _INT8_TILES_TO_TIME
+    return [tile._replace(tile_k=tile_k) for tile in ranked[:count]]
 
 
 def convolve(tile: Tile, conv: ConvSpec, x: Tensor, epilogue: Epilogue) -> Launch:

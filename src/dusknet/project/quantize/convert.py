@@ -1,5 +1,6 @@
 """Making the cfg and the packed weights of an int8 model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,7 +15,7 @@ from dusknet.formats.packed import serialize_packed
 from dusknet.graph.compile import Target
 from dusknet.kernels.specs import Quantization
 from dusknet.log import log
-from dusknet.model.layers.base import Layer
+from dusknet.model.layers.base import INPUT, Layer
 from dusknet.model.layers.convolutional import Convolutional
 from dusknet.model.layers.dropout import Dropout
 from dusknet.model.layers.empty import Empty
@@ -66,17 +67,33 @@ def _choose_quantizations(
 
     `input_layers` maps each int8 layer to the layer whose output it quantises.
     Outputs that are joined by routes, pools and upsampling share a scale, so they can stay bytes.
+    So do the first layers of a head's branches, so that a GPU can run them as one.
     """
     groups = DisjointSet(net.shapes)
     for index, layer in enumerate(net.layers):
         if isinstance(layer, Route | MaxPool | Upsample | Dropout | Empty):
             for source in layer.sources:
                 groups.merge(index, source)
+    for siblings in _find_siblings(net):
+        for index in siblings:
+            groups.merge(index, siblings[0])
     by_source: dict[int, Quantization] = {}
     for group in groups.subsets():
         if measured := [statistics[index] for index in group if index in statistics]:
             by_source |= dict.fromkeys(group, choose_quantization(measured))
     return {index: by_source[source] for index, source in input_layers.items()}
+
+
+def _find_siblings(net: Network) -> Iterable[list[int]]:
+    """Group the convolutions that read one tensor alike, and that each feed another convolution."""
+    siblings = defaultdict(list)
+    for index, layer in net.convolutions.items():
+        (source,) = layer.sources
+        if source != INPUT and isinstance(route := net.layers[source], Route):
+            source = route.sources[0] if route.options.groups == len(route.sources) == 1 else source
+        if index + 1 in net.convolutions:
+            siblings[source, layer.options.size, layer.geometry, layer.activation].append(index)
+    return siblings.values()
 
 
 def _computes_logits(layer: Layer) -> bool:

@@ -10,7 +10,7 @@ from dusknet.model.layers.dropout import Dropout
 from dusknet.model.layers.shortcut import Shortcut
 from dusknet.model.network import Network
 
-_MAX_ERROR = 0.015  # The most that the int8 layers may change the results, as a root mean square.
+_MAX_ERROR = 0.025  # The most that the int8 layers may change the results, as a root mean square.
 # With fewer weights in a filter, much of a layer's time goes to its epilogue, which int8 lengthens.
 _MIN_FILTER_WEIGHTS = 64
 

@@ -1,0 +1,92 @@
+"""Tabulate and draw models' AP against their speed and size, as they are and in int8."""
+
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+import dusknet
+from benchmarks.peers import time_in_turns
+from dusknet.devices import time_on_host
+from dusknet.model.layers.base import INPUT
+
+_CPU_THREADS, _GPU_BATCH = 2, 32
+_STYLES = {"float": ("#8a8a99", "o"), "int8": ("#5b3f9e", "s"), "binary": ("#d9822b", "^")}
+_COSTS = f"CPU, ms on {_CPU_THREADS} cores", f"GPU, ms for {_GPU_BATCH} images", "File, MB"
+
+
+class Row(NamedTuple):
+    name: str
+    kind: str
+    ap: float
+    costs: tuple[float, ...]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", help="the data set to calibrate and to score on")
+    parser.add_argument("models", type=Path, nargs="+", help="the folders that `train` wrote")
+    parser.add_argument("--chart", type=Path)
+
+
+def measure(data: str, models: list[Path], chart: Path | None) -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU")
+    with TemporaryDirectory() as scratch:
+        variants = [each for run in models for each in _list_variants(run, data, Path(scratch))]
+        names, kinds, paths = zip(*variants, strict=True)
+        scores = [100 * dusknet.load(path).evaluate(data).ap for path in paths]
+        torch.set_num_threads(_CPU_THREADS)
+        times = _time(paths, "cpu", 1), _time(paths, "cuda", _GPU_BATCH)
+        costs = zip(*times, (path.stat().st_size / 1e6 for path in paths), strict=True)
+        rows = [*map(Row, names, kinds, scores, costs)]
+    print(f"| Model | Weights | AP | {' | '.join(_COSTS)} |\n{'|---' * 6}|")
+    for name, kind, ap, row_costs in rows:
+        print(f"| `{name}` | {kind} | {ap:.1f} | {' | '.join(f'{x:.3g}' for x in row_costs)} |")
+    if chart:
+        draw_chart(rows, chart)
+
+
+def _list_variants(run: Path, data: str, scratch: Path) -> Iterator[tuple[str, str, Path]]:
+    model = dusknet.load(path := run / "model.safetensors")
+    if any(layer.binary_weights for layer in model.engine.net.convolutions.values()):
+        yield run.name, "binary", path
+        return
+    yield run.name, "float", path
+    model.quantize(data).save(int8_path := scratch / f"{run.name}.safetensors")
+    yield run.name, "int8", int8_path
+
+
+def _time(paths: Sequence[Path], device: str, batch: int) -> list[float]:
+    """Return each model's milliseconds for a forward pass."""
+    models = [dusknet.load(path, device=device) for path in paths]
+    inputs = (torch.rand(batch, *each.engine.net.shapes[INPUT], device=device) for each in models)
+    works = [*map(partial, models, inputs)]
+    return [1000 * each for each in time_in_turns(time_on_host, works, torch.device(device))]
+
+
+def draw_chart(rows: list[Row], path: Path) -> None:
+    figure = Figure((10.5, 3.4), dpi=100, layout="constrained")
+    panels = figure.subplots(1, len(_COSTS), sharey=True)
+    for column, axes in enumerate(panels):
+        for kind, (colour, marker) in _STYLES.items():
+            own = [row for row in rows if row.kind == kind]
+            points = [row.costs[column] for row in own], [row.ap for row in own]
+            axes.scatter(*points, color=colour, marker=marker, label=kind)
+        for row in rows:
+            if row.kind != "int8":  # An int8 model lies level with its float one, on its left.
+                point = row.costs[column], row.ap
+                axes.annotate(row.name, point, (6, -3), textcoords="offset points", size=9)
+        axes.set(xscale="log", xlabel=_COSTS[column])
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.margins(0.2, 0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("AP")
+    panels[0].legend(frameon=False, loc="upper left")
+    figure.savefig(path)
