@@ -1,11 +1,11 @@
-"""Tabulate and draw models' AP against their speed and size, as they are and in int8."""
+"""Tabulate and draw detectors' AP against their speed and size, as they are and in int8."""
 
 from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from matplotlib.figure import Figure
@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 import dusknet
 from benchmarks.peers import time_in_turns
+from dusknet.api.evaluate import DetectorReport
 from dusknet.devices import time_on_host
 from dusknet.model.layers.base import INPUT
 
@@ -40,7 +41,8 @@ def measure(data: str, models: list[Path], chart: Path | None) -> None:
     with TemporaryDirectory() as scratch:
         variants = [each for run in models for each in _list_variants(run, data, Path(scratch))]
         names, kinds, paths = zip(*variants, strict=True)
-        scores = [100 * dusknet.load(path).evaluate(data).ap for path in paths]
+        reports = (cast(DetectorReport, dusknet.load(path).evaluate(data)) for path in paths)
+        scores = [100 * report.ap for report in reports]
         torch.set_num_threads(_CPU_THREADS)
         times = _time(paths, "cpu", 1), _time(paths, "cuda", _GPU_BATCH)
         costs = zip(*times, (path.stat().st_size / 1e6 for path in paths), strict=True)
