@@ -13,6 +13,7 @@ from support.runs import before_steps, spawn
 
 import dusknet
 from dusknet.formats.model_file import read_model_file
+from dusknet.model.layers.base import INPUT
 from dusknet.model.loading import load_with_contents
 from dusknet.project.float_twin import is_float_twin
 from dusknet.project.presets import open_template
@@ -25,7 +26,7 @@ BINARY = "train photos -model binary -size 64 -seed 1 -nogpu"
 @pytest.fixture
 def teacher(photos):
     Path("narrow.cfg").write_text(ALIGNED_CFG.replace("filters=16", "filters=8"))
-    return dusknet.train("photos", model="aligned.cfg", epochs=1, out="my teacher", quiet=True)
+    return dusknet.train("photos", model="aligned.cfg", epochs=1, out="my #1", quiet=True)
 
 
 @pytest.fixture
@@ -67,7 +68,8 @@ def test_a_student_learns_what_only_its_teacher_knows(photos, device):
 
 def test_the_model_does_not_depend_on_its_teacher(teacher, run):
     assert run(STUDENT, teacher, "-epochs", 2).code == 0
-    assert f"teacher={teacher.resolve()}\n" in Path("runs/photos/model.cfg").read_text()
+    assert "teacher=" in Path("runs/photos/model.cfg").read_text()
+    assert [*Path("runs").rglob("*.safetensors")] == [Path("runs/photos/model.safetensors")]
     shutil.rmtree(teacher.parent)
     assert run("train photos -model runs/photos/model.safetensors -epochs 1").code == 0
 
@@ -78,13 +80,19 @@ def test_the_same_command_resumes_exactly(teacher, run, monkeypatch):
     with monkeypatch.context() as patch:
         before_steps(patch, lambda t, _: t.iteration == 4 and signal.raise_signal(signal.SIGINT))
         assert run(STUDENT, *flags).code == 130
-    assert "going on after iteration 5" in run(STUDENT, *flags).err
-    got, wanted = (Path(each, "model.safetensors") for each in ("runs/photos", "whole"))
+    shutil.copytree("runs/photos", "stale")
+    shutil.move("runs/photos", "moved")
+    assert "going on after iteration 5" in run(STUDENT, *flags, "-out", "moved").err
+    got, wanted = (Path(each, "model.safetensors") for each in ("moved", "whole"))
     assert got.read_bytes() == wanted.read_bytes()
+    shutil.copy(got, teacher)
+    assert "have changed since" in run(STUDENT, *flags, "-out", "stale").err
 
 
 def test_unlabelled_images_join_in_but_copies_of_validation_images_do_not(teacher, run):
     shutil.copytree("photos/valid", "more")
+    with Image.open("more/0.png") as image:
+        image.resize((2 * image.width, 2 * image.height)).save("more/original.jpg", quality=90)
     result = run(STUDENT, teacher, "-unlabelled", "more", "-epochs", 1)
     assert result.code == 1 and "more: has no image that is not in the data set" in result.err
     for number in range(3):
@@ -95,7 +103,7 @@ def test_unlabelled_images_join_in_but_copies_of_validation_images_do_not(teache
     with spawn(f"{STUDENT} {flags}") as process:
         out, err = process.communicate(timeout=120)
     assert process.returncode == 0 and "broken.png" in err
-    assert "labelled 3 more images" in out and "4 epochs (9 iterations)" in out
+    assert "the teacher labelled: 3" in out and "4 epochs (9 iterations)" in out
 
 
 def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, run):
@@ -103,6 +111,7 @@ def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, 
     teacher = dusknet.train("classification", **options)
     Path("more").mkdir()
     Image.new("RGB", (20, 20), "red").save("more/0.png")
+    Path("c.cfg").write_text(Path("c.cfg").read_text().replace("size=3", "size=3\npad=1"))
     student = dusknet.train("classification", teacher=teacher, unlabelled="more", **options)
     assert dusknet.load(student).classify("more/0.png")[0].name == "red"
     assert read_model_file(student).weights != read_model_file(teacher).weights
@@ -112,8 +121,8 @@ def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, 
     ("cfg", "cause"),
     [
         (TINY_CFG, "only with assigner=task_aligned"),
-        (ALIGNED_CFG.replace("stride=2", "stride=1", 1), "stride 4, but its teacher detects"),
-        (ALIGNED_CFG.replace("channels=3", "channels=1"), "the teacher takes channels=3"),
+        (ALIGNED_CFG.replace("stride=2", "stride=1", 1), "grids of 16 x 16 x 1, but its teacher"),
+        (ALIGNED_CFG.replace("channels=3", "channels=1"), "the teacher takes only 64 x 64 x 3"),
     ],
     ids=["loss", "stride", "channels"],
 )
@@ -129,6 +138,14 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, run):
     Path("photos/obj.names").write_text("blue\nred\n")
     assert "of the same classes, in the same order" in run(STUDENT, teacher).err
     assert not Path("runs").exists()
+
+
+def test_a_teacher_in_the_cfg_is_found_beside_it_and_checked(teacher, run):
+    cfg = ALIGNED_CFG.replace("[net]", "[net]\nteacher=model.safetensors")
+    (path := teacher.with_name("student.cfg")).write_text(cfg)
+    assert run("train photos -epochs 1 -model", path).code == 0
+    Path("photos/obj.names").write_text("blue\nred\n")
+    assert "in the same order" in run("train photos -model", path).err
 
 
 def test_binary_trains_its_twin_once_and_is_saved_packed(tiny_presets, run, monkeypatch):
@@ -166,9 +183,8 @@ def test_the_presets_fit_each_other():
     nano, small, binary = map(build, ["nano", "small", "binary"])
     assert is_float_twin(small, binary) and not is_float_twin(nano, binary)
     assert is_float_twin(*(build(each, as_classifier=True) for each in ("small", "binary")))
-    assert [*_find_features(small).values()] == [15, 23, 37, 53, 59, 65]
-    assert (
-        _find_features(nano).keys() == _find_features(binary).keys() == _find_features(small).keys()
-    )
+    features = [_find_features(each, small.shapes[INPUT]) for each in (nano, small, binary)]
+    assert [*features[1].values()] == [15, 23, 37, 53, 59, 65]
+    assert features[0].keys() == features[1].keys() == features[2].keys()
     for index, layer in binary.convolutions.items():
         assert not layer.options.xnor or binary.layers[index + 1].is_simple_sum

@@ -12,7 +12,12 @@ import torch
 
 from dusknet.api.train_report import write_report
 from dusknet.api.train_run import Run
-from dusknet.api.train_teacher import add_pseudo_labels, find_unlabelled_images, load_teacher
+from dusknet.api.train_teacher import (
+    TrainedModel,
+    add_pseudo_labels,
+    find_unlabelled_images,
+    load_teacher,
+)
 from dusknet.data.datasets import NO_BOXES
 from dusknet.errors import DusknetError, StrPath
 from dusknet.project.adapt_cfg import open_cfg
@@ -45,39 +50,55 @@ def train_on_dataset(
         given, template = stack.enter_context(inputs)
         wanted = replace(wanted, model=wanted.choose_model(given.task, device))
         dataset = _split(given, data)
-        teacher = load_teacher(wanted.teacher, dataset)[0] if wanted.teacher else None
+        teacher = _find_teacher(wanted, template, dataset)
         unlabelled = find_unlabelled_images(wanted.unlabelled, dataset) if wanted.unlabelled else []
         command = _format_command(data, wanted, options.seed, device)
-        record = RunRecord(command, _digest_inputs(dataset, unlabelled, template))
+        record = RunRecord(command, _digest_inputs(dataset, unlabelled, template, teacher))
         folder = group.broadcast(lambda: choose_run_folder(out, data, record, stack))
         held_out = [] if given.is_split else take_fingerprints(dataset.valid)
         run = Run(session, callback, dataset, held_out, record, folder)
         run.say(_describe_data(dataset))
         run.claim_folder()
 
-        twin = teacher if wanted.model == BINARY_PRESET else None
-        if wanted.model == BINARY_PRESET and not (twin and is_float_twin(twin, template.net)):
-            path = str(_train_twin(replace(run, folder=folder.twin), wanted))
-            twin, wanted = (
-                load_teacher(path, dataset)[0],
-                replace(wanted, teacher=wanted.teacher or path),
-            )
-        if unlabelled and wanted.teacher:
-            run.dataset = add_pseudo_labels(dataset, unlabelled, wanted.teacher, session)
+        twin = _get_twin(run, wanted, template, teacher) if wanted.model == BINARY_PRESET else None
+        if (teacher := teacher or twin) and unlabelled:
+            run.dataset = add_pseudo_labels(dataset, unlabelled, teacher, session)
             run.say(
-                f"The teacher labelled {len(run.dataset.train) - len(dataset.train)} more images"
+                f"Images that the teacher labelled: {len(run.dataset.train) - len(dataset.train)}"
             )
-        best = run.train(template, wanted, limit, twin)
+        best = run.train(template, wanted, limit, teacher, twin)
     if group.is_rank_zero:
         run.say(f"\n{best}\n\nWrote {folder.model}")
         write_report(best, folder, data, run.say)
     return folder.model
 
 
-def _train_twin(run: Run, wanted: RecipeOptions) -> Path:
-    """Train the float network that a binary one starts from, unless an earlier try finished it."""
-    if run.session.process_group.broadcast(run.folder.model.exists):
-        return run.folder.model
+def _find_teacher(
+    wanted: RecipeOptions, template: Template, dataset: Dataset
+) -> TrainedModel | None:
+    """Load the teacher that the user names, or else the one in the template's cfg."""
+    net = template.net
+    in_cfg = net.settings.teacher and net.net_section.find_file(net.settings.teacher)
+    if path := wanted.teacher or in_cfg:
+        return load_teacher(path, dataset, net)
+    if wanted.unlabelled and wanted.model != BINARY_PRESET:
+        raise DusknetError("unlabelled images need a teacher, to label them")
+    return None
+
+
+def _get_twin(
+    run: Run, wanted: RecipeOptions, template: Template, teacher: TrainedModel | None
+) -> TrainedModel:
+    """Return the float network that a binary one starts from, and train it if there is none."""
+    if teacher and is_float_twin(teacher.net, template.net):
+        return teacher
+    run = replace(run, folder=run.folder.twin)
+    if not run.session.process_group.broadcast(run.folder.model.exists):
+        _train_twin(run, wanted)
+    return load_teacher(run.folder.model, run.dataset, template.net)
+
+
+def _train_twin(run: Run, wanted: RecipeOptions) -> None:
     run.say(f"First, `{TWIN_PRESET}` is trained as the float twin of the binary network")
     minutes = wanted.choose_minutes(run.session.device)
     shorter = RecipeOptions(
@@ -89,7 +110,6 @@ def _train_twin(run: Run, wanted: RecipeOptions) -> Path:
     run.claim_folder()
     with open_template(TWIN_PRESET, as_classifier=run.dataset.task == "classifier") as cfg:
         run.train(load_template(cfg), shorter, TimeLimit())
-    return run.folder.model
 
 
 @contextmanager
@@ -120,9 +140,12 @@ def _split(dataset: Dataset, data: Path) -> Dataset:
     return dataset
 
 
-def _digest_inputs(dataset: Dataset, unlabelled: list[Path], template: Template) -> str:
+def _digest_inputs(
+    dataset: Dataset, unlabelled: list[Path], template: Template, teacher: TrainedModel | None
+) -> str:
     """Hash what a resumed run must not change, above all the split."""
     digest = blake2b(ascii([str(open_cfg(template.net)), dataset.names]).encode(), digest_size=8)
+    digest.update(teacher.contents.weights if teacher else b"")
     for side, images in enumerate([dataset.train, dataset.valid, unlabelled]):
         for image in images:
             digest.update(ascii([side, image.name, dataset.classes.get(image)]).encode())

@@ -12,6 +12,7 @@ import torch
 
 from dusknet.api import evaluate
 from dusknet.api.train_report import Report, choose_thresh
+from dusknet.api.train_teacher import TrainedModel
 from dusknet.data.datasets import ClassifiedImages, LabelledImages
 from dusknet.data.shard import Shard
 from dusknet.formats.cfg import parse_cfg
@@ -80,12 +81,13 @@ class Run:
         template: Template,
         wanted: RecipeOptions,
         limit: TimeLimit,
-        twin: Network | None = None,
+        teacher: TrainedModel | None = None,
+        twin: TrainedModel | None = None,
     ) -> Report:
         """Train, save the model, and return its best validation."""
         session, dataset, folder = self.session, self.dataset, self.folder
         group, device, options = session.process_group, session.device, session.options
-        start = group.broadcast(lambda: self._prepare(template, wanted, twin))
+        start = group.broadcast(lambda: self._prepare(template, wanted, teacher, twin))
         session.options = replace(
             options,
             dialect=template.model_file.dialect if template.model_file else None,
@@ -110,7 +112,11 @@ class Run:
         return best
 
     def _prepare(
-        self, template: Template, wanted: RecipeOptions, twin: Network | None
+        self,
+        template: Template,
+        wanted: RecipeOptions,
+        teacher: TrainedModel | None,
+        twin: TrainedModel | None,
     ) -> Path | None:
         """Write the run's cfg, unless it is being resumed. Return the weights to start from."""
         folder, session = self.folder, self.session
@@ -126,8 +132,10 @@ class Run:
             self.say(
                 f"{wanted.model} has no pretrained weights, so training starts from random ones"
             )
-        folder.write_cfg(recipe.cfg)
-        weights = copy_from_twin(twin, Network.from_cfg(folder.cfg)) if twin else recipe.weights
+        folder.write_cfg(
+            folder.add_teacher(recipe.cfg, teacher.contents) if teacher else recipe.cfg
+        )
+        weights = copy_from_twin(twin.net, Network.from_cfg(folder.cfg)) if twin else recipe.weights
         return folder.write_start_weights(weights) if weights else None
 
     def _save_model(self, template: Template, thresh: float | None, nms: float) -> None:
@@ -148,6 +156,9 @@ class Run:
             held_out=self.held_out,
         )
         if any(layer.binary_weights for layer in net.convolutions.values()):
+            folder.trainable_model.unlink(
+                missing_ok=True
+            )  # An interrupted try may have written it.
             write_model_file(folder.trainable_model, contents)
             contents = replace(
                 contents, weights=serialize_packed(pack_records(net.layers), net.seen)

@@ -1,24 +1,44 @@
 """What `dusknet train` does with a teacher before it trains: check it, and let it label images."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from dusknet.errors import DusknetError
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy.spatial import KDTree
+
+from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.model_file import ModelFile, is_model_file
 from dusknet.formats.sources import find_sources
 from dusknet.graph.compile import Target
 from dusknet.inference.classifier import Classifier
 from dusknet.inference.detector import DetectOptions, Detector
 from dusknet.inference.engine import Engine
-from dusknet.inference.stream import stream_files
+from dusknet.inference.stream import read_images, stream_files
+from dusknet.log import log
 from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
 from dusknet.project.dataset import Dataset
 from dusknet.project.split import identify_photos
 from dusknet.tasks.base import TrainSession
+from dusknet.tasks.distillation import check_architectures
+
+Label = TypeVar("Label")
+
+# Resizing or compressing a photo changes no level of a thumbnail of this size by more than this.
+_THUMBNAIL_SIDE, _MAX_DIFFERENCE = 12, 4
 
 
-def load_teacher(path: str, dataset: Dataset) -> tuple[Network, ModelFile]:
+class TrainedModel(NamedTuple):
+    net: Network
+    contents: ModelFile
+
+
+def load_teacher(path: StrPath, dataset: Dataset, student: Network) -> TrainedModel:
     if not is_model_file(path):
         raise DusknetError("is not a model file, such as the one that `train` writes", path)
     net, contents = load_with_contents(path)
@@ -28,38 +48,63 @@ def load_teacher(path: str, dataset: Dataset) -> tuple[Network, ModelFile]:
             "classes, in the same order. Train or fine-tune it on the data set first"
         )
         raise DusknetError(cause, path)
-    return net, contents
+    check_architectures(student, net)
+    return TrainedModel(net, contents)
 
 
 def find_unlabelled_images(source: str, dataset: Dataset) -> list[Path]:
-    """List the images in `source`, without copies of the data set's own, which would leak."""
+    """List the images in `source`, without copies of the data set's own.
+
+    A validation or test image is recognised even if it was resized or saved again, because training
+    on it would raise the score unfairly.
+    """
     sources = find_sources([source])
     if error := next((each.error for each in sources if each.error), None):
         raise error
-    images = [Path(each.name) for each in sources if not each.is_video]
-    known = dataset.train + dataset.valid + dataset.test
-    keys = identify_photos(list(dict.fromkeys(known + images)))
-    taken = {keys[image] for image in known}
-    if not (images := [image for image in images if keys[image] not in taken]):
+    given = [Path(each.name) for each in sources if not each.is_video]
+    scored = dataset.valid + dataset.test
+    keys = identify_photos(list(dict.fromkeys(dataset.train + scored + given)))
+    taken = {keys[image] for image in dataset.train + scored}
+    images = [image for image in given if keys[image] not in taken]
+    tree = KDTree([thumbnail for _, thumbnail in _make_thumbnails(scored)])
+    copies = {
+        image
+        for image, thumbnail in _make_thumbnails(images)
+        if tree.query_ball_point(thumbnail, _MAX_DIFFERENCE, p=np.inf)
+    }
+    if not (images := [image for image in images if image not in copies]):
         raise DusknetError("has no image that is not in the data set already", source)
+    if skipped := len(given) - len(images):
+        log.info(f"{source}: copies of the data set's images are left out ({skipped})")
     return images
 
 
 def add_pseudo_labels(
-    dataset: Dataset, images: list[Path], teacher: str, session: TrainSession
+    dataset: Dataset, images: list[Path], teacher: TrainedModel, session: TrainSession
 ) -> Dataset:
     """Add `images` to the training set, with the teacher's predictions as their labels."""
-    net, contents = load_teacher(teacher, dataset)
-    engine = Engine.adopt(net, Target.from_options(session.device, None, contents.xnor_padding))
-    group = session.process_group
+    (net, contents), group = teacher, session.process_group
+    engine = Engine(net, Target.from_options(session.device, None, contents.xnor_padding))
     own = images[group.shard.get_slice(len(images))]
+
+    def gather(by_index: Iterable[tuple[int, Label]]) -> dict[Path, Label]:
+        parts = group.gather({own[index]: label for index, label in by_index})
+        return {image: label for part in parts for image, label in part.items()}
+
     if dataset.task == "detector":
         found = stream_files(Detector(engine), own, DetectOptions(contents.thresh, contents.nms))
-        by_rank = group.gather({own[index]: boxes.to_truth() for index, boxes in found})
-        labels = {image: truth for part in by_rank for image, truth in part.items()}
+        labels = gather((index, boxes.to_truth()) for index, boxes in found)
         return replace(dataset, train=[*dataset.train, *labels], labels=dataset.labels | labels)
     classifier = Classifier(engine)
     answers = stream_files(classifier, own, classifier.default_views)
-    parts = group.gather({own[index]: int(scores.argmax()) for index, scores in answers})
-    classes = {image: class_id for part in parts for image, class_id in part.items()}
+    classes = gather((index, int(scores.argmax())) for index, scores in answers)
     return replace(dataset, train=[*dataset.train, *classes], classes=dataset.classes | classes)
+
+
+def _make_thumbnails(images: list[Path]) -> Iterator[tuple[Path, NDArray[np.uint8]]]:
+    """Yield each readable image with its thumbnail, as a flat array."""
+    with closing(read_images(images, 1)) as results:
+        for image, pixels in zip(images, results, strict=True):
+            if not isinstance(pixels, DusknetError):
+                small = Image.fromarray(pixels).resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+                yield image, np.asarray(small).ravel()

@@ -142,7 +142,7 @@ class Network(nn.Module):
     ) -> tuple[Tensor | None, list[Tensor]]:
         """Return the loss, or None with no truth or loss layer, and the `wanted` layers' outputs.
 
-        Given a truth, a loss layer that no later layer reads outputs its logits.
+        With `truth`, a final loss layer's output is its logits, and not its activations.
         """
         self.check_input(x)
         if seen is None:

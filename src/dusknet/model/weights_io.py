@@ -23,7 +23,7 @@ from dusknet.ops.int8 import fake_quantize_weights, quantize_weights
 
 LOST_BY_PACKING = (
     "is packed, and has lost the real weights that training and editing need; give the .weights "
-    "file that it was made from"
+    "file that it was made from, or the trainable.safetensors that `train` wrote beside it"
 )
 
 

@@ -60,10 +60,8 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
         y = max_pool(y, conv.pool_size, (2, 2), conv.pool_size - 1)
     if residual is not None:
         y = F.leaky_relu(y + residual, conv.slope_after_add)
-    signed = y
+    bits = pack_bits(y)
     if conv.bits_affine is not None:
         a, b = torch.from_numpy(conv.bits_affine).to(y)[:, :, None, None]
-        signed = a * y + b
-    return quantize(y, conv.output_quantization) if conv.output_quantization else y, pack_bits(
-        signed
-    )
+        bits = pack_bits(a * y + b)
+    return quantize(y, conv.output_quantization) if conv.output_quantization else y, bits

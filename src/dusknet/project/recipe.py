@@ -34,6 +34,7 @@ _MIN_CPU_ITERATIONS = 800  # On a CPU, the input is made small enough for about 
 _PIXELS_PER_CORE_SECOND = 700_000  # One core trains `small` on this many pixels a second.
 _MIN_CPU_SCALE = 0.4
 _MAX_FROZEN_STRIDE = 4
+_BINARY_SCALE = 0.8  # `binary` is chosen for speed, so its input stays this fraction of `small`'s.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +56,6 @@ class RecipeOptions:
             raise DusknetError("give either epochs or minutes, because each sets the run's length")
         if self.size and self.size % _STRIDE:
             raise DusknetError(f"size must be a multiple of {_STRIDE}, not {self.size}")
-        if self.unlabelled and not (self.teacher or self.model == BINARY_PRESET):
-            raise DusknetError("unlabelled images need a teacher, to label them")
 
     def choose_model(self, task: Task, device: torch.device) -> str:
         if self.model:
@@ -93,7 +92,11 @@ def make_recipe(
     batch, size = adapt_cfg.choose_batch(net), (net.settings.width, net.settings.height)
     # A cfg or a model file that the user names keeps its own batch and size.
     if has_pretrained_backbone(options.choose_model(dataset.task, device)):
-        size = (_fit_size_to_objects if net.heads else _fit_size_to_photos)(max(size), dataset)
+        if net.heads:
+            scale = _BINARY_SCALE if options.model == BINARY_PRESET else 1
+            size = _round_to_stride(scale * _fit_size_to_objects(max(size) / scale, dataset))
+        else:
+            size = _fit_size_to_photos(max(size), dataset)
         cpu_minutes = options.choose_minutes(device) if device.type == "cpu" else None
         if device.type == "cpu":
             batch = _CPU_BATCH if net.heads else batch // 2
@@ -101,11 +104,9 @@ def make_recipe(
             size = _fit_size_to_time(size, batch, 60 * cpu_minutes)
             # Mixup prevents overfitting, and this run is too short to overfit.
             adapted.cfg.set(net.net_section, mixup_prob=None)
-        # A binary network has little use for the pretrained first layers as they are.
+        # A binary network's first layers are not frozen, because they must adapt to binarisation.
         if (cpu_minutes or net.heads) and options.model != BINARY_PRESET:
             _freeze_first_layers(adapted.cfg, net)
-    if options.teacher:
-        adapted.cfg.set(net.net_section, teacher=Path(options.teacher).resolve())
     batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
@@ -137,13 +138,13 @@ def undo_recipe(text: str, *, unfreeze: bool) -> str:
     return str(cfg)
 
 
-def _fit_size_to_objects(side: float, dataset: Dataset) -> tuple[int, int]:
+def _fit_size_to_objects(side: float, dataset: Dataset) -> NDArray[np.float64]:
     """Return a detector's (width, height), given the long side that it was designed for.
 
     The input grows if the objects are small, shrinks if the photos are, and takes their shape.
     """
     if not (sizes := _sample_photo_sizes(dataset)):  # Training will report the unreadable images.
-        return _round_to_stride(np.array([side, side]))
+        return np.array([side, side])
     shapes = {image: size / size.max() for image, size in sizes.items()}
     boxes = np.concatenate([dataset.labels[image][:, 2:4] * shapes[image] for image in sizes])
     if len(boxes):
@@ -151,7 +152,7 @@ def _fit_size_to_objects(side: float, dataset: Dataset) -> tuple[int, int]:
         side = min(max(side, wanted), _MAX_GROWTH * side)
     photo_side = float(np.median([size.max() for size in sizes.values()]))
     side = min(side, max(_MAX_GROWTH * photo_side, _MIN_SIDE))
-    return _round_to_stride(side * np.quantile([*shapes.values()], _SHAPE_QUANTILE, axis=0))
+    return side * np.quantile([*shapes.values()], _SHAPE_QUANTILE, axis=0)
 
 
 def _fit_size_to_photos(side: int, dataset: Dataset) -> tuple[int, int]:

@@ -13,6 +13,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dusknet.errors import DusknetError, StrPath
+from dusknet.formats.cfg import CfgText, parse_cfg
+from dusknet.formats.model_file import ModelFile, write_model_file
 from dusknet.formats.reading import read_all_lines, read_text
 from dusknet.formats.weights import Weights, serialize_weights
 from dusknet.formats.writing import make_folder, write_together
@@ -22,6 +24,7 @@ _FILES = (
     *("model.cfg", "model.names", "valid.txt", "chart.png", "report.html", "checkpoints"),
     *("trainable.safetensors", "float_twin"),
 )
+_TEACHER = "checkpoints/teacher.safetensors"
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ class RunFolder:
 
     def find_obstacle(self, record: RunRecord) -> str | None:
         """Say why a run may neither start nor resume here, or return None if it may."""
-        if self.model.exists():
+        has_only_trainable = self.trainable_model.exists() and not self.get_weights("last").exists()
+        if self.model.exists() or has_only_trainable:
             return "holds a finished model"
         if not (self.path / "command.txt").exists():
             taken = [name for name in _FILES if (self.path / name).exists()]
@@ -112,15 +116,24 @@ class RunFolder:
     def write_cfg(self, text: str) -> None:
         _replace_file(self.cfg, [text.encode(errors="replace")])
 
+    def add_teacher(self, cfg: str, teacher: ModelFile) -> str:
+        """Copy the teacher here, so that the folder can be moved. Return a cfg that names it."""
+        (self.path / _TEACHER).unlink(missing_ok=True)
+        write_model_file(self.path / _TEACHER, teacher)
+        edited = CfgText(cfg)
+        edited.set(parse_cfg(cfg, self.cfg)[0], teacher=_TEACHER)
+        return str(edited)
+
     def write_start_weights(self, weights: Weights) -> Path:
         _replace_file(path := self.get_weights("start"), serialize_weights(weights))
         return path
 
     def delete_checkpoints(self) -> None:
-        """Delete the weights and the optimiser's state, which the model file makes obsolete."""
+        """Delete the weights, the optimiser's state and the teacher, which are obsolete by now."""
         for tag in "start", "last", "best", "final":
             self.get_weights(tag).unlink(missing_ok=True)
         self.get_weights("last").with_suffix(".state").unlink(missing_ok=True)
+        (self.path / _TEACHER).unlink(missing_ok=True)
 
 
 def choose_run_folder(

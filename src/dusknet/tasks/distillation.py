@@ -1,6 +1,6 @@
 """The teacher that `teacher=` in a cfg names, and the layers in which a student imitates it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -9,9 +9,12 @@ from torch import Tensor
 from dusknet.errors import DusknetError
 from dusknet.formats.model_file import is_model_file
 from dusknet.graph.compile import Target
+from dusknet.inference.classifier import count_classes
+from dusknet.inference.detector import get_head_options
 from dusknet.inference.engine import Engine
 from dusknet.model.layers.avgpool import AvgPool
-from dusknet.model.layers.base import INPUT, LossContext
+from dusknet.model.layers.base import INPUT, LossContext, Shape
+from dusknet.model.layers.connected import Connected
 from dusknet.model.layers.route import Route
 from dusknet.model.layers.softmax import Softmax
 from dusknet.model.layers.upsample import Upsample
@@ -29,17 +32,22 @@ class Teacher:
     def __init__(self, student: Network, target: Target) -> None:
         section = student.net_section
         path = section.find_file(student.settings.teacher or "")
-        if not (is_model_file(path) and path.is_file()):
+        if not path.exists():
+            raise section.make_error(f"the teacher {path} does not exist", "teacher")
+        if not is_model_file(path):
             raise section.make_error(f"the teacher {path} is not a model file", "teacher")
         net, contents = load_with_contents(path, device=target.device)
-        target = replace(target, xnor_padding=contents.xnor_padding)
-        _check_pair(student, net)
-        own, theirs = _find_features(student), _find_features(net)
+        check_architectures(student, net)
+        if (classes := _count_classes(net)) != _count_classes(student):
+            cause = f"the teacher has {classes} classes, and this network {_count_classes(student)}"
+            raise section.make_error(cause, "teacher")
+        target, size = replace(target, xnor_padding=contents.xnor_padding), student.shapes[INPUT]
+        own, theirs = _find_features(student, size), _find_features(net, size)
         shared = [key for key in own if key in theirs]
-        self.student_layers = [*_find_results(student), *(own[key] for key in shared)]
-        outputs = [*_find_results(net), *(theirs[key] for key in shared)]
+        self.student_layers = [*_find_prediction_layers(student), *(own[key] for key in shared)]
+        outputs = [*_find_prediction_layers(net), *(theirs[key] for key in shared)]
         self._student, self._engine = student, Engine(net, target, outputs)
-        self._size = student.shapes[INPUT][1:]
+        self._size = size[1:]
 
     def predict(self, images: Tensor) -> list[Tensor]:
         """Return the targets for `compute_loss`. The next call overwrites them."""
@@ -65,7 +73,7 @@ class Teacher:
 
     def _make_targets(self, outputs: list[Tensor]) -> list[Tensor]:
         net = self._engine.net
-        count = len(_find_results(net))
+        count = len(_find_prediction_layers(net))
         results, features = [each.float() for each in outputs[:count]], outputs[count:]
         if net.heads:
             boxes, objectness, classes = net.decode(results, self._size)
@@ -73,30 +81,37 @@ class Teacher:
         return [*results, *map(distillation.standardize_features, features)]
 
 
-def _check_pair(student: Network, teacher: Network) -> None:
-    def describe(net: Network) -> str:
-        if not net.heads:
-            return f"classifies into {net.shapes[_find_results(net)[0]].channels} classes"
-        heads = (
-            f"{head.options.num if not isinstance(head, Yolo) else len(head.mask)} at stride "
-            f"{_get_stride(net, index)}"
-            for index, head in net.heads.items()
-        )
-        classes = next(iter(net.heads.values())).options.classes
-        return f"detects {classes} classes with anchors {', '.join(heads)}"
+def check_architectures(student: Network, teacher: Network) -> None:
+    """Raise unless the teacher can run on the student's input, and predicts at the same places."""
+    size = student.shapes[INPUT]
 
+    def describe(net: Network) -> str:
+        shapes = [net.infer_shape(index, size) for index in _find_prediction_layers(net)]
+        if not net.heads:
+            return "is a classifier"
+        anchors = (len(head.list_own_anchors()) for head in net.heads.values())
+        grids = (str(Shape(count, *each[1:])) for count, each in zip(anchors, shapes, strict=True))
+        return f"predicts from anchors in grids of {', '.join(grids)}"
+
+    is_fixed = any(isinstance(layer, Connected) for layer in teacher.layers)
     if student.heads and not student.task_aligned:
         cause = "a detector learns from a teacher only with assigner=task_aligned, as in `nano`"
+    elif size != teacher.shapes[INPUT] and (is_fixed or size.channels != teacher.settings.channels):
+        cause = (
+            f"the teacher takes only {teacher.shapes[INPUT]} inputs, and this network has {size}"
+        )
     elif describe(student) != describe(teacher):
         cause = f"this network {describe(student)}, but its teacher {describe(teacher)}"
-    elif student.settings.channels != teacher.settings.channels:
-        cause = f"the teacher takes channels={teacher.settings.channels}, and this network does not"
     else:
         return
     raise student.net_section.make_error(cause, "teacher")
 
 
-def _find_results(net: Network) -> list[int]:
+def _count_classes(net: Network) -> int:
+    return get_head_options(net).classes if net.heads else count_classes(net)
+
+
+def _find_prediction_layers(net: Network) -> list[int]:
     """Return a detector's heads, or the layer that computes a classifier's logits."""
     if net.heads:
         return list(net.heads)
@@ -107,25 +122,24 @@ def _find_results(net: Network) -> list[int]:
     return [softmax.sources[0]]
 
 
-def _find_features(net: Network) -> dict[tuple[str, int], int]:
-    """Find the feature maps to imitate. Networks share those that have one role and stride.
+def _find_features(net: Network, size: Shape) -> dict[Hashable, int]:
+    """Find the feature maps to imitate, keyed by their role and their size for this input.
 
     They are the inputs of a detector's neck and of its heads, or of a classifier's last pool.
     """
     layers = net.layers
-    if not net.heads:
-        pooled = [layer.sources[0] for layer in layers if isinstance(layer, AvgPool)]
-        return {("pool", _get_stride(net, index)): index for index in pooled[-1:]}
+    pooled = [layer.sources[0] for layer in layers if isinstance(layer, AvgPool)]
+    features = [("pool", index) for index in pooled[-1:] if not net.heads]
     neck = next((i for i, layer in enumerate(layers) if isinstance(layer, Upsample)), len(layers))
     read = sorted({source for layer in layers[neck:] for source in layer.sources if source < neck})
-    features = {("neck", _get_stride(net, index)): index for index in read}
+    features += [("neck", index) for index in read]
     for head in net.heads.values():
         last = layers[head.sources[0]]
         ends = last.sources if isinstance(last, Route) else head.sources
-        # A head's branches part at the last layer that they all depend on.
+        # A head's input is the last common ancestor of its branches.
         if common := set.intersection(*(_find_ancestors(net, end) for end in ends)) - {INPUT}:
-            features["head", _get_stride(net, max(common))] = max(common)
-    return features
+            features.append(("head", max(common)))
+    return {(role, net.infer_shape(index, size)[1:]): index for role, index in features}
 
 
 def _find_ancestors(net: Network, index: int) -> set[int]:
@@ -134,7 +148,3 @@ def _find_ancestors(net: Network, index: int) -> set[int]:
         if earlier in found:
             found.update(net.layers[earlier].sources)
     return found
-
-
-def _get_stride(net: Network, index: int) -> int:
-    return round(net.shapes[INPUT].width / net.shapes[index].width)

@@ -110,7 +110,7 @@ def hoist_bit_packing(graph: Graph) -> None:
 
 
 def fuse_thresholds(graph: Graph) -> None:
-    """Let an XNOR layer with a shortcut apply the batch norm that only the next ones' bits need.
+    """Fold a batch norm that feeds only bit packing into the XNOR kernel and shortcut before it.
 
     Such a batch norm learns the thresholds at which the next layers binarise the shortcut's sum.
     """

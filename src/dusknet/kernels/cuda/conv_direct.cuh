@@ -22,7 +22,7 @@ constexpr int STAGE_WORDS = 4 * LOAD_WORDS, STAGES = (WINDOW_WORDS + STAGE_WORDS
 constexpr int ROWS = 2 * M_TILES, N_TILES = 4 * N_GROUPS;
 constexpr int BLOCKS_N = (FILTERS + 32 * N_GROUPS - 1) / (32 * N_GROUPS);
 constexpr bool WHOLE_TILES = FILTERS % (32 * N_GROUPS) == 0;
-constexpr bool INTEGER_THRESHOLD = PRODUCT != FP16 && !WRITES_FLOATS && !ADDS_RESIDUAL;
+constexpr bool INTEGER_THRESHOLD = PRODUCT != FP16 && !WRITES_OUT && !ADDS_RESIDUAL;
 constexpr bool MEMORY_BOUND = WINDOW_WORDS < 64;
 
 using Sum = Conditional<PRODUCT == FP16, float, int>::Type;
@@ -153,7 +153,7 @@ struct Fragment {
       const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(to_pack);
       negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }
-    if (WRITES_FLOATS && may_store(row) && count_filters(group))
+    if (WRITES_OUT && may_store(row) && count_filters(group))
       *(Packed8<Output>*)(out + 32 * group) = args.out_quantization.quantize<Output>(y);
     if (WRITES_BITS && may_store(row) && (WHOLE_TILES || 32 * (first_group + group) < FILTERS))
       out_bits[4 * group] = ~negatives & (1 << count_filters(group)) - 1;

@@ -186,7 +186,8 @@ struct Fragment {
 
   __device__ void load_addends() {
 #pragma unroll
-    for (int i = 0; i < N_GROUPS; i++) biases[i] = load_const8(epilogue.bias + filter(own_vec8(i)));
+    for (int i = 0; i < N_GROUPS; i++)
+      biases[i] = load_const8(epilogue.initial_sums + filter(own_vec8(i)));
 #pragma unroll
     for (int i = 0; i < OWN_VEC8S; i++)
       if (const unsigned vec8 = own_vec8(i); index(vec8) < epilogue.pixels.count)

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
   for (int i = 0; i < SIZE * SLICES * 4; i++)
     weights[i / 4 / SLICES][i / 4 % SLICES][i % 4] =
         args.weights[(group * SIZE * SLICES * 4 + i) * 32 + threadIdx.x % 32];
-  const auto bias = load_const8(args.epilogue.bias + 32 * group + 8 * t);
+  const auto bias = load_const8(args.epilogue.initial_sums + 32 * group + 8 * t);
   wait_for_previous_kernels();
   if (index >= args.tiles.count) return;
 

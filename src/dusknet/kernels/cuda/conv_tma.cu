@@ -95,8 +95,8 @@ struct Fragment {
   __device__ void init() {
 #pragma unroll
     for (int group = 0; group < N_GROUPS; group++) {
-      const auto bias =
-          TRAINING ? Vec<Sum, 8>{} : load_const8(epilogue.bias + first_filter + 32 * group);
+      const Sum* initial_sums = epilogue.initial_sums + first_filter + 32 * group;
+      const auto bias = TRAINING ? Vec<Sum, 8>{} : load_const8(initial_sums);
 #pragma unroll
       for (int row = 0; row < 2 * M_TILES; row++) {
 #pragma unroll

@@ -20,7 +20,7 @@ extern "C" __global__ void convolve(const ConvArgs args) {
 
   const Pixel pixel = args.epilogue.pixels[index];
   const auto residual = args.epilogue.load_residual(pixel, first);
-  auto z = load_const8(args.epilogue.bias + first);
+  auto z = load_const8(args.epilogue.initial_sums + first);
   if (SIZE == 0 && args.epilogue.has_filter(first)) {
     const auto sums = *(const Packed8<Input>*)(args.input.at(pixel) + first);
 #pragma unroll

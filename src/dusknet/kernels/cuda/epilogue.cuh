@@ -11,8 +11,8 @@ struct Epilogue {
   Buffer<const Residual> residual;  // The residual may alias `out`.
   Buffer<Output> out;
   Buffer<unsigned> out_bits;
-  const Sum* bias;  // An int8 layer's bias cancels the zero point of its input.
-  const float *scale, *shift;  // These turn an int8 layer's sums into floats.
+  const Sum* initial_sums;    // A float layer's bias, or what cancels an int8 input's zero point.
+  const float *scale, *bias;  // These turn an int8 layer's sums into floats.
   // A detection head's activation is a * sigmoid(z) + b * z + c, with coefficients for each filter.
   const float* head;  // [filter / 8][a, b or c][filter % 8]
   Pixels pixels;
@@ -32,7 +32,7 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < 8; i++) z[i] = sums[i];
     if constexpr (IS_INT8<Input>) {
-      const auto a = load_const8(scale + first_filter), b = load_const8(shift + first_filter);
+      const auto a = load_const8(scale + first_filter), b = load_const8(bias + first_filter);
 #pragma unroll
       for (int i = 0; i < 8; i++) z[i] = a[i] * z[i] + b[i];
     }
@@ -58,7 +58,7 @@ struct Epilogue {
       if (ACTIVATES_SUM) z[i] = fmaxf(z[i], slope_after_add * z[i]);
       bits |= (z[i] >= 0 && first_filter + i < filters) << i;
     }
-    if (WRITES_FLOATS && has_filter(first_filter))
+    if (WRITES_OUT && has_filter(first_filter))
       *(Packed8<Output>*)(out.at(pixel) + first_filter) = out_quantization.quantize<Output>(z);
     if (WRITES_BITS && has_filter(first_filter / 32 * 32))
       ((unsigned char*)out_bits.at(pixel))[first_filter / 8] = bits;

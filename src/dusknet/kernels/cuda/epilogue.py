@@ -15,7 +15,7 @@ _MAX_TILE_FILTERS = 256
 class EpilogueArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("residual", "out", "out_bits")),
-        *((name, c_void_p) for name in ("bias", "scale", "shift", "head")),
+        *((name, c_void_p) for name in ("initial_sums", "scale", "bias", "head")),
         *(("pixels", Pixels), ("filters", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float)),
         *((name, QuantizationArgs) for name in ("residual_quantization", "out_quantization")),
@@ -62,7 +62,7 @@ def define_epilogue(
         "Residual": "float" if residual is None else CUDA_TYPES[residual.dtype],
         "Output": "float" if out is None else CUDA_TYPES[out.dtype],
         "ACTIVATION": (conv.activation or "leaky") if conv.head_activation is None else "head",
-        "WRITES_FLOATS": int(out is not None),
+        "WRITES_OUT": int(out is not None),
         "ADDS_RESIDUAL": int(residual is not None),
         "ACTIVATES_SUM": int(conv.slope_after_add != 1),
         "WRITES_BITS": int(out_bits is not None),
@@ -70,7 +70,7 @@ def define_epilogue(
 
 
 def _make_tables(conv: ConvSpec) -> tuple[Floats | Ints, Floats, Floats]:
-    """Return the kernel's `bias`, `scale` and `shift`. A float layer's weights hold its scale."""
+    """Return `initial_sums`, `scale` and `bias`. A float layer needs only the first."""
     if not conv.input_quantization:
         return conv.bias, conv.scale[:0], conv.bias[:0]
     totals = conv.weight.sum((1, 2, 3), dtype=np.int32)

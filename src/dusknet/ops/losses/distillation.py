@@ -33,21 +33,22 @@ def compare_detections(
 
 def compare_classes(logits: Tensor, teacher_logits: Tensor) -> Tensor:
     """Return the divergence of two classifiers' softened probabilities (Hinton et al., 2015)."""
-    own, wanted = (
+    student, teacher = (
         (to_full_precision(each).flatten(1) / _TEMPERATURE).log_softmax(1)
         for each in (logits, teacher_logits)
     )
-    return _TEMPERATURE**2 * F.kl_div(own, wanted, reduction="batchmean", log_target=True)
+    return _TEMPERATURE**2 * F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
 def standardize_features(x: Tensor) -> Tensor:
     """Return feature maps as (pixels, channels), with a mean of 0 and a variance of 1 in each."""
     pixels = x.permute(0, 2, 3, 1).flatten(0, 2)
-    step = len(pixels) // _SAMPLED_PIXELS | 1  # An even step would take the same columns each row.
+    # The step is made odd, because an even one would take the same columns of every row.
+    step = (len(pixels) // _SAMPLED_PIXELS) | 1
     return F.batch_norm(to_full_precision(pixels[::step]).contiguous(), None, None, training=True)
 
 
-def compare_features(own: Tensor, wanted: Tensor) -> Tensor:
+def compare_features(student: Tensor, teacher: Tensor) -> Tensor:
     """Return the fraction of the teacher's variance that the student's features do not explain.
 
     The two have different channels, so a linear adapter maps one onto the other, as in FitNets
@@ -55,9 +56,11 @@ def compare_features(own: Tensor, wanted: Tensor) -> Tensor:
     so there is none to train or to save. Being at its optimum, it needs no gradient either.
     """
     with torch.no_grad():
-        covariance = own.T @ own / len(own)
+        covariance = student.T @ student / len(student)
         covariance.diagonal().add_(_RIDGE)
         lower, _ = torch.linalg.cholesky_ex(covariance)  # Plain `cholesky` would wait for the GPU.
-        halfway = torch.linalg.solve_triangular(lower, own.T @ wanted / len(own), upper=False)
-        adapter = torch.linalg.solve_triangular(lower.T, halfway, upper=True)
-    return F.mse_loss(own @ adapter, wanted)
+        intermediate = torch.linalg.solve_triangular(
+            lower, student.T @ teacher / len(student), upper=False
+        )
+        adapter = torch.linalg.solve_triangular(lower.T, intermediate, upper=True)
+    return F.mse_loss(student @ adapter, teacher)

@@ -85,7 +85,7 @@ def _choose_quantizations(
 
 
 def _find_siblings(net: Network) -> Iterable[list[int]]:
-    """Group the convolutions that read one tensor alike, and that each feed another convolution."""
+    """Group the convolutions with one input, geometry and activation that each feed another."""
     siblings = defaultdict(list)
     for index, layer in net.convolutions.items():
         (source,) = layer.sources
