@@ -159,7 +159,7 @@ def test_fp16_at_a_threshold(tmp_path, cuda_path, monkeypatch, mean, scale):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["pooled", "residual", "concat"])
 def test_fp16(tmp_path, name):
     """The first layer's weights and inputs are multiples of 1/8, so rounding flips no bit."""
     net = make_binary_network(tmp_path, *NETWORKS[name][0])

@@ -19,6 +19,8 @@ from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
+from dusknet.ops.binary import pack_bits
+from dusknet.ops.fused import fused_convolve
 
 CASES = 36 if torch.cuda.is_available() else 18  # Each case compiles a kernel of its own.
 
@@ -125,3 +127,17 @@ def test_pooling(binary_path, window):
     x, got = to_buffer(x, device), allocate_buffer(want.shape, torch.int32, device, halo=1)
     backend.pool_bits(x, got, *window).run()
     assert torch.equal(got.cpu(), want)
+
+
+def test_thresholds_after_a_shortcut(binary_path):
+    """The residual and the output are fp16 on a GPU. Powers of 2 keep the arithmetic exact."""
+    (backend, device), rng = binary_path, np.random.default_rng(0)
+    bias, *affine = rng.integers(-8, 8, (3, 45)).astype(np.float32) / 4
+    weight, scale = rng.random((45, 3, 3, 40)) > 0.5, np.full(45, 0.125, np.float32)
+    conv = ConvSpec(weight, scale, bias, (1, 1), 1, 0.5, bits_affine=np.stack(affine))
+    x, bits = (allocate_buffer((2, 2, 7, 9), torch.int32, device, 1) for _ in range(2))
+    x.copy_(pack_bits(torch.randn(2, 40, 7, 9)))
+    y = allocate_buffer((2, 45, 7, 9), backend.image_dtype, device, 0, 8).random_(-4, 4)
+    want, want_bits = fused_convolve(x.cpu(), conv, y.cpu())
+    backend.conv(conv, x, y, y, bits).run()
+    assert torch.equal(y.cpu().double(), want) and torch.equal(bits.cpu(), want_bits)

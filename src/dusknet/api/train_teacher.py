@@ -48,7 +48,7 @@ def load_teacher(path: StrPath, dataset: Dataset, student: Network) -> TrainedMo
             "classes, in the same order. Train or fine-tune it on the data set first"
         )
         raise DusknetError(cause, path)
-    check_architectures(student, net)
+    check_architectures(student, net.eval())
     return TrainedModel(net, contents)
 
 

@@ -36,8 +36,8 @@ class Teacher:
             raise section.make_error(f"the teacher {path} does not exist", "teacher")
         if not is_model_file(path):
             raise section.make_error(f"the teacher {path} is not a model file", "teacher")
-        net, contents = load_with_contents(path, device=target.device)
-        check_architectures(student, net)
+        net, contents = load_with_contents(path)
+        check_architectures(student, net.eval())
         if (classes := _count_classes(net)) != _count_classes(student):
             cause = f"the teacher has {classes} classes, and this network {_count_classes(student)}"
             raise section.make_error(cause, "teacher")
