@@ -19,14 +19,13 @@ from dusknet.model.layers.base import INPUT
 
 _CPU_THREADS, _GPU_BATCH = 2, 32
 _STYLES = {"float": ("#8a8a99", "o"), "int8": ("#5b3f9e", "s"), "binary": ("#d9822b", "^")}
-_COSTS = f"CPU, ms on {_CPU_THREADS} cores", f"GPU, ms for {_GPU_BATCH} images", "File, MB"
 
 
 class Row(NamedTuple):
     name: str
     kind: str
     ap: float
-    costs: tuple[float, ...]
+    costs: dict[str, float]  # These are keyed by the headings of their columns.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,20 +35,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def measure(data: str, models: list[Path], chart: Path | None) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU")
     with TemporaryDirectory() as scratch:
         variants = [each for run in models for each in _list_variants(run, data, Path(scratch))]
         names, kinds, paths = zip(*variants, strict=True)
         reports = (cast(DetectorReport, dusknet.load(path).evaluate(data)) for path in paths)
         scores = [100 * report.ap for report in reports]
         torch.set_num_threads(_CPU_THREADS)
-        times = _time(paths, "cpu", 1), _time(paths, "cuda", _GPU_BATCH)
-        costs = zip(*times, (path.stat().st_size / 1e6 for path in paths), strict=True)
-        rows = [*map(Row, names, kinds, scores, costs)]
-    print(f"| Model | Weights | AP | {' | '.join(_COSTS)} |\n{'|---' * 6}|")
-    for name, kind, ap, row_costs in rows:
-        print(f"| `{name}` | {kind} | {ap:.1f} | {' | '.join(f'{x:.3g}' for x in row_costs)} |")
+        columns = {f"CPU, ms on {_CPU_THREADS} cores": _time(paths, "cpu", 1)}
+        if torch.cuda.is_available():
+            columns[f"GPU, ms for {_GPU_BATCH} images"] = _time(paths, "cuda", _GPU_BATCH)
+        columns["File, MB"] = [path.stat().st_size / 1e6 for path in paths]
+    costs = (dict(zip(columns, each, strict=True)) for each in zip(*columns.values(), strict=True))
+    rows = [*map(Row, names, kinds, scores, costs)]
+    print(f"| Model | Weights | AP | {' | '.join(columns)} |\n{'|---' * (3 + len(columns))}|")
+    for row in rows:
+        cells = " | ".join(f"{cost:.3g}" for cost in row.costs.values())
+        print(f"| `{row.name}` | {row.kind} | {row.ap:.1f} | {cells} |")
     if chart:
         draw_chart(rows, chart)
 
@@ -74,17 +75,16 @@ def _time(paths: Sequence[Path], device: str, batch: int) -> list[float]:
 
 def draw_chart(rows: list[Row], path: Path) -> None:
     figure = Figure((10.5, 3.4), dpi=100, layout="constrained")
-    panels = figure.subplots(1, len(_COSTS), sharey=True)
-    for column, axes in enumerate(panels):
+    panels = figure.subplots(1, len(rows[0].costs), sharey=True)
+    for column, axes in zip(rows[0].costs, panels, strict=True):
         for kind, (colour, marker) in _STYLES.items():
             own = [row for row in rows if row.kind == kind]
             points = [row.costs[column] for row in own], [row.ap for row in own]
             axes.scatter(*points, color=colour, marker=marker, label=kind)
         for row in rows:
-            if row.kind != "int8":  # An int8 model lies level with its float one, on its left.
-                point = row.costs[column], row.ap
-                axes.annotate(row.name, point, (6, -3), textcoords="offset points", size=9)
-        axes.set(xscale="log", xlabel=_COSTS[column])
+            point = row.costs[column], row.ap
+            axes.annotate(row.name, point, (0, 6), textcoords="offset points", ha="center", size=9)
+        axes.set(xscale="log", xlabel=column)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
         axes.margins(0.2, 0.1)

@@ -62,11 +62,20 @@ def test_a_cpu_gets_a_larger_input_if_it_has_more_time(choose):
 
 @pytest.mark.parametrize(
     ("options", "mixup_prob"),
-    [({"device": "cpu"}, 0), ({"device": "cpu", "epochs": 9}, 0.25), ({"minutes": 1}, 0.25)],
+    [
+        ({"device": "cpu", "minutes": 1e4}, 0),
+        ({"device": "cpu", "epochs": 9}, 0.25),
+        ({"minutes": 1}, 0.25),
+    ],
 )
 def test_the_first_layers_are_frozen_and_a_short_cpu_run_has_no_mixup(choose, options, mixup_prob):
     assert choose((640, 480), **options).mixup_prob == mixup_prob
     assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == [2]
+
+
+def test_a_cpu_that_is_short_of_time_freezes_most_of_nanos_backbone(choose):
+    choose((640, 480), device="cpu", minutes=0.1)
+    assert [i for i, s in enumerate(choose.sections[1:]) if "stopbackward" in s.values] == [30]
 
 
 @pytest.mark.parametrize(("photo_size", "side"), [((32, 32), 160), ((640, 480), 224)])

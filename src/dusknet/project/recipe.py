@@ -34,6 +34,8 @@ _MIN_CPU_ITERATIONS = 800  # On a CPU, the input is made small enough for about 
 _PIXELS_PER_CORE_SECOND = 700_000  # One core trains `small` on this many pixels a second.
 _MIN_CPU_SCALE = 0.4
 _MAX_FROZEN_STRIDE = 4
+# A CPU that is short of time freezes more of `nano`, which gives it a third more iterations.
+_SHORT_RUN_FROZEN_STRIDE = 16
 _BINARY_SCALE = 0.8  # `binary` is chosen for speed, so its input stays this fraction of `small`'s.
 
 
@@ -91,22 +93,25 @@ def make_recipe(
     adapted = adapt_template(template, dataset.names, truth, seed=0)
     batch, size = adapt_cfg.choose_batch(net), (net.settings.width, net.settings.height)
     # A cfg or a model file that the user names keeps its own batch and size.
-    if has_pretrained_backbone(options.choose_model(dataset.task, device)):
+    if has_pretrained_backbone(model := options.choose_model(dataset.task, device)):
         if net.heads:
-            scale = _BINARY_SCALE if options.model == BINARY_PRESET else 1
+            scale = _BINARY_SCALE if model == BINARY_PRESET else 1
             size = _round_to_stride(scale * _fit_size_to_objects(max(size) / scale, dataset))
         else:
             size = _fit_size_to_photos(max(size), dataset)
         cpu_minutes = options.choose_minutes(device) if device.type == "cpu" else None
         if device.type == "cpu":
             batch = _CPU_BATCH if net.heads else batch // 2
+        frozen_stride = _MAX_FROZEN_STRIDE
         if cpu_minutes:
-            size = _fit_size_to_time(size, batch, 60 * cpu_minutes)
+            full_size, size = size, _fit_size_to_time(size, batch, 60 * cpu_minutes)
+            if size != full_size and net.heads and model == "nano":
+                frozen_stride = _SHORT_RUN_FROZEN_STRIDE
             # Mixup prevents overfitting, and this run is too short to overfit.
             adapted.cfg.set(net.net_section, mixup_prob=None)
         # A binary network's first layers are not frozen, because they must adapt to binarisation.
-        if (cpu_minutes or net.heads) and options.model != BINARY_PRESET:
-            _freeze_first_layers(adapted.cfg, net)
+        if (cpu_minutes or net.heads) and model != BINARY_PRESET:
+            _freeze_first_layers(adapted.cfg, net, frozen_stride)
     batch = world_size * math.ceil(batch / world_size)
     adapt_cfg.set_size(adapted.cfg, net, (options.size,) * 2 if options.size else size)
     iterations = adapt_cfg.set_schedule(
@@ -169,9 +174,9 @@ def _fit_size_to_time(size: tuple[int, int], batch: int, seconds: float) -> tupl
     return _round_to_stride(scale * np.array(size))
 
 
-def _freeze_first_layers(cfg: CfgText, net: Network) -> None:
+def _freeze_first_layers(cfg: CfgText, net: Network, max_stride: int) -> None:
     """Freeze the layers with the largest feature maps, which cost much and have little to learn."""
-    least_width = net.settings.width / _MAX_FROZEN_STRIDE
+    least_width = net.settings.width / max_stride
     *_, last = takewhile(lambda i: net.shapes[i].width >= least_width, range(len(net.layers)))
     cfg.set(net.layers[last].section, stopbackward=1)
 

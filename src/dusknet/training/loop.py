@@ -245,7 +245,8 @@ class _Loop:
         interval = min(validation.interval, math.ceil(self._end / validation.min_count))
         interval = max(interval, _MIN_VALIDATION_INTERVAL)
         settings = self._trainer.net.settings
-        earliest = settings.first_binary_iteration + settings.burn_in
+        # The moving average takes a while to forget the real weights that `binarize_after` allows.
+        earliest = max(settings.burn_in, 3 * settings.first_binary_iteration // 2)
         if done < min(max(previous + interval, earliest), self._end):
             return
         self._check_iterations(wait=True)  # Save due checkpoints first, in case validation fails.
