@@ -75,6 +75,21 @@ def test_the_estimated_error_is_near_the_true_one(tmp_path):
     assert errors[1] == pytest.approx(float(want), rel=0.3)
 
 
+@pytest.mark.parametrize("log_size", [-25, 100])
+def test_wild_boxes_on_the_background_do_not_count(tmp_path, log_size):
+    sections = [FLOAT(16), FLOAT(16), "[convolutional] filters=14 activation=linear"]
+    sections += ["[yolo] num=2 classes=2"]
+    net = make_binary_network(tmp_path, *sections)
+    sections[1] += " int8_scale=0.05 int8_zero_point=60"
+    int8_net = make_binary_network(tmp_path, *sections)
+    int8_net.load_state_dict(net.state_dict())
+    x, bias, errors = torch.rand(4, 3, 12, 20), net.layers[2].bias, []
+    bias[4] = -9  # The first anchor sees no object.
+    for bias[2] in 0, log_size:
+        errors.append(estimate_errors(net, {1: int8_net.layers[1]}, x.split(1))[1])
+    assert errors[1] == pytest.approx(errors[0], rel=0.01)
+
+
 def test_layers_that_hurt_most_or_gain_nothing_stay_in_floats(tmp_path):
     depthwise = FLOAT(16) + " groups=16"
     sections = FLOAT(16), depthwise, FLOAT(16), depthwise, FLOAT(16), "[shortcut] from=2", FLOAT(16)
