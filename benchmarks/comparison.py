@@ -48,8 +48,7 @@ class Comparison:
         self._net, self._weights = make_random_network(cfg), folder / "net.weights"
         self._net.save_weights(self._weights)
         self._title = f"{'CPU' if device.type == 'cpu' else 'GPU'}, {cfg.stem}"
-        convolutions = (layer for layer in self._net.layers if isinstance(layer, Convolutional))
-        self._is_binary = any(layer.options.xnor for layer in convolutions)
+        self._is_binary = any(layer.options.xnor for layer in self._net.convolutions.values())
 
     def forward(self, batch: int, limit: str | None) -> Result:
         """Time `model(x)` from the call until the device has finished, with `x` on the device."""

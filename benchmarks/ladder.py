@@ -57,7 +57,7 @@ def measure(data: str, models: list[Path], chart: Path | None) -> None:
 
 def _list_variants(run: Path, data: str, scratch: Path) -> Iterator[tuple[str, str, Path]]:
     model = dusknet.load(path := run / "model.safetensors")
-    if any(layer.binary_weights for layer in model.engine.net.convolutions.values()):
+    if model.engine.net.has_binary_weights:
         yield run.name, "binary", path
         return
     yield run.name, "float", path

@@ -94,7 +94,7 @@ def test_unlabelled_images_join_in_but_copies_of_validation_images_do_not(teache
     with Image.open("more/0.png") as image:
         image.resize((2 * image.width, 2 * image.height)).save("more/original.jpg", quality=90)
     result = run(STUDENT, teacher, "-unlabelled", "more", "-epochs", 1)
-    assert result.code == 1 and "more: has no image that is not in the data set" in result.err
+    assert result.code == 1 and "more: holds only copies of the data set's own" in result.err
     for number in range(3):
         Image.open(f"more/{number}.png").rotate(90).save(f"more/turned_{number}.png")
     Path("more/broken.png").write_bytes(b"")

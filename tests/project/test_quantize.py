@@ -58,13 +58,20 @@ def test_rounded_weights_fit_avx2_and_round_to_themselves(channels):
     assert torch.equal(again, integers * gain.sign().char())
 
 
-def test_the_estimated_error_is_near_the_true_one(tmp_path):
+@pytest.fixture
+def detectors(tmp_path):
+    """Return a detector, and a copy whose second layer is int8."""
     sections = [FLOAT(16), FLOAT(16), "[convolutional] filters=14 activation=linear"]
     sections += ["[yolo] num=2 classes=2"]
     net = make_binary_network(tmp_path, *sections)
     sections[1] += " int8_scale=0.05 int8_zero_point=60"
     int8_net = make_binary_network(tmp_path, *sections)
     int8_net.load_state_dict(net.state_dict())
+    return net, int8_net
+
+
+def test_the_estimated_error_is_near_the_true_one(detectors):
+    net, int8_net = detectors
     x = torch.rand(30, 3, 12, 20)
     (boxes, objectness, classes), after = (each.decode(each(x)) for each in (net, int8_net))
     scores, new_scores = objectness * classes.amax(2), after[1] * after[2].amax(2)
@@ -76,16 +83,12 @@ def test_the_estimated_error_is_near_the_true_one(tmp_path):
 
 
 @pytest.mark.parametrize("log_size", [-25, 100])
-def test_wild_boxes_on_the_background_do_not_count(tmp_path, log_size):
-    sections = [FLOAT(16), FLOAT(16), "[convolutional] filters=14 activation=linear"]
-    sections += ["[yolo] num=2 classes=2"]
-    net = make_binary_network(tmp_path, *sections)
-    sections[1] += " int8_scale=0.05 int8_zero_point=60"
-    int8_net = make_binary_network(tmp_path, *sections)
-    int8_net.load_state_dict(net.state_dict())
+def test_wild_boxes_on_the_background_do_not_count(detectors, log_size):
+    net, int8_net = detectors
     x, bias, errors = torch.rand(4, 3, 12, 20), net.layers[2].bias, []
     bias[4] = -9  # The first anchor sees no object.
-    for bias[2] in 0, log_size:
+    for log_width in 0, log_size:
+        bias[2] = log_width
         errors.append(estimate_errors(net, {1: int8_net.layers[1]}, x.split(1))[1])
     assert errors[1] == pytest.approx(errors[0], rel=0.01)
 

@@ -1,6 +1,5 @@
 """Loading a model, running it and saving it."""
 
-import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -83,10 +82,10 @@ def load(
     if xnor_padding is None:
         target = replace(target, xnor_padding=contents.xnor_padding)
     if names is not None:
-        resolved, text = _resolve_names(names, _count_classes(net))
+        resolved, text = _resolve_names(names, net.classes)
         contents = replace(contents, names=resolved, names_text=text)
-    elif len(contents.names) not in (0, classes := _count_classes(net)):
-        cause = f"has {len(contents.names)} names, but its network has {classes} classes"
+    elif len(contents.names) not in (0, net.classes):
+        cause = f"has {len(contents.names)} names, but its network has {net.classes} classes"
         raise DusknetError(cause, cfg)
     return Model(Engine.adopt(net, target), contents)
 
@@ -373,7 +372,7 @@ class Model:
         """Return the contents that were loaded, with the names and settings as they are now."""
         contents, net = self._contents, self.engine.net
         if self.names != (contents.names or _number_classes(net)):
-            names, _ = _resolve_names(self.names, _count_classes(net))
+            names, _ = _resolve_names(self.names, net.classes)
             contents = replace(contents, names=names, names_text=None)
         return replace(
             contents,
@@ -407,14 +406,8 @@ def _warn_of_lost_settings(contents: ModelFile, path: StrPath) -> None:
         log.warning(add_location(cause, path))
 
 
-def _count_classes(net: Network) -> int:
-    if net.heads:
-        return list(net.heads.values())[-1].options.classes
-    return math.prod(net.shapes[len(net.layers) - 1])
-
-
 def _number_classes(net: Network) -> list[str]:
-    return [str(class_id) for class_id in range(_count_classes(net))]
+    return [str(class_id) for class_id in range(net.classes)]
 
 
 def _resolve_names(names: StrPath | Sequence[str], classes: int) -> tuple[list[str], str | None]:

@@ -87,7 +87,7 @@ def train(
             raise DusknetError("is a model file, so pass it as `model=` to fine-tune it", cfg)
         return train_with_callback(data, cfg, weights, options, map, callback)
     _refuse("without a cfg", weights=weights, clear=clear, dialect=dialect)
-    model, teacher, unlabelled = (str(x) if x else None for x in (model, teacher, unlabelled))
+    model, teacher, unlabelled = (x if x is None else str(x) for x in (model, teacher, unlabelled))
     wanted = RecipeOptions(
         model=model,
         epochs=epochs,

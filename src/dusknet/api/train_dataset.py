@@ -60,7 +60,8 @@ def train_on_dataset(
         run.say(_describe_data(dataset))
         run.claim_folder()
 
-        twin = _get_twin(run, wanted, template, teacher) if wanted.model == BINARY_PRESET else None
+        is_binary = wanted.model == BINARY_PRESET
+        twin = _load_or_train_twin(run, wanted, template, teacher) if is_binary else None
         if (teacher := teacher or twin) and unlabelled:
             run.dataset = add_pseudo_labels(dataset, unlabelled, teacher, session)
             run.say(
@@ -86,7 +87,7 @@ def _find_teacher(
     return None
 
 
-def _get_twin(
+def _load_or_train_twin(
     run: Run, wanted: RecipeOptions, template: Template, teacher: TrainedModel | None
 ) -> TrainedModel:
     """Return the float network that a binary one starts from, and train it if there is none."""

@@ -29,7 +29,7 @@ from dusknet.model.weights_io import pack_records
 from dusknet.project.adapt_cfg import is_task_aligned, rescale_schedule
 from dusknet.project.dataset import Dataset
 from dusknet.project.float_twin import copy_from_twin
-from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe, undo_recipe
+from dusknet.project.recipe import RecipeOptions, choose_precision, make_recipe, remove_run_options
 from dusknet.project.run_folder import RunFolder, RunRecord
 from dusknet.project.template import Template
 from dusknet.tasks.base import TrainSession, make_engine
@@ -148,17 +148,16 @@ class Run:
             )
         contents = replace(
             contents,
-            cfg=undo_recipe(contents.cfg, unfreeze=not template.net.frozen),
+            cfg=remove_run_options(contents.cfg, unfreeze=not template.net.frozen),
             names=self.dataset.names,
             names_text=None,
             thresh=thresh or contents.thresh,
             nms=nms,
             held_out=self.held_out,
         )
-        if any(layer.binary_weights for layer in net.convolutions.values()):
-            folder.trainable_model.unlink(
-                missing_ok=True
-            )  # An interrupted try may have written it.
+        if net.has_binary_weights:
+            # If an earlier run was interrupted between the two files, the first already exists.
+            folder.trainable_model.unlink(missing_ok=True)
             write_model_file(folder.trainable_model, contents)
             contents = replace(
                 contents, weights=serialize_packed(pack_records(net.layers), net.seen)

@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 
 from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.model_file import ModelFile, is_model_file
-from dusknet.formats.sources import find_sources
+from dusknet.formats.sources import find_photos
 from dusknet.graph.compile import Target
 from dusknet.inference.classifier import Classifier
 from dusknet.inference.detector import DetectOptions, Detector
@@ -29,8 +29,9 @@ from dusknet.tasks.distillation import check_architectures
 
 Label = TypeVar("Label")
 
-# Resizing or compressing a photo changes no level of a thumbnail of this size by more than this.
-_THUMBNAIL_SIDE, _MAX_DIFFERENCE = 12, 4
+_THUMBNAIL_SIDE = 12
+# Resizing or compressing a photo changes its thumbnail's pixels by at most this much, out of 255.
+_MAX_DIFFERENCE = 4
 
 
 class TrainedModel(NamedTuple):
@@ -58,10 +59,7 @@ def find_unlabelled_images(source: str, dataset: Dataset) -> list[Path]:
     A validation or test image is recognised even if it was resized or saved again, because training
     on it would raise the score unfairly.
     """
-    sources = find_sources([source])
-    if error := next((each.error for each in sources if each.error), None):
-        raise error
-    given = [Path(each.name) for each in sources if not each.is_video]
+    given = find_photos(source)
     scored = dataset.valid + dataset.test
     keys = identify_photos(list(dict.fromkeys(dataset.train + scored + given)))
     taken = {keys[image] for image in dataset.train + scored}
@@ -73,7 +71,7 @@ def find_unlabelled_images(source: str, dataset: Dataset) -> list[Path]:
         if tree.query_ball_point(thumbnail, _MAX_DIFFERENCE, p=np.inf)
     }
     if not (images := [image for image in images if image not in copies]):
-        raise DusknetError("has no image that is not in the data set already", source)
+        raise DusknetError("holds only copies of the data set's own images", source)
     if skipped := len(given) - len(images):
         log.info(f"{source}: copies of the data set's images are left out ({skipped})")
     return images

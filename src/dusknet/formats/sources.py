@@ -57,6 +57,18 @@ def find_sources(named: Sequence[StrPath | int], outputs: Collection[Path] = ())
     return found
 
 
+def find_photos(named: StrPath) -> list[Path]:
+    """Return the photos of one file, folder, glob or list. Raise if it has none."""
+    sources = find_sources([named])
+    if error := next((each.error for each in sources if each.error), None):
+        raise error
+    if all(each.is_video for each in sources):
+        raise DusknetError("is a video; give a folder of its frames", sources[0].name)
+    if [each.name for each in sources] == [str(named)] and not Path(named).exists():
+        raise DusknetError("does not exist", named)
+    return [Path(each.name) for each in sources if not each.is_video]
+
+
 def mark_as_output(folder: Path) -> None:
     """Make later searches of the folders around this one leave it out."""
     note = "`dusknet predict` wrote this folder, and reads it only if it is named as a source.\n"

@@ -1,6 +1,5 @@
 """Classification: make crops or rescaled copies (views) of an image, and average their scores."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -66,7 +65,7 @@ def count_classes(net: Network) -> int:
     if net.heads:
         raise DusknetError("is a detector, not a classifier", net.net_section.path)
     check_takes_images(net)
-    return math.prod(net.shapes[len(net.layers) - 1])
+    return net.classes
 
 
 def take_top_k(probabilities: Tensor, k: int) -> list[tuple[int, float]]:

@@ -31,10 +31,10 @@ class Engine:
         self._set_up(deepcopy(net), target, outputs)
 
     @classmethod
-    def adopt(cls, net: Network, target: Target) -> Self:
+    def adopt(cls, net: Network, target: Target, outputs: Sequence[int] = ()) -> Self:
         """Make an engine without copying `net`, which the caller must not use again."""
         engine = cls.__new__(cls)
-        engine._set_up(net, target, ())
+        engine._set_up(net, target, outputs)
         return engine
 
     def __getstate__(self) -> tuple[bytes, Target, Sequence[int]]:

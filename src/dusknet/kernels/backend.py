@@ -60,7 +60,7 @@ class Backend(Protocol):
 
     image_dtype: torch.dtype  # The dtype in which a first layer's kernel can read the input image.
     channel_alignment: int  # A channel slice of a tensor must start at a multiple of this number.
-    byte_alignment: int  # This is the same for a tensor of bytes.
+    byte_alignment: int  # A slice of int8 activations must start at a multiple of this number.
     fuses_floats: bool = True  # If False, PyTorch runs the float convolutions and pools.
     activates_after_add: bool = False  # Whether float kernels apply `ConvSpec.slope_after_add`.
     merges_layers: bool = False  # Whether to merge sibling convolutions and a head's branches.

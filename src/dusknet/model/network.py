@@ -96,6 +96,17 @@ class Network(nn.Module):
         """The cfg's file name up to its first dot. Darknet uses it to name the saved weights."""
         return self.net_section.path.name.partition(".")[0]
 
+    @property
+    def classes(self) -> int:
+        """The number of classes in the last detection head, or else of the last layer's outputs."""
+        if self.heads:
+            return self.heads[max(self.heads)].options.classes
+        return math.prod(self.shapes[len(self.layers) - 1])
+
+    @property
+    def has_binary_weights(self) -> bool:
+        return any(layer.binary_weights for layer in self.convolutions.values())
+
     def forward(self, x: Tensor) -> list[Tensor]:
         """Return the output of each detection head, or of the last layer if there is none."""
         return self.run_layers(x, keep=self.output_layers)

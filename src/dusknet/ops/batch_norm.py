@@ -39,6 +39,13 @@ def batch_norm(
     return activate(_normalize_by_batch(x, scale, bias, running, momentum), activation)
 
 
+def to_affine(scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the gain and the offset for which inference's batch norm is `gain * x + offset`."""
+    mean, variance = running
+    gain = scale * (variance + EPSILON).rsqrt()
+    return gain, bias - gain * mean
+
+
 def is_fused(x: Tensor, activation: Activation, training: bool) -> bool:
     """Whether the Triton kernels can compute both the batch norm and this activation."""
     suits = training and activation in _FUSED_ACTIVATIONS and x.dtype != torch.float64

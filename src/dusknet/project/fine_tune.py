@@ -62,6 +62,7 @@ def prepare_fine_tuning(
 
 
 def count_own_classes(net: Network) -> int:
+    """Return `net.classes`, but raise if the network is neither a detector nor a classifier."""
     return get_head_options(net).classes if net.heads else count_classes(net)
 
 

@@ -15,8 +15,7 @@ def is_float_twin(candidate: Network, binary: Network) -> bool:
     def list_shapes(net: Network) -> list[torch.Size]:
         return [layer.weight.shape for layer in net.convolutions.values() if layer.norm]
 
-    is_float = not any(layer.binary_weights for layer in candidate.convolutions.values())
-    return is_float and list_shapes(candidate) == list_shapes(binary)
+    return not candidate.has_binary_weights and list_shapes(candidate) == list_shapes(binary)
 
 
 @torch.no_grad()

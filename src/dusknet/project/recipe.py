@@ -133,7 +133,7 @@ def choose_precision(net: Network, device: torch.device) -> str | None:
     return "bf16" if net.settings.pretrained and is_dense and is_native else None
 
 
-def undo_recipe(text: str, *, unfreeze: bool) -> str:
+def remove_run_options(text: str, *, unfreeze: bool) -> str:
     """Remove from a finished run's cfg what should not apply when its model is fine-tuned."""
     cfg, (net, *layers) = CfgText(text), parse_cfg(text, "")
     cfg.set(net, teacher=None, binarize_after=None)

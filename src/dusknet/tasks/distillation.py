@@ -9,8 +9,6 @@ from torch import Tensor
 from dusknet.errors import DusknetError
 from dusknet.formats.model_file import is_model_file
 from dusknet.graph.compile import Target
-from dusknet.inference.classifier import count_classes
-from dusknet.inference.detector import get_head_options
 from dusknet.inference.engine import Engine
 from dusknet.model.layers.avgpool import AvgPool
 from dusknet.model.layers.base import INPUT, LossContext, Shape
@@ -23,7 +21,7 @@ from dusknet.model.loading import load_with_contents
 from dusknet.model.network import Network
 from dusknet.ops.losses import distillation
 
-_FEATURE_WEIGHT = 4
+_FEATURE_WEIGHT = 4  # This weighs each feature map's loss against the loss on the predictions.
 
 
 class Teacher:
@@ -38,15 +36,15 @@ class Teacher:
             raise section.make_error(f"the teacher {path} is not a model file", "teacher")
         net, contents = load_with_contents(path)
         check_architectures(student, net.eval())
-        if (classes := _count_classes(net)) != _count_classes(student):
-            cause = f"the teacher has {classes} classes, and this network {_count_classes(student)}"
+        if net.classes != student.classes:
+            cause = f"the teacher has {net.classes} classes, and this network {student.classes}"
             raise section.make_error(cause, "teacher")
         target, size = replace(target, xnor_padding=contents.xnor_padding), student.shapes[INPUT]
         own, theirs = _find_features(student, size), _find_features(net, size)
         shared = [key for key in own if key in theirs]
         self.student_layers = [*_find_prediction_layers(student), *(own[key] for key in shared)]
         outputs = [*_find_prediction_layers(net), *(theirs[key] for key in shared)]
-        self._student, self._engine = student, Engine(net, target, outputs)
+        self._student, self._engine = student, Engine.adopt(net, target, outputs)
         self._size = size[1:]
 
     def predict(self, images: Tensor) -> list[Tensor]:
@@ -105,10 +103,6 @@ def check_architectures(student: Network, teacher: Network) -> None:
     else:
         return
     raise student.net_section.make_error(cause, "teacher")
-
-
-def _count_classes(net: Network) -> int:
-    return get_head_options(net).classes if net.heads else count_classes(net)
 
 
 def _find_prediction_layers(net: Network) -> list[int]:

@@ -23,7 +23,7 @@ from dusknet.kernels.backend import Backend
 from dusknet.kernels.buffers import WORD, count_words
 from dusknet.kernels.specs import PadValue
 from dusknet.ops.activations import SIGN_KEEPING, activate
-from dusknet.ops.batch_norm import EPSILON, batch_norm
+from dusknet.ops.batch_norm import EPSILON, batch_norm, to_affine
 from dusknet.ops.binary import binarize_inputs, concat_bits, pack_bits, pool_bits, upsample_bits
 from dusknet.ops.convolve import convolve
 from dusknet.ops.fused import fused_convolve
@@ -115,15 +115,14 @@ def fuse_thresholds(graph: Graph) -> None:
     Such a batch norm learns the thresholds at which the next layers binarise the shortcut's sum.
     """
     for norm in find_calls(graph, batch_norm):
-        floats, scale, shift, (mean, variance), activation, _ = get_args(norm)
+        floats, scale, shift, running, activation, _ = get_args(norm)
         packing = find_sole_user(norm, pack_bits)
         if not (packing and activation == "linear" and is_kernel_output(floats)):
             continue
         kernel, _ = get_args(floats)
         _, conv, residual = get_args(kernel)
         if conv.binary and residual and len(kernel.users) == 1:
-            gain = scale * (variance + EPSILON).rsqrt()
-            affine = torch.stack([gain, shift - gain * mean]).float().numpy(force=True)
+            affine = torch.stack(to_affine(scale, shift, running)).float().numpy(force=True)
             kernel.update_arg(1, replace(conv, bits_affine=affine))
             kernel.meta["layers"] = kernel.meta["layers"] | norm.meta["layers"]
             bits = add_after(floats, getitem, kernel, BITS, shape=packing.meta["shape"])

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from dusknet.graph.edit import add_after, find_calls, find_sole_user, get_args, replace_node
 from dusknet.kernels.specs import PadValue
 from dusknet.ops.activations import activate
-from dusknet.ops.batch_norm import EPSILON, batch_norm
+from dusknet.ops.batch_norm import batch_norm, to_affine
 from dusknet.ops.binary import binarize_inputs
 from dusknet.ops.convolve import convolve
 from dusknet.ops.resample import max_pool
@@ -18,9 +18,9 @@ def fold_batch_norm(graph: Graph) -> None:
         if (norm := find_sole_user(node, batch_norm)) is None:
             continue
         x, weight, bias, geometry = get_args(node)
-        _, scale, shift, (mean, variance), activation, _ = get_args(norm)
-        gain = scale * (variance + EPSILON).rsqrt()
-        bias = shift + gain * (-mean if bias is None else bias - mean)
+        _, scale, shift, running, activation, _ = get_args(norm)
+        gain, offset = to_affine(scale, shift, running)
+        bias = offset if bias is None else gain * bias + offset
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
         node.meta["gain"] = gain  # `fuse_first_layer` divides the gain out again.
         output = node if activation == "linear" else add_after(node, activate, node, activation)

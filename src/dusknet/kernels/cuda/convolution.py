@@ -51,17 +51,19 @@ def convolve(
 
 
 def _convolve_dense(
-    layer: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
+    conv: ConvSpec, x: Tensor, residual: Tensor | None, out: Tensor | None, out_bits: Tensor | None
 ) -> Launch:
-    conv, x = _pair_channels(layer, x) if layer.int8 else (layer, x)
-    epilogue = Epilogue(layer, x, residual, out, out_bits)
+    make_epilogue, is_int8 = partial(Epilogue, conv), conv.int8
+    if is_int8:  # The main loop loads pairs of bytes, but the epilogue needs the real weights.
+        conv, x = _pair_channels(conv, x)
+    epilogue = make_epilogue(x, residual, out, out_bits)
     pixels, gpu = epilogue.args.pixels.count, driver.get_gpu_info(x.device)
     tiles = _shortlist_tiles(conv, x.dtype, pixels, gpu)
     candidates: dict[str, Callable[[ConvSpec, Tensor, Epilogue], Launch]] = {
         repr(tile): partial(kernel.convolve, tile) for kernel, tile in tiles
     }
     # DUSKNET_GPU_ARCH cannot limit cuDNN, which would win with the newer GPU's instructions.
-    if not (layer.int8 or (candidates and driver.is_limited(x.device))):
+    if not (is_int8 or (candidates and driver.is_limited(x.device))):
         candidates["cuDNN"] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
@@ -69,7 +71,7 @@ def _convolve_dense(
         variants = [(each.SOURCE, each.define_macros(tile, conv, epilogue)) for each, tile in tiles]
         driver.preload(variants, x.device)
         scratch = None if out is None else _allocate_like(out)
-        trial = Epilogue(layer, x, residual, scratch, out_bits)
+        trial = make_epilogue(x, residual, scratch, out_bits)
         trial.constants.extend([] if scratch is None else [scratch])
         return {name: bind(conv, x, trial) for name, bind in candidates.items()}
 

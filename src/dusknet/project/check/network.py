@@ -4,12 +4,11 @@ import json
 import sys
 from typing import Any
 
-from dusknet.inference.classifier import count_classes
-from dusknet.inference.detector import get_head_options
 from dusknet.model.network import Network
 from dusknet.model.pretrained import find_local_checkpoint
 from dusknet.project.adapt_cfg import is_task_aligned
 from dusknet.project.check.findings import Findings, NetworkFacts
+from dusknet.project.fine_tune import count_own_classes
 from dusknet.tasks.base import check_batch, check_iterations, require_single_frames
 
 
@@ -42,7 +41,7 @@ def _get_facts(net: Network) -> NetworkFacts:
         anchors |= {
             (width / x_units, height / y_units) for width, height in head.list_own_anchors()
         }
-    classes = get_head_options(net).classes if net.heads else count_classes(net)
+    classes = count_own_classes(net)
     unused_anchors = sorted(net.find_unused_anchors())
     return NetworkFacts(bool(net.heads), classes, size[::-1], sorted(anchors), unused_anchors)
 

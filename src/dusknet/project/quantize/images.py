@@ -10,7 +10,7 @@ from dusknet.formats.data_yaml import YAML_SUFFIXES, DataYaml
 from dusknet.formats.datafile import DataFile
 from dusknet.formats.images import Pixels
 from dusknet.formats.lists import read_image_entries
-from dusknet.formats.sources import find_sources
+from dusknet.formats.sources import find_photos
 from dusknet.inference.stream import read_images
 from dusknet.log import WarningCounter, log, silence_log
 from dusknet.project.dataset import read_dataset, read_yaml_entries
@@ -77,14 +77,7 @@ def _list_images(data: StrPath) -> list[Path]:
         document = DataYaml(path)
         split = "train" if document.find_split("train") else "val"
         return [entry.image for entry in read_yaml_entries(document, split)]
-    sources = find_sources([data])
-    if error := next((each.error for each in sources if each.error), None):
-        raise error
-    if all(each.is_video for each in sources):
-        raise DusknetError("is a video; give a folder of its frames", sources[0].name)
-    if [each.name for each in sources] == [str(data)] and not path.exists():
-        raise DusknetError("does not exist", data)
-    return [Path(each.name) for each in sources if not each.is_video]
+    return find_photos(data)
 
 
 def _list_folder(folder: Path) -> list[Path]:
