@@ -1,11 +1,15 @@
 """Fused float inference, compared with the network's own forward."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from support.binary_networks import FLOAT, POOL, make_binary_network
 from support.recordings import error
 
-from dusknet.graph.compile import Target
+from dusknet.graph.compile import Target, compile_network
+from dusknet.graph.passes import fuse_conv
 from dusknet.inference.engine import Engine
 from dusknet.inference.explain import explain
 from dusknet.kernels.backend import import_backend
@@ -181,3 +185,18 @@ def test_an_inverted_residual_is_one_step(tmp_path, monkeypatch):
     *_, last = table.splitlines()
     assert last.startswith("5, 6, 7, 8  convolve 1x1/1, 3x3/1 depthwise, 1x1/1 + add")
     assert last.endswith("in bands")
+
+
+def test_a_fused_layer_keeps_no_tensor_of_its_folded_weights(tmp_path, monkeypatch):
+    """On a GPU such a tensor would take twice the memory of the weights that the kernel reads."""
+    folded, make_conv_spec = [], fuse_conv.make_conv_spec
+
+    def watch(weight, *rest):
+        folded.append(weakref.ref(weight))
+        return make_conv_spec(weight.clone(), *rest)
+
+    monkeypatch.setattr(fuse_conv, "make_conv_spec", watch)
+    net = make_binary_network(tmp_path, FLOAT(16), FLOAT(16)).requires_grad_(False)
+    program = compile_network(net, Target.from_options("cpu"), [1], (12, 20))
+    gc.collect()
+    assert program.graph.nodes and [each() for each in folded] == [None, None]

@@ -56,4 +56,5 @@ def add_after(node: Node, target: Callable[..., Any], *args: Any, **meta: Any) -
 def replace_node(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new, lambda user: user is not new)
     if not old.users:
+        old.args = ()  # FX remembers an erased node, which would keep its weights in memory.
         old.graph.erase_node(old)

@@ -87,6 +87,10 @@ class Plan:
             return result
         if self.input.is_cuda:
             with CAPTURE_LOCK, use_device(self.input.device):
+                if not self.steps:
+                    # Compiling has freed an fp32 copy of the weights. If the buffers were carved
+                    # out of its cached blocks, the rest of those blocks could never be released.
+                    torch.cuda.empty_cache()
                 result = finish(self.walk())
                 if self._lowered:
                     self._captured[finish] = capture_graph(lambda: finish(self._walk_branches()))
