@@ -23,7 +23,7 @@ from dusknet.model.layers.weighted import Normalization
 from dusknet.ops.concat import concat_into
 from dusknet.ops.convolve import ConvBlock
 
-_BYTES_WORTH_RECOMPUTING = 128 << 20
+_BYTES_WORTH_RECOMPUTING = 64 << 20
 
 
 class ConcatSlice(NamedTuple):

@@ -5,7 +5,6 @@ batch norm's statistics in its epilogue, and finish batch norm's backward pass a
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -101,8 +100,10 @@ class _FirstBlock(torch.autograd.Function):
         if not (dys := _list_used_outputs(ctx.starts, gradients)):
             return (None,) * 5
         layer = FirstLayer.prepare(x, weight, ctx.geometry.stride[0], ctx.geometry.padding)
-        compute = partial(layer.compute_gradients, statistics, ctx.activation, dys)
-        return None, None, *_accumulate_or_return(ctx, compute)
+        # This is the last layer of the backward pass, so run it on the main stream, whose cached
+        # blocks can hold the large partial sums.
+        dparameters = layer.compute_gradients(statistics, ctx.activation, dys)
+        return None, None, *_accumulate_or_return(ctx, lambda: dparameters)
 
 
 def _save_options(ctx: Any, block: ConvBlock, outputs: Outputs) -> None:

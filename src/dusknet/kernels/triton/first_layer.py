@@ -46,9 +46,8 @@ class _Tiling(NamedTuple):
     occupancy: Occupancy
 
 
-# Each kernel has a tiling for windows of one chunk, and another for larger windows.
-_SUM = _Tiling(8, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(4, 2))
-_OUTPUT = _Tiling(8, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(4, 2))
+# Each pass has a tiling for windows of one chunk, and another for larger windows.
+_FORWARD = _Tiling(8, 3, Occupancy(4, 3)), _Tiling(4, 2, Occupancy(4, 2))
 _BACKWARD = _Tiling(4, 3, Occupancy(4, 3)), _Tiling(2, 3, Occupancy(8, 1))
 # Tensor cores truncate as they accumulate, and the backward pass subtracts large sums from each
 # other. So it divides a small window's work among this many waves of programs, to shorten the sums.
@@ -288,7 +287,7 @@ class FirstLayer(NamedTuple):
         return cls(padded, weight, stride)
 
     def sum_moments(self) -> Moments:
-        tiling = _SUM[self._is_large]
+        tiling = _FORWARD[self._is_large]
         parts = min(self._count_programs(tiling), MAX_PARTIAL_SUMS)
         partials = self.padded.new_empty((parts, 2, len(self.weight)), dtype=torch.float32)
         self._launch(_sum_image_moments, tiling, parts, partials)
@@ -297,7 +296,7 @@ class FirstLayer(NamedTuple):
     def normalize(
         self, statistics: Tensor, activation: str, outputs: Sequence[tuple[int, Tensor]]
     ) -> None:
-        tiling = _OUTPUT[self._is_large]
+        tiling = _FORWARD[self._is_large]
         arguments = statistics, to_slices(outputs), activation
         self._launch(_convolve_image, tiling, self._count_programs(tiling), *arguments)
 
