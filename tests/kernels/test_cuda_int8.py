@@ -59,6 +59,28 @@ def test_epilogue(cuda_path, case, reads_bytes, writes_bytes):
     check_epilogue(case, reads_bytes, writes_bytes, writes_bits=not writes_bytes, path=cuda_path)
 
 
+def test_swish_is_within_a_level_of_its_reference(cuda_path):
+    conv, x = make_layer("direct", 100, cuda_path)
+    quantization = Quantization(0.02, 14)
+    conv = replace(
+        conv, scale=conv.scale / 2e4, activation="swish", output_quantization=quantization
+    )
+    want, _ = fused.fused_convolve(x.cpu(), conv, None)
+    y, _ = allocate_like_a_plan(want.shape, quantization, 1, cuda_path)
+    cuda_path[0].conv(conv, x, None, y, None).run()
+    differences = (y.cpu().int() - want).abs()
+    assert len(want.unique()) > 100
+    assert differences.max() <= 1 and differences.count_nonzero() < 0.01 * y.numel()
+
+
+def test_all_plans_share_one_copy_of_the_weights(cuda_path, force_mma):
+    force_mma(conv_mma.Tile(2, 2, 1, 1, 2, 32, 2, 1), 86)
+    conv, x = make_layer("direct", 100, cuda_path)
+    y, _ = allocate_like_a_plan((2, conv.count, 11, 10), None, path=cuda_path)
+    one, two = (cuda_path[0].conv(conv, x[:n], None, y[:n], None) for n in (1, 2))
+    assert one.constants[0] is two.constants[0]
+
+
 def test_the_mma_epilogue(cuda_path, force_mma):
     force_mma(conv_mma.Tile(2, 2, 1, 1, 2, 32, 2, 1), 86)
     check_epilogue("direct, ragged", reads_bytes=True, writes_bytes=True, path=cuda_path)
@@ -75,9 +97,8 @@ def test_a_float_layer_writes_bytes(cuda_path, channels, pool_size):
     want, _ = fused.fused_convolve(x.normal_().cpu(), conv, None)
     y, _ = allocate_like_a_plan(want.shape, quantization, 1, cuda_path)
     backend.conv(conv, x, None, y, None).run()
-    differences = (
-        y.cpu().int() - want
-    ).abs()  # Rounding the weights to fp16 can decide a near tie.
+    # Rounding the weights to fp16 can decide a near tie.
+    differences = (y.cpu().int() - want).abs()
     assert differences.max() <= 1 and differences.count_nonzero() < 0.05 * y.numel()
 
 

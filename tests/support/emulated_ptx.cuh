@@ -51,6 +51,7 @@ inline unsigned keep_in_register(unsigned value) { return value; }
 inline void prefetch(const void*) {}
 inline float fast_exp(float x) { return expf(x); }
 inline float fast_rcp(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return tanhf(x); }
 inline void launch_dependents() {}
 inline void wait_for_previous_kernels() {}
 inline unsigned atomicAdd(unsigned* total, unsigned more) { return (*total += more) - more; }

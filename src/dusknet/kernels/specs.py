@@ -1,6 +1,7 @@
 """`ConvSpec`, which describes a fused convolution to the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -78,6 +79,17 @@ class ConvSpec:
     def extent(self) -> int:
         """The side of the input that one window spans."""
         return self.dilation * (self.size - 1) + 1
+
+    # A GPU keeps one copy of the weights for each `ConvSpec` object, so these two are cached.
+    @cached_property
+    def without_padding(self) -> "ConvSpec":
+        return replace(self, padding=0)
+
+    @cached_property
+    def with_paired_channels(self) -> "ConvSpec":
+        """An int8 convolution with its weights as 16-bit numbers, each of two adjacent channels."""
+        even = np.pad(self.weight, [(0, 0)] * 3 + [(0, self.weight.shape[3] % 2)])
+        return replace(self, weight=np.ascontiguousarray(even).view(np.int16))
 
     def pack_weights(self) -> Ints:
         """Pack binary weights into (filters, int32 words), in the same bit order as the input."""

@@ -1,11 +1,11 @@
 // fp16, bf16 and int8 convolution from Turing on, as a persistent implicit GEMM on mma.sync: M is
 // the output pixels, N the filters, and K the kernel taps times the channels of a channels-last
-// input. In int8, what is called a channel here is a BytePair.
+// input. In int8, each 16-bit element holds two channels, so channel counts here are halved.
 //
 // All threads copy operands into a ring of STAGES shared-memory stages, and run ahead into the
-// block's next tile. A stage holds TILE_K channels of TAPS adjacent taps. With a stride of 1, a
-// pixel's right-hand tap is the next pixel's middle one. So one strip of input pixels then serves a
-// whole kernel row, which cuts the input's traffic by TAPS. Otherwise TAPS is 1, as in im2col.
+// block's next tile. A stage holds TILE_K channels of TAPS adjacent taps. With a stride of 1,
+// adjacent outputs read overlapping input pixels, so one strip of them serves all taps of a kernel
+// row, which divides the input's traffic by TAPS. Otherwise TAPS is 1, as in im2col.
 //
 // A layer with few tiles splits K among WARPS_K warps, which add their sums in a fixed order.
 //
@@ -19,8 +19,9 @@ constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
 constexpr int SLICES = TILE_K / 16;  // One mma.sync multiplies a slice of 16 channels.
 constexpr int WARP_SLICES = SLICES / WARPS_K, MMA_STEPS = TAPS * WARP_SLICES;
 
-// Shared memory is addressed in chunks of 16 bytes. A slot of the strip holds one pixel's CHUNKS.
-// Eight more slots hold the strip's halo, and then the zeros that pad the left and right edges.
+// Shared memory is addressed in chunks of 16 bytes. The strip has one slot for each input pixel,
+// and a slot is CHUNKS chunks long. Eight more slots hold the strip's halo, and then the zeros that
+// pad the left and right edges.
 constexpr int CHUNKS = TILE_K / 8, HALO = TAPS / 2, SLOTS = TILE_M + (HALO ? 8 : 0);
 constexpr int INPUT_CHUNKS = SLOTS * CHUNKS, WEIGHT_CHUNKS = TAPS * CHUNKS * TILE_N;
 constexpr int ZERO_CHUNKS = CHUNKS < 8 ? 8 : CHUNKS;
@@ -140,7 +141,8 @@ struct Operands {
 // One lane's fragment of an output tile. Its results are VEC8S runs of eight filters of a pixel.
 struct Fragment {
   static constexpr int VEC8S = 2 * M_TILES * N_GROUPS, OWN_VEC8S = VEC8S / WARPS_K;
-  static constexpr bool EARLY_ADDENDS = OWN_VEC8S <= 4;  // More would take too many registers.
+  // The biases and residuals are loaded before the main loop, unless they need too many registers.
+  static constexpr bool PRELOADS = OWN_VEC8S <= 4;
   static_assert(VEC8S % WARPS_K == 0);
 
   const Epilogue& epilogue;
@@ -164,7 +166,7 @@ struct Fragment {
     const int row = vec8 / N_GROUPS;
     return sums[row / 2][vec8 % N_GROUPS * 4 + i / 2][row % 2 * 2 + i % 2];
   }
-  // The warps that split K also share the epilogue. This returns one of the lane's vec8s in it.
+  // The warps that split K also share the epilogue. This is the i-th vec8 that this lane stores.
   __device__ unsigned own_vec8(int i) const { return warp_k * OWN_VEC8S + i; }
 
   __device__ void init() {
@@ -181,10 +183,10 @@ struct Fragment {
         row_bytes[tap][m] = keep_in_register(sizeof(uint4) * (inside ? chunk : zeros));
       }
     }
-    if (EARLY_ADDENDS) load_addends();
+    if (PRELOADS) load_biases_and_residuals();
   }
 
-  __device__ void load_addends() {
+  __device__ void load_biases_and_residuals() {
 #pragma unroll
     for (int i = 0; i < N_GROUPS; i++)
       biases[i] = load_const8(epilogue.initial_sums + filter(own_vec8(i)));
@@ -237,7 +239,7 @@ struct Fragment {
   }
 
   __device__ void run_epilogue() {
-    if (!EARLY_ADDENDS) load_addends();
+    if (!PRELOADS) load_biases_and_residuals();
     Vec<float, 8> z[OWN_VEC8S];
 #pragma unroll
     for (int own = 0; own < OWN_VEC8S; own++) {
@@ -270,7 +272,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     Fragment fragment{args.epilogue, args.tile_m(tile) * TILE_M, args.tile_n(tile) * TILE_N};
     fragment.init();
     // The products lag one step behind the loads, so the tensor cores have work after a barrier.
-    Operands loaded = {};  // If it starts undefined, ptxas can mistake it for `next`.
+    // `loaded` must be initialised, or ptxas can give it the same registers as `next`.
+    Operands loaded = {};
 #pragma unroll 1
     for (unsigned k_step = 0; k_step < args.k_steps; k_step++) {
       loader.queue.wait<STAGES - 2>();

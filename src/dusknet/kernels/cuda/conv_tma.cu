@@ -1,6 +1,6 @@
 // fp16, bf16 and int8 convolution on Hopper, as a persistent, warp-specialised implicit GEMM: M is
 // the output pixels, N the filters, and K the kernel taps times the channels of a channels-last
-// input. In int8, what is called a channel here is a BytePair.
+// input. In int8, each 16-bit element holds two channels, so channel counts here are halved.
 //
 // One producer thread issues TMA loads into a ring of STAGES shared-memory stages: swizzled im2col
 // loads for the input, and bulk copies for the weights. Consumers, each of one or more warpgroups,

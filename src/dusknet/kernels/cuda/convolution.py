@@ -1,12 +1,10 @@
 """Choosing a convolution's kernel, and autotuning among our kernels' tile shapes and cuDNN."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +28,10 @@ from dusknet.log import info_once
 
 _RUNS = 3
 _FEW_FILTERS = 32  # With more filters than this, mma.sync seldom beats wgmma.
+_CUDNN = "cuDNN"
+# Our kernels overlap the previous layer through programmatic dependent launch, and cuDNN's do not.
+# Timing a layer alone misses some of that cost, so cuDNN must win by this many seconds.
+_CUDNN_PENALTY = 3e-6
 _choices: dict[str, str] = {}  # Autotuning results, kept here in case the disk cache is read-only.
 
 
@@ -40,11 +42,12 @@ def convolve(
     if conv.pool_size > 1:
         assert out is not None
         return conv_stem.convolve(conv, x, out)
-    if conv.binary or x.stride(3) < VEC8:  # Only the input image has under 8 floats per pixel.
+    is_image = x.stride(3) < VEC8  # Every other buffer of floats is padded to 8 channels or more.
+    if conv.binary or is_image:
         return conv_direct.convolve(conv, x, residual, out, out_bits)
     if conv.input_quantization and conv.input_quantization.zero_point:
         # The kernels would pad with zeros, so read the halo instead, which holds the zero point.
-        conv, x = replace(conv, padding=0), include_halo(x, conv.padding)
+        conv, x = conv.without_padding, include_halo(x, conv.padding)
     if conv.depthwise:
         return conv_vec8.convolve_depthwise(conv, x, Epilogue(conv, x, residual, out, out_bits))
     return _convolve_dense(conv, x, residual, out, out_bits)
@@ -55,7 +58,7 @@ def _convolve_dense(
 ) -> Launch:
     make_epilogue, is_int8 = partial(Epilogue, conv), conv.int8
     if is_int8:  # The main loop loads pairs of bytes, but the epilogue needs the real weights.
-        conv, x = _pair_channels(conv, x)
+        conv, x = conv.with_paired_channels, _pair_channels(x)
     epilogue = make_epilogue(x, residual, out, out_bits)
     pixels, gpu = epilogue.args.pixels.count, driver.get_gpu_info(x.device)
     tiles = _shortlist_tiles(conv, x.dtype, pixels, gpu)
@@ -64,7 +67,7 @@ def _convolve_dense(
     }
     # DUSKNET_GPU_ARCH cannot limit cuDNN, which would win with the newer GPU's instructions.
     if not (is_int8 or (candidates and driver.is_limited(x.device))):
-        candidates["cuDNN"] = conv_vec8.convolve_cudnn
+        candidates[_CUDNN] = conv_vec8.convolve_cudnn
 
     def bind_candidates() -> dict[str, Launch]:
         """Return launches to time. They write to a spare tensor, as `out` may hold the residual."""
@@ -82,13 +85,11 @@ def _convolve_dense(
     return candidates[fastest](conv, x, epilogue)
 
 
-def _pair_channels(conv: ConvSpec, x: Tensor) -> tuple[ConvSpec, Tensor]:
-    """View an int8 layer's weights and input as 16-bit numbers, each of two adjacent channels."""
+def _pair_channels(x: Tensor) -> Tensor:
+    """View a buffer of bytes as 16-bit numbers, each of two adjacent channels."""
     images, channels, height, width = x.shape
-    weight = np.pad(conv.weight, [(0, 0)] * 3 + [(0, channels % 2)])
-    even = x.as_strided((images, weight.shape[3], height, width), x.stride())
-    pairs = even.permute(0, 2, 3, 1).view(torch.int16).permute(0, 3, 1, 2)
-    return replace(conv, weight=np.ascontiguousarray(weight).view(np.int16)), pairs
+    even = x.as_strided((images, channels + channels % 2, height, width), x.stride())
+    return even.permute(0, 2, 3, 1).view(torch.int16).permute(0, 3, 1, 2)
 
 
 def _shortlist_tiles(
@@ -121,8 +122,12 @@ def choose_fastest(
 
     def time_candidates() -> bytes:
         info_once("timing the GPU kernels on this network's layers, to keep the fastest")
-        launches = bind_candidates()
-        return min(launches, key=lambda x: time_on_device(launches[x].run, device, _RUNS)).encode()
+        seconds = {
+            name: time_on_device(launch.run, device, _RUNS) + _CUDNN_PENALTY * (name == _CUDNN)
+            for name, launch in bind_candidates().items()
+        }
+        torch.cuda.empty_cache()  # Release the spare output, before a buffer takes a part of it.
+        return min(seconds, key=seconds.__getitem__).encode()
 
     machine = torch.cuda.get_device_name(device), torch.__version__, nvrtc.hash_sources()
     key = repr((machine, problem, names))

@@ -23,12 +23,12 @@ template <class T> constexpr bool IS_INT8 = false;
 template <> constexpr bool IS_INT8<Byte> = true;
 template <> constexpr bool IS_INT8<BytePair> = true;
 
-// How bytes stand for floats. Both functions pass any other type through unchanged.
+// How bytes stand for floats. For a float type, both functions only convert, and do not scale.
 struct Quantization {
   float scale = 1, inverse_scale = 1, zero_point = 0;
 
-  // Floats from 2^23 to 2^24 lie one apart, with an integer in their lowest bits. Adding this float
-  // therefore rounds a value, and a byte put into its bits is converted without the slow I2F.
+  // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the mantissa's lowest bits.
+  // Writing a byte into those bits converts it to a float without the slow I2F instruction.
   static constexpr float ROUNDER = 0x1.8p23f;
 
   template <class T>

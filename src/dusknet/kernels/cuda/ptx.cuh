@@ -129,6 +129,12 @@ __device__ inline float fast_rcp(float x) {
   return x;
 }
 
+// The relative error is at most 2^-11.
+__device__ inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Programmatic dependent launch: from Hopper on, a kernel may start before the previous one ends.
 __device__ inline void launch_dependents() {
 #if CAPABILITY >= 90

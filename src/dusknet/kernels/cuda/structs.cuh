@@ -45,9 +45,8 @@ __device__ inline Vec<T, 8> load_const8(const T* first) {
 __device__ inline void prefetch_across_grid(const void* first, unsigned bytes, unsigned threads) {
   constexpr unsigned LINE = 128;
 #pragma unroll 1
-  for (unsigned i = (blockIdx.x * threads + threadIdx.x) * LINE; i < bytes;
-       i += gridDim.x * threads * LINE)
-    prefetch((const char*)first + i);
+  for (unsigned i = blockIdx.x * threads + threadIdx.x; i < bytes / LINE; i += gridDim.x * threads)
+    prefetch((const char*)first + i * LINE);
 }
 
 // Eight floats of type T, as they lie in memory. 16-bit values are packed in pairs, one per word.
