@@ -68,10 +68,18 @@ def test_a_student_learns_what_only_its_teacher_knows(photos, device):
 
 def test_the_model_does_not_depend_on_its_teacher(teacher, run):
     assert run(STUDENT, teacher, "-epochs", 2).code == 0
-    assert "teacher=" in Path("runs/photos/model.cfg").read_text()
     assert [*Path("runs").rglob("*.safetensors")] == [Path("runs/photos/model.safetensors")]
     shutil.rmtree(teacher.parent)
-    assert run("train photos -model runs/photos/model.safetensors -epochs 1").code == 0
+    for name in "model.safetensors", "model.cfg":
+        assert run(f"train photos -model runs/photos/{name} -epochs 1").code == 0
+
+
+def test_fine_tuning_a_model_file_ignores_the_teacher_in_its_cfg(photos, run):
+    Path("student.cfg").write_text(ALIGNED_CFG.replace("[net]", "[net]\nteacher=gone.safetensors"))
+    result = run("train photos -model student.cfg")
+    assert "student.cfg:" in result.err and "gone.safetensors does not exist" in result.err
+    dusknet.load("student.cfg", names="photos/obj.names").save("student.safetensors")
+    assert run("train photos -model student.safetensors -epochs 1").code == 0
 
 
 def test_the_same_command_resumes_exactly(teacher, run, monkeypatch):
@@ -106,6 +114,18 @@ def test_unlabelled_images_join_in_but_copies_of_validation_images_do_not(teache
     assert "the teacher labelled: 3" in out and "4 epochs (9 iterations)" in out
 
 
+def test_unlabelled_images_that_are_of_no_use_are_reported(teacher, run):
+    Path("more").mkdir()
+    Path("more/broken.png").write_bytes(b"")
+    assert "no new image that can be read" in run(f"{BINARY} -unlabelled more").err
+    assert not Path("runs").exists()
+    Image.new("RGB", (40, 30), "green").save("more/empty.png")
+    model = dusknet.load(teacher)
+    model.thresh = 1
+    model.save("blind.safetensors")
+    assert "found no object" in run(f"{STUDENT} blind.safetensors -unlabelled more -epochs 1").err
+
+
 def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, run):
     options = {"model": "c.cfg", "epochs": 20, "seed": 1, "quiet": True}
     teacher = dusknet.train("classification", **options)
@@ -121,7 +141,7 @@ def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, 
     ("cfg", "cause"),
     [
         (TINY_CFG, "only with assigner=task_aligned"),
-        (ALIGNED_CFG.replace("stride=2", "stride=1", 1), "grids of 16 x 16 x 1, but its teacher"),
+        (ALIGNED_CFG.replace("stride=2", "stride=1", 1), "grids of 16 x 16 x 1 (columns x rows"),
         (ALIGNED_CFG.replace("channels=3", "channels=1"), "the teacher takes only 64 x 64 x 3"),
     ],
     ids=["loss", "stride", "channels"],
@@ -136,16 +156,21 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, run):
     assert "is not a model file" in run(STUDENT, "large").err
     assert "need a teacher" in run("train photos -unlabelled images").err
     Path("photos/obj.names").write_text("blue\nred\n")
-    assert "of the same classes, in the same order" in run(STUDENT, teacher).err
+    assert "class 0 is 'red' in this teacher, but 'blue' in" in run(STUDENT, teacher).err
+    dusknet.load("narrow.cfg").save("nameless.safetensors")
+    assert "has no class names" in run(STUDENT, "nameless.safetensors").err
     assert not Path("runs").exists()
 
 
 def test_a_teacher_in_the_cfg_is_found_beside_it_and_checked(teacher, run):
-    cfg = ALIGNED_CFG.replace("[net]", "[net]\nteacher=model.safetensors")
+    cfg = read_model_file(teacher).cfg.replace("[net]", "[net]\nteacher=model.safetensors")
     (path := teacher.with_name("student.cfg")).write_text(cfg)
     assert run("train photos -epochs 1 -model", path).code == 0
     Path("photos/obj.names").write_text("blue\nred\n")
     assert "in the same order" in run("train photos -model", path).err
+    Path("photos/obj.data").write_text("train = photos/train.txt\nnames = photos/obj.names\n")
+    Path("photos/train.txt").write_text("train/0.png\n")
+    assert "in the same order" in run("detector train photos/obj.data", path).err
 
 
 def test_binary_trains_its_twin_once_and_is_saved_packed(tiny_presets, run, monkeypatch):

@@ -49,13 +49,37 @@ def test_the_feature_loss_is_the_unexplained_variance(device, known, unexplained
     student = torch.einsum(
         "nchw,cd->ndhw", torch.cat([teacher[:, :known], noise[:, :3]], 1), mixing
     )
-    loss = compare_features(standardize_features(5 * student + 2), standardize_features(teacher))
+    loss = compare_features(5 * student + 2, standardize_features(teacher))
     assert float(loss) == pytest.approx(unexplained, abs=0.01)
 
 
-def test_constant_and_repeated_channels_give_a_finite_gradient():
+def test_the_foreground_surrounds_the_teachers_detections_in_every_head():
+    coarse = HeadLogits(torch.empty(0), Grid(2, 4, torch.ones(2, 2)), 4)
+    fine = HeadLogits(torch.empty(0), Grid(4, 8, torch.ones(1, 2)), 4)
+    scores = torch.zeros(2, 16 + 32, 3)
+    scores[0, 1, 2] = 0.5  # This is the second anchor of the coarse grid's first cell.
+    scores[1, -1, 0] = 0.25
+    want = torch.zeros(2, 1, 4, 8)
+    want[0, 0, :3, :3], want[1, 0, -2:, -2:] = 0.5, 0.25
+    assert torch.equal(distillation.find_foreground([coarse, fine], scores), want)
+
+
+def test_errors_on_objects_cost_more_than_those_on_the_background(device):
+    teacher = torch.randn(2, 8, 190, 180, device=device)
+    student, foreground = teacher.clone(), torch.zeros(2, 1, 380, 360, device=device)
+    student[:, :, :19].normal_()
+    foreground[:, :, :38] = 0.7
+    on_objects, unweighted, on_background = (
+        compare_features(student, standardize_features(teacher), each)
+        for each in (foreground, None, foreground.flip(2))
+    )
+    assert on_objects > 3 * unweighted > 9 * on_background
+
+
+@pytest.mark.parametrize("foreground", [None, torch.zeros(2, 1, 6, 6)])
+def test_constant_and_repeated_channels_give_a_finite_gradient(foreground):
     student = torch.randn(2, 1, 3, 3).repeat(1, 40, 1, 1)
     student[:, 0] = 1
-    own = standardize_features(student.requires_grad_())
-    compare_features(own, standardize_features(torch.randn(2, 5, 3, 3))).backward()
+    teacher = standardize_features(torch.randn(2, 5, 3, 3))
+    compare_features(student.requires_grad_(), teacher, foreground).backward()
     assert student.grad.isfinite().all() and student.grad.any()

@@ -29,6 +29,7 @@ from dusknet.project.run_folder import RunRecord, choose_run_folder, read_earlie
 from dusknet.project.split import hold_out, take_fingerprints, warn_of_copies
 from dusknet.project.template import Template, load_template
 from dusknet.tasks.base import TrainOptions, open_session
+from dusknet.tasks.distillation import find_teacher_file
 from dusknet.training.callbacks.base import Callback
 from dusknet.training.time_limit import TimeLimit
 
@@ -79,9 +80,11 @@ def _find_teacher(
 ) -> TrainedModel | None:
     """Load the teacher that the user names, or else the one in the template's cfg."""
     net = template.net
-    in_cfg = net.settings.teacher and net.net_section.find_file(net.settings.teacher)
-    if path := wanted.teacher or in_cfg:
-        return load_teacher(path, dataset, net)
+    if wanted.teacher:
+        return load_teacher(wanted.teacher, dataset, net)
+    # A model file's teacher belongs to the run that made it, and the user cannot edit its cfg.
+    if net.settings.teacher and not template.model_file:
+        return load_teacher(find_teacher_file(net), dataset, net)
     if wanted.unlabelled and wanted.model != BINARY_PRESET:
         raise DusknetError("unlabelled images need a teacher, to label them")
     return None

@@ -132,9 +132,7 @@ class Run:
             self.say(
                 f"{wanted.model} has no pretrained weights, so training starts from random ones"
             )
-        folder.write_cfg(
-            folder.add_teacher(recipe.cfg, teacher.contents) if teacher else recipe.cfg
-        )
+        folder.write_cfg(folder.set_teacher(recipe.cfg, teacher.contents if teacher else None))
         weights = copy_from_twin(twin.net, Network.from_cfg(folder.cfg)) if twin else recipe.weights
         return folder.write_start_weights(weights) if weights else None
 
@@ -156,7 +154,7 @@ class Run:
             held_out=self.held_out,
         )
         if net.has_binary_weights:
-            # If an earlier run was interrupted between the two files, the first already exists.
+            # An interrupted run may already have written this file.
             folder.trainable_model.unlink(missing_ok=True)
             write_model_file(folder.trainable_model, contents)
             contents = replace(

@@ -25,7 +25,7 @@ from dusknet.model.network import Network
 from dusknet.project.dataset import Dataset
 from dusknet.project.split import identify_photos
 from dusknet.tasks.base import TrainSession
-from dusknet.tasks.distillation import check_architectures
+from dusknet.tasks.distillation import check_architectures, check_names
 
 Label = TypeVar("Label")
 
@@ -41,14 +41,14 @@ class TrainedModel(NamedTuple):
 
 def load_teacher(path: StrPath, dataset: Dataset, student: Network) -> TrainedModel:
     if not is_model_file(path):
-        raise DusknetError("is not a model file, such as the one that `train` writes", path)
-    net, contents = load_with_contents(path)
-    if contents.names != dataset.names or bool(net.heads) != (dataset.task == "detector"):
-        cause = (
-            f"cannot teach on this data set. A teacher must be a {dataset.task} of the same "
-            "classes, in the same order. Train or fine-tune it on the data set first"
-        )
+        cause = "is not a model file. Train the teacher first, and name its model.safetensors"
         raise DusknetError(cause, path)
+    net, contents = load_with_contents(path)
+    if bool(net.heads) != (dataset.task == "detector"):
+        raise DusknetError(f"is not a {dataset.task}, so it cannot teach on this data set", path)
+    if not contents.names:
+        raise DusknetError("has no class names; `dusknet export -names FILE` adds them", path)
+    check_names(contents.names, dataset.names, path)
     check_architectures(student, net.eval())
     return TrainedModel(net, contents)
 
@@ -65,13 +65,15 @@ def find_unlabelled_images(source: str, dataset: Dataset) -> list[Path]:
     taken = {keys[image] for image in dataset.train + scored}
     images = [image for image in given if keys[image] not in taken]
     tree = KDTree([thumbnail for _, thumbnail in _make_thumbnails(scored)])
-    copies = {
-        image
+    is_copy = {
+        image: bool(tree.query_ball_point(thumbnail, _MAX_DIFFERENCE, p=np.inf))
         for image, thumbnail in _make_thumbnails(images)
-        if tree.query_ball_point(thumbnail, _MAX_DIFFERENCE, p=np.inf)
     }
-    if not (images := [image for image in images if image not in copies]):
+    if images and not is_copy:
+        raise DusknetError("holds no new image that can be read", source)
+    if all(is_copy.values()):
         raise DusknetError("holds only copies of the data set's own images", source)
+    images = [image for image in images if not is_copy.get(image)]
     if skipped := len(given) - len(images):
         log.info(f"{source}: copies of the data set's images are left out ({skipped})")
     return images
@@ -92,6 +94,8 @@ def add_pseudo_labels(
     if dataset.task == "detector":
         found = stream_files(Detector(engine), own, DetectOptions(contents.thresh, contents.nms))
         labels = gather((index, boxes.to_truth()) for index, boxes in found)
+        if not any(map(len, labels.values())):
+            log.warning("the teacher found no object, so the unlabelled images count as background")
         return replace(dataset, train=[*dataset.train, *labels], labels=dataset.labels | labels)
     classifier = Classifier(engine)
     answers = stream_files(classifier, own, classifier.default_views)

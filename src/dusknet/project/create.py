@@ -26,7 +26,7 @@ from dusknet.project import adapt_cfg, layout
 from dusknet.project.class_names import KnownNames, read_class_names
 from dusknet.project.dataset import Dataset, Task, find_names, find_project, read_folder
 from dusknet.project.export_labels import DECIMALS, LabelExporter
-from dusknet.project.fine_tune import count_own_classes
+from dusknet.project.fine_tune import count_checked_classes
 from dusknet.project.manifest import Manifest, ProjectPaths
 from dusknet.project.split import hold_out
 from dusknet.project.template import AdaptedTemplate, Template, adapt_template, load_template
@@ -162,7 +162,7 @@ def _adapt_network(
         adapted = adapt_template(template, names, NO_BOXES, seed)
     else:
         adapted = AdaptedTemplate(adapt_cfg.open_cfg(net), None, [])
-        if count_own_classes(net) != len(names):
+        if count_checked_classes(net) != len(names):
             adapt_cfg.set_classes(adapted.cfg, net, len(names))
     if is_update and len(names) != len(manifest.names):
         adapted.notes.append("The number of classes has changed, so earlier checkpoints do not fit")

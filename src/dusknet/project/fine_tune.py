@@ -40,7 +40,7 @@ def prepare_fine_tuning(
     Classes are matched by name. Without `old_names` they are matched by position if there are as
     many as before, and otherwise they are all new.
     """
-    class_map = _match_classes(old_names, new_names, count_own_classes(old))
+    class_map = _match_classes(old_names, new_names, count_checked_classes(old))
     cfg = adapt_cfg.open_cfg(old)
     adapt_cfg.set_classes(cfg, old, len(new_names))
     adapt_cfg.remove_unused_anchors(cfg, old)
@@ -61,7 +61,7 @@ def prepare_fine_tuning(
     return FineTuningStart(cfg, new.take_snapshot(), carried, redrawn)
 
 
-def count_own_classes(net: Network) -> int:
+def count_checked_classes(net: Network) -> int:
     """Return `net.classes`, but raise if the network is neither a detector nor a classifier."""
     return get_head_options(net).classes if net.heads else count_classes(net)
 
@@ -86,7 +86,7 @@ def _pair_rows(
     sources, targets = (adapt_cfg.find_output_rows(net, index) for net in (old, new))
     channels = _map_channels(old, index, class_map)
     inputs = [[layer.weight.shape[1:] for layer in dict(rows)] for rows in (sources, targets)]
-    old_channels = _map_channels(old, index, range(count_own_classes(old)))
+    old_channels = _map_channels(old, index, range(count_checked_classes(old)))
     if (len(sources), len(targets)) != (len(old_channels), len(channels)) or inputs[0] != inputs[1]:
         return []
     return [

@@ -116,12 +116,16 @@ class RunFolder:
     def write_cfg(self, text: str) -> None:
         _replace_file(self.cfg, [text.encode(errors="replace")])
 
-    def add_teacher(self, cfg: str, teacher: ModelFile) -> str:
-        """Copy the teacher here, so that the folder can be moved. Return a cfg that names it."""
+    def set_teacher(self, cfg: str, teacher: ModelFile | None) -> str:
+        """Replace or delete the folder's copy of the teacher, and return `cfg` edited to match.
+
+        The run uses a copy, so that its folder can be moved before it is resumed.
+        """
         (self.path / _TEACHER).unlink(missing_ok=True)
-        write_model_file(self.path / _TEACHER, teacher)
+        if teacher:
+            write_model_file(self.path / _TEACHER, teacher)
         edited = CfgText(cfg)
-        edited.set(parse_cfg(cfg, self.cfg)[0], teacher=_TEACHER)
+        edited.set(parse_cfg(cfg, self.cfg)[0], teacher=_TEACHER if teacher else None)
         return str(edited)
 
     def write_start_weights(self, weights: Weights) -> Path:
@@ -133,7 +137,7 @@ class RunFolder:
         for tag in "start", "last", "best", "final":
             self.get_weights(tag).unlink(missing_ok=True)
         self.get_weights("last").with_suffix(".state").unlink(missing_ok=True)
-        (self.path / _TEACHER).unlink(missing_ok=True)
+        self.write_cfg(self.set_teacher(read_text(self.cfg), None))
 
 
 def choose_run_folder(

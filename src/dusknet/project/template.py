@@ -15,7 +15,7 @@ from dusknet.model.network import Network
 from dusknet.model.pretrained import find_local_checkpoint
 from dusknet.model.weights_io import LOST_BY_PACKING
 from dusknet.project import adapt_cfg
-from dusknet.project.fine_tune import FineTuningStart, count_own_classes, prepare_fine_tuning
+from dusknet.project.fine_tune import FineTuningStart, count_checked_classes, prepare_fine_tuning
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,16 @@ def load_template(path: Path, weights: StrPath | None = None) -> Template:
         records = parse_weights(contents.weights, path).records or []
         if any(record.kind.is_bits for record in records):
             raise DusknetError(LOST_BY_PACKING, path)
-        if len(contents.names) not in (0, classes := count_own_classes(net)):
+        if len(contents.names) not in (0, classes := count_checked_classes(net)):
             cause = f"has {len(contents.names)} names, but its network has {classes} classes"
             raise DusknetError(cause, path)
         return Template(net, len(net.layers), contents.names or None, contents)
     net = Network.from_cfg(path)
     covered = net.load_start_weights(weights) if weights else 0
     has_names = covered == len(net.layers) and (beside := path.with_suffix(".names")).exists()
-    return Template(net, covered, read_names(beside, count_own_classes(net)) if has_names else None)
+    return Template(
+        net, covered, read_names(beside, count_checked_classes(net)) if has_names else None
+    )
 
 
 def adapt_template(

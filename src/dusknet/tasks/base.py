@@ -1,7 +1,7 @@
 """The options, setup and checks that the training of every task shares."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,8 +69,8 @@ class TrainSession:
         self._weights.append(None if weights is None or self.options.clear else Path(weights))
         return net.to(self.device)
 
-    def make_trainer(self, net: Network) -> Trainer:
-        return make_trainer(net, self.options.precision, self.process_group)
+    def make_trainer(self, net: Network, names: Sequence[str] = ()) -> Trainer:
+        return make_trainer(net, self.options.precision, self.process_group, names)
 
     def train(self, trainer: Trainer, job: TrainJob, callback: Callback) -> Path:
         options = self.options
@@ -139,13 +139,19 @@ def refuse_detector_augmentation(net: Network) -> None:
 
 
 def make_trainer(
-    net: Network, precision: str | None, group: ProcessGroup = SINGLE_PROCESS
+    net: Network,
+    precision: str | None,
+    group: ProcessGroup = SINGLE_PROCESS,
+    names: Sequence[str] = (),
 ) -> Trainer:
-    """Make a trainer for the device that `net` is on, with the teacher that its cfg names."""
+    """Make a trainer for the device that `net` is on, with the teacher that its cfg names.
+
+    If the classes' `names` are given, the teacher's are checked against them.
+    """
     teacher = None
     if net.settings.teacher:
         device = next(net.parameters()).device
-        teacher = Teacher(net, _choose_target(device, choose_dtype(precision, device)))
+        teacher = Teacher(net, _choose_target(device, choose_dtype(precision, device)), names)
     return Trainer(net, precision=precision, process_group=group, teacher=teacher)
 
 

@@ -85,7 +85,7 @@ def train_classifier(
         labels = read_names(data.find_file("labels", "names"), classes)
         images = read_classified_images(data.find_file("train"), labels)
         job = make_classifier_job(net, images, CheckpointWriter.from_data_file(net, data))
-        trainer, count = session.make_trainer(net), job.epoch_size
+        trainer, count = session.make_trainer(net, labels), job.epoch_size
         validation = _make_validation(trainer, data, labels, count) if options.topk else None
         return session.train(trainer, replace(job, validation=validation), callback)
 

@@ -107,7 +107,9 @@ def train_detector(
             data.section.warn(cause, "classes")
         images = read_labelled_images(data.find_file("train"), head.classes)
         job = make_detector_job(net, images, CheckpointWriter.from_data_file(net, data))
-        trainer = session.make_trainer(net)
+        needs_names = net.settings.teacher and data.options.names
+        names = read_names(data.find_file("names"), head.classes) if needs_names else []
+        trainer = session.make_trainer(net, names)
         validation = _make_validation(trainer, data, len(images), options) if options.map else None
         return session.train(trainer, replace(job, validation=validation), callback)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
 from typing import cast
 
 from torch import Tensor
 
-from dusknet.errors import DusknetError
+from dusknet.errors import DusknetError, StrPath
 from dusknet.formats.model_file import is_model_file
 from dusknet.graph.compile import Target
 from dusknet.inference.engine import Engine
@@ -27,18 +29,16 @@ _FEATURE_WEIGHT = 4  # This weighs each feature map's loss against the loss on t
 class Teacher:
     """Runs a trained model on each training batch, through the compiled inference engine."""
 
-    def __init__(self, student: Network, target: Target) -> None:
-        section = student.net_section
-        path = section.find_file(student.settings.teacher or "")
-        if not path.exists():
-            raise section.make_error(f"the teacher {path} does not exist", "teacher")
-        if not is_model_file(path):
-            raise section.make_error(f"the teacher {path} is not a model file", "teacher")
+    def __init__(self, student: Network, target: Target, names: Sequence[str] = ()) -> None:
+        """`names` are those of the student's classes, if they are known."""
+        section, path = student.net_section, find_teacher_file(student)
         net, contents = load_with_contents(path)
         check_architectures(student, net.eval())
         if net.classes != student.classes:
             cause = f"the teacher has {net.classes} classes, and this network {student.classes}"
             raise section.make_error(cause, "teacher")
+        if names and contents.names:
+            check_names(contents.names, names, path)
         target, size = replace(target, xnor_padding=contents.xnor_padding), student.shapes[INPUT]
         own, theirs = _find_features(student, size), _find_features(net, size)
         shared = [key for key in own if key in theirs]
@@ -61,13 +61,16 @@ class Teacher:
         if rules := self._student.task_aligned:
             heads = cast(list[Yolo], [*self._student.heads.values()])
             logits = [*map(Yolo.to_head_logits, heads, outputs, [context] * len(heads))]
-            boxes, scores, *wanted = targets
+            boxes, scores, *teacher_features = targets
             loss = distillation.compare_detections(logits, boxes, scores, rules)
+            foreground = distillation.find_foreground(logits, scores)
         else:
-            teacher_logits, *wanted = targets
-            loss = distillation.compare_classes(outputs[0], teacher_logits)
-        features = map(distillation.standardize_features, outputs[len(outputs) - len(wanted) :])
-        return loss + _FEATURE_WEIGHT * sum(map(distillation.compare_features, features, wanted))
+            teacher_logits, *teacher_features = targets
+            loss, foreground = distillation.compare_classes(outputs[0], teacher_logits), None
+        features = outputs[len(outputs) - len(teacher_features) :]
+        for own, target in zip(features, teacher_features, strict=True):
+            loss = loss + _FEATURE_WEIGHT * distillation.compare_features(own, target, foreground)
+        return loss
 
     def _make_targets(self, outputs: list[Tensor]) -> list[Tensor]:
         net = self._engine.net
@@ -77,6 +80,29 @@ class Teacher:
             boxes, objectness, classes = net.decode(results, self._size)
             results = [boxes, objectness[..., None] * classes]
         return [*results, *map(distillation.standardize_features, features)]
+
+
+def find_teacher_file(student: Network) -> Path:
+    """Return the model file that the cfg's `teacher=` names."""
+    section = student.net_section
+    path = section.find_file(student.settings.teacher or "")
+    if not path.exists():
+        raise section.make_error(f"the teacher {path} does not exist", "teacher")
+    if not is_model_file(path):
+        raise section.make_error(f"the teacher {path} is not a model file", "teacher")
+    return path
+
+
+def check_names(teacher_names: Sequence[str], names: Sequence[str], teacher_path: StrPath) -> None:
+    """Raise unless the teacher has the data set's classes, in the same order."""
+    for class_id, pair in enumerate(zip_longest(teacher_names, names)):
+        if pair[0] != pair[1]:
+            in_teacher, in_data = ("missing" if name is None else repr(name) for name in pair)
+            cause = (
+                f"class {class_id} is {in_teacher} in this teacher, but {in_data} in the data set. "
+                "A teacher must be a model of the same classes, in the same order"
+            )
+            raise DusknetError(cause, teacher_path)
 
 
 def check_architectures(student: Network, teacher: Network) -> None:
@@ -89,7 +115,7 @@ def check_architectures(student: Network, teacher: Network) -> None:
             return "is a classifier"
         anchors = (len(head.list_own_anchors()) for head in net.heads.values())
         grids = (str(Shape(count, *each[1:])) for count, each in zip(anchors, shapes, strict=True))
-        return f"predicts from anchors in grids of {', '.join(grids)}"
+        return f"predicts in grids of {', '.join(grids)} (columns x rows x anchors)"
 
     is_fixed = any(isinstance(layer, Connected) for layer in teacher.layers)
     if student.heads and not student.task_aligned:

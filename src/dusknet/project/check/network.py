@@ -8,7 +8,7 @@ from dusknet.model.network import Network
 from dusknet.model.pretrained import find_local_checkpoint
 from dusknet.project.adapt_cfg import is_task_aligned
 from dusknet.project.check.findings import Findings, NetworkFacts
-from dusknet.project.fine_tune import count_own_classes
+from dusknet.project.fine_tune import count_checked_classes
 from dusknet.tasks.base import check_batch, check_iterations, require_single_frames
 
 
@@ -41,7 +41,7 @@ def _get_facts(net: Network) -> NetworkFacts:
         anchors |= {
             (width / x_units, height / y_units) for width, height in head.list_own_anchors()
         }
-    classes = count_own_classes(net)
+    classes = count_checked_classes(net)
     unused_anchors = sorted(net.find_unused_anchors())
     return NetworkFacts(bool(net.heads), classes, size[::-1], sorted(anchors), unused_anchors)
 
