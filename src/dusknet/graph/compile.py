@@ -82,6 +82,7 @@ def compile_network(
     if backend and backend.fuses_floats:
         if backend.merges_layers:
             merge.merge_siblings(graph, backend)
+            graph.eliminate_dead_code()  # An unread slice would keep its buffer from being reused.
         if reads_image:
             merge.merge_first_pool(graph, backend)
         concat.keep_in_buffers(graph, backend.channel_alignment, reads_image)
