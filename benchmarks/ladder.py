@@ -83,7 +83,9 @@ def draw_chart(rows: list[Row], path: Path) -> None:
             axes.scatter(*points, color=colour, marker=marker, label=kind)
         for row in rows:
             point = row.costs[column], row.ap
-            axes.annotate(row.name, point, (0, 6), textcoords="offset points", ha="center", size=9)
+            # An int8 model lies just left of its float self, so their labels point apart.
+            offset, side = ((-6, -3), "right") if row.kind == "int8" else ((6, -3), "left")
+            axes.annotate(row.name, point, offset, textcoords="offset points", ha=side, size=9)
         axes.set(xscale="log", xlabel=column)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
