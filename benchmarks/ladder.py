@@ -83,7 +83,7 @@ def draw_chart(rows: list[Row], path: Path) -> None:
             axes.scatter(*points, color=colour, marker=marker, label=kind)
         for row in rows:
             point = row.costs[column], row.ap
-            # An int8 model lies just left of its float self, so their labels point apart.
+            # An int8 point lies just left of the float one, so its label goes on the left.
             offset, side = ((-6, -3), "right") if row.kind == "int8" else ((6, -3), "left")
             axes.annotate(row.name, point, offset, textcoords="offset points", ha=side, size=9)
         axes.set(xscale="log", xlabel=column)

@@ -141,7 +141,10 @@ def test_a_classifier_takes_a_teacher_and_unlabelled_images(classifier_project, 
     ("cfg", "cause"),
     [
         (TINY_CFG, "only with assigner=task_aligned"),
-        (ALIGNED_CFG.replace("stride=2", "stride=1", 1), "grids of 16 x 16 x 1 (columns x rows"),
+        (
+            ALIGNED_CFG.replace("stride=2", "stride=1", 1),
+            "grids of 16 x 16 x 1 (columns x rows x anchors), but its teacher",
+        ),
         (ALIGNED_CFG.replace("channels=3", "channels=1"), "the teacher takes only 64 x 64 x 3"),
     ],
     ids=["loss", "stride", "channels"],
@@ -156,7 +159,9 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, run):
     assert "is not a model file" in run(STUDENT, "large").err
     assert "need a teacher" in run("train photos -unlabelled images").err
     Path("photos/obj.names").write_text("blue\nred\n")
-    assert "class 0 is 'red' in this teacher, but 'blue' in" in run(STUDENT, teacher).err
+    error = run(STUDENT, teacher).err
+    assert "class 0 is 'red' in this teacher, but 'blue' in" in error
+    assert "of the same classes, in the same order" in error
     dusknet.load("narrow.cfg").save("nameless.safetensors")
     assert "has no class names" in run(STUDENT, "nameless.safetensors").err
     assert not Path("runs").exists()

@@ -59,7 +59,9 @@ def test_merging_keeps_the_output(tmp_path, monkeypatch, name):
     with engine.plan(x.shape) as plan:
         graph = next(iter(plan.steps)).graph
     assert [node.meta["shape"][0] for node in find_calls(graph, fused_convolve)] == filters
-    assert all(node.users for node in plan.steps), "an unread value's buffer is never reused"
+    assert all(node.users for node in plan.steps), (
+        "an unread node keeps its buffer from being reused"
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,6 @@ from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
 from dusknet.kernels.specs import ConvSpec
 from dusknet.ops import binary, fused
-from dusknet.ops.binary import pack_bits
-from dusknet.ops.fused import fused_convolve
 
 CASES = 36 if torch.cuda.is_available() else 18  # Each case compiles a kernel of its own.
 
@@ -135,9 +133,9 @@ def test_thresholds_after_a_shortcut(binary_path):
     bias, *affine = rng.integers(-8, 8, (3, 45)).astype(np.float32) / 4
     weight, scale = rng.random((45, 3, 3, 40)) > 0.5, np.full(45, 0.125, np.float32)
     conv = ConvSpec(weight, scale, bias, (1, 1), 1, 0.5, bits_affine=np.stack(affine))
-    x, bits = (allocate_buffer((2, 2, 7, 9), torch.int32, device, 1) for _ in range(2))
-    x.copy_(pack_bits(torch.randn(2, 40, 7, 9)))
+    x = to_buffer(binary.pack_bits(torch.randn(2, 40, 7, 9)), device, halo=1)
+    bits = allocate_buffer((2, 2, 7, 9), torch.int32, device, halo=1)
     y = allocate_buffer((2, 45, 7, 9), backend.image_dtype, device, 0, 8).random_(-4, 4)
-    want, want_bits = fused_convolve(x.cpu(), conv, y.cpu())
+    want, want_bits = fused.fused_convolve(x.cpu(), conv, y.cpu())
     backend.conv(conv, x, y, y, bits).run()
     assert torch.equal(y.cpu().double(), want) and torch.equal(bits.cpu(), want_bits)

@@ -51,7 +51,7 @@ def train_on_dataset(
         given, template = stack.enter_context(inputs)
         wanted = replace(wanted, model=wanted.choose_model(given.task, device))
         dataset = _split(given, data)
-        teacher = _find_teacher(wanted, template, dataset)
+        teacher = _choose_teacher(wanted, template, dataset)
         unlabelled = find_unlabelled_images(wanted.unlabelled, dataset) if wanted.unlabelled else []
         command = _format_command(data, wanted, options.seed, device)
         record = RunRecord(command, _digest_inputs(dataset, unlabelled, template, teacher))
@@ -75,7 +75,7 @@ def train_on_dataset(
     return folder.model
 
 
-def _find_teacher(
+def _choose_teacher(
     wanted: RecipeOptions, template: Template, dataset: Dataset
 ) -> TrainedModel | None:
     """Load the teacher that the user names, or else the one in the template's cfg."""

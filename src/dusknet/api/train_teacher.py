@@ -73,6 +73,7 @@ def find_unlabelled_images(source: str, dataset: Dataset) -> list[Path]:
         raise DusknetError("holds no new image that can be read", source)
     if all(is_copy.values()):
         raise DusknetError("holds only copies of the data set's own images", source)
+    # An unreadable image has no thumbnail. It is kept here, so that labelling reports it.
     images = [image for image in images if not is_copy.get(image)]
     if skipped := len(given) - len(images):
         log.info(f"{source}: copies of the data set's images are left out ({skipped})")

@@ -60,8 +60,9 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
         y = max_pool(y, conv.pool_size, (2, 2), conv.pool_size - 1)
     if residual is not None:
         y = F.leaky_relu(y + residual, conv.slope_after_add)
-    bits = pack_bits(y)
-    if conv.bits_affine is not None:
+    if conv.bits_affine is None:
+        bits = pack_bits(y)
+    else:
         a, b = torch.from_numpy(conv.bits_affine).to(y)[:, :, None, None]
         bits = pack_bits(a * y + b)
     return quantize(y, conv.output_quantization) if conv.output_quantization else y, bits

@@ -133,7 +133,7 @@ class RunFolder:
         return path
 
     def delete_checkpoints(self) -> None:
-        """Delete the weights, the optimiser's state and the teacher, which are obsolete by now."""
+        """Delete the weights, the optimiser's state, the teacher and the cfg's `teacher=` line."""
         for tag in "start", "last", "best", "final":
             self.get_weights(tag).unlink(missing_ok=True)
         self.get_weights("last").with_suffix(".state").unlink(missing_ok=True)

@@ -55,9 +55,8 @@ def load_template(path: Path, weights: StrPath | None = None) -> Template:
     net = Network.from_cfg(path)
     covered = net.load_start_weights(weights) if weights else 0
     has_names = covered == len(net.layers) and (beside := path.with_suffix(".names")).exists()
-    return Template(
-        net, covered, read_names(beside, count_checked_classes(net)) if has_names else None
-    )
+    names = read_names(beside, count_checked_classes(net)) if has_names else None
+    return Template(net, covered, names)
 
 
 def adapt_template(

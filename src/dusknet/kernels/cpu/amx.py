@@ -120,7 +120,7 @@ def emit(code: Code, activation: str | None) -> None:
     segments = job.images * job.height * divide_up(job.width, job.amx.segment_pixels)
     pairs, blocks = divide_up(segments, 2), divide_up(job.filters, _BLOCK)
     step = divide_up(pairs, divide_up(pairs, job.amx.strip_pairs))
-    # The chunks share out the combinations of a block and a pair, in the order of the loops.
+    # Each thread takes a range of the (block, pair) combinations, counted in the loops' order.
     start, stop = code.share(pairs * blocks)
     _call(code, "ldtilecfg", job.amx.config.cast("inttoptr", cgutils.voidptr_t))
     for strip in code.loop(start // (step * blocks) * step, divide_up(stop, blocks), step):
@@ -135,7 +135,7 @@ def emit(code: Code, activation: str | None) -> None:
 
 
 def _locate(job: Any, segment: Value) -> tuple[Value, Value, Value, Value]:
-    """Return a segment's image, row and first column, and how many pixels it shares.
+    """Return a segment's image, row and first column, and the number of its repeated pixels.
 
     A row's last segment is moved left to end with the row, so it may repeat pixels of another.
     """

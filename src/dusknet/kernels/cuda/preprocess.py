@@ -53,9 +53,8 @@ class ImageWriter:
 
     def load(self, x: Tensor) -> None:
         """Copy in a float batch of the buffer's shape, from any device and with any strides."""
-        x = x.to(
-            self._device, None if x.is_floating_point() and x.dtype in CUDA_TYPES else torch.float32
-        )
+        is_supported = x.is_floating_point() and x.dtype in CUDA_TYPES
+        x = x.to(self._device, x.dtype if is_supported else torch.float32)
         self._load_args.source = Buffer.from_tensor(x)
         self._get_kernel("load_images", x.dtype)()
 
