@@ -1,9 +1,14 @@
 """Run dusknet beside its peers: torch.compile on a GPU, three runtimes on a CPU, and Darknet."""
 
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import torch
 
 from benchmarks.comparison import Comparison
 from benchmarks.results import Result, draw_chart, read_results
@@ -49,28 +54,41 @@ def measure(
     if train and not (data and chosen.type == "cuda"):
         raise SystemExit("--train needs --data and a GPU")
 
-    def compare_on(name: str) -> Iterator[Result]:
-        with TemporaryDirectory() as scratch, open_template(name) as cfg, use_device(chosen):
-            folder = Path(scratch)
-            if name in forward + detect:
-                comparison = Comparison(cfg, chosen, folder, alone)
-            if name in forward:
-                yield from (comparison.forward(batch, limit) for batch in batches)
-            if name in detect:
-                yield comparison.detect(darknet)
-            if name in train and data:
-                trained = _adapt_preset(cfg, data, folder) if name in PRESETS else cfg
-                yield Comparison(trained, chosen, folder, alone).train(data)
+    runs = []
+    for name in dict.fromkeys(forward + detect + train):
+        run = partial(_compare, name, chosen, alone)
+        if name in forward:
+            runs += [partial(run, methodcaller("forward", batch, limit)) for batch in batches]
+        if name in detect:
+            runs.append(partial(run, methodcaller("detect", darknet)))
+        if name in train:
+            runs.append(partial(run, methodcaller("train", data), data))
 
     measured = []
-    for name in dict.fromkeys(forward + detect + train):
-        for result in compare_on(name):
+    # Each run gets a new process. Otherwise it would reuse memory that the allocator has kept from
+    # the runs before it, and seem to need less.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for run in runs:
+            measured.append(result := pool.submit(run).result())
             print(result, flush=True)
-            measured.append(result)
             if results:
                 result.append_to(results)
     if chart:
         draw_chart(read_results(results) if results else measured, chart)
+
+
+def _compare(
+    name: str,
+    device: torch.device,
+    alone: bool,
+    work: Callable[[Comparison], Result],
+    training_data: Path | None = None,
+) -> Result:
+    with TemporaryDirectory() as scratch, open_template(name) as cfg, use_device(device):
+        folder = Path(scratch)
+        if training_data and name in PRESETS:
+            cfg = _adapt_preset(cfg, training_data, folder)
+        return work(Comparison(cfg, device, folder, alone))
 
 
 def _adapt_preset(preset: Path, data: Path, folder: Path) -> Path:
