@@ -59,18 +59,20 @@ def test_epilogue(cuda_path, case, reads_bytes, writes_bytes):
     check_epilogue(case, reads_bytes, writes_bytes, writes_bits=not writes_bytes, path=cuda_path)
 
 
-def test_swish_is_within_a_level_of_its_reference(cuda_path):
+# The approximation of mish errs by up to 0.0016, which is 8 % of a level here.
+@pytest.mark.parametrize(("activation", "share_changed"), [("swish", 0.01), ("mish", 0.08)])
+def test_an_activation_is_within_a_level_of_its_reference(cuda_path, activation, share_changed):
     conv, x = make_layer("direct", 100, cuda_path)
     quantization = Quantization(0.02, 14)
     conv = replace(
-        conv, scale=conv.scale / 2e4, activation="swish", output_quantization=quantization
+        conv, scale=conv.scale / 2e4, activation=activation, output_quantization=quantization
     )
     want, _ = fused.fused_convolve(x.cpu(), conv, None)
     y, _ = allocate_like_a_plan(want.shape, quantization, 1, cuda_path)
     cuda_path[0].conv(conv, x, None, y, None).run()
     differences = (y.cpu().int() - want).abs()
     assert len(want.unique()) > 100
-    assert differences.max() <= 1 and differences.count_nonzero() < 0.01 * y.numel()
+    assert differences.max() <= 1 and differences.count_nonzero() < share_changed * y.numel()
 
 
 def test_all_plans_share_one_copy_of_the_weights(cuda_path, force_mma):

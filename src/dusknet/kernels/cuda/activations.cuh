@@ -7,18 +7,30 @@ enum class Activation { leaky, logistic, swish, mish, head };
 
 __device__ inline float sigmoid(float z) { return fast_rcp(1 + fast_exp(-z)); }
 
+// Returns z * sigmoid(2 * g). An int8 epilogue is bound by the special function unit. tanh takes one
+// of its instructions, and sigmoid takes two. tanh is less exact, but a byte's levels are far coarser.
+__device__ inline float gate_with_tanh(float z, float g) {
+  const float half = z / 2;
+  return half + half * fast_tanh(g);
+}
+
+__device__ inline float swish(float z) {
+  return IS_INT8<Output> ? gate_with_tanh(z, z / 2) : z * sigmoid(z);
+}
+
+__device__ inline float mish(float z) {
+  if constexpr (IS_INT8<Output>) {
+    // This cubic is a minimax fit, with which the result is within 0.0016 of mish for every z.
+    return gate_with_tanh(z, ((0.00425527f * z + 0.0464599f) * z + 0.666652f) * z + 0.210750f);
+  }
+  // With e = exp(z) and n = e(e + 2), tanh(softplus(z)) = n / (n + 2), which needs only one exp.
+  const float e = fast_exp(fminf(z, 20)), n = e * (e + 2);
+  return z * n * fast_rcp(n + 2);
+}
+
 __device__ inline float activate(float z, float slope) {
   if constexpr (Activation::ACTIVATION == Activation::logistic) return sigmoid(z);
-  if constexpr (Activation::ACTIVATION == Activation::swish) {
-    // An int8 epilogue is bound by the special function unit. tanh takes one of its instructions,
-    // and sigmoid takes two. tanh is less exact, but its error is far below one level of a byte.
-    const float half = z / 2;
-    return IS_INT8<Output> ? half + half * fast_tanh(half) : z * sigmoid(z);
-  }
-  if constexpr (Activation::ACTIVATION == Activation::mish) {
-    // With e = exp(z) and n = e(e + 2), tanh(softplus(z)) = n / (n + 2), which needs only one exp.
-    const float e = fast_exp(fminf(z, 20)), n = e * (e + 2);
-    return z * n * fast_rcp(n + 2);
-  }
+  if constexpr (Activation::ACTIVATION == Activation::swish) return swish(z);
+  if constexpr (Activation::ACTIVATION == Activation::mish) return mish(z);
   return fmaxf(z, slope * z);
 }
