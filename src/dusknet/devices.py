@@ -161,10 +161,18 @@ def capture_graph(
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Return a CUDA graph of the warmed-up `work`, and its result, which each replay overwrites."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
-    # Unlike the default mode, "thread_local" lets other threads use the GPU during the capture.
-    recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
-    with CAPTURE_LOCK, _pause_gc(), recording:
-        return graph, work()
+    # `torch.cuda.graph` would also free the cached pinned memory, and allocating that again would
+    # stall training at the next snapshot.
+    with CAPTURE_LOCK, _pause_gc():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(stream):
+            # Unlike the default mode, "thread_local" lets other threads use the GPU meanwhile.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                return graph, work()
+            finally:
+                graph.capture_end()
 
 
 @contextmanager
