@@ -164,6 +164,9 @@ def test_a_first_layer_with_mish(cuda_path):
         ((3, 40, 7, (2, 2), 3, 13, 33), 3),
         ((1, 16, 3, (1, 1), 1, 51, 19), 2),
         ((4, 9, 2, (1, 1), 0, 53, 15), 3),
+        ((3, 8, 7, (1, 1), 3, 9, 11), 2),
+        ((3, 8, 5, (3, 3), 2, 40, 14), 3),
+        ((3, 8, 2, (3, 3), 0, 29, 14), 2),
     ],
 )
 def test_mma_on_a_first_layer_with_its_pool(cuda_path, shape, pool_size):

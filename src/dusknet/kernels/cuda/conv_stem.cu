@@ -1,7 +1,7 @@
 // An fp16 first layer and the POOL x POOL max pool of stride 2 that follows it, on mma.sync. The
 // convolution's own output, which is usually a network's largest tensor, never reaches memory.
 //
-// A warp keeps 32 filters in registers, and walks down a strip of 16 columns, two rows at a time.
+// A warp keeps 32 filters in registers, and walks down a strip of 16 columns in steps of two rows.
 // Lane 4g + t holds columns 2g and 2g + 1, so a 2x2 pool stays within a lane. A 3x3 pool also takes
 // the row above, which is carried along, and the column to the left, from the neighbouring lanes.
 // The activation never decreases, so it can be applied after the pool.
@@ -13,9 +13,18 @@
 constexpr int SLICES = (SIZE + 3) / 4;
 // Adjacent windows of the pool share OVERLAP columns. The lanes with g < OVERLAP only supply those.
 constexpr int OVERLAP = POOL - 2, STRIP_WIDTH = 8 - OVERLAP;
-constexpr int INPUT_ROWS = SIZE + STRIDE;  // Two rows of the convolution read this many.
+constexpr int INPUT_ROWS = SIZE + STRIDE;  // A step's two rows of the convolution read this many.
+// Consecutive steps share some input rows. If the registers can hold the unfinished sums of the
+// following steps, each of those rows is loaded only once.
+constexpr bool CARRIES_SUMS = SIZE > STRIDE && SIZE < 6 * STRIDE;
+constexpr int SHARED_ROWS = CARRIES_SUMS ? SIZE - STRIDE : 0;
+constexpr int SUM_ROWS = CARRIES_SUMS ? (INPUT_ROWS - 1) / STRIDE + 1 : 2;
 
 using Words = Vec<unsigned, 2>;
+
+struct InputRow {
+  Words left[SLICES], right[SLICES];  // These are the windows of a lane's two columns.
+};
 
 struct ConvArgs {
   Epilogue epilogue;
@@ -49,28 +58,47 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
     return args.input.at({tile.image, 0, (unsigned)min(max(x, 0), args.width - 1) * STRIDE + t});
   };
   const Words *left = find_window(2 * column), *right = find_window(2 * column + 1);
-  auto find_row = [&](int y) { return min(y, args.input_height - 1) * args.input.row; };
+  auto load_row = [&](int y) {
+    const unsigned offset = min(y, args.input_height - 1) * args.input.row;
+    InputRow loaded;
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) {
+      loaded.left[slice] = (left + offset)[4 * slice];
+      loaded.right[slice] = (right + offset)[4 * slice];
+    }
+    return loaded;
+  };
+  float sums[SUM_ROWS][4][4] = {};
+  // Adds a step's input row `y` to each row of the convolution whose window covers it.
+  auto accumulate = [&](const InputRow& input, int y) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++)
+#pragma unroll
+      for (int i = 0; i < SUM_ROWS; i++)
+        if (const int ky = y - i * STRIDE; ky >= 0 && ky < SIZE)
+#pragma unroll
+          for (int n = 0; n < 4; n++)
+            mma_fp16(sums[i][n], input.left[slice].values, input.right[slice].values,
+                     weights[ky][slice][n].values);
+  };
 
+  const int start_row = max(first_row - OVERLAP, 0);
+  InputRow inputs[INPUT_ROWS];
+#pragma unroll
+  for (int y = 0; y < INPUT_ROWS; y++) {
+    inputs[y] = load_row(2 * STRIDE * start_row + y);
+    if (y < SHARED_ROWS) accumulate(inputs[y], y);
+  }
   Vec<float, 8> above;
 #pragma unroll
   for (int i = 0; i < 8; i++) above[i] = __uint_as_float(0xff800000);  // -infinity
 #pragma unroll 1
-  for (int row = max(first_row - OVERLAP, 0); row < end_row; row++) {
-    prefetch(left + find_row(2 * STRIDE * (row + 1) + INPUT_ROWS - 1 - t));
-    float sums[2][4][4] = {};
+  for (int row = start_row; row < end_row; row++) {
 #pragma unroll
-    for (int y = 0; y < INPUT_ROWS; y++)
-#pragma unroll
-      for (int slice = 0; slice < SLICES; slice++) {
-        const unsigned offset = find_row(2 * STRIDE * row + y);
-        const Words upper = (left + offset)[4 * slice], lower = (right + offset)[4 * slice];
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-          if (const int ky = y - half * STRIDE; ky >= 0 && ky < SIZE)
-#pragma unroll
-            for (int n = 0; n < 4; n++)
-              mma_fp16(sums[half][n], upper.values, lower.values, weights[ky][slice][n].values);
-      }
+    for (int y = SHARED_ROWS; y < INPUT_ROWS; y++) {
+      accumulate(inputs[y], y);
+      inputs[y] = load_row(2 * STRIDE * (row + 1) + y);  // Load a step ahead, to hide the latency.
+    }
 
     Vec<float, 8> z;
 #pragma unroll
@@ -87,5 +115,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
     if (row >= first_row && g >= OVERLAP && 2 * column < args.width)
       args.epilogue.activate_and_store({tile.image, (unsigned)row, (unsigned)column},
                                        32 * group + 8 * t, z, {});
+    // The first two rows of sums are finished, so the others move up.
+#pragma unroll
+    for (int i = 0; i < SUM_ROWS; i++)
+#pragma unroll
+      for (int j = 0; j < 16; j++)
+        sums[i][j / 4][j % 4] = i + 2 < SUM_ROWS ? sums[i + 2][j / 4][j % 4] : 0;
   }
 }
