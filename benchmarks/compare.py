@@ -4,7 +4,6 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -58,11 +57,11 @@ def measure(
     for name in dict.fromkeys(forward + detect + train):
         run = partial(_compare, name, chosen, alone)
         if name in forward:
-            runs += [partial(run, methodcaller("forward", batch, limit)) for batch in batches]
+            runs += [partial(run, Comparison.forward, batch, limit) for batch in batches]
         if name in detect:
-            runs.append(partial(run, methodcaller("detect", darknet)))
+            runs.append(partial(run, Comparison.detect, darknet))
         if name in train:
-            runs.append(partial(run, methodcaller("train", data), data))
+            runs.append(partial(run, Comparison.train, data, adapt_to=data))
 
     measured = []
     # Each run gets a new process. Otherwise it would reuse memory that the allocator has kept from
@@ -81,14 +80,16 @@ def _compare(
     name: str,
     device: torch.device,
     alone: bool,
-    work: Callable[[Comparison], Result],
-    training_data: Path | None = None,
+    method: Callable[..., Result],
+    *arguments: object,
+    adapt_to: Path | None = None,
 ) -> Result:
+    """Call one of `Comparison`'s methods. A preset gets the classes of the data file `adapt_to`."""
     with TemporaryDirectory() as scratch, open_template(name) as cfg, use_device(device):
         folder = Path(scratch)
-        if training_data and name in PRESETS:
-            cfg = _adapt_preset(cfg, training_data, folder)
-        return work(Comparison(cfg, device, folder, alone))
+        if adapt_to and name in PRESETS:
+            cfg = _adapt_preset(cfg, adapt_to, folder)
+        return method(Comparison(cfg, device, folder, alone), *arguments)
 
 
 def _adapt_preset(preset: Path, data: Path, folder: Path) -> Path:

@@ -161,8 +161,8 @@ def capture_graph(
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Return a CUDA graph of the warmed-up `work`, and its result, which each replay overwrites."""
     graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
-    # `torch.cuda.graph` would also free the cached pinned memory, and allocating that again would
-    # stall training at the next snapshot.
+    # This does what `torch.cuda.graph` does, except that it keeps the cache of pinned memory.
+    # Allocating that memory again would stall training at its next checkpoint.
     with CAPTURE_LOCK, _pause_gc():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

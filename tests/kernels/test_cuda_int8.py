@@ -59,7 +59,7 @@ def test_epilogue(cuda_path, case, reads_bytes, writes_bytes):
     check_epilogue(case, reads_bytes, writes_bytes, writes_bits=not writes_bytes, path=cuda_path)
 
 
-# The approximation of mish errs by up to 0.0016, which is 8 % of a level here.
+# The cubic that approximates mish adds an error of up to 0.0016, which is 8 % of a level here.
 @pytest.mark.parametrize(("activation", "share_changed"), [("swish", 0.01), ("mish", 0.08)])
 def test_an_activation_is_within_a_level_of_its_reference(cuda_path, activation, share_changed):
     conv, x = make_layer("direct", 100, cuda_path)

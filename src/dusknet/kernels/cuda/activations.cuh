@@ -7,8 +7,9 @@ enum class Activation { leaky, logistic, swish, mish, head };
 
 __device__ inline float sigmoid(float z) { return fast_rcp(1 + fast_exp(-z)); }
 
-// Returns z * sigmoid(2 * g). An int8 epilogue is bound by the special function unit. tanh takes one
-// of its instructions, and sigmoid takes two. tanh is less exact, but a byte's levels are far coarser.
+// Returns z * sigmoid(2 * g), computed with tanh. An int8 epilogue is bound by the special function
+// unit, on which tanh takes one instruction and sigmoid takes two. The hardware's tanh is less
+// exact, but its error is far below one level of a byte.
 __device__ inline float gate_with_tanh(float z, float g) {
   const float half = z / 2;
   return half + half * fast_tanh(g);
@@ -20,7 +21,8 @@ __device__ inline float swish(float z) {
 
 __device__ inline float mish(float z) {
   if constexpr (IS_INT8<Output>) {
-    // This cubic is a minimax fit, with which the result is within 0.0016 of mish for every z.
+    // mish(z) is z * sigmoid(2 * g) for a smooth g(z), which this cubic approximates. It is a
+    // minimax fit, and adds an error of at most 0.0016 to the result.
     return gate_with_tanh(z, ((0.00425527f * z + 0.0464599f) * z + 0.666652f) * z + 0.210750f);
   }
   // With e = exp(z) and n = e(e + 2), tanh(softplus(z)) = n / (n + 2), which needs only one exp.

@@ -14,10 +14,12 @@ constexpr int SLICES = (SIZE + 3) / 4;
 // Adjacent windows of the pool share OVERLAP columns. The lanes with g < OVERLAP only supply those.
 constexpr int OVERLAP = POOL - 2, STRIP_WIDTH = 8 - OVERLAP;
 constexpr int INPUT_ROWS = SIZE + STRIDE;  // A step's two rows of the convolution read this many.
-// Consecutive steps share some input rows. If the registers can hold the unfinished sums of the
-// following steps, each of those rows is loaded only once.
-constexpr bool CARRIES_SUMS = SIZE > STRIDE && SIZE < 6 * STRIDE;
-constexpr int SHARED_ROWS = CARRIES_SUMS ? SIZE - STRIDE : 0;
+// Consecutive steps read some of the same input rows. To load those only once, a step can carry
+// unfinished sums to the next. That gains nothing for a small window, and it makes the compiler
+// spill registers if the stride is 1 or the GPU is older than Hopper.
+constexpr bool CARRIES_SUMS = SIZE > 3 && STRIDE == 2 && CAPABILITY >= 90;
+constexpr int CARRIED_ROWS = CARRIES_SUMS ? SIZE - STRIDE : 0;  // These are already in the sums.
+// A step's input rows add to this many rows of the convolution.
 constexpr int SUM_ROWS = CARRIES_SUMS ? (INPUT_ROWS - 1) / STRIDE + 1 : 2;
 
 using Words = Vec<unsigned, 2>;
@@ -87,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
 #pragma unroll
   for (int y = 0; y < INPUT_ROWS; y++) {
     inputs[y] = load_row(2 * STRIDE * start_row + y);
-    if (y < SHARED_ROWS) accumulate(inputs[y], y);
+    if (y < CARRIED_ROWS) accumulate(inputs[y], y);
   }
   Vec<float, 8> above;
 #pragma unroll
@@ -95,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
 #pragma unroll 1
   for (int row = start_row; row < end_row; row++) {
 #pragma unroll
-    for (int y = SHARED_ROWS; y < INPUT_ROWS; y++) {
+    for (int y = CARRIED_ROWS; y < INPUT_ROWS; y++) {
       accumulate(inputs[y], y);
       inputs[y] = load_row(2 * STRIDE * (row + 1) + y);  // Load a step ahead, to hide the latency.
     }
