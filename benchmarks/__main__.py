@@ -16,6 +16,7 @@ from benchmarks import (
     kills,
     ladder,
     loader,
+    packed,
     predict,
     predict_memory,
     recipe,
@@ -30,7 +31,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
 training = accuracy, iteration, recipe, loader, endurance, kills, scaling
 deployment = start_up, predict, predict_memory, tracking, tiling
-others = ladder, int8, binary_layers, adversarial, check, import_labels
+others = ladder, int8, packed, binary_layers, adversarial, check, import_labels
 for module in compare, avx2, *training, *deployment, *others:
     name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
     command = commands.add_parser(name, help=summary, description=summary)

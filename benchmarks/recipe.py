@@ -10,14 +10,11 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-import torch
-
+from benchmarks.packed import AsInTraining
 from dusknet import Network, load
 from dusknet.data.datasets import read_classified_images
 from dusknet.formats.datafile import DataFile
 from dusknet.inference.classifier import crop_centre
-from dusknet.inference.detector import DetectOptions, Detector, make_decoder
-from dusknet.inference.plan import Plan
 from dusknet.metrics.detection import MapOptions
 from dusknet.tasks.classifier import accumulate_accuracy
 from dusknet.tasks.detector import ValidationSet
@@ -54,13 +51,6 @@ def measure(data: Path, cfg: Path, seeds: list[int], map: bool) -> None:
     print(f"mean: {_describe({key: mean(each[key] for each in scores) for key in scores[0]})}")
 
 
-class _AsInTraining(Detector):
-    """Runs the layers as training does, in floats and with batch norm unfolded."""
-
-    def forward(self, plan: Plan, options: DetectOptions) -> list[torch.Tensor]:
-        return make_decoder(self._net, plan.input.device, False)(self._net(plan.input))
-
-
 def _score_detector(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
     model = load(cfg, weights, data)
     score = ValidationSet(DataFile(data), model.names).compute_map
@@ -68,7 +58,7 @@ def _score_detector(data: Path, cfg: Path, weights: Path) -> dict[str, float]:
         f"mAP@{iou}": score(model.detector, MapOptions(iou_thresh=iou)).value for iou in _IOUS
     }
     if "xnor" in cfg.read_text():
-        unpacked = _AsInTraining(model.engine)
+        unpacked = AsInTraining(model.engine)
         scores["mAP@0.5 by the training-time forward"] = score(unpacked, MapOptions()).value
     return scores
 

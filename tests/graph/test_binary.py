@@ -130,17 +130,32 @@ def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, ca
     assert "(DUSKNET_KERNELS is plain)" in explain(engine, 1) and len(caplog.records) == 1
 
 
-def test_fp16_gives_the_same_bits_as_training(tmp_path, cuda_path, monkeypatch):
+@pytest.mark.parametrize(
+    "sections",
+    [
+        [FLOAT(32), XNOR(64), XNOR(64)],
+        [
+            *(FLOAT(32) + " size=5 stride=2", "[maxpool] size=3 stride=2 padding=2"),
+            *(XNOR(32), "[shortcut] from=-2", "[batchnorm]", XNOR(32), ADD),
+            *(FLOAT(32) + " size=1", XNOR(32), "[shortcut] from=-2"),
+        ],
+    ],
+    ids=["bits alone", "float layers and shortcuts"],
+)
+def test_fp16_rounds_as_training_does(tmp_path, cuda_path, triton_device, monkeypatch, sections):
     backend, device = cuda_path
     monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
-    net = make_binary_network(tmp_path, FLOAT(32), XNOR(64), XNOR(64), XNOR(8))
-    x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half(), net.layers[0]
+    net = make_binary_network(tmp_path, *sections, XNOR(8)).to(device)
+    x, first = (0.5 + torch.randn(2, 3, 12, 20) / 100).half().to(device), net.layers[0]
     # This mean puts the batch norm thresholds where the convolution's sums are densest.
     first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)
     first.norm.variance.fill_(1e-4)
-    (got,), (want,) = Engine(net, Target(device, torch.float16))(x), net(x)
-    # The order of summation may still flip one bit, which changes a tenth of the output.
-    assert ((got.cpu() - want).abs() < 1e-2).float().mean() > 0.85
+    last_two = [len(sections) - 1, len(sections)]  # The last layer only takes the other's signs.
+    got, _ = Engine(net, Target(device, torch.float16), last_two)(x)
+    with torch.no_grad():
+        _, (want, _) = net.compute_loss_and_outputs(x, None, None, last_two)
+    # Another order of summation changes the last bit of a few values.
+    assert (got == want).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("scale", [1, -1])

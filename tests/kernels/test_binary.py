@@ -17,7 +17,7 @@ from support.recordings import error
 
 from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.specs import ConvSpec, Rounding
 from dusknet.ops import binary, fused
 
 CASES = 36 if torch.cuda.is_available() else 18  # Each case compiles a kernel of its own.
@@ -66,7 +66,10 @@ def test_two_minus_zeros_add_up_to_a_positive(binary_path):
 # On a GPU with a single SM, these shapes make `choose_tile` return each of its larger tiles.
 @pytest.mark.parametrize(
     ("channels", "count", "side"),
-    [(33, 20, 15), (33, 20, 27), (64, 128, 14), (256, 128, 14), (512, 256, 11), (300, 72, 19)],
+    [
+        *((33, 20, 15), (33, 20, 27), (32, 64, 9), (64, 72, 9)),
+        *((64, 128, 14), (256, 128, 14), (512, 256, 11), (300, 72, 19)),
+    ],
 )
 @pytest.mark.parametrize("shortcut", [False, True])
 def test_the_tiles_of_a_busy_gpu(cuda_path, monkeypatch, channels, count, side, shortcut):
@@ -90,6 +93,24 @@ def test_16_bit_floats_are_rounded_once(cuda_path, dtype):
     residual = torch.randint(-9, 9, fused.fused_convolve(x, conv, None)[0].shape).to(dtype)
     got, _ = run_conv(cuda_path, conv, x, dtype, residual=residual)
     assert torch.equal(got, fused.fused_convolve(x, conv, residual)[0].to(dtype))
+
+
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_rounding_as_in_training(cuda_path, shortcut):
+    """A sum of 6 rounds to the mean, and a small value added to the residual rounds to 4096."""
+    rng, ones = np.random.default_rng(0), np.ones(45, np.float32)
+    magnitude = rng.uniform(0.1, 0.2, 45).astype(np.float16)
+    rounding = Rounding(*np.float32([6 * magnitude, magnitude]))
+    conv = ConvSpec(rng.random((45, 3, 3, 8)) > 0.5, ones, 0 * ones, (1, 1), 1, rounding=rounding)
+    x, residual = binary.pack_bits(torch.randn(2, 8, 7, 9)), None
+    if shortcut:
+        conv = replace(conv, bits_affine=np.stack([ones, -4096 * ones]))
+        residual = torch.full((2, 45, 7, 9), 4096).half()
+    want, want_bits = fused.fused_convolve(x, conv, residual)
+    got, bits = run_conv(cuda_path, conv, x, torch.float16 if shortcut else None, True, residual)
+    assert torch.equal(bits, want_bits) and (got is None or torch.equal(got, want.half()))
+    folded = replace(conv, scale=rounding.magnitude, bias=-rounding.mean, rounding=None)
+    assert not torch.equal(bits, fused.fused_convolve(x, folded, residual)[1])
 
 
 @pytest.mark.parametrize(("channels", "size", "count"), [(3, 3, 32), (3, 3, 13), (1, 5, 70)])

@@ -10,7 +10,7 @@ from support.recordings import error
 
 from dusknet.data.resize import Resize, to_input, upload_images
 from dusknet.kernels.buffers import allocate_buffer, count_words
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.specs import ConvSpec, Rounding
 from dusknet.ops import binary, fused
 from dusknet.ops.nms import select_boxes
 
@@ -29,15 +29,19 @@ SHAPES = {
     "depthwise": (44, 0, 3, (2, 1), 1, 9, 11),
     "depthwise, large": (8, 0, 5, (1, 1), 2, 6, 7),
 }
-EPILOGUES = "shortcut", "mish", "swish", "logistic", "head", "bits", "activated shortcut"
+EPILOGUES = "shortcut", "mish", "swish", "logistic", "head", "bits", "activated shortcut", "scale"
 
 
 def make_conv(channels, count, size, stride, padding):
     rng = np.random.default_rng(0)
     shape = (count, size, size, channels) if count else (channels, size, size, 1)
     weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(np.prod(shape[1:])))
-    scale, bias = rng.random((2, shape[0]), np.float32)
+    scale, bias = np.ones(shape[0], np.float32), rng.random(shape[0], np.float32)
     return ConvSpec(weight, scale, bias, stride, padding, 0.1, depthwise=not count)
+
+
+def with_scale(conv):
+    return replace(conv, scale=np.random.default_rng(1).random(conv.count, np.float32))
 
 
 def allocate_slice(shape, dtype, device):
@@ -60,6 +64,8 @@ def check(path, shape, epilogue, dtype=torch.float16):
         conv = replace(conv, activation=epilogue)
     elif epilogue == "activated shortcut":
         conv = replace(conv, slope_after_add=0.25)
+    elif epilogue == "scale":
+        conv = replace(with_scale(conv), rounding=Rounding(mean=1 - conv.bias))
 
     _, x = allocate_slice((2, channels, height, width), dtype, device)
     size = conv.infer_output_size(height, width)
@@ -110,7 +116,7 @@ def test_each_epilogue(cuda_path, force_tile, epilogue):
         ((1, 1, 2, 1, 1, 16, 5, 1, 1), 90, (20, 40, 1, (1, 1), 0, 9, 11), "head"),
         ((2, 1, 1, 1, 4, 128, 2, 1, 1), 86, SHAPES["one pixel"], "shortcut"),
         ((1, 1, 2, 1, 1, 16, 5, 1, 1), 80, SHAPES["wide padding"], "swish"),
-        ((1, 1, 2, 1, 1, 16, 3, 1, 1), 86, SHAPES["thin, even"], "shortcut"),
+        ((1, 1, 2, 1, 1, 16, 3, 1, 1), 86, SHAPES["thin, even"], "scale"),
     ],
 )
 def test_mma_on_awkward_shapes(cuda_path, force_mma, tile, capability, shape, epilogue):
@@ -152,7 +158,7 @@ def test_autotuning_preserves_the_residual_and_is_cached(cuda_path, tmp_path, mo
 
 
 def test_a_first_layer_with_mish(cuda_path):
-    conv = replace(make_conv(3, 32, 3, (2, 2), 1), activation="mish")
+    conv = replace(with_scale(make_conv(3, 32, 3, (2, 2), 1)), activation="mish")
     x = torch.randn(2, 3, 9, 14).half()
     got, _ = run_conv(cuda_path, conv, x, torch.float16)
     assert error(got, fused.fused_convolve(x, conv, None)[0]) < TOLERANCE[torch.float16]
@@ -171,6 +177,7 @@ def test_a_first_layer_with_mish(cuda_path):
 )
 def test_mma_on_a_first_layer_with_its_pool(cuda_path, shape, pool_size):
     (kernels, device), conv = cuda_path, replace(make_conv(*shape[:5]), pool_size=pool_size)
+    conv = with_scale(conv) if conv.count % 16 else conv
     images = torch.randn(2, shape[0], *shape[5:])
     x = kernels.allocate_input(images.shape, device, conv.padding).copy_(images)
     want, _ = fused.fused_convolve(x, conv, None)

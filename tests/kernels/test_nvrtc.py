@@ -10,7 +10,7 @@ from support.convolutions import random_case, run_conv
 
 from dusknet.kernels.backend import import_backend
 from dusknet.kernels.buffers import allocate_buffer
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.specs import ConvSpec, Rounding
 
 pytest.importorskip("cuda.bindings")
 
@@ -48,7 +48,8 @@ def test_every_kernel_compiles(monkeypatch, capability):
     path = import_backend("cuda"), torch.device("cpu")
     conv, x = random_case(7)
     run_conv(path, conv, x, packed=True)
-    run_conv(path, conv, x, torch.float16, packed=True)
+    rounded = replace(conv, rounding=Rounding(conv.bias, conv.scale))
+    run_conv(path, rounded, x, torch.float16, packed=True)
     first = ConvSpec(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
     run_conv(path, first, torch.ones(1, 3, 4, 4).half(), packed=True)
     wide = ConvSpec(np.ones((128, 3, 3, 64), bool), *np.ones((2, 128), np.float32), (1, 1), 1)

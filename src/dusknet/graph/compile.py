@@ -11,7 +11,7 @@ from torch.fx import Graph
 from dusknet.devices import DeviceLike, choose_device, choose_dtype
 from dusknet.errors import DusknetError
 from dusknet.graph.edit import find_calls
-from dusknet.graph.passes import binary, chain, concat, fuse_conv, int8, merge, simplify
+from dusknet.graph.passes import binary, chain, concat, fuse_conv, int8, merge, rounding, simplify
 from dusknet.graph.trace import trace
 from dusknet.kernels.backend import Backend, Unavailable, get_backend
 from dusknet.kernels.specs import PadValue
@@ -75,6 +75,7 @@ def compile_network(
             "int8 layers compute in floats here, which is slower than the float model. Their "
             "kernels need an NVIDIA GPU, or fp32 precision on an x86 CPU with AVX2"
         )
+    rounding.unfold_batch_norm(graph)
     binary.hoist_bit_packing(graph)
     graph.eliminate_dead_code()
     binary.fuse_thresholds(graph)
@@ -105,7 +106,7 @@ def _prepare(net: Network, target: Target, outputs: Sequence[int], size: tuple[i
     empty = torch.empty(0, net.settings.channels, *size, dtype=target.dtype, device=target.device)
     graph = trace(net, empty, outputs)
     if target.dtype == torch.float16:
-        binary.round_as_in_training(graph)
+        rounding.record_batch_norm(graph)
     simplify.fold_batch_norm(graph)
     return graph
 

@@ -22,6 +22,16 @@ class Quantization(NamedTuple):
     zero_point: int = 0
 
 
+class Rounding(NamedTuple):
+    """Training's steps before batch norm's scale and bias: fp16(magnitude * convolution) - mean.
+
+    A layer with these also rounds its output to fp16 before `bits_affine` applies.
+    """
+
+    mean: Floats
+    magnitude: Floats | None = None  # Only a binary convolution has a magnitude for each filter.
+
+
 @dataclass(frozen=True, eq=False)
 class ConvSpec:
     """A convolution and its epilogue: y = activation(scale * convolution + bias) + residual."""
@@ -42,6 +52,8 @@ class ConvSpec:
     slope_after_add: float = 1.0  # With a residual, the sum y then becomes max(y, slope * y).
     bits_affine: Floats | None = None
     """Rows a and b, one column per filter. A binary layer with a residual then packs a * y + b."""
+    rounding: Rounding | None = None
+    """Set if the layer rounds as in fp16 training. Only a GPU does so, and never for the image."""
     depthwise: bool = False
     pool_size: int = 1
     """The size of a max pool after the activation, with stride 2 and Darknet's default padding."""

@@ -38,13 +38,25 @@ def tabulate_base_sums(conv: ConvSpec, height: int, width: int) -> EdgeTable:
 
 def tabulate_max_mismatches(conv: ConvSpec, height: int, width: int) -> EdgeTable:
     """Return a table of the highest mismatch count at which each filter's output bit is still 1."""
-    limit = conv.weight[0].size + 1  # No dot product is this far from 0.
-    always_set = (conv.slope == 0) | ((conv.scale == 0) & (conv.bias >= 0))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        min_sum = np.ceil(-conv.bias.astype(np.float64) / conv.scale)
-    min_sum = np.where(always_set, -limit, np.nan_to_num(min_sum, nan=limit))
     edge_classes, base = tabulate_base_sums(conv, height, width)
-    return EdgeTable(edge_classes, (base - min_sum.clip(-limit, limit).astype(np.int32)) // 2)
+    return EdgeTable(edge_classes, (base - _find_thresholds(conv)) // 2)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _find_thresholds(conv: ConvSpec) -> Ints:
+    """Return the lowest dot product at which each filter's output bit is 1.
+
+    Rounding to fp16 rules out a formula, but it keeps the order of the sums, so this bisects.
+    """
+    length = conv.weight[0].size
+    low, high = (np.full(conv.count, end, np.int32) for end in (-length, length + 1))
+    while (low < high).any():
+        sums = middle = (low + high) // 2
+        if conv.rounding:
+            sums = (conv.rounding.magnitude * middle).astype(np.float16) - conv.rounding.mean
+        is_set = (conv.scale.astype(np.float64) * sums + conv.bias >= 0) | (conv.slope == 0)
+        low, high = np.where(is_set, low, middle + 1), np.where(is_set, middle, high)
+    return high
 
 
 def _mask_taps(

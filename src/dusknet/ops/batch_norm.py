@@ -41,9 +41,14 @@ def batch_norm(
 
 def to_affine(scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Return the gain and the offset for which inference's batch norm is `gain * x + offset`."""
-    mean, variance = running
-    gain = scale * (variance + EPSILON).rsqrt()
+    mean, gain, bias = stack_statistics(scale, bias, running)
     return gain, bias - gain * mean
+
+
+def stack_statistics(scale: Tensor, bias: Tensor, running: tuple[Tensor, Tensor]) -> Tensor:
+    """Return the three rows for which inference's batch norm is `(x - mean) * gain + bias`."""
+    mean, variance = running
+    return torch.stack([mean, scale * (variance + EPSILON).rsqrt(), bias])
 
 
 def is_fused(x: Tensor, activation: Activation, training: bool) -> bool:

@@ -15,7 +15,7 @@ from dusknet.kernels.triton import batch_norm as kernels
 from dusknet.kernels.triton.batch_norm import Moments, Normalized
 from dusknet.kernels.triton.first_layer import FirstLayer
 from dusknet.ops import conv_kernels
-from dusknet.ops.batch_norm import EPSILON
+from dusknet.ops.batch_norm import EPSILON, stack_statistics
 from dusknet.ops.convolve import ConvBlock
 from dusknet.ops.master_weights import find_master
 
@@ -130,8 +130,7 @@ def _make_aliases(outputs: Outputs) -> tuple[Tensor, ...]:
 def _find_statistics(block: ConvBlock, sum_moments: Callable[[], Moments]) -> Tensor:
     scale, bias, running = block.scale, block.bias, block.running
     if block.frozen:
-        mean, variance = running
-        return torch.stack([mean, scale * (variance + EPSILON).rsqrt(), bias])
+        return stack_statistics(scale, bias, running)
     return kernels.finish_statistics(sum_moments(), scale, bias, running, block.momentum, EPSILON)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dusknet.kernels.specs import ConvSpec
+from dusknet.kernels.specs import ConvSpec, Rounding
 from dusknet.ops.activations import activate
 from dusknet.ops.binary import pack_bits, unpack_bits
 from dusknet.ops.int8 import dequantize, quantize
@@ -51,6 +51,8 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
     groups = conv.count if conv.depthwise else conv.groups
     padded = F.pad(x.double(), [conv.padding] * 4, value=conv.pad_value)
     sums = F.conv2d(padded, weight.permute(0, 3, 1, 2), None, conv.stride, 0, conv.dilation, groups)
+    if conv.rounding:
+        sums = _round_sums(sums, conv.rounding)
     z = scale[:, None, None] * sums + bias[:, None, None]
     y = activate(z, conv.activation) if conv.activation else z.maximum(conv.slope * z)  # type: ignore[arg-type]
     if conv.head_activation is not None:
@@ -64,5 +66,11 @@ def fused_convolve(x: Tensor, conv: ConvSpec, residual: Tensor | None) -> tuple[
         bits = pack_bits(y)
     else:
         a, b = torch.from_numpy(conv.bits_affine).to(y)[:, :, None, None]
-        bits = pack_bits(a * y + b)
+        bits = pack_bits(a * (y.half() if conv.rounding else y) + b)
     return quantize(y, conv.output_quantization) if conv.output_quantization else y, bits
+
+
+def _round_sums(sums: Tensor, rounding: Rounding) -> Tensor:
+    if rounding.magnitude is not None:
+        sums = sums * torch.from_numpy(rounding.magnitude).to(sums)[:, None, None]
+    return sums.half() - torch.from_numpy(rounding.mean).to(sums)[:, None, None]

@@ -23,43 +23,18 @@ from dusknet.kernels.backend import Backend
 from dusknet.kernels.buffers import WORD, count_words
 from dusknet.kernels.specs import PadValue
 from dusknet.ops.activations import SIGN_KEEPING, activate
-from dusknet.ops.batch_norm import EPSILON, batch_norm, to_affine
+from dusknet.ops.batch_norm import batch_norm, to_affine
 from dusknet.ops.binary import binarize_inputs, concat_bits, pack_bits, pool_bits, upsample_bits
 from dusknet.ops.convolve import convolve
 from dusknet.ops.fused import fused_convolve
 from dusknet.ops.resample import max_pool, upsample
 
 _BIT_OPS: dict[object, Callable[..., Tensor]] = {max_pool: pool_bits, upsample: upsample_bits}
-# A threshold is nudged by this fraction of half an fp16 ulp, so that no XNOR sum equals it exactly.
-# The nudge is slightly larger than the rounding error of folding batch norm in fp32.
-_TIE_BREAK = 2**-9
 
 
 def find_xnor_convolutions(graph: Graph) -> list[Node]:
     convolutions = find_calls(graph, convolve)
     return [node for node in convolutions if get_args(node)[0].target is binarize_inputs]
-
-
-def round_as_in_training(graph: Graph) -> None:
-    """Shift a binary network's batch-norm thresholds to reproduce training's fp16 rounding.
-
-    A threshold is the convolution sum at which a channel's output changes sign. Training rounds
-    weights and sums to fp16 before batch norm, but a folded batch norm skips that rounding.
-    Uncorrected, 0.1 % of the first layer's output bits would flip, and 20 % a few layers later.
-    """
-    xnor = find_xnor_convolutions(graph)
-    for node in find_calls(graph, convolve) if xnor else ():
-        x, weight, bias, geometry = get_args(node)
-        if (node in xnor or is_image(x)) and (norm := find_sole_user(node, batch_norm)):
-            _, scale, shift, (mean, variance), *rest = get_args(norm)
-            threshold = mean - shift * (variance + EPSILON).sqrt() / scale
-            boundary = _find_fp16_boundary(threshold, scale)
-            if node in xnor:
-                # An XNOR sum can equal the boundary. Break the tie like fp16's round-to-even.
-                boundary += _TIE_BREAK * (boundary - boundary.half())
-            offset = (boundary - threshold).nan_to_num(0, 0, 0)  # A scale of 0 has no threshold.
-            node.args = x, weight.half().to(weight), bias, geometry
-            norm.args = node, scale, shift, (mean + offset, variance), *rest
 
 
 def pack_convolutions(graph: Graph, backend: Backend, pad_value: PadValue) -> None:
@@ -84,10 +59,7 @@ def fuse_first_layer(graph: Graph, backend: Backend) -> None:
     for node in find_calls(graph, convolve):
         x, weight, bias, geometry = get_args(node)
         if is_image(x) and _is_packed_later(node):
-            # Undo batch-norm folding in the weights, so that they round to fp16 as in training.
-            gain = node.meta.get("gain", torch.ones_like(bias)).abs()
-            unfolded = weight / gain.where(gain > 0, 1).view(-1, 1, 1, 1)
-            conv = make_conv_spec(unfolded, gain, bias, geometry)
+            conv = make_conv_spec(weight, torch.ones(len(weight)), bias, geometry)
             if not backend.unsupported(conv, "binary"):
                 fuse_epilogue(node, x, conv)
 
@@ -182,10 +154,3 @@ def _is_packed_later(node: Node) -> bool:
 def _to_packed_shape(floats: Node) -> tuple[int, ...]:
     channels, *size = floats.meta["shape"]
     return count_words(channels), *size
-
-
-def _find_fp16_boundary(threshold: Tensor, scale: Tensor) -> Tensor:
-    """Return the unrounded sum at which the fp16-rounded sum crosses `threshold`."""
-    nearest = threshold.half()
-    side = torch.where(threshold == nearest, -scale, threshold - nearest)
-    return (nearest.to(threshold) + nearest.nextafter((side * torch.inf).half())) / 2

@@ -22,7 +22,6 @@ def fold_batch_norm(graph: Graph) -> None:
         gain, offset = to_affine(scale, shift, running)
         bias = offset if bias is None else gain * bias + offset
         node.args = x, weight * gain.view(-1, 1, 1, 1), bias, geometry
-        node.meta["gain"] = gain  # `fuse_first_layer` divides the gain out again.
         output = node if activation == "linear" else add_after(node, activate, node, activation)
         replace_node(norm, output)
 

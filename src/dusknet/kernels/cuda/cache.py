@@ -35,14 +35,9 @@ def load_or_compute(key: object, suffix: str, compute: Callable[[], bytes]) -> b
 def upload_weights(
     conv: ConvSpec, device: torch.device, arrange: Callable[..., Tensor], *options: Hashable
 ) -> Tensor:
-    """Return `arrange(weight, *options)`, cached so that all batch sizes share one copy.
-
-    Float weights are multiplied by the layer's scale first.
-    """
+    """Return `arrange(weight, *options)`, cached so that all batch sizes share one copy."""
     key = conv, device, arrange, options
     if (arranged := _device_weights.get(key)) is None:
-        weight, scale = (torch.from_numpy(x).to(device) for x in (conv.weight, conv.scale))
-        if weight.is_floating_point():
-            weight = weight * scale[:, None, None, None]
+        weight = torch.from_numpy(conv.weight).to(device)
         arranged = _device_weights[key] = arrange(weight, *options)
     return arranged

@@ -38,6 +38,7 @@ struct ConvArgs {
   // If INTEGER_THRESHOLD, `table` has the highest mismatch count at which each filter outputs 1.
   // Otherwise it holds each filter's dot product at zero mismatches. See xnor_tables.py.
   const int* table;
+  const float *mean, *magnitude;  // With ROUNDS_SUMS, a sum becomes fp16(magnitude * sum) - mean.
   const float *scale, *bias;
   const float *bits_scale, *bits_bias;  // With BITS_AFFINE, these apply before the signs are taken.
   Pixels pixels;
@@ -133,29 +134,57 @@ struct Fragment {
 
   __device__ void activate_and_store(int row, int group, const Packed8<Residual>& residual,
                                      Output* out, unsigned char* out_bits) const {
-    const auto scale = load_const8(args.scale + first_filter + 32 * group);
-    const auto bias = load_const8(args.bias + first_filter + 32 * group);
     const auto entries = load_const8(args.table + (table_offsets[row] + first_filter) + 32 * group);
-    Vec<float, 8> y, bits_scale, bits_bias;
-    if constexpr (BITS_AFFINE) {
-      bits_scale = load_const8(args.bits_scale + first_filter + 32 * group);
-      bits_bias = load_const8(args.bits_bias + first_filter + 32 * group);
+    Vec<float, 8> y;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const Sum sum = read_sum(row, group, i);
+      y[i] = PRODUCT == FP16 ? sum : 2 * sum + entries[i];
     }
+    if constexpr (ROUNDS_SUMS) y = round_sums(group, y);
+    const auto scale = load_for_group(args.scale, group), bias = load_for_group(args.bias, group);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      y[i] = activate(scale[i] * y[i] + bias[i], args.slope);
+      if (ADDS_RESIDUAL) y[i] += residual[i];
+      if (ACTIVATES_SUM) y[i] = fmaxf(y[i], args.slope_after_add * y[i]);
+    }
+    const auto to_pack = BITS_AFFINE ? apply_bits_affine(group, y) : y;
     unsigned negatives = 0;
 #pragma unroll
     for (int i = 7; i >= 0; i--) {
-      const Sum sum = read_sum(row, group, i);
-      const float z = scale[i] * (PRODUCT == FP16 ? sum : 2 * sum + entries[i]) + bias[i];
-      y[i] = activate(z, args.slope) + 0.0f;  // Adding 0 turns -0 into +0, whose sign bit is clear.
-      if (ADDS_RESIDUAL) y[i] += residual[i];
-      if (ACTIVATES_SUM) y[i] = fmaxf(y[i], args.slope_after_add * y[i]) + 0.0f;
-      const float to_pack = BITS_AFFINE ? bits_scale[i] * y[i] + bits_bias[i] + 0.0f : y[i];
-      const unsigned word = INTEGER_THRESHOLD ? (int)sum + entries[i] : __float_as_uint(to_pack);
+      // Adding 0 turns -0 into +0, whose sign bit is clear.
+      const unsigned word = INTEGER_THRESHOLD ? (int)read_sum(row, group, i) + entries[i]
+                                              : __float_as_uint(to_pack[i] + 0.0f);
       negatives = __funnelshift_l(word, negatives, 1);  // Append the sign bit to `negatives`.
     }
     if (WRITES_OUT && may_store(row) && count_filters(group))
       *(Packed8<Output>*)(out + 32 * group) = args.out_quantization.quantize<Output>(y);
     if (WRITES_BITS && may_store(row) && (WHOLE_TILES || 32 * (first_group + group) < FILTERS))
       out_bits[4 * group] = ~negatives & (1 << count_filters(group)) - 1;
+  }
+
+  __device__ Vec<float, 8> round_sums(int group, Vec<float, 8> z) const {
+    const auto magnitude = load_for_group(args.magnitude, group);
+#pragma unroll
+    for (int i = 0; i < 8; i++) z[i] *= magnitude[i];
+    const auto rounded = Packed8<Half>::pack(z);
+    const auto mean = load_for_group(args.mean, group);
+#pragma unroll
+    for (int i = 0; i < 8; i++) z[i] = rounded[i] - mean[i];
+    return z;
+  }
+
+  __device__ Vec<float, 8> apply_bits_affine(int group, Vec<float, 8> y) const {
+    const auto scale = load_for_group(args.bits_scale, group);
+    const auto bias = load_for_group(args.bits_bias, group);
+    const auto rounded = Packed8<Half>::pack(y);
+#pragma unroll
+    for (int i = 0; i < 8; i++) y[i] = scale[i] * (ROUNDS_SUMS ? rounded[i] : y[i]) + bias[i];
+    return y;
+  }
+
+  __device__ Vec<float, 8> load_for_group(const float* by_filter, int group) const {
+    return load_const8(by_filter + first_filter + 32 * group);
   }
 };

@@ -19,7 +19,8 @@ IMAGE_CHANNELS = 4  # An input image's pixels are padded to four fp16 channels, 
 # These thresholds measure a layer's size in output tiles (16 pixels x 32 filters) per SM.
 _MEDIUM_WORK, _LARGE_WORK = 8, 40
 _DEEP_WINDOW = 64  # From this many words per window, the main loop takes longer than the epilogue.
-# wgmma gains nothing on input windows of under 16 words, and spills registers on those of over 144.
+# Without a residual, wgmma gains nothing on input windows of under 16 words. It spills registers on
+# those of over 144.
 _WGMMA_WINDOWS = range(16, 145)
 # Turing's 1-bit mma has only XOR. From sm_80 on, use AND, because XOR may be emulated slowly.
 _FIRST_WITH_AND = 80
@@ -64,8 +65,8 @@ class Problem(NamedTuple):
 class _ConvArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("windows", "residual", "out", "out_bits")),
-        *((name, c_void_p) for name in ("weights", "table_offsets", "table", "scale", "bias")),
-        *(("bits_scale", c_void_p), ("bits_bias", c_void_p)),
+        *((name, c_void_p) for name in ("weights", "table_offsets", "table", "mean", "magnitude")),
+        *((name, c_void_p) for name in ("scale", "bias", "bits_scale", "bits_bias")),
         *(("pixels", Pixels), ("input_row_words", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float), ("zero", c_uint)),
         ("out_quantization", QuantizationArgs),
@@ -122,23 +123,27 @@ def choose_tile(problem: Problem, gpu: GpuInfo) -> Tile:
         return Tile(1, 1, load_words, lookahead=4, blocks_per_sm=2)
     if problem.filters <= 32:
         return Tile(2 if work < _LARGE_WORK else 4, 1, load_words, blocks_per_sm=4)
-    if work >= _LARGE_WORK and _suits_wgmma(problem, window, gpu):
+    has_wgmma = problem.product == "AND" and gpu.capability == HOPPER and problem.size > 1
+    # A residual makes the epilogue the larger part of the work, and it needs many registers.
+    if problem.adds_residual and window < _DEEP_WINDOW:
+        if has_wgmma and problem.filters % 64 == 0:
+            return Tile(1, 2, load_words, blocks_per_sm=4, wgmma=True)
+        return Tile(2, 1, load_words, lookahead=2, blocks_per_sm=4)
+    suits_wgmma = has_wgmma and window in _WGMMA_WINDOWS and problem.filters % 128 == 0
+    if work >= _LARGE_WORK and suits_wgmma:
+        if problem.adds_residual:
+            return Tile(1, 4, load_words, warps=8, wgmma=True)
         if window > 2 * _DEEP_WINDOW and problem.filters % 256 == 0:
             return Tile(1, 8, load_words, warps=8, wgmma=True)
         if problem.bits_only:
             return Tile(1, 4, load_words, warps=12, wgmma=True)
         if _DEEP_WINDOW <= window <= 2 * _DEEP_WINDOW:
             return Tile(1, 2, load_words, blocks_per_sm=4, wgmma=True)
-    if work < _LARGE_WORK or (problem.adds_residual and window < _DEEP_WINDOW):
+    if work < _LARGE_WORK:
         return Tile(1, 2, load_words, lookahead=2, blocks_per_sm=4)
     if window >= _DEEP_WINDOW:
         return Tile(2, 2, load_words, lookahead=2, blocks_per_sm=3)
     return Tile(2, 2, load_words, blocks_per_sm=4)
-
-
-def _suits_wgmma(problem: Problem, window: int, gpu: GpuInfo) -> bool:
-    shape_suits = problem.size > 1 and window in _WGMMA_WINDOWS and problem.filters % 128 == 0
-    return shape_suits and problem.product == "AND" and gpu.capability == HOPPER
 
 
 def _make_tables(
@@ -150,8 +155,10 @@ def _make_tables(
     if problem.product == "AND":
         popcounts = np.count_nonzero(conv.weight.reshape(conv.count, -1), axis=1)
         table = table - (popcounts if problem.bits_only else 2 * popcounts).astype(np.int32)
-    affine = np.zeros((2, 0), np.float32) if conv.bits_affine is None else conv.bits_affine
-    padded = [pad_filters(x, tile.filters) for x in (table, conv.scale, conv.bias, *affine)]
+    unused = np.zeros((2, 0), np.float32)
+    affine = unused if conv.bits_affine is None else conv.bits_affine
+    by_filter = table, *(conv.rounding or unused), conv.scale, conv.bias, *affine
+    padded = [pad_filters(each, tile.filters) for each in by_filter]
     return [table_rows * padded[0].shape[1], *padded]
 
 

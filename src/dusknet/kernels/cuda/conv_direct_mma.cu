@@ -38,28 +38,36 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
   const unsigned first_pixel = (blockIdx.x / BLOCKS_N * WARPS + threadIdx.x / 32) * 8 * ROWS;
   const unsigned first_group = blockIdx.x % BLOCKS_N * N_GROUPS;
   launch_dependents();
-  wait_for_previous_kernels();
-  if (first_pixel >= args.pixels.count) return;
 
   Fragment fragment(args, first_pixel, first_group);
   const Words* weights = args.weights + first_group * STAGES * 4 * 32 + fragment.lane;
-  auto load = [&](Operands& operands, int stage) {
+  auto load_input = [&](Operands& operands, int stage) {
 #pragma unroll
     for (int row = 0; row < ROWS; row++) operands.rows[row] = fragment.load(row, stage);
+  };
+  auto load_weights = [&](Operands& operands, int stage) {
 #pragma unroll
     for (int n = 0; n < N_TILES; n++)
       operands.columns[n] = weights[((n / 4 * STAGES + stage) * 4 + n % 4) * 32];
   };
 
+  // The first weights load while the previous layer is still running.
   Operands ring[LOOKAHEAD];
 #pragma unroll
-  for (int i = 0; i < LOOKAHEAD && i < STAGES; i++) load(ring[i], i);
+  for (int i = 0; i < LOOKAHEAD && i < STAGES; i++) load_weights(ring[i], i);
+  wait_for_previous_kernels();
+  if (first_pixel >= args.pixels.count) return;
+#pragma unroll
+  for (int i = 0; i < LOOKAHEAD && i < STAGES; i++) load_input(ring[i], i);
 #pragma unroll 18
   for (int stage = 0; stage < STAGES; stage += LOOKAHEAD)
 #pragma unroll
     for (int i = 0; i < LOOKAHEAD; i++) {
       if (stage + i < STAGES) accumulate(fragment, ring[i]);
-      if (stage + i + LOOKAHEAD < STAGES) load(ring[i], stage + i + LOOKAHEAD);
+      if (const int ahead = stage + i + LOOKAHEAD; ahead < STAGES) {
+        load_input(ring[i], ahead);
+        load_weights(ring[i], ahead);
+      }
     }
   fragment.run_epilogue();
 }

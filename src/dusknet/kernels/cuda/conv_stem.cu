@@ -4,7 +4,7 @@
 // A warp keeps 32 filters in registers, and walks down a strip of 16 columns in steps of two rows.
 // Lane 4g + t holds columns 2g and 2g + 1, so a 2x2 pool stays within a lane. A 3x3 pool also takes
 // the row above, which is carried along, and the column to the left, from the neighbouring lanes.
-// The activation never decreases, so it can be applied after the pool.
+// Neither the scale nor the activation changes the order of values, so both come after the pool.
 //
 // The input has four channels per pixel, and a border of zeros provides its padding. Along K, a
 // slice is four adjacent pixels of one kernel row. conv_stem.py defines the macros.
@@ -47,7 +47,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
   for (int i = 0; i < SIZE * SLICES * 4; i++)
     weights[i / 4 / SLICES][i / 4 % SLICES][i % 4] =
         args.weights[(group * SIZE * SLICES * 4 + i) * 32 + threadIdx.x % 32];
-  const auto bias = load_const8(args.epilogue.initial_sums + 32 * group + 8 * t);
+  const int first_filter = 32 * group + 8 * t;
+  const auto bias =
+      SCALES_SUMS ? Vec<float, 8>{} : load_const8(args.epilogue.initial_sums + first_filter);
   wait_for_previous_kernels();
   if (index >= args.tiles.count) return;
 
@@ -115,8 +117,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) convolve(const ConvArgs ar
       if (OVERLAP) above[i] = second;
     }
     if (row >= first_row && g >= OVERLAP && 2 * column < args.width)
-      args.epilogue.activate_and_store({tile.image, (unsigned)row, (unsigned)column},
-                                       32 * group + 8 * t, z, {});
+      args.epilogue.activate_and_store({tile.image, (unsigned)row, (unsigned)column}, first_filter,
+                                       args.epilogue.to_floats(first_filter, z), {});
     // The first two rows of sums are finished, so the others move up.
 #pragma unroll
     for (int i = 0; i < SUM_ROWS; i++)

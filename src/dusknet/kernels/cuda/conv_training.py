@@ -50,9 +50,8 @@ def convolve(x: Tensor, weight: Tensor, z: Tensor, stride: tuple[int, int], padd
 
 def define_macros(tile: Tile, dtype: torch.dtype) -> Definitions:
     types = dict.fromkeys(("Input", "Residual", "Output"), CUDA_TYPES[dtype])
-    unused = dict.fromkeys(
-        ("ADDS_RESIDUAL", "ACTIVATES_SUM", "WRITES_BITS", "WRITES_OUT", "CHECKS_FILTERS"), 0
-    )
+    steps = "ROUNDS_SUMS", "SCALES_SUMS", "ADDS_RESIDUAL", "ACTIVATES_SUM"
+    unused = dict.fromkeys((*steps, "WRITES_BITS", "WRITES_OUT", "CHECKS_FILTERS"), 0)
     return {"TRAINING": 1, "ACTIVATION": "leaky", **types, **unused, **tile.definitions}
 
 

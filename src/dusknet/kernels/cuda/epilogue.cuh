@@ -11,8 +11,11 @@ struct Epilogue {
   Buffer<const Residual> residual;  // The residual may alias `out`.
   Buffer<Output> out;
   Buffer<unsigned> out_bits;
-  const Sum* initial_sums;    // A float layer's bias, or what cancels an int8 input's zero point.
-  const float *scale, *bias;  // These turn an int8 layer's sums into floats.
+  // With SCALES_SUMS, the sums start from 0 or from what cancels an int8 input's zero point, and
+  // `scale` and `bias` apply afterwards. Otherwise the sums start from the bias.
+  const Sum* initial_sums;
+  const float* mean;  // With ROUNDS_SUMS, this is subtracted from the sums once they are rounded.
+  const float *scale, *bias;
   // A detection head's activation is a * sigmoid(z) + b * z + c, with coefficients for each filter.
   const float* head;  // [filter / 8][a, b or c][filter % 8]
   Pixels pixels;
@@ -31,7 +34,13 @@ struct Epilogue {
     Vec<float, 8> z;
 #pragma unroll
     for (int i = 0; i < 8; i++) z[i] = sums[i];
-    if constexpr (IS_INT8<Input>) {
+    if constexpr (ROUNDS_SUMS) {
+      const auto rounded = Packed8<Half>::pack(z);
+      const auto means = load_const8(mean + first_filter);
+#pragma unroll
+      for (int i = 0; i < 8; i++) z[i] = rounded[i] - means[i];
+    }
+    if constexpr (SCALES_SUMS) {
       const auto a = load_const8(scale + first_filter), b = load_const8(bias + first_filter);
 #pragma unroll
       for (int i = 0; i < 8; i++) z[i] = a[i] * z[i] + b[i];

@@ -15,7 +15,7 @@ _MAX_TILE_FILTERS = 256
 class EpilogueArgs(Structure):
     _fields_ = (
         *((name, Buffer) for name in ("residual", "out", "out_bits")),
-        *((name, c_void_p) for name in ("initial_sums", "scale", "bias", "head")),
+        *((name, c_void_p) for name in ("initial_sums", "mean", "scale", "bias", "head")),
         *(("pixels", Pixels), ("filters", c_uint)),
         *(("slope", c_float), ("slope_after_add", c_float)),
         *((name, QuantizationArgs) for name in ("residual_quantization", "out_quantization")),
@@ -62,6 +62,8 @@ def define_epilogue(
         "Residual": "float" if residual is None else CUDA_TYPES[residual.dtype],
         "Output": "float" if out is None else CUDA_TYPES[out.dtype],
         "ACTIVATION": (conv.activation or "leaky") if conv.head_activation is None else "head",
+        "ROUNDS_SUMS": int(conv.rounding is not None),
+        "SCALES_SUMS": int(_scales_sums(conv)),
         "WRITES_OUT": int(out is not None),
         "ADDS_RESIDUAL": int(residual is not None),
         "ACTIVATES_SUM": int(conv.slope_after_add != 1),
@@ -69,9 +71,18 @@ def define_epilogue(
     }
 
 
-def _make_tables(conv: ConvSpec) -> tuple[Floats | Ints, Floats, Floats]:
-    """Return `initial_sums`, `scale` and `bias`. A float layer needs only the first."""
+def _scales_sums(conv: ConvSpec) -> bool:
+    """Whether the epilogue applies the scale and the bias. If not, the sums start from the bias."""
+    return bool(conv.int8 or conv.rounding or (conv.scale != 1).any())
+
+
+def _make_tables(conv: ConvSpec) -> tuple[Floats | Ints, Floats, Floats, Floats]:
+    """Return `initial_sums`, `mean`, `scale` and `bias`."""
+    unused = np.zeros(0, np.float32)
+    if not _scales_sums(conv):
+        return conv.bias, unused, unused, unused
     if not conv.input_quantization:
-        return conv.bias, conv.scale[:0], conv.bias[:0]
+        mean = conv.rounding.mean if conv.rounding else unused
+        return np.zeros_like(conv.bias), mean, conv.scale, conv.bias
     totals = conv.weight.sum((1, 2, 3), dtype=np.int32)
-    return -conv.input_quantization.zero_point * totals, conv.scale, conv.bias
+    return -conv.input_quantization.zero_point * totals, unused, conv.scale, conv.bias
