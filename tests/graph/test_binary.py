@@ -134,13 +134,15 @@ def test_without_kernels_floats_do_the_work_and_say_so(tmp_path, monkeypatch, ca
     "sections",
     [
         [FLOAT(32), XNOR(64), XNOR(64)],
+        [FLOAT(72)],
+        [FLOAT(72), POOL, XNOR(72), "[shortcut] from=-2"],
         [
             *(FLOAT(32) + " size=5 stride=2", "[maxpool] size=3 stride=2 padding=2"),
             *(XNOR(32), "[shortcut] from=-2", "[batchnorm]", XNOR(32), ADD),
             *(FLOAT(32) + " size=1", XNOR(32), "[shortcut] from=-2"),
         ],
     ],
-    ids=["bits alone", "float layers and shortcuts"],
+    ids=["bits alone", "a wide first layer", "with a pool", "float layers and shortcuts"],
 )
 def test_fp16_rounds_as_training_does(tmp_path, cuda_path, triton_device, monkeypatch, sections):
     backend, device = cuda_path
@@ -156,6 +158,16 @@ def test_fp16_rounds_as_training_does(tmp_path, cuda_path, triton_device, monkey
         _, (want, _) = net.compute_loss_and_outputs(x, None, None, last_two)
     # Another order of summation changes the last bit of a few values.
     assert (got == want).float().mean() > 0.95
+
+
+def test_sums_too_large_for_fp16_are_not_rounded(tmp_path, cuda_path, monkeypatch):
+    backend, device = cuda_path
+    monkeypatch.setattr("dusknet.graph.compile.get_backend", lambda *_: backend)
+    net, x = make_binary_network(tmp_path, FLOAT(8), FLOAT(8), XNOR(8)), torch.rand(2, 3, 12, 20)
+    net.layers[1].weight.mul_(1e6)
+    net.layers[1].norm.variance.mul_(1e12)
+    got, _ = Engine(net, Target(device, torch.float16), [1, 2])(x)
+    assert error(got, net.layer_outputs(x)[1]) < 2e-3
 
 
 @pytest.mark.parametrize("scale", [1, -1])

@@ -97,7 +97,10 @@ def test_16_bit_floats_are_rounded_once(cuda_path, dtype):
 
 @pytest.mark.parametrize("shortcut", [False, True])
 def test_rounding_as_in_training(cuda_path, shortcut):
-    """A sum of 6 rounds to the mean, and a small value added to the residual rounds to 4096."""
+    """Many values lie on a threshold only once they are rounded, so the rounding decides bits.
+
+    Without a shortcut, those are the sums of 6. With one, they are the outputs near 4096.
+    """
     rng, ones = np.random.default_rng(0), np.ones(45, np.float32)
     magnitude = rng.uniform(0.1, 0.2, 45).astype(np.float16)
     rounding = Rounding(*np.float32([6 * magnitude, magnitude]))

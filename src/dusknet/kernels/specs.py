@@ -23,13 +23,14 @@ class Quantization(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """Training's steps before batch norm's scale and bias: fp16(magnitude * convolution) - mean.
+    """Makes a GPU's kernel round as fp16 training does.
 
-    A layer with these also rounds its output to fp16 before `bits_affine` applies.
+    Each sum of the convolution becomes fp16(magnitude * sum) - mean before the epilogue applies.
+    The output is also rounded to fp16 before `bits_affine` applies.
     """
 
-    mean: Floats
-    magnitude: Floats | None = None  # Only a binary convolution has a magnitude for each filter.
+    mean: Floats  # This is batch norm's running mean.
+    magnitude: Floats | None = None  # A binary filter has one, which is its mean absolute weight.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,6 @@ class ConvSpec:
     bits_affine: Floats | None = None
     """Rows a and b, one column per filter. A binary layer with a residual then packs a * y + b."""
     rounding: Rounding | None = None
-    """Set if the layer rounds as in fp16 training. Only a GPU does so, and never for the image."""
     depthwise: bool = False
     pool_size: int = 1
     """The size of a max pool after the activation, with stride 2 and Darknet's default padding."""

@@ -19,6 +19,7 @@ from dusknet.ops.convolve import (
     Geometry,
     compute_input_gradient,
     compute_weight_gradient,
+    fits_first_layer,
 )
 
 _AMPERE = 80  # Triton uses no tensor cores on older GPUs.
@@ -32,10 +33,9 @@ _STRIDED = Geometry((2, 2), 1)
 
 def is_first_layer(block: ConvBlock, outputs: int) -> bool:
     """Whether `FirstLayer` can run this block, whose result goes to this many tensors."""
-    (down, across), _, dilation, groups = block.geometry
-    is_dense = down == across and dilation == groups == 1 and block.residual is None
-    fits = first_layer.fits(block.weight, outputs)
-    return is_dense and fits and not block.x.requires_grad and _has_tensor_cores(block.x)
+    fits = fits_first_layer(block.weight, block.geometry) and outputs <= first_layer.MAX_OUTPUTS
+    is_plain = block.residual is None and not block.x.requires_grad
+    return fits and is_plain and _has_tensor_cores(block.x)
 
 
 def convolve_and_sum(block: ConvBlock, weight: Tensor) -> tuple[Tensor, Moments | None]:

@@ -13,6 +13,8 @@ from dusknet.ops.master_weights import MasterWeights, find_master
 from dusknet.ops.primitive import primitive
 
 _ONEDNN_BLOCK = 16
+# A larger first layer would not fit in the shared memory of kernels/triton/first_layer.py.
+_FIRST_LAYER_FILTERS, _FIRST_LAYER_CHANNELS, _FIRST_LAYER_SIZE = 64, 3, 8
 
 
 class Geometry(NamedTuple):
@@ -61,6 +63,13 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     if weight.requires_grad and torch.is_grad_enabled():
         x, geometry = _avoid_onednn_overrun(x, weight, geometry)
     return F.conv2d(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), *geometry)
+
+
+def fits_first_layer(weight: Tensor, geometry: Geometry) -> bool:
+    """Whether training's kernel for a network's first layer takes a convolution of this shape."""
+    (filters, channels, size, _), ((down, across), _, dilation, groups) = weight.shape, geometry
+    is_narrow = filters <= _FIRST_LAYER_FILTERS and channels <= _FIRST_LAYER_CHANNELS
+    return is_narrow and size <= _FIRST_LAYER_SIZE and down == across and dilation == groups == 1
 
 
 def compute_input_gradient(dy: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

@@ -82,8 +82,9 @@ def merge_siblings(graph: Graph, backend: Backend) -> None:
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for node in find_calls(graph, fused_convolve):
         x, conv, residual = get_args(node)
-        has_own_epilogue = conv.rounding or conv.head_activation is not None
-        is_special = conv.binary or conv.groups > 1 or has_own_epilogue
+        # `_merge` concatenates only the weights, the scales and the biases.
+        has_more_tables = conv.rounding or conv.head_activation is not None
+        is_special = conv.binary or conv.groups > 1 or has_more_tables
         output, *others = node.users
         writes_bits = others or get_args(output)[1] != FLOATS
         alignment = (

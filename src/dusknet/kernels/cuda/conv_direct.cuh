@@ -165,9 +165,11 @@ struct Fragment {
   }
 
   __device__ Vec<float, 8> round_sums(int group, Vec<float, 8> z) const {
-    const auto magnitude = load_for_group(args.magnitude, group);
+    if constexpr (PRODUCT != FP16) {
+      const auto magnitude = load_for_group(args.magnitude, group);
 #pragma unroll
-    for (int i = 0; i < 8; i++) z[i] *= magnitude[i];
+      for (int i = 0; i < 8; i++) z[i] *= magnitude[i];
+    }
     const auto rounded = Packed8<Half>::pack(z);
     const auto mean = load_for_group(args.mean, group);
 #pragma unroll

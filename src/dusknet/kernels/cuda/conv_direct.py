@@ -19,8 +19,8 @@ IMAGE_CHANNELS = 4  # An input image's pixels are padded to four fp16 channels, 
 # These thresholds measure a layer's size in output tiles (16 pixels x 32 filters) per SM.
 _MEDIUM_WORK, _LARGE_WORK = 8, 40
 _DEEP_WINDOW = 64  # From this many words per window, the main loop takes longer than the epilogue.
-# Without a residual, wgmma gains nothing on input windows of under 16 words. It spills registers on
-# those of over 144.
+# wgmma spills registers on input windows of over 144 words. On those of under 16 words, it is
+# faster only in layers with a residual.
 _WGMMA_WINDOWS = range(16, 145)
 # Turing's 1-bit mma has only XOR. From sm_80 on, use AND, because XOR may be emulated slowly.
 _FIRST_WITH_AND = 80
@@ -124,7 +124,7 @@ def choose_tile(problem: Problem, gpu: GpuInfo) -> Tile:
     if problem.filters <= 32:
         return Tile(2 if work < _LARGE_WORK else 4, 1, load_words, blocks_per_sm=4)
     has_wgmma = problem.product == "AND" and gpu.capability == HOPPER and problem.size > 1
-    # A residual makes the epilogue the larger part of the work, and it needs many registers.
+    # An epilogue that adds a residual needs many registers, so such layers get smaller tiles.
     if problem.adds_residual and window < _DEEP_WINDOW:
         if has_wgmma and problem.filters % 64 == 0:
             return Tile(1, 2, load_words, blocks_per_sm=4, wgmma=True)
@@ -155,10 +155,9 @@ def _make_tables(
     if problem.product == "AND":
         popcounts = np.count_nonzero(conv.weight.reshape(conv.count, -1), axis=1)
         table = table - (popcounts if problem.bits_only else 2 * popcounts).astype(np.int32)
-    unused = np.zeros((2, 0), np.float32)
-    affine = unused if conv.bits_affine is None else conv.bits_affine
-    by_filter = table, *(conv.rounding or unused), conv.scale, conv.bias, *affine
-    padded = [pad_filters(each, tile.filters) for each in by_filter]
+    affine = (None, None) if conv.bits_affine is None else conv.bits_affine
+    by_filter = table, *(conv.rounding or (None, None)), conv.scale, conv.bias, *affine
+    padded = [table[:0] if each is None else pad_filters(each, tile.filters) for each in by_filter]
     return [table_rows * padded[0].shape[1], *padded]
 
 

@@ -4,7 +4,7 @@
 // A warp keeps 32 filters in registers, and walks down a strip of 16 columns in steps of two rows.
 // Lane 4g + t holds columns 2g and 2g + 1, so a 2x2 pool stays within a lane. A 3x3 pool also takes
 // the row above, which is carried along, and the column to the left, from the neighbouring lanes.
-// Neither the scale nor the activation changes the order of values, so both come after the pool.
+// No step of the epilogue reverses the order of two values, so it can run after the pool.
 //
 // The input has four channels per pixel, and a border of zeros provides its padding. Along K, a
 // slice is four adjacent pixels of one kernel row. conv_stem.py defines the macros.

@@ -32,7 +32,7 @@ from dusknet.kernels.triton.batch_norm import (
 from dusknet.kernels.triton.hardware import Occupancy
 from dusknet.kernels.triton.rows import load_slices, pad_side, store_slices, to_slices
 
-_MAX_SIZE, _MAX_FILTERS, _MAX_OUTPUTS = 8, 64, 3  # More would not fit in shared memory.
+MAX_OUTPUTS = 3  # More would not fit in shared memory. `fits_first_layer` has the other limits.
 _CHANNELS = tl.constexpr(4)
 _CHUNK = tl.constexpr(64)
 _COLUMNS = tl.constexpr(16)  # A tile of output pixels is this wide.
@@ -259,12 +259,6 @@ def _accumulate(windows: tl.tuple, factors: tl.tensor, sums: tl.tuple) -> tl.tup
     for i in tl.static_range(len(windows)):
         added += (tl.dot(windows[i].T, factors, sums[i]),)
     return added
-
-
-def fits(weight: Tensor, outputs: int) -> bool:
-    filters, channels, size, _ = weight.shape
-    is_small = size <= _MAX_SIZE and filters <= _MAX_FILTERS and outputs <= _MAX_OUTPUTS
-    return is_small and channels < _CHANNELS.value
 
 
 class FirstLayer(NamedTuple):
