@@ -1,12 +1,15 @@
 """Runs the CUDA kernels on the CPU: g++ builds them with emulated_*.cuh in place of their PTX."""
 
+import atexit
 import ctypes
+import re
 import shutil
 import struct
 import subprocess
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from dusknet.kernels.cuda import driver
 from dusknet.kernels.cuda.nvrtc import SOURCES
@@ -19,9 +22,9 @@ extern "C" void run(unsigned blocks, unsigned threads, unsigned bytes, Args* arg
   launch(blocks, threads, bytes, [=] {{ {name}(*args); }});
 }}
 """
-COMPILER = "g++ -x c++ -std=c++20 -shared -fPIC -fno-strict-aliasing -w"
 # A GPU faults on a misaligned load but x86 does not, so a sanitizer traps such loads.
 CHECKS = "-fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
+COMPILER = f"g++ -std=c++20 -fPIC -fno-strict-aliasing -w {CHECKS}".split()
 
 
 def bind(kernel, definitions, device, blocks, threads, args, shared_bytes=0, pdl=False):
@@ -41,16 +44,29 @@ def encode_weight_tensor_map(weight, tile_n, tile_k):
 
 
 @cache
+def prepare_sources():
+    """Return a temporary folder with the sources, which lasts until the process ends."""
+    temporary = TemporaryDirectory()
+    atexit.register(temporary.cleanup)
+    folder = Path(temporary.name)
+    for path in SOURCES.glob("*.cu*"):
+        shutil.copy(path, folder)
+    for path in Path(__file__).parent.glob("emulated_*.cuh"):
+        shutil.copy(path, folder / path.name.removeprefix("emulated_"))
+    # Parsing the standard headers would take most of each build, so they are precompiled.
+    includes = re.findall("#include <.*>\n", (folder / "ptx.cuh").read_text())
+    (folder / "standard.h").write_text("".join(includes))
+    subprocess.run([*COMPILER, "standard.h"], cwd=folder, check=True)
+    return folder
+
+
+@cache
 def build(kernel, definitions):
-    source, name = kernel.split(":")
-    with TemporaryDirectory() as folder:
-        for path in SOURCES.glob("*.cu*"):
-            shutil.copy(path, folder)
-        for path in Path(__file__).parent.glob("emulated_*.cuh"):
-            shutil.copy(path, f"{folder}/{path.name.removeprefix('emulated_')}")
-        # Each library needs a unique path, or the dynamic loader would return an earlier one.
-        library = f"{folder}/{Path(folder).name}.so"
-        flags = [f"-D{key}={value}" for key, value in definitions]
-        command = [*COMPILER.split(), *CHECKS.split(), *flags, f"-I{folder}", "-", "-o", library]
-        subprocess.run(command, input=ENTRY.format(source=source, name=name), text=True, check=True)
-        return ctypes.CDLL(library)
+    (source, name), folder = kernel.split(":"), prepare_sources()
+    # Each library needs a unique path, or the dynamic loader would return an earlier one.
+    library = folder / f"{uuid4()}.so"
+    flags = [f"-D{key}={value}" for key, value in definitions]
+    command = [*COMPILER, *flags, "-include", "standard.h", "-shared", "-xc++", "-", "-o", library]
+    entry = ENTRY.format(source=source, name=name)
+    subprocess.run(command, input=entry, text=True, cwd=folder, check=True)
+    return ctypes.CDLL(str(library))
