@@ -99,6 +99,10 @@ def test_each_shape(cuda_path, force_tile, name):
     assert ("depthwise" if "depthwise" in name else "wgmma") in kernel
 
 
+def test_a_depthwise_layer_with_a_scale(cuda_path):
+    assert "depthwise" in check(cuda_path, SHAPES["depthwise"], "scale")
+
+
 @pytest.mark.parametrize("epilogue", EPILOGUES[1:])
 def test_each_epilogue(cuda_path, force_tile, epilogue):
     force_tile(conv_tma.Tile(1, 2, 1, 1))
@@ -116,6 +120,7 @@ def test_each_epilogue(cuda_path, force_tile, epilogue):
         ((1, 1, 2, 1, 1, 16, 5, 1, 1), 90, (20, 40, 1, (1, 1), 0, 9, 11), "head"),
         ((2, 1, 1, 1, 4, 128, 2, 1, 1), 86, SHAPES["one pixel"], "shortcut"),
         ((1, 1, 2, 1, 1, 16, 5, 1, 1), 80, SHAPES["wide padding"], "swish"),
+        ((1, 1, 2, 1, 1, 16, 3, 1, 1), 86, SHAPES["thin, even"], "shortcut"),
         ((1, 1, 2, 1, 1, 16, 3, 1, 1), 86, SHAPES["thin, even"], "scale"),
     ],
 )
@@ -175,9 +180,10 @@ def test_a_first_layer_with_mish(cuda_path):
         ((3, 8, 2, (3, 3), 0, 29, 14), 2),
     ],
 )
-def test_mma_on_a_first_layer_with_its_pool(cuda_path, shape, pool_size):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_mma_on_a_first_layer_with_its_pool(cuda_path, shape, pool_size, scaled):
     (kernels, device), conv = cuda_path, replace(make_conv(*shape[:5]), pool_size=pool_size)
-    conv = with_scale(conv) if conv.count % 16 else conv
+    conv = with_scale(conv) if scaled else conv
     images = torch.randn(2, shape[0], *shape[5:])
     x = kernels.allocate_input(images.shape, device, conv.padding).copy_(images)
     want, _ = fused.fused_convolve(x, conv, None)

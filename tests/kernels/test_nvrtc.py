@@ -48,6 +48,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     path = import_backend("cuda"), torch.device("cpu")
     conv, x = random_case(7)
     run_conv(path, conv, x, packed=True)
+    run_conv(path, conv, x, torch.float16, packed=True)
     rounded = replace(conv, rounding=Rounding(conv.bias, conv.scale))
     run_conv(path, rounded, x, torch.float16, packed=True)
     first = ConvSpec(np.ones((8, 3, 3, 3), np.float32), *np.ones((2, 8), np.float32), (1, 1), 1)
