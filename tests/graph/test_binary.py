@@ -152,7 +152,8 @@ def test_fp16_rounds_as_training_does(tmp_path, cuda_path, triton_device, monkey
     # This mean puts the batch norm thresholds where the convolution's sums are densest.
     first.norm.mean.copy_(first.weight.sum((1, 2, 3)) / 2)
     first.norm.variance.fill_(1e-4)
-    last_two = [len(sections) - 1, len(sections)]  # The last layer only takes the other's signs.
+    # Only layers that come before an XNOR layer round as in training, so compare the last but one.
+    last_two = [len(sections) - 1, len(sections)]
     got, _ = Engine(net, Target(device, torch.float16), last_two)(x)
     with torch.no_grad():
         _, (want, _) = net.compute_loss_and_outputs(x, None, None, last_two)

@@ -22,7 +22,7 @@ from dusknet.ops.convolve import convolve, fits_first_layer
 from dusknet.ops.fused import fused_convolve
 from dusknet.ops.int8 import fake_quantize
 
-_DEVIATIONS = 100  # No sum is expected to lie more standard deviations than this from its mean.
+_DEVIATIONS = 100  # Every sum is assumed to lie within this many standard deviations of the mean.
 
 
 def record_batch_norm(graph: Graph) -> None:
@@ -69,7 +69,7 @@ def _find_xnor_ancestors(graph: Graph) -> set[Node]:
 
 
 def _sums_fit_fp16(mean: Tensor, variance: Tensor) -> bool:
-    """A network that was trained in fp32 may have sums that would overflow if they were rounded."""
+    """Whether a layer's sums stay within fp16's range. They may not if it was trained in fp32."""
     return bool((mean.abs() + _DEVIATIONS * variance.sqrt()).half().isfinite().all())
 
 
